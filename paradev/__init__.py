@@ -1,0 +1,1 @@
+"""Mirror a computation across MPI ranks."""
