@@ -1,0 +1,175 @@
+"""Decides which ranks to signal, when, and what a job's exit code is. It does no I/O.
+
+The supervisor reports what happens, and after each batch of news sends the signals that `advance`
+returns. A job is *running* until a failure or an interrupt starts the *grace* period. When that
+runs out the job is *ending*: the remaining ranks get TERM, and soon KILL.
+"""
+
+import math
+import signal
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from paradev.cli.spec import RankOutcome
+
+SECONDS_BEFORE_KILL = 1.0
+FINALIZE_SECONDS = 1.0
+
+
+@dataclass
+class _Rank:
+    alive: bool = True
+    status: int | None = None
+    failure_code: int = 0
+    traceback: str = ""
+    resilient: bool = False
+    finalizing: bool = False
+    reached_finalize: bool = False
+    lost: bool = False
+    condemned: bool = False
+
+
+class Policy:
+    def __init__(self, size: int, grace: float, announce: Callable[[str, list[int]], None]) -> None:
+        """`announce(message, ranks)` gets messages in which `{}` stands for the ranks."""
+        self._ranks = [_Rank() for _ in range(size)]
+        self._grace = grace
+        self._announce = announce
+        self._departures: list[int] = []
+        self._signals: list[tuple[int, int]] = []
+        self._grace_ends = self._finalize_ends = self._kill_time = math.inf
+        self.interrupted_by: int | None = None
+
+    @property
+    def deadline(self) -> float:
+        """When `advance` must be called even if nothing happens."""
+        return min(self._grace_ends, self._finalize_ends, self._kill_time)
+
+    @property
+    def finished(self) -> bool:
+        return not self._alive()
+
+    def departed(self, rank: int) -> None:
+        """Fixes the order of failures: peers can report a death before its status arrives."""
+        if rank not in self._departures:
+            self._departures.append(rank)
+
+    def failed(self, rank: int, code: int, traceback: str) -> None:
+        """The script has failed, though its process may linger."""
+        state = self._ranks[rank]
+        state.traceback = traceback
+        if not state.condemned:
+            self.departed(rank)
+            state.failure_code = code
+            if not traceback:
+                self._announce(f"{{}} exited with code {code}", [rank])
+
+    def ended(self, rank: int, status: int | None) -> None:
+        state = self._ranks[rank]
+        state.alive, state.status = False, status
+        self.departed(rank)
+        if status == 0 or state.condemned:
+            return
+        if status is None:
+            code, message = 1, "ended without a status"
+        elif status < 0:
+            code, message = 128 - status, f"died of {signal_name(-status)}"
+        else:
+            code, message = status, f"exited with code {status}"
+        if code != state.failure_code or status is None:
+            self._announce(f"{{}} {message}", [rank])
+        state.failure_code = state.failure_code or code
+
+    def recovered(self, reporter: int, lost: Iterable[int]) -> None:
+        if self._ranks[reporter].lost:  # An evicted rank that wakes has no say.
+            return
+        news = [rank for rank in lost if rank != reporter and not self._ranks[rank].lost]
+        for rank in news:
+            self._ranks[rank].lost = True
+        if news:
+            self._announce("the job carries on without {}", news)
+            self._condemn(news, signal.SIGKILL)
+
+    def set_resilient(self, rank: int, on: bool) -> None:
+        self._ranks[rank].resilient = on
+
+    def set_finalizing(self, rank: int, on: bool) -> None:
+        self._ranks[rank].finalizing = on
+        self._ranks[rank].reached_finalize = True
+
+    def interrupt(self, number: int) -> None:
+        if self.interrupted_by is None:
+            self.interrupted_by = number
+            self._signals += [(rank, number) for rank in self._alive()]
+            self._announce(
+                f"sent {signal_name(number)} to {{}}; waiting up to {self._grace:g} s "
+                "(Ctrl-C ends the job now)",
+                self._alive(),
+            )
+        elif number == signal.SIGINT:  # TERM often comes twice, to a process and to its group.
+            self._announce("killing {}", self._alive())
+            self._condemn(self._alive(), signal.SIGKILL)
+
+    def advance(self, now: float) -> list[tuple[int, int]]:
+        """Runs the timers. Returns the signals to send, as (rank, signal)."""
+        running = [rank for rank in self._alive() if not self._ranks[rank].condemned]
+        in_grace = bool(running) and self._must_stop(running)
+        stranded = bool(running) and self._wait_in_vain_to_finalize(running)
+        self._grace_ends = min(self._grace_ends, now + self._grace) if in_grace else math.inf
+        self._finalize_ends = (
+            min(self._finalize_ends, now + FINALIZE_SECONDS) if stranded else math.inf
+        )
+        if now >= self._kill_time:
+            self._kill_time = math.inf
+            self._condemn(self._alive(), signal.SIGKILL)
+        elif now >= self.deadline:
+            if not stranded:
+                self._announce(f"ending {{}} after the grace period of {self._grace:g} s", running)
+            self._condemn(running, signal.SIGTERM)
+            self._grace_ends = self._finalize_ends = math.inf
+            self._kill_time = now + SECONDS_BEFORE_KILL
+        signals, self._signals = self._signals, []
+        return signals
+
+    def exit_code(self, launcher_code: int) -> int:
+        for state in (self._ranks[rank] for rank in self._departures):
+            if state.failure_code and not state.lost:
+                # After MPI_Abort only the launcher knows the code.
+                unexplained = state.status is None and not state.traceback
+                return (unexplained and launcher_code) or state.failure_code
+        cut_short = any(state.condemned and not state.lost for state in self._ranks)
+        return 128 + self.interrupted_by if self.interrupted_by and cut_short else 0
+
+    def outcomes(self) -> tuple[RankOutcome, ...]:
+        return tuple(
+            RankOutcome(rank, s.status, s.traceback, bool(s.failure_code), s.lost, s.condemned)
+            for rank, s in enumerate(self._ranks)
+        )
+
+    def _alive(self) -> list[int]:
+        return [rank for rank, state in enumerate(self._ranks) if state.alive]
+
+    def _must_stop(self, running: list[int]) -> bool:
+        if self.interrupted_by is not None:
+            return True
+        if any(self._ranks[r].resilient and not self._ranks[r].failure_code for r in running):
+            return False
+        return any(state.failure_code and not state.lost for state in self._ranks)
+
+    def _wait_in_vain_to_finalize(self, running: list[int]) -> bool:
+        """MPI_Finalize can wait for ever for a rank that left without calling it."""
+        deserted = any(not state.alive and not state.reached_finalize for state in self._ranks)
+        return deserted and all(self._ranks[rank].finalizing for rank in running)
+
+    def _condemn(self, ranks: list[int], number: int) -> None:
+        for rank in ranks:
+            # A rank that is already dying keeps its own status.
+            state = self._ranks[rank]
+            if state.alive and (state.failure_code or rank not in self._departures):
+                state.condemned = True
+                self._signals.append((rank, number))
+
+
+def signal_name(number: int) -> str:
+    names = {member.value: member.name for member in signal.Signals}
+    return names.get(number, f"signal {number}")

@@ -1,0 +1,62 @@
+"""What to launch, and what came of it."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+DEFAULT_GRACE = 15.0
+
+
+class LaunchError(Exception):
+    """The job could not start. None of the user's code has run."""
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """`program` is what would follow `python`: a script or `-m module`, then arguments."""
+
+    program: Sequence[str]
+    ranks: int
+    grace: float = DEFAULT_GRACE
+    restarts: int = 0
+    launcher: str | None = None
+    env: Mapping[str, str] = field(default_factory=os.environ.copy, repr=False)
+    stdin: int | None = None
+    """The descriptor that rank 0 reads; None for no input."""
+
+    def __post_init__(self) -> None:
+        if self.ranks < 1:
+            raise LaunchError(f"the number of ranks must be 1 or more, not {self.ranks}")
+        if self.restarts < 0:
+            raise LaunchError(f"the number of restarts must be 0 or more, not {self.restarts}")
+        if not 0 <= self.grace < math.inf:
+            raise LaunchError(f"the grace period must be finite and 0 or more, not {self.grace}")
+        if list(self.program) in ([], ["-m"]):
+            raise LaunchError("nothing to run: give a script, or -m and a module")
+        script = self.program[0]
+        if script != "-m" and not os.path.isfile(script):
+            problem = "is not a file" if os.path.exists(script) else "does not exist"
+            raise LaunchError(f"the script {script!r} {problem}")
+
+
+@dataclass(frozen=True)
+class RankOutcome:
+    rank: int
+    status: int | None
+    """The process's exit code, or minus its signal. None if it never arrived."""
+    traceback: str
+    """The uncaught exception as Python prints it, if there was one."""
+    failed: bool
+    """It raised, exited non-zero or died, other than by the supervisor's hand."""
+    lost: bool
+    """The survivors carried on without it, so it does not count against the job."""
+    ended_by_supervisor: bool
+
+
+@dataclass(frozen=True)
+class JobResult:
+    code: int
+    ranks: tuple[RankOutcome, ...]
+    attempt: int
+    interrupted: bool

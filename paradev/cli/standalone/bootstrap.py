@@ -1,0 +1,116 @@
+"""Runs a script, or `-m module`, as Python would, and tells the supervisor how it ended.
+
+This file runs in the rank's own process. It imports no neighbour, whose name could shadow one of
+the user's modules.
+"""
+
+import atexit
+import builtins
+import json
+import os
+import runpy
+import signal
+import sys
+import traceback
+import types
+from importlib.machinery import SourceFileLoader
+
+_RANK_PID = os.getpid()
+_SUPERVISOR = int(os.environ["PARADEV_SUPERVISOR_FD"])
+_RUNTIME = "paradev.transport.lifetime"
+# Escaped, a piece stays below PIPE_BUF, so events from other threads cannot land inside it.
+_PIECE_LENGTH = 300
+
+
+def main() -> None:
+    # Registered before any handler of the script's, so that it runs after them all.
+    atexit.register(_finalize_mpi)
+    try:
+        _run(sys.argv[1:])
+    except BaseException as exception:
+        if os.getpid() != _RANK_PID:  # A fork of the script speaks for no rank.
+            raise
+        exception.__traceback__ = _without_our_frames(exception.__traceback__)
+        code = _exit_code(exception)
+        if code:
+            atexit.unregister(_finalize_mpi)
+            _report_failure(exception, code)
+        _tell_runtime(exception)
+        sys.exit(code)
+    if os.getpid() == _RANK_PID:
+        _tell_runtime(None)
+
+
+def _run(arguments: list[str]) -> None:
+    # runpy's public functions would put this file back as __main__ before exit handlers ran.
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(module).update(__builtins__=builtins, __annotations__={})
+    sys.orig_argv[1:] = arguments
+    if arguments[0] == "-m":
+        sys.argv[:] = ["-m", *arguments[2:]]
+        _search_first(os.getcwd())
+        runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
+    else:
+        path = os.path.join(os.getcwd(), arguments[0])
+        sys.argv[:] = arguments
+        _search_first(os.path.dirname(os.path.realpath(path)))
+        loader = SourceFileLoader("__main__", path)
+        vars(module).update(__file__=path, __cached__=None, __loader__=loader)
+        exec(compile(loader.get_data(path), path, "exec"), vars(module))
+
+
+def _search_first(folder: str) -> None:
+    if not sys.flags.safe_path:
+        sys.path[0] = folder
+
+
+def _without_our_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
+    while frames and any(frames.tb_frame.f_globals is ours for ours in (globals(), vars(runpy))):
+        frames = frames.tb_next
+    return frames
+
+
+def _exit_code(exception: BaseException) -> int:
+    if isinstance(exception, KeyboardInterrupt):
+        return 128 + signal.SIGINT
+    if isinstance(exception, SystemExit) and isinstance(exception.code, int | None):
+        # The kernel keeps eight bits, which would turn sys.exit(256) into a success.
+        return (exception.code % 256 or 1) if exception.code else 0
+    return 1
+
+
+def _report_failure(exception: BaseException, code: int) -> None:
+    text = ""
+    if isinstance(exception, SystemExit):
+        if not isinstance(exception.code, int):
+            text = f"{exception.code}\n"
+    elif sys.excepthook is sys.__excepthook__:
+        text = "".join(traceback.format_exception(exception))
+    else:
+        sys.excepthook(type(exception), exception, exception.__traceback__)
+    for start in range(0, len(text), _PIECE_LENGTH):
+        _send(event="traceback", text=text[start : start + _PIECE_LENGTH])
+    _send(event="failed", code=code)
+
+
+def _tell_runtime(exception: BaseException | None) -> None:
+    if runtime := sys.modules.get(_RUNTIME):
+        runtime.note_ending(exception)
+
+
+def _finalize_mpi() -> None:
+    mpi, runtime = sys.modules.get("mpi4py.MPI"), sys.modules.get(_RUNTIME)
+    if os.getpid() != _RANK_PID or mpi is None or (runtime and runtime.owns_exit()):
+        return
+    if mpi.Is_initialized() and not mpi.Is_finalized():
+        _send(event="finalizing", on=True)
+        mpi.Finalize()
+        _send(event="finalizing", on=False)
+
+
+def _send(**event: object) -> None:
+    os.write(_SUPERVISOR, json.dumps(event).encode() + b"\n")
+
+
+if __name__ == "__main__":
+    main()

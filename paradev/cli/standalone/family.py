@@ -1,0 +1,81 @@
+"""Keeps hold of a process's descendants, so that none outlives it."""
+
+import ctypes
+import os
+import signal
+import time
+from collections.abc import Iterator
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_SECONDS_BEFORE_KILL = 1.0
+_POLL_SECONDS = 0.005
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def adopt_orphans() -> None:
+    """Orphaned descendants become our children, even those in sessions of their own."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def outlast_polite_signals() -> None:
+    """Schedulers signal every process of a job; ranks must keep their time to save."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        # Children would inherit SIG_IGN, but not a handler.
+        signal.signal(number, lambda *_: None)
+
+
+def reap_until(pid: int) -> int:
+    """Reaps children until `pid` ends. Returns its exit code, or minus its signal."""
+    while True:
+        ended, status = os.wait()
+        if ended == pid:
+            return os.waitstatus_to_exitcode(status)
+
+
+def end_descendants(patience: float = 0.0) -> None:
+    """Sends TERM after `patience` seconds, then KILL, generation by generation.
+
+    Only our own unreaped children are signalled, whose ids cannot have been reused. TERM comes
+    first since multiprocessing's tracker ignores it, and uses the time to remove its files.
+    """
+    start = time.monotonic() + patience
+    kill_times: dict[int, float] = {}
+    while _reap_and_see_if_any_remain():
+        now = time.monotonic()
+        for pid in _children() if now >= start else ():
+            if pid not in kill_times:
+                kill_times[pid] = now + _SECONDS_BEFORE_KILL
+                os.kill(pid, signal.SIGTERM)
+            elif now >= kill_times[pid]:
+                os.kill(pid, signal.SIGKILL)
+        time.sleep(_POLL_SECONDS)
+
+
+def _reap_and_see_if_any_remain() -> bool:
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def _children() -> Iterator[int]:
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as stat:
+                _state, parent, *_ = stat.read().rpartition(b")")[2].split()
+        except OSError:  # It has just ended, or is hidden from this user.
+            continue
+        if int(parent) == os.getpid():
+            yield int(name)
+
+
+def _prctl(option: int, value: int) -> None:
+    if _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")

@@ -1,0 +1,37 @@
+"""The parent of MPI's launcher. It cleans up after a job, even if the supervisor is killed.
+
+Its stdin is a pipe from the supervisor, whose closing ends the job.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+
+from . import family
+
+
+def main(folder: str, memory_folder: str, *command: str) -> None:
+    try:
+        family.adopt_orphans()
+        family.outlast_polite_signals()
+        launcher = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, preexec_fn=family.die_with_parent
+        )
+        pidfd = os.pidfd_open(launcher.pid)
+        threading.Thread(target=_kill_when_dismissed, args=(pidfd,), daemon=True).start()
+        status = launcher.returncode = family.reap_until(launcher.pid)
+    finally:
+        family.end_descendants()
+        shutil.rmtree(folder, ignore_errors=True)
+        shutil.rmtree(memory_folder, ignore_errors=True)
+    sys.exit(status if status >= 0 else 128 - status)
+
+
+def _kill_when_dismissed(pidfd: int) -> None:
+    os.read(0, 1)
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(pidfd, signal.SIGKILL)

@@ -1,0 +1,65 @@
+"""The parent of one rank. It tells the supervisor how the rank ended, and itself exits with 0.
+
+Open MPI announces an exit with 0 to the surviving ranks, but not an exit with any other code.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+
+from . import channel, family
+
+# Time for a helper such as `tee` to finish once its rank has ended.
+_HELPER_PATIENCE_SECONDS = 0.2
+
+
+def main(folder: str) -> None:
+    family.adopt_orphans()
+    family.outlast_polite_signals()
+    with open(os.path.join(folder, channel.PLAN_FILE)) as file:
+        plan = json.load(file)
+    with channel.connect(folder) as supervisor:
+        channel.send(supervisor, int(os.environ[plan["rank_variable"]]))
+        if (start := channel.receive(supervisor)) is None:
+            return
+        rank = _start_rank(plan["command"], plan["env"], descriptors=start[1])
+        pidfd = os.pidfd_open(rank.pid)
+        channel.send(supervisor, rank.pid, pidfd)
+        watcher = threading.Thread(target=_kill_when_alone, args=(supervisor, pidfd), daemon=True)
+        watcher.start()
+        rank.returncode = family.reap_until(rank.pid)
+        channel.send(supervisor, rank.returncode)
+        family.end_descendants(_HELPER_PATIENCE_SECONDS)
+        if not plan["fault_tolerant"]:
+            # Were we to leave, the launcher would kill the survivors before they saw an error.
+            watcher.join()
+
+
+def _start_rank(
+    command: list[str], changes: dict[str, str | None], descriptors: list[int]
+) -> subprocess.Popen[bytes]:
+    stdin, stdout, stderr, events = descriptors
+    os.set_inheritable(events, True)
+    env = {**os.environ, **changes, "PARADEV_SUPERVISOR_FD": str(events)}
+    rank = subprocess.Popen(
+        command,
+        env={name: value for name, value in env.items() if value is not None},
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        close_fds=False,  # MPICH reaches its launcher through an inherited descriptor.
+        preexec_fn=family.die_with_parent,
+    )
+    for descriptor in descriptors:
+        os.close(descriptor)
+    return rank
+
+
+def _kill_when_alone(supervisor: socket.socket, pidfd: int) -> None:
+    channel.receive(supervisor)
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
