@@ -1,0 +1,1 @@
+"""State that outlives the loss of a rank or of a whole job."""

@@ -1,0 +1,34 @@
+"""Classes for stored namedtuples, found without importing anything that a file names."""
+
+import collections
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+
+def is_namedtuple(value: object) -> bool:
+    return isinstance(value, tuple) and hasattr(value, "_fields")
+
+
+def namedtuple_classes(nest: Any) -> Iterator[Any]:
+    """The class of each namedtuple in `nest`."""
+    if is_namedtuple(nest):
+        yield type(nest)
+    if isinstance(nest, dict | list | tuple):
+        for child in nest.items() if isinstance(nest, dict) else nest:
+            yield from namedtuple_classes(child)
+
+
+def stand_in(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
+    """A namedtuple that looks like the saved one, for when its class is not at hand."""
+    return _stand_in_class(name, fields)._make(values)
+
+
+@functools.cache
+def _stand_in_class(name: str, fields: tuple[str, ...]) -> Any:
+    # Loaded state is sent to other ranks, and pickle cannot find this class by its name.
+    def reduce(self: tuple[Any, ...]) -> Any:
+        return stand_in, (name, fields, tuple(self))
+
+    base = collections.namedtuple("base", fields, rename=True)  # type: ignore[misc]
+    return type(name, (base,), {"__slots__": (), "__reduce__": reduce})
