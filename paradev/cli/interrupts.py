@@ -7,10 +7,11 @@ from collections.abc import Iterator
 
 
 class Interrupts:
-    """`send` may be called from any thread or signal handler."""
+    """`send` may be called from any thread."""
 
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
         self.last: int | None = None
 
     def __enter__(self) -> "Interrupts":
@@ -28,18 +29,21 @@ class Interrupts:
         os.write(self._writer, bytes([number]))
 
     def receive(self) -> int:
-        return os.read(self._reader, 1)[0]
+        number = os.read(self._reader, 1)[0]
+        return signal.SIGTERM if number == signal.SIGHUP else number
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
         """Takes over INT, TERM and HUP. Only the main thread may."""
-        meanings = {signal.SIGINT: signal.SIGINT, signal.SIGTERM: signal.SIGTERM}
+        numbers = [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
-            meanings[signal.SIGHUP] = signal.SIGTERM
+            numbers.append(signal.SIGHUP)
         with contextlib.ExitStack() as stack:
-            for number in meanings:
-                previous = signal.signal(
-                    number, lambda n, _: self.send(meanings[signal.Signals(n)])
-                )
-                stack.callback(signal.signal, number, previous)
+            # A Python handler would not wake us if another thread took the signal.
+            stack.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(self._writer))
+            for number in numbers:
+                stack.callback(signal.signal, number, signal.signal(number, self._note))
             yield
+
+    def _note(self, number: int, _frame: object) -> None:
+        self.last = number

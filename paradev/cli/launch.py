@@ -74,6 +74,7 @@ def _attempt(
             # It may have ended the ranks itself, and have a reason and a code to give.
             with contextlib.suppress(subprocess.TimeoutExpired):
                 launcher_code = guardian.wait(_LAUNCHER_EXIT_SECONDS)
+        relay.drop_launcher_output()  # It may complain of being shut down.
     if started:
         code = supervisor.policy.exit_code(max(launcher_code, 0))
     else:

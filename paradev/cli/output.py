@@ -2,8 +2,9 @@
 
 import os
 import select
+import sys
 from collections.abc import Container, Sequence
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TextIO
 
 from paradev.status import name_ranks
 
@@ -28,7 +29,8 @@ class Console:
 
     def __init__(self, shown_ranks: Container[int] | None = None) -> None:
         self._shown_ranks = shown_ranks
-        self._descriptors: dict[Stream, int] = {"stdout": 1, "stderr": 2}
+        files: dict[Stream, TextIO | None] = {"stdout": sys.__stdout__, "stderr": sys.__stderr__}
+        self._descriptors = {stream: file.fileno() for stream, file in files.items() if file}
 
     def lines(self, rank: int | None, stream: Stream, lines: Sequence[bytes]) -> None:
         if rank is None:

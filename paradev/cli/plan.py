@@ -57,7 +57,7 @@ def plan_launcher(
     else:
         flags = ["-launcher", "fork", "-hosts", "127.0.0.1"]
         defaults = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
-        if "UCX_TLS" in spec.env:
+        if "tcp" in spec.env.get("UCX_TLS", ""):
             defaults["UCX_NET_DEVICES"] = "lo"
     return LauncherPlan(
         command=[launcher.path, *flags, "-n", str(spec.ranks)],

@@ -14,11 +14,14 @@ from paradev.cli.spec import RankOutcome
 
 SECONDS_BEFORE_KILL = 1.0
 FINALIZE_SECONDS = 1.0
+STATUS_SECONDS = 5.0
 
 
 @dataclass
 class _Rank:
     alive: bool = True
+    """Until its status is known, which is a moment after its process has gone."""
+    status_due: float = math.inf
     status: int | None = None
     failure_code: int = 0
     traceback: str = ""
@@ -43,31 +46,35 @@ class Policy:
     @property
     def deadline(self) -> float:
         """When `advance` must be called even if nothing happens."""
-        return min(self._grace_ends, self._finalize_ends, self._kill_time)
+        statuses = (state.status_due for state in self._ranks)
+        return min(self._grace_ends, self._finalize_ends, self._kill_time, *statuses)
 
     @property
     def finished(self) -> bool:
-        return not self._alive()
+        return not any(state.alive for state in self._ranks)
 
-    def departed(self, rank: int) -> None:
-        """Fixes the order of failures: peers can report a death before its status arrives."""
-        if rank not in self._departures:
-            self._departures.append(rank)
+    def vanished(self, rank: int, now: float) -> None:
+        """The process has gone. Its peers may fail of that before its status arrives."""
+        self._note_departure(rank)
+        if self._ranks[rank].alive:
+            self._ranks[rank].status_due = now + STATUS_SECONDS
 
     def failed(self, rank: int, code: int, traceback: str) -> None:
         """The script has failed, though its process may linger."""
         state = self._ranks[rank]
         state.traceback = traceback
         if not state.condemned:
-            self.departed(rank)
+            self._note_departure(rank)
             state.failure_code = code
             if not traceback:
                 self._announce(f"{{}} exited with code {code}", [rank])
 
     def ended(self, rank: int, status: int | None) -> None:
         state = self._ranks[rank]
-        state.alive, state.status = False, status
-        self.departed(rank)
+        if not state.alive:
+            return
+        state.alive, state.status, state.status_due = False, status, math.inf
+        self._note_departure(rank)
         if status == 0 or state.condemned:
             return
         if status is None:
@@ -100,19 +107,22 @@ class Policy:
     def interrupt(self, number: int) -> None:
         if self.interrupted_by is None:
             self.interrupted_by = number
-            self._signals += [(rank, number) for rank in self._alive()]
+            self._signals += [(rank, number) for rank in self._present()]
             self._announce(
                 f"sent {signal_name(number)} to {{}}; waiting up to {self._grace:g} s "
                 "(Ctrl-C ends the job now)",
-                self._alive(),
+                self._present(),
             )
         elif number == signal.SIGINT:  # TERM often comes twice, to a process and to its group.
-            self._announce("killing {}", self._alive())
-            self._condemn(self._alive(), signal.SIGKILL)
+            self._announce("killing {}", self._present())
+            self._condemn(self._present(), signal.SIGKILL)
 
     def advance(self, now: float) -> list[tuple[int, int]]:
         """Runs the timers. Returns the signals to send, as (rank, signal)."""
-        running = [rank for rank in self._alive() if not self._ranks[rank].condemned]
+        for rank, state in enumerate(self._ranks):
+            if now >= state.status_due:
+                self.ended(rank, None)
+        running = [rank for rank in self._present() if not self._ranks[rank].condemned]
         in_grace = bool(running) and self._must_stop(running)
         stranded = bool(running) and self._wait_in_vain_to_finalize(running)
         self._grace_ends = min(self._grace_ends, now + self._grace) if in_grace else math.inf
@@ -121,7 +131,7 @@ class Policy:
         )
         if now >= self._kill_time:
             self._kill_time = math.inf
-            self._condemn(self._alive(), signal.SIGKILL)
+            self._condemn(self._present(), signal.SIGKILL)
         elif now >= self.deadline:
             if not stranded:
                 self._announce(f"ending {{}} after the grace period of {self._grace:g} s", running)
@@ -146,8 +156,12 @@ class Policy:
             for rank, s in enumerate(self._ranks)
         )
 
-    def _alive(self) -> list[int]:
-        return [rank for rank, state in enumerate(self._ranks) if state.alive]
+    def _present(self) -> list[int]:
+        return [r for r, s in enumerate(self._ranks) if s.alive and s.status_due == math.inf]
+
+    def _note_departure(self, rank: int) -> None:
+        if rank not in self._departures:
+            self._departures.append(rank)
 
     def _must_stop(self, running: list[int]) -> bool:
         if self.interrupted_by is not None:
@@ -162,11 +176,9 @@ class Policy:
         return deserted and all(self._ranks[rank].finalizing for rank in running)
 
     def _condemn(self, ranks: list[int], number: int) -> None:
-        for rank in ranks:
-            # A rank that is already dying keeps its own status.
-            state = self._ranks[rank]
-            if state.alive and (state.failure_code or rank not in self._departures):
-                state.condemned = True
+        for rank in self._present():
+            if rank in ranks:
+                self._ranks[rank].condemned = True
                 self._signals.append((rank, number))
 
 

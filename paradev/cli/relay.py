@@ -36,6 +36,10 @@ class Relay:
     def traceback(self, ranks: list[int], text: str) -> None:
         self._post(partial(self._after_earlier_output, partial(self._sink.traceback, ranks, text)))
 
+    def drop_launcher_output(self) -> None:
+        """What it has written so far is still delivered."""
+        self._post(self._drop_launcher)
+
     def close(self) -> None:
         os.close(self._bell_rope)
 
@@ -62,14 +66,25 @@ class Relay:
                 self._tasks.get()()
         self._read_all()
         for pipe in list(self._sources):
-            self._deliver(pipe, pipe.take_rest())
-            pipe.close()
+            self._remove(pipe)
         self._selector.close()
         os.close(self._bell)
 
     def _add(self, pipe: LinePipe, rank: int | None, stream: Stream) -> None:
         self._sources[pipe] = rank, stream
         self._selector.register(pipe, selectors.EVENT_READ)
+
+    def _remove(self, pipe: LinePipe) -> None:
+        self._deliver(pipe, pipe.take_rest())
+        self._selector.unregister(pipe)
+        del self._sources[pipe]
+        pipe.close()
+
+    def _drop_launcher(self) -> None:
+        self._read_all()
+        for pipe, (rank, _) in list(self._sources.items()):
+            if rank is None:
+                self._remove(pipe)
 
     def _after_earlier_output(self, call: Callable[[], None]) -> None:
         self._read_all()
@@ -82,9 +97,7 @@ class Relay:
     def _read(self, pipe: LinePipe) -> None:
         self._deliver(pipe, pipe.read_lines())
         if pipe.at_end:
-            self._selector.unregister(pipe)
-            del self._sources[pipe]
-            pipe.close()
+            self._remove(pipe)
 
     def _deliver(self, pipe: LinePipe, lines: list[bytes]) -> None:
         if lines:

@@ -66,11 +66,11 @@ class Supervisor:
             self._adopt(rank)
         self._watch(self._interrupts, self._on_interrupt)
         while not self.policy.finished:
+            self._handle_news(min(self.policy.deadline, self._reports.deadline))
             for rank, number in self.policy.advance(time.monotonic()):
                 self._signal(rank, number)
             if time.monotonic() >= self._reports.deadline:
                 self._reports.flush()
-            self._handle_news(min(self.policy.deadline, self._reports.deadline))
         self._reports.flush()
 
     def _watch(self, source: Any, handler: Callable[[], None]) -> None:
@@ -102,7 +102,7 @@ class Supervisor:
 
     def _adopt(self, rank: int) -> None:
         if (started := channel.receive(self._keepers[rank])) is None:
-            self.policy.ended(rank, None)
+            self.policy.vanished(rank, time.monotonic())
             return
         _pid, [pidfd] = started
         self._resources.callback(os.close, pidfd)
@@ -129,7 +129,7 @@ class Supervisor:
 
     def _on_death(self, rank: int) -> None:
         self._selector.unregister(self._pidfds[rank])
-        self.policy.departed(rank)
+        self.policy.vanished(rank, time.monotonic())
 
     def _on_status(self, rank: int) -> None:
         self._selector.unregister(self._keepers[rank])
