@@ -1,0 +1,117 @@
+"""Tests against SeaweedFS. Only test_s3.py runs them, with a private network and dummy keys."""
+
+import os
+import socket
+import subprocess
+import time
+import uuid
+from pathlib import Path
+
+import fsspec
+import pytest
+from checkpoints.support import DEADLINE, assert_same, child, job, next_line, snapshot_at
+
+from paradev.recovery.checkpoints import BackgroundWriter, CheckpointStore, file_format
+from paradev.status import PermissionDeniedError, ResourceExhaustedError
+
+# fsspec's block cache never closes the file that it maps.
+pytestmark = pytest.mark.filterwarnings("ignore:unclosed file:ResourceWarning:fsspec.caching")
+
+MULTIPART_SIZE = 7_000_000  # float64s: more than the 50 MiB that s3fs sends in one request
+PORT = int(os.environ["FSSPEC_S3_ENDPOINT_URL"].removeprefix("http://127.0.0.1:"))
+PORTS = {part: PORT + index for index, part in enumerate(["s3", "master", "volume", "filer"])}
+SERVER = [
+    *("weed", "server", "-s3", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
+    *("-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=1024"),
+    *("-volume.max=16", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"),
+    *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
+    *(f"-{part}.port={port}" for part, port in PORTS.items()),
+]
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    log = tmp_path_factory.mktemp("server") / "log"
+    try:
+        with (
+            log.open("wb") as output,
+            child(*SERVER, cwd=log.parent, stdout=output, stderr=subprocess.STDOUT) as server,
+        ):
+            deadline = time.monotonic() + DEADLINE
+            while not is_listening():
+                assert server.poll() is None, log.read_text()
+                assert time.monotonic() < deadline, log.read_text()
+                time.sleep(0.05)
+            filesystem = fsspec.filesystem("s3", use_listings_cache=False)
+            filesystem.mkdir("bucket")
+            yield filesystem
+    finally:
+        for part, port in PORTS.items():  # no option moves these
+            Path(f"/tmp/seaweedfs-{part}-grpc-{port + 10_000}.sock").unlink(missing_ok=True)
+
+
+def is_listening():
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", PORT)) == 0
+
+
+@pytest.fixture
+def url(s3):
+    return f"s3://bucket/{uuid.uuid4().hex}/run"
+
+
+@pytest.mark.parametrize("cache", ["", "blockcache::", "simplecache::", "filecache::"])
+def test_save_prune_fall_back_and_save_again(cache, url, s3, caplog):
+    reader = CheckpointStore(cache + url, keep=2)
+    assert reader.load_latest() is None
+    s3.pipe(f"{url}/notes.txt", b"mine")
+    writer = BackgroundWriter(CheckpointStore(cache + url, keep=2))
+    for step in (1, 2, 3):
+        writer.submit(snapshot_at(step), DEADLINE)
+    writer.close(DEADLINE)
+    notes, _, newest = sorted(s3.ls(url))
+    s3.pipe(newest, s3.cat(newest)[:-1])
+    assert_same(reader.load_latest(), snapshot_at(2))
+    reader.save(snapshot_at(3, seed=8))
+    for _ in ("from the server", "from the cache"):
+        assert_same(reader.load_latest(), snapshot_at(3, seed=8))
+    assert caplog.text.count("falling back to step 2") == 1
+    assert (len(s3.ls(url)), s3.cat(notes)) == (3, b"mine")
+
+
+def test_a_checkpoint_of_several_parts(url):
+    snapshot = snapshot_at(1, size=MULTIPART_SIZE)
+    CheckpointStore(url).save(snapshot)
+    assert_same(CheckpointStore(f"blockcache::{url}").load_latest(), snapshot)
+
+
+def test_a_failed_save_leaves_no_object_or_upload_and_spares_the_users_writes(url, s3, monkeypatch):
+    def fail_midway(array):
+        yield array.view("u1")
+        with fsspec.filesystem("s3").open(f"{url}/notes.txt", "wb") as file:
+            file.write(b"mine")
+        raise MemoryError
+
+    store = CheckpointStore(f"blockcache::{url}")
+    monkeypatch.setattr(file_format, "byte_chunks", fail_midway)
+    with pytest.raises(ResourceExhaustedError):
+        store.save(snapshot_at(1))
+    assert [path.rpartition("/")[2] for path in s3.ls(url)] == ["notes.txt"]
+    keys = [upload["Key"] for upload in s3.list_multipart_uploads("bucket")]
+    assert not [key for key in keys if f"s3://bucket/{key}".startswith(url)]
+
+
+def test_a_writer_killed_between_parts_leaves_the_last_checkpoint(url, s3):
+    store = CheckpointStore(url)
+    store.save(snapshot_at(9))
+    with job("pause_inside_save", url, 10, MULTIPART_SIZE) as writer:
+        assert next_line(writer) == "paused"
+        writer.kill()
+    assert len(s3.ls(url)) == 1
+    assert_same(store.load_latest(), snapshot_at(9))
+
+
+def test_wrong_keys_are_an_error_and_not_an_empty_folder(url, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-dummy")
+    with pytest.raises(PermissionDeniedError):
+        CheckpointStore(url).load_latest()
