@@ -61,6 +61,7 @@ def _attempt(
         plan = plan_launcher(spec, launcher, folder, memory_folder)
         # Leaving its block closes the guardian's stdin, and waits while it ends what remains.
         guardian = stack.enter_context(_start_guardian(plan, folder, memory_folder, relay))
+        stack.callback(listener.close)  # Before that wait, to free keepers not yet accepted.
         pidfd = os.pidfd_open(guardian.pid)
         stack.callback(os.close, pidfd)
 

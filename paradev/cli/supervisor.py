@@ -20,6 +20,7 @@ from paradev.cli.spec import JobSpec, LaunchError
 from paradev.cli.standalone import channel
 
 _START_SECONDS = 120
+_TIDY_SECONDS = 5
 _LONGEST_WAIT_SECONDS = 3600
 
 
@@ -72,6 +73,17 @@ class Supervisor:
             if time.monotonic() >= self._reports.deadline:
                 self._reports.flush()
         self._reports.flush()
+        self._let_keepers_tidy()
+
+    def _let_keepers_tidy(self) -> None:
+        """A launcher that is shut down kills the ranks' children at once, finished or not."""
+        deadline = time.monotonic() + _TIDY_SECONDS
+        with selectors.DefaultSelector() as busy:
+            for keeper in self._keepers.values():
+                busy.register(keeper, selectors.EVENT_READ)
+            while busy.get_map() and time.monotonic() < deadline:
+                for key, _ in busy.select(deadline - time.monotonic()):
+                    busy.unregister(key.fileobj)
 
     def _watch(self, source: Any, handler: Callable[[], None]) -> None:
         self._selector.register(source, selectors.EVENT_READ, handler)

@@ -123,7 +123,7 @@ def test_nothing_remains_after_a_kill(tmp_path, mpi, victim):
     assert end_by_signal(tmp_path, mpi, victim, signal.SIGKILL).code != 0
 
 
-def test_a_killed_ranks_shared_memory_is_still_removed_by_multiprocessing(tmp_path):
+def test_a_killed_ranks_shared_memory_is_still_removed_by_multiprocessing(tmp_path, mpi):
     source = """
         import os
         from multiprocessing import shared_memory
@@ -131,5 +131,5 @@ def test_a_killed_ranks_shared_memory_is_still_removed_by_multiprocessing(tmp_pa
         print(os.path.exists("/dev/shm/" + segment.name))
         os.kill(os.getpid(), 9)
     """
-    with start_script(tmp_path, source, 1) as job:
+    with start_script(tmp_path, source, 1, mpi=mpi) as job:
         assert job.finish().lines(0) == ["True"]

@@ -26,6 +26,7 @@ def main() -> None:
     # Registered before any handler of the script's, so that it runs after them all.
     atexit.register(_finalize_mpi)
     try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         _run(sys.argv[1:])
     except BaseException as exception:
         if os.getpid() != _RANK_PID:  # A fork of the script speaks for no rank.

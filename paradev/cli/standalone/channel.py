@@ -4,6 +4,7 @@
 2. Once all have, the supervisor sends 0, with the rank's stdin, stdout, stderr and event pipe.
 3. The keeper sends the rank's pid, with a pidfd.
 4. The keeper sends the rank's exit code, or minus its signal.
+5. The keeper sends 0 once the rank's own child processes have gone.
 
 Output goes from the rank straight to the supervisor, so a killed keeper takes none with it.
 """

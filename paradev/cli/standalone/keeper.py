@@ -34,6 +34,7 @@ def main(folder: str) -> None:
         rank.returncode = family.reap_until(rank.pid)
         channel.send(supervisor, rank.returncode)
         family.end_descendants(_HELPER_PATIENCE_SECONDS)
+        channel.send(supervisor, 0)
         if not plan["fault_tolerant"]:
             # Were we to leave, the launcher would kill the survivors before they saw an error.
             watcher.join()
@@ -52,11 +53,17 @@ def _start_rank(
         stdout=stdout,
         stderr=stderr,
         close_fds=False,  # MPICH reaches its launcher through an inherited descriptor.
-        preexec_fn=family.die_with_parent,
+        preexec_fn=_prepare_rank,
     )
     for descriptor in descriptors:
         os.close(descriptor)
     return rank
+
+
+def _prepare_rank() -> None:
+    family.die_with_parent()
+    # Ctrl-C is a fatal error while Python starts up. The bootstrap lets it through afterwards.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
 
 
 def _kill_when_alone(supervisor: socket.socket, pidfd: int) -> None:
