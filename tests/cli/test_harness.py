@@ -1,9 +1,13 @@
 """The other tests lean on the harness to notice what a job leaves behind."""
 
 import os
+import sys
 
 import pytest
 from jobs import Job, run_script
+
+# It lets the job finish only after its last exec, during which its environment reads as empty.
+LINGER = "import os, time; os.close(1); os.close(2); time.sleep(600)"
 
 
 @pytest.mark.parametrize(
@@ -15,7 +19,7 @@ from jobs import Job, run_script
             "files remain",
             marks=pytest.mark.skipif(os.getuid() != 0, reason="a private /dev/shm takes root"),
         ),
-        ("setsid sleep 600 >&- 2>&- &", "processes remain"),
+        (f"setsid {sys.executable} -c '{LINGER}' &", "processes remain"),
     ],
 )
 def test_leftovers_fail_a_test(monkeypatch, shell, complaint):
