@@ -1,0 +1,256 @@
+"""The I/O around the ledger: telling peers of failures, and waiting for their side of the story."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from paradev.collectives import verdicts
+from paradev.collectives.call import Call, Watch
+from paradev.collectives.ledger import Abort, Departure, Noticed, Report, Reset
+from paradev.collectives.roll_call import RollCall
+from paradev.status import (
+    CancelledError,
+    Code,
+    DeadlineExceededError,
+    Status,
+    StatusError,
+    name_ranks,
+    status_of,
+)
+from paradev.transport import _native
+from paradev.transport.waiting import wait_until
+
+if TYPE_CHECKING:
+    from paradev.collectives.group import Group
+
+# How long a rank that finds a peer gone waits for word from busy ranks, which may be failing too.
+_SETTLING_SECONDS = 0.03
+
+
+class Interruption(BaseException):
+    """Leaves a call that the ledger shows to have failed."""
+
+
+class Failures:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._roll_call = RollCall(group)
+        self._concluded: tuple[int, BaseException] | None = None
+        self.has_raised = False
+        """Whether the user has met a lasting failure in this epoch."""
+        self.deadlines_abort = True
+        self.latest_local_abort: Abort | None = None
+
+    def renew(self) -> None:
+        self.has_raised = False
+        self._concluded = None
+
+    def abort(self, status: Status, culprits: list[int], *, is_weak: bool = False) -> Abort:
+        """`culprits` are ranks."""
+        group = self._group
+        with group.hub.lock:
+            peers = tuple(group.peers[rank] for rank in culprits)
+            abort = Abort(group.ledger.epoch, group.finished + 1, status, peers, is_weak)
+            group.announce(abort)
+            if not is_weak:
+                self.has_raised, self.latest_local_abort = True, abort
+        return abort
+
+    def overlap(self, kind: str) -> StatusError:
+        """Two threads are in collectives at once, so nothing says how they pair with a peer's."""
+        status = Status(
+            Code.FAILED_PRECONDITION,
+            "two threads made collectives on one device at once, so their order may differ between "
+            "ranks. Give each thread its own device.",
+        )
+        return verdicts.abort_error(self.abort(status, [self._group.rank]), self._group.peers, kind)
+
+    def check_call(self) -> None:
+        ledger, number = self._group.ledger, self._group.sequence.number
+        if ledger.reports(number) or (not ledger.is_clean and ledger.stoppage(number)):
+            raise Interruption
+
+    def has_reports(self) -> bool:
+        self._group.hub.poll()
+        return bool(self._group.ledger.reports(self._group.sequence.number))
+
+    def is_aborted(self) -> bool:
+        """Whether the user knows of an abort, so that ops have no statuses to exchange."""
+        return self.has_raised and isinstance(self._group.ledger.pair_stoppage(), Abort)
+
+    def spares_ops(self, number: int) -> bool:
+        ledger = self._group.ledger
+        stoppage = ledger.stoppage(number)
+        return (
+            isinstance(stoppage, Abort)
+            and stoppage.status.code is not Code.DEADLINE_EXCEEDED
+            and not ledger.reports(number)
+            and not (self._concluded and self._concluded[0] == number)
+        )
+
+    def check_deadline(
+        self, watch: Watch, suspects: Callable[[], list[int]], number: int | None
+    ) -> None:
+        """Warns, and later aborts, naming those among the suspects that are not in the call."""
+        is_over = watch.waited >= watch.timeout
+        if not is_over and not watch.is_warning_due():
+            return
+        places = self._roll_call.absentees(suspects(), number)
+        who = name_ranks(places) if places else "data, though every rank has arrived"
+        lines = "".join(f"\n  rank {rank}: {place}" for rank, place in sorted(places.items()))
+        if not is_over:
+            if places:
+                logging.getLogger("paradev").warning(
+                    "paradev: %s on rank %d has waited %.3g s for %s%s",
+                    *(watch.label, self._group.rank, watch.waited, who, lines),
+                )
+            return
+        message = f"{watch.label} waited {watch.timeout:g} s for {who}{lines}"
+        if not self.deadlines_abort:
+            raise DeadlineExceededError(message, places)
+        self.abort(Status(Code.DEADLINE_EXCEEDED, message), sorted(places))
+        raise Interruption
+
+    def report(self, call: Call, status: Status | None, *, is_final: bool) -> None:
+        group = self._group
+        group.announce(Report(group.sequence.number, call.describe(), status, is_final))
+
+    def conclude(self, error: BaseException, call: Call) -> BaseException:
+        """What to raise, now that `error` has ended this rank's part in a call."""
+        group = self._group
+        number = group.sequence.number
+        is_own = not isinstance(error, Interruption | _native.MismatchError)
+        group.channel.abandon()
+        if self._concluded and self._concluded[0] == number:  # by a collective inside this op
+            return error if is_own else self._concluded[1]
+        if group.closed_because and is_own:
+            return error
+        failure = self._exchange_reports(error if is_own else None, call)
+        if is_own and failure is not error and not _is_ours(error):
+            if isinstance(failure, StatusError) and set(failure.ranks) - {group.rank}:
+                error.add_note(str(failure))
+            failure = error
+        self._concluded = number, failure
+        return failure
+
+    def _exchange_reports(self, error: BaseException | None, call: Call) -> BaseException:
+        group, ledger = self._group, self._group.ledger
+        number, watch = group.sequence.number, group.watch()
+        stoppage = ledger.stoppage(number)
+        if error or not stoppage:
+            must_not_wait = isinstance(error, CancelledError | KeyboardInterrupt)
+            is_final = bool(error and (call.is_final or must_not_wait))
+            self.report(call, error and status_of(error), is_final=is_final)
+
+        def suspects() -> list[int]:
+            return [r for r, peer in enumerate(group.peers) if peer not in ledger.reports(number)]
+
+        def is_settled() -> bool:
+            group.hub.poll()
+            return ledger.has_all_reports(number) or bool(ledger.stoppage(number))
+
+        def check() -> None:
+            group.check_cancelled()
+            self.check_deadline(watch, suspects, None)
+
+        try:
+            wait_until(is_settled, check)
+        except Interruption:
+            pass
+        except StatusError as impatience:
+            return error or impatience
+        with group.hub.lock:
+            by_peer, stoppage = dict(ledger.reports(number)), ledger.stoppage(number)
+        reports = {
+            group.peers.index(p): report for p, report in by_peer.items() if p in group.peers
+        }
+        has_original = any(report.status for report in reports.values())
+        if stoppage and len(reports) < group.size and (error is None or not has_original):
+            is_deadline = (
+                isinstance(stoppage, Abort) and stoppage.status.code is Code.DEADLINE_EXCEEDED
+            )
+            if not has_original or is_deadline or self.has_raised:
+                return self.stoppage_error(stoppage, watch.label)
+        if has_original:
+            return verdicts.report_error(reports, group.rank, group.size, watch.label)
+        mismatch, topic = verdicts.mismatch_error(reports, group.size, watch.label)
+        if topic == "thread":  # The threads' calls are now out of step for good.
+            self.abort(Status(mismatch.code, mismatch.message), list(mismatch.ranks))
+        return mismatch
+
+    def stoppage_error(self, stoppage: Abort | Departure, label: str) -> StatusError:
+        self.has_raised = True
+        if isinstance(stoppage, Abort):
+            return verdicts.abort_error(stoppage, self._group.peers, label)
+        return self.departure_error(self._settle_culprits(), label)
+
+    def departure_error(self, culprits: tuple[int, ...], label: str) -> StatusError:
+        group = self._group
+        gone = {group.peers.index(peer): group.ledger.departures[peer] for peer in culprits}
+        places = {rank: group.place_of(rank) for rank in gone}
+        return verdicts.departure_error(gone, places, group.size, label)
+
+    def _settle_culprits(self) -> tuple[int, ...]:
+        """Who to blame for a departure, such that all survivors say the same."""
+        group, ledger = self._group, self._group.ledger
+        give_up = time.monotonic() + _SETTLING_SECONDS
+
+        def known_culprits() -> tuple[int, ...]:
+            return tuple(peer for peer in ledger.settled_culprits() if peer in ledger.departures)
+
+        def is_settled() -> bool:
+            with group.hub.lock:
+                group.hub.poll()
+                if named := ledger.settled_culprits():
+                    return named == known_culprits() or time.monotonic() > give_up
+                return ledger.everyone_is_accounted_for() or time.monotonic() > give_up
+
+        if group.hub.own not in ledger.noticers():
+            group.announce(Noticed(ledger.epoch, ()))
+        wait_until(is_settled, lambda: None)
+        with group.hub.lock:
+            if not ledger.settled_culprits():
+                group.announce(Noticed(ledger.epoch, ledger.culprits()))
+            return known_culprits() or ledger.culprits()
+
+    def reset(self, timeout: float) -> None:
+        """Waits for every rank to do the same, then begins a new epoch."""
+        group, ledger = self._group, self._group.ledger
+        if not group.sequence.take("reset_collectives", None, timeout):
+            raise self.overlap("reset_collectives")
+        try:
+            self.latest_local_abort = None
+            reason = f"rank {group.rank} called reset_collectives(), which every rank must do"
+            self.abort(Status(Code.FAILED_PRECONDITION, reason), [group.rank], is_weak=True)
+            group.announce(Reset(ledger.epoch, group.sequence.number))
+            watch = Watch("reset_collectives", timeout)
+
+            def is_complete() -> bool:
+                group.hub.poll()
+                return not ledger.missing_resets()
+
+            def check() -> None:
+                group.check_open()
+                missing = ledger.missing_resets()
+                if gone := tuple(peer for peer in missing if peer in ledger.departures):
+                    raise self.departure_error(gone, watch.label)
+                if self.latest_local_abort:
+                    raise Interruption
+                self.check_deadline(watch, lambda: [group.peers.index(p) for p in missing], None)
+
+            try:
+                wait_until(is_complete, check)
+            except Interruption:
+                assert self.latest_local_abort
+                raise self.stoppage_error(self.latest_local_abort, watch.label) from None
+            group.renew(ledger.epoch + 1, group.peers, ledger.highest_reset_number())
+        finally:
+            group.sequence.holder = 0
+
+
+def _is_ours(error: BaseException) -> bool:
+    """A user's exception keeps its type, even a subclass of ours."""
+    return isinstance(error, StatusError) and type(error).__module__ == "paradev"

@@ -1,0 +1,342 @@
+"""The ranks of one device, and the life of a collective among them.
+
+A call takes its number before anything can go wrong, so that a rank which refuses it, cancels it or
+drops it stays in step. It then runs on the channel, which calls `_check` whenever it has to wait.
+Failures travel apart from the data, as messages into each rank's ledger.
+
+An op that runs on all ranks is one call. Collectives inside its kernel share its number, so its
+failure on one rank frees peers that wait in any of them.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from paradev.collectives.call import Call, Origin, Watch, checked_timeout
+from paradev.collectives.description import label
+from paradev.collectives.failures import Failures, Interruption
+from paradev.collectives.ledger import Abort, Departure, Ledger, Manner, Noticed, Report, Reset
+from paradev.collectives.threads import thread_name
+from paradev.status import (
+    CancelledError,
+    Code,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    Status,
+    status_of,
+)
+from paradev.transport import _native, lifetime
+from paradev.transport.channel import Channel, SoloChannel
+from paradev.transport.hub import Died, Hub, Listener
+from paradev.transport.mailbox import Bytes
+from paradev.transport.message_channel import MessageChannel, Note
+from paradev.transport.shared_memory import SharedMemoryChannel
+from paradev.transport.waiting import nap_after
+
+T = TypeVar("T")
+
+
+def _decline(*arguments: object) -> Any:
+    return NotImplemented
+
+
+class Group:
+    def __init__(self, hub: Hub, timeout: float) -> None:
+        """A group of one that listens already. `connect` adds the others."""
+        self.hub, self.timeout = hub, timeout
+        self.sequence = _native.Sequence()
+        self.ledger = Ledger([hub.own])
+        self.peers, self.rank, self.size = [hub.own], 0, 1
+        self.addresses: dict[int, int] = {}
+        """Where each peer listens, for all that are or may become ranks."""
+        self.channel: Channel = SoloChannel()
+        self.express: Callable[..., Any] = _decline
+        self._handlers: dict[type, Listener] = dict.fromkeys(_NEWS, self._record)
+        self._unhandled: list[tuple[int, Any, Bytes | None]] = []
+        self.failed_ops = 0
+        """Since the last collective, counting those that peers have not heard of."""
+        self.step: int | None = None
+        self.is_cancelled: Callable[[], bool] = lambda: False
+        """Whether the op that the calling thread runs has been cancelled."""
+        self.may_express: Callable[[], bool] = lambda: True
+        self.checks_threads = True
+        self.closed_because: str | None = None
+        self.failures = Failures(self)
+        self._opener = threading.get_ident()
+        self._segment: _native.Segment | None = None
+        self._messages: MessageChannel | None = None
+        self._call: Call | None = None
+        self._watch: Watch | None = None
+        self._depth = 0
+        self.address = self.addresses[hub.own] = hub.listen(self._on_message)
+
+    def connect(self, addresses: dict[int, int], segment: _native.Segment | None) -> None:
+        """`addresses` is in rank order."""
+        with self.hub.lock:
+            self.addresses, self._segment = addresses, segment
+            if not segment and len(addresses) > 1:
+                self._messages = MessageChannel(self.hub, addresses, self.sequence, self.check)
+                self.handle(Note, self._messages.deliver)
+            self.renew(0, list(addresses), 0)
+            for peer in self.hub.dead:
+                self._on_message(peer, Died(), None)
+
+    def renew(self, epoch: int, peers: list[int], number: int) -> None:
+        """Begins an epoch with these ranks, whose calls go on from `number`."""
+        with self.hub.lock:
+            self.peers, self.rank, self.size = peers, peers.index(self.hub.own), len(peers)
+            self.ledger.renew(epoch, peers)
+            self.failures.renew()
+            self.sequence.number, self.failed_ops, self.sequence.express_thread = number, 0, 0
+            self.channel, self.express = SoloChannel(), _decline
+            if self.size > 1 and self._segment:
+                seats = list(self.addresses)
+                ranks = [seats.index(peer) for peer in peers]
+                self.channel = SharedMemoryChannel(self._segment, ranks, self.rank)
+                self.express = self._segment.express_all_reduce
+            elif self.size > 1 and self._messages:
+                self._messages.seat(peers)
+                self.channel = self._messages
+
+    @property
+    def transport(self) -> str:
+        return "shared memory" if self._segment else "mpi" if self._messages else "none"
+
+    def handle(self, kind: type, handler: Listener) -> None:
+        """Gives a handler the messages of one type, also any that a faster peer has sent."""
+        with self.hub.lock:
+            self._handlers[kind] = handler
+            early, self._unhandled = self._unhandled, []
+            for message in early:
+                self._on_message(*message)
+
+    def tell(self, peer: int, message: Any, body: Bytes | None = None) -> None:
+        if peer in self.addresses:
+            self.hub.send(peer, self.addresses[peer], message, body)
+
+    def announce(self, message: Any) -> None:
+        """Tells every rank, this one included."""
+        with self.hub.lock:
+            for peer in self.peers:
+                self.tell(peer, message)
+
+    def check_open(self) -> None:
+        if self.closed_because:
+            raise FailedPreconditionError(self.closed_because)
+
+    def calling_thread(self) -> str | None:
+        is_usual = threading.get_ident() in (self._opener, threading.main_thread().ident)
+        return None if is_usual or not self.checks_threads else thread_name()
+
+    @property
+    def is_inside_call(self) -> bool:
+        return self.sequence.holder == threading.get_ident()
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether this rank is in a collective, and not in the kernel of an op."""
+        return bool(self.sequence.holder) and (self._depth == 0 or self._call is not None)
+
+    @property
+    def finished(self) -> int:
+        return self.sequence.number - bool(self.sequence.holder)
+
+    def run(
+        self,
+        kind: str,
+        body: Callable[..., T],
+        *arguments: Any,
+        name: str | None = None,
+        timeout: float | None = None,
+        origin: Origin | None = None,
+        is_op: bool = False,
+    ) -> T:
+        """Runs `body(call, *arguments)` as the next collective."""
+        self.check_open()
+        sequence, call = self.sequence, Call(self, kind, name, timeout)
+        is_nested = self.is_inside_call and self._depth > 0 and self._call is None
+        try:
+            if not is_nested and not sequence.take(kind, name, timeout):
+                call = None  # type: ignore[assignment]
+                raise self.failures.overlap(kind)
+            self._call, self._watch, self._depth = call, None, self._depth + 1
+            self._introduce(call, origin, is_nested)
+            if is_op:
+                self._call = None
+                result = body(call, *arguments)
+                self._call, self._watch = call, None
+                self._exchange_statuses(call)
+                return result
+            self.failures.check_call()
+            return body(call, *arguments)
+        except BaseException as error:
+            if call is None or not self.is_inside_call:
+                raise
+            self._call = call
+            call.is_final &= not is_nested  # The op's own closing exchange is still to come.
+            failure = self.failures.conclude(error, call)
+            if failure is error:
+                raise
+            raise failure from None if isinstance(error, _SIGNALS) else error
+        finally:
+            if call is not None and self.is_inside_call:
+                self._call, self._watch, self._depth = None, None, max(self._depth - 1, 0)
+                if not is_nested:
+                    self._release()
+
+    def _exchange_statuses(self, call: Call) -> None:
+        """Ends an op. An abort on request stops the exchange, but leaves the result good."""
+        try:
+            self.failures.check_call()
+            call.meet()
+        except Interruption:
+            if not self.failures.spares_ops(self.sequence.number):
+                raise
+            self.channel.abandon()
+
+    def conclude_express(self, error: BaseException, x: Any, op: str) -> BaseException:
+        """What to raise for an express all-reduce that has failed."""
+        if not self.is_inside_call or self._depth:
+            return error
+        call = Call(self, "all_reduce", self.sequence.name, self.sequence.timeout)
+        call.subject, call.op, call.is_final = x, op, True
+        try:
+            return self.failures.conclude(error, call)
+        finally:
+            self._watch = None
+            self._release()
+
+    def skip(self, kind: str, error: BaseException, site: str) -> None:
+        """Posts a failure in place of the next collective, and waits for nobody."""
+        if not self.closed_because and self.sequence.take(kind, None, None):
+            try:
+                call = Call(self, kind, None, None)
+                call.site = site
+                self.failures.report(call, status_of(error), is_final=True)
+            finally:
+                self.failed_ops = 0
+                self._release()
+
+    def watch(self) -> Watch:
+        sequence = self.sequence
+        if not self._watch or self._watch.number != sequence.number:
+            source = self._call or sequence
+            timeout = self.timeout if source.timeout is None else source.timeout
+            try:
+                timeout = checked_timeout(timeout)
+            except InvalidArgumentError:
+                timeout = self.timeout
+            named = label(source.kind, sequence.number, source.name)
+            self._watch = Watch(named, timeout, sequence.number)
+        return self._watch
+
+    def check(self) -> float:
+        """Ends a channel's wait by raising, or says how long it may sleep."""
+        self.hub.poll()
+        self.check_cancelled()
+        self.failures.check_call()
+        watch = self.watch()
+        self.failures.check_deadline(watch, self.channel.suspects, self.sequence.number)
+        # A post wakes a sleeper in shared memory, so only failures wait for the nap to end.
+        return max(nap_after(watch.waited), 1e-3)
+
+    def check_cancelled(self) -> None:
+        self.check_open()
+        if self.is_cancelled():
+            raise CancelledError("the op was cancelled")
+
+    def place_of(self, rank: int) -> str:
+        """Where a rank that cannot be asked was last known to be."""
+        sequence = self.sequence
+        last = label(sequence.kind, sequence.number, sequence.name)
+        if self.is_inside_call and not self.channel.has_entered(rank):
+            last = label(sequence.previous_kind, sequence.number - 1, sequence.previous_name)
+        where = "no collective yet" if last.startswith("None ") else f"last known op {last}"
+        return f"host {self.hub.peers[self.peers[rank]].host}, {where}"
+
+    def stop_express(self) -> None:
+        self.sequence.express_thread = 0
+
+    def depart(self, ending: BaseException | None) -> None:
+        """Leaves for good. A call that another thread has running fails."""
+        if self.closed_because:
+            return
+        if lifetime.is_failure(ending):
+            assert ending
+            found = status_of(ending)
+            summary = (
+                f"{type(ending).__name__}: {found.message}" if found.code > 2 else found.message
+            )
+            manner, status = Manner.RAISED, Status(Code.ABORTED, summary, found.traceback)
+        else:
+            trace = status_of(ending).traceback if ending else lifetime.where_script_ended()
+            manner, status = Manner.LEFT, Status(Code.UNAVAILABLE, "", trace)
+        with self.hub.lock:
+            self.close("the device is closed")
+            for peer in self.addresses:
+                self.tell(peer, Departure(manner, self.finished, status))
+
+    def close(self, reason: str) -> None:
+        """Makes the group unusable without a word to anybody."""
+        self.closed_because = reason
+        self.stop_express()
+        self.channel.interrupt()
+        self.hub.forget(self.address)
+        if not self.sequence.holder:
+            self._free_channel()
+
+    def disown(self) -> None:
+        """In a forked child, where no lock or MPI call is safe."""
+        self.closed_because = "this device belongs to the process that forked this one"
+        self.stop_express()
+
+    def _free_channel(self) -> None:
+        if self._messages:
+            self._messages.close()
+        self.channel, self.express = SoloChannel(), _decline
+        self._segment = self._messages = None
+
+    def _introduce(self, call: Call, origin: Origin | None, is_nested: bool) -> None:
+        if origin:
+            call.site = origin.site
+        if not is_nested:
+            failed_ops, self.failed_ops = self.failed_ops, 0
+            if failed_ops:
+                call.facts["count of failed ops"] = failed_ops
+            thread = origin.thread if origin else self.calling_thread()
+            if thread and call.name is None:
+                call.facts["thread"] = thread
+        if call.name is not None and not isinstance(call.name, str):
+            raise InvalidArgumentError(f"name must be a string, not {call.name!r}")
+        if call.timeout is not None:
+            checked_timeout(call.timeout)
+
+    def _release(self) -> None:
+        thread = threading.get_ident()
+        with self.hub.lock:
+            self.sequence.holder = 0
+            self.ledger.forget_reports_before(self.sequence.number + 1)
+            if self.closed_because:
+                self._free_channel()
+            elif thread == self._opener and self.ledger.is_clean and self.may_express():
+                self.sequence.express_thread = 0 if self.failed_ops else thread
+
+    def _on_message(self, peer: int, message: Any, body: Bytes | None) -> None:
+        if handler := self._handlers.get(type(message)):
+            handler(peer, message, body)
+        else:
+            self._unhandled.append((peer, message, body))
+
+    def _record(self, peer: int, news: Any, body: object) -> None:
+        if isinstance(news, Died):
+            news = Departure(Manner.DIED, -1, Status(Code.UNAVAILABLE))
+        self.ledger.record(peer, news)
+        self.stop_express()
+        self.channel.interrupt()
+
+
+_NEWS = (Abort, Departure, Died, Noticed, Report, Reset)
+# These only steer a call towards its real error, and would clutter a traceback.
+_SIGNALS = (Interruption, _native.MismatchError)

@@ -1,0 +1,100 @@
+"""The kinds of value that travel as arrays, and how each gets there and back."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from paradev.status import InvalidArgumentError
+from paradev.transport.channel import Array
+
+
+class Handle:
+    """The base of `ParallelTensor`, which lives further up."""
+
+    __slots__ = ()
+
+    def numpy(self) -> Array:
+        raise NotImplementedError
+
+
+class Kind(enum.IntEnum):
+    ARRAY = enum.auto()
+    NUMPY_SCALAR = enum.auto()
+    PYTHON_SCALAR = enum.auto()
+    TENSOR = enum.auto()
+    TORCH = enum.auto()
+    OBJECT = enum.auto()
+
+
+Wrap = Callable[[Array], Any]
+"""Makes a tensor of the calling device from an array that nothing else holds."""
+
+
+def kind_of(value: object) -> Kind:
+    if isinstance(value, np.ndarray):
+        # A mask or a unit would be lost on the way, so such arrays travel whole.
+        is_plain = type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject
+        return Kind.ARRAY if is_plain else Kind.OBJECT
+    if isinstance(value, Handle):
+        return Kind.TENSOR
+    if isinstance(value, np.generic):
+        return Kind.OBJECT if isinstance(value, str | bytes) else Kind.NUMPY_SCALAR
+    if isinstance(value, int):
+        return Kind.PYTHON_SCALAR if -(2**63) <= value < 2**63 else Kind.OBJECT
+    if isinstance(value, float | complex):
+        return Kind.PYTHON_SCALAR
+    torch = sys.modules.get("torch")
+    return Kind.TORCH if torch and isinstance(value, torch.Tensor) else Kind.OBJECT
+
+
+def as_array(value: Any, kind: Kind) -> Array:
+    """A view where one is possible."""
+    if kind is Kind.TENSOR:
+        value = value.numpy()
+    elif kind is Kind.TORCH:
+        value = _from_torch(value)
+    return np.asarray(value)
+
+
+def contiguous(array: Array) -> Array:
+    flags = array.flags
+    return array if flags.c_contiguous and flags.aligned else array.copy()
+
+
+def restore(array: Array, kind: Kind, wrap: Wrap, like: Any = None) -> Any:
+    if kind is Kind.ARRAY:
+        return array
+    if kind is Kind.TENSOR:
+        return wrap(array)
+    if kind is Kind.TORCH:
+        return _to_torch(array, like)
+    if array.ndim:
+        return array
+    return array.item() if kind is Kind.PYTHON_SCALAR else array[()]
+
+
+def _from_torch(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    try:
+        if tensor.dtype != torch.bfloat16:
+            return tensor.numpy(force=True)
+        import ml_dtypes
+
+        return tensor.view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+    except (TypeError, RuntimeError) as error:
+        raise InvalidArgumentError(f"cannot read this torch tensor: {error}") from error
+
+
+def _to_torch(array: Array, like: Any) -> Any:
+    import torch
+
+    if array.dtype.name == "bfloat16":
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    else:
+        tensor = torch.from_numpy(array)
+    return tensor if like is None else tensor.to(like.device)

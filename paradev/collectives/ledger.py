@@ -1,0 +1,178 @@
+"""What one rank knows about failures on a device. A state machine with no I/O.
+
+Calls are numbered alike on all ranks, and every failure says which numbers it concerns:
+
+* An `Abort` concerns all from its start, until a reset begins the next epoch.
+* A `Departure` concerns all that the rank had not finished, until a shrink drops the rank.
+* A `Report` concerns one call. Each rank answers it with its own, so that all tell one story.
+
+Ranks appear here as peers of the hub, which keep their ids when a device is renumbered.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+from paradev.collectives.description import Description
+from paradev.status import Status
+
+
+class Abort(NamedTuple):
+    epoch: int
+    start: int
+    status: Status
+    culprits: tuple[int, ...]
+    is_weak: bool = False
+    """Only there to free waiting peers, so any other cause makes the better error."""
+
+
+class Manner(enum.Enum):
+    LEFT = enum.auto()
+    RAISED = enum.auto()
+    DIED = enum.auto()
+
+
+class Departure(NamedTuple):
+    manner: Manner
+    finished: int
+    status: Status
+
+
+class Report(NamedTuple):
+    number: int
+    description: Description
+    status: Status | None
+    """None if the rank has no error of its own."""
+    is_final: bool
+    """Some ranks may have completed the call, so nobody can wait for every report."""
+
+
+class Noticed(NamedTuple):
+    """The sender has met a departure, so whatever it does next is a consequence."""
+
+    epoch: int
+    culprits: tuple[int, ...]
+    """Empty until the sender has settled on them."""
+
+
+class Reset(NamedTuple):
+    epoch: int
+    number: int
+
+
+class Ledger:
+    def __init__(self, peers: list[int]) -> None:
+        self.peers = peers
+        self.epoch = 0
+        self.departures: dict[int, Departure] = {}
+        self._events: list[Abort | Departure] = []  # in order of arrival
+        self._reports: dict[int, dict[int, Report]] = {}
+        self._notices: list[tuple[int, Noticed]] = []
+        self._consequences: set[int] = set()  # peers that left after noticing a departure
+        self._resets: dict[int, dict[int, int]] = {}
+
+    def record(self, peer: int, news: Abort | Departure | Report | Noticed | Reset) -> None:
+        if isinstance(news, Report):
+            self._reports.setdefault(news.number, {}).setdefault(peer, news)
+        elif isinstance(news, Departure):
+            if peer not in self.departures:
+                self.departures[peer] = news
+                if peer in self.noticers():
+                    self._consequences.add(peer)
+                if peer in self.peers:
+                    self._events.append(news)
+        elif news.epoch < self.epoch:
+            return
+        elif isinstance(news, Abort):
+            # One that starts no sooner than an earlier one could never be the first to apply.
+            if not any(_covers(event, news) for event in self._events):
+                self._events.append(news)
+        elif isinstance(news, Noticed):
+            self._notices.append((peer, news))
+        else:
+            self._resets.setdefault(news.epoch, {}).setdefault(peer, news.number)
+
+    @property
+    def is_clean(self) -> bool:
+        return not self._events
+
+    def stoppage(self, number: int) -> Abort | Departure | None:
+        """The first lasting failure that concerns a call."""
+        weak = None
+        for event in self._events:
+            if isinstance(event, Departure):
+                if event.finished < number:
+                    return event
+            elif event.epoch == self.epoch and event.start <= number:
+                if not event.is_weak:
+                    return event
+                weak = weak or event
+        return weak
+
+    def pair_stoppage(self) -> Abort | Departure | None:
+        """The same for sends and receives, which do not need a rank that has simply left."""
+        events = [
+            event
+            for event in self._events
+            if (event.epoch == self.epoch if isinstance(event, Abort) else not _has_left(event))
+        ]
+        return min(events, key=lambda e: isinstance(e, Abort) and e.is_weak, default=None)
+
+    def reports(self, number: int) -> dict[int, Report]:
+        return self._reports.get(number, {})
+
+    def has_all_reports(self, number: int) -> bool:
+        reports = self.reports(number)
+        return any(report.is_final for report in reports.values()) or all(
+            peer in reports or peer in self.departures for peer in self.peers
+        )
+
+    def forget_reports_before(self, number: int) -> None:
+        for old in [old for old in self._reports if old < number]:
+            del self._reports[old]
+
+    def noticers(self) -> set[int]:
+        return {peer for peer, notice in self._notices if notice.epoch == self.epoch}
+
+    def settled_culprits(self) -> tuple[int, ...]:
+        """Those that some rank has already named to its user."""
+        named = (notice.culprits for _, notice in self._notices if notice.epoch == self.epoch)
+        return next(filter(None, named), ())
+
+    def everyone_is_accounted_for(self) -> bool:
+        return self.noticers().union(self.departures).issuperset(self.peers)
+
+    def culprits(self) -> tuple[int, ...]:
+        """The departed ranks that are the cause and not a consequence."""
+        gone = [peer for peer in self.peers if peer in self.departures]
+        causes = [peer for peer in gone if peer not in self._consequences] or gone
+        return tuple([peer for peer in causes if not _has_left(self.departures[peer])] or causes)
+
+    def missing_resets(self) -> list[int]:
+        return [peer for peer in self.peers if peer not in self._resets.get(self.epoch, {})]
+
+    def highest_reset_number(self) -> int:
+        return max(self._resets[self.epoch].values())
+
+    def renew(self, epoch: int, peers: list[int]) -> None:
+        """Begins an epoch. What faster ranks have already said about it stays."""
+        self.epoch, self.peers = epoch, peers
+        self._resets = {at: numbers for at, numbers in self._resets.items() if at >= epoch}
+        self._notices = [(peer, notice) for peer, notice in self._notices if notice.epoch >= epoch]
+        self._consequences.clear()
+        aborts = [e for e in self._events if isinstance(e, Abort) and e.epoch >= epoch]
+        self._events = [*(gone for peer, gone in self.departures.items() if peer in peers), *aborts]
+
+
+def _has_left(departure: Departure) -> bool:
+    return departure.manner is Manner.LEFT
+
+
+def _covers(old: Abort | Departure, new: Abort) -> bool:
+    return (
+        isinstance(old, Abort)
+        and old.epoch == new.epoch
+        and old.start <= new.start
+        and old.is_weak <= new.is_weak
+    )

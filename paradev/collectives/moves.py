@@ -1,0 +1,228 @@
+"""The collectives that move values without arithmetic.
+
+Each first shares what is coming, so that no rank has to supply counts, and then moves the arrays
+straight into their results.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from paradev.collectives import parcels
+from paradev.collectives.call import Call, checked_rank
+from paradev.collectives.leaves import Kind, Wrap, as_array, contiguous, kind_of, restore
+from paradev.collectives.nests import Nest
+from paradev.status import InvalidArgumentError
+from paradev.transport.channel import Array, Streams
+
+_ARRAY_KINDS = (Kind.ARRAY, Kind.TENSOR, Kind.TORCH)
+
+
+def row_bounds(rows: int, count: int) -> list[int]:
+    """Where `np.array_split` cuts: the first parts get the odd rows."""
+    share, odd = divmod(rows, count)
+    return [part * share + min(part, odd) for part in range(count + 1)]
+
+
+def split_rows(array: Array, count: int) -> list[Array]:
+    if not array.ndim:
+        raise InvalidArgumentError("cannot split a 0-d value among ranks: it has no axis 0")
+    bounds = row_bounds(len(array), count)
+    return [array[bounds[part] : bounds[part + 1]] for part in range(count)]
+
+
+def broadcast(call: Call, wrap: Wrap, x: Any, root: Any, is_checked: bool = True) -> Any:
+    group = call.group
+    root = _root(call, root, x)
+    skeleton, layouts, arrays = parcels.pack(x) if group.rank == root else (None, [], [])
+    shared = call.share((skeleton, layouts, _template(call, x, root) if is_checked else None))
+    _check_templates(call, root, [template for _, _, template in shared])
+    skeleton, layouts, _ = shared[root]
+    outputs = parcels.allocate(layouts)
+    if outputs:
+        call.move([arrays], [outputs if rank == root else [] for rank in range(group.size)])
+    return parcels.unpack(skeleton, layouts, outputs, wrap)
+
+
+def gather(call: Call, wrap: Wrap, x: Any, root: Any, parts: bool) -> Any:
+    """To every rank, if `root` is None."""
+    group = call.group
+    if call.kind == "gather":
+        root = _root(call, root, x)
+    if parts:
+        call.facts["parts"] = True
+        return _swap_items(call, wrap, [x], root)
+    rows = _Rows(call, x)
+    arrays = [array if array.ndim else array.reshape(1) for array in rows.arrays]
+    objects = parcels.pack(rows.objects) if rows.objects else None
+    shared = call.share(([len(array) for array in arrays], objects), *rows.signature)
+    sends = [arrays] if root is None else [arrays if r == root else [] for r in range(group.size)]
+    if root not in (None, group.rank):
+        call.move(sends, [[]] * group.size)
+        return None
+    outputs = rows.receive(sends, [lengths for lengths, _ in shared])
+    lists = zip(*(parcels.unpack(*packed, wrap) for _, packed in shared if packed), strict=True)
+    return rows.results(outputs, wrap, [list(found) for found in lists])
+
+
+def all_to_all(call: Call, wrap: Wrap, x: Any, parts: bool) -> Any:
+    size, rank = call.group.size, call.group.rank
+    call.subject = x
+    if parts:
+        call.facts["parts"] = True
+        return _swap_items(call, wrap, _checked_items(x, size), None)
+    _refuse_list(x)
+    rows = _Rows(call, x)
+    rows.refuse_objects()
+    split = [split_rows(array, size) for array in rows.arrays]
+    sends = [[pieces[to] for pieces in split] for to in range(size)]
+    shared = call.share([[len(piece) for piece in stream] for stream in sends], *rows.signature)
+    return rows.results(rows.receive(sends, [lengths[rank] for lengths in shared]), wrap, [])
+
+
+def scatter(call: Call, wrap: Wrap, x: Any, root: Any, parts: bool) -> Any:
+    group = call.group
+    root = _root(call, root, x)
+    packed: list[Any] = [(None, [], [])] * group.size
+    if group.rank == root:
+        items = _checked_items(x, group.size) if parts else _split_nest(x, group.size, wrap)
+        packed = [parcels.pack(item) for item in items]
+    template = None if parts else _template(call, x, root)
+    shared = call.share(([(skeleton, layouts) for skeleton, layouts, _ in packed], template))
+    _check_templates(call, root, [template for _, template in shared])
+    skeleton, layouts = shared[root][0][group.rank]
+    outputs = parcels.allocate(layouts)
+    receives = [outputs if rank == root else [] for rank in range(group.size)]
+    call.move([arrays for _, _, arrays in packed], receives)
+    return parcels.unpack(skeleton, layouts, outputs, wrap)
+
+
+class _Rows:
+    """A nest whose arrays are to be joined along axis 0."""
+
+    def __init__(self, call: Call, x: Any) -> None:
+        call.subject, call.has_free_rows = x, True
+        self._call, self._nest = call, Nest(x)
+        self._kinds = [kind_of(leaf) for leaf in self._nest.leaves]
+        self.arrays: list[Array] = []
+        self.objects: list[Any] = []
+        self.signature: list[Any] = []
+        for key, leaf, kind in zip(self._nest.keys, self._nest.leaves, self._kinds, strict=True):
+            if kind is Kind.OBJECT:
+                self.objects.append(leaf)
+                self.signature += key, None
+                continue
+            array = as_array(leaf, kind)
+            if not array.dtype.isnative:
+                array = array.astype(array.dtype.newbyteorder("="))
+            self.arrays.append(contiguous(array))
+            form = parcels.dtype_code(array.dtype), array.ndim, array.shape[1:]
+            self.signature += key, str(form)
+
+    def refuse_objects(self) -> None:
+        if self.objects:
+            index = self._kinds.index(Kind.OBJECT)
+            raise _cannot_split(self._nest, index)
+
+    def receive(self, sends: Streams, lengths: list[list[int]]) -> list[Array]:
+        """`lengths[r][i]` rows of array i come from rank r."""
+        outputs: list[Array] = []
+        receives: Streams = [[] for _ in lengths]
+        for index, array in enumerate(self.arrays):
+            total, start = sum([theirs[index] for theirs in lengths]), 0
+            outputs.append(np.empty((total, *array.shape[1:]), array.dtype))
+            for stream, theirs in zip(receives, lengths, strict=True):
+                stream.append(outputs[-1][start : start + theirs[index]])
+                start += theirs[index]
+        self._call.move(sends, receives)
+        return outputs
+
+    def results(self, arrays: list[Array], wrap: Wrap, objects: list[Any]) -> Any:
+        next_array, next_object = iter(arrays).__next__, iter(objects).__next__
+        return self._nest.rebuild(
+            [
+                next_object() if kind is Kind.OBJECT else restore(next_array(), kind, wrap, leaf)
+                for leaf, kind in zip(self._nest.leaves, self._kinds, strict=True)
+            ]
+        )
+
+
+def _swap_items(call: Call, wrap: Wrap, items: list[Any], root: int | None) -> list[Any] | None:
+    """Sends `items[r]` to rank r, or a lone item to all or to the root. Gives one from each."""
+    size, rank = call.group.size, call.group.rank
+    packed = [parcels.pack(item) for item in items]
+    shared = call.share([(skeleton, layouts) for skeleton, layouts, _ in packed])
+    sends = [arrays for _, _, arrays in packed]
+    if root is not None:
+        sends = [sends[0] if to == root else [] for to in range(size)]
+    if root not in (None, rank):
+        call.move(sends, [[]] * size)
+        return None
+    coming = [theirs[rank if len(theirs) > 1 else 0] for theirs in shared]
+    receives = [parcels.allocate(layouts) for _, layouts in coming]
+    call.move(sends, receives)
+    return [
+        parcels.unpack(skeleton, layouts, arrays, wrap)
+        for (skeleton, layouts), arrays in zip(coming, receives, strict=True)
+    ]
+
+
+def _root(call: Call, root: Any, x: Any) -> int:
+    call.subject, call.facts["root"] = x, root
+    call.facts["root"] = checked = checked_rank(root, call.group.size, "root")
+    return checked
+
+
+def _template(call: Call, x: Any, root: int) -> Any:
+    """The dtypes and shapes that a rank expects of the root's value, if it passed any arrays."""
+    if type(x) is np.ndarray and not x.dtype.hasobject:
+        return [((), parcels.dtype_code(x.dtype.newbyteorder("=")), x.shape)]
+    found = []
+    if x is not None:
+        nest = Nest(x)
+        for path, leaf in zip(nest.paths, nest.leaves, strict=True):
+            if (kind := kind_of(leaf)) in _ARRAY_KINDS:
+                array = as_array(leaf, kind)
+                found.append((path, parcels.dtype_code(array.dtype.newbyteorder("=")), array.shape))
+    if not found and call.group.rank != root:
+        call.subject = None
+    return found
+
+
+def _check_templates(call: Call, root: int, templates: list[Any]) -> None:
+    call.require(all(not template or template == templates[root] for template in templates))
+
+
+def _split_nest(x: Any, count: int, wrap: Wrap) -> list[Any]:
+    _refuse_list(x)
+    nest, columns = Nest(x), []
+    for index, leaf in enumerate(nest.leaves):
+        if (kind := kind_of(leaf)) is Kind.OBJECT:
+            raise _cannot_split(nest, index)
+        pieces = split_rows(leaf if kind is Kind.TORCH else as_array(leaf, kind), count)
+        columns.append(list(map(wrap, pieces)) if kind is Kind.TENSOR else pieces)
+    return [nest.rebuild([column[part] for column in columns]) for part in range(count)]
+
+
+def _cannot_split(nest: Nest, index: int) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"cannot split {nest.name(index)}: it is {type(nest.leaves[index]).__name__}, not an "
+        "array. To send one item to each rank, pass a list and parts=True."
+    )
+
+
+def _refuse_list(x: Any) -> None:
+    if isinstance(x, list):
+        raise InvalidArgumentError(
+            "a list is ambiguous here. Pass parts=True if it holds one item per rank, or pass an "
+            "array, tuple or dict to have each array split along axis 0."
+        )
+
+
+def _checked_items(x: Any, size: int) -> list[Any]:
+    if not isinstance(x, list | tuple) or len(x) != size:
+        found = f"{len(x)} items" if isinstance(x, list | tuple) else type(x).__name__
+        raise InvalidArgumentError(f"parts=True takes a list of {size} items, not {found}")
+    return list(x)

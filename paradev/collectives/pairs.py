@@ -1,0 +1,208 @@
+"""Sends and receives. They take no sequence number: they match in order per pair and name."""
+
+from __future__ import annotations
+
+import pickle
+from collections import deque
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paradev.collectives import parcels
+from paradev.collectives.call import Watch, checked_rank, checked_timeout
+from paradev.collectives.failures import Interruption
+from paradev.collectives.group import Group
+from paradev.collectives.leaves import Kind, Wrap, as_array, kind_of
+from paradev.collectives.nests import Nest
+from paradev.collectives.reductions import checked_target
+from paradev.status import InvalidArgumentError, Status, error_for, status_of
+from paradev.transport import mpi
+from paradev.transport.channel import bytes_of
+from paradev.transport.mailbox import Bytes
+from paradev.transport.waiting import wait_until
+
+_ALIGNMENT = 16
+_INLINE_BYTES = 2048
+
+
+class _Letter(NamedTuple):
+    """Its body holds the arrays, then their pickled layouts and skeleton."""
+
+    epoch: int
+    name: str | None
+    manifest_start: int
+    inline_body: bytes | None
+    refusal: Status | None = None
+
+
+class Pairs:
+    def __init__(self, group: Group, wrap: Wrap) -> None:
+        self._group, self._wrap = group, wrap
+        self._inbox: dict[tuple[int, int, str | None], deque[tuple[_Letter, Any]]] = {}
+        self._epoch = 0
+        group.handle(_Letter, self._file)
+
+    @property
+    def waiting_count(self) -> int:
+        """Messages that have arrived and not been received."""
+        with self._group.hub.lock:
+            self._group.hub.poll()
+            self._drop_old_epochs()
+            return sum(map(len, self._inbox.values()))
+
+    def send(self, x: Any, dest: Any, name: Any, timeout: Any) -> None:
+        group = self._group
+        group.check_open()
+        if mpi.is_null_peer(dest):
+            return
+        rank = checked_rank(dest, group.size, "dest")
+        peer, label = group.peers[rank], f"send to rank {rank}" + _quoted(name)
+        _check_name(name)
+        with group.hub.lock:
+            stoppage, epoch = group.ledger.pair_stoppage(), group.ledger.epoch
+        if stoppage:
+            raise group.failures.stoppage_error(stoppage, label)
+        if peer in group.ledger.departures:
+            raise group.failures.departure_error((peer,), label)
+        try:
+            if timeout is not None:
+                checked_timeout(timeout)
+            body, manifest_start = _seal(x)
+        except Exception as error:
+            # The receiver is told, or it would take our next message for this one.
+            group.tell(peer, _Letter(epoch, name, 0, b"", status_of(error)))
+            raise
+        if len(body) <= _INLINE_BYTES:
+            group.tell(peer, _Letter(epoch, name, manifest_start, body.tobytes()))
+        else:
+            group.tell(peer, _Letter(epoch, name, manifest_start, None), body)
+
+    def receive(self, source: Any, out: Any, name: Any, timeout: Any) -> Any:
+        group = self._group
+        group.check_open()
+        if mpi.is_null_peer(source):
+            return out
+        rank = checked_rank(source, group.size, "source")
+        _check_name(name)
+        label = f"recv from rank {rank}" + _quoted(name)
+        watch = Watch(label, group.timeout if timeout is None else checked_timeout(timeout))
+        key = group.ledger.epoch, group.peers[rank], name
+        letter, body = self._take(key, rank, watch)
+        if letter.refusal:
+            message = f"{label}: its send failed: {letter.refusal.message}"
+            raise error_for(letter.refusal.code, message, [rank])
+        value = _unseal(body, letter.manifest_start, self._wrap)
+        if out is None:
+            return value
+        try:
+            _copy_into(out, value)
+        except InvalidArgumentError as error:
+            with group.hub.lock:
+                self._inbox.setdefault(key, deque()).appendleft((letter, body))
+            message = f"{label}: {error.message}. The message is still there to be received."
+            raise InvalidArgumentError(message, [group.rank]) from None
+        return out
+
+    def _take(self, key: Any, rank: int, watch: Watch) -> tuple[_Letter, Any]:
+        group, ledger, taken = self._group, self._group.ledger, []
+
+        def has_arrived() -> bool:
+            with group.hub.lock:
+                if key not in self._inbox:
+                    group.hub.receive()
+                if queue := self._inbox.get(key):
+                    taken.append(queue.popleft())
+                    if not queue:
+                        del self._inbox[key]
+            return bool(taken)
+
+        def check() -> None:
+            with group.hub.lock:
+                group.hub.poll()
+                if key in self._inbox:
+                    return
+                stoppage, is_gone = ledger.pair_stoppage(), key[1] in ledger.departures
+            group.check_cancelled()
+            if stoppage:
+                raise group.failures.stoppage_error(stoppage, watch.label)
+            if is_gone:
+                raise group.failures.departure_error((key[1],), watch.label)
+            if group.is_inside_call:
+                group.failures.check_call()
+            try:
+                group.failures.check_deadline(watch, lambda: [rank], None)
+            except Interruption:
+                assert group.failures.latest_local_abort
+                abort = group.failures.latest_local_abort
+                raise group.failures.stoppage_error(abort, watch.label) from None
+
+        # What was sent before a failure can still be received, until the failure has been raised.
+        if group.failures.has_raised and (known := ledger.pair_stoppage()):
+            raise group.failures.stoppage_error(known, watch.label)
+        wait_until(has_arrived, check)
+        return taken[0]
+
+    def _file(self, peer: int, letter: _Letter, body: Bytes | None) -> None:
+        self._drop_old_epochs()
+        if letter.inline_body is not None:
+            body = np.frombuffer(bytearray(letter.inline_body), np.uint8)
+        if letter.epoch >= self._epoch:
+            self._inbox.setdefault((letter.epoch, peer, letter.name), deque()).append(
+                (letter, body)
+            )
+
+    def _drop_old_epochs(self) -> None:
+        if self._epoch != self._group.ledger.epoch:
+            self._epoch = self._group.ledger.epoch
+            for key in [key for key in self._inbox if key[0] < self._epoch]:
+                del self._inbox[key]
+
+
+def _check_name(name: object) -> None:
+    if name is not None and (not isinstance(name, str) or len(name) > 1000):
+        raise InvalidArgumentError(
+            f"name must be a string of at most 1000 characters: {name!r:.80}"
+        )
+
+
+def _quoted(name: object) -> str:
+    return "" if name is None else f' "{name}"'
+
+
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def _seal(x: Any) -> tuple[Bytes, int]:
+    """A copy of the value as it is now, so that the sender may change it at once."""
+    skeleton, layouts, arrays = parcels.pack(x)
+    manifest = np.frombuffer(pickle.dumps((skeleton, layouts), 5), np.uint8)
+    body, start = np.empty(sum(_padded(a.nbytes) for a in arrays) + len(manifest), np.uint8), 0
+    for array in arrays:
+        body[start : start + array.nbytes] = bytes_of(array)
+        start += _padded(array.nbytes)
+    body[start:] = manifest
+    return body, start
+
+
+def _unseal(body: Bytes, manifest_start: int, wrap: Wrap) -> Any:
+    skeleton, layouts = pickle.loads(body[manifest_start:].data)
+    arrays, start = [], 0
+    for dtype, shape, _ in layouts:
+        arrays.append(np.ndarray(shape, dtype, body, start))
+        start += _padded(arrays[-1].nbytes)
+    return parcels.unpack(skeleton, layouts, arrays, wrap)
+
+
+def _copy_into(out: Any, value: Any) -> None:
+    targets, sources = Nest(out), Nest(value)
+    if targets.keys != sources.keys:
+        raise InvalidArgumentError("out must have the same keys and nesting as the message")
+    pairs = []
+    for target, source in zip(targets.leaves, sources.leaves, strict=True):
+        if (kind := kind_of(source)) is Kind.OBJECT:
+            raise InvalidArgumentError(f"out cannot hold a {type(source).__name__}")
+        array = as_array(source, kind)
+        pairs.append((checked_target(target, array.dtype, array.shape), array))
+    for target, array in pairs:
+        target[...] = array

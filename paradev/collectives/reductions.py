@@ -1,0 +1,211 @@
+"""all_reduce, reduce and reduce_scatter, and their rules on dtypes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from paradev.collectives.call import Call, checked_rank
+from paradev.collectives.leaves import Kind, Wrap, as_array, contiguous, kind_of, restore
+from paradev.collectives.moves import split_rows
+from paradev.collectives.nests import Nest
+from paradev.status import InvalidArgumentError
+from paradev.transport import _native
+from paradev.transport.channel import Array
+
+_UFUNCS: dict[str, np.ufunc] = {
+    "sum": np.add,
+    "mean": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+_LOGICAL_OPS = {"any": "max", "all": "min"}
+
+
+def result_dtype(dtype: np.dtype[Any], op: object) -> np.dtype[Any]:
+    if not isinstance(op, str) or (op not in _UFUNCS and op not in _LOGICAL_OPS):
+        known = ", ".join([*_UFUNCS, *_LOGICAL_OPS])
+        raise InvalidArgumentError(f"op must be one of {known}, not {op!r}")
+    if dtype.kind not in "biufc" and not _is_narrow(dtype):
+        raise InvalidArgumentError(f"cannot reduce values of dtype {dtype}")
+    if op in _LOGICAL_OPS:
+        return np.dtype(bool)
+    if op == "mean" and (dtype.kind in "biu" or "int" in dtype.name):
+        return np.dtype(np.float64)
+    if dtype.kind == "b" and op in ("sum", "prod"):
+        return np.dtype(np.int64)
+    return dtype if dtype.isnative else dtype.newbyteorder("=")
+
+
+def _is_narrow(dtype: np.dtype[Any]) -> bool:
+    """Whether it is one of ml_dtypes' numbers, such as bfloat16."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
+class _Reduction:
+    """One call's leaves, converted to dtypes that reduce without rounding on the way."""
+
+    def __init__(self, call: Call, x: Any, op: Any, weight: Any) -> None:
+        call.subject, call.op = x, op if isinstance(op, str) else repr(op)
+        result_dtype(np.dtype(bool), op)
+        self.call, self.nest = call, Nest(x)
+        self.weight = _checked_weight(weight, op)
+        self.op = "sum" if weight is not None else _LOGICAL_OPS.get(op, op)
+        if weight is not None:
+            call.facts["use of weight="] = "yes"
+        self.indices = [i for i, leaf in enumerate(self.nest.leaves) if leaf is not None]
+        self.kinds = [kind_of(self.nest.leaves[index]) for index in self.indices]
+        self.dtypes: list[np.dtype[Any]] = []
+        self.inputs: list[Array] = []
+        self.signature: list[Any] = []
+        keys = self.nest.keys
+        for index, kind in zip(self.indices, self.kinds, strict=True):
+            leaf = self.nest.leaves[index]
+            if kind is Kind.OBJECT:
+                what = "an integer beyond 64 bits" if type(leaf) is int else type(leaf).__name__
+                raise InvalidArgumentError(f"cannot reduce {self.nest.name(index)}: it is {what}")
+            array = as_array(leaf, kind)
+            self.dtypes.append(result_dtype(array.dtype, op))
+            self.inputs.append(self._widen(array, self.dtypes[-1]))
+            self.signature += keys[index], self.inputs[-1]
+            original = array.dtype.newbyteorder("=")
+            if original != self.inputs[-1].dtype or not _native.has_kernel(original, op):
+                self.signature.append(original.name)
+
+    def _widen(self, array: Array, dtype: np.dtype[Any]) -> Array:
+        if dtype.kind == "b":
+            return np.asarray(array != 0, order="C").view(np.uint8)
+        if self.weight is not None:
+            wide = np.dtype(np.float64 if dtype.itemsize <= 2 else dtype)
+            if not self.weight:  # The mean of no samples is NaN, and must not count.
+                return np.zeros(array.shape, wide)
+            return np.asarray(np.multiply(array, self.weight, dtype=wide), order="C")
+        if _is_narrow(dtype) and dtype.name != "bfloat16":
+            dtype = np.dtype(np.int64 if "int" in dtype.name else np.float32)
+        return contiguous(array.astype(dtype, copy=False))
+
+    def run(self, streams: list[list[Array]], outputs: list[Array] | None) -> None:
+        """Reduces the common stream, or this rank's, into `outputs` unless that is None."""
+        call, group = self.call, self.call.group
+        own = 0 if len(streams) == 1 else group.rank
+        if self.weight is not None:
+            total = np.empty(1)
+            streams = [[*stream, np.array([self.weight])] for stream in streams]
+            outputs = [*(outputs or map(np.empty_like, streams[own][:-1])), total]
+        if all(_native.has_kernel(array.dtype, self.op) for array in self.inputs):
+            kept = [outputs or [] if rank == own else [] for rank in range(len(streams))]
+            call.reduce(self.op, streams, kept, *self.signature)
+        else:
+            self._fold_with_numpy(streams, own, outputs)
+        if self.weight is not None and outputs:
+            if not total[0]:
+                raise InvalidArgumentError("the weights of all ranks are 0, so there is no mean")
+            for output in outputs[:-1]:
+                output /= total.item()
+
+    def _fold_with_numpy(self, streams: list[list[Array]], own: int, outputs: Any) -> None:
+        """For the rare dtypes and ops that have no kernel."""
+        size = self.call.group.size
+        self.call.meet(*self.signature)
+        received = [[np.empty_like(array) for array in streams[own]] for _ in range(size)]
+        self.call.move(streams, received)
+        for output, *parts in zip(outputs or (), *received, strict=False):
+            if size > 1 and _native.has_kernel(output.dtype, self.op):
+                _native.fold(self.op, output, parts)
+                continue
+            output[...] = parts[0]
+            with np.errstate(all="ignore"):
+                for part in parts[1:]:
+                    _UFUNCS[self.op](output, part, out=output)
+                if self.op == "mean":
+                    output /= size
+
+    def results(self, outputs: list[Array], wrap: Wrap) -> Any:
+        leaves = list(self.nest.leaves)
+        for index, output, dtype, kind in zip(
+            self.indices, outputs, self.dtypes, self.kinds, strict=True
+        ):
+            leaves[index] = restore(output.astype(dtype, copy=False), kind, wrap, leaves[index])
+        return self.nest.rebuild(leaves)
+
+    def targets(self, out: Any) -> list[Array]:
+        """The arrays of the user's `out`, checked."""
+        nest = Nest(out)
+        if nest.keys != self.nest.keys:
+            raise InvalidArgumentError("out must have the same keys and nesting as the input")
+        return [
+            checked_target(nest.leaves[index], dtype, array.shape)
+            for index, dtype, array in zip(self.indices, self.dtypes, self.inputs, strict=True)
+        ]
+
+
+def checked_target(out: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+    kind = kind_of(out)
+    if kind is not Kind.ARRAY and not (kind is Kind.TORCH and out.is_cpu):
+        raise InvalidArgumentError(f"out must be a writable array, not a {type(out).__name__}")
+    target = as_array(out, kind)
+    if not target.flags.writeable:
+        raise InvalidArgumentError("out is read-only")
+    if (target.dtype.newbyteorder("="), target.shape) != (dtype.newbyteorder("="), shape):
+        raise InvalidArgumentError(
+            f"out must be {dtype}{list(shape)}, not {target.dtype}{list(target.shape)}"
+        )
+    return target
+
+
+def _checked_weight(weight: Any, op: str) -> float | None:
+    if weight is None:
+        return None
+    if op != "mean":
+        raise InvalidArgumentError(f'weight= goes with op="mean", not with op="{op}"')
+    kind = kind_of(weight)
+    value = None if kind is Kind.OBJECT else as_array(weight, kind)
+    if value is None or value.ndim or value.dtype.kind not in "biuf" or not 0 <= value < math.inf:
+        raise InvalidArgumentError(f"weight must be a finite number of 0 or more, not {weight!r}")
+    return float(value)
+
+
+def all_reduce(
+    call: Call, wrap: Wrap, x: Any, op: Any, out: Any, weight: Any, keep: bool = True
+) -> Any:
+    reduction = _Reduction(call, x, op, weight)
+    inputs = reduction.inputs
+    if not keep:
+        reduction.run([inputs], None)
+        return None
+    targets = None if out is None else reduction.targets(out)
+    if targets and _can_receive(inputs, targets):
+        reduction.run([inputs], targets)
+        return out
+    outputs = [np.empty(array.shape, array.dtype) for array in inputs]
+    reduction.run([inputs], outputs)
+    if targets is None:
+        return reduction.results(outputs, wrap)
+    for target, output in zip(targets, outputs, strict=True):
+        np.copyto(target, output, casting="unsafe")
+    return out
+
+
+def _can_receive(inputs: list[Array], targets: list[Array]) -> bool:
+    """An `out` that overlaps an input is written last, so that a failure leaves the input whole."""
+    pairs = zip(inputs, targets, strict=True)
+    fits = all(t.dtype == a.dtype and t.flags.c_contiguous and t.flags.aligned for a, t in pairs)
+    return fits and not _native.overlap(inputs, targets)
+
+
+def reduce(call: Call, wrap: Wrap, x: Any, op: Any, root: Any, out: Any, weight: Any) -> Any:
+    call.subject, call.facts["root"] = x, root
+    call.facts["root"] = root = checked_rank(root, call.group.size, "root")
+    return all_reduce(call, wrap, x, op, out, weight, keep=root == call.group.rank)
+
+
+def reduce_scatter(call: Call, wrap: Wrap, x: Any, op: Any, weight: Any) -> Any:
+    reduction, group = _Reduction(call, x, op, weight), call.group
+    parts = [split_rows(array, group.size) for array in reduction.inputs]
+    streams = [[rows[rank] for rows in parts] for rank in range(group.size)]
+    outputs = [np.empty(array.shape, array.dtype) for array in streams[group.rank]]
+    reduction.run(streams, outputs)
+    return reduction.results(outputs, wrap)

@@ -1,0 +1,53 @@
+"""Switches that say how ops run."""
+
+from __future__ import annotations
+
+import enum
+import numbers
+import os
+from dataclasses import dataclass
+
+from paradev.status import InvalidArgumentError
+
+
+class Placement(enum.IntEnum):
+    """What an op does with an input that is a plain array, or a tensor of another device."""
+
+    EXPLICIT = 0
+    WARN = 1
+    SILENT = 2
+    SILENT_FOR_INT32 = 3
+
+
+def checked_placement(policy: object) -> Placement:
+    for known in Placement:
+        if isinstance(policy, int) and policy == known:
+            return known
+    names = ", ".join(known.name for known in Placement)
+    raise InvalidArgumentError(f"a placement policy is one of Placement's {names}, not {policy!r}")
+
+
+@dataclass(frozen=True)
+class ExecutorSettings:
+    streaming: bool
+    is_async: bool
+    in_flight_limit: int
+
+    def __post_init__(self) -> None:
+        for name in "streaming", "is_async":
+            if getattr(self, name) not in (True, False):
+                raise InvalidArgumentError(f"{name} must be True or False: {getattr(self, name)!r}")
+        limit = self.in_flight_limit
+        if not isinstance(limit, numbers.Integral) or limit < 0:
+            raise InvalidArgumentError(f"in_flight_limit must be 0 (none) or more, not {limit!r}")
+
+
+def environment_allows_streaming() -> bool:
+    switch = os.environ.get("TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE", "true")
+    return switch.lower() not in ("false", "0")
+
+
+def may_share_memory(transport: object) -> bool:
+    if transport not in ("auto", "mpi"):
+        raise InvalidArgumentError(f'transport must be "auto" or "mpi", not {transport!r}')
+    return transport == "auto"

@@ -1,0 +1,23 @@
+"""Cancellation, which is one-way."""
+
+from __future__ import annotations
+
+
+class CancellationToken:
+    """Ends the ops that were started with it, or with any token made from it."""
+
+    __slots__ = ("_is_set", "_parent")
+
+    def __init__(self, parent: CancellationToken | None = None) -> None:
+        self._parent = parent
+        self._is_set = False
+
+    def cancel(self) -> None:
+        self._is_set = True
+
+    @property
+    def cancelled(self) -> bool:
+        token: CancellationToken | None = self
+        while token and not token._is_set:
+            token = token._parent
+        return token is not None

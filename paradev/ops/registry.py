@@ -1,0 +1,155 @@
+"""What an op is, and the table of them."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from paradev.status import AlreadyExistsError, InvalidArgumentError, NotFoundError
+
+Kernel = Callable[..., Any]
+DtypeRule = Callable[..., Any]
+"""Takes each input's dtype, or `int`, `float` or `complex` for a Python scalar, and the attrs."""
+Binder = Callable[..., tuple[Sequence[Any], dict[str, Any]]]
+"""Takes the arguments of a numpy function, and gives the op's inputs and attrs."""
+F = TypeVar("F", bound=Kernel)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Op:
+    name: str
+    kernel: Kernel
+    dtype_rule: DtypeRule | None
+    output_count: int = 1
+    signature: inspect.Signature | None = None
+    """Of the inputs and attrs."""
+    is_builtin: bool = True
+    takes_context: bool = False
+    is_collective: bool = False
+
+    def check_arguments(self, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
+        try:
+            if self.signature:
+                self.signature.bind(*inputs, **attrs)
+        except TypeError as error:
+            raise InvalidArgumentError(f"{self.name}: {error}") from None
+
+    def output_dtypes(
+        self, dtypes: Sequence[Any], attrs: Mapping[str, Any]
+    ) -> list[np.dtype[Any]] | None:
+        """None if only running the op can tell."""
+        if self.dtype_rule is None:
+            return None
+        try:
+            found = self.dtype_rule(*dtypes, **attrs)
+            return [np.dtype(d) for d in (found if isinstance(found, tuple | list) else [found])]
+        except (TypeError, ValueError) as error:
+            names = ", ".join(getattr(dtype, "__name__", str(dtype)) for dtype in dtypes)
+            raise InvalidArgumentError(f"{self.name} cannot take ({names}): {error}") from None
+
+
+_ops: dict[str, Op] = {}
+numpy_functions: dict[Any, tuple[Op, Binder]] = {}
+
+
+def add(op: Op, numpy: Any = None, binder: Binder | None = None) -> Op:
+    if op.name in _ops:
+        raise AlreadyExistsError(f"there is already an op named {op.name!r}")
+    if numpy in numpy_functions:
+        raise AlreadyExistsError(
+            f"{numpy.__name__} is already the op {numpy_functions[numpy][0].name!r}"
+        )
+    _ops[op.name] = op
+    if numpy is not None:
+        numpy_functions[numpy] = op, binder or (lambda *inputs, **attrs: (inputs, attrs))
+    return op
+
+
+def builtin(numpy: Any, dtype_rule: DtypeRule, binder: Binder | None = None) -> Callable[[F], F]:
+    """Registers a kernel under the name of the numpy function that it stands for."""
+
+    def register(kernel: F) -> F:
+        op = Op(
+            kernel.__name__.rstrip("_"), kernel, dtype_rule, signature=inspect.signature(kernel)
+        )
+        add(op, numpy, binder or _bind_by_name(op))
+        return kernel
+
+    return register
+
+
+def _bind_by_name(op: Op) -> Binder:
+    """A kernel's positional-only parameters are inputs. numpy may be given the rest by position."""
+    assert op.signature
+    parameters = list(op.signature.parameters.values())
+    count = sum(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters)
+    names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
+
+    def bind(*arguments: Any, **attrs: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+        if len(arguments) > count + len(names):
+            raise InvalidArgumentError(f"{op.name}: pass all after {names[-1:]} by keyword")
+        return arguments[:count], dict(zip(names, arguments[count:], strict=False), **attrs)
+
+    return bind
+
+
+def find(name: object) -> Op:
+    if isinstance(name, np.ufunc):
+        name = name.__name__
+    if not isinstance(name, str):
+        raise InvalidArgumentError(f"an op is named by a string, not by {name!r}")
+    if name not in _ops:
+        close = difflib.get_close_matches(name, _ops, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else "paradev.register_op adds one."
+        raise NotFoundError(f"there is no op named {name!r}. {hint}")
+    return _ops[name]
+
+
+def register_op(
+    name: str,
+    *,
+    outputs: int = 1,
+    dtype: DtypeRule | None = None,
+    takes_context: bool = False,
+    numpy: Any = None,
+) -> Callable[[F], F]:
+    """Registers the decorated function as the kernel of a new op, on this rank.
+
+    The kernel takes read-only arrays and then the attrs by keyword, after a `KernelContext` if
+    `takes_context`. `dtype` maps the inputs' dtypes and the attrs to the outputs' dtypes, so that
+    those are known before the op has run. `numpy` is a function that calls the op on tensors.
+    """
+    if not isinstance(name, str) or not name.isidentifier():
+        raise InvalidArgumentError(f'an op needs a name, as in @register_op("scale"), not {name!r}')
+    if not isinstance(outputs, int) or outputs < 0:
+        raise InvalidArgumentError(f"outputs must be a count, not {outputs!r}")
+
+    def register(kernel: F) -> F:
+        if not callable(kernel) or not (dtype is None or callable(dtype)):
+            raise InvalidArgumentError(
+                f"the kernel and the dtype rule of {name!r} must be functions"
+            )
+        signature = None
+        if inspect.isfunction(kernel):
+            parameters = list(inspect.signature(kernel).parameters.values())
+            is_named = bool(parameters) and parameters[0].kind is not parameters[0].VAR_POSITIONAL
+            signature = inspect.Signature(parameters[takes_context and is_named :])
+        add(Op(name, kernel, dtype, outputs, signature, False, takes_context), numpy)
+        return kernel
+
+    return register
+
+
+def same_dtype(dtype: Any, *others: Any, **attrs: Any) -> Any:
+    return dtype
+
+
+def promoted(*dtypes: Any, **attrs: Any) -> Any:
+    return np.result_type(
+        *(d() if d in (int, float, complex) and isinstance(d, type) else d for d in dtypes)
+    )

@@ -1,0 +1,379 @@
+"""The device: a thin front over its context and its group of ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import numbers
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from types import TracebackType
+from typing import Any, Self, TypeVar
+
+from paradev import packing
+from paradev.collectives import opening
+from paradev.collectives.call import Call, checked_timeout
+from paradev.collectives.group import Group
+from paradev.config import settings
+from paradev.config.settings import Placement
+from paradev.context import Context
+from paradev.executor.cancellation import CancellationToken
+from paradev.executor.local import Executor
+from paradev.ops.collective import ops as _OPS
+from paradev.status import Code, InvalidArgumentError, Status, UnimplementedError, clipped
+from paradev.tasks import PendingOp
+
+T = TypeVar("T")
+
+_DEFAULT_TIMEOUT = 1800.0
+
+
+@dataclass(frozen=True)
+class CacheStats:
+    kernels: int
+    """One for each op and combination of input dtypes that has been used."""
+    kernels_per_function: dict[str, int]
+    """The same, by the name of the op."""
+    pending_exchanges: int
+    """Messages that have arrived at this rank and not been received."""
+
+
+class ParallelDevice:
+    """One component on each rank of `comm`, by default the world. Opening it is collective.
+
+    `timeout` is the default deadline of every wait for a peer, in seconds. `transport="mpi"` turns
+    shared memory off. See `Executor` for `streaming`, `is_async` and `in_flight_limit`.
+    """
+
+    def __init__(
+        self,
+        comm: Any = None,
+        *,
+        streaming: bool = True,
+        is_async: bool = False,
+        in_flight_limit: int = 0,
+        timeout: float = _DEFAULT_TIMEOUT,
+        transport: str = "auto",
+        config: Any = None,
+    ) -> None:
+        def wish() -> opening.Wish:
+            settings.ExecutorSettings(streaming, is_async, in_flight_limit)
+            if config is not None:
+                raise UnimplementedError("config is reserved, and must be None")
+            self._switches = {
+                "streaming": streaming and settings.environment_allows_streaming(),
+                "is_async": is_async,
+                "in_flight_limit": in_flight_limit,
+            }
+            self._may_share_memory = settings.may_share_memory(transport)
+            agreed = {"streaming": self._switches["streaming"], "transport": transport}
+            return opening.Wish(0, 0, checked_timeout(timeout), self._may_share_memory, agreed)
+
+        self._switches: dict[str, Any]
+        is_usable = isinstance(timeout, int | float) and timeout > 0
+        self._open(opening.open_group(comm, timeout if is_usable else _DEFAULT_TIMEOUT, wish))
+
+    def _open(self, group: Group) -> None:
+        self._group = group
+        self._context = Context(self, group, Executor(**self._switches))
+
+    def __enter__(self) -> Self:
+        self._group.check_open()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._context.end(error)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._group.closed_because else f"over {self._group.transport}"
+        return f"<ParallelDevice: rank {self.rank} of {self.size}" + (
+            f", {state}>" if self.size > 1 or self._group.closed_because else ">"
+        )
+
+    @property
+    def rank(self) -> int:
+        return self._group.rank
+
+    @property
+    def size(self) -> int:
+        return self._group.size
+
+    @property
+    def member(self) -> int:
+        """This process's rank at launch, which no split or shrink changes."""
+        return self._group.hub.peers[self._group.hub.own].member
+
+    def split(self, color: int | None, key: int = 0) -> ParallelDevice | None:
+        """A device of the ranks that pass the same color, ordered by key and then by rank.
+
+        Collective. A color of None gives None. Closing this device closes the new one too.
+        """
+
+        def wish() -> opening.Wish:
+            if not isinstance(color, numbers.Integral | None) or not isinstance(
+                key, numbers.Integral
+            ):
+                raise InvalidArgumentError(f"color and key must be integers: {color!r}, {key!r}")
+            return opening.Wish(color, key, self._group.timeout, self._may_share_memory, {})
+
+        group = self._context.blocking("split", lambda call: opening.split(call, wish))
+        if group is None:
+            return None
+        part = object.__new__(ParallelDevice)
+        part._switches, part._may_share_memory = self._switches, self._may_share_memory
+        part._open(group)
+        part._context.placement, part._context.parent = self._context.placement, self._context
+        self._context.children.append(part._context)
+        return part
+
+    def sync(self) -> None:
+        """Waits for this thread's executor, and raises a failure that it holds."""
+        self._group.check_open()
+        self._context.thread.executor.sync()
+
+    def close(self) -> None:
+        """Waits for pending ops, and raises an error that nobody has collected."""
+        self._context.end(None)
+
+    # Tensors
+
+    def tensor(self, local: Any, dtype: Any = None) -> Any:
+        """A copy of each rank's own value, or a nest of such."""
+        return packing.local(self._context, local, dtype)
+
+    def mirror(self, value: Any) -> Any:
+        """Rank 0's value on each rank. Collective."""
+        return self._context.blocking(
+            "mirror", lambda call: packing.mirror(call, self._context, value)
+        )
+
+    def shard(self, value: Any) -> Any:
+        """Each rank's slice of axis 0, cut as `np.array_split` does, of a value that all hold."""
+        return packing.shard(self._context, value)
+
+    def pack(self, values: list[Any]) -> Any:
+        """`values[r]` on rank r."""
+        return packing.pack(self._context, values)
+
+    def unpack(self, tensor: Any) -> list[Any]:
+        """Every component, in rank order. Collective."""
+        return self._context.blocking(
+            "unpack", lambda call: packing.unpack(call, self._context, tensor)
+        )
+
+    # Ops
+
+    def execute(
+        self, op: str, /, *inputs: Any, cancellation: CancellationToken | None = None, **attrs: Any
+    ) -> Any:
+        """Runs an op on every rank. If it fails on any, it fails on all."""
+        return self._context.dispatch(op, inputs, attrs, reports_for_all=True, token=cancellation)
+
+    def start_execute(
+        self, op: str, /, *inputs: Any, cancellation: CancellationToken | None = None, **attrs: Any
+    ) -> PendingOp:
+        """Starts `execute` on the executor's thread. The op sees its inputs as they are now."""
+        pending: PendingOp = self._context.dispatch(
+            op, inputs, attrs, reports_for_all=True, start=True, token=cancellation
+        )
+        return pending
+
+    def executor_scope(self, executor: Executor) -> contextlib.AbstractContextManager[None]:
+        """Has this thread's ops go to another executor, for the length of a `with` block."""
+        if not isinstance(executor, Executor):
+            raise InvalidArgumentError(f"expected a paradev.Executor, not {executor!r}")
+        return self._context.using(executor)
+
+    @property
+    def placement(self) -> Placement:
+        """The policy for inputs that are not this device's tensors."""
+        return self._context.placement
+
+    @placement.setter
+    def placement(self, policy: Placement) -> None:
+        self._context.placement = settings.checked_placement(policy)
+
+    @contextlib.contextmanager
+    def placement_scope(self, policy: Placement) -> Iterator[None]:
+        """Overrides the policy for this thread, for the length of a `with` block."""
+        thread = self._context.thread
+        outer, thread.placement = thread.placement, settings.checked_placement(policy)
+        try:
+            yield
+        finally:
+            thread.placement = outer
+
+    def start_step(self) -> int:
+        """Opens a step scope, and gives its id. Scopes nest, under the outermost's id."""
+        self._group.check_open()
+        return self._context.steps.start()
+
+    def end_step(self) -> None:
+        """The outermost end waits for pending ops, then frees the step's resources."""
+        self._context.steps.end(self._context.drain)
+
+    def cache_stats(self) -> CacheStats:
+        self._group.check_open()
+        names = [key[0].name for key in list(self._context.kernels)]
+        return CacheStats(len(names), dict(Counter(names)), self._context.pairs.waiting_count)
+
+    def clear_caches(self) -> None:
+        self._context.drain()
+        self._context.kernels.clear()
+
+    # Collectives
+
+    def all_reduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        out: Any = None,
+        weight: Any = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """The sum, mean, prod, min, max, any or all of the ranks' values, on every rank."""
+        if weight is None:
+            try:
+                result = self._group.express(x, op, out, name, timeout)
+            except BaseException as error:
+                raise self._group.conclude_express(error, x, op) from None
+            if result is not NotImplemented:
+                return result
+        return self._context.collective(
+            _OPS["all_reduce"], x, name, timeout, op=op, out=out, weight=weight
+        )
+
+    def reduce(
+        self,
+        x: Any,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        out: Any = None,
+        weight: Any = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """`all_reduce` for the root alone. The others get None."""
+        return self._context.collective(
+            _OPS["reduce"], x, name, timeout, op=op, root=root, out=out, weight=weight
+        )
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        op: str = "sum",
+        *,
+        weight: Any = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """This rank's slice of axis 0 of what `all_reduce` gives."""
+        return self._context.collective(
+            _OPS["reduce_scatter"], x, name, timeout, op=op, weight=weight
+        )
+
+    def all_gather(
+        self, x: Any, *, parts: bool = False, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """The ranks' values joined on axis 0, or with `parts` a list of them, on every rank."""
+        return self._context.collective(_OPS["all_gather"], x, name, timeout, parts=parts)
+
+    def gather(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        parts: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """`all_gather` for the root alone. The others get None."""
+        return self._context.collective(_OPS["gather"], x, name, timeout, root=root, parts=parts)
+
+    def broadcast(
+        self, x: Any, root: int = 0, *, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """A copy of the root's value. The others may pass None."""
+        return self._context.collective(_OPS["broadcast"], x, name, timeout, root=root)
+
+    def scatter(
+        self,
+        x: Any,
+        root: int = 0,
+        *,
+        parts: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """This rank's slice of axis 0 of the root's value, or with `parts` its item of a list."""
+        return self._context.collective(_OPS["scatter"], x, name, timeout, root=root, parts=parts)
+
+    def all_to_all(
+        self, x: Any, *, parts: bool = False, name: str | None = None, timeout: float | None = None
+    ) -> Any:
+        """Every rank scatters its value, and joins what it gets."""
+        return self._context.collective(_OPS["all_to_all"], x, name, timeout, parts=parts)
+
+    def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
+        self._context.blocking("barrier", Call.meet, name, timeout)
+
+    def lockstep(self, items: Iterable[T], fill: Any = None) -> Iterator[Any]:
+        """Yields this rank's items, then `fill` for as long as any other rank has more."""
+        iterator, missing = iter(items), object()
+        while True:
+            item = next(iterator, missing)
+            if not self.all_reduce(item is not missing, "any", name="lockstep"):
+                return
+            yield fill if item is missing else item
+
+    # Pairs
+
+    def send(
+        self, x: Any, dest: int | None, *, name: str | None = None, timeout: float | None = None
+    ) -> None:
+        """Sends a copy of `x`, without waiting for the receiver."""
+        self._context.pairs.send(x, dest, name, timeout)
+
+    def recv(
+        self,
+        source: int | None,
+        *,
+        out: Any = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """The next value that `source` sent under this name. Without a source it gives `out`."""
+        return self._context.pairs.receive(source, out, name, timeout)
+
+    def send_recv(
+        self,
+        x: Any,
+        *,
+        dest: int | None,
+        source: int | None,
+        out: Any = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        self.send(x, dest, name=name, timeout=timeout)
+        return self.recv(source, out=out, name=name, timeout=timeout)
+
+    # Failure
+
+    def abort_collectives(self, code: Code, message: str) -> None:
+        """Fails this device's running and later collectives on every rank. Any thread may call it."""
+        self._group.check_open()
+        if not isinstance(code, int) or code not in list(Code)[1:]:
+            raise InvalidArgumentError(f"an abort needs a paradev.Code other than OK, not {code!r}")
+        self._group.failures.abort(Status(Code(code), clipped(str(message))), [self.rank])
+
+    def reset_collectives(self, *, timeout: float | None = None) -> None:
+        """Makes an aborted device usable again. Collective."""
+        limit = self._group.timeout if timeout is None else checked_timeout(timeout)
+        self._context.drain()
+        self._group.failures.reset(limit)

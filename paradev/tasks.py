@@ -1,0 +1,256 @@
+"""One use of an op on one rank: checked when it is made, and run then or later."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paradev.collectives.call import Call, Origin, checked_timeout
+from paradev.collectives.leaves import Kind, kind_of
+from paradev.collectives.nests import Nest
+from paradev.executor.cancellation import CancellationToken
+from paradev.executor.local import Node
+from paradev.ops.registry import Op
+from paradev.status import (
+    CancelledError,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    InternalError,
+    InvalidArgumentError,
+    UnavailableError,
+    UnknownError,
+    status_of,
+)
+from paradev.tensor import ParallelTensor
+from paradev.transport.channel import Array
+
+if TYPE_CHECKING:
+    from paradev.context import Context
+
+NUMPY_REFUSALS = (ValueError, TypeError, IndexError, OverflowError)
+
+
+class KernelContext:
+    """What a kernel registered with `takes_context=True` gets as its first argument."""
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self.device = task.context.device
+        """Its collectives and pairs may be used on plain arrays."""
+        self.rank = task.context.group.rank
+        self.step_id = task.step_id
+        """Of the step scope in which the op was issued, or None."""
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the result is no longer wanted: the op was cancelled, or failed on a peer."""
+        group = self._task.context.group
+        return self._task.is_cancelled() or (group.is_inside_call and group.failures.has_reports())
+
+    def resource(self, name: str, create: Callable[[], Any], *, per_step: bool = False) -> Any:
+        """A value that is made once, and closed when the device is, or the step ends."""
+        if per_step and self.step_id is None:
+            raise FailedPreconditionError("a per-step resource needs device.start_step() first")
+        return (self._task.step_resources if per_step else self._task.context.resources).get(
+            name, create
+        )
+
+
+class Task(Node):
+    def __init__(
+        self,
+        context: Context,
+        op: Op,
+        inputs: Sequence[Any],
+        attrs: dict[str, Any],
+        reports_for_all: bool,
+        token: CancellationToken | None,
+    ) -> None:
+        """`inputs` are tensors of this device and Python scalars, or a collective's one value."""
+        super().__init__()
+        self.context, self.op, self.inputs, self.attrs = context, op, inputs, attrs
+        self.takes_number = reports_for_all or op.is_collective
+        self.token = CancellationToken(token)
+        self.origin: Origin | None = None
+        self.step_id, self.step_resources = context.steps.step_id, context.steps.resources
+        self.outputs: list[ParallelTensor] = []
+        self.result: Any = None
+
+    def promise(self, count: int, dtypes: Sequence[np.dtype[Any]] | None) -> list[ParallelTensor]:
+        """Makes the outputs, which get their values when the op has run."""
+        for index in range(count):
+            tensor = ParallelTensor(self.context, None)
+            tensor._producer, tensor._dtype = self, dtypes[index] if dtypes else None
+            self.outputs.append(tensor)
+        return self.outputs
+
+    def freeze(self, origin: Origin) -> None:
+        """For an op that runs later, and must see its attrs as they were at the call."""
+        self.origin = origin
+        if self.attrs:
+            self.attrs = {name: _snapshot(value) for name, value in self.attrs.items()}
+
+    def is_cancelled(self) -> bool:
+        return self.token.cancelled or self.context.group.closed_because is not None
+
+    def run(self) -> None:
+        context, group = self.context, self.context.group
+        try:
+            with context.running(self):
+                if self.op.is_collective:
+                    values = self._run_collective()
+                elif self.takes_number and not group.failures.is_aborted():
+                    values = group.run(
+                        self.op.name, self._run_kernel, origin=self.origin, is_op=True
+                    )
+                else:
+                    values = self._run_kernel(None)
+        except BaseException as error:
+            self.poisons_queue = not self.token.cancelled
+            if not self.takes_number and self.poisons_queue and not getattr(error, "ranks", ()):
+                context.count_failure()
+            if self.origin and not isinstance(error, Exception):
+                # Raised at a join, a SystemExit would end the script without a word.
+                raise UnknownError(f"{self.op.name} raised {status_of(error).message}") from error
+            raise
+        else:
+            for tensor, value in zip(self.outputs, values, strict=True):
+                tensor._value = value
+        finally:
+            self._let_go()
+
+    def drop(self, cause: BaseException) -> None:
+        if self.takes_number:
+            self.context.group.skip(self.op.name, cause, self.origin.site if self.origin else "")
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """Outputs refer to their task, which must not keep a whole chain of values alive."""
+        self.inputs, self.outputs, self.attrs = (), [], {}
+
+    def _check_cancelled(self) -> None:
+        if self.is_cancelled():
+            raise CancelledError(f"{self.op.name} was cancelled")
+
+    def _run_collective(self) -> list[Array]:
+        attrs, wrap = dict(self.attrs), self.context.wrap
+        name, timeout = attrs.pop("name", None), attrs.pop("timeout", None)
+
+        def body(call: Call) -> Any:
+            self._check_cancelled()
+            return self.op.kernel(call, wrap, *self.inputs, **attrs)
+
+        result = self.context.group.run(
+            self.op.name, body, name=name, timeout=timeout, origin=self.origin
+        )
+        if not self.outputs:
+            self.result = result
+            return []
+        return [
+            np.asarray(leaf) for leaf in Nest(result).leaves if kind_of(leaf) is not Kind.OBJECT
+        ]
+
+    def _run_kernel(self, call: Call | None) -> list[Array]:
+        op = self.op
+        if call:
+            call.subject = self.inputs
+        self._check_cancelled()
+        if op.is_builtin:
+            values = [x._wait() if type(x) is ParallelTensor else x for x in self.inputs]
+            try:
+                return [np.asarray(op.kernel(*values, **self.attrs))]
+            except NUMPY_REFUSALS as error:
+                raise refusal(op, values, error) from None
+        values = [x.numpy() if type(x) is ParallelTensor else x for x in self.inputs]
+        if op.takes_context:
+            values.insert(0, KernelContext(self))
+        with _only_peers_are_unavailable(op):
+            result = op.kernel(*values, **self.attrs)
+        if self.token.cancelled:
+            self._check_cancelled()
+        return self._checked_outputs(result)
+
+    def _checked_outputs(self, result: Any) -> list[Array]:
+        name, count = self.op.name, self.op.output_count
+        results = [result] if count == 1 else [] if result is None else result
+        if not isinstance(results, tuple | list) or len(results) != count:
+            raise InternalError(
+                f"the kernel of {name} must return {count} outputs: {result!r:.200}"
+            )
+        # Copies, since the kernel may go on to change what it returned.
+        arrays = [np.array(value) for value in results]
+        for array, tensor in zip(arrays, self.outputs, strict=True):
+            if array.dtype.hasobject:
+                raise InternalError(f"the kernel of {name} must return arrays: {result!r:.200}")
+            if tensor._dtype is not None and tensor._dtype != array.dtype:
+                raise InternalError(f"{name} gave {array.dtype}, but its rule says {tensor._dtype}")
+        return arrays
+
+
+class Refusal(Node):
+    """Holds the place, in the order of collectives, of an op that failed before it was queued."""
+
+    def __init__(self, context: Context, kind: str, error: BaseException, site: str) -> None:
+        super().__init__()
+        self._post = lambda: context.group.skip(kind, error, site)
+
+    def run(self) -> None:
+        self._post()
+
+    def drop(self, cause: BaseException) -> None:
+        self._post()
+
+
+class PendingOp:
+    """An op that `start_execute` has started."""
+
+    def __init__(self, task: Task, result: Any) -> None:
+        self._task, self._result = task, result
+
+    @property
+    def done(self) -> bool:
+        return self._task.is_done
+
+    def join(self, timeout: float | None = None) -> Any:
+        """Waits for the op, and gives its outputs or raises its error. It can be called again."""
+        task = self._task
+        if not task.is_done:
+            task.context.group.check_open()
+            if not task.wait(timeout and checked_timeout(timeout)):
+                raise DeadlineExceededError(
+                    f"{task.op.name} has not ended on rank {task.context.group.rank} after "
+                    f"{timeout:g} s. It goes on, and can be joined again or cancelled."
+                )
+        task.raise_error()
+        return task.result if self._result is None else self._result
+
+    def cancel(self) -> None:
+        """Ends the op with CANCELLED, unless it has ended. Peers that wait for it are freed."""
+        self._task.token.cancel()
+        self._task.context.group.channel.interrupt()
+
+
+def refusal(op: Op, values: Sequence[Any], error: Exception) -> InvalidArgumentError:
+    shown = [f"{v.dtype}{list(v.shape)}" if isinstance(v, np.ndarray) else repr(v) for v in values]
+    return InvalidArgumentError(f"{op.name}({', '.join(shown)}): {error}")
+
+
+def _snapshot(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.copy()
+    if type(value) in (list, tuple, dict):
+        return Nest(value).map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
+    return value
+
+
+@contextlib.contextmanager
+def _only_peers_are_unavailable(op: Op) -> Iterator[None]:
+    try:
+        yield
+    except UnavailableError as error:
+        if error.ranks:
+            raise
+        raise InternalError(f"{op.name} reported UNAVAILABLE: {error.message}") from error

@@ -1,0 +1,211 @@
+"""The handle to a value that has one component on each rank."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paradev.collectives.leaves import Handle
+from paradev.ops import registry
+from paradev.ops.shapes import INDEX_INPUT
+from paradev.status import InvalidArgumentError, UnimplementedError
+from paradev.transport.channel import Array
+
+if TYPE_CHECKING:
+    from paradev.context import Context
+    from paradev.executor.local import Node
+
+_NO_ATTRS: dict[str, Any] = {}
+_PROPERTIES = (np.shape, np.ndim, np.size)
+
+
+def _unary(name: str) -> Callable[[ParallelTensor], ParallelTensor]:
+    op = registry.find(name)
+    return lambda self: self._context.apply(op, (self,), _NO_ATTRS)
+
+
+def _binary(name: str) -> Callable[[ParallelTensor, Any], ParallelTensor]:
+    op = registry.find(name)
+    return lambda self, other: self._context.apply(op, (self, other), _NO_ATTRS)
+
+
+def _reflected(name: str) -> Callable[[ParallelTensor, Any], ParallelTensor]:
+    op = registry.find(name)
+    return lambda self, other: self._context.apply(op, (other, self), _NO_ATTRS)
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., ParallelTensor]:
+    return lambda self, *args, **kwargs: self.__array_function__(
+        function, (), (self, *args), kwargs
+    )
+
+
+class ParallelTensor(Handle):
+    """An immutable value with one component on each rank. Ops act on each component apart."""
+
+    __slots__ = ("__weakref__", "_context", "_dtype", "_producer", "_value")
+
+    _dtype: np.dtype[Any] | None
+    _producer: Node
+    """Set on a tensor whose op went through a queue."""
+
+    def __init__(self, context: Context, value: Array | None) -> None:
+        self._context = context
+        self._value = value
+
+    def numpy(self) -> Array:
+        """This rank's component, read-only. Waits for it, and raises the error of its op."""
+        view = self._wait().view()
+        view.flags.writeable = False
+        return view
+
+    def _wait(self) -> Array:
+        self._context.group.check_open()
+        if self._value is None:
+            self._producer.wait()
+            self._producer.raise_error()
+        assert self._value is not None
+        return self._value
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self._value is None and self._dtype is not None:
+            return self._dtype
+        return (self._wait() if self._value is None else self._value).dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of this rank's component."""
+        return self._wait().shape
+
+    @property
+    def ndim(self) -> int:
+        return self._wait().ndim
+
+    @property
+    def size(self) -> int:
+        return self._wait().size
+
+    @property
+    def T(self) -> ParallelTensor:
+        return self.transpose()
+
+    def item(self) -> Any:
+        return self._wait().item()
+
+    def reshape(self, *shape: Any) -> ParallelTensor:
+        return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape)
+
+    def transpose(self, *axes: Any) -> ParallelTensor:
+        return _method(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
+
+    astype, ravel, squeeze = _method(np.astype), _method(np.ravel), _method(np.squeeze)
+    sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
+    max, min, var, std = _method(np.max), _method(np.min), _method(np.var), _method(np.std)
+    argmax, argmin = _method(np.argmax), _method(np.argmin)
+    any, all, clip, dot = _method(np.any), _method(np.all), _method(np.clip), _method(np.dot)
+
+    __add__, __radd__ = _binary("add"), _reflected("add")
+    __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _binary("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _binary("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _binary("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _binary("power"), _reflected("power")
+    __matmul__, __rmatmul__ = _binary("matmul"), _reflected("matmul")
+    __and__, __rand__ = _binary("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor"), _reflected("bitwise_xor")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    __neg__, __pos__ = _unary("negative"), _unary("positive")
+    __abs__, __invert__ = _unary("absolute"), _unary("invert")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __getitem__(self, key: Any) -> ParallelTensor:
+        parts = key if isinstance(key, tuple) else (key,)
+        is_input = [isinstance(part, ParallelTensor | np.ndarray | list) for part in parts]
+        pairs = list(zip(parts, is_input, strict=True))
+        if [part for part in parts if isinstance(part, str)]:
+            raise InvalidArgumentError("a tensor cannot be indexed by a field name")
+        indices = [
+            np.zeros(0, int) if _is_empty_list(part) else part for part, found in pairs if found
+        ]
+        attrs = {"key": tuple([INDEX_INPUT if found else part for part, found in pairs])}
+        return self._context.apply(registry.find("getitem"), (self, *indices), attrs)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise InvalidArgumentError("a tensor is immutable. Build a new one, as with np.where.")
+
+    def __len__(self) -> int:
+        return len(self._wait())
+
+    def __iter__(self) -> Iterator[ParallelTensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self._wait())
+
+    def __int__(self) -> int:
+        return int(self._wait())
+
+    def __float__(self) -> float:
+        return float(self._wait())
+
+    def __format__(self, spec: str) -> str:
+        return format(self._wait(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        if self._value is not None:
+            shown = f"{np.array2string(self._value, separator=', ')}, dtype={self.dtype}"
+        else:
+            shown = "failed" if self._producer.error else "pending"
+        return f"ParallelTensor({shown}, rank={self._context.group.rank})"
+
+    def __copy__(self) -> ParallelTensor:
+        return self
+
+    def __deepcopy__(self, memo: object) -> ParallelTensor:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a ParallelTensor belongs to its device. Pickle its numpy() instead.")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **attrs: Any) -> Any:
+        if method != "__call__" or ufunc not in registry.numpy_functions:
+            raise _no_op(ufunc.__name__ + ("" if method == "__call__" else f".{method}"))
+        if "out" in attrs:
+            raise InvalidArgumentError(
+                f"{ufunc.__name__}: an op on tensors makes a new tensor, so it takes no out=. "
+                "Write `a = a + t` in place of `a += t`."
+            )
+        return self._context.apply(registry.numpy_functions[ufunc][0], inputs, attrs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in registry.numpy_functions:
+            if function in _PROPERTIES:
+                return function(self._wait(), *args[1:], **kwargs)
+            raise _no_op(function.__name__)
+        op, bind = registry.numpy_functions[function]
+        try:
+            inputs, attrs = bind(*args, **kwargs)
+        except TypeError as error:
+            raise InvalidArgumentError(f"{op.name}: {error}") from None
+        return self._context.apply(op, inputs, attrs)
+
+
+def _is_empty_list(part: object) -> bool:
+    return isinstance(part, list) and not part
+
+
+def _no_op(name: str) -> UnimplementedError:
+    return UnimplementedError(
+        f"numpy's {name} is not an op. Call it on t.numpy() for this rank's component alone, or "
+        f"add it with @paradev.register_op(name, numpy=np.{name.split('.')[0]})."
+    )

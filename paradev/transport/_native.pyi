@@ -1,0 +1,77 @@
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+REGION_BYTES: int
+"""The bytes of a segment that belong to one rank."""
+
+class MismatchError(Exception):
+    """Ranks posted different fingerprints. Every rank in the round raises it."""
+
+@final
+class Sequence:
+    """A device's place in its series of calls."""
+
+    number: int
+    """Of the running call, or else of the last."""
+    holder: int
+    """The thread that is inside a call, or 0."""
+    express_thread: int
+    """The one thread whose calls may skip Python, or 0."""
+    salt: int
+    """Enters every fingerprint."""
+    @property
+    def kind(self) -> str | None: ...
+    @property
+    def name(self) -> str | None: ...
+    @property
+    def timeout(self) -> float | None: ...
+    @property
+    def previous_kind(self) -> str | None: ...
+    @property
+    def previous_name(self) -> str | None: ...
+    def take(self, kind: str, name: str | None, timeout: float | None, /) -> bool:
+        """Starts the next call on this thread, unless one is running."""
+
+@final
+class Segment:
+    """See `Channel` for the transfers. `check` is called while they wait, and may raise."""
+
+    def __new__(
+        cls, descriptor: int, seats: int, crowded: bool, sequence: Sequence, check: Any, /
+    ) -> Segment: ...
+    def seat(self, seats: list[int], rank: int, /) -> None:
+        """Gives each rank its region. Comes before any transfer."""
+    def express_all_reduce(self, x: Any, op: Any, out: Any, name: Any, timeout: Any, /) -> Any:
+        """A whole call, or NotImplemented. On failure the thread is left holding the sequence."""
+    def share(self, fingerprint: int, data: bytes, /) -> list[bytes]: ...
+    def reduce(
+        self,
+        fingerprint: int,
+        op: str,
+        inputs: list[list[NDArray[Any]]],
+        outputs: list[list[NDArray[Any]]],
+        /,
+    ) -> None: ...
+    def move(
+        self,
+        fingerprint: int,
+        sends: list[list[NDArray[Any]]],
+        receives: list[list[NDArray[Any]]],
+        /,
+    ) -> None: ...
+    def withdraw(self) -> None: ...
+    def interrupt(self) -> None: ...
+    def lags(self, rank: int, /) -> bool: ...
+    def has_entered(self, rank: int, /) -> bool: ...
+
+def fingerprint(salt: int, /, *facts: str | NDArray[Any] | None) -> int:
+    """A hash that is the same in every process. An array gives its shape and kernel type."""
+
+def has_kernel(dtype: np.dtype[Any], op: str, /) -> bool: ...
+def fold(op: str, output: NDArray[Any], inputs: list[NDArray[Any]], /) -> None:
+    """Reduces two or more inputs, first to last, into an output that overlaps none."""
+
+def overlap(inputs: list[NDArray[Any]], outputs: list[NDArray[Any]], /) -> bool:
+    """Whether an output shares memory with an input or with another output."""

@@ -1,0 +1,83 @@
+"""The data path of a device: three transfers, from which every collective is made."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Streams = list[list[Array]]
+
+
+class Channel(Protocol):
+    """Every rank takes part in every transfer, and all arrays are C-contiguous.
+
+    If the fingerprints differ, every rank gets `MismatchError` before anything is written. A
+    transfer that waits calls the device's check, which ends the wait by raising.
+    """
+
+    def share(self, fingerprint: int, data: bytes) -> list[bytes]:
+        """Every rank's data."""
+
+    def reduce(self, fingerprint: int, op: str, inputs: Streams, outputs: Streams) -> None:
+        """Folds the ranks' arrays in rank order.
+
+        One list of inputs is reduced for all, and one list per rank is reduced on that rank. An
+        empty list of outputs means that this rank keeps none.
+        """
+
+    def move(self, fingerprint: int, sends: Streams, receives: Streams) -> None:
+        """Sends each rank its list, and fills `receives[r]` from rank r. Follows a `share`.
+
+        Ranks agree on whether they pass one list for all or one per rank. They pass one for all
+        only if all receive it. MPI may write to `receives` after a failure, so they must be new.
+        """
+
+    def abandon(self) -> None:
+        """Ends this rank's part in the current call, wherever it stands."""
+
+    def interrupt(self) -> None:
+        """From any thread: has a running transfer call the check soon."""
+
+    def suspects(self) -> list[int]:
+        """The ranks that may be holding up the current call."""
+
+    def has_entered(self, rank: int) -> bool:
+        """Whether a rank is known to have reached the current call."""
+
+
+def bytes_of(array: Array) -> NDArray[np.uint8]:
+    """A C-contiguous array of any fixed-size dtype, as a view of its bytes."""
+    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
+
+
+def copy_own(inputs: list[Array], outputs: list[Array]) -> None:
+    for source, target in zip(inputs, outputs, strict=False):
+        bytes_of(target)[:] = bytes_of(source)
+
+
+class SoloChannel:
+    """For a device of one."""
+
+    def share(self, fingerprint: int, data: bytes) -> list[bytes]:
+        return [data]
+
+    def reduce(self, fingerprint: int, op: str, inputs: Streams, outputs: Streams) -> None:
+        copy_own(inputs[0], outputs[0])
+
+    def move(self, fingerprint: int, sends: Streams, receives: Streams) -> None:
+        copy_own(sends[0], receives[0])
+
+    def abandon(self) -> None:
+        pass
+
+    def interrupt(self) -> None:
+        pass
+
+    def suspects(self) -> list[int]:
+        return []
+
+    def has_entered(self, rank: int) -> bool:
+        return True

@@ -1,0 +1,227 @@
+"""The hubs of this process, and how it ends.
+
+MPI's finalisation waits for every live process and may hang after a death. So a process first
+says farewell to its peers, and finalises only when all have answered and none was lost.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import Protocol
+
+from paradev.status import FailedPreconditionError
+from paradev.transport import launch, mpi
+from paradev.transport.hub import Hub
+from paradev.transport.peers import share_blas_threads
+from paradev.transport.progress import ProgressThread
+
+_FINALISE_SECONDS = 10.0
+
+
+class Resident(Protocol):
+    """Something open that must hear when the process ends or forks."""
+
+    def end(self, ending: BaseException | None) -> None: ...
+    def disown(self) -> None: ...
+
+
+_opening = threading.Lock()
+_hubs: dict[int | None, Hub] = {}  # by the handle of the user's communicator
+_retiring: list[Hub] = []  # those whose communicator the user has freed
+_residents: dict[Resident, None] = {}
+_progress: ProgressThread | None = None
+_ending: BaseException | None = None
+_script: FrameType | None = None
+_pid: int | None = None  # of the process in which the hubs were made
+
+
+def hub_for(comm: object, timeout: float) -> Hub:
+    """The hub of a communicator or, for None, of the world. Collective the first time."""
+    global _progress
+    if is_forked():
+        raise FailedPreconditionError("a forked child of a rank cannot open a device")
+    parent = None
+    with _opening:
+        if comm is not None:
+            parent = mpi.checked_communicator(comm)
+        if comm is not None or launch.is_launched() or mpi.is_running():
+            world = mpi.start()
+            parent = world if parent is None else parent
+        _install_hooks()
+        if parent is not None and not _progress:
+            _progress = ProgressThread(_poll_hubs)
+            mpi.when_finalising(_leave_mpi)
+    key = None if parent is None else parent.handle
+    if key not in _hubs:
+        hub = _hubs[key] = Hub(parent, timeout)
+        share_blas_threads(list(hub.neighbours.values()))
+        if parent is not None and _progress:
+            hub.needs_polling = _progress.wake
+            # This runs inside an MPI call, so it leaves the work to the progress thread.
+            mpi.when_freed(parent, lambda: _retiring.append(_hubs.pop(key)))
+    return _hubs[key]
+
+
+def is_forked() -> bool:
+    return _pid not in (None, os.getpid()) and _progress is not None
+
+
+def enrol(resident: Resident) -> None:
+    _residents[resident] = None
+
+
+def dismiss(resident: Resident) -> None:
+    _residents.pop(resident, None)
+
+
+def note_ending(ending: BaseException | None) -> None:
+    """Records how the script ended."""
+    global _ending
+    _ending = ending
+
+
+def owns_exit() -> bool:
+    """Whether this module decides if MPI is finalised."""
+    return _progress is not None
+
+
+def is_failure(ending: BaseException | None) -> bool:
+    if isinstance(ending, SystemExit):
+        return ending.code not in (None, 0)
+    return ending is not None and not isinstance(ending, GeneratorExit)
+
+
+def where_script_ended() -> str:
+    """For `sys.exit` outside a device's block, whose exception Python shows to no hook."""
+    return "".join(traceback.format_stack(_script, limit=1)).rstrip() if _script else ""
+
+
+def _install_hooks() -> None:
+    global _pid, _script
+    if _pid is not None:
+        return
+    _pid = os.getpid()
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>":
+            _script = frame
+            break
+    print_exception: Callable[..., object] = sys.excepthook
+
+    def excepthook(kind: type, error: BaseException, trace: TracebackType | None) -> None:
+        if not hasattr(sys, "ps1"):  # At a prompt, an exception ends nothing.
+            note_ending(error)
+        print_exception(kind, error, trace)
+
+    sys.excepthook = excepthook
+    atexit.register(_at_exit)
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _all_hubs() -> list[Hub]:
+    return [*_hubs.values(), *_retiring]
+
+
+def _poll_hubs() -> bool:
+    for hub in _all_hubs():
+        hub.poll()
+    for hub in _retiring[:]:
+        if hub.listener_count <= 1:  # Only the group through which devices are opened is left.
+            hub.say_farewell(failed=False)
+        if hub.is_deserted:
+            hub.close()
+            _retiring.remove(hub)
+    return any(hub.is_busy for hub in _all_hubs())
+
+
+def _after_fork() -> None:
+    for resident in list(_residents):
+        resident.disown()
+    _residents.clear()
+    _hubs.clear()
+    _retiring.clear()
+
+
+def _flush() -> None:
+    for stream in sys.stdout, sys.stderr:
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+
+
+def _end_residents() -> bool:
+    """Closes what is still open, and says whether that brought an error to light."""
+    found_error = False
+    for resident in reversed(list(_residents)):
+        try:
+            resident.end(_ending)
+        except Exception:
+            traceback.print_exc()
+            found_error = True
+    return found_error
+
+
+def _leave_hubs(failed: bool) -> bool:
+    """Says farewell and waits for the peers' own. True if it is safe to finalise."""
+    hubs = [hub for hub in _all_hubs() if not hub.is_closed]
+    _flush()  # Once we have said farewell, a failed peer's exit may get this process killed.
+    for hub in hubs:
+        if hub.lobby:
+            hub.lobby.end(_ending)
+        hub.say_farewell(failed)
+    start = time.monotonic()
+    with contextlib.suppress(KeyboardInterrupt):
+        while not all(hub.is_deserted for hub in hubs):
+            waited = time.monotonic() - start
+            in_trouble = failed or any(hub.has_lost_a_peer for hub in hubs)
+            if in_trouble and waited > launch.grace_seconds():
+                break
+            time.sleep(min(waited / 8, 0.02))
+            for hub in hubs:
+                hub.poll()
+    is_safe = all(hub.is_deserted and not hub.has_lost_a_peer for hub in hubs)
+    for hub in hubs:
+        hub.close()
+    return is_safe
+
+
+def _leave_mpi() -> None:
+    """The user is finalising MPI, and nothing of ours may touch it afterwards."""
+    _end_residents()
+    _leave_hubs(failed=False)
+
+
+def _at_exit() -> None:
+    if is_forked():
+        return
+    found_error = _end_residents()
+    failed = found_error or is_failure(_ending)
+    if _progress and mpi.is_running():
+        has_world = any(hub.wire and hub.wire.is_world for hub in _all_hubs())
+        # Ranks outside our communicators may be stuck, or at work for a long time yet.
+        is_safe = _leave_hubs(failed) and (has_world or not failed)
+        if is_safe and (mpi.must_finalise() or found_error):
+            if has_world:
+                _progress.end_process_after(_FINALISE_SECONDS, _exit_code(failed))
+            mpi.finalise()
+            _progress.stand_down()
+        elif not is_safe and not mpi.must_finalise():
+            if failed and not mpi.survives_deaths():
+                mpi.abort_instead_of_finalising()
+            else:
+                os._exit(_exit_code(failed))
+    if found_error:
+        _flush()
+        os._exit(1)  # An exit handler has no other way to change the exit code.
+
+
+def _exit_code(failed: bool) -> int:
+    if isinstance(_ending, SystemExit) and isinstance(_ending.code, int) and _ending.code:
+        return _ending.code
+    return int(failed)

@@ -1,0 +1,39 @@
+/* What native code needs to know of numpy arrays, and the fingerprint of a call. */
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL paradev_array_api
+#ifndef OWNS_ARRAY_API
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "transfers.h"
+
+/* The op with this name, or -1. Sets no exception. */
+int op_named(PyObject *name);
+
+/* The type of a dtype in native byte order, or -1. */
+int type_of(PyArray_Descr *dtype);
+
+/* The kernel for an array that native code can read as it lies, or NULL. */
+Kernel *kernel_for(PyObject *array, int op);
+
+/* Fills in a part from C-contiguous arrays. Either may be None. Returns -1 with an exception. */
+int describe_part(Part *part, PyObject *input, PyObject *output);
+
+/* Whether any output shares memory with an input or another output. -1 with an exception. */
+int outputs_overlap(const Part *parts, size_t count);
+
+static inline uint64_t mix(uint64_t hash, uint64_t word) {
+    hash = (hash ^ word) * 0x9e3779b97f4a7c15u + 1;
+    return hash ^ (hash >> 29);
+}
+
+/* `text` is a str, or None. */
+uint64_t mix_text(uint64_t hash, PyObject *text);
+
+uint64_t mix_array(uint64_t hash, PyArrayObject *array);

@@ -1,0 +1,118 @@
+/* The common all-reduce, from the user's arguments to the result with no Python between.
+ *
+ * Anything unusual is declined with NotImplemented before a sequence number is taken. Python then
+ * handles it, and arrives at the same fingerprint and rounds, so ranks need not take the same way.
+ */
+#include "segment.h"
+
+typedef struct {
+    PyObject *op, *name, *timeout;
+    bool has_out;
+    size_t count;
+    PyObject **keys; /* NULL for a lone array */
+    PyObject **inputs, **outputs;
+    Part *parts;
+} Call;
+
+static bool is_deadline(PyObject *timeout) {
+    if (PyFloat_CheckExact(timeout)) return PyFloat_AS_DOUBLE(timeout) > 0;
+    int overflow;
+    if (PyLong_CheckExact(timeout)) return PyLong_AsLongAndOverflow(timeout, &overflow) > 0;
+    return timeout == Py_None;
+}
+
+static bool can_hold(PyObject *output, PyArrayObject *input) {
+    PyArrayObject *array = (PyArrayObject *)output;
+    return PyArray_CheckExact(output) && PyArray_CHKFLAGS(array, NPY_ARRAY_CARRAY) &&
+           PyArray_DESCR(array) == PyArray_DESCR(input) && PyArray_SAMESHAPE(array, input);
+}
+
+static PyObject *empty_like(PyArrayObject *array) {
+    Py_INCREF(PyArray_DESCR(array));
+    return PyArray_NewFromDescr(&PyArray_Type, PyArray_DESCR(array), PyArray_NDIM(array),
+                                PyArray_DIMS(array), NULL, NULL, 0, NULL);
+}
+
+/* 1 when done, 0 to decline, -1 on failure. The caller owns whatever is in `outputs`. */
+static int run(Segment *self, Call *call) {
+    static PyObject *kind;
+    if (!kind && !(kind = PyUnicode_InternFromString("all_reduce"))) return -1;
+    int op = op_named(call->op);
+    Sequence *sequence = self->sequence;
+    uint64_t hash = mix_text(mix_text(mix_text(sequence->salt, kind), call->name), call->op);
+    for (size_t i = 0; i < call->count; i++) {
+        PyArrayObject *input = (PyArrayObject *)call->inputs[i];
+        Kernel *kernel = kernel_for(call->inputs[i], op);
+        if (!kernel || (call->has_out && !can_hold(call->outputs[i], input))) return 0;
+        if (!call->has_out && !(call->outputs[i] = empty_like(input))) return PyErr_Clear(), 0;
+        call->parts[i] = (Part){PyArray_DATA(input), PyArray_DATA((PyArrayObject *)call->outputs[i]),
+                                0, (size_t)PyArray_NBYTES(input), kernel};
+        hash = mix_array(mix_text(hash, call->keys ? call->keys[i] : Py_None), input);
+    }
+    if (call->has_out && outputs_overlap(call->parts, call->count)) return PyErr_Clear(), 0;
+    /* Looked at last, since an allocation may have let another thread run. */
+    if (sequence->holder || sequence->express_thread != PyThread_get_thread_ident()) return 0;
+
+    take_number(sequence, kind, call->name, call->timeout);
+    enter_call(&self->rounds, sequence->number, hash);
+    Stream stream = stream_of(call->parts, call->count);
+    if (conclude(self, reduce_all(&self->rounds, &stream))) return -1;
+    sequence->holder = 0;
+    return 1;
+}
+
+static PyObject *reduce_array(Segment *self, Call call, PyObject *input, PyObject *out) {
+    Part part;
+    PyObject *output = call.has_out ? Py_NewRef(out) : NULL;
+    call.count = 1, call.inputs = &input, call.outputs = &output, call.parts = &part;
+    int done = run(self, &call);
+    if (done > 0) return output;
+    Py_XDECREF(output);
+    return done ? NULL : Py_NewRef(Py_NotImplemented);
+}
+
+static PyObject *reduce_dict(Segment *self, Call call, PyObject *dict, PyObject *out) {
+    Py_ssize_t count = PyDict_GET_SIZE(dict);
+    if (!count || (call.has_out && (!PyDict_CheckExact(out) || PyDict_GET_SIZE(out) != count)))
+        Py_RETURN_NOTIMPLEMENTED;
+    int done = 0;
+    /* The copy keeps the user's order of keys, and becomes the result. */
+    PyObject *result = PyDict_Copy(dict), *keys = result ? PyDict_Keys(result) : NULL;
+    call.count = keys ? (size_t)PyList_GET_SIZE(keys) : 0;
+    call.parts = PyMem_Calloc(call.count, sizeof(Part));
+    call.inputs = PyMem_Calloc(call.count, sizeof(PyObject *));
+    call.outputs = PyMem_Calloc(call.count, sizeof(PyObject *));
+    if (!keys || !call.parts || !call.inputs || !call.outputs) goto finish;
+    for (size_t i = 0; i < call.count; i++)
+        if (!PyUnicode_CheckExact(PyList_GET_ITEM(keys, i))) goto finish;
+    if (PyList_Sort(keys)) goto finish;
+    call.keys = PySequence_Fast_ITEMS(keys);
+    for (size_t i = 0; i < call.count; i++) {
+        call.inputs[i] = PyDict_GetItem(result, call.keys[i]);
+        if (call.has_out && !(call.outputs[i] = Py_XNewRef(PyDict_GetItem(out, call.keys[i])))) goto finish;
+    }
+    done = run(self, &call);
+    for (size_t i = 0; done > 0 && !call.has_out && i < call.count; i++)
+        if (PyDict_SetItem(result, call.keys[i], call.outputs[i])) done = -1;
+finish:
+    for (size_t i = 0; call.outputs && i < call.count; i++) Py_XDECREF(call.outputs[i]);
+    PyMem_Free(call.parts);
+    PyMem_Free(call.inputs);
+    PyMem_Free(call.outputs);
+    Py_XDECREF(keys);
+    if (done == 0) PyErr_Clear();
+    PyObject *answer = done < 0 ? NULL : done == 0 ? Py_NotImplemented : call.has_out ? out : result;
+    Py_XINCREF(answer);
+    Py_XDECREF(result);
+    return answer;
+}
+
+PyObject *express_all_reduce(PyObject *object, PyObject *const *args, Py_ssize_t count) {
+    Segment *self = (Segment *)object;
+    if (count != 5) return PyErr_Format(PyExc_TypeError, "express_all_reduce(x, op, out, name, timeout)");
+    Call call = {.op = args[1], .has_out = args[2] != Py_None, .name = args[3], .timeout = args[4]};
+    if (!self->sequence->express_thread || op_named(call.op) < 0 || !is_deadline(call.timeout) ||
+        (call.name != Py_None && !PyUnicode_CheckExact(call.name)))
+        Py_RETURN_NOTIMPLEMENTED;
+    return (PyDict_CheckExact(args[0]) ? reduce_dict : reduce_array)(self, call, args[0], args[2]);
+}

@@ -1,0 +1,25 @@
+/* The arithmetic and the copies. Nothing here knows of Python or of other processes. */
+#pragma once
+
+#include <stddef.h>
+
+typedef enum { OP_SUM, OP_MEAN, OP_PROD, OP_MIN, OP_MAX, OP_COUNT } Op;
+
+typedef enum {
+    TYPE_I8, TYPE_I16, TYPE_I32, TYPE_I64,
+    TYPE_U8, TYPE_U16, TYPE_U32, TYPE_U64,
+    TYPE_F16, TYPE_BF16, TYPE_F32, TYPE_F64,
+    TYPE_C64, TYPE_C128,
+    TYPE_COUNT
+} Type;
+
+/* Folds two or more sources, first to last, into `out`, which overlaps none of them. */
+typedef void Kernel(char *out, const char *const *sources, int source_count, size_t bytes);
+
+/* NULL where the result would need another type or there is no such kernel. */
+Kernel *find_kernel(Type type, Op op);
+
+void copy_bytes(char *to, const char *from, size_t bytes);
+
+/* For a destination too large to stay in the cache. */
+void copy_past_cache(char *to, const char *from, size_t bytes);

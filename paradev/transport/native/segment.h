@@ -1,0 +1,31 @@
+/* The two Python types. paradev/transport/_native.pyi documents their fields and methods. */
+#pragma once
+
+#include "arrays.h"
+
+typedef struct {
+    PyObject_HEAD
+    unsigned long long number, salt;
+    unsigned long holder, express_thread;
+    PyObject *kind, *name, *timeout, *previous_kind, *previous_name;
+} Sequence;
+
+typedef struct {
+    PyObject_HEAD
+    Rounds rounds;
+    Region *seats; /* the mapping, of which the current ranks may use only some */
+    int seat_count;
+    Sequence *sequence;
+    PyObject *check;
+    PyThreadState *unlocked; /* set while the thread in a transfer has let go of the GIL */
+} Segment;
+
+extern PyTypeObject SequenceType, SegmentType;
+extern PyObject *MismatchError;
+
+void take_number(Sequence *sequence, PyObject *kind, PyObject *name, PyObject *timeout);
+
+/* Takes the GIL back, and turns a failure into -1 with an exception. */
+int conclude(Segment *segment, Outcome outcome);
+
+PyObject *express_all_reduce(PyObject *self, PyObject *const *args, Py_ssize_t count);

@@ -1,0 +1,204 @@
+#include "transfers.h"
+
+#include <stdlib.h>
+static size_t knob(const char *n, size_t d) { const char *v = getenv(n); return v ? (size_t)atol(v) : d; }
+static size_t PIECE_BYTES, CROWDED_PIECE_BYTES, WHOLE_BYTES, UNCACHED_BYTES, PAIR_WHOLE, HOT_BYTES;
+__attribute__((constructor)) static void knobs(void) {
+    PIECE_BYTES = knob("K_PIECE", 128 << 10); CROWDED_PIECE_BYTES = knob("K_CROWDED", SLOT_BYTES);
+    WHOLE_BYTES = knob("K_WHOLE", 16 << 10); UNCACHED_BYTES = knob("K_UNCACHED", 8 << 20);
+    PAIR_WHOLE = knob("K_PAIR", 64 << 10); HOT_BYTES = knob("K_HOT", 8 << 10);
+}
+enum { LOCKED_BYTES = 16 << 10 }; /* up to here, letting other threads run costs more than the work */
+
+static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
+static inline size_t most(size_t a, size_t b) { return a > b ? a : b; }
+
+Stream stream_of(Part *parts, size_t count) {
+    size_t offset = 0;
+    for (size_t i = 0; i < count; i++) {
+        parts[i].offset = offset;
+        offset += (parts[i].bytes + 7) / 8 * 8; /* so that no cut falls inside a number */
+    }
+    return (Stream){parts, count, offset};
+}
+
+/* A range of a stream's bytes. */
+typedef struct {
+    const Stream *stream;
+    size_t start, stop;
+} Range;
+
+static Range whole(const Stream *stream) { return (Range){stream, 0, stream->bytes}; }
+
+static Range piece_of(Range range, size_t index, size_t piece) {
+    size_t start = least(range.start + index * piece, range.stop);
+    return (Range){range.stream, start, least(start + piece, range.stop)};
+}
+
+/* What one part has of a range. */
+typedef struct {
+    const Part *part;
+    size_t in_part, in_range, bytes;
+} Span;
+
+static bool next_span(Range range, Span *span) {
+    const Part *parts = range.stream->parts, *end = parts + range.stream->count;
+    const Part *part = span->part ? span->part + 1 : parts;
+    if (!span->part) {
+        for (size_t left = range.stream->count; left > 1;) {
+            size_t half = left / 2;
+            if (part[half].offset <= range.start) part += half;
+            left -= half;
+        }
+    }
+    for (; part != end && part->offset < range.stop; part++) {
+        size_t start = most(part->offset, range.start);
+        size_t stop = least(part->offset + part->bytes, range.stop);
+        if (start < stop) {
+            *span = (Span){part, start - part->offset, start - range.start, stop - start};
+            return true;
+        }
+    }
+    return false;
+}
+
+#define EACH_SPAN(span, range) for (Span span = {0}; next_span(range, &span);)
+
+static void write_output(Range range, Span span, const char *from) {
+    if (!span.part->output) return;
+    (range.stream->bytes >= UNCACHED_BYTES ? copy_past_cache : copy_bytes)(
+        span.part->output + span.in_part, from, span.bytes);
+}
+
+static void copy_in(Range range, char *cell) {
+    EACH_SPAN(span, range)
+        copy_bytes(cell + span.in_range, span.part->input + span.in_part, span.bytes);
+}
+
+static void copy_out(Range range, const char *cell) {
+    EACH_SPAN(span, range) write_output(range, span, cell + span.in_range);
+}
+
+/* Folds a span of what the peers posted, `cell` bytes into their slots, with our own input. */
+static void fold(const Rounds *rounds, Span span, size_t cell, char *into) {
+    const char *sources[rounds->size];
+    for (int rank = 0; rank < rounds->size; rank++)
+        sources[rank] = (const char *)rounds->posted[rank] + cell + span.in_range;
+    sources[rounds->rank] = span.part->input + span.in_part;
+    span.part->kernel(into, sources, rounds->size, span.bytes);
+}
+
+static size_t piece_bytes(const Rounds *rounds) {
+    /* Where ranks share cores, every round costs a context switch. */
+    return rounds->crowded ? CROWDED_PIECE_BYTES : PIECE_BYTES;
+}
+
+/* The size of a cell, when a slot holds one for each rank. */
+static size_t cell_bytes(const Rounds *rounds) {
+    size_t size = (size_t)rounds->size;
+    return least(most(piece_bytes(rounds) / size, 16 << 10), SLOT_BYTES / size) / 128 * 128;
+}
+
+/* Every rank posts all of its input, and folds all that it keeps. */
+static Outcome reduce_whole(Rounds *rounds, const Stream *stream) {
+    size_t piece = piece_bytes(rounds), index = 0;
+    size_t cell = stream->bytes <= INLINE_BYTES ? offsetof(Slot, inline_data) : offsetof(Slot, data);
+    do {
+        Range range = piece_of(whole(stream), index, piece);
+        Slot *slot = open_slot(rounds);
+        if (!slot) return GAVE_UP;
+        copy_in(range, (char *)slot + cell);
+        post(rounds);
+        Outcome outcome = await_peers(rounds);
+        if (outcome != DONE) return outcome;
+        EACH_SPAN(span, range)
+            if (span.part->output) fold(rounds, span, cell, span.part->output + span.in_part);
+    } while (++index * piece < stream->bytes);
+    return DONE;
+}
+
+/* Rank r folds `slices[r]`. Cell r of a slot holds the next piece of input for rank r, and a
+ * rank's own cell, if results are `shared`, holds its result for the piece before. */
+static Outcome reduce_sliced(Rounds *rounds, const Range *slices, bool shared) {
+    size_t cell = cell_bytes(rounds), longest = 1, own = (size_t)rounds->rank;
+    size_t size = (size_t)rounds->size, own_cell = offsetof(Slot, data) + own * cell;
+    for (size_t rank = 0; rank < size; rank++)
+        longest = most(longest, slices[rank].stop - slices[rank].start);
+    size_t pieces = (longest + cell - 1) / cell;
+
+    for (size_t index = 0;; index++) {
+        Slot *slot = open_slot(rounds);
+        if (!slot) return GAVE_UP;
+        if (index > 0) {
+            Range range = piece_of(slices[own], index - 1, cell);
+            EACH_SPAN(span, range) {
+                if (!shared) {
+                    fold(rounds, span, own_cell, span.part->output + span.in_part);
+                    continue;
+                }
+                for (size_t done = 0; done < span.bytes; done += HOT_BYTES) {
+                    Span hot = {span.part, span.in_part + done, span.in_range + done,
+                                least(HOT_BYTES, span.bytes - done)};
+                    char *result = (char *)slot + own_cell + hot.in_range;
+                    fold(rounds, hot, own_cell, result);
+                    write_output(range, hot, result);
+                }
+            }
+        }
+        if (index == pieces && !shared) return DONE;
+        for (size_t rank = 0; rank < size; rank++)
+            if (rank != own) copy_in(piece_of(slices[rank], index, cell), slot->data + rank * cell);
+        post(rounds);
+        Outcome outcome = await_peers(rounds);
+        if (outcome != DONE) return outcome;
+        for (size_t rank = 0; shared && index > 0 && rank < size; rank++)
+            if (rank != own)
+                copy_out(piece_of(slices[rank], index - 1, cell),
+                         rounds->posted[rank]->data + rank * cell);
+        if (index == pieces) return DONE;
+    }
+}
+
+Outcome reduce_all(Rounds *rounds, const Stream *stream) {
+    size_t size = (size_t)rounds->size;
+    if (stream->bytes > LOCKED_BYTES) rounds->unlock(rounds);
+    if (stream->bytes <= (size == 2 ? PAIR_WHOLE : WHOLE_BYTES)) return reduce_whole(rounds, stream);
+    Range slices[size];
+    size_t share = (stream->bytes + 64 * size - 1) / (64 * size) * 64;
+    for (size_t rank = 0; rank < size; rank++) slices[rank] = piece_of(whole(stream), rank, share);
+    return reduce_sliced(rounds, slices, true);
+}
+
+Outcome reduce_apart(Rounds *rounds, const Stream *streams) {
+    Range slices[rounds->size];
+    for (int rank = 0; rank < rounds->size; rank++) slices[rank] = whole(&streams[rank]);
+    rounds->unlock(rounds);
+    return reduce_sliced(rounds, slices, false);
+}
+
+Outcome move(Rounds *rounds, const Stream *sends, bool common, const Stream *receives) {
+    size_t cell = common ? piece_bytes(rounds) : cell_bytes(rounds), longest = 0, index = 0;
+    size_t size = (size_t)rounds->size, own = (size_t)rounds->rank, cells = common ? 1 : size;
+    for (size_t rank = 0; rank < cells; rank++) longest = most(longest, sends[rank].bytes);
+    do {
+        if (longest > LOCKED_BYTES) rounds->unlock(rounds);
+        Slot *slot = open_slot(rounds);
+        if (!slot) return GAVE_UP;
+        slot->length = longest;
+        for (size_t rank = 0; rank < cells; rank++)
+            if (common || rank != own)
+                copy_in(piece_of(whole(&sends[rank]), index, cell), slot->data + rank * cell);
+        post(rounds);
+        Range kept = piece_of(whole(&receives[own]), index, cell);
+        EACH_SPAN(span, kept) write_output(kept, span, span.part->input + span.in_part);
+        Outcome outcome = await_peers(rounds);
+        if (outcome != DONE) return outcome;
+        for (size_t rank = 0; rank < size; rank++) {
+            if (rank == own) continue;
+            longest = most(longest, rounds->posted[rank]->length);
+            copy_out(piece_of(whole(&receives[rank]), index, cell),
+                     rounds->posted[rank]->data + (common ? 0 : own * cell));
+        }
+    } while (++index * cell < longest);
+    return DONE;
+}

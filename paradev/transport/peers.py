@@ -1,0 +1,84 @@
+"""Who the other processes are, and whether those on this host still live."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import select
+import signal
+import socket
+from pathlib import Path
+from typing import NamedTuple
+
+_BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
+
+
+class Peer(NamedTuple):
+    member: int
+    """Its rank at launch."""
+    host: str
+    machine: str
+    """Equal for two processes only if each can name the other by its pid."""
+    pid: int
+    cores: frozenset[int]
+
+
+def this_process(member: int) -> Peer:
+    host = socket.gethostname()
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    machine = f"{host} {boot} {os.readlink('/proc/self/ns/pid')}"
+    return Peer(member, host, machine, os.getpid(), frozenset(os.sched_getaffinity(0)))
+
+
+def cores_per_rank(neighbours: list[Peer]) -> float:
+    return len({core for peer in neighbours for core in peer.cores}) / len(neighbours)
+
+
+def share_blas_threads(neighbours: list[Peer]) -> None:
+    """Keeps the ranks of a host from each starting a thread per core, unless the user chose."""
+    if len(neighbours) == 1 or any(name in os.environ for name in _BLAS_VARIABLES):
+        return
+    import threadpoolctl
+
+    default = len(os.sched_getaffinity(0))
+    for pool in threadpoolctl.ThreadpoolController().lib_controllers:
+        if pool.num_threads == default:
+            pool.set_num_threads(min(default, max(1, int(cores_per_rank(neighbours)))))
+
+
+class Lifelines:
+    """A pidfd for each neighbour. It needs no heartbeat, so a busy rank never looks dead."""
+
+    def __init__(self) -> None:
+        self._poller = select.poll()
+        self._descriptors: dict[int, int] = {}
+        self._never_seen: list[int] = []
+
+    def watch(self, peer: int, pid: int) -> None:
+        try:
+            self._descriptors[peer] = os.pidfd_open(pid)
+        except ProcessLookupError:
+            self._never_seen.append(peer)
+        else:
+            self._poller.register(self._descriptors[peer], select.POLLIN)
+
+    def ended(self) -> list[int]:
+        if not (events := self._poller.poll(0)):
+            return self._never_seen
+        ready = {descriptor for descriptor, _ in events}
+        return [peer for peer, held in self._descriptors.items() if held in ready]
+
+    def kill(self, peer: int) -> bool:
+        """False if the peer is on another host."""
+        if peer not in self._descriptors:
+            return False
+        with contextlib.suppress(ProcessLookupError):
+            signal.pidfd_send_signal(self._descriptors[peer], signal.SIGKILL)
+        return True
+
+    def forget(self, peer: int) -> None:
+        if peer in self._never_seen:
+            self._never_seen.remove(peer)
+        if peer in self._descriptors:
+            self._poller.unregister(self._descriptors[peer])
+            os.close(self._descriptors.pop(peer))

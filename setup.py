@@ -1,0 +1,19 @@
+"""Builds the native extension. Everything else is in pyproject.toml."""
+
+from glob import glob
+
+import numpy
+from setuptools import Extension, setup
+
+setup(
+    ext_modules=[
+        Extension(
+            "paradev.transport._native",
+            sources=sorted(glob("paradev/transport/native/*.c")),
+            depends=sorted(glob("paradev/transport/native/*.h")),
+            include_dirs=[numpy.get_include()],
+            # Without contraction, every processor rounds each sum the same way.
+            extra_compile_args=["-O3", "-ffp-contract=off", "-fvisibility=hidden"],
+        )
+    ]
+)
