@@ -158,7 +158,7 @@ class Context:
             return PendingOp(task, result)
         return PendingOp(task, result).join() if result is None and op.is_collective else result
 
-    def collective(self, op: Op, x: Any, name: Any, timeout: Any, **attrs: Any) -> Any:
+    def collective(self, op: Op, x: Any, name: Any, timeout: Any, /, **attrs: Any) -> Any:
         """Blocks for plain values. On tensors it is an op like any other."""
         if self.thread.executor.is_async and type(x) is not np.ndarray and _holds_only_tensors(x):
             attrs.update(name=name, timeout=timeout)

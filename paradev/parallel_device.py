@@ -60,7 +60,7 @@ class ParallelDevice:
             settings.ExecutorSettings(streaming, is_async, in_flight_limit)
             if config is not None:
                 raise UnimplementedError("config is reserved, and must be None")
-            self._switches = {
+            self._switches: dict[str, Any] = {
                 "streaming": streaming and settings.environment_allows_streaming(),
                 "is_async": is_async,
                 "in_flight_limit": in_flight_limit,
@@ -69,7 +69,6 @@ class ParallelDevice:
             agreed = {"streaming": self._switches["streaming"], "transport": transport}
             return opening.Wish(0, 0, checked_timeout(timeout), self._may_share_memory, agreed)
 
-        self._switches: dict[str, Any]
         is_usable = isinstance(timeout, int | float) and timeout > 0
         self._open(opening.open_group(comm, timeout if is_usable else _DEFAULT_TIMEOUT, wish))
 
@@ -366,7 +365,7 @@ class ParallelDevice:
     # Failure
 
     def abort_collectives(self, code: Code, message: str) -> None:
-        """Fails this device's running and later collectives on every rank. Any thread may call it."""
+        """Fails the running and later collectives on every rank. Any thread may call it."""
         self._group.check_open()
         if not isinstance(code, int) or code not in list(Code)[1:]:
             raise InvalidArgumentError(f"an abort needs a paradev.Code other than OK, not {code!r}")

@@ -195,7 +195,7 @@ class Refusal(Node):
 
     def __init__(self, context: Context, kind: str, error: BaseException, site: str) -> None:
         super().__init__()
-        self._post = lambda: context.group.skip(kind, error, site)
+        self._post: Callable[[], None] = lambda: context.group.skip(kind, error, site)
 
     def run(self) -> None:
         self._post()

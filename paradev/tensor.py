@@ -125,7 +125,7 @@ class ParallelTensor(Handle):
     __abs__, __invert__ = _unary("absolute"), _unary("invert")
     __hash__ = None  # type: ignore[assignment]
 
-    def __getitem__(self, key: Any) -> ParallelTensor:
+    def __getitem__(self, key: Any) -> Any:
         parts = key if isinstance(key, tuple) else (key,)
         is_input = [isinstance(part, ParallelTensor | np.ndarray | list) for part in parts]
         pairs = list(zip(parts, is_input, strict=True))

@@ -41,7 +41,6 @@ class Failures:
         self._concluded: tuple[int, BaseException] | None = None
         self.has_raised = False
         """Whether the user has met a lasting failure in this epoch."""
-        self.deadlines_abort = True
         self.latest_local_abort: Abort | None = None
 
     def renew(self) -> None:
@@ -109,7 +108,7 @@ class Failures:
                 )
             return
         message = f"{watch.label} waited {watch.timeout:g} s for {who}{lines}"
-        if not self.deadlines_abort:
+        if self._group.is_lobby:
             raise DeadlineExceededError(message, places)
         self.abort(Status(Code.DEADLINE_EXCEEDED, message), sorted(places))
         raise Interruption
@@ -143,7 +142,7 @@ class Failures:
         if error or not stoppage:
             must_not_wait = isinstance(error, CancelledError | KeyboardInterrupt)
             is_final = bool(error and (call.is_final or must_not_wait))
-            self.report(call, error and status_of(error), is_final=is_final)
+            self.report(call, status_of(error) if error else None, is_final=is_final)
 
         def suspects() -> list[int]:
             return [r for r, peer in enumerate(group.peers) if peer not in ledger.reports(number)]

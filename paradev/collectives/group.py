@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from paradev.collectives import probes
 from paradev.collectives.call import Call, Origin, Watch, checked_timeout
 from paradev.collectives.description import label
 from paradev.collectives.failures import Failures, Interruption
@@ -61,7 +62,8 @@ class Group:
         self.is_cancelled: Callable[[], bool] = lambda: False
         """Whether the op that the calling thread runs has been cancelled."""
         self.may_express: Callable[[], bool] = lambda: True
-        self.checks_threads = True
+        self.is_lobby = False
+        """The lobby only opens devices: any thread may use it, and no deadline aborts it."""
         self.closed_because: str | None = None
         self.failures = Failures(self)
         self._opener = threading.get_ident()
@@ -128,7 +130,7 @@ class Group:
 
     def calling_thread(self) -> str | None:
         is_usual = threading.get_ident() in (self._opener, threading.main_thread().ident)
-        return None if is_usual or not self.checks_threads else thread_name()
+        return None if is_usual or self.is_lobby else thread_name()
 
     @property
     def is_inside_call(self) -> bool:
@@ -163,14 +165,17 @@ class Group:
                 raise self.failures.overlap(kind)
             self._call, self._watch, self._depth = call, None, self._depth + 1
             self._introduce(call, origin, is_nested)
+            probes.reach(probes.Point.COLLECTIVE, self)
             if is_op:
                 self._call = None
                 result = body(call, *arguments)
                 self._call, self._watch = call, None
                 self._exchange_statuses(call)
-                return result
-            self.failures.check_call()
-            return body(call, *arguments)
+            else:
+                self.failures.check_call()
+                result = body(call, *arguments)
+            probes.reach(probes.Point.COLLECTIVE_END, self)
+            return result
         except BaseException as error:
             if call is None or not self.is_inside_call:
                 raise
@@ -234,6 +239,7 @@ class Group:
 
     def check(self) -> float:
         """Ends a channel's wait by raising, or says how long it may sleep."""
+        probes.reach(probes.Point.TRANSFER, self)
         self.hub.poll()
         self.check_cancelled()
         self.failures.check_call()
@@ -321,7 +327,7 @@ class Group:
             if self.closed_because:
                 self._free_channel()
             elif thread == self._opener and self.ledger.is_clean and self.may_express():
-                self.sequence.express_thread = 0 if self.failed_ops else thread
+                self.sequence.express_thread = 0 if self.failed_ops or probes.observer else thread
 
     def _on_message(self, peer: int, message: Any, body: Bytes | None) -> None:
         if handler := self._handlers.get(type(message)):

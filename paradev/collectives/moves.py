@@ -63,7 +63,8 @@ def gather(call: Call, wrap: Wrap, x: Any, root: Any, parts: bool) -> Any:
         call.move(sends, [[]] * group.size)
         return None
     outputs = rows.receive(sends, [lengths for lengths, _ in shared])
-    lists = zip(*(parcels.unpack(*packed, wrap) for _, packed in shared if packed), strict=True)
+    by_rank = [parcels.unpack(p[0], p[1], p[2], wrap) for _, p in shared if p]
+    lists = zip(*by_rank, strict=True)
     return rows.results(outputs, wrap, [list(found) for found in lists])
 
 

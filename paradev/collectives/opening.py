@@ -30,7 +30,7 @@ class _Lobby:
         with hub.lock:
             self.group = Group(hub, timeout)
             self.group.connect(dict.fromkeys(range(hub.size), self.group.address), None)
-        self.group.checks_threads = self.group.failures.deadlines_abort = False
+        self.group.is_lobby = True
 
     def end(self, ending: BaseException | None) -> None:
         self.group.depart(ending)

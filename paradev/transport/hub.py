@@ -98,7 +98,12 @@ class Hub:
         self.peers[self.own] = this_process(self.wire.launch_rank)
         for peer in range(self.size):
             self._mailbox.send(peer, (_OWN_ADDRESS, self.peers[self.own]))
-        wait_until(lambda: (self.poll(), len(self.peers) == self.size)[1], check)
+
+        def knows_everyone() -> bool:
+            self.poll()
+            return len(self.peers) == self.size
+
+        wait_until(knows_everyone, check)
 
     def listen(self, listener: Listener) -> int:
         """Gives a new address. The first is 0 on every rank, and gets what came before it."""

@@ -120,7 +120,8 @@ def _install_hooks() -> None:
             note_ending(error)
         print_exception(kind, error, trace)
 
-    sys.excepthook = excepthook
+    if not launch.is_supervised():  # The supervisor reports the ending, and prints it once.
+        sys.excepthook = excepthook
     atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_after_fork)
 
