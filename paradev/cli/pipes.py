@@ -2,6 +2,12 @@
 
 import fcntl
 import os
+import sys
+import termios
+
+
+def unread_bytes(descriptor: int) -> int:
+    return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
 
 
 class LinePipe:

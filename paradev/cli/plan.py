@@ -39,10 +39,10 @@ class KeeperPlan:
 
 
 def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
-    """`env` without what an enclosing `paradev run` and its launcher put there."""
-    if _USER_SETTINGS not in env:
+    """`env` without what the launcher of an enclosing job put there."""
+    if not any(name in env for name in ("OMPI_COMM_WORLD_RANK", "PMI_RANK")):
         return dict(env)
-    kept = env[_USER_SETTINGS].split()
+    kept = env.get(_USER_SETTINGS, "").split()
     return {k: v for k, v in env.items() if k in kept or not k.startswith(_JOB_PREFIXES)}
 
 
@@ -50,8 +50,8 @@ def plan_launcher(
     spec: JobSpec, launcher: Product, folder: str, memory_folder: str
 ) -> LauncherPlan:
     if launcher.vendor == OPEN_MPI:
-        flags = ["--host", f"localhost:{spec.ranks}", "--oversubscribe", "--bind-to", "none"]
-        if _is_fault_tolerant(launcher):
+        flags = ["--host", f"localhost:{spec.processes}", "--oversubscribe", "--bind-to", "none"]
+        if is_fault_tolerant(launcher):
             flags += ["--with-ft", "ulfm"]
         defaults = _open_mpi_defaults(launcher, spec.env, memory_folder)
     else:
@@ -60,12 +60,12 @@ def plan_launcher(
         if "tcp" in spec.env.get("UCX_TLS", ""):
             defaults["UCX_NET_DEVICES"] = "lo"
     return LauncherPlan(
-        command=[launcher.path, *flags, "-n", str(spec.ranks)],
+        command=[launcher.path, *flags, "-n", str(spec.processes)],
         env={**defaults, **spec.env, "TMPDIR": folder},
     )
 
 
-def plan_keepers(spec: JobSpec, launcher: Product, attempt: int) -> KeeperPlan:
+def plan_keepers(spec: JobSpec, launcher: Product, attempt: int, faults: str | None) -> KeeperPlan:
     bootstrap = Path(__file__).with_name("standalone") / "bootstrap.py"
     return KeeperPlan(
         command=[sys.executable, "-u", str(bootstrap), *spec.program],
@@ -74,15 +74,18 @@ def plan_keepers(spec: JobSpec, launcher: Product, attempt: int) -> KeeperPlan:
             "TMPDIR": spec.env.get("TMPDIR"),
             "MPI4PY_RC_FINALIZE": "0",
             "PARADEV_ATTEMPT": str(attempt),
+            "PARADEV_RESTARTS": str(spec.restarts),
+            "PARADEV_SPARES": str(spec.spares),
+            "PARADEV_FAULTS": faults,
             "PARADEV_GRACE": str(spec.grace),
             _USER_SETTINGS: " ".join(name for name in spec.env if name.startswith(_JOB_PREFIXES)),
         },
         rank_variable="OMPI_COMM_WORLD_RANK" if launcher.vendor == OPEN_MPI else "PMI_RANK",
-        fault_tolerant=_is_fault_tolerant(launcher),
+        fault_tolerant=is_fault_tolerant(launcher),
     )
 
 
-def _is_fault_tolerant(launcher: Product) -> bool:
+def is_fault_tolerant(launcher: Product) -> bool:
     return launcher.vendor == OPEN_MPI and launcher.version >= (5,)
 
 

@@ -30,12 +30,24 @@ class _Rank:
     reached_finalize: bool = False
     lost: bool = False
     condemned: bool = False
+    in_reserve: bool = False
+    """A spare that has not been admitted."""
+
+    @property
+    def fails_job(self) -> bool:
+        return bool(self.failure_code) and not self.lost and not self.in_reserve
+
+    @property
+    def can_recover(self) -> bool:
+        return self.resilient and not self.failure_code and not self.in_reserve
 
 
 class Policy:
-    def __init__(self, size: int, grace: float, announce: Callable[[str, list[int]], None]) -> None:
+    def __init__(
+        self, size: int, grace: float, announce: Callable[[str, list[int]], None], spares: int = 0
+    ) -> None:
         """`announce(message, ranks)` gets messages in which `{}` stands for the ranks."""
-        self._ranks = [_Rank() for _ in range(size)]
+        self._ranks = [_Rank(in_reserve=rank >= size) for rank in range(size + spares)]
         self._grace = grace
         self._announce = announce
         self._departures: list[int] = []
@@ -97,6 +109,11 @@ class Policy:
             self._announce("the job carries on without {}", news)
             self._condemn(news, signal.SIGKILL)
 
+    def admitted(self, rank: int) -> None:
+        if self._ranks[rank].in_reserve:
+            self._ranks[rank].in_reserve = False
+            self._announce("spare {} joined the job", [rank])
+
     def set_resilient(self, rank: int, on: bool) -> None:
         self._ranks[rank].resilient = on
 
@@ -143,11 +160,11 @@ class Policy:
 
     def exit_code(self, launcher_code: int) -> int:
         for state in (self._ranks[rank] for rank in self._departures):
-            if state.failure_code and not state.lost:
+            if state.fails_job:
                 # After MPI_Abort only the launcher knows the code.
                 unexplained = state.status is None and not state.traceback
                 return (unexplained and launcher_code) or state.failure_code
-        cut_short = any(state.condemned and not state.lost for state in self._ranks)
+        cut_short = any(s.condemned and not s.lost and not s.in_reserve for s in self._ranks)
         return 128 + self.interrupted_by if self.interrupted_by and cut_short else 0
 
     def outcomes(self) -> tuple[RankOutcome, ...]:
@@ -166,9 +183,9 @@ class Policy:
     def _must_stop(self, running: list[int]) -> bool:
         if self.interrupted_by is not None:
             return True
-        if any(self._ranks[r].resilient and not self._ranks[r].failure_code for r in running):
+        if any(self._ranks[rank].can_recover for rank in running):
             return False
-        return any(state.failure_code and not state.lost for state in self._ranks)
+        return any(state.fails_job for state in self._ranks)
 
     def _wait_in_vain_to_finalize(self, running: list[int]) -> bool:
         """MPI_Finalize can wait for ever for a rank that left without calling it."""

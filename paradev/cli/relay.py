@@ -27,8 +27,11 @@ class Relay:
     def open_pipe(self, rank: int | None, stream: Stream) -> int:
         """Returns the writing end, which the caller must close."""
         reader, writer = os.pipe()
-        self._post(partial(self._add, LinePipe(reader), rank, stream))
+        self.adopt_pipe(reader, rank, stream)
         return writer
+
+    def adopt_pipe(self, reader: int, rank: int | None, stream: Stream) -> None:
+        self._post(partial(self._add, LinePipe(reader), rank, stream))
 
     def notice(self, message: str) -> None:
         self._post(partial(self._after_earlier_output, partial(self._sink.notice, message)))

@@ -28,6 +28,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--restarts", type=int, default=0, metavar="N", help="relaunch a failed job up to N times"
     )
     parser.add_argument(
+        "--spares", type=int, default=0, metavar="K", help="keep K more ranks to replace lost ones"
+    )
+    parser.add_argument(
+        "--fault",
+        dest="faults",
+        action="append",
+        default=[],
+        metavar="SPEC",
+        help="inject a fault, such as kill:rank=2,step=40 or kill:rank=random,step=0-99",
+    )
+    parser.add_argument(
         "--show-ranks",
         metavar="RANKS",
         help="show only these ranks' output, such as 0 or 0,2-3; failures are always shown",
@@ -50,10 +61,14 @@ def execute(options: argparse.Namespace) -> int:
         ranks=options.ranks,
         grace=options.grace,
         restarts=options.restarts,
+        spares=options.spares,
+        faults=options.faults,
         launcher=options.launcher,
         stdin=sys.stdin.fileno() if sys.stdin else None,
     )
-    shown = None if options.show_ranks is None else _parse_ranks(options.show_ranks, spec.ranks)
+    shown = None
+    if options.show_ranks is not None:
+        shown = _parse_ranks(options.show_ranks, spec.processes)
     with Interrupts() as interrupts, interrupts.catching_signals():
         try:
             return launch(spec, Console(shown), interrupts).code

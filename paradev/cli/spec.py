@@ -5,6 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from paradev.cli.faults import Fault
+
 DEFAULT_GRACE = 15.0
 
 
@@ -24,10 +26,19 @@ class JobSpec:
     env: Mapping[str, str] = field(default_factory=os.environ.copy, repr=False)
     stdin: int | None = None
     """The descriptor that rank 0 reads; None for no input."""
+    spares: int = 0
+    """Processes after the ranks, which sleep until they replace one."""
+    faults: Sequence[Fault | str] = ()
+
+    @property
+    def processes(self) -> int:
+        return self.ranks + self.spares
 
     def __post_init__(self) -> None:
         if self.ranks < 1:
             raise LaunchError(f"the number of ranks must be 1 or more, not {self.ranks}")
+        if self.spares < 0:
+            raise LaunchError(f"the number of spares must be 0 or more, not {self.spares}")
         if self.restarts < 0:
             raise LaunchError(f"the number of restarts must be 0 or more, not {self.restarts}")
         if not 0 <= self.grace < math.inf:
@@ -60,3 +71,4 @@ class JobResult:
     ranks: tuple[RankOutcome, ...]
     attempt: int
     interrupted: bool
+    unfired: tuple[Fault, ...]

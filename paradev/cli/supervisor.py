@@ -11,8 +11,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from paradev.cli.fault_log import FaultLog
 from paradev.cli.interrupts import Interrupts
-from paradev.cli.pipes import LinePipe
+from paradev.cli.pipes import LinePipe, unread_bytes
 from paradev.cli.policy import Policy
 from paradev.cli.relay import Relay
 from paradev.cli.reports import Reports
@@ -26,21 +27,29 @@ _LONGEST_WAIT_SECONDS = 3600
 
 class Supervisor:
     def __init__(
-        self, spec: JobSpec, relay: Relay, interrupts: Interrupts, resources: contextlib.ExitStack
+        self,
+        spec: JobSpec,
+        relay: Relay,
+        interrupts: Interrupts,
+        faults: FaultLog,
+        resources: contextlib.ExitStack,
     ) -> None:
         """Closing `resources` hangs up on the keepers, which then kill their ranks."""
         self._spec = spec
         self._relay = relay
         self._interrupts = interrupts
+        self._faults = faults
         self._resources = resources
         self._selector = resources.enter_context(selectors.DefaultSelector())
         self._reports = Reports(relay)
         self._keepers: dict[int, socket.socket] = {}
         self._events: dict[int, LinePipe] = {}
         self._pidfds: dict[int, int] = {}
-        self._traceback_pieces: list[list[str]] = [[] for _ in range(spec.ranks)]
+        self._muted: dict[int, int] = {}
+        """The stdout of each spare that has not been admitted."""
+        self._traceback_pieces: list[list[str]] = [[] for _ in range(spec.processes)]
         self._guardian_ended = False
-        self.policy = Policy(spec.ranks, spec.grace, self._reports.notice)
+        self.policy = Policy(spec.ranks, spec.grace, self._reports.notice, spec.spares)
 
     def gather_keepers(self, listener: socket.socket, guardian_pidfd: int) -> bool:
         """Waits for every rank's keeper. Returns False if an interrupt came first."""
@@ -49,10 +58,10 @@ class Supervisor:
         deadline = time.monotonic() + _START_SECONDS
         self._watch(self._interrupts, lambda: None)
         while self._interrupts.last is None:
-            if len(self._keepers) == self._spec.ranks:
+            if len(self._keepers) == self._spec.processes:
                 self._selector.unregister(self._interrupts)
                 return True
-            progress = f"with {len(self._keepers)} of {self._spec.ranks} ranks started"
+            progress = f"with {len(self._keepers)} of {self._spec.processes} ranks started"
             if self._guardian_ended:
                 raise LaunchError(f"MPI's launcher ended {progress}")
             if time.monotonic() >= deadline:
@@ -104,13 +113,35 @@ class Supervisor:
         self._events[rank] = self._resources.enter_context(contextlib.closing(LinePipe(reader)))
         descriptors = (
             os.open(os.devnull, os.O_RDONLY) if stdin is None else os.dup(stdin),
-            self._relay.open_pipe(rank, "stdout"),
+            self._relay.open_pipe(rank, "stdout") if rank < self._spec.ranks else self._mute(rank),
             self._relay.open_pipe(rank, "stderr"),
             writer,
         )
         channel.send(self._keepers[rank], 0, *descriptors)
         for descriptor in descriptors:
             os.close(descriptor)
+
+    def _mute(self, rank: int) -> int:
+        reader, writer = os.pipe()
+        self._resources.callback(os.close, reader)
+        self._muted[rank] = reader
+        self._watch(reader, partial(self._on_muted_output, rank))
+        return writer
+
+    def _on_muted_output(self, rank: int) -> None:
+        if rank not in self._muted:
+            return
+        # Only what was there before a look at the events is sure to precede the admission.
+        count = unread_bytes(self._muted[rank])
+        self._read_events(rank)
+        if rank in self._muted and not os.read(self._muted[rank], count):
+            self._selector.unregister(self._muted.pop(rank))
+
+    def _admit(self, rank: int) -> None:
+        self.policy.admitted(rank)
+        if rank in self._muted:
+            self._selector.unregister(self._muted[rank])
+            self._relay.adopt_pipe(os.dup(self._muted.pop(rank)), rank, "stdout")
 
     def _adopt(self, rank: int) -> None:
         if (started := channel.receive(self._keepers[rank])) is None:
@@ -166,7 +197,11 @@ class Supervisor:
     def _apply(self, rank: int, event: object) -> None:
         match event:
             case {"event": "recovered", "lost": list(lost)}:
-                self.policy.recovered(rank, [r for r in range(self._spec.ranks) if r in lost])
+                self.policy.recovered(rank, [r for r in range(self._spec.processes) if r in lost])
+            case {"event": "admitted"}:
+                self._admit(rank)
+            case {"event": "fault", "index": int(index)}:
+                self._faults.fired(index)
             case {"event": "resilient", "on": bool(on)}:
                 self.policy.set_resilient(rank, on)
             case {"event": "finalizing", "on": bool(on)}:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import importlib
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -23,7 +25,14 @@ class Point(enum.Enum):
     """This rank has voted in a recovery, and does not know the outcome."""
 
 
-observer: Callable[[Point, Group], None] | None = None
+def _inject_faults(point: Point, group: Group) -> None:
+    # By name and late, since the injector is built on this layer.
+    importlib.import_module("paradev.testing.injector").observe(point, group)
+
+
+observer: Callable[[Point, Group], None] | None = (
+    _inject_faults if "PARADEV_FAULTS" in os.environ else None
+)
 """Set it before opening a device. While there is one, every collective passes through Python."""
 
 

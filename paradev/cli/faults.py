@@ -1,0 +1,144 @@
+"""Faults to inject into a job, and their written form: `kill:rank=2,step=40`."""
+
+import math
+import operator
+import random
+import re
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+_KINDS = ("kill", "crash", "raise", "exit", "hang", "freeze", "delay")
+_DEATHS = ("kill", "crash", "exit")
+_FIRST = {"step": 0, "collective": 1, "transfer": 1, "recovery": 1}
+_KEYS = ("rank", *_FIRST, "seconds", "seed")
+
+
+@dataclass(frozen=True, repr=False)
+class Fault:
+    """Strikes one member once, at the moment given by exactly one of the four counts."""
+
+    kind: str
+    _: KW_ONLY
+    rank: int
+    """The rank at launch, which a shrink does not change."""
+    step: int | None = None
+    """On entering the step with this number."""
+    collective: int | None = None
+    """Before the process's nth collective, counted from 1, has sent anything."""
+    transfer: int | None = None
+    """Inside its nth collective, once that has begun to send."""
+    recovery: int | None = None
+    """In its nth recovery, after it has voted."""
+    seconds: float | None = None
+    """How long a delay or a freeze lasts. A freeze without it lasts for ever."""
+
+    def __post_init__(self) -> None:
+        if self.kind not in _KINDS:
+            raise ValueError(f"the kind must be one of {', '.join(_KINDS)}, not {self.kind!r}")
+        moments = [name for name in _FIRST if getattr(self, name) is not None]
+        if len(moments) != 1:
+            raise ValueError(f"give exactly one of {', '.join(f'{name}=' for name in _FIRST)}")
+        for name, least in ("rank", 0), (moments[0], _FIRST[moments[0]]):
+            value = getattr(self, name)
+            if not hasattr(value, "__index__") or operator.index(value) < least:
+                raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+            object.__setattr__(self, name, operator.index(value))
+        if self.seconds is None:
+            if self.kind == "delay":
+                raise ValueError("a delay needs seconds=")
+        elif self.kind not in ("delay", "freeze"):
+            raise ValueError(f"seconds= goes with delay or freeze, not with {self.kind}")
+        elif not 0 < self.seconds < math.inf:
+            raise ValueError(f"seconds must be finite and above 0, not {self.seconds}")
+
+    def __str__(self) -> str:
+        return f"{self.kind}:" + ",".join(f"{key}={value}" for key, value in self._settings())
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{key}={value}" for key, value in self._settings())
+        return f"Fault({self.kind!r}, {settings})"
+
+    def _settings(self) -> list[tuple[str, object]]:
+        return [(k, value) for k, value in vars(self).items() if k != "kind" and value is not None]
+
+
+def kills(fault: Fault) -> bool:
+    return fault.kind in _DEATHS
+
+
+def stalls_for_ever(fault: Fault) -> bool:
+    return fault.kind in ("hang", "freeze") and fault.seconds is None
+
+
+def resolve(specs: Iterable[Fault | str], members: int) -> tuple[list[Fault], bool]:
+    """The faults for a job of that many members, and whether any was drawn at random."""
+    faults: list[Fault] = []
+    is_drawn = False
+    for spec in [specs] if isinstance(specs, Fault | str) else specs:
+        try:
+            if isinstance(spec, str):
+                fault, has_choice = _parse(spec, members, faults)
+                is_drawn |= has_choice
+            elif isinstance(spec, Fault):
+                fault = spec
+            else:
+                raise ValueError("it is neither a Fault nor a string")
+            if fault.rank >= members:
+                raise ValueError(f"the job's ranks are 0 to {members - 1}")
+        except ValueError as error:
+            raise ValueError(f"bad fault '{spec}': {error}") from None
+        faults.append(fault)
+    return faults, is_drawn
+
+
+def _parse(spec: str, members: int, earlier: list[Fault]) -> tuple[Fault, bool]:
+    kind, _, rest = spec.partition(":")
+    texts = _split(rest)
+    seed = texts.pop("seed", None)
+    # Its place in the list keeps two faults with one seed from drawing alike.
+    chance = random.Random(None if seed is None else f"{seed} {len(earlier)}")
+    spent = {fault.rank for fault in earlier if kills(fault) or stalls_for_ever(fault)}
+    settings: dict[str, Any] = {}
+    has_choice = kind == "random"
+    for key, text in sorted(texts.items()):
+        if key == "seconds":
+            try:
+                settings[key] = float(text)
+            except ValueError:
+                raise ValueError(f"seconds must be a number, not {text!r}") from None
+            continue
+        span = range(members) if (key, text) == ("rank", "random") else _span(key, text)
+        has_choice |= not text.isdigit()
+        if key == "rank":
+            if span[-1] >= members:
+                raise ValueError(f"the job's ranks are 0 to {members - 1}")
+            settings[key] = chance.choice([rank for rank in span if rank not in spent] or span)
+        else:  # A range that starts too low is refused whatever the draw.
+            settings[key] = span[0] if span[0] < _FIRST[key] else chance.choice(span)
+    if seed is not None and not has_choice:
+        raise ValueError("seed= needs something to draw, such as rank=random or step=0-99")
+    return Fault(chance.choice(_DEATHS) if kind == "random" else kind, **settings), has_choice
+
+
+def _split(settings: str) -> dict[str, str]:
+    texts: dict[str, str] = {}
+    for setting in settings.split(","):
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        if not equals:
+            raise ValueError("write it like kill:rank=2,step=40")
+        if key not in _KEYS:
+            raise ValueError(f"{key!r} is not one of {', '.join(_KEYS)}")
+        if key in texts:
+            raise ValueError(f"{key}= is given twice")
+        texts[key] = text
+    if "rank" not in texts:
+        raise ValueError("rank= is missing")
+    return texts
+
+
+def _span(key: str, text: str) -> range:
+    found = re.fullmatch(r"(\d{1,18})(?:-(\d{1,18}))?", text)
+    if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
+        raise ValueError(f"{key} must be a whole number or a rising range, not {text!r}")
+    return span

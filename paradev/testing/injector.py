@@ -1,0 +1,104 @@
+"""Carries out a job's faults inside its ranks. `probes` loads it when there are any."""
+
+import itertools
+import json
+import os
+import resource
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+from paradev.cli.faults import Fault
+from paradev.collectives.group import Group
+from paradev.collectives.probes import Point
+from paradev.transport import launch
+
+# A channel's first check may come before it has sent anything.
+_CHECKS_TO_BE_INSIDE = 2
+# It is the waker that stops the rank, so the two signals cannot change places.
+_FREEZE = """
+import signal, sys, time
+signal.pidfd_send_signal(int(sys.argv[1]), signal.SIGSTOP)
+time.sleep(float(sys.argv[2]))
+signal.pidfd_send_signal(int(sys.argv[1]), signal.SIGCONT)
+"""
+
+
+class _Transfer(threading.local):
+    """The faults that wait for the calling thread to get inside its collective."""
+
+    def __init__(self) -> None:
+        self.due: list[int] = []
+        self.checks = 0
+
+
+class Injector:
+    def __init__(self) -> None:
+        # A rank's subprocess inherits the variable, and is no member.
+        plan = json.loads(os.environ["PARADEV_FAULTS"]) if launch.is_supervised() else []
+        self._pending = {index: Fault(**settings) for index, settings in plan}
+        self._collectives, self._recoveries = itertools.count(1), itertools.count(1)
+        self._transfer = _Transfer()
+
+    def __call__(self, point: Point, group: Group) -> None:
+        transfer = self._transfer
+        if point is Point.STEP:
+            self._fire(self._due(group, "step", group.step))
+        elif point is Point.RECOVERY:
+            self._fire(self._due(group, "recovery", next(self._recoveries)))
+        elif point is Point.COLLECTIVE:
+            number = next(self._collectives)
+            self._fire(self._due(group, "collective", number))
+            transfer.due += self._due(group, "transfer", number)
+            transfer.checks = 0
+        elif transfer.due:
+            transfer.checks += 1
+            if point is Point.COLLECTIVE_END or transfer.checks == _CHECKS_TO_BE_INSIDE:
+                due, transfer.due = transfer.due, []
+                self._fire(due)
+        if transfer.due:
+            group.channel.interrupt()
+
+    def _due(self, group: Group, moment: str, number: int | None) -> list[int]:
+        member = group.hub.peers[group.hub.own].member
+        return [
+            index
+            for index, fault in list(self._pending.items())
+            if fault.rank == member and number is not None and getattr(fault, moment) == number
+        ]
+
+    def _fire(self, indices: list[int]) -> None:
+        for index in indices:
+            if fault := self._pending.pop(index, None):
+                # The pipe keeps this for the supervisor, however soon the process dies.
+                launch.tell_supervisor("fault", index=index)
+                _strike(fault)
+
+
+def _strike(fault: Fault) -> None:
+    match fault.kind, fault.seconds:
+        case "kill", _:
+            signal.raise_signal(signal.SIGKILL)
+        case "crash", _:
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.raise_signal(signal.SIGSEGV)
+        case "exit", _:
+            os._exit(1)
+        case "raise", _:
+            raise RuntimeError(f"injected fault {fault}")
+        case "hang", _:
+            while True:
+                time.sleep(3600)
+        case "freeze", None:
+            signal.raise_signal(signal.SIGSTOP)
+        case "freeze", seconds:
+            with open(os.pidfd_open(os.getpid()), "rb", buffering=0) as own:
+                command = [sys.executable, "-I", "-S", "-c", _FREEZE, str(own.fileno())]
+                subprocess.run([*command, str(seconds)], pass_fds=[own.fileno()], check=True)
+        case "delay", seconds if seconds:
+            time.sleep(seconds)
+
+
+observe = Injector()
