@@ -5,6 +5,8 @@ from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
 from paradev.ops.registry import register_op
 from paradev.parallel_device import CacheStats, ParallelDevice
+from paradev.recovery.state import State
+from paradev.recovery.step import Step
 from paradev.status import (
     AbortedError,
     AlreadyExistsError,
@@ -51,8 +53,10 @@ __all__ = [
     "PermissionDeniedError",
     "Placement",
     "ResourceExhaustedError",
+    "State",
     "Status",
     "StatusError",
+    "Step",
     "UnauthenticatedError",
     "UnavailableError",
     "UnimplementedError",

@@ -20,6 +20,11 @@ from paradev.context import Context
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
 from paradev.ops.collective import ops as _OPS
+from paradev.recovery.loop import Loop
+from paradev.recovery.membership import Membership
+from paradev.recovery.spares import Spares
+from paradev.recovery.state import State, checked_count
+from paradev.recovery.step import Step
 from paradev.status import Code, InvalidArgumentError, Status, UnimplementedError, clipped
 from paradev.tasks import PendingOp
 
@@ -57,24 +62,25 @@ class ParallelDevice:
         config: Any = None,
     ) -> None:
         def wish() -> opening.Wish:
-            settings.ExecutorSettings(streaming, is_async, in_flight_limit)
+            self._switches = settings.ExecutorSettings(streaming, is_async, in_flight_limit)
+            if not settings.environment_allows_streaming():
+                self._switches = settings.ExecutorSettings(False, is_async, in_flight_limit)
             if config is not None:
                 raise UnimplementedError("config is reserved, and must be None")
-            self._switches: dict[str, Any] = {
-                "streaming": streaming and settings.environment_allows_streaming(),
-                "is_async": is_async,
-                "in_flight_limit": in_flight_limit,
-            }
             self._may_share_memory = settings.may_share_memory(transport)
-            agreed = {"streaming": self._switches["streaming"], "transport": transport}
+            agreed = {"streaming": bool(self._switches.streaming), "transport": transport}
             return opening.Wish(0, 0, checked_timeout(timeout), self._may_share_memory, agreed)
 
         is_usable = isinstance(timeout, int | float) and timeout > 0
-        self._open(opening.open_group(comm, timeout if is_usable else _DEFAULT_TIMEOUT, wish))
+        self._open(*opening.open_group(comm, timeout if is_usable else _DEFAULT_TIMEOUT, wish))
 
-    def _open(self, group: Group) -> None:
+    def _open(self, group: Group, spare_count: int = 0) -> None:
         self._group = group
-        self._context = Context(self, group, Executor(**self._switches))
+        self._context = Context(self, group, self._switches)
+        self._membership = Membership(self._context)
+        self._spares = Spares(group, self._membership, spare_count)
+        if self._spares.is_spare:
+            self._spares.sleep_until_steps_begin()
 
     def __enter__(self) -> Self:
         self._group.check_open()
@@ -130,7 +136,7 @@ class ParallelDevice:
     def sync(self) -> None:
         """Waits for this thread's executor, and raises a failure that it holds."""
         self._group.check_open()
-        self._context.thread.executor.sync()
+        self._context.thread.queue.sync()
 
     def close(self) -> None:
         """Waits for pending ops, and raises an error that nobody has collected."""
@@ -181,8 +187,6 @@ class ParallelDevice:
 
     def executor_scope(self, executor: Executor) -> contextlib.AbstractContextManager[None]:
         """Has this thread's ops go to another executor, for the length of a `with` block."""
-        if not isinstance(executor, Executor):
-            raise InvalidArgumentError(f"expected a paradev.Executor, not {executor!r}")
         return self._context.using(executor)
 
     @property
@@ -211,6 +215,7 @@ class ParallelDevice:
 
     def end_step(self) -> None:
         """The outermost end waits for pending ops, then frees the step's resources."""
+        self._group.check_open()
         self._context.steps.end(self._context.drain)
 
     def cache_stats(self) -> CacheStats:
@@ -376,3 +381,36 @@ class ParallelDevice:
         limit = self._group.timeout if timeout is None else checked_timeout(timeout)
         self._context.drain()
         self._group.failures.reset(limit)
+
+    def agree(self, flag: bool) -> bool:
+        """Whether every surviving rank passed True. All get the same answer, whoever dies."""
+        return self._membership.agree(flag)
+
+    def shrink(self) -> list[int]:
+        """Drops the ranks that are lost, renumbers the rest and ends an abort. Collective.
+
+        Gives the lost members. A rank that does not come within the deadline is evicted.
+        """
+        return self._membership.shrink()
+
+    def steps(
+        self,
+        state: State,
+        count: int | None = None,
+        *,
+        min_ranks: int | None = None,
+        max_retries: int = 5,
+    ) -> Iterator[Step]:
+        """Yields steps until `count` have committed, again after each one that lost a rank.
+
+        It begins by giving every rank the state of the newest checkpoint, or else of rank 0.
+        """
+        self._group.check_open()
+        if not isinstance(state, State):
+            raise InvalidArgumentError(f"steps takes a paradev.State, not {type(state).__name__}")
+        retries = checked_count(max_retries, "max_retries", 0)
+        loop = Loop(self._context, self._membership, self._spares, state._store, retries)
+        return loop.run(
+            None if count is None else checked_count(count, "count", 0),
+            None if min_ranks is None else checked_count(min_ranks, "min_ranks", 1),
+        )

@@ -1,1 +1,1 @@
-"""State that outlives the loss of a rank or of a whole job."""
+"""Carrying on after a failure: agreement, membership, atomic steps and checkpoints."""

@@ -41,3 +41,12 @@ def tell_supervisor(event: str, **details: object) -> None:
         line = json.dumps({"event": event, **details}) + "\n"
         with contextlib.suppress(BrokenPipeError):  # The job is being ended anyway.
             os.write(int(os.environ["PARADEV_SUPERVISOR_FD"]), line.encode())
+
+
+def spares() -> int:
+    """How many of the launched ranks, the last ones, wait to replace a lost rank."""
+    return int(os.environ.get("PARADEV_SPARES", 0)) if is_supervised() else 0
+
+
+def restarts() -> int:
+    return int(os.environ.get("PARADEV_RESTARTS", 0)) if is_supervised() else 0

@@ -1,0 +1,162 @@
+"""One agreement among ranks that may die or fall silent. A state machine with no I/O.
+
+It is Paxos with a rotating coordinator. A rank's `Promise` carries its vote and goes to everybody,
+so that all can see who is silent. The coordinator collects a promise from every rank that is
+neither gone nor suspected, proposes, and decides when all of those have accepted. Both times they
+must be a majority of the members that are not gone. Gone takes proof; suspicion only takes silence.
+
+When nothing has failed, two rounds on the data path come first and usually settle it: the first
+gives every rank the same decision, and the second shows that all have it. A rank that got through
+the first round alone starts here with that decision already accepted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Decision(NamedTuple):
+    votes: dict[int, Any]
+    """By peer, in rank order. Whoever has no vote here is out."""
+    gone: dict[int, Any]
+    """The coordinator's evidence about those that are out and were not merely silent."""
+    is_smooth: bool = False
+    """Whether it was made on the data path, with everyone present."""
+
+
+class Promise(NamedTuple):
+    ballot: int
+    vote: Any
+    accepted_ballot: int
+    accepted: Decision | None
+
+
+class Proposal(NamedTuple):
+    ballot: int
+    decision: Decision
+
+
+class Acceptance(NamedTuple):
+    ballot: int
+
+
+Message = Promise | Proposal | Acceptance | Decision
+
+
+class Consensus:
+    def __init__(
+        self,
+        members: list[int],
+        own: int,
+        vote: Any,
+        accepted: Decision | None,
+        send: Callable[[int, Message], None],
+    ) -> None:
+        """`send` is never asked to reach this rank itself."""
+        self.decision: Decision | None = None
+        self.progress = 0
+        """Rises whenever the agreement gets further."""
+        self._members, self._own, self._vote, self._send = members, own, vote, send
+        self._ballot, self._accepted_ballot, self._accepted = -1, -1, accepted
+        self._gone: dict[int, Any] = {}
+        self._suspects: set[int] = set()
+        self._promises: dict[int, Promise] = {}
+        self._proposal: Decision | None = None
+        self._acceptors: set[int] = set()
+
+    @property
+    def is_coordinator(self) -> bool:
+        return self._coordinator(self._ballot) == self._own
+
+    @property
+    def has_majority(self) -> bool:
+        """False once too many are suspected for this rank ever to learn the outcome."""
+        return 2 * len(self._active()) > len(set(self._members) - self._gone.keys())
+
+    def absent(self) -> list[int]:
+        """Those that have not voted at all."""
+        return [peer for peer in self._active() if peer not in self._promises]
+
+    def awaited(self) -> list[int]:
+        """Those whose silence holds up the agreement."""
+        if not self.is_coordinator:
+            return self.absent() or [self._coordinator(self._ballot)]
+        answered = self._acceptors if self._proposal else self._voters()
+        return [peer for peer in self._active() if peer not in answered]
+
+    def exclude(self, gone: dict[int, Any], suspects: set[int]) -> None:
+        """Also starts the agreement."""
+        before = len(self._active())
+        self._gone.update({peer: why for peer, why in gone.items() if peer in self._members})
+        self._suspects |= suspects - {self._own}
+        self.progress += before - len(self._active())
+        self._join(max(self._ballot, 0))
+        self._coordinate()
+
+    def receive(self, peer: int, message: Message) -> None:
+        if self.decision:
+            return
+        if isinstance(message, Decision):
+            self._decide(message)
+        elif isinstance(message, Promise):
+            self._promises[peer] = message
+            self._join(max(self._ballot, message.ballot))
+        elif message.ballot != self._ballot:
+            return
+        elif isinstance(message, Proposal):
+            self._accepted_ballot, self._accepted = message.ballot, message.decision
+            self._send(peer, Acceptance(message.ballot))
+        else:
+            self._acceptors.add(peer)
+        self.progress += 1
+        self._coordinate()
+
+    def _active(self) -> list[int]:
+        return [p for p in self._members if p not in self._gone and p not in self._suspects]
+
+    def _coordinator(self, ballot: int) -> int:
+        return self._members[ballot % len(self._members)]
+
+    def _voters(self) -> list[int]:
+        return [peer for peer, promise in self._promises.items() if promise.ballot == self._ballot]
+
+    def _join(self, ballot: int) -> None:
+        """Moves to the first ballot from this one on whose coordinator is still there."""
+        while self._coordinator(ballot) not in self._active():
+            ballot += 1
+        if ballot > self._ballot and not self.decision:
+            self._ballot, self._proposal, self._acceptors = ballot, None, set()
+            promise = Promise(ballot, self._vote, self._accepted_ballot, self._accepted)
+            self._promises[self._own] = promise
+            self._tell(self._members, promise)
+
+    def _coordinate(self) -> None:
+        if self.decision or not self.is_coordinator or not self.has_majority:
+            return
+        if not self._proposal and not self.awaited():
+            self._proposal = self._choose()
+            self._accepted_ballot, self._accepted = self._ballot, self._proposal
+            self._acceptors = {self._own}
+            self._tell(self._active(), Proposal(self._ballot, self._proposal))
+        if self._proposal and not self.awaited():
+            self._decide(self._proposal)
+
+    def _choose(self) -> Decision:
+        """A decision that anyone has accepted may have taken effect somewhere, so it stands."""
+        promises = {peer: self._promises[peer] for peer in self._active()}
+        earlier = [promise for promise in promises.values() if promise.accepted]
+        latest = max(earlier, key=lambda promise: promise.accepted_ballot, default=None)
+        if latest and latest.accepted:
+            return latest.accepted
+        return Decision({peer: p.vote for peer, p in promises.items()}, dict(self._gone))
+
+    def _decide(self, decision: Decision) -> None:
+        # Everyone passes it on, since the sender may have died half-way through its peers.
+        self._tell(self._members, decision)
+        self.decision = decision
+
+    def _tell(self, peers: list[int], message: Message) -> None:
+        for peer in peers:
+            if peer != self._own and peer not in self._gone:
+                self._send(peer, message)

@@ -1,0 +1,243 @@
+"""Who is in a device, and the agreements by which that changes."""
+
+from __future__ import annotations
+
+import enum
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from paradev.collectives import probes
+from paradev.collectives.call import Call
+from paradev.collectives.ledger import Abort, Manner
+from paradev.context import Context
+from paradev.recovery.consensus import Consensus, Decision, Message, Promise
+from paradev.status import (
+    AbortedError,
+    Code,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    Status,
+    StatusError,
+    UnavailableError,
+    name_ranks,
+)
+from paradev.transport import launch
+from paradev.transport.waiting import wait_until
+
+# What a rank that has already missed a deadline still gets, to cast its vote.
+_LAST_CHANCE_SECONDS = 1.0
+# Time in which this process did not run, as when a whole job is suspended, counts against nobody.
+_LONGEST_TICK_SECONDS = 0.1
+
+
+class Purpose(enum.IntEnum):
+    """Ranks that met a failure at different calls may vote for different purposes. Such an
+    agreement serves the lowest of them, and the other ranks vote again."""
+
+    AGREE = enum.auto()
+    SHRINK = enum.auto()
+    COMMIT = enum.auto()
+
+
+class Vote(NamedTuple):
+    purpose: int
+    content: Any
+    number: int
+    epoch: int
+
+
+class _Envelope(NamedTuple):
+    serial: int
+    message: Message
+
+
+class Membership:
+    def __init__(self, context: Context) -> None:
+        self._context, self._group = context, context.group
+        self.serial = 0
+        """Of the next agreement."""
+        self._last: Decision | None = None
+        self._mail: defaultdict[int, list[tuple[int, Message]]] = defaultdict(list)
+        self._group.handle(_Envelope, self._on_envelope)
+
+    def agree(self, flag: Any) -> bool:
+        try:
+            flag = bool(flag)
+        except (TypeError, ValueError) as error:
+            refusal = InvalidArgumentError(f"agree takes True or False: {error}")
+            self._context.blocking("agree", lambda call: _raise(refusal))
+
+        def on_trouble(error: StatusError) -> Any:
+            if not self._group.ledger.stoppage(self._group.sequence.number):
+                raise error  # It concerns this call alone, and every rank has it.
+            return flag
+
+        decision = self.decide(Purpose.AGREE, flag, on_trouble)
+        return all(v.purpose == Purpose.AGREE and v.content for v in decision.votes.values())
+
+    def shrink(self, *, tells_supervisor: bool = True) -> list[int]:
+        group = self._group
+        if group.step is not None:
+            raise FailedPreconditionError("a step shrinks the device itself: do not call shrink()")
+        self._context.drain()
+        self.interrupt(Code.FAILED_PRECONDITION, "called shrink(), which every rank must do")
+        decision = self.decide_in_trouble(Purpose.SHRINK, None)
+        lost = self.adopt(decision)
+        if tells_supervisor:
+            self.excuse([p for p in lost if manner_of_loss(decision, p) is not Manner.LEFT])
+        return [group.hub.peers[peer].member for peer in lost]
+
+    def interrupt(self, code: Code, deed: str) -> None:
+        """Frees peers from the data path, so that they come to vote."""
+        group = self._group
+        group.check_open()
+        group.failures.abort(Status(code, f"rank {group.rank} {deed}"), [group.rank], is_weak=True)
+
+    def decide(
+        self, purpose: Purpose, content: Any, on_trouble: Callable[[StatusError], Any]
+    ) -> Decision:
+        """The same on every rank that returns.
+
+        If the data path fails, `on_trouble` gives the content to vote with instead, or raises.
+        """
+        seen: list[Decision] = []
+
+        def on_data_path(call: Call) -> None:
+            votes = map(Vote._make, call.share(tuple(self._vote(purpose, content))))
+            seen.append(Decision(dict(zip(self._group.peers, votes, strict=True)), {}, True))
+            call.meet()
+
+        try:
+            self._context.blocking(purpose.name.lower(), on_data_path)
+        except StatusError as error:
+            content = on_trouble(error)
+        else:
+            return self._record(seen[0])
+        return self.decide_in_trouble(purpose, content, seen[0] if seen else None)
+
+    def decide_in_trouble(
+        self, purpose: Purpose, content: Any, accepted: Decision | None = None
+    ) -> Decision:
+        """By messages alone. Something must already have freed the peers from the data path."""
+        group = self._group
+        while True:
+            decision = self._record(self._settle(self._vote(purpose, content), accepted))
+            accepted = None
+            if group.hub.own not in decision.votes:
+                group.close("this rank was evicted from the device")
+                raise AbortedError(
+                    f"rank {group.rank} was silent past the deadline, and the others have gone on "
+                    "without it",
+                    [group.rank],
+                )
+            if min(cast.purpose for cast in decision.votes.values()) == purpose:
+                return decision
+
+    def adopt(self, decision: Decision, newcomers: tuple[int, ...] = ()) -> list[int]:
+        """Begins an epoch with the voters, and gives the peers that are lost."""
+        group, votes = self._group, decision.votes
+        lost = [peer for peer in group.peers if peer not in votes]
+        epoch = max(vote.epoch for vote in votes.values()) + 1
+        group.renew(epoch, [*votes, *newcomers], max(vote.number for vote in votes.values()))
+        for peer in lost:
+            if peer not in decision.gone:
+                group.hub.write_off(peer)
+        return lost
+
+    def excuse(self, peers: list[int]) -> None:
+        """Tells the supervisor that the failure of these peers is not the job's."""
+        if peers:
+            members = [self._group.hub.peers[peer].member for peer in peers]
+            launch.tell_supervisor("recovered", lost=members)
+
+    def _vote(self, purpose: Purpose, content: Any) -> Vote:
+        return Vote(int(purpose), content, self._group.sequence.number, self._group.ledger.epoch)
+
+    def _settle(self, vote: Vote, accepted: Decision | None) -> Decision:
+        group, serial = self._group, self.serial
+        group.check_open()
+
+        def send(peer: int, message: Message) -> None:
+            group.tell(peer, _Envelope(serial, message))
+
+        consensus = Consensus(list(group.peers), group.hub.own, vote, accepted, send)
+        patience = _Patience()
+
+        def is_decided() -> bool:
+            with group.hub.lock:
+                group.hub.poll()
+                consensus.exclude(group.ledger.departures, set())
+                for peer, message in self._mail.pop(serial, ()):
+                    consensus.receive(peer, message)
+            return consensus.decision is not None
+
+        def check() -> None:
+            group.check_open()
+            self._evict(consensus, patience.silence(consensus.progress))
+
+        consensus.exclude(dict(group.ledger.departures), set())
+        probes.reach(probes.Point.RECOVERY, group)
+        wait_until(is_decided, check)
+        assert consensus.decision
+        return consensus.decision
+
+    def _evict(self, consensus: Consensus, silence: float) -> None:
+        group = self._group
+        # The coordinator is first to lose patience, or it would be blamed for whom it waits for.
+        is_first = consensus.is_coordinator or bool(consensus.absent())
+        silent = consensus.awaited() if silence > group.timeout * (1 if is_first else 2) else []
+        stoppage = group.ledger.stoppage(group.sequence.number + 1)
+        has_blamed = isinstance(stoppage, Abort) and stoppage.status.code is Code.DEADLINE_EXCEEDED
+        if isinstance(stoppage, Abort) and has_blamed and silence > _LAST_CHANCE_SECONDS:
+            silent += [peer for peer in consensus.absent() if peer in stoppage.culprits]
+        # Killing a peer turns its silence into proof. One on another host can only be suspected.
+        consensus.exclude({}, {peer for peer in silent if not group.hub.kill(peer)})
+        if not consensus.has_majority:
+            ranks = [group.peers.index(peer) for peer in silent]
+            for peer in silent:
+                group.hub.write_off(peer)
+            group.close("this rank is cut off from most of the device")
+            raise UnavailableError(
+                f"{name_ranks(ranks)} did not answer, and the rest are no majority, so rank "
+                f"{group.rank} cannot learn what was agreed",
+                ranks,
+            )
+
+    def _record(self, decision: Decision) -> Decision:
+        with self._group.hub.lock:
+            self._last, self.serial = decision, self.serial + 1
+            for peer, message in self._mail.pop(self.serial - 1, ()):
+                self._on_envelope(peer, _Envelope(self.serial - 1, message), None)
+        return decision
+
+    def _on_envelope(self, peer: int, envelope: _Envelope, body: object) -> None:
+        serial, message = envelope
+        if serial >= self.serial:
+            self._mail[serial].append((peer, message))
+        elif serial == self.serial - 1 and self._last and isinstance(message, Promise):
+            self._group.tell(peer, _Envelope(serial, self._last))
+
+
+class _Patience:
+    """The time for which an agreement has not got further."""
+
+    def __init__(self) -> None:
+        self._progress, self._silence, self._tick = -1, 0.0, time.monotonic()
+
+    def silence(self, progress: int) -> float:
+        before, self._tick = self._tick, time.monotonic()
+        self._silence += min(self._tick - before, _LONGEST_TICK_SECONDS)
+        if progress != self._progress:
+            self._progress, self._silence = progress, 0.0
+        return self._silence
+
+
+def manner_of_loss(decision: Decision, peer: int) -> Manner:
+    """A peer that was evicted counts as dead."""
+    return decision.gone[peer].manner if peer in decision.gone else Manner.DIED
+
+
+def _raise(error: Exception) -> None:
+    raise error

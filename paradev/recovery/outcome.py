@@ -1,0 +1,54 @@
+"""What each rank says at the end of a step, and what follows from all that they said."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from paradev.collectives.group import Group
+from paradev.collectives.ledger import Abort
+from paradev.status import Code, Status, StatusError, error_for, name_ranks, status_of
+
+_PEER_CODES = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED)
+
+
+class Ballot(NamedTuple):
+    failure: Status | None = None
+    is_retryable: bool = False
+    """Whether the failure is only that a peer was lost or had failed."""
+    is_own: bool = False
+    """Whether the failure began on this rank."""
+    wants_to_stop: bool = False
+    got_sigterm: bool = False
+    write_error: Status | None = None
+    ready_spares: tuple[int, ...] = ()
+
+    def failed(self, error: BaseException, group: Group) -> Ballot:
+        # Only errors that the runtime makes for several ranks have statuses.
+        shared = error if isinstance(error, StatusError) and error.statuses else None
+        stoppage = group.ledger.pair_stoppage()
+        is_on_request = (
+            isinstance(stoppage, Abort)
+            and not stoppage.is_weak
+            and stoppage.status.code is not Code.DEADLINE_EXCEEDED
+        )
+        status = status_of(error)
+        if not isinstance(error, StatusError):
+            status = Status(Code.ABORTED, status.message, status.traceback)
+        return self._replace(
+            failure=status,
+            is_retryable=bool(shared and shared.code in _PEER_CODES and not is_on_request),
+            is_own=not shared or group.rank in shared.ranks,
+        )
+
+
+def fatal_error(ballots: dict[int, Ballot], size: int, label: str) -> StatusError | None:
+    """The error for a rank that has none of its own to raise. `ballots` are by rank."""
+    fatal = {r: b for r, b in ballots.items() if b.failure and not b.is_retryable}
+    if not fatal:
+        return None
+    culprits = [rank for rank, ballot in fatal.items() if ballot.is_own] or list(fatal)
+    statuses = [(r in ballots and ballots[r].failure) or Status() for r in range(size)]
+    lead = statuses[culprits[0]]
+    message = f"{label} failed on {name_ranks(culprits)}: {lead.message}"
+    trace = "".join(f"\n  | {line}" for line in lead.traceback.splitlines())
+    return error_for(lead.code, f"{message}\nOn rank {culprits[0]}:{trace}", culprits, statuses)

@@ -1,0 +1,186 @@
+"""What a training loop carries from step to step, and how a step's changes are undone."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+import os
+from collections import OrderedDict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from paradev.recovery.checkpoints import CheckpointStore, check_storable
+from paradev.status import InvalidArgumentError
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+
+def checked_count(value: object, name: str, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InvalidArgumentError(f"{name} must be an integer of {least} or more, not {value!r}")
+    return int(value)
+
+
+class Store:
+    """The inside of a `State`, whose own attributes all belong to the user."""
+
+    def __init__(self, seed: int, save_every: int, checkpoints: CheckpointStore | None) -> None:
+        self.fields: dict[str, Any] = {}
+        self.per_rank: dict[str, Any] = {}
+        self.seed, self.save_every, self.checkpoints = seed, save_every, checkpoints
+        self.step = 0
+        self.has_started = False
+        """Whether a loop has used it, so that it is at least as new as any checkpoint."""
+        self._journal: list[tuple[Any, Any]] = []
+
+    def mark(self) -> None:
+        """Makes the present values those to which `roll_back` returns."""
+        self._journal = self.freeze()
+
+    def freeze(self) -> list[tuple[Any, Any]]:
+        """Makes every array read-only, and gives what it takes to undo changes to the rest."""
+        journal: list[tuple[Any, Any]] = []
+        try:
+            _freeze(self.fields, journal)
+            _freeze(self.per_rank, journal)
+        except (_Unstorable, RecursionError):
+            for name, value in (self.fields | self.per_rank).items():
+                check_storable(value, f"state.{name}")
+            raise
+        return journal
+
+    def roll_back(self) -> None:
+        """In place, so that the user's references to containers and generators stay good."""
+        for target, content in self._journal:
+            _refill(target, content)
+
+    def install(self, fields: dict[str, Any], per_rank: dict[str, Any] | None) -> None:
+        _overwrite(self.fields, fields)
+        if per_rank is not None:
+            _overwrite(self.per_rank, per_rank)
+        self.mark()
+
+
+class State:
+    """The values that `device.steps` commits, rolls back, copies to newcomers and saves.
+
+    Each field is an attribute. Those of `fields` are the same on every rank, and those of
+    `per_rank` are each rank's own. With a `checkpoint` folder or URL, the loop resumes from it,
+    saves every `save_every` steps and at its end, and keeps the newest `keep` files.
+    """
+
+    __slots__ = ("_store",)
+    _store: Store
+
+    def __init__(
+        self,
+        fields: Mapping[str, Any],
+        *,
+        per_rank: Mapping[str, Any] | None = None,
+        seed: int = 0,
+        checkpoint: str | os.PathLike[str] | None = None,
+        save_every: int = 100,
+        keep: int = 3,
+    ) -> None:
+        keep = checked_count(keep, "keep", 1)
+        checkpoints = None if checkpoint is None else CheckpointStore(checkpoint, keep)
+        store = Store(
+            checked_count(seed, "seed", 0), checked_count(save_every, "save_every", 1), checkpoints
+        )
+        for given, target in (fields, store.fields), (per_rank or {}, store.per_rank):
+            if not isinstance(given, Mapping):
+                raise InvalidArgumentError(
+                    f"State takes dicts of fields by name, not {given!r:.80}"
+                )
+            for name, value in given.items():
+                if not isinstance(name, str) or not name.isidentifier() or hasattr(State, name):
+                    raise InvalidArgumentError(f"{name!r} cannot be the name of a field")
+                if name in store.fields:
+                    raise InvalidArgumentError(f"{name!r} is in both fields and per_rank")
+                check_storable(value, f"state.{name}")
+                target[name] = copy.deepcopy(value)
+        store.mark()
+        object.__setattr__(self, "_store", store)
+
+    @property
+    def committed_steps(self) -> int:
+        """Including those before a resume, once the loop has begun."""
+        return self._store.step
+
+    def __getattr__(self, name: str) -> Any:
+        return self._owner(name)[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._owner(name)[name] = value
+
+    def __dir__(self) -> list[str]:
+        return ["committed_steps", *self._store.fields, *self._store.per_rank]
+
+    def __repr__(self) -> str:
+        return f"<State after {self.committed_steps} steps: {', '.join(self.__dir__()[1:])}>"
+
+    def _owner(self, name: str) -> dict[str, Any]:
+        if not name.startswith("__") and name != "_store":
+            for fields in self._store.fields, self._store.per_rank:
+                if name in fields:
+                    return fields
+        raise AttributeError(f"the state has no field {name!r}. Give it to State(...) first.")
+
+
+class _Unstorable(Exception):
+    pass
+
+
+def _freeze(value: Any, journal: list[tuple[Any, Any]]) -> Any:
+    kind = type(value)
+    if kind is np.ndarray and not value.dtype.hasobject:
+        base = value.base
+        if base is not None and not (
+            type(base) is np.ndarray and base.base is None and not base.flags.writeable
+        ):
+            value = value.copy()  # It could be changed through its base.
+        value.setflags(False)
+    elif kind in (dict, OrderedDict, list):
+        for key, item in enumerate(value) if kind is list else value.items():
+            if type(item) not in _ATOMS and (frozen := _freeze(item, journal)) is not item:
+                value[key] = frozen
+        journal.append((value, value.copy()))
+    elif kind is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
+        items = [_freeze(item, journal) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return tuple.__new__(kind, items)
+    elif kind is np.random.Generator:
+        journal.append((value, value.bit_generator.state))
+    elif kind not in _ATOMS and not isinstance(value, np.generic):
+        raise _Unstorable
+    return value
+
+
+def _refill(target: Any, content: Any) -> None:
+    if isinstance(target, np.random.Generator):
+        target.bit_generator.state = content
+    elif isinstance(target, list):
+        target[:] = content
+    else:
+        target.clear()
+        target.update(content)
+
+
+def _overwrite(old: Any, new: Any) -> Any:
+    """`new`, in the containers and generators of `old` where they match."""
+    if type(old) is not type(new) or old is new:
+        return new
+    if isinstance(new, dict):
+        content: Any = {key: _overwrite(old.get(key), item) for key, item in new.items()}
+    elif isinstance(new, list):
+        content = [_overwrite(*pair) for pair in zip(old, new, strict=False)] + new[len(old) :]
+    elif isinstance(new, np.random.Generator) and type(old.bit_generator) is type(
+        new.bit_generator
+    ):
+        content = new.bit_generator.state
+    else:
+        return new
+    _refill(old, content)
+    return old
