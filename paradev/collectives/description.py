@@ -11,6 +11,7 @@ from paradev.status import name_ranks
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SHOWN_LEAVES = 4
+_LEAF_TOPICS = ("keys", "dtype", "row shape")
 
 _ADVICE = {
     "count of failed ops": "A rank caught an op's error since the last collective, and may have "
@@ -29,9 +30,11 @@ _ADVICE = {
 class Leaf(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
+    is_object: bool = False
+    """Then `dtype` is the name of its type, in which ranks are free to differ."""
 
     def __str__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return self.dtype if self.is_object else f"{self.dtype}{list(self.shape)}"
 
 
 class Description(NamedTuple):
@@ -92,6 +95,8 @@ def disagreement(descriptions: Mapping[int, Description]) -> Disagreement:
     majority = max(camps.values(), key=len)
     rows = {rank: (shown[rank], descriptions[rank].site) for rank in values}
     advice = _ADVICE.get(topic, f"Every rank must pass the same {topic}.")
+    if topic in _LEAF_TOPICS and any(d.has_free_rows for d in descriptions.values()):
+        advice += " For values that cannot be joined, pass parts=True."
     text = f"ranks disagree on the {topic}{subject}\n{table(rows)}\n{advice}"
     return Disagreement(topic, text, [rank for rank in sorted(values) if rank not in majority])
 
@@ -123,7 +128,7 @@ def _first_difference(
     free = any(description.has_free_rows for description in descriptions.values())
     for path in next(iter(leaves.values()), ()):
         at = {rank: found[path] for rank, found in leaves.items()}
-        dtypes = {rank: leaf.dtype for rank, leaf in at.items()}
+        dtypes = {rank: leaf.is_object or leaf.dtype for rank, leaf in at.items()}
         shapes = {rank: (len(leaf.shape), leaf.shape[free:]) for rank, leaf in at.items()}
         for topic, values in ("dtype", dtypes), ("row shape" if free else "shape", shapes):
             if differ(values):

@@ -5,12 +5,15 @@ from __future__ import annotations
 import enum
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 
 from paradev.status import InvalidArgumentError
 from paradev.transport.channel import Array
+
+# Torch and ml_dtypes share these names, but convert them only by way of integers.
+_NARROW_FLOATS = ("bfloat16", "float8_")
 
 
 class Handle:
@@ -49,7 +52,28 @@ def kind_of(value: object) -> Kind:
     if isinstance(value, float | complex):
         return Kind.PYTHON_SCALAR
     torch = sys.modules.get("torch")
-    return Kind.TORCH if torch and isinstance(value, torch.Tensor) else Kind.OBJECT
+    is_tensor = torch and isinstance(value, torch.Tensor)
+    return Kind.TORCH if is_tensor and _is_dense(value, torch) else Kind.OBJECT
+
+
+def _is_dense(tensor: Any, torch: Any) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+
+
+def is_object_array(value: object) -> TypeGuard[Array]:
+    """Such an array has rows like any other, but travels pickled."""
+    return type(value) is np.ndarray and value.dtype.hasobject
+
+
+def object_name(value: Any) -> str:
+    """What a value of `Kind.OBJECT` is, for an error that refuses it."""
+    if is_object_array(value):
+        return f"an array of dtype {value.dtype}"
+    if type(value) is int:
+        return "an integer beyond 64 bits"
+    if type(value).__module__.startswith("torch") and hasattr(value, "layout"):
+        return "a sparse, nested or quantized torch tensor"
+    return "None" if value is None else f"of type {type(value).__name__}"
 
 
 def as_array(value: Any, kind: Kind) -> Array:
@@ -79,13 +103,14 @@ def restore(array: Array, kind: Kind, wrap: Wrap, like: Any = None) -> Any:
 
 
 def _from_torch(tensor: Any) -> Any:
-    torch = sys.modules["torch"]
+    name = str(tensor.dtype).removeprefix("torch.")
     try:
-        if tensor.dtype != torch.bfloat16:
+        if not name.startswith(_NARROW_FLOATS):
             return tensor.numpy(force=True)
         import ml_dtypes
 
-        return tensor.view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+        integer = getattr(sys.modules["torch"], f"int{8 * tensor.dtype.itemsize}")
+        return tensor.resolve_neg().view(integer).numpy(force=True).view(getattr(ml_dtypes, name))
     except (TypeError, RuntimeError) as error:
         raise InvalidArgumentError(f"cannot read this torch tensor: {error}") from error
 
@@ -93,8 +118,8 @@ def _from_torch(tensor: Any) -> Any:
 def _to_torch(array: Array, like: Any) -> Any:
     import torch
 
-    if array.dtype.name == "bfloat16":
-        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    if (name := array.dtype.name).startswith(_NARROW_FLOATS):
+        tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
     else:
         tensor = torch.from_numpy(array)
     return tensor if like is None else tensor.to(like.device)

@@ -12,7 +12,16 @@ import numpy as np
 
 from paradev.collectives import parcels
 from paradev.collectives.call import Call, checked_rank
-from paradev.collectives.leaves import Kind, Wrap, as_array, contiguous, kind_of, restore
+from paradev.collectives.leaves import (
+    Kind,
+    Wrap,
+    as_array,
+    contiguous,
+    is_object_array,
+    kind_of,
+    object_name,
+    restore,
+)
 from paradev.collectives.nests import Nest
 from paradev.status import InvalidArgumentError
 from paradev.transport.channel import Array, Streams
@@ -64,8 +73,13 @@ def gather(call: Call, wrap: Wrap, x: Any, root: Any, parts: bool) -> Any:
         return None
     outputs = rows.receive(sends, [lengths for lengths, _ in shared])
     by_rank = [parcels.unpack(p[0], p[1], p[2], wrap) for _, p in shared if p]
-    lists = zip(*by_rank, strict=True)
-    return rows.results(outputs, wrap, [list(found) for found in lists])
+    return rows.results(outputs, wrap, [_join(found) for found in zip(*by_rank, strict=True)])
+
+
+def _join(objects: tuple[Any, ...]) -> Any:
+    if is_object_array(objects[0]):
+        return np.concatenate([np.atleast_1d(array) for array in objects])
+    return list(objects)
 
 
 def all_to_all(call: Call, wrap: Wrap, x: Any, parts: bool) -> Any:
@@ -76,11 +90,15 @@ def all_to_all(call: Call, wrap: Wrap, x: Any, parts: bool) -> Any:
         return _swap_items(call, wrap, _checked_items(x, size), None)
     _refuse_list(x)
     rows = _Rows(call, x)
-    rows.refuse_objects()
+    objects = rows.split_objects(size)
     split = [split_rows(array, size) for array in rows.arrays]
     sends = [[pieces[to] for pieces in split] for to in range(size)]
-    shared = call.share([[len(piece) for piece in stream] for stream in sends], *rows.signature)
-    return rows.results(rows.receive(sends, [lengths[rank] for lengths in shared]), wrap, [])
+    lengths = [[len(piece) for piece in stream] for stream in sends]
+    shared = call.share((lengths, parcels.pack(objects) if objects else None), *rows.signature)
+    outputs = rows.receive(sends, [theirs[rank] for theirs, _ in shared])
+    by_rank = [parcels.unpack(p[0], p[1], p[2], wrap) for _, p in shared if p]
+    kept = [tuple(pieces[rank] for pieces in found) for found in zip(*by_rank, strict=True)]
+    return rows.results(outputs, wrap, [None if k[0] is None else _join(k) for k in kept])
 
 
 def scatter(call: Call, wrap: Wrap, x: Any, root: Any, parts: bool) -> Any:
@@ -113,19 +131,17 @@ class _Rows:
         for key, leaf, kind in zip(self._nest.keys, self._nest.leaves, self._kinds, strict=True):
             if kind is Kind.OBJECT:
                 self.objects.append(leaf)
-                self.signature += key, None
+                self.signature += key, _form(leaf) if is_object_array(leaf) else None
                 continue
             array = as_array(leaf, kind)
-            if not array.dtype.isnative:
-                array = array.astype(array.dtype.newbyteorder("="))
+            if not array.dtype.isnative or array.dtype.names:  # `isnative` overlooks some fields.
+                array = array.astype(array.dtype.newbyteorder("="), copy=False)
             self.arrays.append(contiguous(array))
-            form = parcels.dtype_code(array.dtype), array.ndim, array.shape[1:]
-            self.signature += key, str(form)
+            self.signature += key, _form(array)
 
-    def refuse_objects(self) -> None:
-        if self.objects:
-            index = self._kinds.index(Kind.OBJECT)
-            raise _cannot_split(self._nest, index)
+    def split_objects(self, count: int) -> list[list[Any]]:
+        indices = [index for index, kind in enumerate(self._kinds) if kind is Kind.OBJECT]
+        return [_split_object(self._nest, index, count) for index in indices]
 
     def receive(self, sends: Streams, lengths: list[list[int]]) -> list[Array]:
         """`lengths[r][i]` rows of array i come from rank r."""
@@ -148,6 +164,11 @@ class _Rows:
                 for leaf, kind in zip(self._nest.leaves, self._kinds, strict=True)
             ]
         )
+
+
+def _form(array: Array) -> str:
+    """What ranks must agree on in order to join their rows."""
+    return str((parcels.dtype_code(array.dtype), array.ndim, array.shape[1:]))
 
 
 def _swap_items(call: Call, wrap: Wrap, items: list[Any], root: int | None) -> list[Any] | None:
@@ -182,7 +203,10 @@ def _template(call: Call, x: Any, root: int) -> Any:
         return [((), parcels.dtype_code(x.dtype.newbyteorder("=")), x.shape)]
     found = []
     if x is not None:
-        nest = Nest(x)
+        try:
+            nest = Nest(x)
+        except InvalidArgumentError:  # What contains itself is no nest, but can be pickled.
+            return []
         for path, leaf in zip(nest.paths, nest.leaves, strict=True):
             if (kind := kind_of(leaf)) in _ARRAY_KINDS:
                 array = as_array(leaf, kind)
@@ -201,16 +225,22 @@ def _split_nest(x: Any, count: int, wrap: Wrap) -> list[Any]:
     nest, columns = Nest(x), []
     for index, leaf in enumerate(nest.leaves):
         if (kind := kind_of(leaf)) is Kind.OBJECT:
-            raise _cannot_split(nest, index)
+            columns.append(_split_object(nest, index, count))
+            continue
         pieces = split_rows(leaf if kind is Kind.TORCH else as_array(leaf, kind), count)
         columns.append(list(map(wrap, pieces)) if kind is Kind.TENSOR else pieces)
     return [nest.rebuild([column[part] for column in columns]) for part in range(count)]
 
 
-def _cannot_split(nest: Nest, index: int) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        f"cannot split {nest.name(index)}: it is {type(nest.leaves[index]).__name__}, not an "
-        "array. To send one item to each rank, pass a list and parts=True."
+def _split_object(nest: Nest, index: int, count: int) -> list[Any]:
+    leaf = nest.leaves[index]
+    if leaf is None and nest.paths[index]:
+        return [None] * count
+    if is_object_array(leaf):
+        return split_rows(leaf, count)
+    raise InvalidArgumentError(
+        f"cannot split {nest.name(index)}: it is {object_name(leaf)}, not a plain array. To send "
+        "one item to each rank, pass a list and parts=True."
     )
 
 

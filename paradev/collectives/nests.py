@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from paradev.collectives.description import Leaf
-from paradev.collectives.leaves import Handle, Kind, as_array, kind_of
+from paradev.collectives.leaves import Handle, Kind, as_array, is_object_array, kind_of
 from paradev.status import InvalidArgumentError, StatusError
 
 
@@ -69,7 +69,9 @@ def describe_leaves(value: Any) -> dict[str, Leaf]:
 
 def _describe(leaf: Any) -> Leaf:
     if (kind := kind_of(leaf)) is Kind.OBJECT:
-        return Leaf(type(leaf).__name__, ())
+        if is_object_array(leaf):
+            return Leaf(str(leaf.dtype), leaf.shape)
+        return Leaf(type(leaf).__name__, (), is_object=True)
     try:
         array = as_array(leaf, kind)
     except Exception:  # A tensor whose op failed raises that op's error.

@@ -12,7 +12,7 @@ from paradev.collectives import parcels
 from paradev.collectives.call import Watch, checked_rank, checked_timeout
 from paradev.collectives.failures import Interruption
 from paradev.collectives.group import Group
-from paradev.collectives.leaves import Kind, Wrap, as_array, kind_of
+from paradev.collectives.leaves import Kind, Wrap, as_array, kind_of, object_name
 from paradev.collectives.nests import Nest
 from paradev.collectives.reductions import checked_target
 from paradev.status import InvalidArgumentError, Status, error_for, status_of
@@ -53,7 +53,7 @@ class Pairs:
     def send(self, x: Any, dest: Any, name: Any, timeout: Any) -> None:
         group = self._group
         group.check_open()
-        if mpi.is_null_peer(dest):
+        if _is_nobody(dest):
             return
         rank = checked_rank(dest, group.size, "dest")
         peer, label = group.peers[rank], f"send to rank {rank}" + _quoted(name)
@@ -80,7 +80,7 @@ class Pairs:
     def receive(self, source: Any, out: Any, name: Any, timeout: Any) -> Any:
         group = self._group
         group.check_open()
-        if mpi.is_null_peer(source):
+        if _is_nobody(source):
             return out
         rank = checked_rank(source, group.size, "source")
         _check_name(name)
@@ -158,6 +158,11 @@ class Pairs:
                 del self._inbox[key]
 
 
+def _is_nobody(peer: object) -> bool:
+    """Neighbours are often kept in an array, which makes `PROC_NULL` a numpy integer."""
+    return mpi.is_null_peer(int(peer) if isinstance(peer, np.integer) else peer)
+
+
 def _check_name(name: object) -> None:
     if name is not None and (not isinstance(name, str) or len(name) > 1000):
         raise InvalidArgumentError(
@@ -200,8 +205,10 @@ def _copy_into(out: Any, value: Any) -> None:
         raise InvalidArgumentError("out must have the same keys and nesting as the message")
     pairs = []
     for target, source in zip(targets.leaves, sources.leaves, strict=True):
+        if source is None and target is None:
+            continue
         if (kind := kind_of(source)) is Kind.OBJECT:
-            raise InvalidArgumentError(f"out cannot hold a {type(source).__name__}")
+            raise InvalidArgumentError(f"out cannot hold a value that is {object_name(source)}")
         array = as_array(source, kind)
         pairs.append((checked_target(target, array.dtype, array.shape), array))
     for target, array in pairs:

@@ -17,7 +17,8 @@ Layout = tuple[Any, tuple[int, ...], int]
 
 
 def dtype_code(dtype: np.dtype[Any]) -> Any:
-    return dtype.str if dtype.isbuiltin == 1 else dtype
+    """The same for equal dtypes, however they were made, and quick to pickle for numbers."""
+    return dtype.str if issubclass(dtype.type, np.inexact | np.integer | np.bool) else dtype
 
 
 def pack(value: Any) -> tuple[bytes | None, list[Layout], list[Array]]:

@@ -8,7 +8,15 @@ from typing import Any
 import numpy as np
 
 from paradev.collectives.call import Call, checked_rank
-from paradev.collectives.leaves import Kind, Wrap, as_array, contiguous, kind_of, restore
+from paradev.collectives.leaves import (
+    Kind,
+    Wrap,
+    as_array,
+    contiguous,
+    kind_of,
+    object_name,
+    restore,
+)
 from paradev.collectives.moves import split_rows
 from paradev.collectives.nests import Nest
 from paradev.status import InvalidArgumentError
@@ -45,6 +53,13 @@ def _is_narrow(dtype: np.dtype[Any]) -> bool:
     return dtype.type.__module__ == "ml_dtypes"
 
 
+def _accumulator(dtype: np.dtype[Any]) -> type[np.generic]:
+    """What one of ml_dtypes' numbers is widened to."""
+    if "int" in dtype.name:
+        return np.int64
+    return np.complex64 if "complex" in dtype.name else np.float32
+
+
 class _Reduction:
     """One call's leaves, converted to dtypes that reduce without rounding on the way."""
 
@@ -61,30 +76,36 @@ class _Reduction:
         self.dtypes: list[np.dtype[Any]] = []
         self.inputs: list[Array] = []
         self.signature: list[Any] = []
+        self.has_copies = False
+        """Whether some input is not the user's own memory."""
         keys = self.nest.keys
         for index, kind in zip(self.indices, self.kinds, strict=True):
             leaf = self.nest.leaves[index]
             if kind is Kind.OBJECT:
-                what = "an integer beyond 64 bits" if type(leaf) is int else type(leaf).__name__
+                what = object_name(leaf)
                 raise InvalidArgumentError(f"cannot reduce {self.nest.name(index)}: it is {what}")
             array = as_array(leaf, kind)
             self.dtypes.append(result_dtype(array.dtype, op))
             self.inputs.append(self._widen(array, self.dtypes[-1]))
+            self.has_copies |= self.inputs[-1] is not array
             self.signature += keys[index], self.inputs[-1]
             original = array.dtype.newbyteorder("=")
             if original != self.inputs[-1].dtype or not _native.has_kernel(original, op):
                 self.signature.append(original.name)
+        for key, leaf in zip(keys, self.nest.leaves, strict=True):
+            if leaf is None:
+                self.signature += key, None
 
     def _widen(self, array: Array, dtype: np.dtype[Any]) -> Array:
         if dtype.kind == "b":
             return np.asarray(array != 0, order="C").view(np.uint8)
         if self.weight is not None:
-            wide = np.dtype(np.float64 if dtype.itemsize <= 2 else dtype)
+            wide = np.promote_types(_accumulator(dtype) if _is_narrow(dtype) else dtype, np.float32)
             if not self.weight:  # The mean of no samples is NaN, and must not count.
                 return np.zeros(array.shape, wide)
-            return np.asarray(np.multiply(array, self.weight, dtype=wide), order="C")
+            return np.asarray(array.astype(wide, copy=False) * self.weight, order="C")
         if _is_narrow(dtype) and dtype.name != "bfloat16":
-            dtype = np.dtype(np.int64 if "int" in dtype.name else np.float32)
+            dtype = np.dtype(_accumulator(dtype))
         return contiguous(array.astype(dtype, copy=False))
 
     def run(self, streams: list[list[Array]], outputs: list[Array] | None) -> None:
@@ -104,7 +125,7 @@ class _Reduction:
             if not total[0]:
                 raise InvalidArgumentError("the weights of all ranks are 0, so there is no mean")
             for output in outputs[:-1]:
-                output /= total.item()
+                _divide(output, total.item())
 
     def _fold_with_numpy(self, streams: list[list[Array]], own: int, outputs: Any) -> None:
         """For the rare dtypes and ops that have no kernel."""
@@ -117,11 +138,10 @@ class _Reduction:
                 _native.fold(self.op, output, parts)
                 continue
             output[...] = parts[0]
-            with np.errstate(all="ignore"):
-                for part in parts[1:]:
-                    _UFUNCS[self.op](output, part, out=output)
-                if self.op == "mean":
-                    output /= size
+            for part in parts[1:]:
+                _fold_into(output, part, self.op)
+            if self.op == "mean":
+                _divide(output, size)
 
     def results(self, outputs: list[Array], wrap: Wrap) -> Any:
         leaves = list(self.nest.leaves)
@@ -142,10 +162,27 @@ class _Reduction:
         ]
 
 
+def _fold_into(total: Array, part: Array, op: str) -> None:
+    if op == "prod" and total.dtype.kind == "c":
+        # numpy's own product fuses a multiply and an add at some lengths and not at others.
+        a, b, c, d = total.real, total.imag, part.real, part.imag
+        a[...], b[...] = a * c - b * d, a * d + b * c
+    else:
+        _UFUNCS[op](total, part, out=total)
+
+
+def _divide(total: Array, divisor: float) -> None:
+    """Part by part as the kernels do, since a complex division would round twice."""
+    for part in (total.real, total.imag) if total.dtype.kind == "c" else (total,):
+        part /= divisor
+
+
 def checked_target(out: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
     kind = kind_of(out)
-    if kind is not Kind.ARRAY and not (kind is Kind.TORCH and out.is_cpu):
-        raise InvalidArgumentError(f"out must be a writable array, not a {type(out).__name__}")
+    if kind not in (Kind.ARRAY, Kind.TORCH):
+        raise InvalidArgumentError(f"out must be a writable array, not {type(out).__name__}")
+    if kind is Kind.TORCH and (not out.is_cpu or out.is_conj() or out.is_neg()):
+        raise InvalidArgumentError("a torch out must be on the CPU, and not a lazy conj() view")
     target = as_array(out, kind)
     if not target.flags.writeable:
         raise InvalidArgumentError("out is read-only")
@@ -168,6 +205,8 @@ def _checked_weight(weight: Any, op: str) -> float | None:
     return float(value)
 
 
+# The kernels never warn of overflow, and a warning made an error would fail only some ranks.
+@np.errstate(all="ignore")
 def all_reduce(
     call: Call, wrap: Wrap, x: Any, op: Any, out: Any, weight: Any, keep: bool = True
 ) -> Any:
@@ -177,7 +216,7 @@ def all_reduce(
         reduction.run([inputs], None)
         return None
     targets = None if out is None else reduction.targets(out)
-    if targets and _can_receive(inputs, targets):
+    if targets and not reduction.has_copies and _can_receive(inputs, targets):
         reduction.run([inputs], targets)
         return out
     outputs = [np.empty(array.shape, array.dtype) for array in inputs]
@@ -202,6 +241,7 @@ def reduce(call: Call, wrap: Wrap, x: Any, op: Any, root: Any, out: Any, weight:
     return all_reduce(call, wrap, x, op, out, weight, keep=root == call.group.rank)
 
 
+@np.errstate(all="ignore")
 def reduce_scatter(call: Call, wrap: Wrap, x: Any, op: Any, weight: Any) -> Any:
     reduction, group = _Reduction(call, x, op, weight), call.group
     parts = [split_rows(array, group.size) for array in reduction.inputs]
