@@ -1,0 +1,143 @@
+"""Prints the tables of docs/performance.md. Give names of tables to run only those."""
+
+import importlib.util
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from launching import MPIS, Results, measure, seconds_to_notice
+
+KIB, MIB = 2**10, 2**20
+SMALL = [8, 128, KIB, 16 * KIB]
+LARGE = [64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
+TRIALS = 7
+
+
+def table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
+    print(f"\n### {title}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in rows:
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
+
+
+def against_mpi(title: str, ranks: int, *arguments: object) -> None:
+    """paradev runs in each MPI's job, and the lowest of its speed-ups counts."""
+    jobs = [measure(mpi, ranks, "collectives.py", *arguments) for mpi in MPIS]
+    has_copy = "copy" in next(iter(jobs[0].values()))
+
+    def row(name: str) -> list[str]:
+        times = [job[name] for job in jobs]
+        raw = [min(t for rival, t in found.items() if rival.startswith("mpi")) for found in times]
+        speed_up, worst = min(
+            (t / found["paradev"], i) for i, (t, found) in enumerate(zip(raw, times, strict=True))
+        )
+        copy = [duration(times[worst]["copy"])] if has_copy else []
+        return [
+            name,
+            duration(times[worst]["paradev"]),
+            *map(duration, raw),
+            *copy,
+            f"{speed_up:.2f}",
+        ]
+
+    header = ["Work", "paradev", *MPIS, *["One copy"] * has_copy, "Speed-up"]
+    table(title, header, map(row, jobs[0]))
+
+
+def against_peer(title: str, results: Results) -> None:
+    rows = [
+        [name, duration(t["paradev"]), duration(t["peer"]), f"{t['paradev'] / t['peer']:.3g}"]
+        for name, t in results.items()
+        if "peer" in t
+    ]
+    table(title, ["Work", "paradev", "Peer", "Time ratio"], rows)
+
+
+def mebibytes(title: str, results: Results) -> None:
+    rows = [[name, f"{found['MiB']:.2f}"] for name, found in results.items() if "MiB" in found]
+    table(title, ["Memory", "MiB"], rows)
+
+
+def gloo() -> None:
+    if importlib.util.find_spec("torch") is None:
+        print("\nGloo is left out, since torch is not installed.")
+        return
+    rows = [
+        [name, duration(t["paradev"]), duration(t["gloo"]), f"{t['gloo'] / t['paradev']:.1f}"]
+        for name, t in measure("Open MPI", 2, "collectives.py", "gloo").items()
+    ]
+    table("All-reduce against Gloo, 2 ranks", ["Size", "paradev", "Gloo", "Speed-up"], rows)
+
+
+def spread(name: str, times: list[float]) -> list[str]:
+    return [name, duration(statistics.median(times)), duration(max(times))]
+
+
+def failures() -> None:
+    rows = (
+        spread(
+            f"{manner}, {transport}",
+            [
+                seconds_to_notice(["-n", "2"], "failing.py", manner, transport)
+                for _ in range(TRIALS)
+            ],
+        )
+        for manner in ("exception", "death")
+        for transport in ("auto", "mpi")
+    )
+    table("From a peer's failure to a waiting rank's error", ["Failure", "Median", "Worst"], rows)
+
+
+def recovery() -> None:
+    in_place, relaunched = [], []
+    for trial in range(TRIALS):
+        in_place.append(seconds_to_notice(["-n", "4"], "killed_step.py", trial % 4))
+        with tempfile.TemporaryDirectory() as folder:
+            options = ["-n", "4", "--restarts", "1"]
+            relaunched.append(seconds_to_notice(options, "killed_step.py", trial % 4, folder))
+    rows = [spread("in place", in_place), spread("by a relaunch", relaunched)]
+    table("From a kill to the next committed step, 4 ranks", ["Recovery", "Median", "Worst"], rows)
+    ratio = statistics.median(relaunched) / statistics.median(in_place)
+    print(f"\nIn place is {ratio:.0f} times as fast.")
+
+
+def steps() -> None:
+    results = measure("Open MPI", 2, "steps.py")
+    against_peer("Steps, 2 ranks", results)
+    mebibytes("Memory of steps", results)
+
+
+def checkpoint() -> None:
+    print("\n### Checkpoints\n", flush=True)
+    subprocess.run([sys.executable, Path(__file__).with_name("checkpoint.py")], check=True)
+
+
+TABLES: dict[str, Callable[[], None]] = {
+    "all_reduce": partial(against_mpi, "All-reduce, 2 ranks", 2, "all_reduce", *SMALL, *LARGE),
+    "crowded": partial(against_mpi, "All-reduce, 4 ranks", 4, "all_reduce", 8, KIB, *LARGE),
+    "moves": partial(against_mpi, "Other collectives, 2 ranks", 2, "moves", MIB, 16 * MIB),
+    "fusion": partial(against_mpi, "A dict against a loop of `Allreduce`, 2 ranks", 2, "fusion"),
+    "mpi_alone": partial(
+        against_mpi, 'All-reduce with `transport="mpi"`, 2 ranks', 2, "mpi_alone", 8, *LARGE[2:]
+    ),
+    "gloo": gloo,
+    "ops": lambda: against_peer("Small ops, 2 ranks", measure("Open MPI", 2, "ops.py")),
+    "failures": failures,
+    "memory": lambda: mebibytes("Memory, 2 ranks", measure("Open MPI", 2, "memory.py")),
+    "recovery": recovery,
+    "steps": steps,
+    "checkpoint": checkpoint,
+}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - TABLES.keys():
+        sys.exit(f"no table is named {', '.join(unknown)}; there are {', '.join(TABLES)}")
+    for chosen in sys.argv[1:] or TABLES:
+        TABLES[chosen]()
