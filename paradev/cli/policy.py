@@ -15,6 +15,7 @@ from paradev.cli.spec import RankOutcome
 SECONDS_BEFORE_KILL = 1.0
 FINALIZE_SECONDS = 1.0
 STATUS_SECONDS = 5.0
+START_SECONDS = 5.0
 
 
 @dataclass
@@ -26,6 +27,7 @@ class _Rank:
     failure_code: int = 0
     traceback: str = ""
     resilient: bool = False
+    starting: bool = False
     finalizing: bool = False
     reached_finalize: bool = False
     lost: bool = False
@@ -52,14 +54,16 @@ class Policy:
         self._announce = announce
         self._departures: list[int] = []
         self._signals: list[tuple[int, int]] = []
-        self._grace_ends = self._finalize_ends = self._kill_time = math.inf
+        self._grace_ends = self._start_ends = self._finalize_ends = self._kill_time = math.inf
         self.interrupted_by: int | None = None
 
     @property
     def deadline(self) -> float:
         """When `advance` must be called even if nothing happens."""
         statuses = (state.status_due for state in self._ranks)
-        return min(self._grace_ends, self._finalize_ends, self._kill_time, *statuses)
+        return min(
+            self._grace_ends, self._start_ends, self._finalize_ends, self._kill_time, *statuses
+        )
 
     @property
     def finished(self) -> bool:
@@ -117,6 +121,9 @@ class Policy:
     def set_resilient(self, rank: int, on: bool) -> None:
         self._ranks[rank].resilient = on
 
+    def set_starting(self, rank: int, on: bool) -> None:
+        self._ranks[rank].starting = on
+
     def set_finalizing(self, rank: int, on: bool) -> None:
         self._ranks[rank].finalizing = on
         self._ranks[rank].reached_finalize = True
@@ -139,6 +146,7 @@ class Policy:
         for rank, state in enumerate(self._ranks):
             if now >= state.status_due:
                 self.ended(rank, None)
+        self._time_start(now)
         running = [rank for rank in self._present() if not self._ranks[rank].condemned]
         in_grace = bool(running) and self._must_stop(running)
         stranded = bool(running) and self._wait_in_vain_to_finalize(running)
@@ -179,6 +187,23 @@ class Policy:
     def _note_departure(self, rank: int) -> None:
         if rank not in self._departures:
             self._departures.append(rank)
+
+    def _time_start(self, now: float) -> None:
+        """MPI starts on all ranks together, so a start that goes on after one has left is stuck."""
+        gone = [rank for rank, state in enumerate(self._ranks) if not state.alive]
+        waiting = [
+            r for r in self._present() if self._ranks[r].starting and not self._ranks[r].condemned
+        ]
+        if not gone or not waiting or any(state.fails_job for state in self._ranks):
+            self._start_ends = math.inf
+            return
+        self._start_ends = min(self._start_ends, now + max(self._grace, START_SECONDS))
+        if now >= self._start_ends:
+            self._start_ends = math.inf
+            self._announce("{} left without starting MPI, which every rank must start", gone)
+            for state in (self._ranks[rank] for rank in gone):
+                state.failure_code, state.in_reserve = state.failure_code or 1, False
+            self._condemn(waiting, signal.SIGKILL)
 
     def _must_stop(self, running: list[int]) -> bool:
         if self.interrupted_by is not None:

@@ -204,6 +204,8 @@ class Supervisor:
                 self._faults.fired(index)
             case {"event": "resilient", "on": bool(on)}:
                 self.policy.set_resilient(rank, on)
+            case {"event": "starting", "on": bool(on)}:
+                self.policy.set_starting(rank, on)
             case {"event": "finalizing", "on": bool(on)}:
                 self.policy.set_finalizing(rank, on)
             case {"event": "traceback", "text": str(piece)}:

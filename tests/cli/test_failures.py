@@ -177,3 +177,17 @@ def test_a_failed_job_restarts_until_it_succeeds(tmp_path, mpi):
 def test_restarts_run_out(tmp_path):
     source = "import os; raise SystemExit(10 + int(os.environ['PARADEV_ATTEMPT']))"
     assert run_script(tmp_path, source, 1, options=["--restarts", 1]).code == 11
+
+
+@pytest.mark.parametrize("when", ["on import", "on request"])
+def test_a_rank_that_leaves_before_starting_mpi_strands_nobody(tmp_path, when):
+    source = f"""
+        import os, mpi4py
+        mpi4py.rc.initialize = {when == "on import"}
+        if os.environ["PARADEV_MEMBER"] == "0":
+            from mpi4py import MPI
+            MPI.Init()
+    """
+    result = run_script(tmp_path, source, 2, options=["--grace", 0], timeout=30)
+    assert result.code == 1, result
+    assert "rank 1 left without starting MPI" in result.stderr

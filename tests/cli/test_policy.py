@@ -92,3 +92,12 @@ def test_finalizing_is_cut_short_only_when_all_wait_for_a_deserter(policy):
     policy.set_finalizing(2, True)
     policy.advance(100)
     assert policy.advance(100 + FINALIZE_SECONDS) == [(1, SIGTERM), (2, SIGTERM)]
+
+
+def test_a_start_that_completes_after_a_rank_has_left_is_no_failure(policy):
+    policy.set_starting(0, True)
+    assert policy.advance(0) == policy.advance(100) == []
+    policy.ended(1, 0)
+    policy.advance(101)
+    policy.set_starting(0, False)
+    assert (policy.advance(200), policy.exit_code(0)) == ([], 0)

@@ -50,7 +50,7 @@ def test_a_pause_is_harmless_and_a_fault_that_never_fires_is_reported(tmp_path):
     assert re.findall("the fault (.*) never fired", result.stderr) == ["kill:rank=0,collective=3"]
 
 
-@pytest.mark.parametrize("transport", ["auto", "mpi"])
+@pytest.mark.parametrize("transport", ["auto", "mpi"], ids=["memory", "messages"])
 def test_a_fault_inside_a_transfer_comes_after_entry_and_before_the_end(tmp_path, transport):
     source = f"""
         import traceback, numpy as np, paradev

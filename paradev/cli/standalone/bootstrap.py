@@ -6,6 +6,7 @@ the user's modules.
 
 import atexit
 import builtins
+import functools
 import json
 import os
 import runpy
@@ -13,7 +14,9 @@ import signal
 import sys
 import traceback
 import types
-from importlib.machinery import SourceFileLoader
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from typing import Any
 
 _RANK_PID = os.getpid()
 _SUPERVISOR = int(os.environ["PARADEV_SUPERVISOR_FD"])
@@ -25,6 +28,7 @@ _PIECE_LENGTH = 300
 def main() -> None:
     # Registered before any handler of the script's, so that it runs after them all.
     atexit.register(_finalize_mpi)
+    sys.meta_path.insert(0, _MpiWatcher())
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         _run(sys.argv[1:])
@@ -40,6 +44,34 @@ def main() -> None:
         sys.exit(code)
     if os.getpid() == _RANK_PID:
         _tell_runtime(None)
+
+
+class _MpiWatcher:
+    """Shows the supervisor the start of MPI, which waits for ever for a rank that has left."""
+
+    def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
+        if name != "mpi4py.MPI":
+            return None
+        for finder in sys.meta_path:
+            if finder is not self and (spec := finder.find_spec(name, *where)):
+                loader: Any = spec.loader
+                loader.exec_module = functools.partial(self._load, loader.exec_module)
+                return spec
+        return None
+
+    def _load(self, execute: Callable[[Any], None], mpi: Any) -> None:
+        _start_mpi(execute, mpi)
+        if not mpi.Is_initialized():
+            mpi.Init = functools.partial(_start_mpi, mpi.Init)
+            mpi.Init_thread = functools.partial(_start_mpi, mpi.Init_thread)
+
+
+def _start_mpi(start: Callable[..., object], *arguments: object, **options: object) -> object:
+    _send(event="starting", on=True)
+    try:
+        return start(*arguments, **options)
+    finally:
+        _send(event="starting", on=False)
 
 
 def _run(arguments: list[str]) -> None:
@@ -110,7 +142,8 @@ def _finalize_mpi() -> None:
 
 
 def _send(**event: object) -> None:
-    os.write(_SUPERVISOR, json.dumps(event).encode() + b"\n")
+    if os.getpid() == _RANK_PID:
+        os.write(_SUPERVISOR, json.dumps(event).encode() + b"\n")
 
 
 if __name__ == "__main__":

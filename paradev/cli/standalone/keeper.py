@@ -23,10 +23,11 @@ def main(folder: str) -> None:
     with open(os.path.join(folder, channel.PLAN_FILE)) as file:
         plan = json.load(file)
     with channel.connect(folder) as supervisor:
-        channel.send(supervisor, int(os.environ[plan["rank_variable"]]))
+        member = os.environ[plan["rank_variable"]]
+        channel.send(supervisor, int(member))
         if (start := channel.receive(supervisor)) is None:
             return
-        rank = _start_rank(plan["command"], plan["env"], descriptors=start[1])
+        rank = _start_rank(plan["command"], {**plan["env"], "PARADEV_MEMBER": member}, start[1])
         pidfd = os.pidfd_open(rank.pid)
         channel.send(supervisor, rank.pid, pidfd)
         watcher = threading.Thread(target=_kill_when_alone, args=(supervisor, pidfd), daemon=True)

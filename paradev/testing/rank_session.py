@@ -1,0 +1,95 @@
+"""Makes a rank's pytest run one test, and leave a verdict in place of the usual reports."""
+
+import io
+import json
+from collections.abc import Generator
+from pathlib import Path
+
+import pytest
+
+from paradev.status import AbortedError, UnavailableError
+from paradev.testing.verdicts import Desk, Verdict
+
+ASSIGNMENT_FILE = "assignment.json"
+ERROR = pytest.StashKey[BaseException]()
+
+# Options of pytest and of xdist that only the user's own pytest may act on.
+_OVERRIDES = {
+    "xmlpath": None,
+    "usepdb": False,
+    "trace": False,
+    "pastebin": None,
+    "cacheclear": False,
+    "numprocesses": 0,
+    "dist": "no",
+}
+
+
+class RankSession:
+    def __init__(self, config: pytest.Config, folder: Path) -> None:
+        self._desk, self._verdict = Desk.take(folder), Verdict()
+        self._console = io.StringIO()
+        self._has_run = False
+        path, self._nodeid = json.loads((folder / ASSIGNMENT_FILE).read_text())
+        config.args = [path]
+        own = folder / str(self._desk.rank)
+        vars(config.option).update(_OVERRIDES, basetemp=own, log_file=f"{own}.log", pyargs=False)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        if reporter := config.pluginmanager.unregister(name="terminalreporter"):
+            config.pluginmanager.register(type(reporter)(config, self._console), "terminalreporter")
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> Generator[None]:
+        # The user's pytest has made the selection, so no plugin may undo it here.
+        chosen = [item for item in items if item.nodeid == self._nodeid][:1]
+        yield
+        items[:] = chosen
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        self._has_run = True
+        # With no exception, a failure is a strict xfail that passed: the user's pytest sees to it.
+        if call.excinfo and not report.passed:
+            item.stash[ERROR] = call.excinfo.value
+            self._record(report, call.excinfo.value)
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed and type(report) is not pytest.TestReport:  # A subtest's.
+            self._record(report, None)
+
+    def pytest_unconfigure(self) -> None:
+        if not self._has_run:
+            text = (
+                f"did not find {self._nodeid}. A test's id must be the same in every process.\n"
+                f"{self._console.getvalue()}"
+            )
+            self._verdict = Verdict(outcome="failed", text=text)
+        self._verdict.is_final = True
+        self._desk.write(self._verdict)
+
+    def _record(self, report: pytest.TestReport, error: BaseException | None) -> None:
+        verdict = self._verdict
+        if report.failed:
+            where = "" if report.when == "call" else f" in {report.when}"
+            text = f"failed{where}: {_headline(error)}\n\n{report.longreprtext}"
+            if verdict.outcome == "failed":
+                verdict.text += f"\nand then {text}"
+            else:
+                verdict.outcome, verdict.text = "failed", text
+                if isinstance(error, AbortedError | UnavailableError):
+                    verdict.blames = list(error.ranks)
+        elif verdict.outcome == "passed" and hasattr(report, "wasxfail"):
+            verdict.outcome, verdict.text = "xfailed", report.wasxfail
+        elif verdict.outcome == "passed":
+            verdict.outcome, verdict.text = "skipped", str(error)
+        self._desk.write(verdict)
+
+
+def _headline(error: BaseException | None) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0] if error else "a subtest"

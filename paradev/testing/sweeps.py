@@ -1,0 +1,80 @@
+"""Kills each rank at each collective in turn, and checks that the survivors' results hold."""
+
+import inspect
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from paradev.cli.faults import Fault
+from paradev.parallel_device import ParallelDevice
+from paradev.status import name_ranks
+from paradev.testing.trial import Findings, check_limits, run_trial
+
+
+def sweep(
+    function: Callable[[ParallelDevice], object], ranks: int, *, timeout: float = 60
+) -> list[Fault]:
+    """Runs `function(device)` on real ranks: once undisturbed, then once for each possible kill.
+
+    Every survivor must return the same bits as it did undisturbed, or this raises AssertionError.
+    `timeout` is for each run. Returns the faults that were tried.
+    """
+    __tracebackhide__ = True
+    check_limits(ranks, timeout)
+    if ranks < 2:
+        raise ValueError("a sweep needs 2 ranks or more, so that one survives")
+    with open(os.memfd_create("paradev-sweep"), "wb") as parcel:
+        parcel.write(pickle.dumps(sys.path) + _pickled(function))
+        parcel.flush()
+
+        def run(*faults: Fault) -> Findings:
+            with tempfile.TemporaryDirectory(prefix="paradev-") as folder:
+                source = f"/proc/{os.getpid()}/fd/{parcel.fileno()}"
+                program = ["-m", "paradev.testing.sweep_rank", folder, source]
+                return run_trial(program, Path(folder), ranks, faults, timeout)
+
+        clean = run()
+        if failures := clean.describe_failures():
+            raise AssertionError(f"the run with no fault failed\n\n{failures}\n{clean.output}")
+        faults = [
+            Fault("kill", rank=rank, collective=number + 1)
+            for rank, verdict in clean.verdicts.items()
+            for number in range(verdict.findings["collectives"])
+        ]
+        if not faults:
+            raise AssertionError("the function made no collective, so there is nothing to sweep")
+        problems = [f"{f}: {found}" for f in faults if (found := _compare(run(f), clean))]
+    if problems:
+        summary = f"{len(problems)} of {len(faults)} kills changed the outcome"
+        raise AssertionError("\n\n".join([summary, *problems]))
+    return faults
+
+
+def _pickled(function: object) -> bytes:
+    import cloudpickle
+
+    # By value, since ranks may be unable to import the module, as with a test's.
+    module = inspect.getmodule(function)
+    if module is None or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        return bytes(cloudpickle.dumps(function))
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return bytes(cloudpickle.dumps(function))
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+def _compare(faulty: Findings, clean: Findings) -> str:
+    if problem := faulty.describe_failures() or faulty.describe_unfired():
+        return problem
+    changes: dict[str, list[int]] = {}
+    for rank, verdict in faulty.verdicts.items():
+        found, expected = verdict.findings, clean.verdicts[rank].findings
+        if found["digest"] != expected["digest"]:
+            change = f"returned {found['shown']} instead of {expected['shown']}"
+            note = " (the bits differ)" if found["shown"] == expected["shown"] else ""
+            changes.setdefault(change + note, []).append(rank)
+    return "\n".join(f"{name_ranks(ranks)} {change}" for change, ranks in changes.items())

@@ -1,0 +1,160 @@
+"""Runs a job under a deadline, and says what went wrong on which rank.
+
+A rank fails by its verdict, or by leaving none. One that a fault was meant to take out is excused.
+"""
+
+import math
+import numbers
+import re
+import signal
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from paradev.cli.faults import Fault, kills, stalls_for_ever
+from paradev.cli.interrupts import Interrupts
+from paradev.cli.launch import launch
+from paradev.cli.output import Stream
+from paradev.cli.policy import signal_name
+from paradev.cli.spec import JobSpec, RankOutcome
+from paradev.status import name_ranks
+from paradev.testing.verdicts import SHOW_STACK, Desk, Verdict
+
+_GRACE_SECONDS = 5.0
+_POLL_SECONDS = 0.02
+_STACK_SECONDS = 1.0
+_RUNNER_FRAME = re.compile(r"/(_pytest|pluggy|pytest)/|<frozen runpy>|standalone/bootstrap\.py")
+
+
+@dataclass(frozen=True)
+class Findings:
+    verdicts: dict[int, Verdict]
+    """Of every rank that is not excused."""
+    unfired: tuple[Fault, ...]
+    output: str
+
+    def describe_failures(self) -> str:
+        """Empty if no rank failed. Causes come before the failures that followed from them."""
+        if not self.verdicts:
+            return "the faults left no rank alive, so none could pass"
+        alike: dict[str, list[int]] = {}
+        for rank, verdict in sorted(self.verdicts.items(), key=lambda item: bool(item[1].blames)):
+            if verdict.outcome == "failed":
+                alike.setdefault(verdict.text, []).append(rank)
+        return "\n\n".join(f"{name_ranks(ranks)} {text}" for text, ranks in alike.items())
+
+    def describe_unfired(self) -> str:
+        return "\n".join(f"the fault {fault} never fired" for fault in self.unfired)
+
+
+def check_limits(ranks: object, timeout: object) -> None:
+    if not isinstance(ranks, numbers.Integral) or int(ranks) < 1:
+        raise ValueError(f"the number of ranks must be a whole number, 1 or more, not {ranks!r}")
+    if not isinstance(timeout, numbers.Real) or not 0 < float(timeout) < math.inf:
+        raise ValueError(f"timeout must be a finite number of seconds above 0, not {timeout!r}")
+
+
+def run_trial(
+    program: list[str], folder: Path, ranks: int, faults: Sequence[Fault | str], timeout: float
+) -> Findings:
+    """Each rank of `program` must take its `Desk` in `folder`, and leave a final verdict there."""
+    # Survivors of a planned death have all of the trial's time.
+    grace = timeout + 2 * _STACK_SECONDS if faults else _GRACE_SECONDS
+    spec, transcript = JobSpec(program, ranks, grace, faults=faults), _Transcript()
+    with Interrupts() as interrupts:
+        referee = _Referee([Desk(folder, rank) for rank in range(ranks)], timeout, interrupts)
+        watcher = threading.Thread(target=referee.watch, name="paradev-trial")
+        watcher.start()
+        try:
+            result = launch(spec, transcript, interrupts, referee.fired.append)
+        finally:
+            referee.is_over.set()
+            watcher.join()
+    verdicts = {end.rank: verdict for end in result.ranks if (verdict := referee.judge(end))}
+    return Findings(verdicts, result.unfired, "".join(transcript.parts))
+
+
+class _Referee:
+    def __init__(self, desks: list[Desk], timeout: float, interrupts: Interrupts) -> None:
+        self._desks, self._timeout, self._interrupts = desks, timeout, interrupts
+        self.fired: list[Fault] = []
+        self.is_over = threading.Event()
+        self._late: dict[int, Verdict] = {}
+
+    def watch(self) -> None:
+        deadline = time.monotonic() + self._timeout
+        while not self.is_over.wait(_POLL_SECONDS):
+            if any(map(stalls_for_ever, self.fired)) and not self._unfinished():
+                self._interrupts.send(signal.SIGKILL)
+                return
+            if time.monotonic() >= deadline:
+                self._call_time()
+                return
+
+    def judge(self, end: RankOutcome) -> Verdict | None:
+        """None for a rank that is excused."""
+        desk = self._desks[end.rank]
+        verdict = self._late.get(end.rank) or desk.read()
+        was_evicted = end.lost and any(fault.rank == end.rank for fault in self.fired)
+        if end.rank in self._victims() or was_evicted:
+            return verdict if verdict.outcome == "failed" and not was_evicted else None
+        was_ended = end.ended_by_supervisor or self._interrupts.last is not None
+        has_overrun = end.rank in self._late and (bool(desk.stack()) or not self._has_died(end))
+        if has_overrun and not verdict.is_final:
+            frames = (line for line in desk.stack().splitlines() if not _RUNNER_FRAME.search(line))
+            problem = "\n".join([f"was still running after {self._timeout:g} s", *frames])
+        elif verdict.is_final and (was_ended or end.status in (0, 1)):
+            is_stuck = has_overrun and not self._unfinished_in_time() and desk.stack()
+            if not is_stuck:
+                return verdict
+            problem = f"finished, but had not exited after {self._timeout:g} s\n{desk.stack()}"
+        elif end.ended_by_supervisor:
+            problem = "was ended before it finished, after another rank failed or evicted it"
+        elif end.traceback:
+            problem = f"failed:\n{end.traceback}"
+        elif end.status is not None and end.status < 0:
+            problem = f"died of {signal_name(-end.status)}"
+        else:
+            problem = f"exited with code {end.status} before it finished"
+        earlier = f"{verdict.text}\nand then " if verdict.outcome == "failed" else ""
+        return Verdict(True, "failed", earlier + problem)
+
+    def _victims(self) -> set[int]:
+        return {fault.rank for fault in self.fired if kills(fault) or stalls_for_ever(fault)}
+
+    def _unfinished(self) -> list[Desk]:
+        victims = self._victims()
+        return [d for d in self._desks if d.rank not in victims and not d.read().is_final]
+
+    def _unfinished_in_time(self) -> bool:
+        victims = self._victims()
+        return any(not v.is_final for rank, v in self._late.items() if rank not in victims)
+
+    @staticmethod
+    def _has_died(end: RankOutcome) -> bool:
+        """Of itself, and not of the signals that end a late trial."""
+        return end.status not in (None, -SHOW_STACK) and not end.ended_by_supervisor
+
+    def _call_time(self) -> None:
+        self._late = {desk.rank: desk.read() for desk in self._desks}
+        self._interrupts.send(SHOW_STACK)
+        self.is_over.wait(_STACK_SECONDS)
+        self._interrupts.send(signal.SIGINT)  # A second interrupt kills every rank.
+
+
+class _Transcript:
+    def __init__(self) -> None:
+        self.parts: list[str] = []
+
+    def lines(self, rank: int | None, stream: Stream, lines: Sequence[bytes]) -> None:
+        label = "mpi" if rank is None else rank
+        self.parts += [f"[{label}] {line.decode(errors='replace')}" for line in lines]
+
+    def traceback(self, ranks: Sequence[int], text: str) -> None:
+        """It is in the rank's outcome."""
+
+    def notice(self, message: str) -> None:
+        if not message.startswith(("sent ", "killing ")):  # The referee's own doing.
+            self.parts.append(f"paradev: {message}\n")
