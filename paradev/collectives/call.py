@@ -75,6 +75,12 @@ class Call:
         """What ranks must agree on, besides the kind, name, op and arrays."""
         self.op: str | None = None
 
+    def check_options(self) -> None:
+        if self.name is not None and not isinstance(self.name, str):
+            raise InvalidArgumentError(f"name must be a string, not {self.name!r}")
+        if self.timeout is not None:
+            checked_timeout(self.timeout)
+
     def share(self, value: Any, *signature: str | Array | None) -> list[Any]:
         """Every rank's value, if their signatures match."""
         data = pickle.dumps(value, 5)
@@ -104,6 +110,8 @@ class Call:
         return Description(shown, leaves, self.site or call_site(), self.has_free_rows)
 
     def _begin(self, signature: tuple[str | Array | None, ...]) -> int:
+        # Only now, so that a late rank has still checked its arguments and can show them.
+        self.group.failures.check_call()
         self.is_final = True
         if self.facts:
             signature += (repr(sorted(self.facts.items())),)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import time
 from collections.abc import Callable
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 
 # How long a rank that finds a peer gone waits for word from busy ranks, which may be failing too.
 _SETTLING_SECONDS = 0.03
+# How long it then waits for a lower rank to name the culprits, in case that one has been stopped.
+_DEFERRING_SECONDS = 0.5
 
 
 class Interruption(BaseException):
@@ -72,6 +75,11 @@ class Failures:
         if ledger.reports(number) or (not ledger.is_clean and ledger.stoppage(number)):
             raise Interruption
 
+    def check_stoppage(self) -> None:
+        ledger = self._group.ledger
+        if not ledger.is_clean and ledger.stoppage(self._group.sequence.number):
+            raise Interruption
+
     def has_reports(self) -> bool:
         self._group.hub.poll()
         return bool(self._group.ledger.reports(self._group.sequence.number))
@@ -85,7 +93,7 @@ class Failures:
         stoppage = ledger.stoppage(number)
         return (
             isinstance(stoppage, Abort)
-            and stoppage.status.code is not Code.DEADLINE_EXCEEDED
+            and not _is_deadline(stoppage)
             and not ledger.reports(number)
             and not (self._concluded and self._concluded[0] == number)
         )
@@ -136,46 +144,53 @@ class Failures:
         return failure
 
     def _exchange_reports(self, error: BaseException | None, call: Call) -> BaseException:
+        """Tells this rank's side, hears the others', and gives the error that all agree on."""
+        if error:
+            must_not_wait = isinstance(error, CancelledError | KeyboardInterrupt)
+            self.report(call, status_of(error), is_final=call.is_final or must_not_wait)
+        elif not self._group.ledger.stoppage(self._group.sequence.number):
+            self.report(call, None, is_final=False)
+        try:
+            self._await_reports()
+        except StatusError as impatience:
+            return error or impatience
+        return self._verdict(has_own_error=error is not None)
+
+    def _await_reports(self) -> None:
+        """Returns when all are in, or a lasting failure means that some may never come."""
         group, ledger = self._group, self._group.ledger
         number, watch = group.sequence.number, group.watch()
-        stoppage = ledger.stoppage(number)
-        if error or not stoppage:
-            must_not_wait = isinstance(error, CancelledError | KeyboardInterrupt)
-            is_final = bool(error and (call.is_final or must_not_wait))
-            self.report(call, status_of(error) if error else None, is_final=is_final)
 
         def suspects() -> list[int]:
             return [r for r, peer in enumerate(group.peers) if peer not in ledger.reports(number)]
 
         def is_settled() -> bool:
-            group.hub.poll()
-            return ledger.has_all_reports(number) or bool(ledger.stoppage(number))
+            with group.hub.lock:
+                group.hub.poll()
+                return ledger.has_all_reports(number) or bool(ledger.stoppage(number))
 
         def check() -> None:
             group.check_cancelled()
             self.check_deadline(watch, suspects, None)
 
-        try:
+        with contextlib.suppress(Interruption):  # The deadline is now a lasting failure.
             wait_until(is_settled, check)
-        except Interruption:
-            pass
-        except StatusError as impatience:
-            return error or impatience
+
+    def _verdict(self, has_own_error: bool) -> StatusError:
+        group, number = self._group, self._group.sequence.number
+        label = group.watch().label
         with group.hub.lock:
-            by_peer, stoppage = dict(ledger.reports(number)), ledger.stoppage(number)
-        reports = {
-            group.peers.index(p): report for p, report in by_peer.items() if p in group.peers
-        }
+            stoppage, by_peer = group.ledger.stoppage(number), group.ledger.reports(number)
+            reports = {r: by_peer[peer] for r, peer in enumerate(group.peers) if peer in by_peer}
         has_original = any(report.status for report in reports.values())
-        if stoppage and len(reports) < group.size and (error is None or not has_original):
-            is_deadline = (
-                isinstance(stoppage, Abort) and stoppage.status.code is Code.DEADLINE_EXCEEDED
-            )
-            if not has_original or is_deadline or self.has_raised:
-                return self.stoppage_error(stoppage, watch.label)
+        if stoppage and len(reports) < group.size and not has_own_error:
+            # A peer's error explains why it then left or aborted, but not an earlier failure.
+            is_explained = has_original and not self.has_raised and not _is_deadline(stoppage)
+            if not is_explained:
+                return self.stoppage_error(stoppage, label)
         if has_original:
-            return verdicts.report_error(reports, group.rank, group.size, watch.label)
-        mismatch, topic = verdicts.mismatch_error(reports, group.size, watch.label)
+            return verdicts.report_error(reports, group.rank, group.size, label)
+        mismatch, topic = verdicts.mismatch_error(reports, group.size, label)
         if topic == "thread":  # The threads' calls are now out of step for good.
             self.abort(Status(mismatch.code, mismatch.message), list(mismatch.ranks))
         return mismatch
@@ -195,7 +210,7 @@ class Failures:
     def _settle_culprits(self) -> tuple[int, ...]:
         """Who to blame for a departure, such that all survivors say the same."""
         group, ledger = self._group, self._group.ledger
-        give_up = time.monotonic() + _SETTLING_SECONDS
+        start = time.monotonic()
 
         def known_culprits() -> tuple[int, ...]:
             return tuple(peer for peer in ledger.settled_culprits() if peer in ledger.departures)
@@ -203,9 +218,12 @@ class Failures:
         def is_settled() -> bool:
             with group.hub.lock:
                 group.hub.poll()
+                waited = time.monotonic() - start
                 if named := ledger.settled_culprits():
-                    return named == known_culprits() or time.monotonic() > give_up
-                return ledger.everyone_is_accounted_for() or time.monotonic() > give_up
+                    return named == known_culprits() or waited > _DEFERRING_SECONDS
+                defers = ledger.has_spokesman_before(group.hub.own)
+                patience = _DEFERRING_SECONDS if defers else _SETTLING_SECONDS
+                return ledger.everyone_is_accounted_for() or waited > patience
 
         if group.hub.own not in ledger.noticers():
             group.announce(Noticed(ledger.epoch, ()))
@@ -225,29 +243,46 @@ class Failures:
             reason = f"rank {group.rank} called reset_collectives(), which every rank must do"
             self.abort(Status(Code.FAILED_PRECONDITION, reason), [group.rank], is_weak=True)
             group.announce(Reset(ledger.epoch, group.sequence.number))
-            watch = Watch("reset_collectives", timeout)
-
-            def is_complete() -> bool:
-                group.hub.poll()
-                return not ledger.missing_resets()
-
-            def check() -> None:
-                group.check_open()
-                missing = ledger.missing_resets()
-                if gone := tuple(peer for peer in missing if peer in ledger.departures):
-                    raise self.departure_error(gone, watch.label)
-                if self.latest_local_abort:
-                    raise Interruption
-                self.check_deadline(watch, lambda: [group.peers.index(p) for p in missing], None)
-
-            try:
-                wait_until(is_complete, check)
-            except Interruption:
-                assert self.latest_local_abort
-                raise self.stoppage_error(self.latest_local_abort, watch.label) from None
-            group.renew(ledger.epoch + 1, group.peers, ledger.highest_reset_number())
+            gave_up = self._await_resets(Watch("reset_collectives", timeout))
+            with group.hub.lock:
+                number = group.sequence.number if gave_up else ledger.highest_reset_number()
+                group.renew(ledger.epoch + 1, group.peers, number)
+                if gave_up:
+                    group.announce(gave_up._replace(epoch=ledger.epoch, start=0))
+                failure = ledger.failed_reset()
+            if failure:
+                raise self.stoppage_error(failure, "reset_collectives")
         finally:
-            group.sequence.holder = 0
+            group.release()
+
+    def _await_resets(self, watch: Watch) -> Abort | None:
+        """Gives the deadline or this rank's own abort, if either comes first."""
+        group, ledger = self._group, self._group.ledger
+
+        def is_complete() -> bool:
+            group.hub.poll()
+            return not ledger.missing_resets()
+
+        def check() -> None:
+            group.check_open()
+            with group.hub.lock:
+                missing = ledger.missing_resets()
+                gone = tuple(peer for peer in missing if peer in ledger.departures)
+            if gone:
+                raise self.departure_error(ledger.causes_among(gone), watch.label)
+            if self.latest_local_abort:
+                raise Interruption
+            self.check_deadline(watch, lambda: [group.peers.index(p) for p in missing], None)
+
+        try:
+            wait_until(is_complete, check)
+        except Interruption:
+            return self.latest_local_abort
+        return None
+
+
+def _is_deadline(stoppage: Abort | Departure) -> bool:
+    return isinstance(stoppage, Abort) and stoppage.status.code is Code.DEADLINE_EXCEEDED
 
 
 def _is_ours(error: BaseException) -> bool:

@@ -11,6 +11,7 @@ failure on one rank frees peers that wait in any of them.
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,13 +20,16 @@ from paradev.collectives.call import Call, Origin, Watch, checked_timeout
 from paradev.collectives.description import label
 from paradev.collectives.failures import Failures, Interruption
 from paradev.collectives.ledger import Abort, Departure, Ledger, Manner, Noticed, Report, Reset
-from paradev.collectives.threads import thread_name
+from paradev.collectives.threads import ThreadNames
 from paradev.status import (
+    AbortedError,
     CancelledError,
     Code,
     FailedPreconditionError,
     InvalidArgumentError,
     Status,
+    StatusError,
+    UnavailableError,
     status_of,
 )
 from paradev.transport import _native, lifetime
@@ -37,6 +41,8 @@ from paradev.transport.shared_memory import SharedMemoryChannel
 from paradev.transport.waiting import nap_after
 
 T = TypeVar("T")
+
+_LATE_SECONDS = 1e-3
 
 
 def _decline(*arguments: object) -> Any:
@@ -63,15 +69,17 @@ class Group:
         """Whether the op that the calling thread runs has been cancelled."""
         self.may_express: Callable[[], bool] = lambda: True
         self.is_lobby = False
-        """The lobby only opens devices: any thread may use it, and no deadline aborts it."""
+        """The lobby only opens devices: threads take turns in it, and no deadline aborts it."""
         self.closed_because: str | None = None
+        self.barred_because: str | None = None
         self.failures = Failures(self)
-        self._opener = threading.get_ident()
+        self._opener, self._thread_names = threading.get_ident(), ThreadNames()
         self._segment: _native.Segment | None = None
         self._messages: MessageChannel | None = None
         self._call: Call | None = None
         self._watch: Watch | None = None
-        self._depth = 0
+        self._is_in_kernel = False
+        self._idle_since = 0.0
         self.address = self.addresses[hub.own] = hub.listen(self._on_message)
 
     def connect(self, addresses: dict[int, int], segment: _native.Segment | None) -> None:
@@ -91,6 +99,7 @@ class Group:
             self.peers, self.rank, self.size = peers, peers.index(self.hub.own), len(peers)
             self.ledger.renew(epoch, peers)
             self.failures.renew()
+            self._thread_names = ThreadNames()
             self.sequence.number, self.failed_ops, self.sequence.express_thread = number, 0, 0
             self.channel, self.express = SoloChannel(), _decline
             if self.size > 1 and self._segment:
@@ -129,8 +138,9 @@ class Group:
             raise FailedPreconditionError(self.closed_because)
 
     def calling_thread(self) -> str | None:
-        is_usual = threading.get_ident() in (self._opener, threading.main_thread().ident)
-        return None if is_usual or self.is_lobby else thread_name()
+        """Its name, unless it opened the device."""
+        is_nameless = threading.get_ident() == self._opener or self.is_lobby
+        return None if is_nameless else self._thread_names.current()
 
     @property
     def is_inside_call(self) -> bool:
@@ -139,7 +149,7 @@ class Group:
     @property
     def is_waiting(self) -> bool:
         """Whether this rank is in a collective, and not in the kernel of an op."""
-        return bool(self.sequence.holder) and (self._depth == 0 or self._call is not None)
+        return bool(self.sequence.holder) and not self._is_in_kernel
 
     @property
     def finished(self) -> int:
@@ -157,44 +167,68 @@ class Group:
     ) -> T:
         """Runs `body(call, *arguments)` as the next collective."""
         self.check_open()
-        sequence, call = self.sequence, Call(self, kind, name, timeout)
-        is_nested = self.is_inside_call and self._depth > 0 and self._call is None
-        try:
-            if not is_nested and not sequence.take(kind, name, timeout):
-                call = None  # type: ignore[assignment]
+        if self.barred_because:
+            raise FailedPreconditionError(self.barred_because)
+        call = Call(self, kind, name, timeout)
+        call.site = origin.site if origin else None
+        if self.is_inside_call:
+            if not self._is_in_kernel:  # A signal handler has broken into a collective.
                 raise self.failures.overlap(kind)
-            self._call, self._watch, self._depth = call, None, self._depth + 1
-            self._introduce(call, origin, is_nested)
+            try:
+                return self._attempt(call, body, arguments, is_nested=True)
+            finally:
+                self._call, self._watch, self._is_in_kernel = None, None, True
+        try:
+            if not self.sequence.take(kind, name, timeout):
+                raise self.failures.overlap(kind)
+            self._add_history(call, origin)
+            return self._attempt(call, body, arguments, is_op=is_op)
+        finally:
+            if self.is_inside_call:
+                self.release()
+
+    def _attempt(
+        self,
+        call: Call,
+        body: Callable[..., T],
+        arguments: tuple[Any, ...],
+        *,
+        is_op: bool = False,
+        is_nested: bool = False,
+    ) -> T:
+        """Runs a call that has its number. Whatever ends it early is settled with the peers."""
+        try:
+            self._call, self._watch, self._is_in_kernel = call, None, False
+            call.check_options()
+            self._catch_up()
             probes.reach(probes.Point.COLLECTIVE, self)
             if is_op:
-                self._call = None
+                self._call, self._is_in_kernel = None, True
                 result = body(call, *arguments)
-                self._call, self._watch = call, None
+                self._call, self._is_in_kernel = call, False
                 self._exchange_statuses(call)
             else:
-                self.failures.check_call()
+                self.failures.check_stoppage()
                 result = body(call, *arguments)
             probes.reach(probes.Point.COLLECTIVE_END, self)
             return result
         except BaseException as error:
-            if call is None or not self.is_inside_call:
-                raise
-            self._call = call
+            self._call, self._is_in_kernel = call, False
             call.is_final &= not is_nested  # The op's own closing exchange is still to come.
             failure = self.failures.conclude(error, call)
             if failure is error:
                 raise
             raise failure from None if isinstance(error, _SIGNALS) else error
-        finally:
-            if call is not None and self.is_inside_call:
-                self._call, self._watch, self._depth = None, None, max(self._depth - 1, 0)
-                if not is_nested:
-                    self._release()
+
+    def _catch_up(self) -> None:
+        """Messages cannot be withdrawn, so a late rank could complete a call that its peers have
+        given up. It looks for their word first."""
+        if self._messages and time.monotonic() - self._idle_since > _LATE_SECONDS:
+            self.hub.poll()
 
     def _exchange_statuses(self, call: Call) -> None:
         """Ends an op. An abort on request stops the exchange, but leaves the result good."""
         try:
-            self.failures.check_call()
             call.meet()
         except Interruption:
             if not self.failures.spares_ops(self.sequence.number):
@@ -203,15 +237,14 @@ class Group:
 
     def conclude_express(self, error: BaseException, x: Any, op: str) -> BaseException:
         """What to raise for an express all-reduce that has failed."""
-        if not self.is_inside_call or self._depth:
+        if not self.is_inside_call or self._call or self._is_in_kernel:
             return error
         call = Call(self, "all_reduce", self.sequence.name, self.sequence.timeout)
         call.subject, call.op, call.is_final = x, op, True
         try:
             return self.failures.conclude(error, call)
         finally:
-            self._watch = None
-            self._release()
+            self.release()
 
     def skip(self, kind: str, error: BaseException, site: str) -> None:
         """Posts a failure in place of the next collective, and waits for nobody."""
@@ -222,7 +255,7 @@ class Group:
                 self.failures.report(call, status_of(error), is_final=True)
             finally:
                 self.failed_ops = 0
-                self._release()
+                self.release()
 
     def watch(self) -> Watch:
         sequence = self.sequence
@@ -272,17 +305,17 @@ class Group:
         if lifetime.is_failure(ending):
             assert ending
             found = status_of(ending)
-            summary = (
-                f"{type(ending).__name__}: {found.message}" if found.code > 2 else found.message
-            )
-            manner, status = Manner.RAISED, Status(Code.ABORTED, summary, found.traceback)
+            prefix = f"{type(ending).__name__}: " if isinstance(ending, StatusError) else ""
+            manner = Manner.RAISED
+            status = Status(Code.ABORTED, prefix + found.message, found.traceback)
         else:
             trace = status_of(ending).traceback if ending else lifetime.where_script_ended()
             manner, status = Manner.LEFT, Status(Code.UNAVAILABLE, "", trace)
+        is_knock_on = isinstance(ending, UnavailableError | AbortedError) and bool(ending.ranks)
         with self.hub.lock:
             self.close("the device is closed")
             for peer in self.addresses:
-                self.tell(peer, Departure(manner, self.finished, status))
+                self.tell(peer, Departure(manner, self.finished, status, is_knock_on))
 
     def close(self, reason: str) -> None:
         """Makes the group unusable without a word to anybody."""
@@ -304,26 +337,23 @@ class Group:
         self.channel, self.express = SoloChannel(), _decline
         self._segment = self._messages = None
 
-    def _introduce(self, call: Call, origin: Origin | None, is_nested: bool) -> None:
-        if origin:
-            call.site = origin.site
-        if not is_nested:
-            failed_ops, self.failed_ops = self.failed_ops, 0
-            if failed_ops:
-                call.facts["count of failed ops"] = failed_ops
-            thread = origin.thread if origin else self.calling_thread()
-            if thread and call.name is None:
-                call.facts["thread"] = thread
-        if call.name is not None and not isinstance(call.name, str):
-            raise InvalidArgumentError(f"name must be a string, not {call.name!r}")
-        if call.timeout is not None:
-            checked_timeout(call.timeout)
+    def _add_history(self, call: Call, origin: Origin | None) -> None:
+        """Adds the facts that show whether the ranks came to this call the same way."""
+        failed_ops, self.failed_ops = self.failed_ops, 0
+        if failed_ops:
+            call.facts["count of failed ops"] = failed_ops
+        thread = origin.thread if origin else self.calling_thread()
+        if thread and call.name is None:
+            call.facts["thread"] = thread
 
-    def _release(self) -> None:
-        thread = threading.get_ident()
+    def release(self) -> None:
+        """Ends the call whose number this thread holds."""
+        self._call, self._watch, self._is_in_kernel = None, None, False
+        # Let go before waiting for the lock, where Ctrl-C could strike.
+        number, self.sequence.holder = self.sequence.number, 0
+        thread, self._idle_since = threading.get_ident(), time.monotonic()
         with self.hub.lock:
-            self.sequence.holder = 0
-            self.ledger.forget_reports_before(self.sequence.number + 1)
+            self.ledger.forget_reports_before(number + 1)
             if self.closed_because:
                 self._free_channel()
             elif thread == self._opener and self.ledger.is_clean and self.may_express():

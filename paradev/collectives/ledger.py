@@ -3,6 +3,7 @@
 Calls are numbered alike on all ranks, and every failure says which numbers it concerns:
 
 * An `Abort` concerns all from its start, until a reset begins the next epoch.
+  A reset that fails begins one too, aborted from number 0, so that ranks count resets alike.
 * A `Departure` concerns all that the rank had not finished, until a shrink drops the rank.
 * A `Report` concerns one call. Each rank answers it with its own, so that all tell one story.
 
@@ -12,6 +13,7 @@ Ranks appear here as peers of the hub, which keep their ids when a device is ren
 from __future__ import annotations
 
 import enum
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from paradev.collectives.description import Description
@@ -37,6 +39,8 @@ class Departure(NamedTuple):
     manner: Manner
     finished: int
     status: Status
+    is_knock_on: bool = False
+    """The rank ended with the error that another's departure gave it, on whatever device."""
 
 
 class Report(NamedTuple):
@@ -78,7 +82,7 @@ class Ledger:
         elif isinstance(news, Departure):
             if peer not in self.departures:
                 self.departures[peer] = news
-                if peer in self.noticers():
+                if news.is_knock_on or peer in self.noticers():
                     self._consequences.add(peer)
                 if peer in self.peers:
                     self._events.append(news)
@@ -144,10 +148,22 @@ class Ledger:
         return self.noticers().union(self.departures).issuperset(self.peers)
 
     def culprits(self) -> tuple[int, ...]:
+        return self.causes_among([peer for peer in self.peers if peer in self.departures])
+
+    def causes_among(self, gone: Sequence[int]) -> tuple[int, ...]:
         """The departed ranks that are the cause and not a consequence."""
-        gone = [peer for peer in self.peers if peer in self.departures]
         causes = [peer for peer in gone if peer not in self._consequences] or gone
         return tuple([peer for peer in causes if not _has_left(self.departures[peer])] or causes)
+
+    def has_spokesman_before(self, peer: int) -> bool:
+        """Whether a lower rank has met the departure too, and so is about to name the culprits."""
+        lower = self.peers[: self.peers.index(peer)]
+        return bool(self.noticers().intersection(lower).difference(self.departures))
+
+    def failed_reset(self) -> Abort | None:
+        """Why a rank gave up on the reset that began this epoch."""
+        aborts = (event for event in self._events if isinstance(event, Abort))
+        return next((a for a in aborts if a.epoch == self.epoch and a.start == 0), None)
 
     def missing_resets(self) -> list[int]:
         return [peer for peer in self.peers if peer not in self._resets.get(self.epoch, {})]

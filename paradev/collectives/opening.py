@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
-from paradev.transport import lifetime, shared_memory
+from paradev.collectives.threads import OPENING_THREAD, ThreadNames
+from paradev.transport import launch, lifetime, shared_memory
 from paradev.transport.hub import Hub
 
 
@@ -27,23 +29,46 @@ class _Lobby:
     """The group of all a hub's peers, in which they open devices. It lasts as long as the hub."""
 
     def __init__(self, hub: Hub, timeout: float) -> None:
-        with hub.lock:
-            self.group = Group(hub, timeout)
-            self.group.connect(dict.fromkeys(range(hub.size), self.group.address), None)
+        self.turn, self.thread_names = threading.Lock(), ThreadNames()
+        self.group = Group(hub, timeout)
+        self.group.connect(dict.fromkeys(range(hub.size), self.group.address), None)
         self.group.is_lobby = True
+        self._spares = launch.spares() if hub.wire and hub.wire.is_world else 0
+
+    def dismiss_spares(self) -> int:
+        """Spares belong to the first device. They would sleep through the opening of another."""
+        group, count, self._spares = self.group, self._spares, 0
+        if count:
+            members = group.peers[:-count]
+            group.renew(0, members if group.hub.own in members else [group.hub.own], group.finished)
+        return count
 
     def end(self, ending: BaseException | None) -> None:
         self.group.depart(ending)
 
 
-def open_group(comm: object, timeout: float, wish: Callable[[], Wish]) -> Group:
-    """`wish` may raise for a bad argument, which every rank then hears of."""
+def open_group(comm: object, timeout: float, wish: Callable[[], Wish]) -> tuple[Group, int]:
+    """The group, and how many of its ranks are spares.
+
+    `wish` may raise for a bad argument, which every rank then hears of.
+    """
     hub = lifetime.hub_for(comm, timeout)
-    if not isinstance(hub.lobby, _Lobby):
-        hub.lobby = _Lobby(hub, timeout)
-    group = hub.lobby.group.run("ParallelDevice", split, wish, timeout=timeout)
+    with hub.lock:
+        if not isinstance(hub.lobby, _Lobby):
+            hub.lobby = _Lobby(hub, timeout)
+        lobby = hub.lobby
+
+    def open_device(call: Call) -> Group | None:
+        # Threads that each open a device could otherwise get each other's on different ranks.
+        if threading.current_thread() is not threading.main_thread():
+            call.facts[OPENING_THREAD] = lobby.thread_names.current()
+        return split(call, wish)
+
+    with lobby.turn:
+        group = lobby.group.run("ParallelDevice", open_device, timeout=timeout)
+        spares = lobby.dismiss_spares()
     assert group
-    return group
+    return group, spares
 
 
 def split(call: Call, make_wish: Callable[[], Wish]) -> Group | None:

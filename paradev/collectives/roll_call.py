@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -27,8 +28,8 @@ class _Answer(NamedTuple):
 class RollCall:
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._serial = 0
-        self._answers: dict[int, _Answer] = {}
+        self._serials = itertools.count()
+        self._answers: dict[int, dict[int, _Answer]] = {}  # by serial: threads may ask at once
         group.handle(_Question, self._answer)
         group.handle(_Answer, self._note)
 
@@ -36,18 +37,10 @@ class RollCall:
         """Where each of these ranks is, leaving out those that wait in call `number` too."""
         group = self._group
         peers = {group.peers[rank]: rank for rank in ranks}
-        with group.hub.lock:
-            self._serial += 1
-            self._answers = {}
-            for peer in peers:
-                group.tell(peer, _Question(self._serial))
-        give_up = time.monotonic() + _PATIENCE_SECONDS
-        while peers.keys() - self._answers.keys() and time.monotonic() < give_up:
-            time.sleep(0.002)
-            group.hub.poll()
+        answers = self._ask(set(peers))
         places = {}
         for peer, rank in peers.items():
-            answer, host = self._answers.get(peer), group.hub.peers[peer].host
+            answer, host = answers.get(peer), group.hub.peers[peer].host
             if answer is None:
                 places[rank] = f"{group.place_of(rank)}; it is stopped, or holds the GIL"
             elif answer.number == 0:
@@ -58,11 +51,23 @@ class RollCall:
                 places[rank] = f"host {host}, inside {answer.label}"
         return places
 
+    def _ask(self, peers: set[int]) -> dict[int, _Answer]:
+        serial, give_up = next(self._serials), time.monotonic() + _PATIENCE_SECONDS
+        answers = self._answers[serial] = {}
+        try:
+            for peer in peers:
+                self._group.tell(peer, _Question(serial))
+            while len(answers) < len(peers) and time.monotonic() < give_up:
+                time.sleep(0.002)
+                self._group.hub.poll()
+        finally:
+            del self._answers[serial]
+        return answers
+
     def _answer(self, peer: int, question: _Question, body: object) -> None:
         now = self._group.sequence
         last = label(now.kind, now.number, now.name)
         self._group.tell(peer, _Answer(question.serial, now.number, self._group.is_waiting, last))
 
     def _note(self, peer: int, answer: _Answer, body: object) -> None:
-        if answer.serial == self._serial:
-            self._answers[peer] = answer
+        self._answers.get(answer.serial, {})[peer] = answer

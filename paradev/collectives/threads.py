@@ -9,21 +9,27 @@ import re
 import threading
 from collections import defaultdict, deque
 
-_local = threading.local()
-_named: defaultdict[str, deque[int]] = defaultdict(lambda: deque(maxlen=1024))
+OPENING_THREAD = "opening thread"
 
 
-def thread_name() -> str:
-    """This thread's name without its digits, then its place among the threads so named."""
-    if not hasattr(_local, "name"):
-        stem, own = _stem(threading.current_thread()), threading.get_native_id()
-        # An older sibling either still runs, or has been here and so is on record.
-        siblings = {thread.native_id for thread in threading.enumerate() if _stem(thread) == stem}
-        place = sum(1 for other in siblings.union(_named[stem]) if other and other < own)
-        _named[stem].append(own)
-        _local.name = f"{stem} {place + 1}"
-    name: str = _local.name
-    return name
+class ThreadNames:
+    """Each device has its own, and a reset renews them, so that no old quarrel shifts a name."""
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+        self._named: defaultdict[str, deque[int]] = defaultdict(lambda: deque(maxlen=1024))
+
+    def current(self) -> str:
+        """This thread's name without its digits, then its place among the threads so named."""
+        if not hasattr(self._local, "name"):
+            stem, own = _stem(threading.current_thread()), threading.get_native_id()
+            # An older sibling either still runs, or has been here and so is on record.
+            running = {other.native_id for other in threading.enumerate() if _stem(other) == stem}
+            place = sum(1 for other in running.union(self._named[stem]) if other and other < own)
+            self._named[stem].append(own)
+            self._local.name = f"{stem} {place + 1}"
+        name: str = self._local.name
+        return name
 
 
 def _stem(thread: threading.Thread) -> str:

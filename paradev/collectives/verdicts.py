@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from paradev.collectives.description import disagreement, table
 from paradev.collectives.ledger import Abort, Departure, Manner, Report
+from paradev.collectives.threads import OPENING_THREAD
 from paradev.status import Code, Status, StatusError, error_for, name_ranks
 
 _RESET = "Call reset_collectives() on every rank to use the device again."
@@ -29,7 +30,7 @@ def departure_error(
     """`departures` and `places` are those of the culprits, by rank."""
     statuses = [Status(Code.CANCELLED, "freed because a peer is gone")] * size
     lines, traces = [], []
-    for rank, (manner, _, status) in sorted(departures.items()):
+    for rank, (manner, _, status, _) in sorted(departures.items()):
         what = {
             Manner.DIED: "died",
             Manner.LEFT: "has left, but this call needs it",
@@ -71,8 +72,11 @@ def report_error(reports: Mapping[int, Report], rank: int, size: int, label: str
 def mismatch_error(reports: Mapping[int, Report], size: int, label: str) -> tuple[StatusError, str]:
     """Also gives the topic of the disagreement."""
     found = disagreement({rank: report.description for rank, report in reports.items()})
-    code = Code.FAILED_PRECONDITION if found.topic == "thread" else Code.INVALID_ARGUMENT
+    is_about_threads = found.topic in ("thread", OPENING_THREAD)
+    code = Code.FAILED_PRECONDITION if is_about_threads else Code.INVALID_ARGUMENT
     message = f"{label}: {found.text}"
+    if found.topic == OPENING_THREAD:
+        message += " Open the devices on one thread, then give each thread its own."
     return error_for(code, message, found.dissenters, [Status(code, message)] * size), found.topic
 
 

@@ -39,16 +39,19 @@ class _Farewell(NamedTuple):
 
 
 class Hub:
-    def __init__(self, comm: mpi.Communicator | None, timeout: float) -> None:
-        """Collective over `comm`. Without one, the hub is this process alone and needs no MPI."""
+    def __init__(self) -> None:
+        """This process alone, which needs no MPI. `connect` adds the others."""
         self.lock = threading.RLock()
         """Listeners run under it, so it also guards their state. No other lock is taken inside."""
-        self.peers: dict[int, Peer] = {}
+        self.peers = {0: this_process(0)}
+        self.neighbours = dict(self.peers)
+        self.is_crowded = False
         self.dead: set[int] = set()
         self.farewells: dict[int, bool] = {}
         """The peers that will send no more, and whether each failed."""
         self.needs_polling = threading.Event()
         self.is_closed = False
+        self._written_off: set[int] = set()
         self.lobby: Lobby | None = None
         self._listeners: dict[int, Listener] = {}
         self._addresses = itertools.count()
@@ -59,18 +62,10 @@ class Hub:
         self.wire: mpi.Wire | None = None
         self._mailbox: Mailbox | None = None
         self.own, self.size, self.piece_bytes = 0, 1, 0
-        if comm is None:
-            self.peers[0] = this_process(0)
-        else:
-            self._connect(comm, timeout)
-        machine = self.peers[self.own].machine
-        self.neighbours = {i: peer for i, peer in self.peers.items() if peer.machine == machine}
-        self.is_crowded = cores_per_rank(list(self.neighbours.values())) < 1
-        if self.wire and self._mailbox:
-            self.piece_bytes = self.wire.piece_bytes(one_host=len(self.neighbours) == self.size)
-            self._mailbox.piece_bytes = self.piece_bytes
 
-    def _connect(self, comm: mpi.Communicator, timeout: float) -> None:
+    def connect(self, comm: mpi.Communicator, timeout: float) -> None:
+        """Collective over `comm`."""
+        self.peers, self.size = {}, comm.size
         deadline = time.monotonic() + timeout
 
         def check() -> None:
@@ -93,7 +88,7 @@ class Hub:
             self.wire = mpi.Wire(comm, wait_for)
         except mpi.LinkError as error:
             raise UnavailableError(f"a rank died before the device was open: {error}") from error
-        self.own, self.size = self.wire.rank, self.wire.size
+        self.own = self.wire.rank
         self._mailbox = Mailbox(self.wire, self._deliver)
         self.peers[self.own] = this_process(self.wire.launch_rank)
         for peer in range(self.size):
@@ -104,6 +99,11 @@ class Hub:
             return len(self.peers) == self.size
 
         wait_until(knows_everyone, check)
+        machine = self.peers[self.own].machine
+        self.neighbours = {i: peer for i, peer in self.peers.items() if peer.machine == machine}
+        self.is_crowded = cores_per_rank(list(self.neighbours.values())) < 1
+        self.piece_bytes = self.wire.piece_bytes(one_host=len(self.neighbours) == self.size)
+        self._mailbox.piece_bytes = self.piece_bytes
 
     def listen(self, listener: Listener) -> int:
         """Gives a new address. The first is 0 on every rank, and gets what came before it."""
@@ -170,6 +170,10 @@ class Hub:
             for listener in list(self._listeners.values()):
                 listener(peer, Died(), None)
 
+    def write_off(self, peer: int) -> None:
+        """Stops expecting a farewell from a peer that is silent, and may or may not be dead."""
+        self._written_off.add(peer)
+
     def kill(self, peer: int) -> bool:
         """Ends a peer on this host. False if it is on another."""
         with self.lock:
@@ -193,11 +197,14 @@ class Hub:
     @property
     def is_deserted(self) -> bool:
         """Whether no message can be under way any more."""
-        return len(self.dead.union(self.farewells)) == self.size and not self.is_busy
+        return (
+            len(self.dead.union(self.farewells, self._written_off)) == self.size
+            and not self.is_busy
+        )
 
     @property
     def has_lost_a_peer(self) -> bool:
-        return any(self.farewells.get(peer, True) for peer in self.dead)
+        return any(self.farewells.get(peer, True) for peer in self.dead | self._written_off)
 
     def close(self) -> None:
         with self.lock:

@@ -13,8 +13,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from types import FrameType, TracebackType
+from types import FrameType
 from typing import Protocol
 
 from paradev.status import FailedPreconditionError
@@ -35,6 +34,8 @@ class Resident(Protocol):
 
 _opening = threading.Lock()
 _hubs: dict[int | None, Hub] = {}  # by the handle of the user's communicator
+_first_use: dict[int | None, threading.Lock] = {}
+_half_open: list[Hub] = []  # MPI may yet write to their buffers, and finalising would wait
 _retiring: list[Hub] = []  # those whose communicator the user has freed
 _residents: dict[Resident, None] = {}
 _progress: ProgressThread | None = None
@@ -60,14 +61,23 @@ def hub_for(comm: object, timeout: float) -> Hub:
             _progress = ProgressThread(_poll_hubs)
             mpi.when_finalising(_leave_mpi)
     key = None if parent is None else parent.handle
-    if key not in _hubs:
-        hub = _hubs[key] = Hub(parent, timeout)
-        share_blas_threads(list(hub.neighbours.values()))
-        if parent is not None and _progress:
-            hub.needs_polling = _progress.wake
-            # This runs inside an MPI call, so it leaves the work to the progress thread.
-            mpi.when_freed(parent, lambda: _retiring.append(_hubs.pop(key)))
-    return _hubs[key]
+    with _first_use.setdefault(key, threading.Lock()):
+        if key not in _hubs:
+            _hubs[key] = _connect(parent, key, timeout)
+        return _hubs[key]
+
+
+def _connect(comm: mpi.Communicator | None, key: int | None, timeout: float) -> Hub:
+    hub = Hub()
+    if comm is not None and _progress:
+        _half_open.append(hub)
+        hub.connect(comm, timeout)
+        _half_open.remove(hub)
+        hub.needs_polling = _progress.wake
+        # This runs inside an MPI call, so it leaves the work to the progress thread.
+        mpi.when_freed(comm, lambda: _retiring.append(_hubs.pop(key)))
+    share_blas_threads(list(hub.neighbours.values()))
+    return hub
 
 
 def is_forked() -> bool:
@@ -113,16 +123,6 @@ def _install_hooks() -> None:
         if frame.f_globals.get("__name__") == "__main__" and frame.f_code.co_name == "<module>":
             _script = frame
             break
-    print_exception: Callable[..., object] = sys.excepthook
-
-    def excepthook(kind: type, error: BaseException, trace: TracebackType | None) -> None:
-        if not hasattr(sys, "ps1"):  # At a prompt, an exception ends nothing.
-            note_ending(error)
-        print_exception(kind, error, trace)
-
-    if not launch.is_supervised():  # The supervisor reports the ending, and prints it once.
-        sys.excepthook = excepthook
-    atexit.register(_at_exit)
     os.register_at_fork(after_in_child=_after_fork)
 
 
@@ -148,6 +148,7 @@ def _after_fork() -> None:
     _residents.clear()
     _hubs.clear()
     _retiring.clear()
+    _first_use.clear()
 
 
 def _flush() -> None:
@@ -186,7 +187,7 @@ def _leave_hubs(failed: bool) -> bool:
             time.sleep(min(waited / 8, 0.02))
             for hub in hubs:
                 hub.poll()
-    is_safe = all(hub.is_deserted and not hub.has_lost_a_peer for hub in hubs)
+    is_safe = not _half_open and all(h.is_deserted and not h.has_lost_a_peer for h in hubs)
     for hub in hubs:
         hub.close()
     return is_safe
@@ -194,13 +195,25 @@ def _leave_hubs(failed: bool) -> bool:
 
 def _leave_mpi() -> None:
     """The user is finalising MPI, and nothing of ours may touch it afterwards."""
+    note_ending(_ending or sys.exception() or _uncaught_exception())  # as in a `finally` block
     _end_residents()
     _leave_hubs(failed=False)
 
 
+def _uncaught_exception() -> BaseException | None:
+    """Python leaves it in `sys`, whoever has replaced `sys.excepthook`."""
+    trace = getattr(sys, "last_traceback", None)
+    # pytest and prompts put exceptions there too, which have ended nothing.
+    if trace is None or trace.tb_frame.f_back or hasattr(sys, "ps1"):
+        return None
+    return sys.last_value
+
+
+@atexit.register
 def _at_exit() -> None:
     if is_forked():
         return
+    note_ending(_ending or _uncaught_exception())
     found_error = _end_residents()
     failed = found_error or is_failure(_ending)
     if _progress and mpi.is_running():
@@ -217,6 +230,8 @@ def _at_exit() -> None:
                 mpi.abort_instead_of_finalising()
             else:
                 os._exit(_exit_code(failed))
+    elif failed and launch.is_launched() and mpi.is_running() and not mpi.must_finalise():
+        mpi.abort_instead_of_finalising()  # Peers may be waiting to open their first device.
     if found_error:
         _flush()
         os._exit(1)  # An exit handler has no other way to change the exit code.
