@@ -14,3 +14,9 @@ def transport(request):
 def device(transport):
     with paradev.ParallelDevice(transport=transport, timeout=20) as device:
         yield device
+
+
+@pytest.fixture
+def torch():
+    """Tests that use it have "torch" in their names, so that `-k` can spare a run the import."""
+    return pytest.importorskip("torch")

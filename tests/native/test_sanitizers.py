@@ -1,0 +1,77 @@
+"""The conformance tests on a build with the address and undefined-behaviour sanitizers."""
+
+import os
+import shutil
+import subprocess
+import sysconfig
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ranks.launching import FOLDER, assert_all_pass
+
+import paradev
+
+FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-ffp-contract=off"]
+
+# Only the ranks get the sanitizers' runtime, which has to be loaded before anything else.
+WRAPPER = """
+import os, sys
+os.environ.update({environment!r})
+main = '''
+import sys, pytest
+code = pytest.main()
+assert sys.modules["paradev.transport._native"].__file__ == {library!r}
+sys.exit(code)
+'''
+os.execv(sys.executable, [sys.executable, "-c", main, *sys.argv[3:]])
+"""
+
+
+def gcc(*arguments):
+    done = subprocess.run(["gcc", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+@pytest.fixture(scope="module")
+def wrapper(tmp_path_factory):
+    """A script that runs `-m pytest ...` on a sanitized copy of the package."""
+    if not shutil.which("gcc") or not os.path.isabs(runtime := gcc("-print-file-name=libasan.so")):
+        pytest.skip("needs gcc and its libasan")
+    root = tmp_path_factory.mktemp("sanitized")
+    ignored = shutil.ignore_patterns("*.so")
+    transport = shutil.copytree(Path(paradev.__file__).parent, root / "paradev", ignore=ignored)
+    transport /= "transport"
+    includes = [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
+
+    def build(source):
+        gcc(*FLAGS, *includes, "-g1", "-O1", "-fPIC", "-c", source, "-o", source.with_suffix(".o"))
+        return source.with_suffix(".o")
+
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(build, transport.glob("native/*.c")))
+    library = transport / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
+    gcc(*FLAGS, "-shared", *objects, "-o", library)
+    environment = {
+        # The runtime looks for C++'s `throw` as it starts, and optree will need it later.
+        "LD_PRELOAD": f"{runtime} libstdc++.so.6",
+        "PYTHONPATH": str(root),
+        "PYTHONMALLOC": "malloc",  # Python's own pools would hide overruns of small blocks.
+        "ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=32:malloc_context_size=0",
+        "UBSAN_OPTIONS": "print_stacktrace=1",
+    }
+    script = root / "wrapper.py"
+    script.write_text(WRAPPER.format(environment=environment, library=str(library)))
+    return script
+
+
+@pytest.mark.parametrize(
+    ("ranks", "names"), [(3, ["reductions", "moves", "mismatch"]), (2, ["reductions"])]
+)
+def test_sanitizers_find_nothing(tmp_path, wrapper, ranks, names):
+    files = [FOLDER / f"test_{name}.py" for name in names]
+    # A sanitizer writes its report and ends the process, so pytest must not hold the output.
+    options = ["-k", "[auto and not torch", "--capture=no"]
+    assert_all_pass(tmp_path, ranks, *files, *options, wrapper=[wrapper])
