@@ -18,7 +18,7 @@ import pytest
 from paradev.cli.faults import Fault, resolve
 from paradev.cli.spec import LaunchError
 from paradev.parallel_device import ParallelDevice
-from paradev.testing.rank_session import ASSIGNMENT_FILE, ERROR, RankSession
+from paradev.testing.rank_session import ASSIGNMENT_FILE, ERROR, RankSession, without_runner_frames
 from paradev.testing.trial import Findings, check_limits, run_trial
 from paradev.transport.launch import is_launched
 
@@ -59,6 +59,8 @@ def device(request: pytest.FixtureRequest) -> Iterator[ParallelDevice]:
     yield device
     # pytest throws nothing into a fixture, and waiting peers should hear why this rank leaves.
     error = request.node.stash.get(ERROR, None)
+    if error:
+        error.__traceback__ = without_runner_frames(error.__traceback__)
     device.__exit__(type(error) if error else None, error, None)
 
 
@@ -81,7 +83,6 @@ def _once_for_all(work: Callable[[], T]) -> T:
 
 
 def _run_test(item: pytest.Item, mark: pytest.Mark) -> None:
-    __tracebackhide__ = True
     outcome, text, output = _once_for_all(lambda: _try_test(item, mark))
     print(output, end="")
     if outcome == "failed":

@@ -1,9 +1,12 @@
 """Makes a rank's pytest run one test, and leave a verdict in place of the usual reports."""
 
 import io
+import itertools
 import json
+import traceback
 from collections.abc import Generator
 from pathlib import Path
+from types import FrameType, TracebackType
 
 import pytest
 
@@ -77,18 +80,35 @@ class RankSession:
         verdict = self._verdict
         if report.failed:
             where = "" if report.when == "call" else f" in {report.when}"
-            text = f"failed{where}: {_headline(error)}\n\n{report.longreprtext}"
+            blames = list(error.ranks) if isinstance(error, AbortedError | UnavailableError) else []
+            # A peer's departure would repeat that peer's own report, amid paradev's frames.
+            detail = _callers(error) if error and blames else f"\n{report.longreprtext}"
+            text = f"failed{where}: {_headline(error)}\n{detail}"
             if verdict.outcome == "failed":
                 verdict.text += f"\nand then {text}"
             else:
-                verdict.outcome, verdict.text = "failed", text
-                if isinstance(error, AbortedError | UnavailableError):
-                    verdict.blames = list(error.ranks)
+                verdict.outcome, verdict.text, verdict.blames = "failed", text, blames
         elif verdict.outcome == "passed" and hasattr(report, "wasxfail"):
             verdict.outcome, verdict.text = "xfailed", report.wasxfail
         elif verdict.outcome == "passed":
             verdict.outcome, verdict.text = "skipped", str(error)
         self._desk.write(verdict)
+
+
+def without_runner_frames(frames: TracebackType | None) -> TracebackType | None:
+    while frames and _package(frames.tb_frame) in ("_pytest", "pluggy"):
+        frames = frames.tb_next
+    return frames
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
+def _callers(error: BaseException) -> str:
+    frames = traceback.walk_tb(without_runner_frames(error.__traceback__))
+    own = itertools.takewhile(lambda entry: _package(entry[0]) != "paradev", frames)
+    return "".join(traceback.StackSummary.extract(own).format()).rstrip()
 
 
 def _headline(error: BaseException | None) -> str:

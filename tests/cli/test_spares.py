@@ -26,7 +26,9 @@ def test_a_spare_is_heard_from_the_moment_it_is_admitted(tmp_path):
         if rank:
             print("at once")
     """
-    result = run_script(tmp_path, PRELUDE + source, 1, options=["--spares", 2, "--restarts", 4])
+    result = run_script(
+        tmp_path, PRELUDE + source, 1, mpi="openmpi", options=["--spares", 2, "--restarts", 4]
+    )
     assert (result.code, sorted(result.stdout.splitlines())) == (0, ["[0] 3 2 4", "[1] at once"])
     assert result.stderr == "paradev: spare rank 1 joined the job\n"
 
@@ -43,7 +45,9 @@ def test_a_spare_that_dies_in_reserve_harms_nobody(tmp_path):
         time.sleep(0.3)  # Well past the grace period.
         print("finished")
     """
-    result = run_script(tmp_path, PRELUDE + source, 1, options=["--spares", 1, "--grace", 0])
+    result = run_script(
+        tmp_path, PRELUDE + source, 1, mpi="openmpi", options=["--spares", 1, "--grace", 0]
+    )
     assert (result.code, result.lines(0)) == (0, ["finished"])
     assert "rank 1 exited with code 3" in result.stderr
 

@@ -1,0 +1,58 @@
+"""The tools, used on the runtime's own recovery."""
+
+import pytest
+from jobs import MPI, run_script
+
+import paradev
+from paradev.testing import sweep
+
+pytestmark = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI 5 survives a kill")
+
+
+def train(device, count=2):
+    state = paradev.State({"total": 0})
+    for step in device.steps(state, count=count):
+        with step:
+            state.total = state.total + device.all_reduce(step.number + 5, op="max")
+    return state.total
+
+
+@pytest.mark.ranks(4, faults=["kill:rank=0,step=1", "crash:rank=2,recovery=1"])
+def test_faults_find_their_members_at_a_step_and_in_a_recovery(device):
+    assert train(device) == 11
+    assert device.all_gather(device.member).tolist() == [1, 3]
+
+
+@pytest.mark.ranks(2, faults=["raise:rank=1,step=1"])
+def test_an_injected_exception_is_raised_on_every_rank(device):
+    with pytest.raises(Exception, match="injected fault raise:rank=1,step=1"):
+        train(device)
+
+
+@pytest.mark.ranks(3, faults=["freeze:rank=1,step=1"])
+def test_a_frozen_rank_is_a_planned_loss():
+    with paradev.ParallelDevice() as everyone:
+        everyone.barrier()
+    with paradev.ParallelDevice(timeout=2) as device:
+        assert (train(device), device.size) == (11, 2)
+
+
+def test_steps_pass_a_sweep():
+    assert len(sweep(lambda device: train(device, 1), 2)) >= 2
+
+
+def test_a_spare_takes_the_place_of_a_killed_rank(tmp_path):
+    source = """
+        import paradev
+        with paradev.ParallelDevice() as device:
+            state = paradev.State({"total": 0})
+            for step in device.steps(state, count=10**9):
+                with step:
+                    if 2 in device.all_gather(device.member):
+                        step.stop()
+            print("member", device.member, "of", device.size)
+    """
+    options = ["--spares", 1, "--fault", "kill:rank=0,step=1"]
+    result = run_script(tmp_path, source, 2, options=options)
+    assert result.code == 0, result
+    assert sorted(result.stdout.splitlines()) == ["[1] member 1 of 2", "[2] member 2 of 2"]
