@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 import threading
 import warnings
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -17,14 +17,15 @@ from paradev.collectives.group import Group
 from paradev.collectives.leaves import Handle, Kind, as_array, kind_of
 from paradev.collectives.nests import Nest
 from paradev.collectives.pairs import Pairs
-from paradev.config.settings import Placement
+from paradev.config.settings import ExecutorSettings, Placement
 from paradev.executor.cancellation import CancellationToken
-from paradev.executor.local import Executor
+from paradev.executor.local import Executor, queue_of
+from paradev.executor.op_queue import Node, OpQueue
 from paradev.ops import registry
 from paradev.ops.registry import Kernel, Op
 from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status
 from paradev.step_scopes import Resources, StepScopes
-from paradev.tasks import NUMPY_REFUSALS, PendingOp, Refusal, Task, refusal
+from paradev.tasks import NUMPY_REFUSALS, PendingOp, Placeholder, Task, refusal
 from paradev.tensor import ParallelTensor
 from paradev.transport import lifetime
 from paradev.transport.channel import Array
@@ -32,32 +33,35 @@ from paradev.transport.channel import Array
 T = TypeVar("T")
 
 _WEAK_SCALARS = (int, float, complex)
+_HASHABLE_DTYPES = (type(None), type, str, np.dtype)
 
 
 class _PerThread(threading.local):
     placement: Placement | None = None
     task: Task | None = None
     """The op whose kernel this thread is running."""
+    has_queued = False
 
-    def __init__(self, executor: Executor) -> None:
-        self.executor = executor
+    def __init__(self, queue: OpQueue) -> None:
+        self.queue = queue
 
 
 class Context:
-    def __init__(self, device: Any, group: Group, executor: Executor) -> None:
-        self.device, self.group, self.default_executor = device, group, executor
+    def __init__(self, device: Any, group: Group, switches: ExecutorSettings) -> None:
+        self.device, self.group = device, group
         self.pairs = Pairs(group, self.wrap)
         self.placement = Placement.SILENT
         self.steps, self.resources = StepScopes(), Resources()
         self.children: list[Context] = []
         self.parent: Context | None = None
-        self.thread = _PerThread(executor)
+        self._own_queue = OpQueue(switches)
+        self._queues = {self._own_queue}
+        self.thread = _PerThread(self._own_queue)
         self.kernels: dict[tuple[Any, ...], tuple[Kernel, Any]] = {}
-        """By op, attr names and input dtypes, once those have been checked."""
-        self._executors = weakref.WeakSet([executor])
+        """Each kernel and its output dtypes, by op, attrs and input dtypes, once checked."""
         self._is_closing = False
-        group.may_express = lambda: self.thread.executor._is_idle() and not self.thread.task
-        group.is_cancelled = lambda: bool(self.thread.task and self.thread.task.token.cancelled)
+        group.may_express = lambda: self.thread.queue.is_clear and not self.thread.task
+        group.is_cancelled = lambda: bool(self.thread.task and self.thread.task.is_cancelled())
         lifetime.enrol(self)
 
     def wrap(self, array: Array) -> ParallelTensor:
@@ -86,8 +90,9 @@ class Context:
 
     def apply(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         """Runs an op as the executor's switches say. Operators and numpy's functions come here."""
-        if self.thread.executor._is_direct:
-            values, key = [], [op, *attrs]
+        if self.thread.queue.is_direct and op.is_builtin:
+            values = []
+            key: list[Any] = [op, *_attr_key(attrs)] if attrs else [op]
             for x in inputs:
                 if type(x) is ParallelTensor:
                     value = x._value
@@ -101,9 +106,9 @@ class Context:
                 else:
                     break
             else:
-                if op.is_builtin and (found := self.kernels.get(tuple(key))):
+                if found := self.kernels.get(tuple(key)):
                     try:
-                        result = found[0](*values, **attrs)
+                        result = found[0](*values, **attrs) if attrs else found[0](*values)
                     except BaseException as error:
                         self.count_failure()
                         if isinstance(error, NUMPY_REFUSALS):
@@ -112,7 +117,7 @@ class Context:
                     return ParallelTensor(
                         self, result if type(result) is np.ndarray else np.asarray(result)
                     )
-        return self.dispatch(op, inputs, attrs, reports_for_all=not self.thread.executor.streaming)
+        return self.dispatch(op, inputs, attrs, reports_for_all=not self.thread.queue.streaming)
 
     def dispatch(
         self,
@@ -124,43 +129,54 @@ class Context:
         start: bool = False,
         token: CancellationToken | None = None,
     ) -> Any:
-        self.group.check_open()
-        executor, is_in_kernel = self.thread.executor, self.thread.task is not None
+        group, queue, is_in_kernel = self.group, self.thread.queue, self.thread.task is not None
+        group.check_open()
         if is_in_kernel and start:
             raise FailedPreconditionError("a kernel cannot start ops: they would queue behind it")
-        is_queued = start or (executor.is_async and not is_in_kernel)
-        reports_for_all = reports_for_all and not is_in_kernel
+        is_queued = start or (queue.is_async and not is_in_kernel)
+        takes_number = reports_for_all and not is_in_kernel
         try:
-            if not is_in_kernel:
-                executor._check_usable()
             op = op if isinstance(op, Op) else registry.find(op)
+            takes_number = takes_number or op.is_collective
+            if not is_in_kernel:
+                queue.check_usable()
             if token is not None and not isinstance(token, CancellationToken):
                 raise InvalidArgumentError(
                     f"cancellation must be a CancellationToken, not {token!r}"
                 )
             prepare = self._prepare_collective if op.is_collective else self._prepare
-            task, result = prepare(op, inputs, attrs, reports_for_all, token)
-        except Exception as error:
-            if reports_for_all or (isinstance(op, Op) and op.is_collective):
-                self._refuse(op.name if isinstance(op, Op) else str(op), error, is_queued)
-            elif executor._poison is None:
-                self.count_failure()
+            task, result = prepare(op, inputs, attrs, takes_number, token)
+            if is_queued:
+                task.freeze(Origin(group.calling_thread(), call_site()))
+                self._enqueue(task)
+            elif queue.unfinished:
+                self._wait_for_turn(op.name, attrs.get("timeout") if op.is_collective else None)
+        except BaseException as error:
+            self._refuse(op.name if isinstance(op, Op) else str(op), error, takes_number, is_queued)
             raise
         if not is_queued:
-            self._wait_for_turn(task.op.name, None)
             task.run()
-            task.finish(None)
             return task.result if result is None else result
-        task.freeze(Origin(self.group.calling_thread(), call_site()))
-        self.group.stop_express()
-        executor._enqueue(task)
         if start:
             return PendingOp(task, result)
         return PendingOp(task, result).join() if result is None and op.is_collective else result
 
+    def reject(self, name: str, error: Exception) -> NoReturn:
+        """Raises for an operator or numpy function that cannot even be dispatched."""
+        self.group.check_open()
+        queue = self.thread.queue
+        self._refuse(name, error, not queue.streaming and not self.thread.task, queue.is_async)
+        raise error from None
+
     def collective(self, op: Op, x: Any, name: Any, timeout: Any, /, **attrs: Any) -> Any:
         """Blocks for plain values. On tensors it is an op like any other."""
-        if self.thread.executor.is_async and type(x) is not np.ndarray and _holds_only_tensors(x):
+        # Where dispatching could make no difference, tensors take the shorter way too.
+        if (
+            type(x) is not np.ndarray
+            and (self.thread.queue.is_async or self._policy is not Placement.SILENT)
+            and attrs.get("out") is None
+            and _holds_only_tensors(x)
+        ):
             attrs.update(name=name, timeout=timeout)
             return self.dispatch(op, (x,), attrs, reports_for_all=True)
         return self.blocking(
@@ -171,47 +187,53 @@ class Context:
         self, kind: str, body: Callable[[Call], T], name: Any = None, timeout: Any = None
     ) -> T:
         """Runs a collective on this thread, after all that is queued."""
-        executor = self.thread.executor
-        if executor._unfinished or executor._poison:
-            self._wait_for_turn(kind, timeout)
-            if not self.thread.task and (poison := executor._poison) and poison.error:
-                self.group.skip(kind, poison.error, call_site())
-                poison.raise_error()
+        task, queue = self.thread.task, self.thread.queue
+        if task:
+            return self.group.run(kind, body, name=name, timeout=timeout, origin=task.inner_origin)
+        if queue.unfinished or queue.poison:
+            self.group.check_open()
+            try:
+                self._wait_for_turn(kind, timeout)
+                if poison := queue.poison:
+                    poison.raise_error()
+            except BaseException as error:
+                self._refuse(kind, error, takes_number=True, is_queued=True)
+                raise
         return self.group.run(kind, body, name=name, timeout=timeout)
 
     def count_failure(self) -> None:
-        self.group.failed_ops += 1
-        self.group.stop_express()
-
-    @contextlib.contextmanager
-    def running(self, task: Task) -> Iterator[None]:
-        outer, self.thread.task = self.thread.task, task
-        try:
-            yield
-        finally:
-            self.thread.task = outer
+        """Inside a kernel a failure is either handled, or counted as that of the kernel's op."""
+        if not self.thread.task:
+            self.group.failed_ops += 1
+            self.group.stop_express()
 
     @contextlib.contextmanager
     def using(self, executor: Executor) -> Iterator[None]:
         """The queue runs out at both ends of the block, so that collectives keep their order."""
         self.group.check_open()
-        self._executors.add(executor)
-        outer = self.thread.executor
-        outer._drain()
-        self.thread.executor = executor
+        inner, outer = queue_of(executor), self.thread.queue
+        if self.thread.task:
+            raise FailedPreconditionError("a kernel cannot change executors: its ops run in place")
+        self._queues.difference_update([old for old in list(self._queues) if old.is_spent])
+        self._queues.add(inner)
+        if self.thread.has_queued:  # Other threads' ops are no reason to wait.
+            outer.drain()
+        self.thread.queue = inner
         self.group.stop_express()
         try:
             yield
-            executor._drain()
+        except Exception:  # Ctrl-C and sys.exit do not wait.
+            inner.drain()
+            raise
+        else:
+            inner.drain()
         finally:
-            self.thread.executor = outer
+            self.thread.queue = outer
             self.group.stop_express()
 
     def drain(self) -> None:
         self.group.check_open()
-        if not self.thread.task:
-            for executor in list(self._executors):
-                executor._drain()
+        self._drain_queues()
 
     def end(self, ending: BaseException | None) -> None:
         """Closes the device. After an exception, pending ops are cancelled and not waited for."""
@@ -222,15 +244,15 @@ class Context:
             stack.callback(self._let_go)
             stack.callback(self.resources.free)
             stack.callback(self.steps.resources.free)
-            stack.push(lambda _, error, __: self.group.depart(ending or error))
-            stack.callback(self.default_executor._stop)
+            stack.push(lambda _, error, __: self.group.depart(error if ending is None else ending))
+            stack.callback(self._own_queue.stop)
             for child in self.children:
                 stack.callback(child.end, ending)
             if not lifetime.is_failure(ending):
-                stack.callback(self.default_executor.shutdown)
-                for executor in self._executors:
-                    stack.callback(executor._raise_uncollected)
-                self.drain()
+                self._drain_queues()
+                for queue in list(self._queues):
+                    stack.callback(queue.raise_uncollected)
+                stack.callback(self._own_queue.shut_down)
 
     def disown(self) -> None:
         self._is_closing = True
@@ -243,64 +265,90 @@ class Context:
         if self.parent:
             self.parent.children.remove(self)
 
+    def _enqueue(self, node: Node, *, waits_for_room: bool = True) -> None:
+        self.group.stop_express()
+        self.thread.has_queued = True
+        self.thread.queue.put(node, waits_for_room=waits_for_room)
+
+    def _drain_queues(self) -> None:
+        if not self.thread.task:
+            for queue in list(self._queues):
+                queue.drain()
+
     def _wait_for_turn(self, kind: str, timeout: Any) -> None:
         def check(waited: float) -> None:
-            if isinstance(timeout, int | float) and 0 < timeout < waited:
+            if isinstance(timeout, numbers.Real) and 0 < float(timeout) < waited:
                 message = f"{kind} waited {timeout:g} s behind ops queued on rank {self.group.rank}"
                 status = Status(Code.DEADLINE_EXCEEDED, message)
                 failures = self.group.failures
                 raise failures.stoppage_error(failures.abort(status, [self.group.rank]), kind)
 
         if not self.thread.task:
-            self.thread.executor._drain(None if timeout is None else check)
+            self.thread.queue.drain(None if timeout is None else check)
 
-    def _refuse(self, kind: str, error: Exception, is_queued: bool) -> None:
-        """Takes the op's place among the collectives, so that peers get its error."""
-        if is_queued:
-            self.group.stop_express()
-            with contextlib.suppress(FailedPreconditionError):
-                return self.thread.executor._enqueue(Refusal(self, kind, error, call_site()))
+    def _refuse(self, kind: str, error: BaseException, takes_number: bool, is_queued: bool) -> None:
+        """Leaves the mark of an op that will not run, in its place among the collectives."""
+        group, queue, site = self.group, self.thread.queue, call_site()
+        is_interrupt = not isinstance(error, Exception)
 
         def fail(call: Call) -> None:
             raise error
 
-        if not self.group.failures.is_aborted():
-            self.blocking(kind, fail)
+        def enqueue(mark: Callable[[], None]) -> bool:
+            if self.thread.task:
+                return False
+            with contextlib.suppress(FailedPreconditionError):  # from a queue that has stopped
+                self._enqueue(Placeholder(mark), waits_for_room=not is_interrupt)
+                return True
+            return False
+
+        if not takes_number:
+            # Behind a failure, timing decides whether an op is refused or dropped. Neither counts.
+            def count() -> None:
+                if not queue.poison:
+                    self.count_failure()
+
+            if not (queue.unfinished and enqueue(count)):
+                count()
+        elif not group.failures.is_aborted():
+            must_not_wait = is_queued or is_interrupt
+            if not (must_not_wait and enqueue(lambda: group.skip(kind, error, site))):
+                self._wait_for_turn(kind, None)
+                group.run(kind, fail)
 
     def _prepare(
         self,
         op: Op,
         inputs: Sequence[Any],
         attrs: dict[str, Any],
-        reports_for_all: bool,
+        takes_number: bool,
         token: Any,
     ) -> tuple[Task, Any]:
         inputs = [x if type(x) in _WEAK_SCALARS else self._place(op, x) for x in inputs]
-        # A user's op without a dtype rule may not have run yet, and we must not wait for it here.
+        task = Task(self, op, inputs, attrs, takes_number, token)
+        outputs = task.promise(op.output_count, self._checked_dtypes(op, inputs, attrs))
+        return task, outputs[0] if op.output_count == 1 else tuple(outputs) or None
+
+    def _checked_dtypes(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        """Checks all that can be before the op runs. Gives its output dtypes, if they are known."""
         dtypes = [_known_dtype(x) for x in inputs]
-        key, known = (op, *attrs, *dtypes), None
+        key = (op, *(_attr_key(attrs) if attrs and op.is_builtin else attrs), *dtypes)
+        if found := self.kernels.get(key):
+            return op.output_dtypes(dtypes, attrs) if attrs and not op.is_builtin else found[1]
+        op.check_arguments(inputs, attrs)
+        # A user's op without a dtype rule may not have run yet, and we must not wait for it here.
         if any(dtype is None for dtype in dtypes):
-            op.check_arguments(inputs, attrs)
-        elif key not in self.kernels:
-            op.check_arguments(inputs, attrs)
-            known = op.output_dtypes(dtypes, attrs)
-            self.kernels[key] = op.kernel, known
-        else:
-            known = op.output_dtypes(dtypes, attrs) if attrs else self.kernels[key][1]
-        if known is not None and len(known) != op.output_count:
-            raise InvalidArgumentError(
-                f"the dtype rule of {op.name} must give {op.output_count} dtypes"
-            )
-        task = Task(self, op, inputs, attrs, reports_for_all, token)
-        outputs = task.promise(op.output_count, known)
-        return task, outputs[0] if op.output_count == 1 else tuple(outputs)
+            return None
+        known = op.output_dtypes(dtypes, attrs)
+        self.kernels[key] = op.kernel, known
+        return known
 
     def _prepare_collective(
         self,
         op: Op,
         inputs: Sequence[Any],
         attrs: dict[str, Any],
-        reports_for_all: bool,
+        takes_number: bool,
         token: Any,
     ) -> tuple[Task, Any]:
         """The result is None where its form is only known afterwards."""
@@ -311,24 +359,24 @@ class Context:
         nests = [Nest(x) for x in inputs]
         for nest in nests:
             nest.leaves = [x if x is None else self._place(op, x) for x in nest.leaves]
-        task = Task(self, op, [nest.rebuild(nest.leaves) for nest in nests], attrs, True, token)
+        placed = [nest.rebuild(nest.leaves) for nest in nests]
+        task = Task(self, op, placed, attrs, takes_number, token)
+        leaves = nests[0].leaves if nests else []
         is_kept = op.name not in ("reduce", "gather") or attrs.get("root", 0) == self.group.rank
-        if (
-            not nests
-            or not is_kept
-            or attrs.get("parts")
-            or any(x is None for x in nests[0].leaves)
-        ):
+        if not leaves or not is_kept or attrs.get("parts") or any(x is None for x in leaves):
             return task, None
-        dtypes = [_known_dtype(x) for x in nests[0].leaves]
+        dtypes = [_known_dtype(x) for x in leaves]
         known = None if any(dtype is None for dtype in dtypes) else op.output_dtypes(dtypes, own)
         return task, nests[0].rebuild(task.promise(len(dtypes), known))
+
+    @property
+    def _policy(self) -> Placement:
+        return self.placement if self.thread.placement is None else self.thread.placement
 
     def _place(self, op: Op, x: Any) -> ParallelTensor:
         if type(x) is ParallelTensor and x._context is self:
             return x
-        tensor = self.copy_of(x)
-        policy = self.placement if self.thread.placement is None else self.thread.placement
+        tensor, policy = self.copy_of(x), self._policy
         is_free = policy is Placement.SILENT_FOR_INT32 and tensor.dtype == np.int32
         if policy is Placement.SILENT or is_free or isinstance(x, (*_WEAK_SCALARS, np.generic)):
             return tensor
@@ -344,6 +392,12 @@ class Context:
             )
         warnings.warn(f"{op.name}: copying {what} to the device, at {call_site()}", stacklevel=2)
         return tensor
+
+
+def _attr_key(attrs: dict[str, Any]) -> list[Any]:
+    """Of a built-in op's attrs, only `dtype` has a value that bears on its checks and outputs."""
+    dtype = attrs.get("dtype")
+    return [*attrs, dtype if isinstance(dtype, _HASHABLE_DTYPES) else repr(dtype)]
 
 
 def _known_dtype(x: Any) -> Any:

@@ -8,11 +8,12 @@ import numpy as np
 
 from paradev.collectives import moves
 from paradev.collectives.call import Call
-from paradev.collectives.leaves import Handle
+from paradev.collectives.leaves import Handle, Kind, as_array, kind_of
 from paradev.collectives.nests import Nest
 from paradev.context import Context
 from paradev.status import InvalidArgumentError
 from paradev.tensor import ParallelTensor
+from paradev.transport.channel import Array
 
 
 class _Values(Nest):
@@ -46,8 +47,8 @@ def shard(context: Context, value: Any) -> Any:
     def own_rows(leaf: Any) -> ParallelTensor | None:
         if leaf is None:
             return None
-        array = leaf if isinstance(leaf, np.ndarray) else context.copy_of(leaf).numpy()
-        return context.copy_of(moves.split_rows(array, context.group.size)[context.group.rank])
+        parts = moves.split_rows(_viewed(context, leaf), context.group.size)
+        return context.copy_of(parts[context.group.rank])
 
     return _Values(value).map(own_rows)
 
@@ -75,10 +76,13 @@ def pack(context: Context, values: Any) -> Any:
 
 
 def _dtype_name(context: Context, leaf: Any) -> str:
-    if leaf is None:
-        return "None"
-    dtype = leaf.dtype if isinstance(leaf, np.ndarray) else context.copy_of(leaf).dtype
-    return str(dtype.newbyteorder("="))
+    return "None" if leaf is None else str(_viewed(context, leaf).dtype.newbyteorder("="))
+
+
+def _viewed(context: Context, leaf: Any) -> Array:
+    """Spares a copy of what is mostly for other ranks."""
+    kind = kind_of(leaf)
+    return context.copy_of(leaf).numpy() if kind is Kind.OBJECT else as_array(leaf, kind)
 
 
 def unpack(call: Call, context: Context, value: Any) -> list[Any]:

@@ -16,7 +16,9 @@ class Resources:
 
     def get(self, name: str, create: Callable[[], Any]) -> Any:
         if name not in self._held:
-            self._held.setdefault(name, create())
+            made = create()
+            if self._held.setdefault(name, made) is not made:  # Another thread was faster.
+                _close(made)
         return self._held[name]
 
     def free(self) -> None:
@@ -24,8 +26,12 @@ class Resources:
         held, self._held = self._held, {}
         with contextlib.ExitStack() as stack:
             for resource in held.values():
-                if hasattr(resource, "close"):
-                    stack.callback(resource.close)
+                stack.callback(_close, resource)
+
+
+def _close(resource: Any) -> None:
+    if hasattr(resource, "close"):
+        resource.close()
 
 
 class StepScopes:

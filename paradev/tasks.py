@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import contextvars
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from paradev.collectives.call import Call, Origin, checked_timeout
-from paradev.collectives.leaves import Kind, kind_of
+from paradev.collectives.leaves import Kind, as_array, kind_of
 from paradev.collectives.nests import Nest
 from paradev.executor.cancellation import CancellationToken
-from paradev.executor.local import Node
+from paradev.executor.op_queue import Node
 from paradev.ops.registry import Op
 from paradev.status import (
     CancelledError,
@@ -24,6 +24,7 @@ from paradev.status import (
     UnknownError,
     status_of,
 )
+from paradev.step_scopes import Resources
 from paradev.tensor import ParallelTensor
 from paradev.transport.channel import Array
 
@@ -47,8 +48,7 @@ class KernelContext:
     @property
     def cancelled(self) -> bool:
         """Whether the result is no longer wanted: the op was cancelled, or failed on a peer."""
-        group = self._task.context.group
-        return self._task.is_cancelled() or (group.is_inside_call and group.failures.has_reports())
+        return self._task.is_cancelled() or self._task.has_failed_on_a_peer()
 
     def resource(self, name: str, create: Callable[[], Any], *, per_step: bool = False) -> Any:
         """A value that is made once, and closed when the device is, or the step ends."""
@@ -60,24 +60,31 @@ class KernelContext:
 
 
 class Task(Node):
+    origin: Origin | None = None
+    result: Any = None
+    """Of a collective whose outputs could not be promised."""
+    _is_cancelled = False
+    _variables: contextvars.Context | None = None
+
     def __init__(
         self,
         context: Context,
         op: Op,
         inputs: Sequence[Any],
         attrs: dict[str, Any],
-        reports_for_all: bool,
+        takes_number: bool,
         token: CancellationToken | None,
     ) -> None:
         """`inputs` are tensors of this device and Python scalars, or a collective's one value."""
-        super().__init__()
         self.context, self.op, self.inputs, self.attrs = context, op, inputs, attrs
-        self.takes_number = reports_for_all or op.is_collective
-        self.token = CancellationToken(token)
-        self.origin: Origin | None = None
-        self.step_id, self.step_resources = context.steps.step_id, context.steps.resources
+        self.takes_number, self._token = takes_number, token
         self.outputs: list[ParallelTensor] = []
-        self.result: Any = None
+        self._outer: Task | None = context.thread.task  # whose kernel issued this op
+        scope = self._outer or context.steps
+        self.step_id: int | None = scope.step_id
+        self.step_resources: Resources = (
+            self._outer.step_resources if self._outer else context.steps.resources
+        )
 
     def promise(self, count: int, dtypes: Sequence[np.dtype[Any]] | None) -> list[ParallelTensor]:
         """Makes the outputs, which get their values when the op has run."""
@@ -88,37 +95,52 @@ class Task(Node):
         return self.outputs
 
     def freeze(self, origin: Origin) -> None:
-        """For an op that runs later, and must see its attrs as they were at the call."""
-        self.origin = origin
+        """For an op that runs later, and must see its attrs and `np.errstate` as they are now."""
+        self.origin, self._variables = origin, contextvars.copy_context()
         if self.attrs:
-            self.attrs = {name: _snapshot(value) for name, value in self.attrs.items()}
+            self.attrs = _snapshot(self.attrs)
+
+    @property
+    def inner_origin(self) -> Origin | None:
+        """Collectives in a kernel belong to the thread that issued its op, wherever it runs."""
+        if self._outer:
+            return self._outer.inner_origin
+        return self.origin and Origin(self.origin.thread, "")
+
+    def cancel(self) -> None:
+        self._is_cancelled = True
 
     def is_cancelled(self) -> bool:
-        return self.token.cancelled or self.context.group.closed_because is not None
+        return bool(
+            self._is_cancelled
+            or (self._token and self._token.cancelled)
+            or (self._outer and self._outer.is_cancelled())
+            or self.context.group.closed_because
+        )
+
+    def has_failed_on_a_peer(self) -> bool:
+        group = self.context.group
+        return group.is_inside_call and group.failures.has_reports()
 
     def run(self) -> None:
-        context, group = self.context, self.context.group
+        thread = self.context.thread
         try:
-            with context.running(self):
-                if self.op.is_collective:
-                    values = self._run_collective()
-                elif self.takes_number and not group.failures.is_aborted():
-                    values = group.run(
-                        self.op.name, self._run_kernel, origin=self.origin, is_op=True
-                    )
-                else:
-                    values = self._run_kernel(None)
+            try:
+                thread.task = self
+                values = self._variables.run(self._run) if self._variables else self._run()
+            finally:
+                thread.task = self._outer
+            for tensor, value in zip(self.outputs, values, strict=True):
+                tensor._value = value
         except BaseException as error:
-            self.poisons_queue = not self.token.cancelled
-            if not self.takes_number and self.poisons_queue and not getattr(error, "ranks", ()):
-                context.count_failure()
+            if isinstance(error, CancelledError):
+                self.poisons_queue, self.must_be_seen = False, not self.is_cancelled()
+            if not self.takes_number:
+                self.context.count_failure()
             if self.origin and not isinstance(error, Exception):
                 # Raised at a join, a SystemExit would end the script without a word.
                 raise UnknownError(f"{self.op.name} raised {status_of(error).message}") from error
             raise
-        else:
-            for tensor, value in zip(self.outputs, values, strict=True):
-                tensor._value = value
         finally:
             self._let_go()
 
@@ -129,7 +151,15 @@ class Task(Node):
 
     def _let_go(self) -> None:
         """Outputs refer to their task, which must not keep a whole chain of values alive."""
-        self.inputs, self.outputs, self.attrs = (), [], {}
+        self.inputs, self.outputs, self.attrs, self._variables = (), [], {}, None
+
+    def _run(self) -> list[Array]:
+        group = self.context.group
+        if self.op.is_collective:
+            return self._run_collective()
+        if self.takes_number and not group.failures.is_aborted():
+            return group.run(self.op.name, self._run_kernel, origin=self.origin, is_op=True)
+        return self._run_kernel(None)
 
     def _check_cancelled(self) -> None:
         if self.is_cancelled():
@@ -143,8 +173,9 @@ class Task(Node):
             self._check_cancelled()
             return self.op.kernel(call, wrap, *self.inputs, **attrs)
 
+        origin = self.origin or self.inner_origin
         result = self.context.group.run(
-            self.op.name, body, name=name, timeout=timeout, origin=self.origin
+            self.op.name, body, name=name, timeout=timeout, origin=origin
         )
         if not self.outputs:
             self.result = result
@@ -167,10 +198,16 @@ class Task(Node):
         values = [x.numpy() if type(x) is ParallelTensor else x for x in self.inputs]
         if op.takes_context:
             values.insert(0, KernelContext(self))
-        with _only_peers_are_unavailable(op):
+        try:
             result = op.kernel(*values, **self.attrs)
-        if self.token.cancelled:
-            self._check_cancelled()
+        except UnavailableError as error:
+            if error.ranks:  # Only a peer's problem may have this code.
+                raise
+            raise InternalError(f"{op.name} reported UNAVAILABLE: {error.message}") from error
+        # A kernel that has seen `cancelled` may return anything, and that is not the error.
+        self._check_cancelled()
+        if call and op.takes_context and self.has_failed_on_a_peer():
+            call.group.failures.check_call()
         return self._checked_outputs(result)
 
     def _checked_outputs(self, result: Any) -> list[Array]:
@@ -181,7 +218,7 @@ class Task(Node):
                 f"the kernel of {name} must return {count} outputs: {result!r:.200}"
             )
         # Copies, since the kernel may go on to change what it returned.
-        arrays = [np.array(value) for value in results]
+        arrays = [np.array(as_array(value, kind_of(value))) for value in results]
         for array, tensor in zip(arrays, self.outputs, strict=True):
             if array.dtype.hasobject:
                 raise InternalError(f"the kernel of {name} must return arrays: {result!r:.200}")
@@ -190,18 +227,17 @@ class Task(Node):
         return arrays
 
 
-class Refusal(Node):
-    """Holds the place, in the order of collectives, of an op that failed before it was queued."""
+class Placeholder(Node):
+    """Marks the failure of an op that never ran, once those queued before it have."""
 
-    def __init__(self, context: Context, kind: str, error: BaseException, site: str) -> None:
-        super().__init__()
-        self._post: Callable[[], None] = lambda: context.group.skip(kind, error, site)
+    def __init__(self, mark: Callable[[], None]) -> None:
+        self._mark = mark
 
     def run(self) -> None:
-        self._post()
+        self._mark()
 
     def drop(self, cause: BaseException) -> None:
-        self._post()
+        self._mark()
 
 
 class PendingOp:
@@ -217,9 +253,11 @@ class PendingOp:
     def join(self, timeout: float | None = None) -> Any:
         """Waits for the op, and gives its outputs or raises its error. It can be called again."""
         task = self._task
+        if timeout is not None and timeout != 0:
+            timeout = checked_timeout(timeout)
         if not task.is_done:
             task.context.group.check_open()
-            if not task.wait(timeout and checked_timeout(timeout)):
+            if not task.wait(timeout):
                 raise DeadlineExceededError(
                     f"{task.op.name} has not ended on rank {task.context.group.rank} after "
                     f"{timeout:g} s. It goes on, and can be joined again or cancelled."
@@ -229,7 +267,7 @@ class PendingOp:
 
     def cancel(self) -> None:
         """Ends the op with CANCELLED, unless it has ended. Peers that wait for it are freed."""
-        self._task.token.cancel()
+        self._task.cancel()
         self._task.context.group.channel.interrupt()
 
 
@@ -239,18 +277,10 @@ def refusal(op: Op, values: Sequence[Any], error: Exception) -> InvalidArgumentE
 
 
 def _snapshot(value: Any) -> Any:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray | set | bytearray):
         return value.copy()
-    if type(value) in (list, tuple, dict):
-        return Nest(value).map(lambda leaf: leaf.copy() if isinstance(leaf, np.ndarray) else leaf)
-    return value
-
-
-@contextlib.contextmanager
-def _only_peers_are_unavailable(op: Op) -> Iterator[None]:
-    try:
-        yield
-    except UnavailableError as error:
-        if error.ranks:
-            raise
-        raise InternalError(f"{op.name} reported UNAVAILABLE: {error.message}") from error
+    if type(value) is dict:
+        return {key: _snapshot(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)([_snapshot(item) for item in value])
+    return value.clone() if kind_of(value) is Kind.TORCH else value

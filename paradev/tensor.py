@@ -15,7 +15,7 @@ from paradev.transport.channel import Array
 
 if TYPE_CHECKING:
     from paradev.context import Context
-    from paradev.executor.local import Node
+    from paradev.executor.op_queue import Node
 
 _NO_ATTRS: dict[str, Any] = {}
 _PROPERTIES = (np.shape, np.ndim, np.size)
@@ -57,7 +57,10 @@ class ParallelTensor(Handle):
 
     def numpy(self) -> Array:
         """This rank's component, read-only. Waits for it, and raises the error of its op."""
-        view = self._wait().view()
+        value = self._wait()
+        # numpy lets a view be made writable again for as long as the array behind it is.
+        (value.base if isinstance(value.base, np.ndarray) else value).flags.writeable = False
+        view = value.view()
         view.flags.writeable = False
         return view
 
@@ -130,7 +133,8 @@ class ParallelTensor(Handle):
         is_input = [isinstance(part, ParallelTensor | np.ndarray | list) for part in parts]
         pairs = list(zip(parts, is_input, strict=True))
         if [part for part in parts if isinstance(part, str)]:
-            raise InvalidArgumentError("a tensor cannot be indexed by a field name")
+            error = InvalidArgumentError("a tensor cannot be indexed by a field name")
+            self._context.reject("getitem", error)
         indices = [
             np.zeros(0, int) if _is_empty_list(part) else part for part, found in pairs if found
         ]
@@ -155,6 +159,12 @@ class ParallelTensor(Handle):
     def __float__(self) -> float:
         return float(self._wait())
 
+    def __complex__(self) -> complex:
+        return complex(self._wait())
+
+    def __index__(self) -> int:
+        return self._wait().__index__()
+
     def __format__(self, spec: str) -> str:
         return format(self._wait(), spec) if spec else repr(self)
 
@@ -162,7 +172,7 @@ class ParallelTensor(Handle):
         if self._value is not None:
             shown = f"{np.array2string(self._value, separator=', ')}, dtype={self.dtype}"
         else:
-            shown = "failed" if self._producer.error else "pending"
+            shown = "pending" if self._producer.error is None else "failed"
         return f"ParallelTensor({shown}, rank={self._context.group.rank})"
 
     def __copy__(self) -> ParallelTensor:
@@ -179,24 +189,26 @@ class ParallelTensor(Handle):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **attrs: Any) -> Any:
         if method != "__call__" or ufunc not in registry.numpy_functions:
-            raise _no_op(ufunc.__name__ + ("" if method == "__call__" else f".{method}"))
+            name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
+            self._context.reject(name, _no_op(name, can_be_added=method == "__call__"))
         if "out" in attrs:
-            raise InvalidArgumentError(
+            error = InvalidArgumentError(
                 f"{ufunc.__name__}: an op on tensors makes a new tensor, so it takes no out=. "
                 "Write `a = a + t` in place of `a += t`."
             )
+            self._context.reject(ufunc.__name__, error)
         return self._context.apply(registry.numpy_functions[ufunc][0], inputs, attrs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in registry.numpy_functions:
             if function in _PROPERTIES:
                 return function(self._wait(), *args[1:], **kwargs)
-            raise _no_op(function.__name__)
+            self._context.reject(function.__name__, _no_op(function.__name__, can_be_added=True))
         op, bind = registry.numpy_functions[function]
         try:
             inputs, attrs = bind(*args, **kwargs)
         except TypeError as error:
-            raise InvalidArgumentError(f"{op.name}: {error}") from None
+            self._context.reject(op.name, InvalidArgumentError(f"{op.name}: {error}"))
         return self._context.apply(op, inputs, attrs)
 
 
@@ -204,8 +216,8 @@ def _is_empty_list(part: object) -> bool:
     return isinstance(part, list) and not part
 
 
-def _no_op(name: str) -> UnimplementedError:
+def _no_op(name: str, *, can_be_added: bool) -> UnimplementedError:
     return UnimplementedError(
-        f"numpy's {name} is not an op. Call it on t.numpy() for this rank's component alone, or "
-        f"add it with @paradev.register_op(name, numpy=np.{name.split('.')[0]})."
+        f"numpy's {name} is not an op. Call it on t.numpy() for this rank's component alone"
+        + (", or add it with @paradev.register_op(name, numpy=function)." if can_be_added else ".")
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from paradev.status import InvalidArgumentError
+
 
 class CancellationToken:
     """Ends the ops that were started with it, or with any token made from it."""
@@ -9,6 +11,8 @@ class CancellationToken:
     __slots__ = ("_is_set", "_parent")
 
     def __init__(self, parent: CancellationToken | None = None) -> None:
+        if not isinstance(parent, CancellationToken | None):
+            raise InvalidArgumentError(f"parent must be a CancellationToken, not {parent!r}")
         self._parent = parent
         self._is_set = False
 

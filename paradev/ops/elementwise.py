@@ -46,7 +46,7 @@ def _bind_clip(
     return (a, *given.values()), {"sides": tuple(given)}
 
 
-@builtin(np.clip, promoted, _bind_clip)
+@builtin(np.clip, lambda x, *bounds, **attrs: promoted(np.dtype(x), *bounds), _bind_clip)
 def clip(x: Any, /, *bounds: Any, sides: tuple[str, ...] = ("min", "max")) -> Any:
     given = dict(zip(sides, bounds, strict=True))
     return np.clip(x, given.get("min"), given.get("max"))

@@ -5,25 +5,49 @@ from typing import Any
 
 import numpy as np
 
-from paradev.ops.registry import builtin
+from paradev.ops.registry import Kernel, builtin
+
+Reduction = Callable[..., Any]
 
 
-def _add(function: Callable[..., Any], *, takes_dtype: bool) -> None:
-    def typed(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-        return function(x, axis, dtype, keepdims=keepdims)
-
-    def untyped(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+def _plain(function: Reduction) -> Kernel:
+    def kernel(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
         return function(x, axis, keepdims=keepdims)
 
-    def dtype_rule(source: Any, axis: Any = None, keepdims: bool = False, **attrs: Any) -> Any:
-        return function(np.zeros(1, source), **attrs).dtype
+    return kernel
 
-    kernel: Any = typed if takes_dtype else untyped
+
+def _with_dtype(function: Reduction) -> Kernel:
+    def kernel(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
+        return function(x, axis, dtype, keepdims=keepdims)
+
+    return kernel
+
+
+def _with_ddof(function: Reduction) -> Kernel:
+    def kernel(
+        x: Any, /, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+    ) -> Any:
+        return function(x, axis, dtype, ddof=ddof, keepdims=keepdims)
+
+    return kernel
+
+
+def _add(function: Reduction, kernel: Kernel) -> None:
+    def dtype_rule(source: Any, dtype: Any = None, **attrs: Any) -> Any:
+        if dtype is not None and np.dtype(dtype).hasobject:
+            return dtype
+        chosen = {} if dtype is None else {"dtype": dtype}
+        return function(np.zeros(1, source), **chosen).dtype
+
     kernel.__name__ = function.__name__
     builtin(function, dtype_rule)(kernel)
 
 
-for _function in np.sum, np.prod, np.mean, np.var, np.std:
-    _add(_function, takes_dtype=True)
-for _other in np.max, np.min, np.argmax, np.argmin, np.any, np.all:
-    _add(_other, takes_dtype=False)
+_function: Reduction
+for _function in np.max, np.min, np.argmax, np.argmin, np.any, np.all:
+    _add(_function, _plain(_function))
+for _function in np.sum, np.prod, np.mean:
+    _add(_function, _with_dtype(_function))
+for _function in np.var, np.std:
+    _add(_function, _with_ddof(_function))

@@ -47,10 +47,17 @@ class Op:
             return None
         try:
             found = self.dtype_rule(*dtypes, **attrs)
-            return [np.dtype(d) for d in (found if isinstance(found, tuple | list) else [found])]
+            known = [np.dtype(d) for d in (found if isinstance(found, tuple | list) else [found])]
+            if any(dtype.hasobject for dtype in known):
+                raise TypeError("a tensor cannot hold Python objects")
         except (TypeError, ValueError) as error:
             names = ", ".join(getattr(dtype, "__name__", str(dtype)) for dtype in dtypes)
             raise InvalidArgumentError(f"{self.name} cannot take ({names}): {error}") from None
+        if not self.is_collective and len(known) != self.output_count:
+            raise InvalidArgumentError(
+                f"the dtype rule of {self.name} must give {self.output_count} dtypes, not {found}"
+            )
+        return known
 
 
 _ops: dict[str, Op] = {}
@@ -92,15 +99,13 @@ def _bind_by_name(op: Op) -> Binder:
 
     def bind(*arguments: Any, **attrs: Any) -> tuple[Sequence[Any], dict[str, Any]]:
         if len(arguments) > count + len(names):
-            raise InvalidArgumentError(f"{op.name}: pass all after {names[-1:]} by keyword")
+            raise TypeError(f"only {count + len(names)} arguments can be passed by position")
         return arguments[:count], dict(zip(names, arguments[count:], strict=False), **attrs)
 
     return bind
 
 
 def find(name: object) -> Op:
-    if isinstance(name, np.ufunc):
-        name = name.__name__
     if not isinstance(name, str):
         raise InvalidArgumentError(f"an op is named by a string, not by {name!r}")
     if name not in _ops:
@@ -128,6 +133,8 @@ def register_op(
         raise InvalidArgumentError(f'an op needs a name, as in @register_op("scale"), not {name!r}')
     if not isinstance(outputs, int) or outputs < 0:
         raise InvalidArgumentError(f"outputs must be a count, not {outputs!r}")
+    if numpy is not None and not callable(numpy):
+        raise InvalidArgumentError(f"numpy must be a function, such as np.cumsum, not {numpy!r}")
 
     def register(kernel: F) -> F:
         if not callable(kernel) or not (dtype is None or callable(dtype)):
@@ -150,6 +157,5 @@ def same_dtype(dtype: Any, *others: Any, **attrs: Any) -> Any:
 
 
 def promoted(*dtypes: Any, **attrs: Any) -> Any:
-    return np.result_type(
-        *(d() if d in (int, float, complex) and isinstance(d, type) else d for d in dtypes)
-    )
+    """A Python scalar gives way to an array's dtype."""
+    return np.result_type(*(d() if isinstance(d, type) else d for d in dtypes))
