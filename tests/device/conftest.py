@@ -1,0 +1,15 @@
+import pytest
+from device.support import MODES
+
+import paradev
+
+
+@pytest.fixture(params=MODES)
+def mode(request):
+    return MODES[request.param]
+
+
+@pytest.fixture
+def device(mode):
+    with paradev.ParallelDevice(**mode) as device:
+        yield device

@@ -1,0 +1,170 @@
+"""Every built-in op gives numpy's value, and knows numpy's dtype before it runs."""
+
+import operator
+import threading
+import warnings
+
+import ml_dtypes
+import numpy as np
+import pytest
+from device.support import assert_same, fails, held_until
+
+import paradev
+from paradev.ops import registry
+
+DTYPES = ["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8", "c8", "c16", ml_dtypes.bfloat16]
+SHAPES = [(), (0,), (1,), (3,), (1, 3), (3, 3), (3, 3), (0, 3), (2, 3, 3)]
+OPERATORS = "add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne"
+CASES = 80
+OPS = {n: op for n, op in registry._ops.items() if op.is_builtin and not op.is_collective}
+
+
+class Draw:
+    def __init__(self, name):
+        self.rng = np.random.default_rng(list(name.encode()))
+
+    def one(self, *choices):
+        return choices[self.rng.integers(len(choices))]
+
+    def array(self, shape=None):
+        shape, dtype = self.one(*SHAPES) if shape is None else shape, np.dtype(self.one(*DTYPES))
+        values = self.rng.uniform(-4 * (dtype.kind not in "ub"), 5, shape)
+        if dtype.kind == "c":
+            values = values + 1j * self.rng.normal(size=shape)
+        return np.asarray(values > 2 if dtype.kind == "b" else values).astype(dtype)
+
+    def operand(self):
+        return self.one(
+            self.array(), self.array(), self.array(), self.one(2, -3, 300, 1.5, 1j, True)
+        )
+
+    def axis(self):
+        return self.one(0, 0, -1, 1)
+
+    def some(self, **attrs):
+        return {name: value for name, value in attrs.items() if self.one(True, False)}
+
+
+def draw_call(name, draw):
+    """The arguments of the numpy function of that name."""
+    x, dtype = draw.array(), draw.one(*DTYPES)
+    function = operator.getitem if name == "getitem" else getattr(np, name)
+    if isinstance(function, np.ufunc):
+        operands = draw.one([x, draw.operand()], [draw.operand(), x]) if function.nin > 1 else [x]
+        return function, operands, draw.one({}, {}, {}, {"dtype": dtype})
+    along = draw.some(axis=draw.one(draw.axis(), None, (0, 1)), keepdims=True)
+    mask, rows = np.array([True, False, True]), np.array([2, 0, 0])
+    key = draw.one(0, -1, slice(1, None), (..., None), mask, rows, [], [1], (rows, 1), (), ...)
+    alike = [x, draw.array(x.shape), draw.array(x.shape)]
+    arguments, attrs = {
+        **dict.fromkeys(["max", "min", "argmax", "argmin", "any", "all"], ([x], along)),
+        **dict.fromkeys(["sum", "prod", "mean"], ([x], along | draw.some(dtype=dtype))),
+        **dict.fromkeys(["var", "std"], ([x], along | draw.some(dtype=dtype, ddof=1))),
+        **dict.fromkeys(["zeros_like", "ones_like"], ([x], draw.some(dtype=dtype))),
+        **dict.fromkeys(["dot", "outer"], ([x, draw.operand()], {})),
+        **dict.fromkeys(["concatenate", "stack"], ([alike], draw.some(axis=draw.axis()))),
+        "where": ([x, draw.operand(), draw.operand()], {}),
+        "clip": (draw.one([x, draw.operand(), None], [x, 1, draw.operand()], [2, x, 3]), {}),
+        "astype": ([x, dtype], {}),
+        "reshape": ([x, draw.one(-1, (3, -1), (1, -1))], {}),
+        "ravel": ([x], {}),
+        "transpose": ([x], draw.some(axes=(1, 0))),
+        "swapaxes": ([x, 0, draw.axis()], {}),
+        "expand_dims": ([x, draw.axis()], {}),
+        "squeeze": ([x], draw.some(axis=0)),
+        "broadcast_to": ([x, (2, 3, 3)], {}),
+        "getitem": ([x, key], {}),
+    }[name]
+    return function, arguments, attrs
+
+
+def on_device(device, value):
+    if isinstance(value, list | tuple):
+        return type(value)(on_device(device, item) for item in value)
+    return device.tensor(value) if isinstance(value, np.ndarray) else value
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_op_agrees_with_numpy(name):
+    draw, compared = Draw(name), 0
+    with (
+        paradev.ParallelDevice() as direct,
+        paradev.ParallelDevice(is_async=True) as queued,
+        np.errstate(all="ignore"),
+        warnings.catch_warnings(action="ignore"),
+    ):
+        for _ in range(CASES):
+            function, arguments, attrs = draw_call(name, draw)
+            try:
+                expected = np.asarray(function(*arguments, **attrs))
+            except (TypeError, ValueError, IndexError, OverflowError):
+                with pytest.raises(paradev.InvalidArgumentError, match=name):
+                    function(*on_device(direct, arguments), **attrs)
+                continue
+            compared += 1
+            for _ in "checked", "cached":
+                assert_same(function(*on_device(direct, arguments), **attrs), expected)
+            gate = threading.Event()
+            queued.execute("hooked", 0, hook=held_until(gate))
+            try:
+                result = function(*on_device(queued, arguments), **attrs)
+                assert (result.dtype, "pending" in repr(result)) == (expected.dtype, True), (
+                    arguments,
+                    attrs,
+                )
+            finally:
+                gate.set()
+            assert_same(result, expected)
+    assert compared >= 5
+
+
+@pytest.mark.parametrize("name", OPERATORS.split())
+def test_operators_work_from_either_side(device, name):
+    function = getattr(operator, name)
+    left, right = np.array([[1, 2], [3, 4]]), np.array([[4, 2], [1, 3]])
+    for pair in (device.tensor(left), right), (left, device.tensor(right)):
+        assert_same(function(*pair), function(left, right))
+    if name != "matmul":
+        assert_same(function(3, device.tensor(right)), function(3, right))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: (-x, +x, abs(x), ~x, x.T, x.ravel(), x[:1].squeeze(), x.astype("f4")),
+        lambda x: (x.reshape(3, 2), x.reshape((3, 2)), x.transpose(1, 0), x.transpose()),
+        lambda x: (x.sum(0), x.prod(), x.mean(1), x.max(), x.min(0), x.var(), x.std(ddof=1)),
+        lambda x: (x.argmax(1), x.argmin(), x.any(), x.all(0), x.clip(min=0), x.dot(x.T)),
+        lambda x: (x[x > 0], x[:, : x[0, 0]], x[np.arange(2), x.argmax(1)], *x),
+    ],
+)
+def test_methods_are_those_of_an_array(device, use):
+    x = np.array([[2, -1, 0], [-7, 4, 5]])
+    for result, expected in zip(use(device.tensor(x)), use(x), strict=True):
+        assert_same(result, expected)
+
+
+@pytest.mark.parametrize(
+    "use", [lambda x, d: x.astype(d), lambda x, d: np.add(x, x, dtype=d), lambda x, d: x.sum(0, d)]
+)
+def test_no_op_makes_a_tensor_of_objects(device, use):
+    x = device.tensor([1.0, 2.0])
+    use(x, np.float32)
+    with pytest.raises(paradev.InvalidArgumentError, match="Python objects"):
+        use(x, object)
+
+
+def test_what_is_not_an_op_says_what_to_do(device):
+    x = device.tensor([1.0, 2.0])
+    for use in np.fft.fft, np.cbrt, np.add.accumulate:
+        with pytest.raises(paradev.UnimplementedError, match=r"t\.numpy\(\)"):
+            use(x)
+    with pytest.raises(paradev.NotFoundError, match="Did you mean 'matmul'"):
+        device.execute("matmult", x, x)
+    with fails(device, paradev.InvalidArgumentError, r"add\(float64\[2\], float64\[3\]\)"):
+        x + np.zeros(3)
+
+
+def test_an_op_runs_under_the_errstate_of_its_call(device):
+    with fails(device, FloatingPointError), np.errstate(divide="raise"):
+        np.log(device.tensor([0.0]))
