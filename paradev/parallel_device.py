@@ -409,8 +409,13 @@ class ParallelDevice:
         if not isinstance(state, State):
             raise InvalidArgumentError(f"steps takes a paradev.State, not {type(state).__name__}")
         retries = checked_count(max_retries, "max_retries", 0)
-        loop = Loop(self._context, self._membership, self._spares, state._store, retries)
+        loop = Loop(self._context, _membership_of, self._spares, state._store, retries)
         return loop.run(
             None if count is None else checked_count(count, "count", 0),
             None if min_ranks is None else checked_count(min_ranks, "min_ranks", 1),
         )
+
+
+def _membership_of(context: Context) -> Membership:
+    device: ParallelDevice = context.device
+    return device._membership

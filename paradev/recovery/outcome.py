@@ -12,32 +12,30 @@ _PEER_CODES = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED)
 
 
 class Ballot(NamedTuple):
+    wants_to_stop: bool
+    got_sigterm: bool
+    write_error: Status | None
+    ready_spares: tuple[int, ...] = ()
+    is_last_try: bool = False
+    """A newcomer does not know of the tries before it came."""
     failure: Status | None = None
     is_retryable: bool = False
     """Whether the failure is only that a peer was lost or had failed."""
     is_own: bool = False
     """Whether the failure began on this rank."""
-    wants_to_stop: bool = False
-    got_sigterm: bool = False
-    write_error: Status | None = None
-    ready_spares: tuple[int, ...] = ()
 
-    def failed(self, error: BaseException, group: Group) -> Ballot:
+    def failed(self, error: BaseException, groups: list[Group]) -> Ballot:
+        """`groups` are those of the device and its parts."""
         # Only errors that the runtime makes for several ranks have statuses.
         shared = error if isinstance(error, StatusError) and error.statuses else None
-        stoppage = group.ledger.pair_stoppage()
-        is_on_request = (
-            isinstance(stoppage, Abort)
-            and not stoppage.is_weak
-            and stoppage.status.code is not Code.DEADLINE_EXCEEDED
-        )
+        is_on_request = any(map(_was_aborted_on_request, groups))
         status = status_of(error)
         if not isinstance(error, StatusError):
             status = Status(Code.ABORTED, status.message, status.traceback)
         return self._replace(
             failure=status,
             is_retryable=bool(shared and shared.code in _PEER_CODES and not is_on_request),
-            is_own=not shared or group.rank in shared.ranks,
+            is_own=not shared or any(group.rank in shared.ranks for group in groups[:1]),
         )
 
 
@@ -52,3 +50,27 @@ def fatal_error(ballots: dict[int, Ballot], size: int, label: str) -> StatusErro
     message = f"{label} failed on {name_ranks(culprits)}: {lead.message}"
     trace = "".join(f"\n  | {line}" for line in lead.traceback.splitlines())
     return error_for(lead.code, f"{message}\nOn rank {culprits[0]}:{trace}", culprits, statuses)
+
+
+def exhaustion_error(
+    ballots: dict[int, Ballot], size: int, label: str, max_retries: int
+) -> StatusError | None:
+    """For a failure that could be retried, if it has been too often."""
+    if not any(ballot.is_last_try for ballot in ballots.values()):
+        return None
+    if lost := [rank for rank in range(size) if rank not in ballots]:
+        cause = Status(Code.UNAVAILABLE, f"the loss of {name_ranks(lost)}")
+    else:
+        failures = [ballot.failure for ballot in ballots.values() if ballot.failure]
+        cause = min(failures, key=lambda failure: failure.code is Code.ABORTED)
+    message = f"{label} failed, with max_retries={max_retries} used up. The last cause: "
+    return error_for(cause.code, message + cause.message, lost)
+
+
+def _was_aborted_on_request(group: Group) -> bool:
+    stoppage = group.ledger.pair_stoppage()
+    return (
+        isinstance(stoppage, Abort)
+        and not stoppage.is_weak
+        and stoppage.status.code is not Code.DEADLINE_EXCEEDED
+    )

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, cast
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+from paradev.recovery.agenda import Agenda, Terms
 from paradev.recovery.checkpoints import BackgroundWriter, Snapshot, digest
 from paradev.recovery.state import Store
 from paradev.status import (
     DataLossError,
     FailedPreconditionError,
+    InvalidArgumentError,
     Status,
     StatusError,
     name_ranks,
@@ -17,72 +20,101 @@ from paradev.status import (
 )
 
 
+class _Standing(NamedTuple):
+    has_state: bool
+    is_newcomer: bool
+    terms: Terms
+
+
+@dataclass(frozen=True)
+class _Offer:
+    snapshot: Snapshot
+    digest: str
+    agenda: Agenda
+
+
 class Replicas:
-    def __init__(self, device: Any, store: Store, is_newcomer: bool) -> None:
-        self._device, self._store = device, store
+    """`copy` and `compare_and_save` are collective, and give what to call if they commit."""
+
+    def __init__(self, device: Any, store: Store, agenda: Agenda, is_newcomer: bool) -> None:
+        self._device, self._store, self._agenda = device, store, agenda
         self._is_newcomer = is_newcomer
         self._has_state = False
         """Whether this rank's copy has committed, and so may be a source."""
         self._writer = store.checkpoints and BackgroundWriter(store.checkpoints)
 
     def copy(self) -> Callable[[], None]:
-        """Fetches and verifies the job's state. Gives the function that installs it on commit."""
-        device, store = self._device, self._store
-        standing = device.all_gather((self._has_state, self._is_newcomer), parts=True, name="state")
-        holders = [rank for rank, (has_state, _) in enumerate(standing) if has_state]
-        source = holders[0] if holders else 0
-        offer = self._offer(is_orphaned=standing[source][1]) if device.rank == source else None
-        received = device.broadcast(offer, source, name="state") if device.size > 1 else offer
-        snapshot, expected = cast(tuple[Snapshot, str], offer or received)
-        if self._has_state:
-            return lambda: None
-        if device.rank != source and digest(snapshot.fields) != expected:
-            raise DataLossError(f"the state that rank {device.rank} got is not what was sent")
-        own = snapshot.per_rank.get(device.member)
-        if snapshot.fields.keys() != store.fields.keys() or (
-            own and own.keys() != store.per_rank.keys()
-        ):
-            raise FailedPreconditionError(
-                f"the job's state, from its checkpoint or from rank {source}, has the fields "
-                f"{sorted([*snapshot.fields, *(own or store.per_rank)])}, but this State has "
-                f"{sorted([*store.fields, *store.per_rank])}"
-            )
+        """Fetches and verifies the job's state, for the ranks that lack it."""
+        device, store, agenda = self._device, self._store, self._agenda
+        own = _Standing(self._has_state, self._is_newcomer, agenda.terms)
+        standings = device.all_gather(own, parts=True, name="state")
+        _check_terms(standings)
+        source = next((rank for rank, found in enumerate(standings) if found.has_state), 0)
+        offer: Any = self._offer() if device.rank == source else None
+        if device.size > 1:
+            received = device.broadcast(offer, source, name="state")
+            offer = offer or received
+        snapshot = offer.snapshot
+        own_fields = snapshot.per_rank.get(device.member) or store.per_rank
+        if not self._has_state:
+            if device.rank != source and digest(snapshot.fields) != offer.digest:
+                raise DataLossError(f"the state that rank {device.rank} got is not what was sent")
+            theirs, ours = [snapshot.fields, own_fields], [store.fields, store.per_rank]
+            if list(map(set, theirs)) != list(map(set, ours)):
+                raise FailedPreconditionError(
+                    f"the job's state, from its checkpoint or from rank {source}, has "
+                    f"{_field_names(*theirs)}, but this State has {_field_names(*ours)}"
+                )
 
         def install() -> None:
-            store.install(snapshot.fields, own or None)
-            store.step, store.seed, store.has_started = snapshot.step, snapshot.seed, True
-            self._has_state, self._is_newcomer = True, False
+            if not self._has_state:
+                store.install(snapshot.fields, own_fields)
+                store.step, store.seed, store.has_started = snapshot.step, snapshot.seed, True
+                vars(agenda).update(vars(offer.agenda))
+                agenda.reach(store.step)
+            self._has_state, self._is_newcomer, agenda.needs_copy = True, False, False
 
         return install
 
-    def _offer(self, is_orphaned: bool) -> tuple[Snapshot, str]:
-        store, snapshot = self._store, None
+    def _offer(self) -> _Offer:
+        store, agenda, snapshot = self._store, self._agenda, None
         if store.checkpoints and not store.has_started:
             snapshot = store.checkpoints.load_latest(template=(store.fields, store.per_rank))
         if snapshot is None:
-            if is_orphaned:
+            if self._is_newcomer:
                 raise DataLossError(
                     "every rank that held the state was lost before a spare had it, and there is "
                     "no checkpoint"
                 )
             store.mark()
             snapshot = Snapshot(store.step, store.seed, store.fields, {})
-        return snapshot, digest(snapshot.fields) if self._device.size > 1 else ""
+        if not self._has_state:
+            agenda = replace(agenda, saved_step=snapshot.step, durable_step=snapshot.step)
+        return _Offer(snapshot, digest(snapshot.fields) if self._device.size > 1 else "", agenda)
 
-    def compare_and_save(self, *, must_be_durable: bool) -> None:
-        device, store = self._device, self._store
-        store.mark()
-        if device.size > 1:
+    def compare_and_save(self, *, must_be_durable: bool) -> Callable[[], None]:
+        self._store.mark()
+        if self._device.size > 1:
             self._compare()
-        if not self._writer:
-            return
+        if self._writer:
+            self._save(self._writer, must_be_durable)
+
+        def commit() -> None:
+            self._agenda.saved_step = self._store.step
+            if must_be_durable:
+                self._agenda.durable_step = self._store.step
+
+        return commit
+
+    def _save(self, writer: BackgroundWriter, must_be_durable: bool) -> None:
+        device, store = self._device, self._store
         own = store.per_rank and {device.member: store.per_rank}
         gathered = device.gather(own, parts=True, name="checkpoint")
         if device.rank == 0:
             per_rank = {member: fields for part in gathered for member, fields in part.items()}
-            self._writer.submit(Snapshot(store.step, store.seed, store.fields, per_rank))
+            writer.submit(Snapshot(store.step, store.seed, store.fields, per_rank))
             if must_be_durable:
-                self._writer.wait()
+                writer.wait()
 
     def _compare(self) -> None:
         store = self._store
@@ -110,3 +142,24 @@ class Replicas:
         except StatusError:
             if not is_quiet:
                 raise
+
+
+def _check_terms(standings: list[_Standing]) -> None:
+    """A newcomer takes the job's terms, since it worked out its own as a device of one."""
+    ranks_by_terms: dict[Terms, list[int]] = {}
+    for rank, standing in enumerate(standings):
+        if not standing.is_newcomer:
+            ranks_by_terms.setdefault(standing.terms, []).append(rank)
+    if len(ranks_by_terms) > 1:
+        lines = [f"  {name_ranks(ranks)}  {terms}" for terms, ranks in ranks_by_terms.items()]
+        usual = max(ranks_by_terms.values(), key=len)
+        raise InvalidArgumentError(
+            "\n".join(["steps: ranks disagree on the arguments of steps or State", *lines]),
+            [rank for ranks in ranks_by_terms.values() if ranks is not usual for rank in ranks],
+        )
+
+
+def _field_names(fields: dict[str, Any], per_rank: dict[str, Any]) -> str:
+    return f"the fields {sorted(fields)}" + (
+        f" and per_rank {sorted(per_rank)}" if per_rank else ""
+    )

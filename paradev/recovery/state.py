@@ -56,10 +56,8 @@ class Store:
         for target, content in self._journal:
             _refill(target, content)
 
-    def install(self, fields: dict[str, Any], per_rank: dict[str, Any] | None) -> None:
-        _overwrite(self.fields, fields)
-        if per_rank is not None:
-            _overwrite(self.per_rank, per_rank)
+    def install(self, fields: dict[str, Any], per_rank: dict[str, Any]) -> None:
+        _overwrite([self.fields, self.per_rank], [fields, per_rank], set())
         self.mark()
 
 
@@ -89,7 +87,10 @@ class State:
         store = Store(
             checked_count(seed, "seed", 0), checked_count(save_every, "save_every", 1), checkpoints
         )
-        for given, target in (fields, store.fields), (per_rank or {}, store.per_rank):
+        for given, target in (
+            (fields, store.fields),
+            ({} if per_rank is None else per_rank, store.per_rank),
+        ):
             if not isinstance(given, Mapping):
                 raise InvalidArgumentError(
                     f"State takes dicts of fields by name, not {given!r:.80}"
@@ -168,14 +169,18 @@ def _refill(target: Any, content: Any) -> None:
         target.update(content)
 
 
-def _overwrite(old: Any, new: Any) -> Any:
-    """`new`, in the containers and generators of `old` where they match."""
-    if type(old) is not type(new) or old is new:
+def _overwrite(old: Any, new: Any, used: set[int]) -> Any:
+    """`new`, in the containers and generators of `old` where they match.
+
+    One that `old` holds twice is `used` once, since `new` may have different values there.
+    """
+    if type(old) is not type(new) or old is new or id(old) in used:
         return new
+    used.add(id(old))
     if isinstance(new, dict):
-        content: Any = {key: _overwrite(old.get(key), item) for key, item in new.items()}
+        content: Any = {key: _overwrite(old.get(key), item, used) for key, item in new.items()}
     elif isinstance(new, list):
-        content = [_overwrite(*pair) for pair in zip(old, new, strict=False)] + new[len(old) :]
+        content = [_overwrite(a, b, used) for a, b in zip(old, new, strict=False)] + new[len(old) :]
     elif isinstance(new, np.random.Generator) and type(old.bit_generator) is type(
         new.bit_generator
     ):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paradev.context import Context
 from paradev.recovery.state import checked_count
+from paradev.recovery.transactions import family
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 
@@ -32,6 +35,26 @@ def _epoch_order(seed: int, epoch: int, length: int) -> NDArray[np.int64]:
     order = _generator(seed, _ORDER_STREAM, epoch).permutation(length)
     order.flags.writeable = False
     return order
+
+
+@contextlib.contextmanager
+def _collectives_barred(context: Context) -> Iterator[None]:
+    contexts = family(context)
+    for each in contexts:
+        each.drain()
+    try:
+        for each in contexts:
+            each.group.stop_express()
+            each.group.barred_because = (
+                "the function given to step.sum cannot make collectives: ranks call it unequally "
+                "often"
+            )
+        yield
+        for each in family(context):
+            each.drain()  # so that a collective in an async queue meets the bar too
+    finally:
+        for each in contexts:
+            each.group.barred_because = None
 
 
 class Step:
@@ -62,7 +85,7 @@ class Step:
         return self._rng
 
     def stop(self) -> None:
-        """On any rank, ends the loop on all of them after this step."""
+        """On any rank, ends the loop on all after this step, or outside the block the next."""
         self._loop.wants_to_stop = True
 
     def shards(self, length: int, batch_size: int, count: int) -> list[NDArray[np.int64]]:
@@ -88,19 +111,18 @@ class Step:
             raise InvalidArgumentError("step.sum needs at least one shard")
         tree, outer = TreeSum(context, len(shards)), (self._branch, self._rng)
         self._sums += 1
-        context.drain()
-        context.group.stop_express()
-        context.group.barred_because = (
-            "the function given to step.sum cannot make collectives: ranks call it unequally often"
-        )
         try:
-            for index in tree.own_shards():
-                self._branch, self._rng = (_SHARD_STREAM, self._number, self._sums, index), None
-                tree.add(index, functools.partial(function, shards[index]))
+            with _collectives_barred(context):
+                for index in tree.own_shards():
+                    self._branch, self._rng = (_SHARD_STREAM, self._number, self._sums, index), None
+                    tree.add(index, functools.partial(function, shards[index]))
         finally:
             self._branch, self._rng = outer
-            context.group.barred_because = None
         return tree.total()
+
+    def _check_entered(self) -> None:
+        if not self._is_entered:
+            raise FailedPreconditionError("enter each step, by `with step:`")
 
     def __enter__(self) -> Self:
         if self._is_entered:

@@ -1,0 +1,65 @@
+"""What a loop of steps does next. A state machine with no I/O.
+
+It changes only by agreement, and travels to newcomers with the state. So every member has the same
+one, and a spare can join at any point and take the same next task as the others.
+"""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Task(enum.Enum):
+    COPY = enum.auto()
+    ADMIT = enum.auto()
+    SAVE = enum.auto()
+    SAVE_DURABLY = enum.auto()
+    STEP = enum.auto()
+    GIVE_UP = enum.auto()
+    FINISH = enum.auto()
+
+
+class Terms(NamedTuple):
+    """What the user asked for, by the names of the arguments."""
+
+    steps: int | None
+    min_ranks: int
+    max_retries: int
+    save_every: int
+    has_checkpoint: bool
+
+    def __str__(self) -> str:
+        return (
+            f"count={self.steps}, min_ranks={self.min_ranks}, max_retries={self.max_retries}, "
+            f"save_every={self.save_every}, {'a' if self.has_checkpoint else 'no'} checkpoint"
+        )
+
+
+@dataclass
+class Agenda:
+    terms: Terms
+    needs_copy: bool = True
+    has_vacancy: bool = False
+    """Whether there is a place to offer to the spares."""
+    is_over: bool = False
+    is_terminating: bool = False
+    saved_step: int = 0
+    durable_step: int = 0
+
+    def next_task(self, step: int, size: int) -> Task:
+        if self.needs_copy:
+            return Task.COPY
+        if self.has_vacancy and not self.is_over:
+            return Task.ADMIT
+        if self.is_over or size < self.terms.min_ranks:
+            if step != self.durable_step:
+                return Task.SAVE_DURABLY
+            return Task.FINISH if self.is_over else Task.GIVE_UP
+        if step % self.terms.save_every == 0 and step != self.saved_step:
+            return Task.SAVE
+        return Task.STEP
+
+    def reach(self, step: int) -> None:
+        self.is_over |= self.terms.steps is not None and step >= self.terms.steps
