@@ -1,0 +1,190 @@
+"""Kills ranks of real jobs at random moments, and compares each result with a clean run's."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import psutil
+import workload
+
+import paradev
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+import jobs
+
+# Of every three jobs one is over TCP. "mpi" is over Open MPI's own shared memory.
+TRANSPORTS = ("tcp", "auto", "mpi", "tcp", "auto", "auto")
+FAILURES = HANG, WRONG_HASH, CRASH, LEFTOVER = (
+    "hangs",
+    "differing hashes",
+    "crashed survivors",
+    "leftovers",
+)
+START_SECONDS, RECOVERY_SECONDS = 60, 20
+MIB = 1 << 20
+
+
+class JobFailure(Exception):
+    """Its arguments are one of FAILURES and what was seen."""
+
+
+class Trial:
+    """One job. The seed fixes its plan, its victims and the pauses between its kills."""
+
+    def __init__(self, seed, index, transport, folder):
+        self.chance = chance = random.Random(f"{seed} {index}")
+        self.folder, self.transport = folder, transport
+        self.ranks, self.spares = chance.choice([(8, 0), (8, 0), (7, 0), (6, 0), (7, 1), (6, 2)])
+        self.kills = self.ranks + self.spares - chance.choice([1, 1, 2])
+        sizes = [4, 100, 4 << 10, 70 << 10, MIB, 3 * MIB]
+        self.plan = {
+            "transport": "auto" if transport == "auto" else "mpi",
+            "all_reduce_bytes": 4 * MIB if transport == "tcp" else chance.choice([*sizes, 6 * MIB]),
+            "sum_bytes": chance.choice(sizes[:4] if transport == "tcp" else sizes),
+            "save_every": chance.choice([2, 5, 100]),
+            "checkpoint": chance.choice([None, None, str(folder / "checkpoints")]),
+            "stop_file": str(folder / "stop"),
+        }
+        self.victims = []
+
+    def run(self):
+        self.job = jobs.start_program(
+            self.folder,
+            [workload.__file__, json.dumps(self.plan)],
+            self.ranks,
+            env={"OMPI_MCA_btl": "self,tcp" if self.transport == "tcp" else None},
+            options=["--spares", self.spares],
+            mpi="openmpi",
+        )
+        try:
+            with self.job:
+                self._await_steps(START_SECONDS)
+                while len(self.victims) < self.kills:
+                    self._strike()
+                    self._await_steps(RECOVERY_SECONDS)
+                Path(self.plan["stop_file"]).touch()
+                self._await(lambda: self.job.process.poll() is not None, RECOVERY_SECONDS)
+                self._check(self.job.finish())
+        except AssertionError as error:  # The harness's check on leaving.
+            raise JobFailure(LEFTOVER, str(error).splitlines()[0]) from None
+
+    def _strike(self):
+        """Kills one member, or two so close together that the second dies during recovery."""
+        chance, stepping = self.chance, self._stepping()
+        room = min(len(stepping) - 1, self.kills - len(self.victims))
+        members = chance.sample(sorted(stepping), min(room, chance.choice([1, 1, 2])))
+        pauses = chance.uniform(0, 0.12), 10 ** chance.uniform(-4, -1.2)
+        for member, pause in zip(members, pauses, strict=False):
+            time.sleep(pause)
+            try:
+                assert stepping[member] > 1
+                process = psutil.Process(stepping[member])
+                if process.status() == psutil.STATUS_ZOMBIE:
+                    raise psutil.NoSuchProcess(process.pid)
+                process.kill()
+            except psutil.NoSuchProcess:
+                raise JobFailure(CRASH, f"member {member} died by itself") from None
+            self.victims.append(member)
+
+    def _events(self, word):
+        parts = (line.partition(f"] {word} ") for line in list(self.job.stdout))
+        return [json.loads(rest) for _, found, rest in parts if found]
+
+    def _stepping(self):
+        """The pids of the members that have committed a step. None leaves before the stop file."""
+        return {m: pid for m, pid, _ in self._events("stepping") if m not in self.victims}
+
+    def _await_steps(self, seconds):
+        """Until all that should be members have committed a step together."""
+        size = min(self.ranks, self.ranks + self.spares - len(self.victims))
+
+        def has_recovered():
+            if self.job.process.poll() is not None:
+                raise JobFailure(CRASH, f"the job ended with code {self.job.process.returncode}")
+            views = Counter(tuple(members) for _, _, members in self._events("stepping"))
+            whole = [v for v, n in views.items() if n == len(v) and not {*v} & {*self.victims}]
+            if whole and len(whole[-1]) < size and not self.spares:
+                raise JobFailure(CRASH, f"only the members {whole[-1]} are left")
+            return any(len(view) == size for view in whole)
+
+        self._await(has_recovered, seconds)
+
+    def _await(self, condition, seconds):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > deadline:
+                alive = {process.pid for process in self.job.processes()}
+                if gone := [m for m, pid in self._stepping().items() if pid not in alive]:
+                    raise JobFailure(CRASH, f"the members {gone} ended, and the rest wait")
+                for pid in self._stepping().values():
+                    self.job.signal(signal.SIGUSR1, pid)
+                with contextlib.suppress(AssertionError):
+                    self.job.wait_for("in <module>", len(self._stepping()), timeout=2)
+                raise JobFailure(HANG, f"no progress in {seconds} s")
+            time.sleep(0.005)
+
+    def _check(self, result):
+        finished = {member: tuple(outcome) for member, *outcome in self._events("finished")}
+        if result.code or finished.keys() != self._stepping().keys():
+            raise JobFailure(CRASH, f"code {result.code}, and only {sorted(finished)} finished")
+        count, _ = max(finished.values())
+        with paradev.ParallelDevice() as device:
+            clean = workload.train(device, self.plan | {"checkpoint": None}, count)
+        if set(finished.values()) != {clean}:
+            raise JobFailure(WRONG_HASH, f"a clean run gives {clean}, but the job {finished}")
+
+
+def run_job(seed, index, transport):
+    """Gives what to add to the transport's counts."""
+    with tempfile.TemporaryDirectory(prefix="soak-") as folder:
+        trial, counts = Trial(seed, index, transport, Path(folder)), Counter(jobs=1)
+        try:
+            trial.run()
+        except JobFailure as failure:
+            kind, seen = failure.args
+            counts[kind] += 1
+            print(f"job {index} failed ({kind}): {seen}, after killing {trial.victims}")
+            print(f"{trial.ranks} ranks, {trial.spares} spares, {trial.plan}")
+            print("".join(trial.job.stderr), end="")
+            options = f"--seed {seed} --job {index} --transport {transport}"
+            print(f"replay it with: python {sys.argv[0]} {options}", flush=True)
+        return counts + Counter(kills=len(trial.victims))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=500, help="run jobs until so many have hit")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--job", type=int, help="repeat only this job of the seed, up to --kills")
+    parser.add_argument("--transport", choices=sorted(set(TRANSPORTS)), help="use only this one")
+    arguments = parser.parse_args()
+
+    print(f"seed {arguments.seed}", flush=True)
+    start, counts, total = time.monotonic(), defaultdict(Counter), Counter()
+    for index in itertools.count() if arguments.job is None else itertools.repeat(arguments.job):
+        transport = arguments.transport or TRANSPORTS[index % len(TRANSPORTS)]
+        found = run_job(arguments.seed, index, transport)
+        counts[transport] += found
+        total += found
+        is_hopeless = not found["kills"] or (arguments.job is not None and set(found) & {*FAILURES})
+        if total["kills"] >= arguments.kills or is_hopeless:
+            break
+
+    columns = ("jobs", "kills", *FAILURES)
+    print("transport", *columns, sep="  ")
+    for name, row in (*sorted(counts.items()), ("all", total)):
+        print(f"{name:9}", *(f"{row[column]:{len(column)}}" for column in columns), sep="  ")
+    print(f"in {time.monotonic() - start:.0f} s")
+    return any(total[kind] for kind in FAILURES)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
