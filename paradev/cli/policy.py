@@ -111,7 +111,6 @@ class Policy:
             self._ranks[rank].lost = True
         if news:
             self._announce("the job carries on without {}", news)
-            self._condemn(news, signal.SIGKILL)
 
     def admitted(self, rank: int) -> None:
         if self._ranks[rank].in_reserve:
@@ -207,6 +206,9 @@ class Policy:
 
     def _must_stop(self, running: list[int]) -> bool:
         if self.interrupted_by is not None:
+            return True
+        # A lost rank may still be printing its traceback, so it gets a grace period of its own.
+        if all(self._ranks[rank].lost for rank in running):
             return True
         if any(self._ranks[rank].can_recover for rank in running):
             return False

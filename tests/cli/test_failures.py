@@ -114,7 +114,6 @@ def test_recovery_forgives_a_dead_rank_and_kills_a_stopped_one(tmp_path, mpi):
         wait_for_death(1)
         time.sleep(0.3)  # Well past the grace period.
         tell(event="recovered", lost=[1, 2])
-        wait_for_death(2)
         tell(event="resilient", on=False)
         print("carried on")
     """

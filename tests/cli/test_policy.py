@@ -37,7 +37,7 @@ def test_recovery_may_come_before_or_after_the_status(policy, status_first):
         policy.ended(1, -SIGKILL)
         policy.advance(0)
     policy.recovered(0, [1])
-    assert policy.advance(1) == ([] if status_first else [(1, SIGKILL)])
+    assert policy.advance(1) == []
     policy.ended(1, -SIGKILL)
     policy.advance(2)
     assert (policy.deadline, policy.exit_code(0)) == (math.inf, 0)
@@ -53,7 +53,18 @@ def test_a_failure_after_a_recovery_counts(policy):
 def test_an_evicted_rank_cannot_evict_the_survivors(policy):
     policy.recovered(0, [1])
     policy.recovered(1, [0, 2])
-    assert policy.advance(0) == [(1, SIGKILL)]
+    assert [outcome.lost for outcome in policy.outcomes()] == [False, True, False]
+
+
+def test_a_lost_rank_may_finish_but_does_not_outlast_the_job_for_long(policy):
+    policy.recovered(0, [1])
+    assert (policy.advance(0), policy.deadline) == ([], math.inf)
+    policy.ended(0, 0)
+    policy.ended(2, 0)
+    assert policy.advance(100) == []
+    assert policy.advance(110) == [(1, SIGTERM)]
+    policy.ended(1, -SIGTERM)
+    assert policy.exit_code(0) == 0
 
 
 @pytest.mark.parametrize(
