@@ -91,7 +91,11 @@ class Consensus:
         self._gone.update({peer: why for peer, why in gone.items() if peer in self._members})
         self._suspects |= suspects - {self._own}
         self.progress += before - len(self._active())
-        self._join(max(self._ballot, 0))
+        ballot = max(self._ballot, 0)
+        if self._coordinator(ballot) in suspects.union(gone):
+            while self._coordinator(ballot) not in self._active():
+                ballot += 1
+        self._join(ballot)
         self._coordinate()
 
     def receive(self, peer: int, message: Message) -> None:
@@ -122,10 +126,15 @@ class Consensus:
         return [peer for peer, promise in self._promises.items() if promise.ballot == self._ballot]
 
     def _join(self, ballot: int) -> None:
-        """Moves to the first ballot from this one on whose coordinator is still there."""
-        while self._coordinator(ballot) not in self._active():
+        """Moves to the first ballot from this one on whose coordinator is not gone.
+
+        A suspect gets its turn too, or ranks that suspect each other would outbid each other for
+        ever. Only fresh silence ends that turn.
+        """
+        while self._coordinator(ballot) in self._gone:
             ballot += 1
         if ballot > self._ballot and not self.decision:
+            self.progress += 1
             self._ballot, self._proposal, self._acceptors = ballot, None, set()
             promise = Promise(ballot, self._vote, self._accepted_ballot, self._accepted)
             self._promises[self._own] = promise

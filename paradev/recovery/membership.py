@@ -132,8 +132,12 @@ class Membership:
                     "without it",
                     [group.rank],
                 )
-            if min(cast.purpose for cast in decision.votes.values()) == purpose:
+            served = min(cast.purpose for cast in decision.votes.values())
+            if served == purpose:
                 return decision
+            if served == Purpose.SHRINK:  # Its callers go back to the data path, in a new epoch.
+                self.adopt(decision)
+                self.interrupt(Code.ABORTED, "gave up the step")
 
     def adopt(self, decision: Decision, newcomers: tuple[int, ...] = ()) -> list[int]:
         """Begins an epoch with the voters, and gives the peers that are lost."""
@@ -145,6 +149,11 @@ class Membership:
             if peer not in decision.gone:
                 group.hub.write_off(peer)
         return lost
+
+    def restart(self, serial: int) -> None:
+        """For a spare, whose agreements with itself must not be taken for the members'."""
+        with self._group.hub.lock:
+            self._last, self.serial = None, serial
 
     def excuse(self, peers: list[int]) -> None:
         """Tells the supervisor that the failure of these peers is not the job's."""
@@ -168,16 +177,17 @@ class Membership:
         def is_decided() -> bool:
             with group.hub.lock:
                 group.hub.poll()
-                consensus.exclude(group.ledger.departures, set())
+                # Mail first: peers may have decided and then left, and their decision stands.
                 for peer, message in self._mail.pop(serial, ()):
                     consensus.receive(peer, message)
+                consensus.exclude(group.ledger.departures, set())
             return consensus.decision is not None
 
         def check() -> None:
             group.check_open()
             self._evict(consensus, patience.silence(consensus.progress))
 
-        consensus.exclude(dict(group.ledger.departures), set())
+        is_decided()  # casts the vote
         probes.reach(probes.Point.RECOVERY, group)
         wait_until(is_decided, check)
         assert consensus.decision

@@ -66,12 +66,16 @@ class Spares:
     def sleep_until_admitted(self) -> None:
         group = self._group
         group.renew(0, [group.hub.own], 0)  # Forgets the calls that it made alone.
+        self._membership.restart(0)
         for peer in group.addresses:
             group.tell(peer, _Ready())
         self._sleep(lambda: self._admission is not None)
         assert self._admission
-        epoch, peers, number, self._membership.serial, self.waiting = self._admission
+        epoch, peers, number, serial, self.waiting = self._admission
+        self._membership.restart(serial)
         group.renew(epoch, peers, number)
+        for peer in group.addresses.keys() - {*peers, *self.waiting, *group.ledger.departures}:
+            group.hub.write_off(peer)  # It was evicted, and may never say farewell.
         launch.tell_supervisor("admitted")
 
     def wake(self) -> None:

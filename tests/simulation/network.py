@@ -1,0 +1,167 @@
+"""What MPI and the kernel give a rank, in memory: messages, and news of deaths."""
+
+import math
+from collections import defaultdict, deque
+
+import numpy as np
+
+from paradev.transport.mpi import LinkError
+
+
+class Network:
+    """Keeps order per pair and tag, and no other."""
+
+    def __init__(self, world):
+        self._world = world
+        self._queues = [defaultdict(deque) for _ in world.hosts]  # by receiver, then (sender, tag)
+        self._receives = [defaultdict(deque) for _ in world.hosts]
+        self._notices = [{} for _ in world.hosts]  # when each rank hears of each death
+        self._side, self._heals_at = frozenset(), 0.0
+
+    def send(self, source, dest, tag, data):
+        queue = self._queues[dest][source, tag]
+        arrival = max(self._arrival(source, dest), queue[-1][0] if queue else 0)
+        queue.append((arrival, data))
+        self._world.processes[dest].expect(arrival)
+
+    def post(self, source, dest, tag, into):
+        receive = Receive(self, source, dest, into, self._receives[dest][source, tag])
+        receive.line.append(receive)
+        return receive
+
+    def match(self, dest):
+        for key, queue in self._queues[dest].items():
+            receives = self._receives[dest][key]
+            while queue and receives and queue[0][0] <= self._world.now:
+                receives.popleft().fill(queue.popleft()[1])
+
+    def bury(self, dead, loses_messages):
+        for dest, queues in enumerate(self._queues):
+            self._notices[dest][dead] = self._arrival(dead, dest)
+            self._world.processes[dest].expect(self._notices[dest][dead])
+            for (source, _), queue in queues.items():
+                if source == dead and loses_messages:
+                    under_way = sum(arrival > self._world.now for arrival, _ in queue)
+                    for _ in range(self._world.random.randint(0, under_way)):
+                        queue.pop()
+
+    def partition(self, side, seconds):
+        """Holds back all that would cross, news of deaths included."""
+        self._side, self._heals_at = frozenset(side), self._world.now + seconds
+
+    def known_dead(self, rank):
+        return [dead for dead, when in self._notices[rank].items() if when <= self._world.now]
+
+    def next_event(self, rank, after):
+        times = [when for queue in self._queues[rank].values() for when, _ in queue]
+        times += self._notices[rank].values()
+        return min([when for when in times if when > after], default=math.inf)
+
+    def _arrival(self, source, dest):
+        is_cut = (source in self._side) != (dest in self._side)
+        return max(self._world.now, self._heals_at if is_cut else 0) + self._world.delay()
+
+
+class Done:
+    """A request that is over. Like MPI's, it is then false."""
+
+    def __bool__(self):
+        return False
+
+    def test(self):
+        return True
+
+
+class Receive:
+    def __init__(self, network, source, dest, into, line):
+        self.source, self.line = source, line
+        self._network, self._dest, self._into = network, dest, into
+        self.is_filled = self.is_cancelled = self.is_over = False
+
+    def __bool__(self):
+        return not self.is_over
+
+    def fill(self, data):
+        assert len(data) <= len(self._into), "a message met a receive that was not meant for it"
+        self._into[: len(data)] = np.frombuffer(data, np.uint8)
+        self.is_filled = True
+
+    def test(self):
+        if not self.is_over:
+            self._network.match(self._dest)
+            self.is_over = self.is_filled or self.is_cancelled
+            if not self.is_over and self.source in self._network.known_dead(self._dest):
+                self.is_over = True
+                raise LinkError("the peer has died")
+        return self.is_over
+
+    def cancel(self):
+        self._network.match(self._dest)
+        if self in self.line:
+            self.line.remove(self)
+            self.is_cancelled = True
+
+    def was_cancelled(self):
+        return self.is_cancelled if self.test() else None
+
+
+class Wire:
+    """Stands in for `paradev.transport.mpi.Wire`."""
+
+    is_world, largest_tag, null_request = True, 1 << 20, Done()
+
+    def __init__(self, process):
+        self._process, self._network = process, process.world.network
+        self.rank = self.launch_rank = process.member
+        self.size = len(process.world.hosts)
+
+    def piece_bytes(self, one_host):
+        return 63_488
+
+    def send(self, peer, tag, data):
+        self._process.before_sending()
+        if peer in self.failed_peers():
+            raise LinkError("the peer has died")
+        self._network.send(self.rank, peer, tag, bytes(data))
+        return Done()
+
+    def receive(self, peer, tag, into):
+        return self._network.post(peer, self.rank, tag, into)
+
+    def first_done(self, requests):
+        self._network.match(self.rank)
+        pending = [request for request in requests if request]
+        dead = self.failed_peers()
+        ready = [r for r in pending if r.is_filled] or [r for r in pending if r.source in dead]
+        if not ready:
+            return -1
+        request = self._process.world.random.choice(ready)
+        request.test()
+        return requests.index(request)
+
+    def failed_peers(self):
+        return self._network.known_dead(self.rank)
+
+    def free(self):
+        pass
+
+
+class Lifelines:
+    """Stands in for `paradev.transport.peers.Lifelines`."""
+
+    def __init__(self, process):
+        self._member, self._world, self._watched = process.member, process.world, set()
+
+    def watch(self, peer, pid):
+        self._watched.add(peer)
+
+    def forget(self, peer):
+        self._watched.discard(peer)
+
+    def ended(self):
+        return [p for p in self._world.network.known_dead(self._member) if p in self._watched]
+
+    def kill(self, peer):
+        if peer in self._watched:
+            self._world.processes[peer].die("evicted")
+        return peer in self._watched

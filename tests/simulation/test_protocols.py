@@ -1,0 +1,77 @@
+import math
+
+import pytest
+
+from simulation import scenarios
+from simulation.sweep import Scenario, one_death, two_deaths
+from simulation.world import Freeze, Kill, Partition
+
+pytestmark = pytest.mark.usefixtures("simulated")
+
+deaths = pytest.mark.parametrize(
+    ("hosts", "plan", "stride"), [("aaa", one_death, 1), ("aabb", two_deaths, 3)]
+)
+
+
+@deaths
+def test_an_abort_gives_one_status_and_leaves_nothing_behind(hosts, plan, stride):
+    Scenario(scenarios.abort_and_reset, scenarios.check_abort, hosts).sweep(plan, stride)
+
+
+@deaths
+def test_all_that_return_from_agree_and_shrink_have_the_same_answer(hosts, plan, stride):
+    Scenario(scenarios.agree_and_shrink, scenarios.check_agreement, hosts).sweep(plan, stride)
+
+
+@deaths
+def test_a_step_commits_on_every_survivor_or_on_none(hosts, plan, stride):
+    Scenario(scenarios.train, scenarios.check_steps, hosts).sweep(plan, stride)
+
+
+def test_ranks_in_the_loop_follow_a_shrink_that_others_call_before_it():
+    scenario = Scenario(scenarios.train_after_a_barrier, scenarios.check_steps, "aaaa")
+    for seed in range(24):
+        scenario.verify(seed, [Kill(seed % 4, 1 + seed // 4 % 2)])
+
+
+@pytest.mark.parametrize(
+    ("hosts", "spares", "plan", "stride"),
+    [("aaa", 1, one_death, 1), ("aaab", 1, two_deaths, 7), ("aabab", 2, two_deaths, 5)],
+)
+def test_a_spare_takes_the_place_of_a_lost_rank(hosts, spares, plan, stride):
+    Scenario(scenarios.train, scenarios.check_admission, hosts, spares).sweep(plan, stride)
+
+
+def test_the_initial_values_of_a_spare_never_become_the_state():
+    scenario = Scenario(scenarios.train, scenarios.check_admission, "aaa", spares=1)
+    endings = set()
+    for seed in range(60):
+        faults = [Kill(seed % 2, 14), Kill(1 - seed % 2, seed // 2, after_a_death=True)]
+        spare = scenario.verify(seed, faults).processes[2]
+        endings.add("data loss" if spare.error else "heir" if spare.noted("end") else "asleep")
+    assert endings == {"data loss", "heir", "asleep"}
+
+
+@pytest.mark.parametrize("hosts", ["aaa", "abc"])
+def test_a_silent_rank_is_evicted_and_adds_nothing_when_it_wakes(hosts):
+    def plan(scenario, member, message, random):
+        return [Freeze(member, message, random.choice([random.uniform(0.5, 4), 10]))]
+
+    Scenario(scenarios.train, scenarios.check_eviction, hosts, timeout=1).sweep(plan, stride=5)
+
+
+@pytest.mark.parametrize(("hosts", "side"), [("abb", (0,)), ("aabb", (0, 1))])
+def test_the_two_sides_of_a_partition_never_both_commit(hosts, side):
+    def plan(scenario, member, message, random):
+        return [Partition(member, message, side, random.choice([random.uniform(1, 4), math.inf]))]
+
+    Scenario(scenarios.train, scenarios.check_partition, hosts, timeout=1).sweep(plan, stride=5)
+
+
+def test_a_seed_replays_a_run_exactly():
+    def trace(seed):
+        scenario = Scenario(scenarios.train, scenarios.check_admission, "aaab", spares=1)
+        world = scenario.run(seed, [Kill(0, 15), Kill(1, 6, after_a_death=True)])
+        return world.now, [(p.fate, p.sent, p.notes) for p in world.processes]
+
+    assert trace(1) == trace(1) != trace(3)

@@ -1,0 +1,76 @@
+"""Each protocol is broken on purpose, and the check that passes it otherwise must object."""
+
+import math
+
+import pytest
+
+from paradev.collectives.call import Call
+from paradev.collectives.group import Group
+from paradev.collectives.ledger import Abort
+from paradev.recovery.consensus import Consensus
+from paradev.recovery.replicas import Replicas
+from paradev.recovery.spares import Spares
+from paradev.transport.data_link import DataLink
+from simulation import scenarios
+from simulation.sweep import Scenario, Violation, one_death
+from simulation.world import Kill, Partition
+
+pytestmark = pytest.mark.usefixtures("simulated")
+
+ABORT = Scenario(scenarios.abort_and_reset, scenarios.check_abort, "aaa")
+ADMISSION = Scenario(scenarios.train, scenarios.check_admission, "aaa", spares=1)
+
+
+def test_an_abort_that_misses_a_rank_is_caught(monkeypatch):
+    def tell(group, peer, message, body=None, real=Group.tell):
+        if not (isinstance(message, Abort) and peer == 2):
+            real(group, peer, message, body)
+
+    monkeypatch.setattr(Group, "tell", tell)
+    with pytest.raises(Violation, match=r"^(a rank waited for a deadline|member \d raised)"):
+        ABORT.sweep(one_death)
+
+
+def test_data_of_an_aborted_call_that_outlives_the_reset_is_caught(monkeypatch):
+    def verify_many():
+        for seed in range(200):
+            ABORT.verify(seed)
+
+    monkeypatch.setattr(DataLink, "discard_leftovers", lambda link, sent_here: None)
+    with pytest.raises(Violation, match=r"^a sum is wrong"):
+        verify_many()
+
+
+def test_a_commit_without_its_second_round_is_caught(monkeypatch):
+    monkeypatch.setattr(Call, "meet", lambda call: None)
+    with pytest.raises(Violation, match=r"^step \d forked"):
+        Scenario(scenarios.train, scenarios.check_history, "aaa").sweep(one_death)
+
+
+def test_a_commit_without_a_majority_is_caught(monkeypatch):
+    monkeypatch.setattr(Consensus, "has_majority", True)
+    scenario = Scenario(scenarios.train, scenarios.check_partition, "aabb", timeout=1)
+    with pytest.raises(Violation, match=r"^step \d forked"):
+        scenario.verify(0, [Partition(0, 12, (0, 1), math.inf)])
+
+
+def test_a_spare_that_offers_its_initial_values_is_caught(monkeypatch):
+    def offer(replicas, real=Replicas._offer):
+        replicas._is_newcomer = False
+        return real(replicas)
+
+    def holders_die(scenario, member, message, random):
+        return [Kill(0, 14), Kill(1, message, after_a_death=True)]
+
+    monkeypatch.setattr(Replicas, "_offer", offer)
+    with pytest.raises(Violation, match=r"^step \d has the wrong state"):
+        ADMISSION.sweep(holders_die)
+
+
+def test_an_admission_that_the_spare_never_hears_of_is_caught(monkeypatch):
+    def welcome(spares, newcomers):
+        spares.waiting = [peer for peer in spares.waiting if peer not in newcomers]
+
+    monkeypatch.setattr(Spares, "welcome", welcome)
+    with pytest.raises(Violation, match=r"^member 2 evicted"):
+        ADMISSION.sweep(one_death)

@@ -1,0 +1,273 @@
+"""Runs the real runtime for several ranks in one process, on a virtual clock.
+
+Each rank is a thread that runs only while it holds the baton, and passes it on when it sleeps.
+Every choice comes from one seeded generator, so a seed and its faults replay a run exactly.
+"""
+
+import contextlib
+import math
+import os
+import random
+import threading
+import time
+import traceback
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import paradev
+from paradev.collectives import opening
+from paradev.collectives.threads import ThreadNames
+from paradev.transport import hub, launch, lifetime, mpi
+from paradev.transport.peers import Peer
+from simulation.network import Lifelines, Network, Wire
+
+_LONGEST_RUN = 120.0
+# A sleeper with nothing to receive oversleeps this much, which makes long waits cheap.
+_IDLE_SECONDS = 0.08
+_REAL_SECONDS = 60
+
+# Passing the baton is much cheaper within a core.
+_ONE_CORE = {random.choice(list(os.sched_getaffinity(0)))}
+_local = threading.local()
+
+
+class Kill(NamedTuple):
+    """A fault strikes in place of a member's nth message since it opened the device."""
+
+    member: int
+    message: int
+    after_a_death: bool = False
+    """Counts only the messages since the first death."""
+
+    def strike(self, process):
+        process.die("killed")
+
+
+class Freeze(NamedTuple):
+    member: int
+    message: int
+    seconds: float
+    after_a_death: bool = False
+
+    def strike(self, process):
+        process.pause(self.seconds, self.seconds)
+
+
+class Partition(NamedTuple):
+    member: int
+    message: int
+    side: tuple[int, ...]
+    seconds: float
+    after_a_death: bool = False
+
+    def strike(self, process):
+        process.world.network.partition(self.side, self.seconds)
+
+
+class _Killed(BaseException):
+    """Unwinds the thread of a dead rank, which can no longer be seen to do anything."""
+
+
+class Process:
+    def __init__(self, world, member):
+        self.world, self.member = world, member
+        self.fate = None
+        """One of "finished", "raised", "killed", "evicted" and "hung"."""
+        self.error = self.hub = None
+        self.notes = []
+        self.sent = self._sent_since_death = 0
+        self.wake_at = world.delay()
+        self.baton = threading.Lock()
+        self.baton.acquire()
+        self._earliest = 0.0
+        self._is_open = False
+        self._alarm = math.inf, None
+
+    def note(self, *facts):
+        if not self.fate:
+            self.notes.append(facts)
+
+    def noted(self, kind):
+        return [facts[1:] for facts in self.notes if facts[0] == kind]
+
+    def later(self, seconds, action):
+        """As if on another thread of this rank."""
+        self._alarm = self.world.now + seconds, action
+
+    def await_the_others(self):
+        """Faults begin once every rank has its device: there is no recovery before that."""
+        self.world.opened += 1
+        while self.world.opened < len(self.world.hosts):
+            self.work(1e-3)
+        self._is_open = True
+
+    def die(self, fate):
+        if not self.fate:
+            self.fate, self.wake_at = fate, self.world.now
+            self.world.network.bury(self.member, loses_messages=fate in ("killed", "evicted"))
+
+    def before_sending(self):
+        self._check_alive()
+        if not self._is_open:
+            return
+        world = self.world
+        has_death = any(process.fate == "killed" for process in world.processes)
+        counts = {False: self.sent, True: self._sent_since_death if has_death else None}
+        self.sent += 1
+        self._sent_since_death += has_death
+        for fault in world.faults:
+            if fault.member == self.member and fault.message == counts[fault.after_a_death]:
+                fault.strike(self)
+        if world.random.random() < 0.05:
+            self.pause(*[world.delay()] * 2)
+        self._check_alive()
+
+    def pause(self, least, most):
+        """Lets the others run. After `least` seconds, anything that arrives ends it."""
+        self._check_alive()
+        self._earliest = self.world.now + least
+        self.wake_at = self.world.now + most
+        self.expect(self.world.network.next_event(self.member, self.world.now))
+        self.world.pass_baton(self)
+        self._check_alive()
+
+    def expect(self, when):
+        self.wake_at = min(self.wake_at, max(when, self._earliest))
+
+    def sleep(self, least, most):
+        self.pause(least, max(least, min(most, self._alarm[0] - self.world.now)))
+        if self._alarm[0] <= self.world.now:
+            action, self._alarm = self._alarm[1], (math.inf, None)
+            action()
+
+    def work(self, seconds):
+        """The script is busy, and only the progress thread is there for the peers."""
+        end = self.world.now + seconds
+        while self.world.now < end:
+            self.sleep(0, end - self.world.now + 1e-9)
+            self.hub.poll()
+
+    def main(self, script):
+        _local.process = self
+        os.sched_setaffinity(0, _ONE_CORE)
+        self.baton.acquire()
+        with contextlib.suppress(_Killed):
+            try:
+                self._run(script)
+            except _Killed:
+                raise
+            except BaseException as error:
+                self.error = None if self.fate or not lifetime.is_failure(error) else error
+            self._leave()
+        self.world.running.remove(self)
+        self.world.pass_baton(None)
+
+    def _run(self, script):
+        with paradev.ParallelDevice(transport="mpi", timeout=self.world.timeout) as device:
+            script(device, self)
+
+    def _leave(self):
+        self._is_open = False
+        self.hub.lobby.end(self.error)
+        self.hub.say_farewell(failed=bool(self.error))
+        give_up = self.world.now + 1
+        while not self.hub.is_deserted and self.world.now < give_up:
+            self.sleep(0, 0.5)
+            self.hub.poll()
+        self.die("raised" if self.error else "finished")
+
+    def _check_alive(self):
+        if self.world.now > _LONGEST_RUN:
+            self.die("hung")
+        if self.fate:
+            raise _Killed
+
+
+class World:
+    def __init__(self, hosts, spares, timeout, seed, faults):
+        """`hosts` has a letter for each member. The last members are the spares."""
+        self.hosts, self.spares, self.timeout, self.faults = hosts, spares, timeout, faults
+        self.now, self.random = 0.0, random.Random(seed)
+        self._slow_share = self.random.choice([0, 0.05, 0.3])
+        self.network = Network(self)
+        self.processes = [Process(self, member) for member in range(len(hosts))]
+        self.running = list(self.processes)
+        self.opened = 0
+        self._is_over = threading.Event()
+
+    def delay(self):
+        is_slow = self.random.random() < self._slow_share
+        return self.random.uniform(1e-6, 1e-2 if is_slow else 2e-4)
+
+    def run(self, script):
+        threads = [
+            threading.Thread(target=process.main, args=(script,), daemon=True)
+            for process in self.processes
+        ]
+        for thread in threads:
+            thread.start()
+        self.pass_baton(None)
+        if not self._is_over.wait(_REAL_SECONDS):
+            raise TimeoutError("a rank blocks or spins without looking at the clock")
+        for thread in threads:
+            thread.join()
+
+    def pass_baton(self, holder):
+        if not self.running:
+            self._is_over.set()
+            return
+        chosen = min(self.running, key=lambda process: process.wake_at)
+        self.now = max(self.now, chosen.wake_at)
+        if chosen is not holder:
+            chosen.baton.release()
+            if holder:
+                holder.baton.acquire()
+
+
+def install(monkeypatch):
+    """Puts the simulation in place of MPI, the launcher, the kernel and the clock."""
+
+    def on_ranks(module, name, fake):
+        real = getattr(module, name)
+
+        def either(*arguments, **options):
+            process = getattr(_local, "process", None)
+            return fake(process, *arguments) if process else real(*arguments, **options)
+
+        monkeypatch.setattr(module, name, either)
+
+    def sleep(process, seconds):
+        process.sleep(seconds, _IDLE_SECONDS)
+        process.hub.poll()  # for the progress thread
+
+    def hub_for(process, comm, timeout):
+        process.hub = hub.Hub()
+        process.hub.connect(SimpleNamespace(size=len(process.world.hosts)), timeout)
+        return process.hub
+
+    def open_group(process, *arguments, real=opening.open_group):
+        opened = real(*arguments)
+        process.await_the_others()
+        return opened
+
+    def this_process(process, member):
+        host = process.world.hosts[process.member]
+        return Peer(member, host, host, 0, frozenset({member}))
+
+    on_ranks(time, "monotonic", lambda process: process.world.now)
+    on_ranks(time, "sleep", sleep)
+    on_ranks(os, "sched_yield", lambda process: process.sleep(1e-6, 1.1e-3))
+    on_ranks(traceback.StackSummary, "format", lambda process, stack: [])  # only for speed
+    on_ranks(lifetime, "hub_for", hub_for)
+    on_ranks(lifetime, "enrol", lambda process, resident: None)
+    on_ranks(opening, "open_group", open_group)
+    on_ranks(hub, "this_process", this_process)
+    on_ranks(hub, "Lifelines", Lifelines)
+    on_ranks(launch, "spares", lambda process: process.world.spares)
+    on_ranks(ThreadNames, "current", lambda process, names: "main")
+    on_ranks(mpi, "Wire", lambda process, comm, wait_for: Wire(process))
+    on_ranks(mpi, "is_running", lambda process: True)
+    on_ranks(mpi, "survives_deaths", lambda process: True)
+    on_ranks(mpi, "is_done", lambda process, request: request.test())
+    on_ranks(mpi, "cancel", lambda process, request: request.cancel())
+    on_ranks(mpi, "was_cancelled", lambda process, request: request.was_cancelled())
