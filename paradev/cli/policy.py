@@ -208,7 +208,7 @@ class Policy:
         if self.interrupted_by is not None:
             return True
         # A lost rank may still be printing its traceback, so it gets a grace period of its own.
-        if all(self._ranks[rank].lost for rank in running):
+        if {self._ranks[r].lost for r in running if not self._ranks[r].finalizing} == {True}:
             return True
         if any(self._ranks[rank].can_recover for rank in running):
             return False
