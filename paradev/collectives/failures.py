@@ -41,13 +41,16 @@ class Failures:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._roll_call = RollCall(group)
-        self._concluded: tuple[int, BaseException] | None = None
+        self._concluded: BaseException | None = None  # by a collective inside the running op
+        self._places: dict[int, str] = {}
         self.has_raised = False
         """Whether the user has met a lasting failure in this epoch."""
         self.latest_local_abort: Abort | None = None
 
     def renew(self) -> None:
         self.has_raised = False
+
+    def end_call(self) -> None:
         self._concluded = None
 
     def abort(self, status: Status, culprits: list[int], *, is_weak: bool = False) -> Abort:
@@ -95,7 +98,7 @@ class Failures:
             isinstance(stoppage, Abort)
             and not _is_deadline(stoppage)
             and not ledger.reports(number)
-            and not (self._concluded and self._concluded[0] == number)
+            and self._concluded is None
         )
 
     def check_deadline(
@@ -128,11 +131,10 @@ class Failures:
     def conclude(self, error: BaseException, call: Call) -> BaseException:
         """What to raise, now that `error` has ended this rank's part in a call."""
         group = self._group
-        number = group.sequence.number
         is_own = not isinstance(error, Interruption | _native.MismatchError)
         group.channel.abandon()
-        if self._concluded and self._concluded[0] == number:  # by a collective inside this op
-            return error if is_own else self._concluded[1]
+        if self._concluded is not None:
+            return error if is_own else self._concluded
         if group.closed_because and is_own:
             return error
         failure = self._exchange_reports(error if is_own else None, call)
@@ -140,7 +142,7 @@ class Failures:
             if isinstance(failure, StatusError) and set(failure.ranks) - {group.rank}:
                 error.add_note(str(failure))
             failure = error
-        self._concluded = number, failure
+        self._concluded = failure
         return failure
 
     def _exchange_reports(self, error: BaseException | None, call: Call) -> BaseException:
@@ -204,7 +206,8 @@ class Failures:
     def departure_error(self, culprits: tuple[int, ...], label: str) -> StatusError:
         group = self._group
         gone = {group.peers.index(peer): group.ledger.departures[peer] for peer in culprits}
-        places = {rank: group.place_of(rank) for rank in gone}
+        # This rank's own count moves on with each call that fails, so only the first guess holds.
+        places = {r: self._places.setdefault(group.peers[r], group.place_of(r)) for r in gone}
         return verdicts.departure_error(gone, places, group.size, label)
 
     def _settle_culprits(self) -> tuple[int, ...]:

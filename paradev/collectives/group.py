@@ -349,13 +349,15 @@ class Group:
     def release(self) -> None:
         """Ends the call whose number this thread holds."""
         self._call, self._watch, self._is_in_kernel = None, None, False
+        self.failures.end_call()
         # Let go before waiting for the lock, where Ctrl-C could strike.
         number, self.sequence.holder = self.sequence.number, 0
         thread, self._idle_since = threading.get_ident(), time.monotonic()
         with self.hub.lock:
             self.ledger.forget_reports_before(number + 1)
             if self.closed_because:
-                self._free_channel()
+                if not self.sequence.holder:
+                    self._free_channel()
             elif thread == self._opener and self.ledger.is_clean and self.may_express():
                 self.sequence.express_thread = 0 if self.failed_ops or probes.observer else thread
 

@@ -86,6 +86,25 @@ def test_os_exit_is_noticed_like_a_kill(tmp_path, transport):
     assert lose_a_rank(tmp_path, transport, 1, "exit", 4).code == 1
 
 
+@pytest.mark.skipif(MPI != "openmpi", reason="only ULFM reports a death before ranks have met")
+def test_a_kill_before_the_device_is_open_is_unavailable(tmp_path):
+    source = """
+        import signal, time
+        from mpi4py import MPI
+        import paradev
+
+        if MPI.COMM_WORLD.rank == 1:
+            time.sleep(0.2)
+            signal.raise_signal(signal.SIGKILL)
+        try:
+            paradev.ParallelDevice()
+        except paradev.StatusError as error:
+            print(error.code.name)
+    """
+    result = run_script(tmp_path, source, 4, options=["--grace", 60], timeout=20)
+    assert result.stdout.count("UNAVAILABLE") == 3, result
+
+
 def test_a_survivor_that_leaves_because_of_a_death_is_not_blamed_on_another_device(tmp_path):
     source = """
         import os, select, signal
