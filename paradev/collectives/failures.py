@@ -147,7 +147,7 @@ class Failures:
 
     def _exchange_reports(self, error: BaseException | None, call: Call) -> BaseException:
         """Tells this rank's side, hears the others', and gives the error that all agree on."""
-        if error:
+        if error is not None:
             must_not_wait = isinstance(error, CancelledError | KeyboardInterrupt)
             self.report(call, status_of(error), is_final=call.is_final or must_not_wait)
         elif not self._group.ledger.stoppage(self._group.sequence.number):
@@ -155,7 +155,7 @@ class Failures:
         try:
             self._await_reports()
         except StatusError as impatience:
-            return error or impatience
+            return impatience if error is None else error
         return self._verdict(has_own_error=error is not None)
 
     def _await_reports(self) -> None:

@@ -1,7 +1,7 @@
 """The ranks of one device, and the life of a collective among them.
 
 A call takes its number before anything can go wrong, so that a rank which refuses it, cancels it or
-drops it stays in step. It then runs on the channel, which calls `_check` whenever it has to wait.
+drops it stays in step. It then runs on the channel, which calls `check` whenever it has to wait.
 Failures travel apart from the data, as messages into each rank's ledger.
 
 An op that runs on all ranks is one call. Collectives inside its kernel share its number, so its
@@ -302,14 +302,13 @@ class Group:
         """Leaves for good. A call that another thread has running fails."""
         if self.closed_because:
             return
-        if lifetime.is_failure(ending):
-            assert ending
+        if ending is not None and lifetime.is_failure(ending):
             found = status_of(ending)
             prefix = f"{type(ending).__name__}: " if isinstance(ending, StatusError) else ""
             manner = Manner.RAISED
             status = Status(Code.ABORTED, prefix + found.message, found.traceback)
         else:
-            trace = status_of(ending).traceback if ending else lifetime.where_script_ended()
+            trace = lifetime.where_script_ended() if ending is None else status_of(ending).traceback
             manner, status = Manner.LEFT, Status(Code.UNAVAILABLE, "", trace)
         is_knock_on = isinstance(ending, UnavailableError | AbortedError) and bool(ending.ranks)
         with self.hub.lock:

@@ -59,9 +59,9 @@ def device(request: pytest.FixtureRequest) -> Iterator[ParallelDevice]:
     yield device
     # pytest throws nothing into a fixture, and waiting peers should hear why this rank leaves.
     error = request.node.stash.get(ERROR, None)
-    if error:
+    if error is not None:
         error.__traceback__ = without_runner_frames(error.__traceback__)
-    device.__exit__(type(error) if error else None, error, None)
+    device.__exit__(None if error is None else type(error), error, None)
 
 
 @pytest.fixture

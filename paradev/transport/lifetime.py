@@ -195,9 +195,14 @@ def _leave_hubs(failed: bool) -> bool:
 
 def _leave_mpi() -> None:
     """The user is finalising MPI, and nothing of ours may touch it afterwards."""
-    note_ending(_ending or sys.exception() or _uncaught_exception())  # as in a `finally` block
+    _infer_ending(sys.exception())  # as in a `finally` block
     _end_residents()
     _leave_hubs(failed=False)
+
+
+def _infer_ending(in_flight: BaseException | None) -> None:
+    if _ending is None:
+        note_ending(_uncaught_exception() if in_flight is None else in_flight)
 
 
 def _uncaught_exception() -> BaseException | None:
@@ -213,7 +218,7 @@ def _uncaught_exception() -> BaseException | None:
 def _at_exit() -> None:
     if is_forked():
         return
-    note_ending(_ending or _uncaught_exception())
+    _infer_ending(None)
     found_error = _end_residents()
     failed = found_error or is_failure(_ending)
     if _progress and mpi.is_running():
