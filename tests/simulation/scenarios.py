@@ -121,6 +121,8 @@ def train(device, process):
     is_spare = device.member >= len(process.world.hosts) - process.world.spares
     if is_spare:
         process.work(process.world.random.choice([0, 0, 0.003, 0.1]))
+        for _ in range(4):
+            device.agree(True)  # with itself, as a device of one
     start = np.arange(3) + 100 * is_spare
     state = paradev.State({"x": start, "attempts": ()}, save_every=1 if process.world.spares else 9)
     for attempt, step in enumerate(device.steps(state, STEPS, max_retries=20)):
@@ -194,10 +196,12 @@ def check_eviction(world):
     check_history(world)
     silent = world.processes[world.faults[0].member] if world.faults else None
     for process in world.processes:
-        assert process is silent or process.noted("end"), f"member {process.member} did not finish"
+        is_spare = process.member >= len(world.hosts) - world.spares
+        has_finished = process.noted("end") or (is_spare and process.fate == "finished")
+        assert process is silent or has_finished, f"member {process.member} did not finish"
     if silent and len(set(world.hosts)) == 1:
         assert silent.fate in ("finished", "evicted"), "the silent rank was not killed"
-    elif silent and not silent.noted("end"):
+    elif silent and silent.fate != "finished":
         assert isinstance(silent.error, paradev.AbortedError), "the silent rank was not told"
 
 

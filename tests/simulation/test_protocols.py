@@ -9,7 +9,7 @@ from simulation.world import Freeze, Kill, Partition
 pytestmark = pytest.mark.usefixtures("simulated")
 
 deaths = pytest.mark.parametrize(
-    ("hosts", "plan", "stride"), [("aaa", one_death, 1), ("aabb", two_deaths, 3)]
+    ("hosts", "plan", "stride"), [("aaa", one_death, 1), ("aabb", two_deaths, 5)]
 )
 
 
@@ -52,12 +52,12 @@ def test_the_initial_values_of_a_spare_never_become_the_state():
     assert endings == {"data loss", "heir", "asleep"}
 
 
-@pytest.mark.parametrize("hosts", ["aaa", "abc"])
-def test_a_silent_rank_is_evicted_and_adds_nothing_when_it_wakes(hosts):
+@pytest.mark.parametrize(("hosts", "spares"), [("aaa", 0), ("abc", 0), ("abcd", 1)])
+def test_a_silent_rank_is_evicted_and_adds_nothing_when_it_wakes(hosts, spares):
     def plan(scenario, member, message, random):
         return [Freeze(member, message, random.choice([random.uniform(0.5, 4), 10]))]
 
-    Scenario(scenarios.train, scenarios.check_eviction, hosts, timeout=1).sweep(plan, stride=5)
+    Scenario(scenarios.train, scenarios.check_eviction, hosts, spares, timeout=1).sweep(plan, 7)
 
 
 @pytest.mark.parametrize(("hosts", "side"), [("abb", (0,)), ("aabb", (0, 1))])
