@@ -57,6 +57,9 @@ class Failures:
         """`culprits` are ranks."""
         group = self._group
         with group.hub.lock:
+            cause = group.ledger.pair_stoppage()
+            if is_weak and isinstance(cause, Abort) and not cause.is_weak:
+                group.announce(cause)  # Or this one could overtake its cause on the way to a peer.
             peers = tuple(group.peers[rank] for rank in culprits)
             abort = Abort(group.ledger.epoch, group.finished + 1, status, peers, is_weak)
             group.announce(abort)
