@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import itertools
 import json
+import os
 import random
 import signal
 import sys
@@ -187,4 +188,7 @@ def main():
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    # Starting ranks takes most of the time, and far more where bytecode is not kept.
+    with tempfile.TemporaryDirectory(prefix="soak-bytecode-") as cache:
+        os.environ.update(PYTHONPYCACHEPREFIX=cache, PYTHONDONTWRITEBYTECODE="")
+        sys.exit(main())
