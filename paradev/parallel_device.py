@@ -242,7 +242,7 @@ class ParallelDevice:
         """The sum, mean, prod, min, max, any or all of the ranks' values, on every rank."""
         if weight is None:
             try:
-                result = self._group.express(x, op, out, name, timeout)
+                result = self._group.express.express_all_reduce(x, op, out, name, timeout)
             except BaseException as error:
                 raise self._group.conclude_express(error, x, op) from None
             if result is not NotImplemented:
@@ -285,7 +285,7 @@ class ParallelDevice:
         self, x: Any, *, parts: bool = False, name: str | None = None, timeout: float | None = None
     ) -> Any:
         """The ranks' values joined on axis 0, or with `parts` a list of them, on every rank."""
-        return self._context.collective(_OPS["all_gather"], x, name, timeout, parts=parts)
+        return self._join_rows("all_gather", x, parts, name, timeout)
 
     def gather(
         self,
@@ -321,7 +321,17 @@ class ParallelDevice:
         self, x: Any, *, parts: bool = False, name: str | None = None, timeout: float | None = None
     ) -> Any:
         """Every rank scatters its value, and joins what it gets."""
-        return self._context.collective(_OPS["all_to_all"], x, name, timeout, parts=parts)
+        return self._join_rows("all_to_all", x, parts, name, timeout)
+
+    def _join_rows(self, kind: str, x: Any, parts: bool, name: Any, timeout: Any) -> Any:
+        if not parts:
+            try:
+                result = self._group.express.express_rows(kind, x, name, timeout)
+            except BaseException as error:
+                raise self._group.conclude_express(error, x, None) from None
+            if result is not NotImplemented:
+                return result
+        return self._context.collective(_OPS[kind], x, name, timeout, parts=parts)
 
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
         self._context.blocking("barrier", Call.meet, name, timeout)

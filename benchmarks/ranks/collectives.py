@@ -39,7 +39,8 @@ def all_reduce(device: paradev.ParallelDevice, nbytes: int) -> None:
     fresh: dict[str, Callable[[], object]] = {
         "paradev": lambda: ours(x),
         "mpi": lambda: blocking(x, new(x)),
-        "mpi started": lambda: started(x, new(x)).Wait(),
+        # The request does not keep the new array alive, so a name must.
+        "mpi started": lambda: (started(x, result := new(x)).Wait(), result),
         "copy": x.copy,
     }
     report(f"{size_name(nbytes)}, fresh", contest(fresh))
@@ -58,6 +59,10 @@ def moves(device: paradev.ParallelDevice, nbytes: int) -> None:
     given = x if WORLD.rank == 0 else None
     pairs = {
         "broadcast": (lambda: device.broadcast(given), raw_broadcast),
+        "broadcast, MPI's root keeping its input": (
+            lambda: device.broadcast(given),
+            lambda: WORLD.Bcast(new(len(x)) if given is None else x),
+        ),
         "all_gather": (
             lambda: device.all_gather(x),
             lambda: WORLD.Allgather(x, new(len(x) * size)),
@@ -69,12 +74,7 @@ def moves(device: paradev.ParallelDevice, nbytes: int) -> None:
         "all_to_all": (lambda: device.all_to_all(x), lambda: WORLD.Alltoall(x, new(len(x)))),
     }
     for name, (ours, raw) in pairs.items():
-        rivals: dict[str, Callable[[], object]] = {"paradev": ours, "mpi": raw}
-        if name == "broadcast":
-            rivals["mpi, root not copying"] = lambda: WORLD.Bcast(
-                new(len(x)) if given is None else x
-            )
-        report(f"{name}, {size_name(nbytes)}", contest(rivals))
+        report(f"{name}, {size_name(nbytes)}", contest({"paradev": ours, "mpi": raw}))
 
 
 def fusion(device: paradev.ParallelDevice) -> None:

@@ -34,7 +34,9 @@ def checked_timeout(timeout: object) -> float:
 
 
 def checked_rank(rank: object, size: int, role: str) -> int:
-    if type(rank) is not int and (isinstance(rank, bool) or not isinstance(rank, numbers.Integral)):
+    if type(rank) is int and 0 <= rank < size:
+        return rank
+    if isinstance(rank, bool) or not isinstance(rank, numbers.Integral):
         raise InvalidArgumentError(f"{role} must be a rank, not {rank!r}")
     if not 0 <= int(rank) < size:
         raise InvalidArgumentError(f"{role} must be a rank from 0 to {size - 1}, not {rank}")
@@ -83,9 +85,10 @@ class Call:
 
     def share(self, value: Any, *signature: str | Array | None) -> list[Any]:
         """Every rank's value, if their signatures match."""
-        data = pickle.dumps(value, 5)
-        shared = self.group.channel.share(self._begin(signature), data)
-        return [pickle.loads(theirs) for theirs in shared]
+        return list(map(pickle.loads, self.share_bytes(pickle.dumps(value, 5), *signature)))
+
+    def share_bytes(self, data: bytes, *signature: str | Array | None) -> list[bytes]:
+        return self.group.channel.share(self._begin(signature), data)
 
     def meet(self, *signature: str | Array | None) -> None:
         self.group.channel.share(self._begin(signature), b"")
@@ -115,7 +118,7 @@ class Call:
         self.is_final = True
         if self.facts:
             signature += (repr(sorted(self.facts.items())),)
-        # The express all-reduce makes the same fingerprint natively.
+        # An express call makes the same fingerprint natively.
         return _native.fingerprint(
             self.group.sequence.salt, self.kind, self.name, self.op, *signature
         )

@@ -64,7 +64,7 @@ def call_site() -> str:
     frame: Any = sys._getframe(1)
     while frame and frame.f_code.co_filename.startswith(_PACKAGE):
         frame = frame.f_back
-    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+    return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}" if frame else ""
 
 
 def table(rows: Mapping[int, tuple[str, str]]) -> str:

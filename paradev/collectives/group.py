@@ -45,8 +45,16 @@ T = TypeVar("T")
 _LATE_SECONDS = 1e-3
 
 
-def _decline(*arguments: object) -> Any:
-    return NotImplemented
+class _NoExpress:
+    """Stands in for a segment, and declines every call."""
+
+    def express_all_reduce(self, *arguments: object) -> Any:
+        return NotImplemented
+
+    express_rows = express_all_reduce
+
+
+_NO_EXPRESS = _NoExpress()
 
 
 class Group:
@@ -59,7 +67,7 @@ class Group:
         self.addresses: dict[int, int] = {}
         """Where each peer listens, for all that are or may become ranks."""
         self.channel: Channel = SoloChannel()
-        self.express: Callable[..., Any] = _decline
+        self.express: _native.Segment | _NoExpress = _NO_EXPRESS
         self._handlers: dict[type, Listener] = dict.fromkeys(_NEWS, self._record)
         self._unhandled: list[tuple[int, Any, Bytes | None]] = []
         self.failed_ops = 0
@@ -101,12 +109,12 @@ class Group:
             self.failures.renew()
             self._thread_names = ThreadNames()
             self.sequence.number, self.failed_ops, self.sequence.express_thread = number, 0, 0
-            self.channel, self.express = SoloChannel(), _decline
+            self.channel, self.express = SoloChannel(), _NO_EXPRESS
             if self.size > 1 and self._segment:
                 seats = list(self.addresses)
                 ranks = [seats.index(peer) for peer in peers]
                 self.channel = SharedMemoryChannel(self._segment, ranks, self.rank)
-                self.express = self._segment.express_all_reduce
+                self.express = self._segment
             elif self.size > 1 and self._messages:
                 self._messages.seat(peers)
                 self.channel = self._messages
@@ -200,8 +208,10 @@ class Group:
         try:
             self._call, self._watch, self._is_in_kernel = call, None, False
             call.check_options()
-            self._catch_up()
-            probes.reach(probes.Point.COLLECTIVE, self)
+            if self._messages:
+                self._catch_up()
+            if probes.observer:
+                probes.reach(probes.Point.COLLECTIVE, self)
             if is_op:
                 self._call, self._is_in_kernel = None, True
                 result = body(call, *arguments)
@@ -210,7 +220,8 @@ class Group:
             else:
                 self.failures.check_stoppage()
                 result = body(call, *arguments)
-            probes.reach(probes.Point.COLLECTIVE_END, self)
+            if probes.observer:
+                probes.reach(probes.Point.COLLECTIVE_END, self)
             return result
         except BaseException as error:
             self._call, self._is_in_kernel = call, False
@@ -223,7 +234,7 @@ class Group:
     def _catch_up(self) -> None:
         """Messages cannot be withdrawn, so a late rank could complete a call that its peers have
         given up. It looks for their word first."""
-        if self._messages and time.monotonic() - self._idle_since > _LATE_SECONDS:
+        if time.monotonic() - self._idle_since > _LATE_SECONDS:
             self.hub.poll()
 
     def _exchange_statuses(self, call: Call) -> None:
@@ -235,12 +246,12 @@ class Group:
                 raise
             self.channel.abandon()
 
-    def conclude_express(self, error: BaseException, x: Any, op: str) -> BaseException:
-        """What to raise for an express all-reduce that has failed."""
+    def conclude_express(self, error: BaseException, x: Any, op: str | None) -> BaseException:
+        """What to raise for an express call that has failed. Only reductions have an op."""
         if not self.is_inside_call or self._call or self._is_in_kernel:
             return error
-        call = Call(self, "all_reduce", self.sequence.name, self.sequence.timeout)
-        call.subject, call.op, call.is_final = x, op, True
+        call = Call(self, self.sequence.kind or "", self.sequence.name, self.sequence.timeout)
+        call.subject, call.op, call.has_free_rows, call.is_final = x, op, op is None, True
         try:
             return self.failures.conclude(error, call)
         finally:
@@ -333,7 +344,7 @@ class Group:
     def _free_channel(self) -> None:
         if self._messages:
             self._messages.close()
-        self.channel, self.express = SoloChannel(), _decline
+        self.channel, self.express = SoloChannel(), _NO_EXPRESS
         self._segment = self._messages = None
 
     def _add_history(self, call: Call, origin: Origin | None) -> None:

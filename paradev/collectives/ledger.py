@@ -133,8 +133,8 @@ class Ledger:
         )
 
     def forget_reports_before(self, number: int) -> None:
-        for old in [old for old in self._reports if old < number]:
-            del self._reports[old]
+        if self._reports:
+            self._reports = {at: found for at, found in self._reports.items() if at >= number}
 
     def noticers(self) -> set[int]:
         return {peer for peer, notice in self._notices if notice.epoch == self.epoch}

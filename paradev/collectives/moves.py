@@ -6,6 +6,8 @@ straight into their results.
 
 from __future__ import annotations
 
+import pickle
+import struct
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from paradev.collectives.leaves import (
 )
 from paradev.collectives.nests import Nest
 from paradev.status import InvalidArgumentError
+from paradev.transport import _native
 from paradev.transport.channel import Array, Streams
 
 _ARRAY_KINDS = (Kind.ARRAY, Kind.TENSOR, Kind.TORCH)
@@ -46,12 +49,18 @@ def broadcast(call: Call, wrap: Wrap, x: Any, root: Any, is_checked: bool = True
     group = call.group
     root = _root(call, root, x)
     skeleton, layouts, arrays = parcels.pack(x) if group.rank == root else (None, [], [])
-    shared = call.share((skeleton, layouts, _template(call, x, root) if is_checked else None))
-    _check_templates(call, root, [template for _, _, template in shared])
+    # The root's own template is only needed if another rank has one, so it waits until then.
+    template = _template(call, x, root) if is_checked and group.rank != root else None
+    shared = call.share((skeleton, layouts, bool(template)))
+    if any(theirs[2] for theirs in shared):
+        own = _template(call, x, root) if group.rank == root else template
+        _check_templates(call, root, call.share(own))
     skeleton, layouts, _ = shared[root]
     outputs = parcels.allocate(layouts)
     if outputs:
-        call.move([arrays], [outputs if rank == root else [] for rank in range(group.size)])
+        receives: Streams = [[]] * group.size
+        receives[root] = outputs
+        call.move([arrays], receives)
     return parcels.unpack(skeleton, layouts, outputs, wrap)
 
 
@@ -65,14 +74,13 @@ def gather(call: Call, wrap: Wrap, x: Any, root: Any, parts: bool) -> Any:
         return _swap_items(call, wrap, [x], root)
     rows = _Rows(call, x)
     arrays = [array if array.ndim else array.reshape(1) for array in rows.arrays]
-    objects = parcels.pack(rows.objects) if rows.objects else None
-    shared = call.share(([len(array) for array in arrays], objects), *rows.signature)
+    counts, packed = rows.share([len(array) for array in arrays], rows.objects)
     sends = [arrays] if root is None else [arrays if r == root else [] for r in range(group.size)]
     if root not in (None, group.rank):
         call.move(sends, [[]] * group.size)
         return None
-    outputs = rows.receive(sends, [lengths for lengths, _ in shared])
-    by_rank = [parcels.unpack(p[0], p[1], p[2], wrap) for _, p in shared if p]
+    outputs = rows.receive(sends, counts)
+    by_rank = [parcels.unpack(p[0], p[1], p[2], wrap) for p in packed]
     return rows.results(outputs, wrap, [_join(found) for found in zip(*by_rank, strict=True)])
 
 
@@ -93,10 +101,9 @@ def all_to_all(call: Call, wrap: Wrap, x: Any, parts: bool) -> Any:
     objects = rows.split_objects(size)
     split = [split_rows(array, size) for array in rows.arrays]
     sends = [[pieces[to] for pieces in split] for to in range(size)]
-    lengths = [[len(piece) for piece in stream] for stream in sends]
-    shared = call.share((lengths, parcels.pack(objects) if objects else None), *rows.signature)
-    outputs = rows.receive(sends, [theirs[rank] for theirs, _ in shared])
-    by_rank = [parcels.unpack(p[0], p[1], p[2], wrap) for _, p in shared if p]
+    counts, packed = rows.share([len(piece) for pieces in split for piece in pieces], objects)
+    outputs = rows.receive(sends, [theirs[rank::size] for theirs in counts])
+    by_rank = [parcels.unpack(p[0], p[1], p[2], wrap) for p in packed]
     kept = [tuple(pieces[rank] for pieces in found) for found in zip(*by_rank, strict=True)]
     return rows.results(outputs, wrap, [None if k[0] is None else _join(k) for k in kept])
 
@@ -137,7 +144,16 @@ class _Rows:
             if not array.dtype.isnative or array.dtype.names:  # `isnative` overlooks some fields.
                 array = array.astype(array.dtype.newbyteorder("="), copy=False)
             self.arrays.append(contiguous(array))
-            self.signature += key, _form(array)
+            is_plain = array.ndim and _native.has_kernel(array.dtype, "sum")
+            self.signature += key, array[:0] if is_plain else _form(array)
+
+    def share(self, counts: list[int], objects: list[Any]) -> tuple[list[Any], list[Any]]:
+        """Every rank's row counts and packed objects, in the form that native code shares too."""
+        layout = struct.Struct(f"{len(counts)}q")
+        rest = pickle.dumps(parcels.pack(objects), 5) if objects else b""
+        shared = self._call.share_bytes(layout.pack(*counts) + rest, *self.signature)
+        packed = [pickle.loads(theirs[layout.size :]) for theirs in shared] if objects else []
+        return [layout.unpack_from(theirs) for theirs in shared], packed
 
     def split_objects(self, count: int) -> list[list[Any]]:
         indices = [index for index, kind in enumerate(self._kinds) if kind is Kind.OBJECT]

@@ -16,15 +16,19 @@ Layout = tuple[Any, tuple[int, ...], int]
 """An array's dtype, shape and kind, in a form that is quick to pickle."""
 
 
+_NUMBERS = (np.inexact, np.integer, np.bool)
+_ARRAY = Kind.ARRAY.value
+
+
 def dtype_code(dtype: np.dtype[Any]) -> Any:
     """The same for equal dtypes, however they were made, and quick to pickle for numbers."""
-    return dtype.str if issubclass(dtype.type, np.inexact | np.integer | np.bool) else dtype
+    return dtype.str if issubclass(dtype.type, _NUMBERS) else dtype
 
 
 def pack(value: Any) -> tuple[bytes | None, list[Layout], list[Array]]:
     """A skeleton, which is None for a lone array, and the arrays with their layouts."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
-        return None, [(dtype_code(value.dtype), value.shape, Kind.ARRAY.value)], [contiguous(value)]
+        return None, [(dtype_code(value.dtype), value.shape, _ARRAY)], [contiguous(value)]
     stream = io.BytesIO()
     packer = _Packer(stream)
     try:

@@ -205,11 +205,37 @@ def _checked_weight(weight: Any, op: str) -> float | None:
     return float(value)
 
 
+def all_reduce(call: Call, wrap: Wrap, x: Any, op: Any, out: Any, weight: Any) -> Any:
+    if weight is not None or not _is_plain(x, op):
+        return _reduce_nest(call, wrap, x, op, out, weight, keep=True)
+    if out is None:
+        out = np.empty(x.shape, x.dtype)
+    elif not (
+        _is_plain(out, op)
+        and out.flags.writeable
+        and out.shape == x.shape
+        and _can_receive([x], [out])
+    ):
+        return _reduce_nest(call, wrap, x, op, out, weight, keep=True)
+    call.subject, call.op = x, op
+    call.reduce(op, [[x]], [[out]], None, x)
+    return out
+
+
+def _is_plain(x: Any, op: Any) -> bool:
+    """Whether it is a lone array that a kernel can take as it lies."""
+    return (
+        type(x) is np.ndarray
+        and type(op) is str
+        and _native.has_kernel(x.dtype, op)
+        and x.flags.c_contiguous
+        and x.flags.aligned
+    )
+
+
 # The kernels never warn of overflow, and a warning made an error would fail only some ranks.
 @np.errstate(all="ignore")
-def all_reduce(
-    call: Call, wrap: Wrap, x: Any, op: Any, out: Any, weight: Any, keep: bool = True
-) -> Any:
+def _reduce_nest(call: Call, wrap: Wrap, x: Any, op: Any, out: Any, weight: Any, keep: bool) -> Any:
     reduction = _Reduction(call, x, op, weight)
     inputs = reduction.inputs
     if not keep:
@@ -238,7 +264,7 @@ def _can_receive(inputs: list[Array], targets: list[Array]) -> bool:
 def reduce(call: Call, wrap: Wrap, x: Any, op: Any, root: Any, out: Any, weight: Any) -> Any:
     call.subject, call.facts["root"] = x, root
     call.facts["root"] = root = checked_rank(root, call.group.size, "root")
-    return all_reduce(call, wrap, x, op, out, weight, keep=root == call.group.rank)
+    return _reduce_nest(call, wrap, x, op, out, weight, keep=root == call.group.rank)
 
 
 @np.errstate(all="ignore")

@@ -45,6 +45,8 @@ class Segment:
         """Gives each rank its region. Comes before any transfer."""
     def express_all_reduce(self, x: Any, op: Any, out: Any, name: Any, timeout: Any, /) -> Any:
         """A whole call, or NotImplemented. On failure the thread is left holding the sequence."""
+    def express_rows(self, kind: str, x: Any, name: Any, timeout: Any, /) -> Any:
+        """The same for all_gather and all_to_all."""
     def share(self, fingerprint: int, data: bytes, /) -> list[bytes]: ...
     def reduce(
         self,

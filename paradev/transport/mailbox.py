@@ -58,7 +58,7 @@ class Mailbox:
         requests = self._sends.setdefault(peer, deque())
         try:
             requests.append(self._wire.send(peer, _ENVELOPE_TAG, envelope))
-            for piece in self._pieces(body):
+            for piece in () if body is None else self._pieces(body):
                 requests.append(self._wire.send(peer, _BODY_TAG, piece))
         except mpi.LinkError:
             self.broken.add(peer)
@@ -101,9 +101,7 @@ class Mailbox:
                     mpi.is_done(request)
             self.cut(peer)
 
-    def _pieces(self, body: Bytes | None) -> list[Bytes]:
-        if body is None:
-            return []
+    def _pieces(self, body: Bytes) -> list[Bytes]:
         size = self.piece_bytes if len(body) > _ENVELOPE_BYTES else _ENVELOPE_BYTES
         return [body[start : start + size] for start in range(0, len(body), size)]
 

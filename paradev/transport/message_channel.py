@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -24,12 +24,11 @@ _CHUNK_BYTES = 512 << 10  # Per peer and step of a reduction, so that it stays i
 _WINDOW_BYTES = 4 << 20  # Per peer and step of a move, which bounds what MPI buffers.
 
 
-class Note(NamedTuple):
-    """One rank's word to another in a turn of a call."""
+Note: type = tuple
+"""One rank's word to another: a call's number, a turn in it, and the content. It is a plain tuple
+because a named one takes several times as long to pickle."""
 
-    number: int
-    turn: int
-    content: Any
+_TOKEN = np.zeros(1, np.uint8)
 
 
 class MessageChannel:
@@ -43,6 +42,7 @@ class MessageChannel:
         self._hub, self._addresses, self._sequence, self._check = hub, addresses, sequence, check
         self._link = DataLink(hub, addresses, check)
         self._notes: dict[tuple[int, int, int], Any] = {}
+        self._scratch = np.empty(0, np.uint8)
         self._number = self._turn = 0
         self._has_leftovers = self._is_interrupted = False
         self.seat(list(addresses))
@@ -53,22 +53,24 @@ class MessageChannel:
         self._rank, self._size = peers.index(self._hub.own), len(peers)
         self._others = [(self._rank + step) % self._size for step in range(1, self._size)]
 
-    def deliver(self, peer: int, note: Note, body: object) -> None:
-        if note.number >= self._sequence.number:
-            self._notes[note.number, note.turn, peer] = note.content
+    def deliver(self, peer: int, note: tuple[int, int, Any], body: object) -> None:
+        number, turn, content = note
+        if number >= self._sequence.number:
+            self._notes[number, turn, peer] = content
 
     def share(self, fingerprint: int, data: bytes) -> list[bytes]:
         entries = self._all_gather((fingerprint, self._has_leftovers, data))
         self._heed_interrupt()
-        if any(entry[0] != fingerprint for entry in entries):
+        fingerprints, leftovers, shared = zip(*entries, strict=True)
+        if fingerprints.count(fingerprint) != self._size:
             raise _native.MismatchError
-        if any(entry[1] for entry in entries):
+        if any(leftovers):
             sent, own = self._all_gather(dict(self._link.sent)), self._hub.own
             self._link.discard_leftovers(
                 {self._peers[r]: sent[r].get(own, 0) for r in self._others}
             )
             self._has_leftovers = False
-        return [entry[2] for entry in entries]
+        return list(shared)
 
     def reduce(self, fingerprint: int, op: str, inputs: Streams, outputs: Streams) -> None:
         is_common = len(inputs) == 1
@@ -86,7 +88,9 @@ class MessageChannel:
             source = sources[0 if is_common else self._rank]
             is_direct = bool(kept) and len(batch) == 1
             result = kept[batch[0]].reshape(-1) if is_direct else np.empty_like(source)
-            if is_common:
+            if is_common and self._size == 2:  # Swapping it all moves no more, in half the steps.
+                self._reduce_slices(op, [source, source], result, None)
+            elif is_common:
                 slices, results = _split(source, self._size), _split(result, self._size)
                 self._reduce_slices(op, slices, results[self._rank], results)
             else:
@@ -119,6 +123,7 @@ class MessageChannel:
 
     def abandon(self) -> None:
         self._link.abandon()
+        self._scratch = np.empty(0, np.uint8)  # MPI may still write to the old one.
         self._has_leftovers = True
         with self._hub.lock:
             number = self._sequence.number
@@ -150,7 +155,9 @@ class MessageChannel:
         """
         longest = max(map(len, slices))
         chunk = max(1, min(longest, _CHUNK_BYTES // own.itemsize))
-        scratch = np.empty((self._size, chunk), own.dtype)
+        if len(self._scratch) < (needed := self._size * chunk * own.itemsize):
+            self._scratch = np.empty(needed, np.uint8)
+        scratch = np.ndarray((self._size, chunk), own.dtype, self._scratch)
         for start in range(0, longest, chunk):
             span = slice(start, start + chunk)
             parts = list(scratch[:, : len(own[span])])
@@ -175,11 +182,12 @@ class MessageChannel:
     def _confirm(self, receivers: list[int], senders: list[int]) -> None:
         """MPI may read a sender's array after its call has failed and the user has changed it.
         So data counts only once its sender says that it saw it off."""
-        turn = self._next_turn()
-        for rank in receivers:
-            self._tell(rank, turn, None)
         for rank in senders:
-            self._hear(rank, turn)
+            self._link.receive(self._peers[rank], np.empty(1, np.uint8))
+        for rank in receivers:
+            self._link.send(self._peers[rank], _TOKEN)
+        self._link.finish_receives()
+        self._link.finish_sends()
 
     def _all_gather(self, entry: Any) -> list[Any]:
         """Each turn doubles what a rank knows, so the messages grow with log(size)."""
@@ -198,7 +206,7 @@ class MessageChannel:
 
     def _tell(self, rank: int, turn: int, content: Any) -> None:
         peer = self._peers[rank]
-        self._hub.send(peer, self._addresses[peer], Note(self._number, turn, content))
+        self._hub.send(peer, self._addresses[peer], (self._number, turn, content))
 
     def _hear(self, rank: int, turn: int) -> Any:
         key = self._number, turn, self._peers[rank]
@@ -210,10 +218,12 @@ class MessageChannel:
 
 def _batches(inputs: Streams) -> list[list[int]]:
     """The indices of the arrays that travel together: large ones alone, small ones by dtype."""
+    if len(inputs[0]) == 1:
+        return [[0]]
     batches: dict[object, list[int]] = {}
     for index, arrays in enumerate(zip(*inputs, strict=True)):
         is_small = arrays[0].nbytes < _FUSED_BYTES
-        batches.setdefault(arrays[0].dtype.name if is_small else index, []).append(index)
+        batches.setdefault(arrays[0].dtype if is_small else index, []).append(index)
     return list(batches.values())
 
 

@@ -105,8 +105,12 @@ uint64_t mix_text(uint64_t hash, PyObject *text) {
 }
 
 uint64_t mix_array(uint64_t hash, PyArrayObject *array) {
+    return mix_rows(hash, array, PyArray_NDIM(array) ? PyArray_DIM(array, 0) : 0);
+}
+
+uint64_t mix_rows(uint64_t hash, PyArrayObject *array, npy_intp rows) {
     hash = mix(hash, (uint64_t)(type_of(PyArray_DESCR(array)) + 1) << 8 | (uint64_t)PyArray_NDIM(array));
     for (int axis = 0; axis < PyArray_NDIM(array); axis++)
-        hash = mix(hash, (uint64_t)PyArray_DIM(array, axis));
+        hash = mix(hash, (uint64_t)(axis ? PyArray_DIM(array, axis) : rows));
     return hash;
 }

@@ -37,3 +37,6 @@ static inline uint64_t mix(uint64_t hash, uint64_t word) {
 uint64_t mix_text(uint64_t hash, PyObject *text);
 
 uint64_t mix_array(uint64_t hash, PyArrayObject *array);
+
+/* The same, as if the array had this many rows. */
+uint64_t mix_rows(uint64_t hash, PyArrayObject *array, npy_intp rows);

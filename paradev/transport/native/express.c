@@ -5,6 +5,8 @@
  */
 #include "segment.h"
 
+#include <numpy/arrayscalars.h>
+
 typedef struct {
     PyObject *op, *name, *timeout;
     bool has_out;
@@ -19,6 +21,30 @@ static bool is_deadline(PyObject *timeout) {
     int overflow;
     if (PyLong_CheckExact(timeout)) return PyLong_AsLongAndOverflow(timeout, &overflow) > 0;
     return timeout == Py_None;
+}
+
+bool may_express(const Segment *self, PyObject *name, PyObject *timeout) {
+    return !self->sequence->holder && self->sequence->express_thread == PyThread_get_thread_ident() &&
+           (name == Py_None || PyUnicode_CheckExact(name)) && is_deadline(timeout);
+}
+
+/* Losses and metrics usually come as these. */
+static bool is_float(PyObject *value) {
+    return PyFloat_CheckExact(value) || Py_IS_TYPE(value, &PyDoubleArrType_Type) ||
+           Py_IS_TYPE(value, &PyFloatArrType_Type);
+}
+
+/* A new reference to the value, as a 0-d array if it is a float. */
+static PyObject *as_input(const Call *call, PyObject *value) {
+    return !call->has_out && is_float(value) ? PyArray_FROM_O(value) : Py_NewRef(value);
+}
+
+/* A new reference to the output, as the kind of value that was given. */
+static PyObject *as_result(PyObject *output, PyObject *given) {
+    if (!is_float(given)) return Py_NewRef(output);
+    void *data = PyArray_DATA((PyArrayObject *)output);
+    return PyFloat_CheckExact(given) ? PyFloat_FromDouble(*(double *)data)
+                                     : PyArray_ToScalar(data, (PyArrayObject *)output);
 }
 
 static bool can_hold(PyObject *output, PyArrayObject *input) {
@@ -50,8 +76,8 @@ static int run(Segment *self, Call *call) {
         hash = mix_array(mix_text(hash, call->keys ? call->keys[i] : Py_None), input);
     }
     if (call->has_out && outputs_overlap(call->parts, call->count)) return PyErr_Clear(), 0;
-    /* Looked at last, since an allocation may have let another thread run. */
-    if (sequence->holder || sequence->express_thread != PyThread_get_thread_ident()) return 0;
+    /* Asked again, since an allocation may have let another thread run. */
+    if (!may_express(self, call->name, call->timeout)) return 0;
 
     take_number(sequence, kind, call->name, call->timeout);
     enter_call(&self->rounds, sequence->number, hash);
@@ -61,14 +87,15 @@ static int run(Segment *self, Call *call) {
     return 1;
 }
 
-static PyObject *reduce_array(Segment *self, Call call, PyObject *input, PyObject *out) {
+static PyObject *reduce_array(Segment *self, Call call, PyObject *given, PyObject *out) {
     Part part;
-    PyObject *output = call.has_out ? Py_NewRef(out) : NULL;
+    PyObject *input = as_input(&call, given), *output = call.has_out ? Py_NewRef(out) : NULL;
     call.count = 1, call.inputs = &input, call.outputs = &output, call.parts = &part;
-    int done = run(self, &call);
-    if (done > 0) return output;
+    int done = input ? run(self, &call) : (PyErr_Clear(), 0);
+    PyObject *result = done < 0 ? NULL : done ? as_result(output, given) : Py_NewRef(Py_NotImplemented);
+    Py_XDECREF(input);
     Py_XDECREF(output);
-    return done ? NULL : Py_NewRef(Py_NotImplemented);
+    return result;
 }
 
 static PyObject *reduce_dict(Segment *self, Call call, PyObject *dict, PyObject *out) {
@@ -88,13 +115,17 @@ static PyObject *reduce_dict(Segment *self, Call call, PyObject *dict, PyObject 
     if (PyList_Sort(keys)) goto finish;
     call.keys = PySequence_Fast_ITEMS(keys);
     for (size_t i = 0; i < call.count; i++) {
-        call.inputs[i] = PyDict_GetItem(result, call.keys[i]);
+        if (!(call.inputs[i] = as_input(&call, PyDict_GetItem(result, call.keys[i])))) goto finish;
         if (call.has_out && !(call.outputs[i] = Py_XNewRef(PyDict_GetItem(out, call.keys[i])))) goto finish;
     }
     done = run(self, &call);
-    for (size_t i = 0; done > 0 && !call.has_out && i < call.count; i++)
-        if (PyDict_SetItem(result, call.keys[i], call.outputs[i])) done = -1;
+    for (size_t i = 0; done > 0 && !call.has_out && i < call.count; i++) {
+        PyObject *value = as_result(call.outputs[i], PyDict_GetItem(result, call.keys[i]));
+        if (!value || PyDict_SetItem(result, call.keys[i], value)) done = -1;
+        Py_XDECREF(value);
+    }
 finish:
+    for (size_t i = 0; call.inputs && i < call.count; i++) Py_XDECREF(call.inputs[i]);
     for (size_t i = 0; call.outputs && i < call.count; i++) Py_XDECREF(call.outputs[i]);
     PyMem_Free(call.parts);
     PyMem_Free(call.inputs);
@@ -111,8 +142,6 @@ PyObject *express_all_reduce(PyObject *object, PyObject *const *args, Py_ssize_t
     Segment *self = (Segment *)object;
     if (count != 5) return PyErr_Format(PyExc_TypeError, "express_all_reduce(x, op, out, name, timeout)");
     Call call = {.op = args[1], .has_out = args[2] != Py_None, .name = args[3], .timeout = args[4]};
-    if (!self->sequence->express_thread || op_named(call.op) < 0 || !is_deadline(call.timeout) ||
-        (call.name != Py_None && !PyUnicode_CheckExact(call.name)))
-        Py_RETURN_NOTIMPLEMENTED;
+    if (!may_express(self, call.name, call.timeout) || op_named(call.op) < 0) Py_RETURN_NOTIMPLEMENTED;
     return (PyDict_CheckExact(args[0]) ? reduce_dict : reduce_array)(self, call, args[0], args[2]);
 }

@@ -146,6 +146,11 @@ static Kernel *const kernels[TYPE_COUNT][OP_COUNT] = {
 
 Kernel *find_kernel(Type type, Op op) { return kernels[type][op]; }
 
+/* The processor's own prefetching stops at the end of each small page, and a slot has only those. */
+static inline void prefetch_beyond(const char *place) {
+    __builtin_prefetch((const void *)((uintptr_t)place + 2048));
+}
+
 typedef char Vector __attribute__((vector_size(32), aligned(1), may_alias));
 
 /* On AMD processors glibc's memcpy is slow between numpy's buffers and page-aligned ones. */
@@ -154,6 +159,7 @@ VECTORISED void copy_bytes(char *to, const char *from, size_t bytes) {
     for (; done + 2 * sizeof(Vector) <= bytes; done += 2 * sizeof(Vector)) {
         const Vector *source = (const Vector *)(from + done);
         Vector *target = (Vector *)(to + done);
+        prefetch_beyond(from + done);
         Vector low = source[0], high = source[1];
         target[0] = low;
         target[1] = high;
@@ -167,11 +173,18 @@ void copy_past_cache(char *to, const char *from, size_t bytes) {
     if (bytes >= 1024) {
         done = -(uintptr_t)to % 64;
         memcpy(to, from, done);
-        for (; done + 64 <= bytes; done += 64)
+        for (; done + 64 <= bytes; done += 64) {
+            prefetch_beyond(from + done);
             for (size_t i = done; i < done + 64; i += 16)
                 _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
-        _mm_sfence();
+        }
     }
 #endif
     copy_bytes(to + done, from + done, bytes - done);
+}
+
+void finish_copies(void) {
+#if defined(__x86_64__) && defined(__GLIBC__)
+    _mm_sfence();
+#endif
 }

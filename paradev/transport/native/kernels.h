@@ -21,5 +21,7 @@ Kernel *find_kernel(Type type, Op op);
 
 void copy_bytes(char *to, const char *from, size_t bytes);
 
-/* For a destination too large to stay in the cache. */
+/* Writes straight to memory. Other cores may not see it before `finish_copies`. */
 void copy_past_cache(char *to, const char *from, size_t bytes);
+
+void finish_copies(void);

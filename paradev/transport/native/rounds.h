@@ -15,6 +15,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "pacing.h"
+
 enum { SLOT_BYTES = 1 << 20, INLINE_BYTES = 40 };
 
 typedef struct {
@@ -44,6 +46,7 @@ struct Rounds {
     bool unsettled; /* our last post was not seen to be answered by all */
     uint64_t tag;   /* of the current round */
     uint64_t fingerprint;
+    Pacing pacing;
     atomic_bool interrupted; /* asks for a call of `check` even if nothing has to wait */
 
     /* Called before anything slow, to let other threads run. */
@@ -51,6 +54,8 @@ struct Rounds {
     /* Called between sleeps. Gives the seconds until the next call, or less than 0 to give up. */
     double (*check)(Rounds *);
 };
+
+double now(void);
 
 /* Makes the next round the first of call `sequence`, unless that call is already under way. */
 void enter_call(Rounds *rounds, uint64_t sequence, uint64_t fingerprint);

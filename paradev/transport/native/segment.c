@@ -241,6 +241,7 @@ PyTypeObject SegmentType = {
     .tp_dealloc = segment_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"express_all_reduce", _PyCFunction_CAST(express_all_reduce), METH_FASTCALL, NULL},
+        {"express_rows", _PyCFunction_CAST(express_rows), METH_FASTCALL, NULL},
         {"seat", segment_seat, METH_VARARGS, NULL},
         {"reduce", segment_reduce, METH_VARARGS, NULL},
         {"move", segment_move, METH_VARARGS, NULL},

@@ -28,4 +28,8 @@ void take_number(Sequence *sequence, PyObject *kind, PyObject *name, PyObject *t
 /* Takes the GIL back, and turns a failure into -1 with an exception. */
 int conclude(Segment *segment, Outcome outcome);
 
+/* Whether a call with these options may skip Python, on this thread and at this moment. */
+bool may_express(const Segment *segment, PyObject *name, PyObject *timeout);
+
+PyObject *express_rows(PyObject *self, PyObject *const *args, Py_ssize_t count);
 PyObject *express_all_reduce(PyObject *self, PyObject *const *args, Py_ssize_t count);

@@ -1,14 +1,13 @@
 #include "transfers.h"
 
-#include <stdlib.h>
-static size_t knob(const char *n, size_t d) { const char *v = getenv(n); return v ? (size_t)atol(v) : d; }
-static size_t PIECE_BYTES, CROWDED_PIECE_BYTES, WHOLE_BYTES, UNCACHED_BYTES, PAIR_WHOLE, HOT_BYTES;
-__attribute__((constructor)) static void knobs(void) {
-    PIECE_BYTES = knob("K_PIECE", 128 << 10); CROWDED_PIECE_BYTES = knob("K_CROWDED", SLOT_BYTES);
-    WHOLE_BYTES = knob("K_WHOLE", 16 << 10); UNCACHED_BYTES = knob("K_UNCACHED", 8 << 20);
-    PAIR_WHOLE = knob("K_PAIR", 64 << 10); HOT_BYTES = knob("K_HOT", 8 << 10);
-}
-enum { LOCKED_BYTES = 16 << 10 }; /* up to here, letting other threads run costs more than the work */
+enum {
+    HOT_BYTES = 4 << 10,        /* stays in the first-level cache between two copies */
+    LOCKED_BYTES = 16 << 10,    /* up to here, letting other threads run costs more than the work */
+    WHOLE_BYTES = 16 << 10,     /* up to here, a second round costs more than folding everything */
+    PAIR_WHOLE_BYTES = 64 << 10, /* the same for two ranks, which copy no more that way */
+    PIECE_BYTES = 512 << 10,
+    UNCACHED_BYTES = 8 << 20,   /* an output this large would only push all else out of the cache */
+};
 
 static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t most(size_t a, size_t b) { return a > b ? a : b; }
@@ -70,13 +69,19 @@ static void write_output(Range range, Span span, const char *from) {
         span.part->output + span.in_part, from, span.bytes);
 }
 
-static void copy_in(Range range, char *cell) {
+static void copy_in(Rounds *rounds, Range range, char *cell) {
+    size_t bytes = range.stop - range.start;
+    begin_write(&rounds->pacing, bytes);
     EACH_SPAN(span, range)
-        copy_bytes(cell + span.in_range, span.part->input + span.in_part, span.bytes);
+        (rounds->pacing.past_cache ? copy_past_cache : copy_bytes)(
+            cell + span.in_range, span.part->input + span.in_part, span.bytes);
+    finish_copies();
+    end_write(&rounds->pacing, bytes);
 }
 
 static void copy_out(Range range, const char *cell) {
     EACH_SPAN(span, range) write_output(range, span, cell + span.in_range);
+    finish_copies();
 }
 
 /* Folds a span of what the peers posted, `cell` bytes into their slots, with our own input. */
@@ -88,9 +93,24 @@ static void fold(const Rounds *rounds, Span span, size_t cell, char *into) {
     span.part->kernel(into, sources, rounds->size, span.bytes);
 }
 
+/* The same, into both our output and that cell of our next slot. */
+static void fold_and_share(const Rounds *rounds, Range range, Span span, Slot *slot, size_t cell) {
+    _Alignas(64) char scratch[HOT_BYTES];
+    for (size_t done = 0; done < span.bytes; done += HOT_BYTES) {
+        Span hot = {span.part, span.in_part + done, span.in_range + done,
+                    least(HOT_BYTES, span.bytes - done)};
+        char *shared = (char *)slot + cell + hot.in_range;
+        char *result = rounds->pacing.past_cache ? scratch : shared;
+        fold(rounds, hot, cell, result);
+        if (result != shared) copy_past_cache(shared, result, hot.bytes);
+        write_output(range, hot, result);
+    }
+    finish_copies();
+}
+
 static size_t piece_bytes(const Rounds *rounds) {
     /* Where ranks share cores, every round costs a context switch. */
-    return rounds->crowded ? CROWDED_PIECE_BYTES : PIECE_BYTES;
+    return rounds->crowded ? SLOT_BYTES : PIECE_BYTES;
 }
 
 /* The size of a cell, when a slot holds one for each rank. */
@@ -107,7 +127,7 @@ static Outcome reduce_whole(Rounds *rounds, const Stream *stream) {
         Range range = piece_of(whole(stream), index, piece);
         Slot *slot = open_slot(rounds);
         if (!slot) return GAVE_UP;
-        copy_in(range, (char *)slot + cell);
+        copy_in(rounds, range, (char *)slot + cell);
         post(rounds);
         Outcome outcome = await_peers(rounds);
         if (outcome != DONE) return outcome;
@@ -132,22 +152,15 @@ static Outcome reduce_sliced(Rounds *rounds, const Range *slices, bool shared) {
         if (index > 0) {
             Range range = piece_of(slices[own], index - 1, cell);
             EACH_SPAN(span, range) {
-                if (!shared) {
+                if (shared)
+                    fold_and_share(rounds, range, span, slot, own_cell);
+                else
                     fold(rounds, span, own_cell, span.part->output + span.in_part);
-                    continue;
-                }
-                for (size_t done = 0; done < span.bytes; done += HOT_BYTES) {
-                    Span hot = {span.part, span.in_part + done, span.in_range + done,
-                                least(HOT_BYTES, span.bytes - done)};
-                    char *result = (char *)slot + own_cell + hot.in_range;
-                    fold(rounds, hot, own_cell, result);
-                    write_output(range, hot, result);
-                }
             }
         }
         if (index == pieces && !shared) return DONE;
         for (size_t rank = 0; rank < size; rank++)
-            if (rank != own) copy_in(piece_of(slices[rank], index, cell), slot->data + rank * cell);
+            if (rank != own) copy_in(rounds, piece_of(slices[rank], index, cell), slot->data + rank * cell);
         post(rounds);
         Outcome outcome = await_peers(rounds);
         if (outcome != DONE) return outcome;
@@ -162,7 +175,7 @@ static Outcome reduce_sliced(Rounds *rounds, const Range *slices, bool shared) {
 Outcome reduce_all(Rounds *rounds, const Stream *stream) {
     size_t size = (size_t)rounds->size;
     if (stream->bytes > LOCKED_BYTES) rounds->unlock(rounds);
-    if (stream->bytes <= (size == 2 ? PAIR_WHOLE : WHOLE_BYTES)) return reduce_whole(rounds, stream);
+    if (stream->bytes <= (size == 2 ? PAIR_WHOLE_BYTES : WHOLE_BYTES)) return reduce_whole(rounds, stream);
     Range slices[size];
     size_t share = (stream->bytes + 64 * size - 1) / (64 * size) * 64;
     for (size_t rank = 0; rank < size; rank++) slices[rank] = piece_of(whole(stream), rank, share);
@@ -187,10 +200,11 @@ Outcome move(Rounds *rounds, const Stream *sends, bool common, const Stream *rec
         slot->length = longest;
         for (size_t rank = 0; rank < cells; rank++)
             if (common || rank != own)
-                copy_in(piece_of(whole(&sends[rank]), index, cell), slot->data + rank * cell);
+                copy_in(rounds, piece_of(whole(&sends[rank]), index, cell), slot->data + rank * cell);
         post(rounds);
         Range kept = piece_of(whole(&receives[own]), index, cell);
         EACH_SPAN(span, kept) write_output(kept, span, span.part->input + span.in_part);
+        finish_copies();
         Outcome outcome = await_peers(rounds);
         if (outcome != DONE) return outcome;
         for (size_t rank = 0; rank < size; rank++) {
