@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 RUN := PATH="$(BIN):$$PATH" scripts/isolated
+# Every rank of every job would otherwise compile paradev anew.
+unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(wildcard paradev/transport/native/*)
 
 .PHONY: venv demo test test-mpich lint bench soak clean

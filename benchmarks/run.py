@@ -24,6 +24,8 @@ def table(title: str, header: list[str], rows: Iterable[list[str]]) -> None:
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 0.9995:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -105,8 +106,11 @@ class Membership:
         seen: list[Decision] = []
 
         def on_data_path(call: Call) -> None:
-            votes = map(Vote._make, call.share(tuple(self._vote(purpose, content))))
-            seen.append(Decision(dict(zip(self._group.peers, votes, strict=True)), {}, True))
+            own, peers = self._vote(purpose, content), self._group.peers
+            data = pickle.dumps(tuple(own), 5)
+            # Votes are nearly always alike, and this is on the path of every step.
+            votes = [own if v == data else Vote(*pickle.loads(v)) for v in call.share_bytes(data)]
+            seen.append(Decision(dict(zip(peers, votes, strict=True)), {}, True))
             call.meet()
 
         try:

@@ -14,6 +14,7 @@ import numpy as np
 from paradev.recovery.checkpoints import CheckpointStore, check_storable
 from paradev.status import InvalidArgumentError
 
+_CONTAINERS = (dict, OrderedDict, list)
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
@@ -143,9 +144,11 @@ def _freeze(value: Any, journal: list[tuple[Any, Any]]) -> Any:
         ):
             value = value.copy()  # It could be changed through its base.
         value.setflags(False)
-    elif kind in (dict, OrderedDict, list):
+    elif kind in _CONTAINERS:
         for key, item in enumerate(value) if kind is list else value.items():
-            if type(item) not in _ATOMS and (frozen := _freeze(item, journal)) is not item:
+            if type(item) is np.ndarray and item.base is None and not item.dtype.hasobject:
+                item.setflags(False)  # The common case, spared a call.
+            elif type(item) not in _ATOMS and (frozen := _freeze(item, journal)) is not item:
                 value[key] = frozen
         journal.append((value, value.copy()))
     elif kind is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):

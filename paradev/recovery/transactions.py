@@ -22,6 +22,9 @@ from paradev.transport import mpi
 
 Commit = Callable[[], None]
 
+# Nearly every ballot is this one, so it travels as None, which is much quicker to pickle.
+_PLAIN_YES = Ballot(wants_to_stop=False, got_sigterm=False, write_error=None)
+
 
 class Transactions:
     def __init__(
@@ -55,17 +58,16 @@ class Transactions:
         self, label: str, ballot: Ballot, error: BaseException | None, commit: Commit
     ) -> None:
         """Calls `commit` if all went well, and raises if trying again cannot help."""
-        ballot = ballot._replace(
-            is_last_try=self._retries >= self._agenda.terms.max_retries,
-            ready_spares=self._spares.ready(),
-        )
+        is_last_try = self._retries >= self._agenda.terms.max_retries
+        if is_last_try or self._spares.waiting:
+            ballot = ballot._replace(is_last_try=is_last_try, ready_spares=self._spares.ready())
         is_step = self._group.step is not None
         try:
             decision, own_error = self._vote(ballot, error)
         finally:
             self._label_calls(None)
         ballots: dict[int, Ballot] = {
-            rank: decision.votes[peer].content
+            rank: decision.votes[peer].content or _PLAIN_YES
             for rank, peer in enumerate(self._group.peers)
             if peer in decision.votes
         }
@@ -73,8 +75,9 @@ class Transactions:
         if len(ballots) == self._group.size and not any(b.failure for b in ballots.values()):
             self._retries = 0
             commit()
-            self._agenda.is_terminating |= any(b.got_sigterm for b in ballots.values())
-            self._agenda.is_over |= any(b.got_sigterm or b.wants_to_stop for b in ballots.values())
+            for cast in ballots.values():
+                self._agenda.is_terminating |= cast.got_sigterm
+                self._agenda.is_over |= cast.got_sigterm or cast.wants_to_stop
         else:
             self._retries += 1
             fatal = self._fatal_error(decision, ballots, label)
@@ -109,7 +112,8 @@ class Transactions:
             return failed
 
         if error is None:
-            decision = self._membership.decide(Purpose.COMMIT, ballot, on_trouble)
+            content = None if ballot == _PLAIN_YES else ballot
+            decision = self._membership.decide(Purpose.COMMIT, content, on_trouble)
         else:
             decision = self._membership.decide_in_trouble(Purpose.COMMIT, on_trouble(error))
         return decision, own_error
@@ -170,7 +174,10 @@ def family(context: Context) -> list[Context]:
     """A device and all that were split from it, if open, in an order that every rank shares."""
     if context.group.closed_because:
         return []
-    return [context, *(found for child in context.children for found in family(child))]
+    found = [context]
+    for child in context.children:
+        found += family(child)
+    return found
 
 
 def _write_error(ballots: dict[int, Ballot]) -> StatusError | None:

@@ -49,6 +49,7 @@ class TreeSum:
         self._stack: list[_Subtree] = []
         self._form: _Form | None = None
         self._template: Any = None
+        self._spent: list[Array] | None = None
 
     def own_shards(self) -> range:
         group = self._context.group
@@ -63,6 +64,9 @@ class TreeSum:
                 is_ours = sys.getrefcount(arrays[index]) == 2 and arrays[index].flags.owndata
                 if not (is_ours and arrays[index].flags.carray):
                     arrays[index] = arrays[index].copy()
+        # Used again for the result, these spare the page faults of new arrays.
+        is_last = shard == self.own_shards()[-1]
+        self._spent = stack[-1].sums if is_last and len(stack) > 1 else None
         _push(stack, _Subtree(shard, 1, arrays))
 
     def total(self) -> Any:
@@ -104,7 +108,7 @@ class TreeSum:
         if group.size == 1:
             sums = _collapse(stack)
         elif [len(their_spans) for _, their_spans, _ in shared] == [1, 1]:
-            sums = [np.empty_like(array) for array in stack[0].sums]
+            sums = self._spent or [np.empty_like(array) for array in stack[0].sums]
             reductions.all_reduce(call, wrap, stack[0].sums, "sum", sums, None)
         else:
             sums = self._combine_by_slices(call, wrap)
