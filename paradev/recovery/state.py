@@ -143,11 +143,11 @@ def _freeze(value: Any, journal: list[tuple[Any, Any]]) -> Any:
             type(base) is np.ndarray and base.base is None and not base.flags.writeable
         ):
             value = value.copy()  # It could be changed through its base.
-        value.setflags(False)
+        value.setflags(write=False)
     elif kind in _CONTAINERS:
         for key, item in enumerate(value) if kind is list else value.items():
             if type(item) is np.ndarray and item.base is None and not item.dtype.hasobject:
-                item.setflags(False)  # The common case, spared a call.
+                item.setflags(write=False)  # The common case, spared a call.
             elif type(item) not in _ATOMS and (frozen := _freeze(item, journal)) is not item:
                 value[key] = frozen
         journal.append((value, value.copy()))

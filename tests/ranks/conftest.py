@@ -20,3 +20,16 @@ def device(transport):
 def torch():
     """Tests that use it have "torch" in their names, so that `-k` can spare a run the import."""
     return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def python_calls(device, monkeypatch):
+    """The kinds of the collectives that did not take the express path."""
+    kinds, run = [], device._group.run
+
+    def counted(kind, *arguments, **options):
+        kinds.append(kind)
+        return run(kind, *arguments, **options)
+
+    monkeypatch.setattr(device._group, "run", counted)
+    return kinds

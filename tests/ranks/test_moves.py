@@ -232,3 +232,36 @@ def test_a_torch_module_is_broadcast_whole(device, torch):
     assert isinstance(found.weight, torch.nn.Parameter)
     assert found.weight.requires_grad
     torch.testing.assert_close(found.state_dict(), layer.state_dict())
+
+
+@pytest.mark.parametrize("has_slow_ranks", [False, True])
+def test_rows_on_the_express_path_pair_with_rows_in_python(
+    device, transport, python_calls, has_slow_ranks
+):
+    device.barrier()  # The first call never takes the express path.
+    python_calls.clear()
+    is_slow, calls = has_slow_ranks and device.rank % 2 == 1, 0
+    for dtype in "f4", "i1", "c16":
+        for rows, width in (0, 3), (1, 0), (5, 3), (30_001, 7):
+            arrays = [
+                sample(rank, (rows * (rank + 1), width), dtype) for rank in range(device.size)
+            ]
+            x = arrays[device.rank]
+            x = device.tensor(x) if is_slow else x
+            own_parts = [np.array_split(array, device.size)[device.rank] for array in arrays]
+            assert_same(np.array(device.all_gather(x, name="rows")), np.concatenate(arrays))
+            assert_same(np.array(device.all_to_all(x)), np.concatenate(own_parts))
+            calls += 2
+    has_express = transport == "auto" and device.size > 1 and not is_slow
+    assert len(python_calls) == (0 if has_express else calls)
+
+
+@pytest.mark.parametrize("kind", ["all_gather", "all_to_all"])
+def test_a_mismatch_on_the_express_path_shows_the_rows(device, kind):
+    if device.size == 1:
+        pytest.skip("needs two ranks")
+    device.barrier()
+    x = np.ones((4 + device.rank, 3 if device.rank else 2))
+    with pytest.raises(paradev.InvalidArgumentError, match=rf"(?s){kind}.*row shape.*\[4, 2\]"):
+        getattr(device, kind)(x)
+    assert device.all_gather(device.rank).tolist() == list(range(device.size))

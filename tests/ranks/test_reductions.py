@@ -225,19 +225,6 @@ def test_a_complex_product_has_the_same_bits_at_any_length(device):
         assert_same(np.concatenate(one_by_one), device.all_reduce(x, "prod"))
 
 
-@pytest.fixture
-def python_calls(device, monkeypatch):
-    """The kinds of the collectives that did not take the express path."""
-    kinds, run = [], device._group.run
-
-    def counted(kind, *arguments, **options):
-        kinds.append(kind)
-        return run(kind, *arguments, **options)
-
-    monkeypatch.setattr(device._group, "run", counted)
-    return kinds
-
-
 @pytest.mark.parametrize("layout", ["strided", "unaligned", "big-endian"])
 def test_ranks_on_the_express_path_pair_with_ranks_in_python(
     device, transport, python_calls, layout
@@ -260,6 +247,16 @@ def test_ranks_on_the_express_path_pair_with_ranks_in_python(
             calls += 2
     has_express = transport == "auto" and device.size > 1 and not is_slow
     assert len(python_calls) == (0 if has_express else calls)
+
+
+def test_floats_take_the_express_path_and_keep_their_types(device, transport, python_calls):
+    metrics = {"a": 0.5 + device.rank, "b": np.float32(device.rank), "c": np.float64(-device.rank)}
+    total = device.size * (device.size - 1) / 2
+    expected = {"a": total + device.size / 2, "b": np.float32(total), "c": np.float64(-total)}
+    assert_same(device.all_reduce(metrics), expected)
+    for name, value in metrics.items():
+        assert_same(device.all_reduce(value), expected[name])
+    assert len(python_calls) == (0 if transport == "auto" and device.size > 1 else 4)
 
 
 def test_each_kind_of_value_pairs_with_a_plain_array(device):
