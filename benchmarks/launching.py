@@ -29,8 +29,9 @@ def _output(command: list[str], env: dict[str, str], *, check: bool) -> str:
     return job.stdout
 
 
-def measure(mpi: str, ranks: int, program: str, *arguments: object) -> Results:
+def measure(mpi: str, ranks: int, program: str, *arguments: object, binds: bool = True) -> Results:
     is_crowded = ranks > len(os.sched_getaffinity(0))
+    binds = binds and not is_crowded
     with tempfile.TemporaryDirectory() as folder:
         env = {"OMP_NUM_THREADS": "1"}
         if mpi == "MPICH":
@@ -39,13 +40,13 @@ def measure(mpi: str, ranks: int, program: str, *arguments: object) -> Results:
             link.symlink_to(_DEBIAN_MPICH)
             env |= {"MPI4PY_LIBMPI": str(link), "LD_LIBRARY_PATH": folder, "UCX_TLS": "self,sm"}
             command = ["mpiexec.mpich", "-launcher", "fork", "-hosts", "127.0.0.1"]
-            command += [] if is_crowded else ["-bind-to", "core"]
+            command += ["-bind-to", "core"] if binds else []
         else:
             env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
             command = [str(Path(sys.executable).with_name("mpirun")), "--oversubscribe"]
             command += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
             command += ["--mca", "mpi_yield_when_idle", str(int(is_crowded))]
-            command += ["--bind-to", "none" if is_crowded else "core"]
+            command += ["--bind-to", "core" if binds else "none"]
         command += ["-n", str(ranks), sys.executable, str(PROGRAMS / program), *map(str, arguments)]
         lines = _output(command, env, check=True).splitlines()
     return dict(json.loads(line[7:]) for line in lines if line.startswith("RESULT "))

@@ -71,9 +71,10 @@ def gloo() -> None:
     if importlib.util.find_spec("torch") is None:
         print("\nGloo is left out, since torch is not installed.")
         return
+    # Gloo works in threads of its own, which a rank bound to one core would starve.
     rows = [
         [name, duration(t["paradev"]), duration(t["gloo"]), f"{t['gloo'] / t['paradev']:.1f}"]
-        for name, t in measure("Open MPI", 2, "collectives.py", "gloo").items()
+        for name, t in measure("Open MPI", 2, "collectives.py", "gloo", binds=False).items()
     ]
     table("All-reduce against Gloo, 2 ranks", ["Size", "paradev", "Gloo", "Speed-up"], rows)
 

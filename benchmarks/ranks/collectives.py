@@ -76,6 +76,14 @@ def moves(device: paradev.ParallelDevice, nbytes: int) -> None:
     for name, (ours, raw) in pairs.items():
         report(f"{name}, {size_name(nbytes)}", contest({"paradev": ours, "mpi": raw}))
 
+    # An input that never changes stays in the reader's cache, as no real one does.
+    def on_new_data(work: Callable[[], object]) -> Callable[[], object]:
+        return lambda: (np.negative(x, out=x), work())
+
+    for name in "all_gather", "all_to_all":
+        rivals = dict(zip(("paradev", "mpi"), map(on_new_data, pairs[name]), strict=True))
+        report(f"rewrite the input, then {name}, {size_name(nbytes)}", contest(rivals))
+
 
 def fusion(device: paradev.ParallelDevice) -> None:
     arrays = {f"layer{n}": values(256 + 16 * (n % 48)) for n in range(200)}
