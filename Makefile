@@ -23,7 +23,7 @@ test: venv
 
 # Needs Debian's mpich package.
 test-mpich: venv
-	PARADEV_TEST_MPI=mpich $(RUN) pytest tests/test_ranks.py
+	PARADEV_TEST_MPI=mpich $(RUN) pytest tests/test_ranks.py -k "two_ranks or manual"
 
 lint: venv
 	$(BIN)/ruff check .

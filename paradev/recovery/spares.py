@@ -7,6 +7,7 @@ as `device.steps`, and sleeps again. A script that has no steps therefore never 
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -43,7 +44,7 @@ class Spares:
         self.full_size = group.size - count
         self._members, self.waiting = group.peers[: self.full_size], group.peers[self.full_size :]
         self._ready: set[int] = set()
-        self._is_awake = False
+        self._is_awake = self._may_overtake = False
         self._admission: _Admission | None = None
         self._epoch = 0
         group.handle(_WakeUp, self._on_wake_up)
@@ -57,8 +58,13 @@ class Spares:
         return self._group.hub.own in self.waiting
 
     def ready(self) -> tuple[int, ...]:
-        gone = self._group.ledger.departures
-        return tuple([peer for peer in self.waiting if peer in self._ready and peer not in gone])
+        """Spares join in order, so that a run can be replayed, unless one has been too slow."""
+        if self._may_overtake:
+            return tuple(peer for peer in self._living() if peer in self._ready)
+        return tuple(itertools.takewhile(self._ready.__contains__, self._living()))
+
+    def _living(self) -> list[int]:
+        return [peer for peer in self.waiting if peer not in self._group.ledger.departures]
 
     def sleep_until_steps_begin(self) -> None:
         self._sleep(lambda: self._is_awake)
@@ -85,9 +91,9 @@ class Spares:
     def wait_for(self, count: int, seconds: float) -> None:
         """Gives spares that are still running the script some time to reach the steps."""
         group, give_up = self._group, time.monotonic() + seconds
-        while time.monotonic() < give_up and group.ledger.is_clean:
-            alive = [peer for peer in self.waiting if peer not in group.ledger.departures]
-            if len(self.ready()) >= min(count, len(alive)):
+        while group.ledger.is_clean and len(self.ready()) < min(count, len(self._living())):
+            if time.monotonic() >= give_up:
+                self._may_overtake = True
                 return
             time.sleep(_NAP_SECONDS)
             group.hub.poll()

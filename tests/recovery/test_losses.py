@@ -124,7 +124,9 @@ def test_spares_join_between_steps_until_they_run_out(tmp_path, transport):
         *(f"--fault=kill:rank={rank},step={step}" for rank, step in [(0, 2), (1, 4), (2, 6)]),
         device={"transport": transport},
         state={"checkpoint": "run", "save_every": 2},
-        before="options['steps']['count'] = 4 * device.size  # A spare counts as a device of one.",
+        # A spare counts as a device of one. The first is slow, and must still be first to join.
+        before="options['steps']['count'] = 4 * device.size; "
+        "__import__('time').sleep(device.member == 2)",
         after="device.barrier()",
     )
     report = reports(result, [3])[3]

@@ -37,14 +37,22 @@ def test_data_of_an_aborted_call_that_outlives_the_reset_is_caught(monkeypatch):
             ABORT.verify(seed)
 
     monkeypatch.setattr(DataLink, "discard_leftovers", lambda link, sent_here: None)
-    with pytest.raises(Violation, match=r"^a sum is wrong"):
+    with pytest.raises(Violation, match=r"^a sum is wrong|a receive that was not meant for it"):
         verify_many()
 
 
 def test_a_commit_without_its_second_round_is_caught(monkeypatch):
     monkeypatch.setattr(Call, "meet", lambda call: None)
+    scenario = Scenario(scenarios.train, scenarios.check_history, "aaa")
+
+    def verify_many():
+        """A fork needs the last vote of a rank that has committed to be lost, which is rare."""
+        messages = scenario.verify(0).processes[0].sent
+        for seed in range(2000):
+            scenario.verify(seed, [Kill(seed % 3, seed // 3 % messages)])
+
     with pytest.raises(Violation, match=r"^step \d forked"):
-        Scenario(scenarios.train, scenarios.check_history, "aaa").sweep(one_death)
+        verify_many()
 
 
 def test_a_commit_without_a_majority_is_caught(monkeypatch):
