@@ -8,13 +8,8 @@ from pathlib import Path
 
 from paradev.cli.discovery import OPEN_MPI, Product
 from paradev.cli.spec import JobSpec
+from paradev.transport.peers import BLAS_VARIABLES
 
-_THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "BLIS_NUM_THREADS",
-)
 # Inside a rank, these tie a process to the enclosing job.
 _JOB_PREFIXES = ("OMPI_", "OPAL_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "MPI_LOCAL")
 _USER_SETTINGS = "PARADEV_USER_MPI_VARIABLES"
@@ -113,7 +108,7 @@ def _open_mpi_defaults(
 
 def _thread_shares(spec: JobSpec) -> dict[str, str]:
     # The variables override one another, so adding any could undo the user's choice.
-    if any(spec.env.get(name) for name in _THREAD_VARIABLES):
+    if any(spec.env.get(name) for name in BLAS_VARIABLES):
         return {}
     share = max(1, len(os.sched_getaffinity(0)) // spec.ranks)
-    return dict.fromkeys(_THREAD_VARIABLES, str(share))
+    return dict.fromkeys(BLAS_VARIABLES, str(share))

@@ -10,7 +10,7 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
-_BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
+BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 
 
 class Peer(NamedTuple):
@@ -36,7 +36,7 @@ def cores_per_rank(neighbours: list[Peer]) -> float:
 
 def share_blas_threads(neighbours: list[Peer]) -> None:
     """Keeps the ranks of a host from each starting a thread per core, unless the user chose."""
-    if len(neighbours) == 1 or any(name in os.environ for name in _BLAS_VARIABLES):
+    if len(neighbours) == 1 or any(name in os.environ for name in BLAS_VARIABLES):
         return
     import threadpoolctl
 

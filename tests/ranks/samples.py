@@ -132,3 +132,7 @@ def lengths_near_thresholds(size, itemsize):
     for power in range(3, 21):
         limits |= {1 << power, (1 << power) * size, (1 << power) // size}
     return sorted({max(limit // itemsize + step, 0) for limit in limits for step in (-1, 0, 1)})
+
+
+def rows_of(array, device):
+    return np.array_split(array, device.size)[device.rank]

@@ -11,6 +11,7 @@ from ranks.samples import (
     laid_out,
     lengths_near_thresholds,
     native,
+    rows_of,
     sample,
     samples,
 )
@@ -18,10 +19,6 @@ from ranks.samples import (
 import paradev
 
 pytestmark = pytest.mark.mpi
-
-
-def rows_of(array, device):
-    return np.array_split(array, device.size)[device.rank]
 
 
 def test_all_to_all_of_a_pair(device):

@@ -12,6 +12,7 @@ from ranks.samples import (
     laid_out,
     lengths_near_thresholds,
     reduced,
+    rows_of,
     sample,
     samples,
 )
@@ -30,10 +31,6 @@ def device(device):
     """Past its first call, which never takes the express path."""
     device.barrier()
     return device
-
-
-def own_rows(device, array):
-    return np.array_split(array, device.size)[device.rank]
 
 
 def test_sum_and_product_of_a_pair(device):
@@ -145,7 +142,7 @@ def test_tensors_come_back_as_tensors(device):
     found = device.all_reduce({"tensor": x, "array": arrays[device.rank]})
     assert isinstance(found["tensor"], paradev.ParallelTensor)
     assert_same([found["tensor"].numpy(), found["array"]], [total, total])
-    assert_same(device.reduce_scatter(x).numpy(), own_rows(device, total))
+    assert_same(device.reduce_scatter(x).numpy(), rows_of(total, device))
     if (at_root := device.reduce(x)) is not None:
         assert_same(at_root.numpy(), total)
 
@@ -184,7 +181,7 @@ def test_reduce_scatter_cuts_as_array_split_does(device):
     for rows in 0, 1, device.size, 2 * device.size + 1:
         first, second = samples(device.size, (rows, 2)), samples(device.size, rows + 1, "i1")
         found = device.reduce_scatter((first[device.rank], None, second[device.rank]), "mean")
-        means = [own_rows(device, reduced(arrays, "mean")) for arrays in (first, second)]
+        means = [rows_of(reduced(arrays, "mean"), device) for arrays in (first, second)]
         assert_same(found, (means[0], None, means[1]))
 
 
@@ -194,7 +191,7 @@ def test_lengths_around_every_threshold_give_the_same_bits(device):
     x, total = arrays[device.rank], reduced(arrays)
     for length in lengths:
         assert np.array_equal(device.all_reduce(x[:length]), total[:length]), length
-        assert np.array_equal(device.reduce_scatter(x[:length]), own_rows(device, total[:length]))
+        assert np.array_equal(device.reduce_scatter(x[:length]), rows_of(total[:length], device))
 
 
 def test_leaves_of_odd_sizes_are_cut_between_numbers(device):
@@ -204,7 +201,7 @@ def test_leaves_of_odd_sizes_are_cut_between_numbers(device):
     x = {key: arrays[device.rank] for key, arrays in columns.items()}
     totals = {key: reduced(arrays) for key, arrays in columns.items()}
     assert_same(device.all_reduce(x), totals)
-    assert_same(device.reduce_scatter(x), {key: own_rows(device, t) for key, t in totals.items()})
+    assert_same(device.reduce_scatter(x), {key: rows_of(t, device) for key, t in totals.items()})
 
 
 def test_the_order_of_addition_ignores_delays_length_and_fusion(device):
@@ -327,7 +324,7 @@ def test_a_failed_call_leaves_an_input_that_is_also_its_out(device):
 
 
 def test_weights_count_each_sample_once(device):
-    shard = own_rows(device, np.arange(10))
+    shard = rows_of(np.arange(10), device)
     assert device.all_reduce(shard.mean(), "mean", weight=len(shard)) == 4.5
 
 
@@ -339,7 +336,7 @@ def test_weighted_means_match_numpy(device):
         found = device.all_reduce(x, **options)
         assert found.dtype == reduced(arrays, "mean").dtype
         np.testing.assert_allclose(found, np.average(arrays, 0, weights), atol=tolerance)
-        assert_same(device.reduce_scatter(x, **options), own_rows(device, found))
+        assert_same(device.reduce_scatter(x, **options), rows_of(found, device))
         assert_same(device.reduce(x, **options), None if device.rank else found)
 
 
