@@ -6,7 +6,7 @@ RUN := PATH="$(BIN):$$PATH" scripts/isolated
 unexport PYTHONDONTWRITEBYTECODE
 NATIVE := $(wildcard paradev/transport/native/*)
 
-.PHONY: venv demo test test-mpich lint bench soak clean
+.PHONY: venv demo test test-mpich lint protos bench soak clean
 
 venv: $(VENV)/installed
 
@@ -30,6 +30,10 @@ lint: venv
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict paradev
 	$(BIN)/lint-imports
+
+# Needs protoc. Code from an old one, such as Debian 12's, loads in every later protobuf.
+protos:
+	protoc --python_out=. --pyi_out=. $$(find paradev -name '*.proto')
 
 # ONLY="moves ops" picks tables.
 bench: venv
