@@ -3,6 +3,7 @@
 from paradev.config.settings import Placement
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
+from paradev.executor.pending import PendingOp
 from paradev.ops.registry import register_op
 from paradev.parallel_device import CacheStats, ParallelDevice
 from paradev.recovery.state import State
@@ -28,7 +29,7 @@ from paradev.status import (
     UnimplementedError,
     UnknownError,
 )
-from paradev.tasks import KernelContext, PendingOp
+from paradev.tasks import KernelContext
 from paradev.tensor import ParallelTensor
 
 __all__ = [

@@ -1,11 +1,9 @@
-"""What a device owns on one rank, and the one point through which every op is dispatched."""
+"""What a device owns on one rank, and how its ops run there."""
 
 from __future__ import annotations
 
 import contextlib
 import numbers
-import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -14,30 +12,34 @@ import numpy as np
 from paradev.collectives.call import Call, Origin
 from paradev.collectives.description import call_site
 from paradev.collectives.group import Group
-from paradev.collectives.leaves import Handle, Kind, as_array, kind_of
 from paradev.collectives.nests import Nest
 from paradev.collectives.pairs import Pairs
 from paradev.config.settings import ExecutorSettings, Placement
+from paradev.dispatch import (
+    WEAK_SCALARS,
+    Dispatcher,
+    PerThread,
+    array_of,
+    attr_key,
+    checked_token,
+    collective_dtypes,
+)
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor, queue_of
 from paradev.executor.op_queue import Node, OpQueue
 from paradev.ops import registry
-from paradev.ops.registry import Kernel, Op
+from paradev.ops.registry import Op
 from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status
 from paradev.step_scopes import Resources, StepScopes
-from paradev.tasks import NUMPY_REFUSALS, PendingOp, Placeholder, Task, refusal
+from paradev.tasks import NUMPY_REFUSALS, LocalOp, Placeholder, Task, refusal
 from paradev.tensor import ParallelTensor
 from paradev.transport import lifetime
 from paradev.transport.channel import Array
 
 T = TypeVar("T")
 
-_WEAK_SCALARS = (int, float, complex)
-_HASHABLE_DTYPES = (type(None), type, str, np.dtype)
 
-
-class _PerThread(threading.local):
-    placement: Placement | None = None
+class _PerThread(PerThread):
     task: Task | None = None
     """The op whose kernel this thread is running."""
     has_queued = False
@@ -46,19 +48,19 @@ class _PerThread(threading.local):
         self.queue = queue
 
 
-class Context:
+class Context(Dispatcher):
+    thread: _PerThread
+
     def __init__(self, device: Any, group: Group, switches: ExecutorSettings) -> None:
-        self.device, self.group = device, group
+        super().__init__(device)
+        self.group = group
         self.pairs = Pairs(group, self.wrap)
-        self.placement = Placement.SILENT
         self.steps, self.resources = StepScopes(), Resources()
         self.children: list[Context] = []
         self.parent: Context | None = None
         self._own_queue = OpQueue(switches)
         self._queues = {self._own_queue}
         self.thread = _PerThread(self._own_queue)
-        self.kernels: dict[tuple[Any, ...], tuple[Kernel, Any]] = {}
-        """Each kernel and its output dtypes, by op, attrs and input dtypes, once checked."""
         self._is_closing = False
         group.may_express = lambda: self.thread.queue.is_clear and not self.thread.task
         group.is_cancelled = lambda: bool(self.thread.task and self.thread.task.is_cancelled())
@@ -69,30 +71,15 @@ class Context:
 
     def copy_of(self, value: Any, dtype: Any = None) -> ParallelTensor:
         self.group.check_open()
-        kind = kind_of(value)
-        if kind is Kind.OBJECT and isinstance(value, np.ndarray):
-            raise InvalidArgumentError(
-                f"cannot make a tensor of this {type(value).__name__} of {value.dtype}"
-            )
-        try:
-            array = np.array(
-                value if kind is not Kind.TORCH else as_array(value, kind), dtype, order="C"
-            )
-        except NUMPY_REFUSALS as error:
-            raise InvalidArgumentError(f"cannot make a tensor of {value!r:.80}: {error}") from None
-        if array.dtype.hasobject:
-            raise InvalidArgumentError(
-                f"cannot make a tensor of {value!r:.80}: it has no fixed-size dtype"
-            )
-        return ParallelTensor(
-            self, array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-        )
+        return ParallelTensor(self, array_of(value, dtype))
 
-    def apply(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
-        """Runs an op as the executor's switches say. Operators and numpy's functions come here."""
+    def check_open(self) -> None:
+        self.group.check_open()
+
+    def run_eagerly(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         if self.thread.queue.is_direct and op.is_builtin:
             values = []
-            key: list[Any] = [op, *_attr_key(attrs)] if attrs else [op]
+            key: list[Any] = [op, *attr_key(attrs)] if attrs else [op]
             for x in inputs:
                 if type(x) is ParallelTensor:
                     value = x._value
@@ -100,7 +87,7 @@ class Context:
                         break
                     values.append(value)
                     key.append(value.dtype)
-                elif type(x) in _WEAK_SCALARS:
+                elif type(x) in WEAK_SCALARS:
                     values.append(x)
                     key.append(type(x))
                 else:
@@ -117,9 +104,17 @@ class Context:
                     return ParallelTensor(
                         self, result if type(result) is np.ndarray else np.asarray(result)
                     )
-        return self.dispatch(op, inputs, attrs, reports_for_all=not self.thread.queue.streaming)
+        return self.issue(op, inputs, attrs, reports_for_all=not self.thread.queue.streaming)
 
-    def dispatch(
+    def run_for_all(
+        self, op: Op | str, inputs: Sequence[Any], attrs: dict[str, Any], start: bool, token: Any
+    ) -> Any:
+        return self.issue(op, inputs, attrs, reports_for_all=True, start=start, token=token)
+
+    def run_packing(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        return op.kernel(self, *inputs, **attrs)
+
+    def issue(
         self,
         op: Op | str,
         inputs: Sequence[Any],
@@ -140,10 +135,7 @@ class Context:
             takes_number = takes_number or op.is_collective
             if not is_in_kernel:
                 queue.check_usable()
-            if token is not None and not isinstance(token, CancellationToken):
-                raise InvalidArgumentError(
-                    f"cancellation must be a CancellationToken, not {token!r}"
-                )
+            checked_token(token)
             prepare = self._prepare_collective if op.is_collective else self._prepare
             task, result = prepare(op, inputs, attrs, takes_number, token)
             if is_queued:
@@ -158,27 +150,25 @@ class Context:
             task.run()
             return task.result if result is None else result
         if start:
-            return PendingOp(task, result)
-        return PendingOp(task, result).join() if result is None and op.is_collective else result
+            return LocalOp(task, result)
+        return LocalOp(task, result).join() if result is None and op.is_collective else result
 
     def reject(self, name: str, error: Exception) -> NoReturn:
-        """Raises for an operator or numpy function that cannot even be dispatched."""
         self.group.check_open()
         queue = self.thread.queue
         self._refuse(name, error, not queue.streaming and not self.thread.task, queue.is_async)
         raise error from None
 
-    def collective(self, op: Op, x: Any, name: Any, timeout: Any, /, **attrs: Any) -> Any:
-        """Blocks for plain values. On tensors it is an op like any other."""
+    def run_collective(self, op: Op, x: Any, name: Any, timeout: Any, attrs: dict[str, Any]) -> Any:
         # Where dispatching could make no difference, tensors take the shorter way too.
         if (
             type(x) is not np.ndarray
-            and (self.thread.queue.is_async or self._policy is not Placement.SILENT)
+            and (self.thread.queue.is_async or self.policy is not Placement.SILENT)
             and attrs.get("out") is None
             and _holds_only_tensors(x)
         ):
-            attrs.update(name=name, timeout=timeout)
-            return self.dispatch(op, (x,), attrs, reports_for_all=True)
+            attrs = {**attrs, "name": name, "timeout": timeout}
+            return self.issue(op, (x,), attrs, reports_for_all=True)
         return self.blocking(
             op.name, lambda call: op.kernel(call, self.wrap, x, **attrs), name, timeout
         )
@@ -324,24 +314,10 @@ class Context:
         takes_number: bool,
         token: Any,
     ) -> tuple[Task, Any]:
-        inputs = [x if type(x) in _WEAK_SCALARS else self._place(op, x) for x in inputs]
+        inputs = self.place_all(op, inputs)
         task = Task(self, op, inputs, attrs, takes_number, token)
-        outputs = task.promise(op.output_count, self._checked_dtypes(op, inputs, attrs))
+        outputs = task.promise(op.output_count, self.checked_dtypes(op, inputs, attrs))
         return task, outputs[0] if op.output_count == 1 else tuple(outputs) or None
-
-    def _checked_dtypes(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
-        """Checks all that can be before the op runs. Gives its output dtypes, if they are known."""
-        dtypes = [_known_dtype(x) for x in inputs]
-        key = (op, *(_attr_key(attrs) if attrs and op.is_builtin else attrs), *dtypes)
-        if found := self.kernels.get(key):
-            return op.output_dtypes(dtypes, attrs) if attrs and not op.is_builtin else found[1]
-        op.check_arguments(inputs, attrs)
-        # A user's op without a dtype rule may not have run yet, and we must not wait for it here.
-        if any(dtype is None for dtype in dtypes):
-            return None
-        known = op.output_dtypes(dtypes, attrs)
-        self.kernels[key] = op.kernel, known
-        return known
 
     def _prepare_collective(
         self,
@@ -352,58 +328,15 @@ class Context:
         token: Any,
     ) -> tuple[Task, Any]:
         """The result is None where its form is only known afterwards."""
-        own = {name: value for name, value in attrs.items() if name not in ("name", "timeout")}
-        op.check_arguments(inputs, own)
-        if attrs.get("out") is not None:
-            raise InvalidArgumentError(f"{op.name}: an op makes new tensors, so it takes no out=")
-        nests = [Nest(x) for x in inputs]
-        for nest in nests:
-            nest.leaves = [x if x is None else self._place(op, x) for x in nest.leaves]
+        nests = self.placed_nests(op, inputs, attrs)
         placed = [nest.rebuild(nest.leaves) for nest in nests]
         task = Task(self, op, placed, attrs, takes_number, token)
         leaves = nests[0].leaves if nests else []
         is_kept = op.name not in ("reduce", "gather") or attrs.get("root", 0) == self.group.rank
         if not leaves or not is_kept or attrs.get("parts") or any(x is None for x in leaves):
             return task, None
-        dtypes = [_known_dtype(x) for x in leaves]
-        known = None if any(dtype is None for dtype in dtypes) else op.output_dtypes(dtypes, own)
-        return task, nests[0].rebuild(task.promise(len(dtypes), known))
-
-    @property
-    def _policy(self) -> Placement:
-        return self.placement if self.thread.placement is None else self.thread.placement
-
-    def _place(self, op: Op, x: Any) -> ParallelTensor:
-        if type(x) is ParallelTensor and x._context is self:
-            return x
-        tensor, policy = self.copy_of(x), self._policy
-        is_free = policy is Placement.SILENT_FOR_INT32 and tensor.dtype == np.int32
-        if policy is Placement.SILENT or is_free or isinstance(x, (*_WEAK_SCALARS, np.generic)):
-            return tensor
-        what = (
-            "a tensor of another device"
-            if isinstance(x, Handle)
-            else f"a plain {tensor.dtype} array"
-        )
-        if policy is not Placement.WARN:
-            raise InvalidArgumentError(
-                f"{op.name}: an input is {what}, which the placement policy {policy.name} does not "
-                "copy. Pass it through device.tensor, mirror or shard."
-            )
-        warnings.warn(f"{op.name}: copying {what} to the device, at {call_site()}", stacklevel=2)
-        return tensor
-
-
-def _attr_key(attrs: dict[str, Any]) -> list[Any]:
-    """Of a built-in op's attrs, only `dtype` has a value that bears on its checks and outputs."""
-    dtype = attrs.get("dtype")
-    return [*attrs, dtype if isinstance(dtype, _HASHABLE_DTYPES) else repr(dtype)]
-
-
-def _known_dtype(x: Any) -> Any:
-    if type(x) is not ParallelTensor:
-        return type(x)
-    return x._dtype if x._value is None else x._value.dtype
+        known = collective_dtypes(op, leaves, attrs)
+        return task, nests[0].rebuild(task.promise(len(leaves), known))
 
 
 def _holds_only_tensors(x: Any) -> bool:

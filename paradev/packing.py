@@ -1,4 +1,4 @@
-"""From plain values to tensors and back."""
+"""From plain values to tensors and back. Interpreters see these as ops."""
 
 from __future__ import annotations
 
@@ -11,12 +11,14 @@ from paradev.collectives.call import Call
 from paradev.collectives.leaves import Handle, Kind, as_array, kind_of
 from paradev.collectives.nests import Nest
 from paradev.context import Context
+from paradev.dispatch import Dispatcher, array_of
+from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
 from paradev.tensor import ParallelTensor
 from paradev.transport.channel import Array
 
 
-class _Values(Nest):
+class Values(Nest):
     """A nest in which a list of numbers is one array, as it is to numpy."""
 
     def __init__(self, value: Any) -> None:
@@ -34,33 +36,40 @@ def _is_list_of_numbers(value: Any) -> bool:
     )
 
 
-def local(context: Context, value: Any, dtype: Any) -> Any:
-    return _Values(value).map(lambda leaf: None if leaf is None else context.copy_of(leaf, dtype))
+def local(context: Dispatcher, value: Any, dtype: Any = None) -> Any:
+    return Values(value).map(lambda leaf: None if leaf is None else context.copy_of(leaf, dtype))
 
 
-def mirror(call: Call, context: Context, value: Any) -> Any:
-    tensors = local(context, value, None) if call.group.rank == 0 else None
-    return moves.broadcast(call, context.wrap, tensors, 0, is_checked=False)
+def mirror(context: Context, value: Any) -> Any:
+    def body(call: Call) -> Any:
+        tensors = local(context, value) if call.group.rank == 0 else None
+        return moves.broadcast(call, context.wrap, tensors, 0, is_checked=False)
+
+    return context.blocking("mirror", body)
 
 
 def shard(context: Context, value: Any) -> Any:
     def own_rows(leaf: Any) -> ParallelTensor | None:
         if leaf is None:
             return None
-        parts = moves.split_rows(_viewed(context, leaf), context.group.size)
+        parts = moves.split_rows(viewed(leaf), context.group.size)
         return context.copy_of(parts[context.group.rank])
 
-    return _Values(value).map(own_rows)
+    return Values(value).map(own_rows)
 
 
 def pack(context: Context, values: Any) -> Any:
-    size = context.group.size
+    checked_parts(values, context.group.size)
+    return local(context, values[context.group.rank])
+
+
+def checked_parts(values: Any, size: int) -> list[Values]:
     if not isinstance(values, list | tuple) or len(values) != size:
         found = (
             f"{len(values)} values" if isinstance(values, list | tuple) else type(values).__name__
         )
         raise InvalidArgumentError(f"pack takes a list of {size} values, one per rank, not {found}")
-    nests = [_Values(value) for value in values]
+    nests = [Values(value) for value in values]
     if any(nest.keys != nests[0].keys for nest in nests):
         raise InvalidArgumentError("pack: the values must have the same keys and nesting")
     for index, leaves in enumerate(zip(*(nest.leaves for nest in nests), strict=True)):
@@ -68,26 +77,37 @@ def pack(context: Context, values: Any) -> Any:
             raise InvalidArgumentError(
                 "pack takes plain values, and this is a ParallelTensor already"
             )
-        dtypes = [_dtype_name(context, leaf) for leaf in leaves]
+        dtypes = [_dtype_name(leaf) for leaf in leaves]
         if len(set(dtypes)) > 1:
             name = nests[0].name(index)
             raise InvalidArgumentError(f"pack: {name} must have one dtype, not {', '.join(dtypes)}")
-    return local(context, values[context.group.rank], None)
+    return nests
 
 
-def _dtype_name(context: Context, leaf: Any) -> str:
-    return "None" if leaf is None else str(_viewed(context, leaf).dtype.newbyteorder("="))
+def _dtype_name(leaf: Any) -> str:
+    return "None" if leaf is None else str(viewed(leaf).dtype.newbyteorder("="))
 
 
-def _viewed(context: Context, leaf: Any) -> Array:
+def viewed(leaf: Any) -> Array:
     """Spares a copy of what is mostly for other ranks."""
     kind = kind_of(leaf)
-    return context.copy_of(leaf).numpy() if kind is Kind.OBJECT else as_array(leaf, kind)
+    return array_of(leaf) if kind is Kind.OBJECT else as_array(leaf, kind)
 
 
-def unpack(call: Call, context: Context, value: Any) -> list[Any]:
-    def component(leaf: Any) -> Any:
-        if leaf is not None and not (type(leaf) is ParallelTensor and leaf._context is context):
+def unpack(context: Context, value: Any) -> list[Any]:
+    def body(call: Call) -> list[Any]:
+        call.subject = value
+        own = own_tensors(context, value).map(lambda leaf: None if leaf is None else leaf._held())
+        parts: list[Any] = moves.gather(call, context.wrap, own, None, parts=True)
+        return parts
+
+    return context.blocking("unpack", body)
+
+
+def own_tensors(context: Dispatcher, value: Any) -> Nest:
+    nest = Nest(value)
+    for leaf in nest.leaves:
+        if leaf is not None and not (isinstance(leaf, ParallelTensor) and leaf._context is context):
             what = (
                 "another device's" if isinstance(leaf, Handle) else f"a plain {type(leaf).__name__}"
             )
@@ -95,10 +115,11 @@ def unpack(call: Call, context: Context, value: Any) -> list[Any]:
                 f"unpack takes this device's tensors, not {what}. To collect plain values, use "
                 "all_gather(x, parts=True)."
             )
-        return None if leaf is None else leaf.numpy()
+    return nest
 
-    call.subject = value
-    parts: list[Any] = moves.gather(
-        call, context.wrap, Nest(value).map(component), None, parts=True
-    )
-    return parts
+
+TENSOR = Op("tensor", local, None)
+MIRROR = Op("mirror", mirror, None)
+SHARD = Op("shard", shard, None)
+PACK = Op("pack", pack, None)
+UNPACK = Op("unpack", unpack, None)

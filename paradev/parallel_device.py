@@ -19,6 +19,7 @@ from paradev.config.settings import Placement
 from paradev.context import Context
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
+from paradev.executor.pending import PendingOp
 from paradev.ops.collective import ops as _OPS
 from paradev.recovery.loop import Loop
 from paradev.recovery.membership import Membership
@@ -26,7 +27,6 @@ from paradev.recovery.spares import Spares
 from paradev.recovery.state import State, checked_count
 from paradev.recovery.step import Step
 from paradev.status import Code, InvalidArgumentError, Status, UnimplementedError, clipped
-from paradev.tasks import PendingOp
 
 T = TypeVar("T")
 
@@ -146,27 +146,24 @@ class ParallelDevice:
 
     def tensor(self, local: Any, dtype: Any = None) -> Any:
         """A copy of each rank's own value, or a nest of such."""
-        return packing.local(self._context, local, dtype)
+        return self._context.convey(packing.TENSOR, local, dtype=dtype)
 
     def mirror(self, value: Any) -> Any:
         """Rank 0's value on each rank. Collective."""
-        return self._context.blocking(
-            "mirror", lambda call: packing.mirror(call, self._context, value)
-        )
+        return self._context.convey(packing.MIRROR, value)
 
     def shard(self, value: Any) -> Any:
         """Each rank's slice of axis 0, cut as `np.array_split` does, of a value that all hold."""
-        return packing.shard(self._context, value)
+        return self._context.convey(packing.SHARD, value)
 
     def pack(self, values: list[Any]) -> Any:
         """`values[r]` on rank r."""
-        return packing.pack(self._context, values)
+        return self._context.convey(packing.PACK, values)
 
     def unpack(self, tensor: Any) -> list[Any]:
         """Every component, in rank order. Collective."""
-        return self._context.blocking(
-            "unpack", lambda call: packing.unpack(call, self._context, tensor)
-        )
+        parts: list[Any] = self._context.convey(packing.UNPACK, tensor)
+        return parts
 
     # Ops
 
@@ -174,14 +171,14 @@ class ParallelDevice:
         self, op: str, /, *inputs: Any, cancellation: CancellationToken | None = None, **attrs: Any
     ) -> Any:
         """Runs an op on every rank. If it fails on any, it fails on all."""
-        return self._context.dispatch(op, inputs, attrs, reports_for_all=True, token=cancellation)
+        return self._context.execute(op, inputs, attrs, token=cancellation)
 
     def start_execute(
         self, op: str, /, *inputs: Any, cancellation: CancellationToken | None = None, **attrs: Any
     ) -> PendingOp:
         """Starts `execute` on the executor's thread. The op sees its inputs as they are now."""
-        pending: PendingOp = self._context.dispatch(
-            op, inputs, attrs, reports_for_all=True, start=True, token=cancellation
+        pending: PendingOp = self._context.execute(
+            op, inputs, attrs, start=True, token=cancellation
         )
         return pending
 

@@ -13,6 +13,7 @@ from paradev.collectives.leaves import Kind, as_array, kind_of
 from paradev.collectives.nests import Nest
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.op_queue import Node
+from paradev.executor.pending import PendingOp
 from paradev.ops.registry import Op
 from paradev.status import (
     CancelledError,
@@ -240,9 +241,7 @@ class Placeholder(Node):
         self._mark()
 
 
-class PendingOp:
-    """An op that `start_execute` has started."""
-
+class LocalOp(PendingOp):
     def __init__(self, task: Task, result: Any) -> None:
         self._task, self._result = task, result
 
@@ -251,7 +250,6 @@ class PendingOp:
         return self._task.is_done
 
     def join(self, timeout: float | None = None) -> Any:
-        """Waits for the op, and gives its outputs or raises its error. It can be called again."""
         task = self._task
         if timeout is not None and timeout != 0:
             timeout = checked_timeout(timeout)
@@ -266,7 +264,6 @@ class PendingOp:
         return task.result if self._result is None else self._result
 
     def cancel(self) -> None:
-        """Ends the op with CANCELLED, unless it has ended. Peers that wait for it are freed."""
         self._task.cancel()
         self._task.context.group.channel.interrupt()
 

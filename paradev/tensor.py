@@ -14,7 +14,7 @@ from paradev.status import InvalidArgumentError, UnimplementedError
 from paradev.transport.channel import Array
 
 if TYPE_CHECKING:
-    from paradev.context import Context
+    from paradev.dispatch import Dispatcher
     from paradev.executor.op_queue import Node
 
 _NO_ATTRS: dict[str, Any] = {}
@@ -51,7 +51,7 @@ class ParallelTensor(Handle):
     _producer: Node
     """Set on a tensor whose op went through a queue."""
 
-    def __init__(self, context: Context, value: Array | None) -> None:
+    def __init__(self, context: Dispatcher, value: Array | None) -> None:
         self._context = context
         self._value = value
 
@@ -64,8 +64,12 @@ class ParallelTensor(Handle):
         view.flags.writeable = False
         return view
 
+    def _held(self) -> Any:
+        """What `unpack` and `run` take this rank's component to be."""
+        return self.numpy()
+
     def _wait(self) -> Array:
-        self._context.group.check_open()
+        self._context.check_open()
         if self._value is None:
             self._producer.wait()
             self._producer.raise_error()
@@ -173,7 +177,7 @@ class ParallelTensor(Handle):
             shown = f"{np.array2string(self._value, separator=', ')}, dtype={self.dtype}"
         else:
             shown = "pending" if self._producer.error is None else "failed"
-        return f"ParallelTensor({shown}, rank={self._context.group.rank})"
+        return f"ParallelTensor({shown}, rank={self._context.device.rank})"
 
     def __copy__(self) -> ParallelTensor:
         return self

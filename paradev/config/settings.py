@@ -42,6 +42,16 @@ class ExecutorSettings:
             raise InvalidArgumentError(f"in_flight_limit must be 0 (none) or more, not {limit!r}")
 
 
+@dataclass(frozen=True)
+class DeviceOptions:
+    """What a ConfigProto asks of a device beyond its executor's switches."""
+
+    jit_level: int = 0
+    min_graph_nodes: int = 0
+    optimizes_graphs: bool = True
+    log_device_placement: bool = False
+
+
 def environment_allows_streaming() -> bool:
     switch = os.environ.get("TF_ENABLE_EAGER_CLIENT_STREAMING_ENQUEUE", "true")
     return switch.lower() not in ("false", "0")
