@@ -17,7 +17,7 @@ from types import FrameType
 from typing import Protocol
 
 from paradev.status import FailedPreconditionError
-from paradev.transport import launch, mpi
+from paradev.transport import early_failure, launch, mpi
 from paradev.transport.hub import Hub
 from paradev.transport.peers import share_blas_threads
 from paradev.transport.progress import ProgressThread
@@ -237,6 +237,9 @@ def _at_exit() -> None:
                 os._exit(_exit_code(failed))
     elif failed and launch.is_launched() and mpi.is_running() and not mpi.must_finalise():
         mpi.abort_instead_of_finalising()  # Peers may be waiting to open their first device.
+    elif is_failure(_ending) and launch.is_launched() and not mpi.is_running():
+        _flush()
+        early_failure.meet_peers()
     if found_error:
         _flush()
         os._exit(1)  # An exit handler has no other way to change the exit code.

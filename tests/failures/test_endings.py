@@ -1,10 +1,7 @@
 """However one rank's script ends, its peers hear why and the job ends with a fitting code."""
 
 import pytest
-from jobs import MPI, run_script, start_script
-
-LAUNCHERS = ["paradev", "mpirun"]
-SHORT_GRACE = {"env": {"PARADEV_GRACE": 0.5}}
+from jobs import MPI, needs_mpich, run_script, start_script
 
 ONE_RANK_ENDS = """
     import contextlib, sys
@@ -29,8 +26,15 @@ NO_BLOCK = "contextlib.nullcontext()"
 RAISE, EXIT = "raise KeyError(7)", "sys.exit(3)"
 
 
-def short_grace(launcher):
-    return {"options": ["--grace", 0.5]} if launcher == "paradev" else SHORT_GRACE
+def grace(launcher, seconds):
+    if launcher == "paradev":
+        return {"options": ["--grace", seconds]}
+    return {"env": {"PARADEV_GRACE": seconds}}
+
+
+def cut_short(launcher):
+    """For a job whose ranks get killed. What a plain launcher then leaves is its own affair."""
+    return {**grace(launcher, 0.5), "tidy": launcher == "paradev"}
 
 
 @pytest.mark.parametrize(
@@ -47,7 +51,9 @@ def short_grace(launcher):
 )
 def test_peers_catch_an_ending_with_its_traceback(tmp_path, launcher, imports, block, ending, code):
     source = ONE_RANK_ENDS.format(imports=imports, block=block, ending=ending)
-    result = run_script(tmp_path, source, 3, launcher, timeout=12)
+    result = run_script(
+        tmp_path, source, 3, launcher, **grace(launcher, 600), tidy=launcher == "paradev"
+    )
     assert result.stdout.count(f"caught {code} (1,) True") == 2, result
     assert result.code != 0
 
@@ -69,28 +75,64 @@ def test_an_exception_ends_the_job_while_peers_are_in_their_own_mpi_calls(
             raise KeyError("no such sample")
         MPI.COMM_WORLD.recv(source=device.rank)
     """
-    result = run_script(tmp_path, source, 2, launcher, timeout=20, **short_grace(launcher))
+    result = run_script(tmp_path, source, 2, launcher, **cut_short(launcher))
     assert "no such sample" in result.stderr
     assert result.code != 0
 
 
-@pytest.mark.parametrize("imports", ["", MPI4PY])
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_an_exception_before_the_device_is_open_ends_the_job(tmp_path, launcher, imports):
-    if (MPI, launcher, imports) == ("mpich", "mpirun", ""):
-        pytest.skip("MPICH 4's mpiexec ignores a rank that exits before it starts MPI")
-    source = f"""
-        import os
-        {imports}
-        import paradev
+RANK_1_RAISES_EARLY = """
+    import os, sys, time
+    {imports}
+    import paradev
 
-        if "1" in (os.environ.get("OMPI_COMM_WORLD_RANK"), os.environ.get("PMI_RANK")):
-            raise KeyError("no such file")
-        paradev.ParallelDevice()
-    """
-    result = run_script(tmp_path, source, 2, launcher, timeout=20, **short_grace(launcher))
+    if "1" in (os.environ.get("OMPI_COMM_WORLD_RANK"), os.environ.get("PMI_RANK")):
+        raise KeyError("no such file")
+    {others}
+"""
+
+
+@pytest.mark.parametrize(
+    ("launcher", "imports"), [("mpirun", MPI4PY), ("paradev", ""), ("paradev", MPI4PY)]
+)
+def test_an_exception_before_the_device_is_open_ends_the_job(tmp_path, launcher, imports):
+    source = RANK_1_RAISES_EARLY.format(imports=imports, others="paradev.ParallelDevice()")
+    result = run_script(tmp_path, source, 2, launcher, **cut_short(launcher))
     assert "no such file" in result.stderr
     assert result.code != 0
+
+
+@pytest.mark.parametrize("mpi", ["openmpi", pytest.param("mpich", marks=needs_mpich)])
+def test_a_rank_that_raises_before_mpi_starts_lets_its_peers_connect_first(tmp_path, mpi):
+    """MPICH would wait for ever, and Open MPI may hang if it kills a rank that is connecting."""
+    imports = "import atexit; atexit.register(lambda: print('mpi4py.MPI' in sys.modules))"
+    source = RANK_1_RAISES_EARLY.format(imports=imports, others="paradev.ParallelDevice()")
+    result = run_script(tmp_path, source, 2, "mpirun", {"PARADEV_GRACE": 600}, mpi=mpi, tidy=False)
+    assert "no such file" in result.stderr
+    assert (result.code != 0, "True" in result.stdout) == (True, True), result
+
+
+@pytest.mark.skipif(MPI != "openmpi", reason="MPICH ignores a rank that exits this early")
+def test_it_waits_only_for_the_grace_period_for_peers_that_start_no_mpi(tmp_path):
+    """Here a stand-in waits, as a real start-up that is cut short could upset the launcher."""
+    imports = "import paradev.transport.mpi as mpi; mpi.start = lambda: time.sleep(600)"
+    source = RANK_1_RAISES_EARLY.format(imports=imports, others="time.sleep(600)")
+    result = run_script(tmp_path, source, 2, "mpirun", **cut_short("mpirun"))
+    assert (result.code, "no such file" in result.stderr) == (1, True), result
+
+
+def test_a_ranks_subprocess_that_raises_does_not_take_its_place(tmp_path):
+    source = """
+        import sys
+        from subprocess import PIPE, run
+        import paradev
+
+        child = "import atexit, sys; atexit.register(lambda: print('mpi4py' in sys.modules)); "
+        ended = run([sys.executable, "-c", child + "import paradev; 1 / 0"], stdout=PIPE)
+        assert (ended.returncode, ended.stdout) == (1, b"False\\n")
+        assert paradev.ParallelDevice().all_reduce(1) == 2
+    """
+    result = run_script(tmp_path, source, 2, "mpirun")
+    assert result.code == 0, result
 
 
 def test_the_first_opening_has_a_deadline(tmp_path):
@@ -103,7 +145,7 @@ def test_the_first_opening_has_a_deadline(tmp_path):
             time.sleep(600)
         paradev.ParallelDevice(timeout=0.2)
     """
-    result = run_script(tmp_path, source, 2, "mpirun", timeout=20)
+    result = run_script(tmp_path, source, 2, "mpirun", **cut_short("mpirun"))
     assert "did not open the device within 0.2 s" in result.stderr
     assert result.code != 0
 
@@ -130,7 +172,7 @@ def test_ranks_may_fork_and_finish_at_different_times(tmp_path, launcher, import
             assert np.array_equal(device.recv(0), np.arange(1e6))
         sys.stdout.write(f"sum {{pair.all_reduce(device.rank)}}\\n")
     """
-    result = run_script(tmp_path, source, 3, launcher, timeout=20, **short_grace(launcher))
+    result = run_script(tmp_path, source, 3, launcher, **grace(launcher, 0.5))
     assert (result.code, result.stdout.count("sum 3"), result.stderr) == (0, 2, ""), result
 
 
@@ -158,7 +200,7 @@ def test_the_user_may_free_communicators_and_finalise(tmp_path, launcher, import
             except paradev.FailedPreconditionError:
                 sys.stdout.write("refused\\n")
     """
-    result = run_script(tmp_path, source, 2, launcher, timeout=20)
+    result = run_script(tmp_path, source, 2, launcher)
     assert (result.code, result.stdout.count("refused"), result.stderr) == (0, 6, ""), result
 
 
@@ -173,7 +215,7 @@ def test_an_mpi_that_the_user_started_still_works_after_the_device(tmp_path):
         with paradev.ParallelDevice() as device:
             device.barrier()
     """
-    result = run_script(tmp_path, source, 2, "mpirun", timeout=20)
+    result = run_script(tmp_path, source, 2, "mpirun")
     assert (result.code, result.stdout.count("sum 2")) == (0, 2), result
 
 
@@ -182,7 +224,9 @@ def test_an_aborted_transfer_does_not_hold_up_the_exit(tmp_path):
         import contextlib, threading
         import numpy as np
         import paradev
+        from paradev.transport import lifetime
 
+        lifetime._FINALISE_SECONDS = 600  # No watchdog may hide a hang.
         with paradev.ParallelDevice(transport="mpi") as device:
             if device.rank == 0:
                 threading.Timer(0.05, device.abort_collectives, [paradev.Code.INTERNAL, ""]).start()
@@ -190,7 +234,7 @@ def test_an_aborted_transfer_does_not_hold_up_the_exit(tmp_path):
                 while True:
                     device.all_gather(np.ones(1 << 20))
     """
-    result = run_script(tmp_path, source, 3, "mpirun", timeout=9)
+    result = run_script(tmp_path, source, 3, "mpirun")
     assert result.code == 0, result
 
 
@@ -207,7 +251,7 @@ def test_an_error_that_nobody_joined_fails_the_job(tmp_path):
         device = paradev.ParallelDevice()
         device.start_execute("fragile", device.tensor(device.rank))
     """
-    result = run_script(tmp_path, source, 2, "mpirun", timeout=20)
+    result = run_script(tmp_path, source, 2, "mpirun", tidy=False)
     assert "nobody asked" in result.stderr
     assert result.code != 0
 
@@ -231,8 +275,8 @@ def test_ctrl_c_runs_finally_blocks_on_ranks_that_wait(tmp_path, transport):
             finally:
                 print("cleaned up")
     """
-    with start_script(tmp_path, source, 3, options=["--grace", 60]) as job:
+    with start_script(tmp_path, source, 3, options=["--grace", 600]) as job:
         job.wait_for("waiting", 3)
         job.press_ctrl_c()
-        result = job.finish(20)
+        result = job.finish()
     assert (result.code, result.stdout.count("cleaned up")) == (130, 3), result

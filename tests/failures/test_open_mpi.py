@@ -9,7 +9,7 @@ pytestmark = pytest.mark.skipif(jobs.MPI != "openmpi", reason="these are facts a
 ULFM = ["--with-ft", "ulfm"]
 
 RANK_1_IS_KILLED = """
-    import os, signal
+    import os, signal, time
     from mpi4py import MPI
     from paradev.transport import mpi
 
@@ -17,17 +17,19 @@ RANK_1_IS_KILLED = """
     print("survives", mpi.survives_deaths(), flush=True)
     world.Barrier()
     if world.rank == 1:
-        world.recv(source=0)
+        world.recv(source=0), world.recv(source=2)
         signal.raise_signal(signal.SIGKILL)
     try:
-        if world.rank == 0:
-            world.send("now", 1)
+        world.send("now", 1)
         world.recv(source=1)
     except MPI.Exception:
         peer = 2 - world.rank
         heard = world.sendrecv(world.rank, peer, source=peer)
         failed = world.Get_failed().Translate_ranks(None, world.group)
         os.write(1, f"lost {failed}, heard {heard}\\n".encode())
+        open(f"{world.rank} is done", "w").close()
+        while not os.path.exists(f"{peer} is done"):  # Its exit would count as another failure.
+            time.sleep(0.01)
     os._exit(0)
 """
 
@@ -82,5 +84,5 @@ def test_our_pieces_stay_below_the_eager_limit_of_tcp(tmp_path):
             wire.receive(0, 0, piece).Wait()
     """
     tcp = {"OMPI_MCA_btl": "self,tcp"}
-    result = run_script(tmp_path, source, 2, "mpirun", tcp, options=ULFM, timeout=20)
+    result = run_script(tmp_path, source, 2, "mpirun", tcp, options=ULFM)
     assert result.code == 0, result
