@@ -5,9 +5,16 @@ from __future__ import annotations
 import enum
 import numbers
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from paradev.config.layout import Layout, TaskId
 from paradev.status import InvalidArgumentError
+
+DEFAULT_TIMEOUT = 1800.0
+"""Told from an explicit 1800 by its identity, since only the default yields to a config."""
+
+Ignored = dict[str, str]
+"""Why a field has no effect, by its path."""
 
 
 class Placement(enum.IntEnum):
@@ -44,12 +51,35 @@ class ExecutorSettings:
 
 @dataclass(frozen=True)
 class DeviceOptions:
-    """What a ConfigProto asks of a device beyond its executor's switches."""
+    """What a ConfigProto asks of a device."""
 
     jit_level: int = 0
     min_graph_nodes: int = 0
     optimizes_graphs: bool = True
     log_device_placement: bool = False
+    placement: Placement = Placement.SILENT
+    allows_streaming: bool = True
+    timeout: float | None = None
+    intra_op_threads: int = 0
+
+
+@dataclass(frozen=True)
+class Config:
+    """A ConfigProto or a ServerDef in plain form."""
+
+    options: DeviceOptions = DeviceOptions()
+    layout: Layout | None = None
+    task: TaskId | None = None
+    """Which the ServerDef says that this process is."""
+    ignored: Ignored = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """RunOptions in plain form."""
+
+    trace_level: int = 0
+    timeout: float | None = None
 
 
 def environment_allows_streaming() -> bool:

@@ -1,0 +1,109 @@
+"""What each field of a message does here, or why it can do nothing."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from paradev.config import parsing
+from paradev.config.layout import Layout, TaskId
+from paradev.config.schema_pb2 import (
+    ClusterDef,
+    ConfigProto,
+    OptimizerOptions,
+    RunOptions,
+    ServerDef,
+)
+from paradev.config.settings import Config, DeviceOptions, Ignored, Placement, RunSettings
+from paradev.status import InvalidArgumentError
+
+_MPI_CONNECTS = "MPI connects the ranks"
+_NO_SUCH_LEVEL = "there is no such level"
+
+
+def of_config(source: object) -> Config:
+    """`source` holds a ConfigProto or a ServerDef."""
+    message, ignored = parsing.parse(source, (ConfigProto, ServerDef))
+    if isinstance(message, ServerDef):
+        return _of_server(message, ignored)
+    layout = None
+    if message.HasField("cluster_def"):
+        layout = _layout(message.cluster_def, "cluster_def", ignored)
+    return Config(_device_options(message, "", ignored), layout, None, ignored)
+
+
+def of_run_options(source: object) -> tuple[RunSettings, Ignored]:
+    message, ignored = parsing.parse(source, (RunOptions,))
+    level = message.trace_level
+    if level not in RunOptions.TraceLevel.values():
+        level, ignored["trace_level"] = RunOptions.NO_TRACE, _NO_SUCH_LEVEL
+    elif level == RunOptions.HARDWARE_TRACE:
+        ignored["trace_level"] = "there is no hardware trace, so software is traced"
+    return RunSettings(level, _not_negative(message, "timeout_in_ms") / 1000 or None), ignored
+
+
+def _of_server(server: ServerDef, ignored: Ignored) -> Config:
+    session, prefix = server.default_session_config, "default_session_config."
+    layout = task = None
+    if server.HasField("cluster"):
+        layout = _layout(server.cluster, "cluster", ignored)
+        if session.HasField("cluster_def") and session.cluster_def != server.cluster:
+            ignored[prefix + "cluster_def"] = "the ServerDef has a cluster of its own"
+    elif session.HasField("cluster_def"):
+        layout = _layout(session.cluster_def, prefix + "cluster_def", ignored)
+    if server.job_name or server.task_index:
+        if layout is None:
+            raise InvalidArgumentError("the ServerDef has a job_name or task_index, but no cluster")
+        task = TaskId(server.job_name, server.task_index)
+        layout.rank_of(task)
+    if server.protocol not in ("", "mpi"):
+        ignored["protocol"] = _MPI_CONNECTS
+    if server.port:
+        ignored["port"] = "paradev opens no port"
+    return Config(_device_options(session, prefix, ignored), layout, task, ignored)
+
+
+def _layout(cluster: ClusterDef, path: str, ignored: Ignored) -> Layout:
+    for job in cluster.job:
+        if gaps := set(range(len(job.tasks))).difference(job.tasks):
+            raise InvalidArgumentError(
+                f"job {job.name!r:.80} has no task {min(gaps)}. Tasks are numbered from 0 without "
+                "gaps, since a task's rank follows from its number."
+            )
+        if any(job.tasks.values()):
+            ignored[f"{path}.job.tasks.value"] = f"{_MPI_CONNECTS}, so addresses are not used"
+    layout = Layout(tuple((job.name, len(job.tasks)) for job in cluster.job))
+    if not layout.size:
+        raise InvalidArgumentError(f"{path} has no tasks, so it fits no launch")
+    return layout
+
+
+def _device_options(config: ConfigProto, prefix: str, ignored: Ignored) -> DeviceOptions:
+    for kind, count in sorted(config.device_count.items()):
+        if count != (1 if kind == "CPU" else 0):
+            ignored[f'{prefix}device_count["{kind}"]'] = "each rank has one device, a CPU"
+    if config.inter_op_parallelism_threads > 1:
+        ignored[prefix + "inter_op_parallelism_threads"] = "an executor runs one op at a time"
+    if config.gpu_options.allow_growth:
+        ignored[prefix + "gpu_options.allow_growth"] = "paradev allocates no GPU memory"
+    jit_level = config.graph_options.optimizer_options.global_jit_level
+    if jit_level not in OptimizerOptions.GlobalJitLevel.values():
+        jit_level = OptimizerOptions.DEFAULT
+        ignored[prefix + "graph_options.optimizer_options.global_jit_level"] = _NO_SUCH_LEVEL
+    is_strict = config.HasField("allow_soft_placement") and not config.allow_soft_placement
+    return DeviceOptions(
+        jit_level=jit_level,
+        min_graph_nodes=config.graph_options.rewrite_options.min_graph_nodes,
+        optimizes_graphs=not config.experimental.disable_optimize_for_static_graph,
+        log_device_placement=config.log_device_placement,
+        placement=Placement.EXPLICIT if is_strict else Placement.SILENT,
+        allows_streaming=not config.experimental.disable_eager_executor_streaming_enqueue,
+        timeout=_not_negative(config, "operation_timeout_in_ms") / 1000 or None,
+        intra_op_threads=_not_negative(config, "intra_op_parallelism_threads"),
+    )
+
+
+def _not_negative(message: Any, field: str) -> int:
+    value: int = getattr(message, field)
+    if value < 0:
+        raise InvalidArgumentError(f"{field} must be 0 (the default) or more, not {value}")
+    return value
