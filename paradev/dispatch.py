@@ -52,6 +52,9 @@ class Dispatcher(abc.ABC):
             return self._interpret(op, inputs, attrs, self.run_eagerly)
         return self.run_eagerly(op, inputs, attrs)
 
+    def apply_named(self, name: str, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        return self.apply(registry.find(name), inputs, attrs)
+
     def execute(
         self,
         op: Op | str,

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from paradev.ops.derivatives import Derivative, from_gradient
 from paradev.status import AlreadyExistsError, InvalidArgumentError, NotFoundError
 
 Kernel = Callable[..., Any]
@@ -31,6 +32,8 @@ class Op:
     is_builtin: bool = True
     takes_context: bool = False
     is_collective: bool = False
+    derivative: Derivative | None = None
+    """Without one, differentiating through the op is an error."""
 
     def check_arguments(self, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
         try:
@@ -77,13 +80,18 @@ def add(op: Op, numpy: Any = None, binder: Binder | None = None) -> Op:
     return op
 
 
-def builtin(numpy: Any, dtype_rule: DtypeRule, binder: Binder | None = None) -> Callable[[F], F]:
+def builtin(
+    numpy: Any,
+    dtype_rule: DtypeRule,
+    binder: Binder | None = None,
+    *,
+    derivative: Derivative | None = None,
+) -> Callable[[F], F]:
     """Registers a kernel under the name of the numpy function that it stands for."""
 
     def register(kernel: F) -> F:
-        op = Op(
-            kernel.__name__.rstrip("_"), kernel, dtype_rule, signature=inspect.signature(kernel)
-        )
+        name, signature = kernel.__name__.rstrip("_"), inspect.signature(kernel)
+        op = Op(name, kernel, dtype_rule, signature=signature, derivative=derivative)
         add(op, numpy, binder or _bind_by_name(op))
         return kernel
 
@@ -122,19 +130,25 @@ def register_op(
     dtype: DtypeRule | None = None,
     takes_context: bool = False,
     numpy: Any = None,
+    gradient: Callable[..., Any] | None = None,
 ) -> Callable[[F], F]:
     """Registers the decorated function as the kernel of a new op, on this rank.
 
     The kernel takes read-only arrays and then the attrs by keyword, after a `KernelContext` if
     `takes_context`. `dtype` maps the inputs' dtypes and the attrs to the outputs' dtypes, so that
     those are known before the op has run. `numpy` is a function that calls the op on tensors.
+    `gradient(g, y, *inputs, **attrs)` takes tensors, and gives each input's gradient from that of
+    the output `y`. With several outputs, `g` and `y` are tuples.
     """
     if not isinstance(name, str) or not name.isidentifier():
         raise InvalidArgumentError(f'an op needs a name, as in @register_op("scale"), not {name!r}')
     if not isinstance(outputs, int) or outputs < 0:
         raise InvalidArgumentError(f"outputs must be a count, not {outputs!r}")
     if numpy is not None and not callable(numpy):
-        raise InvalidArgumentError(f"numpy must be a function, such as np.cumsum, not {numpy!r}")
+        raise InvalidArgumentError(f"numpy must be a function, such as np.cbrt, not {numpy!r}")
+    if gradient is not None and not callable(gradient):
+        raise InvalidArgumentError(f"gradient must be a function, not {gradient!r}")
+    derivative = None if gradient is None else from_gradient(name, gradient, takes_context)
 
     def register(kernel: F) -> F:
         if not callable(kernel) or not (dtype is None or callable(dtype)):
@@ -146,7 +160,8 @@ def register_op(
             parameters = list(inspect.signature(kernel).parameters.values())
             is_named = bool(parameters) and parameters[0].kind is not parameters[0].VAR_POSITIONAL
             signature = inspect.Signature(parameters[takes_context and is_named :])
-        add(Op(name, kernel, dtype, outputs, signature, False, takes_context), numpy)
+        op = Op(name, kernel, dtype, outputs, signature, False, takes_context, False, derivative)
+        add(op, numpy)
         return kernel
 
     return register
