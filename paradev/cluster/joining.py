@@ -1,0 +1,98 @@
+"""Joining a cluster in several attempts.
+
+Opening a device begins with a collective of MPI's, which cannot be withdrawn. So a rank makes one
+offer, which stands through every attempt and pause: a late rank joins whenever it comes, and ranks
+need not be in the same attempt. Each attempt that fails is logged, and the last one raises.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import numbers
+import threading
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, TypeVar
+
+from paradev.cluster.terms import Terms
+from paradev.collectives.call import checked_timeout
+from paradev.config.layout import Layout
+from paradev.status import DeadlineExceededError, InvalidArgumentError, name_ranks
+from paradev.transport.arrivals import Arrivals
+
+T = TypeVar("T")
+
+_FIRST_PAUSE, _GROWTH, _LONGEST_PAUSE = 1e-3, 1.3, 10.0
+_GROWING_PAUSES = 36  # The next would be longer than the longest.
+_MOST_NAMED = 8
+
+
+class Schedule(NamedTuple):
+    timeout: float
+    retries: int
+
+    @staticmethod
+    def pause_before(retry: int) -> float:
+        """Retries count from 0."""
+        return _FIRST_PAUSE * _GROWTH**retry if retry < _GROWING_PAUSES else _LONGEST_PAUSE
+
+    @property
+    def total(self) -> float:
+        growing = min(self.retries, _GROWING_PAUSES)
+        pauses = sum(map(self.pause_before, range(growing)))
+        return (
+            (self.retries + 1) * self.timeout + pauses + (self.retries - growing) * _LONGEST_PAUSE
+        )
+
+
+def join(
+    open_device: Callable[[Terms], T], source: object, comm: object, timeout: float, retries: int
+) -> T:
+    if isinstance(retries, bool) or not isinstance(retries, numbers.Integral) or retries < 0:
+        raise InvalidArgumentError(f"retries must be a whole number from 0, not {retries!r}")
+    schedule = Schedule(checked_timeout(timeout), int(retries))
+    terms, arrivals = Terms(source), Arrivals(comm)
+    terms.patience, layout = schedule.total, terms.layout
+    try:
+        with _logging_attempts(schedule, arrivals, layout):
+            return open_device(terms)
+    except DeadlineExceededError as error:
+        missing = list(error.ranks) or arrivals.missing()
+        attempts = f"{retries + 1} attempt{'s' if retries else ''} of {timeout:g} s"
+        message = f"could not join the cluster in {attempts}: {_absence(missing, layout)}"
+        raise DeadlineExceededError(message, missing) from error
+
+
+@contextlib.contextmanager
+def _logging_attempts(
+    schedule: Schedule, arrivals: Arrivals, layout: Layout | None
+) -> Iterator[None]:
+    is_over = threading.Event()
+
+    def keep_time() -> None:
+        for retry in range(schedule.retries):
+            if is_over.wait(min(schedule.timeout, threading.TIMEOUT_MAX)):
+                return
+            pause = schedule.pause_before(retry)
+            if arrivals.is_first():
+                logging.getLogger("paradev").warning(
+                    "paradev: attempt %d of %d to join the cluster failed, retrying in %.3g s: %s",
+                    *(retry + 1, schedule.retries + 1, pause, _absence(arrivals.missing(), layout)),
+                )
+            is_over.wait(pause)
+
+    thread = threading.Thread(target=keep_time, name="paradev-join", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        thread.join()
+
+
+def _absence(missing: list[int], layout: Layout | None) -> str:
+    if not missing:
+        return "some rank has not come in time, and MPI cannot say which"
+    tasks = layout.tasks() if layout else []
+    lines = [f"\n  rank {rank}: {tasks[rank]}" for rank in missing if rank < len(tasks)]
+    return f"missing {name_ranks(missing)}{''.join(lines[:_MOST_NAMED])}"

@@ -1,0 +1,105 @@
+"""Settles a device's arguments against its config, and one rank's config against its peers'."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from paradev.collectives.call import Call
+from paradev.collectives.group import Group
+from paradev.config import files, settings
+from paradev.config.layout import Layout, TaskId
+from paradev.config.settings import Config, DeviceOptions
+from paradev.status import InvalidArgumentError, StatusError
+from paradev.transport.peers import BLAS_VARIABLES
+
+# These shape the graphs that ranks run together. The others concern each rank alone.
+_AGREED_OPTIONS = {
+    "jit_level": "global_jit_level",
+    "min_graph_nodes": "min_graph_nodes",
+    "optimizes_graphs": "graph optimisation",
+}
+
+
+class Terms:
+    def __init__(self, source: object, timeout: Any = settings.DEFAULT_TIMEOUT) -> None:
+        """Raises nothing: a rank with a bad config must still come, to tell the others."""
+        self._describes_launch = source is None
+        self._config, self._error = Config(), None
+        try:
+            self._config = files.load(source)
+        except StatusError as error:
+            self._error = error
+        self.options = self._config.options
+        is_default = timeout is settings.DEFAULT_TIMEOUT
+        self.timeout = (self.options.timeout or timeout) if is_default else timeout
+        is_usable = isinstance(self.timeout, int | float) and self.timeout > 0
+        self.patience = self.timeout if is_usable else settings.DEFAULT_TIMEOUT
+        """The deadline of the opening itself."""
+
+    @property
+    def allows_streaming(self) -> bool:
+        return self.options.allows_streaming and settings.environment_allows_streaming()
+
+    @property
+    def layout(self) -> Layout | None:
+        return self._config.layout
+
+    def agreed(self) -> dict[str, object]:
+        """What must be the same on every rank. Raises if this rank's config is bad."""
+        if self._error:
+            raise self._error
+        facts: dict[str, object] = {"cluster": f"({self.layout})"} if self.layout else {}
+        for option, topic in _AGREED_OPTIONS.items():
+            if getattr(self.options, option) != getattr(DeviceOptions, option):
+                facts[topic] = getattr(self.options, option)
+        return facts
+
+    def confer(self, call: Call) -> None:
+        """Checks which task each rank takes itself for. Rank 0 warns for all."""
+        said = call.share((self._config.task, self._config.ignored))
+        claims = [task for task, _ in said]
+        ignored = {name: why for _, found in said for name, why in found.items()}
+        if len(claims) > 1 and claims[0] and len(set(claims)) == 1:
+            ignored |= files.SHARED_IDENTITY
+        elif self.layout:
+            _check_claims(claims, self.layout)
+        if call.group.rank == 0:
+            files.warn_of(ignored, "config")
+
+    def take_effect(self, group: Group, spare_count: int) -> dict[int, TaskId]:
+        """For a newly opened group, which is closed if it does not fit. Gives each peer's task."""
+        hub, size = group.hub, group.size - spare_count
+        layout = self.layout or Layout.of_one_job(size)
+        places = {peer: rank for rank, peer in enumerate(group.peers)}
+        if self.layout and self._describes_launch and hub.wire and not hub.wire.is_world:
+            places = {peer: hub.peers[peer].member for peer in group.peers}
+        else:
+            try:
+                layout.check_fits(size)
+            except InvalidArgumentError:
+                group.depart(None)
+                raise
+        if self.options.intra_op_threads:
+            _limit_threads(self.options.intra_op_threads)
+        tasks = layout.tasks()
+        return {
+            peer: tasks[place] if place < len(tasks) else TaskId("spare", place)
+            for peer, place in places.items()
+        }
+
+
+def _check_claims(claims: list[TaskId | None], layout: Layout) -> None:
+    for rank, (claim, task) in enumerate(zip(claims, layout.tasks(), strict=False)):
+        if claim not in (None, task):
+            raise InvalidArgumentError(
+                f"the ServerDef of rank {rank} says that it is {claim}, but that rank is {task}. "
+                "A task's rank is its index plus the number of tasks in earlier jobs."
+            )
+
+
+def _limit_threads(count: int) -> None:
+    import threadpoolctl
+
+    threadpoolctl.threadpool_limits(count)
+    os.environ.update(dict.fromkeys(BLAS_VARIABLES, str(count)))  # for libraries not yet loaded
