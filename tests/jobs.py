@@ -28,13 +28,24 @@ MPICH_LAUNCHER = Path("/usr/bin/mpiexec.mpich")
 MPICH_LIBRARY = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"), "libmpich.so.12")
 HAS_MPICH = MPICH_LAUNCHER.exists() and MPICH_LIBRARY.exists()
 PARADEV = [sys.executable, "-m", "paradev"]
+# Only a hang should reach this, however loaded the machine is.
+HANG_SECONDS = 180
 
 needs_mpich = pytest.mark.skipif(not HAS_MPICH, reason="Debian's MPICH is not installed")
 
 _MARK = "PARADEV_TEST_JOB"
 _SHARED_MEMORY = Path("/dev/shm")
 _WITH_OWN_SHARED_MEMORY = ["unshare", "-m", "sh", "-c", 'mount --bind "$0" /dev/shm && exec "$@"']
-_CLEANUP_SECONDS = 10
+_CLEANUP_SECONDS = 30
+# `python -m paradev`, but for the package's `__init__`: that imports numpy and the whole runtime,
+# which the supervisor does not use. tests/cli runs the command as users do.
+_LEAN_PARADEV = [
+    sys.executable,
+    "-c",
+    "import importlib.util as u, runpy, sys; "
+    "sys.modules['paradev'] = u.module_from_spec(u.find_spec('paradev')); "
+    "runpy.run_module('paradev', run_name='__main__')",
+]
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,9 @@ class Job:
         self._changed = threading.Condition()
         self._open_streams = 2
         self._start = time.monotonic()
-        env = {**os.environ, "TMPDIR": self.tmpdir, **(env or {}), _MARK: self._mark}
+        # A pytest inside the job is no worker of this one.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_XDIST_")}
+        env = {**inherited, "TMPDIR": self.tmpdir, **(env or {}), _MARK: self._mark}
         self.process = subprocess.Popen(
             [str(word) for word in command],
             env={name: str(value) for name, value in env.items() if value is not None},
@@ -111,7 +124,7 @@ class Job:
             assert not names, f"processes remain: {names}\n{self._transcript()}"
             assert not files, f"files remain: {files}\n{self._transcript()}"
 
-    def wait_for(self, text, count=1, timeout=30):
+    def wait_for(self, text, count=1, timeout=HANG_SECONDS):
         """Waits until `count` lines of either stream hold `text`, and returns all that do."""
 
         def matches():
@@ -138,7 +151,7 @@ class Job:
         assert self.process.poll() is None, self._transcript()
         os.killpg(self.pid, signal.SIGINT)
 
-    def finish(self, timeout=60):
+    def finish(self, timeout=HANG_SECONDS):
         with self._changed:
             closed = self._changed.wait_for(lambda: not self._open_streams, timeout)
         assert closed, f"the job is still running after {timeout} s\n{self._transcript()}"
@@ -205,7 +218,7 @@ def start_program(
     """Starts `program`, the words that would follow `python`. `options` go to the launcher."""
     defaults = mpi_environment(tmp_path, mpi)
     if launcher == "paradev":
-        command = [*PARADEV, "run", "-n", ranks, *options]
+        command = [*_LEAN_PARADEV, "run", "-n", ranks, *options]
     elif launcher == "python":
         assert ranks == 1, "plain python runs one rank"
         command = [sys.executable, *options]
@@ -231,7 +244,7 @@ def start_script(tmp_path, source, ranks, launcher="paradev", env=None, args=(),
 
 
 def run_script(
-    tmp_path, source, ranks, launcher="paradev", env=None, args=(), timeout=60, **options
+    tmp_path, source, ranks, launcher="paradev", env=None, args=(), timeout=HANG_SECONDS, **options
 ):
     with start_script(tmp_path, source, ranks, launcher, env, args, **options) as job:
         return job.finish(timeout)

@@ -24,7 +24,7 @@ from paradev.testing.verdicts import SHOW_STACK, Desk, Verdict
 
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.02
-_STACK_SECONDS = 1.0
+_STACK_SECONDS = 5.0
 _RUNNER_FRAME = re.compile(r"/(_pytest|pluggy|pytest)/|<frozen runpy>|standalone/bootstrap\.py")
 
 

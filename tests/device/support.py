@@ -7,7 +7,7 @@ import pytest
 
 import paradev
 
-PATIENCE = 20
+PATIENCE = 60
 
 MODES = {
     "streamed": {"streaming": True, "is_async": False},

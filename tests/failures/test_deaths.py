@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 import pytest
 from jobs import MPI, run_script, start_script
@@ -18,7 +19,10 @@ VICTIM_AMONG_THREE = """
         own, total = x * (device.rank + 1), x * 6
         device.barrier(name="start")
         other.barrier()
+        other.send("past the barriers", victim)
         if device.rank == victim:
+            for peer in range(3):
+                other.recv(peer)
             if manner == "inside":
                 moment = random.uniform(0.05, 0.1)
                 threading.Timer(moment, os.kill, [os.getpid(), signal.SIGKILL]).start()
@@ -48,8 +52,7 @@ def lose_a_rank(tmp_path, transport, victim, manner, length, env=None):
         3,
         env=env,
         args=arguments,
-        options=["--grace", 60],
-        timeout=30,
+        options=["--grace", 600],
     )
     for rank in {0, 1, 2} - {victim}:
         assert result.lines(rank)[1:] == [f"({victim},)"] * 2 + ["intact True"], result
@@ -94,14 +97,17 @@ def test_a_kill_before_the_device_is_open_is_unavailable(tmp_path):
         import paradev
 
         if MPI.COMM_WORLD.rank == 1:
+            for _ in range(3):
+                MPI.COMM_WORLD.recv()
             time.sleep(0.2)
             signal.raise_signal(signal.SIGKILL)
+        MPI.COMM_WORLD.send("MPI has started", 1)
         try:
             paradev.ParallelDevice()
         except paradev.StatusError as error:
             print(error.code.name)
     """
-    result = run_script(tmp_path, source, 4, options=["--grace", 60], timeout=20)
+    result = run_script(tmp_path, source, 4, options=["--grace", 600])
     assert result.stdout.count("UNAVAILABLE") == 3, result
 
 
@@ -142,7 +148,7 @@ def test_a_pause_is_harmless_until_the_deadline_and_is_never_taken_for_death(tmp
         for transport in "auto", "mpi":
             with paradev.ParallelDevice(transport=transport) as device:
                 pids = device.all_gather(os.getpid())
-                for timeout in 60, 0.2:
+                for timeout in 600, 1.5:
                     device.barrier(name="before")
                     if device.rank == 1:
                         print("stopping", os.getpid())
@@ -157,7 +163,7 @@ def test_a_pause_is_harmless_until_the_deadline_and_is_never_taken_for_death(tmp
             pid = int(job.wait_for("stopping", pause)[0].split()[-1])
             [stopped] = [process for process in job.processes() if process.pid == pid]
             while stopped.status() != "stopped":
-                pass
+                time.sleep(0.001)
             if pause % 2 == 0:
                 job.wait_for("late", 3 * pause // 2 - 1)
             job.signal(signal.SIGCONT, pid)

@@ -93,19 +93,19 @@ def test_waiting_ranks_and_idle_devices_leave_the_cores_alone(tmp_path):
         for transport in "auto", "mpi":
             with paradev.ParallelDevice(transport=transport) as device:
                 device.barrier()
-                start = time.process_time()
+                used, start = time.process_time(), time.monotonic()
                 time.sleep(1.5 if device.rank == 0 else 0)
                 if device.rank == 0:
-                    print((time.process_time() - start) / 1.5)
+                    print((time.process_time() - used) / max(time.monotonic() - start, 1.5))
                 device.barrier()
                 if device.rank == 1:
-                    print((time.process_time() - start) / 1.5)
+                    print((time.process_time() - used) / max(time.monotonic() - start, 1.5))
     """
     result = run_script(tmp_path, source, 2)
     idle, waiting = ([float(share) for share in result.lines(rank)] for rank in range(2))
     # The bounds leave room for a slow machine. Any spinning would exceed them many times over.
-    assert max(idle) < 0.03, result
-    assert max(waiting) < 0.15, result
+    assert max(idle) < 0.05, result
+    assert max(waiting) < 0.25, result
 
 
 @pytest.mark.parametrize("chosen", [None, 2])

@@ -12,7 +12,7 @@ def transport(request):
 
 @pytest.fixture
 def device(transport):
-    with paradev.ParallelDevice(transport=transport, timeout=20) as device:
+    with paradev.ParallelDevice(transport=transport, timeout=60) as device:
         yield device
 
 

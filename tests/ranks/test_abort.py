@@ -32,6 +32,13 @@ def last(world):
     return world.size - 1
 
 
+@pytest.fixture
+def short(device, world):
+    """A deadline that only the rank that stays away can miss. The others set out together."""
+    world.Barrier()
+    return 0.4 if world.size == 2 else 1.5
+
+
 def part(rank, length=5, salt=0):
     return np.arange(length, dtype=np.float64) * (rank + 1) + salt
 
@@ -134,9 +141,11 @@ def test_a_reset_frees_peers_that_wait_in_a_collective(device, last):
     assert_usable(device)
 
 
-def test_a_reset_that_times_out_fails_on_the_late_rank_too_and_can_be_repeated(device, world, last):
+def test_a_reset_that_times_out_fails_on_the_late_rank_too_and_can_be_repeated(
+    device, world, last, short
+):
     if device.rank != last:
-        error = error_of(device.reset_collectives, timeout=0.1)
+        error = error_of(device.reset_collectives, timeout=short)
         for _ in range(3):
             assert error_of(device.barrier).code is Code.DEADLINE_EXCEEDED
     world.Barrier()
@@ -147,30 +156,32 @@ def test_a_reset_that_times_out_fails_on_the_late_rank_too_and_can_be_repeated(d
     assert_usable(device)
 
 
-def test_a_deadline_warns_then_names_the_late_rank_and_its_last_op(device, world, last, caplog):
+def test_a_deadline_warns_then_names_the_late_rank_and_its_last_op(
+    device, world, last, short, caplog
+):
     device.barrier(name="before")
     if device.rank != last:
         start = time.monotonic()
         with caplog.at_level(logging.WARNING, "paradev"):
-            error = error_of(device.barrier, name="late", timeout=20 if device.rank else 0.4)
+            error = error_of(device.barrier, name="late", timeout=60 if device.rank else short)
     world.Barrier()
     if device.rank == last:
         error = error_of(device.barrier, name="late", timeout=math.inf)
     elif device.rank == 0:
-        assert time.monotonic() - start >= 0.4
+        assert time.monotonic() - start >= short
         assert f"for rank {last}" in caplog.text
     assert (error.code, error.ranks) == (Code.DEADLINE_EXCEEDED, (last,))
-    assert 'barrier #2 "late" waited 0.4 s' in error.message
+    assert f'barrier #2 "late" waited {short} s' in error.message
     assert 'last op barrier #1 "before"' in error.message
     device.reset_collectives()
     assert_usable(device)
 
 
-def test_ranks_that_skip_a_barrier_are_named_by_all_the_others(device, world):
+def test_ranks_that_skip_a_barrier_are_named_by_all_the_others(device, world, short):
     if device.size < 4:
         pytest.skip("needs two ranks that wait and two that do not")
     skippers = (1, 3)
-    error = None if device.rank in skippers else error_of(device.barrier, name="b", timeout=0.2)
+    error = None if device.rank in skippers else error_of(device.barrier, name="b", timeout=short)
     world.Barrier()
     assert device.rank in skippers or (error.code, error.ranks) == (4, skippers)
 
@@ -204,12 +215,12 @@ def test_a_bad_device_argument_on_one_rank_is_raised_on_all(world, options):
         assert_usable(device)
 
 
-def test_opening_has_a_deadline_that_spoils_no_later_device(device, world, last):
+def test_opening_has_a_deadline_that_spoils_no_later_device(world, last, short):
     if world.rank != last:
-        error = error_of(paradev.ParallelDevice, timeout=20 if world.rank else 0.2)
+        error = error_of(paradev.ParallelDevice, timeout=60 if world.rank else short)
     world.Barrier()
     if world.rank == last:
-        error = error_of(paradev.ParallelDevice, timeout=20)
+        error = error_of(paradev.ParallelDevice, timeout=60)
     assert error.code is Code.DEADLINE_EXCEEDED
     assert f"for rank {last}" in error.message
     with paradev.ParallelDevice() as fresh:
@@ -352,7 +363,7 @@ def fail_or_reduce(context, x, *, culprits, error="ValueError"):
 def test_any_exception_in_a_started_op_frees_the_peers_inside_it(device, last, kind):
     pending = device.start_execute("fail_or_reduce", np.ones(2), culprits=[last], error=kind)
     with pytest.raises(Exception, match=r"x{1000}|local only|SystemExit") as caught:
-        pending.join(timeout=20)
+        pending.join(timeout=60)
     if device.rank != last:
         error = caught.value
         assert (error.code, error.ranks) == (Code.UNKNOWN, (last,))
@@ -366,7 +377,7 @@ def test_any_exception_in_a_started_op_frees_the_peers_inside_it(device, last, k
 
 
 def test_a_failure_in_a_queue_fails_what_is_behind_it_until_a_sync(transport, last):
-    with paradev.ParallelDevice(transport=transport, is_async=True, timeout=20) as device:
+    with paradev.ParallelDevice(transport=transport, is_async=True, timeout=60) as device:
         x = device.tensor(part(device.rank))
         device.start_execute("fail_or_reduce", x, culprits=[last])
         with pytest.raises(Exception, match="xxx"):

@@ -27,7 +27,7 @@ ON_ARRIVAL = """
 def test_the_example_ends_with_one_hash(tmp_path):
     def final_hash(ranks, *faults):
         with start_program(tmp_path, [EXAMPLE], ranks, options=faults) as job:
-            result = job.finish(120)
+            result = job.finish()
         assert result.code == 0, result
         assert result.stdout.count("did not commit") == len(faults), result
         [found] = re.findall(r"weights: (\w+)", result.stdout)
@@ -81,7 +81,7 @@ def test_a_stuck_rank_is_evicted_and_its_step_tried_again(tmp_path, transport, f
         3,
         f"--fault={fault}:rank=0,step=3",
         device={"transport": transport},
-        inside="device.barrier(timeout=1 if step.number == 3 and device.size == 3 else None)",
+        inside="device.barrier(timeout=2 if step.number == 3 and device.size == 3 else None)",
     )
     assert reports(result, [1, 2])[1]["sizes"] == [3, 3, 3, 2, 2, 2, 2, 2]
 

@@ -81,7 +81,7 @@ def test_a_stuck_rank_is_evicted(tmp_path, transport, stall):
         if device.member == 0:
             {stall}
         try:
-            device.barrier(timeout=1)
+            device.barrier(timeout=2)
         except paradev.DeadlineExceededError as error:
             print(error.ranks, device.shrink(), device.all_gather(device.member))
     """

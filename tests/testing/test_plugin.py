@@ -4,10 +4,10 @@ import pytest
 from jobs import start_program
 
 OUTCOMES = """
-import os, signal, threading, unittest
+import glob, os, signal, types
 import pytest
 import paradev
-from paradev.testing import Fault
+from paradev.testing import Fault, trial
 
 @pytest.fixture(autouse=True)
 def only_on_ranks(request):
@@ -25,8 +25,12 @@ def test_kills(device):
         os.kill(os.getpid(), signal.SIGKILL)
     device.barrier()
 
-@pytest.mark.ranks(2, timeout=8)
+# The referee's clock leaps past the deadline once both ranks are stuck, however slowly they start.
+trial.time = types.SimpleNamespace(monotonic=lambda: 1000 * (len(glob.glob("stuck *")) == 2))
+
+@pytest.mark.ranks(2, timeout=800)
 def test_deadlocks(device):
+    open(f"stuck {device.rank}", "w").close()
     device.recv(1 - device.rank)
 
 @pytest.mark.parametrize(
@@ -108,8 +112,9 @@ def report(tmp_path_factory):
     folder = tmp_path_factory.mktemp("suite")
     (folder / "test_suite.py").write_text(OUTCOMES)
     options = ["--junitxml=out.xml", "--basetemp=temp", "-o", "junit_logging=all", "-Werror"]
+    options += ["-p", "no:hypothesispytest", "-p", "no:anyio"]  # which every rank would import
     with start_program(folder, ["-m", "pytest", *options], 1, "python") as job:
-        result = job.finish(180)
+        result = job.finish(600)
     assert result.code == 1, result
     cases = {}
     for case in ElementTree.parse(folder / "out.xml").iter("testcase"):
@@ -143,7 +148,7 @@ def report(tmp_path_factory):
         (
             "deadlocks",
             "failure",
-            ["rank 0 was still running after 8 s", "rank 1 was still", "in test_deadlocks"],
+            ["rank 0 was still running after 800 s", "rank 1 was still", "in test_deadlocks"],
         ),
         ("passes[of 1::]", "passed", []),
         ("passes[of 3::]", "passed", []),

@@ -9,11 +9,13 @@ from paradev.testing import sweep
 pytestmark = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI 5 survives a kill")
 
 
-def train(device, count=2):
+def train(device, count=2, deadline_at=None):
+    """`deadline_at` is the step and the number of ranks that get a short deadline."""
     state = paradev.State({"total": 0})
     for step in device.steps(state, count=count):
         with step:
-            state.total = state.total + device.all_reduce(step.number + 5, op="max")
+            timeout = 2 if (step.number, device.size) == deadline_at else None
+            state.total = state.total + device.all_reduce(step.number + 5, "max", timeout=timeout)
     return state.total
 
 
@@ -30,11 +32,8 @@ def test_an_injected_exception_is_raised_on_every_rank(device):
 
 
 @pytest.mark.ranks(3, faults=["freeze:rank=1,step=1"])
-def test_a_frozen_rank_is_a_planned_loss():
-    with paradev.ParallelDevice() as everyone:
-        everyone.barrier()
-    with paradev.ParallelDevice(timeout=2) as device:
-        assert (train(device), device.size) == (11, 2)
+def test_a_frozen_rank_is_a_planned_loss(device):
+    assert (train(device, deadline_at=(1, 3)), device.size) == (11, 2)
 
 
 def test_steps_pass_a_sweep():

@@ -1,0 +1,46 @@
+"""What the suite needs in order to run under pytest-xdist, a file at a time."""
+
+import sys
+from collections import Counter
+
+import pytest
+
+# A long file that started last would leave the other workers idle.
+_LONGEST_FIRST = (
+    "tests/test_ranks.py",
+    "tests/native/",
+    "tests/recovery/",
+    "tests/torch/",
+    "tests/hosts/",
+    "tests/testing/",
+    "tests/simulation/",
+    "tests/test_examples.py",
+    "tests/soak/",
+    "tests/failures/",
+)
+
+_simulated = Counter()
+
+
+def pytest_collection_modifyitems(items):
+    def place(item):
+        matches = (n for n, path in enumerate(_LONGEST_FIRST) if item.nodeid.startswith(path))
+        return next(matches, len(_LONGEST_FIRST))
+
+    items.sort(key=place)
+
+
+def pytest_sessionfinish(session):
+    if hasattr(session.config, "workeroutput") and (sweep := sys.modules.get("simulation.sweep")):
+        session.config.workeroutput["simulated"] = dict(sweep.runs)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    _simulated.update(getattr(node, "workeroutput", {}).get("simulated", {}))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Without workers, simulation/conftest.py prints these lines."""
+    for what, count in _simulated.items():
+        terminalreporter.write_line(f"simulated {count} {what}")
