@@ -1,0 +1,68 @@
+"""The supervisor's side of a trace: it hears the ranks' shipments, and writes the timeline."""
+
+from __future__ import annotations
+
+import signal
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+
+from paradev.diagnostics import rings, shipments
+from paradev.diagnostics.rings import Rings
+from paradev.diagnostics.shipments import Shipment, Source
+from paradev.diagnostics.timeline import Timeline
+from paradev.diagnostics.trace_file import TraceWriter, trace_path
+from paradev.transport.peers import this_process
+
+
+class Collector:
+    """Lasts through all attempts of a job. Raises OSError if a file that was asked for is unfit."""
+
+    def __init__(self, env: Mapping[str, str], notice: Callable[[str], None]) -> None:
+        self._path, is_asked_for = trace_path(env)
+        self._notice = notice
+        self._timeline: Timeline | None = None
+        self._pieces: defaultdict[int, list[str]] = defaultdict(list)
+        self._nearby: dict[int, tuple[Source, Rings | None]] = {}
+        self._machine = this_process(0).machine
+        if is_asked_for:
+            self._path.open("a").close()
+            self._open()
+
+    def hear(self, rank: int, piece: str) -> None:
+        if piece:
+            self._pieces[rank].append(piece)
+            return
+        shipment = Shipment.from_pieces(self._pieces.pop(rank))
+        source = shipment.source
+        if source.machine == self._machine and source.member not in self._nearby:
+            self._nearby[source.member] = source, rings.attach(source.pid)
+        (self._timeline or self._open()).add(shipment)
+
+    def ended(self, rank: int, status: int | None) -> None:
+        """`status` is an exit code, or minus a signal, or None if it is not known."""
+        if not self._timeline:
+            return
+        source, theirs = self._nearby.get(rank, (None, None))
+        if source and theirs:
+            self._timeline.add(shipments.remains(source, theirs, theirs.shipped))
+        if status is None:
+            self._timeline.note_death(rank, "lost")
+        elif status < 0:
+            self._timeline.note_death(rank, f"died: {signal.strsignal(-status)}")
+        elif status:
+            self._timeline.note_death(rank, f"exited with code {status}")
+
+    def end_attempt(self) -> None:
+        self._pieces.clear()
+        self._nearby.clear()
+        if self._timeline:
+            self._timeline.end_attempt()
+
+    def close(self) -> None:
+        if self._timeline and not self._writer.problem:
+            self._notice(f"the trace is in {self._path}; see it with `paradev report` or Perfetto")
+
+    def _open(self) -> Timeline:
+        self._writer = TraceWriter(self._path)
+        self._timeline = Timeline(self._writer)
+        return self._timeline

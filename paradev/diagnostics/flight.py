@@ -1,0 +1,97 @@
+"""The flight record: every rank's last ops in words, with ranks that did the same as one."""
+
+from __future__ import annotations
+
+import itertools
+import re
+import textwrap
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from paradev.diagnostics import records, rings, stacks
+from paradev.diagnostics.records import Category, Record, Work
+from paradev.status import name_ranks
+
+HEADING = "Flight record, oldest op first:"
+
+_READ_RECORDS, _SHOWN_LINES, _SHOWN_IN_FULL = 64, 6, 4
+_RECORD = re.compile(f"^{HEADING}\n(?:  .*\n)*", re.MULTILINE)
+
+
+class History(NamedTuple):
+    lines: tuple[str, ...]
+    stack: str = ""
+    remark: str = ""
+
+
+def history_of(pid: int, *, is_silent: bool = False) -> History | None:
+    """Of a process on this host. One that is silent is made to show its stack."""
+    if not (found := rings.of(pid)):
+        return None
+    lines = lines_of(records.unpack(found.recent(_READ_RECORDS)))
+    if not is_silent:
+        return History(lines)
+    if stacks.is_stopped(pid):
+        return History(lines, remark="stopped, so its stack cannot be read")
+    stack = stacks.of_silent_neighbour(pid)
+    return History(lines, stack, "does not answer" + ("" if stack else ", and shows no stack"))
+
+
+def lines_of(recent: list[Record]) -> tuple[str, ...]:
+    """Repeats of an op share a line."""
+    lines = []
+    repeats = itertools.groupby(reversed([r for r in recent if r.start]), _likeness)
+    for _, run in itertools.islice(repeats, _SHOWN_LINES):
+        newest, *older = run
+        lines.append(_line(records.work_of(newest.work), newest, older))
+    return tuple(reversed(lines)) or ("nothing yet",)
+
+
+def render(histories: Mapping[int, History], culprits: Collection[int]) -> str:
+    """By rank. The culprits come first; past a few kinds of history, only the last op is shown."""
+    alike: dict[tuple[bool, History], list[int]] = {}
+    for rank, history in sorted(histories.items()):
+        alike.setdefault((rank not in culprits, history), []).append(rank)
+    camps = sorted(alike.items(), key=lambda camp: (camp[0][0], -len(camp[1])))
+    text = [HEADING]
+    brief: dict[str, list[int]] = {}
+    for index, ((_, (lines, stack, remark)), ranks) in enumerate(camps):
+        if index >= _SHOWN_IN_FULL or not lines:
+            brief.setdefault("; ".join(filter(None, [*lines[-1:], remark])), []).extend(ranks)
+            continue
+        text.append(f"  {name_ranks(ranks)}" + (f" ({remark})" if remark else ""))
+        text += [f"    {line}" for line in lines]
+        if stack:
+            text.append(textwrap.indent(stack, "    | ", lambda line: True))
+    text += [f"  {name_ranks(ranks)}: {line}" for line, ranks in brief.items()]
+    return "\n".join(text)
+
+
+def without_record(traceback: str) -> str:
+    """Each rank takes its own record, which should not make equal failures look different."""
+    return _RECORD.sub("", traceback)
+
+
+def _likeness(record: Record) -> object:
+    is_pair = records.work_of(record.work).category in (Category.SEND, Category.RECEIVE)
+    return record.work, bool(record.end), record.device, is_pair and record.number
+
+
+def _line(work: Work, newest: Record, older: list[Record]) -> str:
+    numbers = str(newest.number)
+    if older and older[-1].number != newest.number:
+        numbers = f"{older[-1].number}-{numbers}"
+    what = {
+        Category.SEND: f"send to rank {numbers}",
+        Category.RECEIVE: f"recv from rank {numbers}",
+        Category.STEP: f"step {numbers}",
+    }.get(work.category, f"{work.kind} #{numbers}")
+    words = [
+        what,
+        work.name and f'"{repr(work.name)[1:-1]}"',
+        work.data,
+        f"({len(older) + 1} times)" if older and "-" not in numbers else "",
+        # Whether a peer has yet been freed from the call is a matter of timing, so both read alike.
+        "<- not completed" if work.failed or not newest.end else "",
+    ]
+    return " ".join(filter(None, words))

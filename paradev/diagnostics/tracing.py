@@ -1,0 +1,184 @@
+"""A rank's side of a trace: when it is on, and shipping its records away.
+
+Under `paradev run` they go to the supervisor. Under any other launcher they go to the lowest rank
+that lives, which writes the timeline. A rank also ships what a dead neighbour has left.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from paradev.diagnostics import rings, shipments
+from paradev.diagnostics.records import LAYOUT, Category
+from paradev.diagnostics.shipments import Mark, Shipment
+from paradev.diagnostics.timeline import Timeline
+from paradev.diagnostics.trace_file import VARIABLE, TraceWriter, trace_path
+from paradev.status import status_of
+from paradev.transport import _native, launch, lifetime
+from paradev.transport.hub import Hub
+
+_SHIPPING_SECONDS = 0.1
+_LONGEST_TEXT, _MOST_MARKS = 2000, 1000
+
+
+class _Tracer:
+    def __init__(self, hub: Hub) -> None:
+        self.hub, self.scopes = hub, 0
+        self.marks: deque[Mark] = deque(maxlen=_MOST_MARKS)
+        self._timeline: Timeline | None = None
+        self._shipping = threading.Lock()  # taken before the hub's
+        self._buried: set[int] = set()
+        self._has_started = self._has_ended = False
+        hub.services[Shipment] = self._collect
+
+    def switch(self, change: int) -> None:
+        with _switching:
+            was_on, self.scopes = bool(self.scopes), self.scopes + change
+            if was_on == bool(self.scopes):
+                return
+            rings.own().is_tracing = not was_on
+            _native.set_tracing(not was_on)
+            for owner, react in list(_reactions.items()):
+                react(owner)
+            is_first, self._has_started = not self._has_started, True
+        if is_first:
+            lifetime.enrol(self)
+            self._ship(is_needed=True)
+            threading.Thread(target=self._keep_shipping, name="paradev-trace", daemon=True).start()
+
+    def end(self, ending: BaseException | None) -> None:
+        lifetime.dismiss(self)
+        if ending is not None and lifetime.is_failure(ending):
+            mark("failure", f"ended with {type(ending).__name__}", status_of(ending).message)
+        self.hub.poll()
+        self._ship(is_needed=True, is_last=True)
+
+    def disown(self) -> None:
+        """`_forget` does that, also for a tracer that has not started."""
+
+    def _keep_shipping(self) -> None:
+        while not self._has_ended:
+            time.sleep(_SHIPPING_SECONDS)
+            self._ship()
+
+    def _ship(self, *, is_needed: bool = False, is_last: bool = False) -> None:
+        hub, own = self.hub, rings.own()
+        with self._shipping:
+            if self._has_ended:
+                return
+            self._has_ended = is_last
+            self._ship_remains()
+            first, data = own.trace_from(own.shipped)
+            marks = [self.marks.popleft() for _ in range(len(self.marks))]
+            if data or marks or is_needed:
+                threads = [(_key(thread), thread.name) for thread in threading.enumerate()]
+                source = shipments.source_of(hub.peers[hub.own])
+                self._send(Shipment(source, first, data, threads, marks, is_last))
+                own.shipped = first + len(data) // LAYOUT.size
+
+    def _ship_remains(self) -> None:
+        with self.hub.lock:
+            dead = self.hub.dead - self._buried
+            self._buried |= dead
+            if self._timeline:
+                for peer in dead - self.hub.neighbours.keys():
+                    self._timeline.give_up_on(self.hub.peers[peer].member)
+        for neighbour in [self.hub.peers[peer] for peer in dead & self.hub.neighbours.keys()]:
+            if (theirs := rings.of(neighbour.pid)) and (theirs.traced or theirs.is_tracing):
+                source = shipments.source_of(neighbour)
+                self._send(shipments.remains(source, theirs, theirs.shipped))
+
+    def _send(self, shipment: Shipment) -> None:
+        if launch.is_supervised():
+            for piece in shipment.pieces():
+                launch.tell_supervisor("trace", piece=piece)
+        else:
+            with self.hub.lock:
+                self.hub.ask_service(min(self.hub.peers.keys() - self.hub.dead), shipment)
+
+    def _collect(self, peer: int, shipment: Shipment, body: object) -> None:
+        if not self._timeline:
+            # A writer other than rank 0 must not replace what that one has written.
+            member, path = self.hub.peers[self.hub.own].member, trace_path(os.environ)[0]
+            path = path.with_stem(f"{path.stem}.{member}") if member else path
+            self._timeline = Timeline(TraceWriter(path))
+        self._timeline.add(shipment)
+
+
+_tracer: _Tracer | None = None
+_switching = threading.RLock()
+_reactions: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+
+
+def serve(hub: Hub) -> None:
+    """Makes the first hub of this process the one by which its trace travels."""
+    global _tracer
+    with _switching:
+        if _tracer or hub.peers[hub.own].pid != os.getpid():  # or else a simulated rank's
+            return
+        _tracer = _Tracer(hub)
+    if os.environ.get(VARIABLE):
+        _tracer.switch(+1)
+
+
+def is_on() -> bool:
+    return bool(_tracer and _tracer.scopes)
+
+
+@contextlib.contextmanager
+def scope(is_wanted: bool) -> Iterator[None]:
+    """The whole process is traced while any thread is inside a block that wants it."""
+    with contextlib.ExitStack() as stack:
+        if is_wanted and _tracer:
+            _tracer.switch(+1)
+            stack.callback(_tracer.switch, -1)
+        yield
+
+
+def on_switch(owner: Any, react: Callable[[Any], None]) -> None:
+    """Calls `react(owner)` whenever the trace goes on or off, for as long as the owner lives."""
+    with _switching:
+        _reactions[owner] = react
+
+
+def timed(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """The kernel itself while no trace is on."""
+    if not is_on():
+        return kernel
+    span, category = _native.Span, int(Category.COMPUTE)
+
+    def run(*values: Any, **attrs: Any) -> Any:
+        with span(category, name, None, 0, values):
+            return kernel(*values, **attrs)
+
+    return run
+
+
+def mark(category: str, title: str, text: str, since: int | None = None) -> None:
+    """Marks this moment, or the time since an earlier one."""
+    if _tracer and _tracer.scopes:
+        now = time.monotonic_ns()
+        times = (now, 0) if since is None else (since, now)
+        _tracer.marks.append(Mark(category, title, text[:_LONGEST_TEXT], *times))
+
+
+def _key(thread: threading.Thread) -> int:
+    """As native code names a thread."""
+    return (thread.ident or 0) >> 8 & 0xFFFFFFFF
+
+
+def _forget() -> None:
+    global _tracer, _switching
+    _tracer, _switching = None, threading.RLock()
+    _native.set_tracing(False)
+    os.environ.pop(VARIABLE, None)  # The child would write over its parent's file.
+
+
+os.register_at_fork(after_in_child=_forget)
