@@ -57,9 +57,10 @@ def join(
         with _logging_attempts(schedule, arrivals, layout):
             return open_device(terms)
     except DeadlineExceededError as error:
-        missing = list(error.ranks) or arrivals.missing()
+        missing = arrivals.missing()
+        cause = _absence(missing, layout) if missing else error.message
         attempts = f"{retries + 1} attempt{'s' if retries else ''} of {timeout:g} s"
-        message = f"could not join the cluster in {attempts}: {_absence(missing, layout)}"
+        message = f"could not join the cluster in {attempts}: {cause}"
         raise DeadlineExceededError(message, missing) from error
 
 
@@ -92,7 +93,7 @@ def _logging_attempts(
 
 def _absence(missing: list[int], layout: Layout | None) -> str:
     if not missing:
-        return "some rank has not come in time, and MPI cannot say which"
+        return "some rank has not come"
     tasks = layout.tasks() if layout else []
     lines = [f"\n  rank {rank}: {tasks[rank]}" for rank in missing if rank < len(tasks)]
     return f"missing {name_ranks(missing)}{''.join(lines[:_MOST_NAMED])}"

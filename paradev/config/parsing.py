@@ -82,7 +82,8 @@ def _parse_binary(data: bytes, kinds: Kinds) -> Parsed | None:
 
 
 def _unknown_numbers(message: Any, names: Any, prefix: str = "") -> Iterator[str]:
-    for number in sorted({field.field_number for field in UnknownFieldSet(message)}):
+    unknown: Any = UnknownFieldSet(message)
+    for number in sorted({field.field_number for field in unknown}):
         is_named = number in names.fields_by_number and names is not message.DESCRIPTOR
         yield prefix + (names.fields_by_number[number].name if is_named else f"<field {number}>")
     for field, value in message.ListFields():
@@ -103,7 +104,7 @@ def _parse_text(text: str, kinds: Kinds) -> Parsed:
 
 def _field_paths(text: str) -> Iterator[Path]:
     """Of every field that the text sets. protobuf skips unknown ones without saying which."""
-    tokens = text_format.Tokenizer(text.split("\n"))  # type: ignore[attr-defined,unused-ignore]
+    tokens: Any = text_format.Tokenizer(text.split("\n"))
     path, previous = [""], ""
     while not tokens.AtEnd():
         token = tokens.token

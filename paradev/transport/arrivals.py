@@ -26,7 +26,7 @@ class Arrivals:
         key = zlib.crc32(repr(members).encode())
         _meetings[key] += 1
         names = [f"paradev-{key}-{_meetings[key]}-{member}" for member in members]
-        if mpi.publish(names[self._rank]):
+        if len(names) > 1 and mpi.publish(names[self._rank]):
             self._names = names
 
     def missing(self) -> list[int]:
