@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import io
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ def parse(source: object, kinds: Kinds) -> Parsed:
         problem = "it is neither that message's bytes nor UTF-8 text"
     else:
         try:
-            return _parse_text(data.decode("utf-8-sig"), kinds)
+            return _parse_text(io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read(), kinds)
         except (text_format.ParseError, UnicodeDecodeError) as error:
             if binary and not binary.unknown:  # A timeout of 100 ms, in binary, reads "Xd".
                 return binary
