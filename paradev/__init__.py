@@ -1,11 +1,14 @@
 """Mirror a computation across MPI ranks. Importing this package starts nothing."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from paradev.config.settings import Placement
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
 from paradev.executor.pending import PendingOp
 from paradev.ops.registry import register_op
-from paradev.parallel_device import CacheStats, ParallelDevice
+from paradev.parallel_device import CacheStats, ParallelDevice, join_cluster
 from paradev.recovery.state import State
 from paradev.recovery.step import Step
 from paradev.status import (
@@ -32,6 +35,21 @@ from paradev.status import (
 from paradev.tasks import KernelContext
 from paradev.tensor import ParallelTensor
 
+if TYPE_CHECKING:
+    from paradev.config.messages import (
+        ConfigProto,
+        RunOptions,
+        ServerDef,
+        create_config,
+        create_run_options,
+    )
+
+# The modules of names that would make `import paradev` slow.
+_LAZY = dict.fromkeys(
+    ["ConfigProto", "RunOptions", "ServerDef", "create_config", "create_run_options"],
+    "paradev.config.messages",
+)
+
 __all__ = [
     "AbortedError",
     "AlreadyExistsError",
@@ -39,6 +57,7 @@ __all__ = [
     "CancellationToken",
     "CancelledError",
     "Code",
+    "ConfigProto",
     "DataLossError",
     "DeadlineExceededError",
     "Executor",
@@ -54,6 +73,8 @@ __all__ = [
     "PermissionDeniedError",
     "Placement",
     "ResourceExhaustedError",
+    "RunOptions",
+    "ServerDef",
     "State",
     "Status",
     "StatusError",
@@ -62,5 +83,18 @@ __all__ = [
     "UnavailableError",
     "UnimplementedError",
     "UnknownError",
+    "create_config",
+    "create_run_options",
+    "join_cluster",
     "register_op",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'paradev' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -14,7 +14,8 @@ from paradev.collectives.description import call_site
 from paradev.collectives.group import Group
 from paradev.collectives.nests import Nest
 from paradev.collectives.pairs import Pairs
-from paradev.config.settings import ExecutorSettings, Placement
+from paradev.config.run_scopes import RunScopes
+from paradev.config.settings import ExecutorSettings, Placement, RunSettings
 from paradev.dispatch import (
     WEAK_SCALARS,
     Dispatcher,
@@ -44,8 +45,13 @@ class _PerThread(PerThread):
     """The op whose kernel this thread is running."""
     has_queued = False
 
-    def __init__(self, queue: OpQueue) -> None:
-        self.queue = queue
+    def __init__(self, queue: OpQueue, run_scopes: RunScopes) -> None:
+        self.queue, self._run_scopes = queue, run_scopes
+
+    @property
+    def run_options(self) -> RunSettings:
+        """Inside a queued op, those under which it was issued."""
+        return self._run_scopes.current
 
 
 class Context(Dispatcher):
@@ -60,9 +66,10 @@ class Context(Dispatcher):
         self.parent: Context | None = None
         self._own_queue = OpQueue(switches)
         self._queues = {self._own_queue}
-        self.thread = _PerThread(self._own_queue)
+        self.thread = _PerThread(self._own_queue, self.run_scopes)
         self._is_closing = False
         group.may_express = lambda: self.thread.queue.is_clear and not self.thread.task
+        group.call_timeout = lambda: self.run_scopes.current.timeout or group.timeout
         group.is_cancelled = lambda: bool(self.thread.task and self.thread.task.is_cancelled())
         lifetime.enrol(self)
 
@@ -266,6 +273,8 @@ class Context(Dispatcher):
                 queue.drain()
 
     def _wait_for_turn(self, kind: str, timeout: Any) -> None:
+        timeout = self.run_scopes.current.timeout if timeout is None else timeout
+
         def check(waited: float) -> None:
             if isinstance(timeout, numbers.Real) and 0 < float(timeout) < waited:
                 message = f"{kind} waited {timeout:g} s behind ops queued on rank {self.group.rank}"

@@ -7,6 +7,7 @@ runs it: on this rank, or on a controller's workers.
 from __future__ import annotations
 
 import abc
+import logging
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 from paradev.collectives.description import call_site
 from paradev.collectives.leaves import Handle, Kind, as_array, kind_of
 from paradev.collectives.nests import Nest
+from paradev.config.run_scopes import RunScopes
 from paradev.config.settings import DeviceOptions, Placement
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.pending import FinishedOp, PendingOp
@@ -42,6 +44,7 @@ class Dispatcher(abc.ABC):
     def __init__(self, device: Any) -> None:
         self.device = device
         self.options = DeviceOptions()
+        self.run_scopes = RunScopes()
         self.placement = Placement.SILENT
         self.kernels: dict[tuple[Any, ...], tuple[Kernel, Any]] = {}
         """Each kernel and its output dtypes, by op, attrs and input dtypes, once checked."""
@@ -154,6 +157,9 @@ class Dispatcher(abc.ABC):
         if found := self.kernels.get(key):
             return op.output_dtypes(dtypes, attrs) if attrs and not op.is_builtin else found[1]
         op.check_arguments(inputs, attrs)
+        if self.options.log_device_placement:
+            shown = ", ".join("?" if t is None else getattr(t, "__name__", str(t)) for t in dtypes)
+            logging.getLogger("paradev").warning("%s(%s): %s", op.name, shown, self.device.name)
         # A user's op without a dtype rule may not have run yet, and we must not wait for it here.
         if any(dtype is None for dtype in dtypes):
             return None

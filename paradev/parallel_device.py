@@ -5,17 +5,21 @@ from __future__ import annotations
 import contextlib
 import numbers
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
 from paradev import packing
+from paradev.cluster import joining
+from paradev.cluster.roster import Roster
+from paradev.cluster.terms import Terms
 from paradev.collectives import opening
 from paradev.collectives.call import Call, checked_timeout
 from paradev.collectives.group import Group
 from paradev.config import settings
-from paradev.config.settings import Placement
+from paradev.config.layout import TaskId, rank_named
+from paradev.config.settings import DeviceOptions, Placement
 from paradev.context import Context
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
@@ -26,11 +30,9 @@ from paradev.recovery.membership import Membership
 from paradev.recovery.spares import Spares
 from paradev.recovery.state import State, checked_count
 from paradev.recovery.step import Step
-from paradev.status import Code, InvalidArgumentError, Status, UnimplementedError, clipped
+from paradev.status import Code, InvalidArgumentError, Status, clipped
 
 T = TypeVar("T")
-
-_DEFAULT_TIMEOUT = 1800.0
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ class ParallelDevice:
 
     `timeout` is the default deadline of every wait for a peer, in seconds. `transport="mpi"` turns
     shared memory off. See `Executor` for `streaming`, `is_async` and `in_flight_limit`.
+    `config` is a ConfigProto or a ServerDef, as a message, bytes, text or a path.
     """
 
     def __init__(
@@ -57,26 +60,31 @@ class ParallelDevice:
         streaming: bool = True,
         is_async: bool = False,
         in_flight_limit: int = 0,
-        timeout: float = _DEFAULT_TIMEOUT,
+        timeout: float = settings.DEFAULT_TIMEOUT,
         transport: str = "auto",
         config: Any = None,
     ) -> None:
+        terms = config if isinstance(config, Terms) else Terms(config, timeout)
+
         def wish() -> opening.Wish:
             self._switches = settings.ExecutorSettings(streaming, is_async, in_flight_limit)
-            if not settings.environment_allows_streaming():
+            if not terms.allows_streaming:
                 self._switches = settings.ExecutorSettings(False, is_async, in_flight_limit)
-            if config is not None:
-                raise UnimplementedError("config is reserved, and must be None")
             self._may_share_memory = settings.may_share_memory(transport)
             agreed = {"streaming": bool(self._switches.streaming), "transport": transport}
-            return opening.Wish(0, 0, checked_timeout(timeout), self._may_share_memory, agreed)
+            agreed |= terms.agreed()
+            limit = checked_timeout(terms.timeout)
+            return opening.Wish(0, 0, limit, self._may_share_memory, agreed, terms.confer)
 
-        is_usable = isinstance(timeout, int | float) and timeout > 0
-        self._open(*opening.open_group(comm, timeout if is_usable else _DEFAULT_TIMEOUT, wish))
+        group, spare_count = opening.open_group(comm, terms.patience, wish)
+        self._open(group, terms.options, terms.take_effect(group, spare_count), spare_count)
 
-    def _open(self, group: Group, spare_count: int = 0) -> None:
-        self._group = group
+    def _open(
+        self, group: Group, options: DeviceOptions, tasks: dict[int, TaskId], spare_count: int = 0
+    ) -> None:
+        self._group, self._roster = group, Roster(group, tasks)
         self._context = Context(self, group, self._switches)
+        self._context.options, self._context.placement = options, options.placement
         self._membership = Membership(self._context)
         self._spares = Spares(group, self._membership, spare_count)
         if self._spares.is_spare:
@@ -123,12 +131,15 @@ class ParallelDevice:
                 raise InvalidArgumentError(f"color and key must be integers: {color!r}, {key!r}")
             return opening.Wish(color, key, self._group.timeout, self._may_share_memory, {})
 
-        group = self._context.blocking("split", lambda call: opening.split(call, wish))
+        return self._split("split", wish)
+
+    def _split(self, kind: str, wish: Callable[[], opening.Wish]) -> ParallelDevice | None:
+        group = self._context.blocking(kind, lambda call: opening.split(call, wish))
         if group is None:
             return None
         part = object.__new__(ParallelDevice)
         part._switches, part._may_share_memory = self._switches, self._may_share_memory
-        part._open(group)
+        part._open(group, self._context.options, self._roster.tasks)
         part._context.placement, part._context.parent = self._context.placement, self._context
         self._context.children.append(part._context)
         return part
@@ -141,6 +152,41 @@ class ParallelDevice:
     def close(self) -> None:
         """Waits for pending ops, and raises an error that nobody has collected."""
         self._context.end(None)
+
+    # Cluster
+
+    @property
+    def name(self) -> str:
+        """This rank's, like /job:worker/replica:0/task:0/device:CPU:0. It never changes."""
+        return str(self._roster.own)
+
+    @property
+    def names(self) -> list[str]:
+        """Every rank's name, in rank order."""
+        return list(map(str, self._roster.in_rank_order()))
+
+    def rank_of(self, name: str) -> int:
+        return rank_named(name, self._roster.in_rank_order())
+
+    def job(self, name: str | None = None) -> ParallelDevice | None:
+        """A device of that job's ranks, and None on the others. Collective.
+
+        Without a name, each rank gets the device of its own job.
+        """
+
+        def wish() -> opening.Wish:
+            color, timeout = self._roster.color_in(name), self._group.timeout
+            return opening.Wish(color, 0, timeout, self._may_share_memory, {"job": name})
+
+        return self._split("job", wish)
+
+    def peer_health(self, rank: int | str) -> Status:
+        """OK, or UNAVAILABLE for a rank that has died or left. It waits for nobody."""
+        return self._roster.health(rank)
+
+    def peer_states(self) -> list[Status]:
+        """`peer_health` of every rank."""
+        return self._roster.states()
 
     # Tensors
 
@@ -185,6 +231,10 @@ class ParallelDevice:
     def executor_scope(self, executor: Executor) -> contextlib.AbstractContextManager[None]:
         """Has this thread's ops go to another executor, for the length of a `with` block."""
         return self._context.using(executor)
+
+    def run_options(self, options: Any) -> contextlib.AbstractContextManager[None]:
+        """Applies RunOptions to this thread's ops, for the length of a `with` block."""
+        return self._context.run_scopes.using(options)
 
     @property
     def placement(self) -> Placement:
@@ -421,6 +471,20 @@ class ParallelDevice:
             None if count is None else checked_count(count, "count", 0),
             None if min_ranks is None else checked_count(min_ranks, "min_ranks", 1),
         )
+
+
+def join_cluster(
+    server_def: Any, comm: Any = None, *, timeout: float = 60.0, retries: int = 0, **options: Any
+) -> ParallelDevice:
+    """Opens a device with this config, waiting `timeout` seconds in each attempt for all to come.
+
+    `options` go to `ParallelDevice`.
+    """
+
+    def open_device(terms: Terms) -> ParallelDevice:
+        return ParallelDevice(comm, config=terms, **options)
+
+    return joining.join(open_device, server_def, comm, timeout, retries)
 
 
 def _membership_of(context: Context) -> Membership:

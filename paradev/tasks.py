@@ -251,7 +251,9 @@ class LocalOp(PendingOp):
 
     def join(self, timeout: float | None = None) -> Any:
         task = self._task
-        if timeout is not None and timeout != 0:
+        if timeout is None:
+            timeout = task.context.run_scopes.current.timeout
+        elif timeout != 0:
             timeout = checked_timeout(timeout)
         if not task.is_done:
             task.context.group.check_open()

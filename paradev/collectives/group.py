@@ -75,6 +75,8 @@ class Group:
         self.step: int | None = None
         self.is_cancelled: Callable[[], bool] = lambda: False
         """Whether the op that the calling thread runs has been cancelled."""
+        self.call_timeout: Callable[[], float] = lambda: self.timeout
+        """The deadline of the calling thread's calls, where they give none."""
         self.may_express: Callable[[], bool] = lambda: True
         self.is_lobby = False
         """The lobby only opens devices: threads take turns in it, and no deadline aborts it."""
@@ -272,7 +274,7 @@ class Group:
         sequence = self.sequence
         if not self._watch or self._watch.number != sequence.number:
             source = self._call or sequence
-            timeout = self.timeout if source.timeout is None else source.timeout
+            timeout = self.call_timeout() if source.timeout is None else source.timeout
             try:
                 timeout = checked_timeout(timeout)
             except InvalidArgumentError:

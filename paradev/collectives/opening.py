@@ -23,6 +23,8 @@ class Wish(NamedTuple):
     may_share_memory: bool
     settings: dict[str, object]
     """On which all ranks must agree."""
+    confer: Callable[[Call], None] | None = None
+    """Run by all ranks before the group is made. It may raise."""
 
 
 class _Lobby:
@@ -74,6 +76,8 @@ def open_group(comm: object, timeout: float, wish: Callable[[], Wish]) -> tuple[
 def split(call: Call, make_wish: Callable[[], Wish]) -> Group | None:
     parent, hub, wish = call.group, call.group.hub, make_wish()
     call.facts.update(wish.settings)
+    if wish.confer:
+        wish.confer(call)
     child, descriptor = Group(hub, wish.timeout), -1
     try:
         wishes = call.share((wish.color, wish.key, child.address))

@@ -85,7 +85,7 @@ class Pairs:
         rank = checked_rank(source, group.size, "source")
         _check_name(name)
         label = f"recv from rank {rank}" + _quoted(name)
-        watch = Watch(label, group.timeout if timeout is None else checked_timeout(timeout))
+        watch = Watch(label, group.call_timeout() if timeout is None else checked_timeout(timeout))
         key = group.ledger.epoch, group.peers[rank], name
         letter, body = self._take(key, rank, watch)
         if letter.refusal:

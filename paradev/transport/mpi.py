@@ -117,6 +117,32 @@ def when_finalising(callback: Callable[[], None]) -> None:
     when_freed(_loaded().COMM_SELF, callback)
 
 
+def launch_ranks(comm: Communicator) -> list[int]:
+    """Each rank's in the world."""
+    ours, world = comm.Get_group(), _loaded().COMM_WORLD.Get_group()
+    ranks = ours.Translate_ranks(None, world)
+    ours.free()
+    world.free()
+    return ranks
+
+
+def publish(name: str) -> bool:
+    """Enters a name with the launcher's name service. False if it has none."""
+    try:
+        _loaded().Publish_name(name, "here")
+    except (_loaded().Exception, NotImplementedError):
+        return False
+    return True
+
+
+def is_published(name: str) -> bool:
+    try:
+        _loaded().Lookup_name(name)
+    except _loaded().Exception:
+        return False
+    return True
+
+
 class LinkError(Exception):
     """MPI failed a request, as it does when the peer has died."""
 
