@@ -11,9 +11,9 @@ import paradev
 from paradev import FailedPreconditionError, InternalError, InvalidArgumentError, register_op
 
 
-@register_op("running_total", numpy=np.cumsum, dtype=lambda dtype, axis=None: dtype)
+@register_op("running_total", numpy=np.nancumsum, dtype=lambda dtype, axis=None: dtype)
 def running_total(x, axis=None):
-    return np.cumsum(x, axis, x.dtype)
+    return np.nancumsum(x, axis, x.dtype)
 
 
 @register_op("halves", outputs=2)
@@ -38,8 +38,8 @@ class Closable:
 
 def test_an_op_is_reached_by_name_and_through_its_numpy_function(device):
     x = np.arange(6, dtype="i2").reshape(2, 3)
-    assert_same(device.execute("running_total", x), np.cumsum(x, dtype="i2"))
-    assert_same(np.cumsum(device.tensor(x), axis=1), np.cumsum(x, 1, "i2"))
+    assert_same(device.execute("running_total", x), np.nancumsum(x, dtype="i2"))
+    assert_same(np.nancumsum(device.tensor(x), axis=1), np.nancumsum(x, 1, "i2"))
 
 
 def test_several_outputs_are_a_tuple_and_none_is_none(device):
