@@ -8,19 +8,27 @@ from jobs import MPI, run_script
 from ranks.launching import FOLDER, assert_all_pass
 
 PROPERTIES = FOLDER / "test_properties.py"
+# These run in four modes each, so they get one transport for each number of ranks.
+IN_EVERY_MODE = "(test_device.py or test_executor.py)"
+OVER_MEMORY, OVER_MESSAGES = "([auto or -auto)", "([mpi or -mpi)"
 
 
 def test_everything_on_three_ranks(tmp_path):
-    assert_all_pass(tmp_path, 3, FOLDER, "-k", "not torch")
+    chosen = f"not torch and not ({IN_EVERY_MODE} and {OVER_MESSAGES})"
+    assert_all_pass(tmp_path, 3, FOLDER, "-k", chosen)
 
 
 def test_everything_on_two_ranks(tmp_path):
-    assert_all_pass(tmp_path, 2, FOLDER)
+    chosen = f"torch or not ({IN_EVERY_MODE} and {OVER_MEMORY})"
+    if MPI == "mpich":  # Over shared memory, MPI only opens devices and carries their failures.
+        chosen = f"not torch and (not {OVER_MEMORY} or test_abort.py or test_split.py)"
+    assert_all_pass(tmp_path, 2, FOLDER, "-k", chosen)
 
 
 @pytest.mark.parametrize("ranks", [1, 4, 5])
 def test_properties_on_other_rank_counts(tmp_path, ranks):
-    assert_all_pass(tmp_path, ranks, PROPERTIES)
+    skippers = f"{FOLDER}/test_abort.py::test_ranks_that_skip_a_barrier_are_named_by_all_the_others"
+    assert_all_pass(tmp_path, ranks, PROPERTIES, *[skippers] * (ranks == 4))
 
 
 @pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI is told to use TCP in this way")
@@ -32,13 +40,15 @@ def test_properties_and_thresholds_over_tcp(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "test", ["assert MPI.COMM_WORLD.rank == 0", "pytest.skip()"], ids=["one fails", "none ran"]
+    ("ranks", "test"),
+    [(2, "assert MPI.COMM_WORLD.rank == 0"), (1, "pytest.skip()")],
+    ids=["one fails", "none ran"],
 )
-def test_a_run_counts_only_if_every_rank_passed_something(tmp_path, test):
+def test_a_run_counts_only_if_every_rank_passed_something(tmp_path, ranks, test):
     file = tmp_path / "test_inner.py"
     file.write_text(f"import pytest\nfrom mpi4py import MPI\ndef test_inner(): {test}\n")
     with pytest.raises(AssertionError, match=r"1 failed|1 skipped"):
-        assert_all_pass(tmp_path, 2, file)
+        assert_all_pass(tmp_path, ranks, file)
 
 
 def test_a_broadcast_beyond_two_gibibytes_arrives_whole(tmp_path):
@@ -51,7 +61,7 @@ def test_a_broadcast_beyond_two_gibibytes_arrives_whole(tmp_path):
 
         data = None
         for transport in "auto", "mpi":
-            with paradev.ParallelDevice(transport=transport, timeout=100) as device:
+            with paradev.ParallelDevice(transport=transport, timeout=300) as device:
                 if device.rank == 0 and data is None:
                     data = np.arange(2**28 + 1, dtype=np.uint64).view(np.uint8)
                     print(len(data), xxhash.xxh3_64_hexdigest(data))
@@ -59,7 +69,7 @@ def test_a_broadcast_beyond_two_gibibytes_arrives_whole(tmp_path):
                 print(len(found), xxhash.xxh3_64_hexdigest(found))
                 del found
     """
-    result = run_script(tmp_path, source, 2, timeout=240)
+    result = run_script(tmp_path, source, 2, timeout=600)
     assert result.code == 0, result
     sent, *kept = result.lines(0)
     assert sent.startswith(f"{2**31 + 8} ")

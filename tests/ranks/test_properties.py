@@ -18,8 +18,6 @@ from ranks.samples import (
 
 pytestmark = pytest.mark.mpi
 
-SEEDS = range(20)
-
 
 class Case:
     """One to three leaves on each rank. `columns[i][r]` is leaf i of rank r."""
@@ -125,5 +123,6 @@ CHECKS = [
 
 @pytest.mark.parametrize("check", CHECKS)
 def test_a_collective_gives_what_numpy_gives(device, check):
-    for seed in SEEDS:
+    # Every rank makes every rank's data, so a seed's cost grows with the square of their number.
+    for seed in range(20 if device.size <= 3 else 8):
         check(device, 1000 * CHECKS.index(check) + seed)

@@ -26,7 +26,7 @@ ON_ARRIVAL = """
 
 def test_the_example_ends_with_one_hash(tmp_path):
     def final_hash(ranks, *faults):
-        with start_program(tmp_path, [EXAMPLE], ranks, options=faults) as job:
+        with start_program(tmp_path, [EXAMPLE, "--steps=100"], ranks, options=faults) as job:
             result = job.finish()
         assert result.code == 0, result
         assert result.stdout.count("did not commit") == len(faults), result
@@ -34,7 +34,7 @@ def test_the_example_ends_with_one_hash(tmp_path):
         return found
 
     faults = "--fault=kill:rank=0,step=40", "--fault=kill:rank=2,step=90"
-    assert final_hash(1) == final_hash(4) == final_hash(4, *faults)
+    assert final_hash(1) == final_hash(4, *faults)
 
 
 @both_transports

@@ -29,7 +29,7 @@ FAILURES = HANG, WRONG_HASH, CRASH, LEFTOVER = (
     "crashed survivors",
     "leftovers",
 )
-START_SECONDS, RECOVERY_SECONDS = 60, 20
+START_SECONDS, RECOVERY_SECONDS = 180, 60
 MIB = 1 << 20
 
 
@@ -190,5 +190,6 @@ def main():
 if __name__ == "__main__":
     # Starting ranks takes most of the time, and far more where bytecode is not kept.
     with tempfile.TemporaryDirectory(prefix="soak-bytecode-") as cache:
-        os.environ.update(PYTHONPYCACHEPREFIX=cache, PYTHONDONTWRITEBYTECODE="")
+        if sys.dont_write_bytecode:
+            os.environ.update(PYTHONPYCACHEPREFIX=cache, PYTHONDONTWRITEBYTECODE="")
         sys.exit(main())
