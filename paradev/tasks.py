@@ -189,6 +189,7 @@ class Task(Node):
         op = self.op
         if call:
             call.subject = self.inputs
+            call.group.sequence.begin_kernel(self.inputs)
         self._check_cancelled()
         if op.is_builtin:
             values = [x._wait() if type(x) is ParallelTensor else x for x in self.inputs]

@@ -113,6 +113,7 @@ class Call:
         return Description(shown, leaves, self.site or call_site(), self.has_free_rows)
 
     def _begin(self, signature: tuple[str | Array | None, ...]) -> int:
+        self.group.sequence.arrive(self.subject)
         # Only now, so that a late rank has still checked its arguments and can show them.
         self.group.failures.check_call()
         self.is_final = True

@@ -185,8 +185,10 @@ class Group:
             if not self._is_in_kernel:  # A signal handler has broken into a collective.
                 raise self.failures.overlap(kind)
             try:
+                self.sequence.begin_inner(kind, name)
                 return self._attempt(call, body, arguments, is_nested=True)
             finally:
+                self.sequence.end_inner()
                 self._call, self._watch, self._is_in_kernel = None, None, True
         try:
             if not self.sequence.take(kind, name, timeout):

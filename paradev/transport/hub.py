@@ -53,6 +53,8 @@ class Hub:
         self.is_closed = False
         self._written_off: set[int] = set()
         self.lobby: Lobby | None = None
+        self.services: dict[type, Listener] = {}
+        """By type of message, those for the process as a whole. See `ask_service`."""
         self._listeners: dict[int, Listener] = {}
         self._addresses = itertools.count()
         self._early: list[tuple[int, Any, Bytes | None]] = []
@@ -136,6 +138,11 @@ class Hub:
                 self._mailbox.send(peer, (address, message), body)
                 if self._mailbox.is_busy:
                     self.needs_polling.set()
+
+    def ask_service(self, peer: int, message: Any) -> None:
+        with self.lock:
+            if self.own not in self.farewells and not self.is_closed:
+                self.send(peer, _OWN_ADDRESS, message)
 
     def receive(self) -> bool:
         """Delivers what has arrived."""
@@ -222,6 +229,8 @@ class Hub:
         address, message = addressed
         if listener := self._listeners.get(address):
             listener(peer, message, body)
+        elif service := self.services.get(type(message)):
+            service(peer, message, body)
         elif isinstance(message, _Farewell):
             self.farewells[peer] = message.failed
         elif isinstance(message, Peer):

@@ -80,10 +80,11 @@ static int run(Segment *self, Call *call) {
     if (!may_express(self, call->name, call->timeout)) return 0;
 
     take_number(sequence, kind, call->name, call->timeout);
+    describe_call(sequence, call->inputs, call->count);
     enter_call(&self->rounds, sequence->number, hash);
     Stream stream = stream_of(call->parts, call->count);
     if (conclude(self, reduce_all(&self->rounds, &stream))) return -1;
-    sequence->holder = 0;
+    end_call(sequence);
     return 1;
 }
 

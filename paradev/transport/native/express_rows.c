@@ -66,8 +66,9 @@ PyObject *express_rows(PyObject *object, PyObject *const *args, Py_ssize_t count
     uint64_t hash = mix_text(mix_text(self->sequence->salt, kind), name);
     hash = mix_rows(mix_text(mix_text(hash, Py_None), Py_None), input, 0); /* no op, and no key */
     take_number(self->sequence, kind, name, timeout);
+    describe_call(self->sequence, &args[1], 1);
     enter_call(&self->rounds, self->sequence->number, hash);
     PyObject *output = join_rows(self, input, !PyUnicode_CompareWithASCIIString(kind, "all_to_all"));
-    if (output) self->sequence->holder = 0;
+    if (output) end_call(self->sequence);
     return output;
 }

@@ -77,7 +77,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     MismatchError = PyErr_NewException("paradev.transport._native.MismatchError", NULL, NULL);
     PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddType(module, &SequenceType) || PyModule_AddType(module, &SegmentType) ||
-                   PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
+                   add_recorder(module) || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                    PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region))))
         Py_CLEAR(module);
     return module;

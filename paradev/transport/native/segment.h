@@ -1,13 +1,15 @@
 /* The two Python types. paradev/transport/_native.pyi documents their fields and methods. */
 #pragma once
 
-#include "arrays.h"
+#include "recorder.h"
 
 typedef struct {
     PyObject_HEAD
     unsigned long long number, salt;
     unsigned long holder, express_thread;
     PyObject *kind, *name, *timeout, *previous_kind, *previous_name;
+    Entry call, inner; /* for the recorder: the last call, and the last one inside its kernel */
+    unsigned int device, ranks;
 } Sequence;
 
 typedef struct {
@@ -24,6 +26,11 @@ extern PyTypeObject SequenceType, SegmentType;
 extern PyObject *MismatchError;
 
 void take_number(Sequence *sequence, PyObject *kind, PyObject *name, PyObject *timeout);
+
+/* Tells the recorder the inputs of a call that has just taken its number. */
+void describe_call(Sequence *sequence, PyObject *const *arrays, size_t count);
+
+void end_call(Sequence *sequence);
 
 /* Takes the GIL back, and turns a failure into -1 with an exception. */
 int conclude(Segment *segment, Outcome outcome);
