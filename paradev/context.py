@@ -29,6 +29,7 @@ from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor, queue_of
 from paradev.executor.op_queue import Node, OpQueue
 from paradev.ops import registry
+from paradev.ops.interpreters import active, refuse_in_trace
 from paradev.ops.registry import Op
 from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status
 from paradev.step_scopes import Resources, StepScopes
@@ -184,6 +185,7 @@ class Context(Dispatcher):
         self, kind: str, body: Callable[[Call], T], name: Any = None, timeout: Any = None
     ) -> T:
         """Runs a collective on this thread, after all that is queued."""
+        refuse_in_trace(kind)
         task, queue = self.thread.task, self.thread.queue
         if task:
             return self.group.run(kind, body, name=name, timeout=timeout, origin=task.inner_origin)
@@ -257,6 +259,7 @@ class Context(Dispatcher):
         self.kernels.clear()
 
     def _let_go(self) -> None:
+        self.traces.clear()
         self.kernels.clear()
         lifetime.dismiss(self)
         if self.parent:
@@ -287,6 +290,8 @@ class Context(Dispatcher):
 
     def _refuse(self, kind: str, error: BaseException, takes_number: bool, is_queued: bool) -> None:
         """Leaves the mark of an op that will not run, in its place among the collectives."""
+        if active.tracer:  # The traced function fails as one op.
+            return
         group, queue, site = self.group, self.thread.queue, call_site()
         is_interrupt = not isinstance(error, Exception)
 

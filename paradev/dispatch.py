@@ -10,6 +10,7 @@ import abc
 import logging
 import threading
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -33,6 +34,8 @@ from paradev.transport.channel import Array
 WEAK_SCALARS = (int, float, complex)
 _HASHABLE_DTYPES = (type(None), type, str, np.dtype)
 
+dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
 
 class PerThread(threading.local):
     placement: Placement | None = None
@@ -48,6 +51,9 @@ class Dispatcher(abc.ABC):
         self.placement = Placement.SILENT
         self.kernels: dict[tuple[Any, ...], tuple[Kernel, Any]] = {}
         """Each kernel and its output dtypes, by op, attrs and input dtypes, once checked."""
+        self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        """What each `paradev.function` has traced on this device."""
+        dispatchers.add(self)
 
     def apply(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         """Runs an op as the executor's switches say. Operators and numpy's functions come here."""
@@ -164,7 +170,8 @@ class Dispatcher(abc.ABC):
         if any(dtype is None for dtype in dtypes):
             return None
         known = op.output_dtypes(dtypes, attrs)
-        self.kernels[key] = op.kernel, known
+        if registry.holds(op):  # A graph's op must be free to go with its function.
+            self.kernels[key] = op.kernel, known
         return known
 
     def placed_nests(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[Nest]:

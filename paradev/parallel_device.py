@@ -25,6 +25,7 @@ from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
 from paradev.executor.pending import PendingOp
 from paradev.ops.collective import ops as _OPS
+from paradev.ops.interpreters import active, refuse_in_trace
 from paradev.recovery.loop import Loop
 from paradev.recovery.membership import Membership
 from paradev.recovery.spares import Spares
@@ -40,7 +41,7 @@ class CacheStats:
     kernels: int
     """One for each op and combination of input dtypes that has been used."""
     kernels_per_function: dict[str, int]
-    """The same, by the name of the op."""
+    """The same, by the name of the op. A traced function has one for each of its graphs."""
     pending_exchanges: int
     """Messages that have arrived at this rank and not been received."""
 
@@ -268,11 +269,14 @@ class ParallelDevice:
     def cache_stats(self) -> CacheStats:
         self._group.check_open()
         names = [key[0].name for key in list(self._context.kernels)]
+        for function, traces in list(self._context.traces.items()):
+            names += [function.name] * len(traces)
         return CacheStats(len(names), dict(Counter(names)), self._context.pairs.waiting_count)
 
     def clear_caches(self) -> None:
         self._context.drain()
         self._context.kernels.clear()
+        self._context.traces.clear()
 
     # Collectives
 
@@ -381,7 +385,10 @@ class ParallelDevice:
         return self._context.collective(_OPS[kind], x, name, timeout, parts=parts)
 
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
-        self._context.blocking("barrier", Call.meet, name, timeout)
+        if active.tracer:
+            self.execute("barrier", name=name, timeout=timeout)
+        else:
+            self._context.blocking("barrier", Call.meet, name, timeout)
 
     def lockstep(self, items: Iterable[T], fill: Any = None) -> Iterator[Any]:
         """Yields this rank's items, then `fill` for as long as any other rank has more."""
@@ -398,6 +405,7 @@ class ParallelDevice:
         self, x: Any, dest: int | None, *, name: str | None = None, timeout: float | None = None
     ) -> None:
         """Sends a copy of `x`, without waiting for the receiver."""
+        refuse_in_trace("send")
         self._context.pairs.send(x, dest, name, timeout)
 
     def recv(
@@ -409,6 +417,7 @@ class ParallelDevice:
         timeout: float | None = None,
     ) -> Any:
         """The next value that `source` sent under this name. Without a source it gives `out`."""
+        refuse_in_trace("recv")
         return self._context.pairs.receive(source, out, name, timeout)
 
     def send_recv(
@@ -441,6 +450,7 @@ class ParallelDevice:
 
     def agree(self, flag: bool) -> bool:
         """Whether every surviving rank passed True. All get the same answer, whoever dies."""
+        refuse_in_trace("agree")
         return self._membership.agree(flag)
 
     def shrink(self) -> list[int]:
@@ -448,6 +458,7 @@ class ParallelDevice:
 
         Gives the lost members. A rank that does not come within the deadline is evicted.
         """
+        refuse_in_trace("shrink")
         return self._membership.shrink()
 
     def steps(

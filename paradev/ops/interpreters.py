@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 from paradev.ops.registry import Op
+from paradev.status import FailedPreconditionError
 
 if TYPE_CHECKING:
     from paradev.dispatch import Dispatcher
@@ -51,6 +52,8 @@ class Interpreter(Protocol):
 
 class _Active(threading.local):
     stack: tuple[Interpreter, ...] = ()
+    tracer: Any = None
+    """The oldest of the stack, while ops are recorded in a graph and not run."""
 
 
 active = _Active()
@@ -62,3 +65,11 @@ def push(interpreter: Interpreter) -> None:
 
 def remove(interpreter: Interpreter) -> None:
     active.stack = tuple(other for other in active.stack if other is not interpreter)
+
+
+def refuse_in_trace(what: str) -> None:
+    if active.tracer:
+        raise FailedPreconditionError(
+            f"{what} cannot be part of a graph, and would happen only once, while tracing. Call it "
+            "outside the traced function, or in the kernel of an op (see paradev.register_op)."
+        )

@@ -113,6 +113,10 @@ def _bind_by_name(op: Op) -> Binder:
     return bind
 
 
+def holds(op: Op) -> bool:
+    return _ops.get(op.name) is op
+
+
 def find(name: object) -> Op:
     if not isinstance(name, str):
         raise InvalidArgumentError(f"an op is named by a string, not by {name!r}")
