@@ -2,37 +2,25 @@
 
 import contextlib
 import dataclasses
-import json
-import os
 import resource
+import select
 import shlex
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Callable
-from pathlib import Path
+import time
+from collections.abc import Callable, Collection
 
-from paradev.cli import standalone
+from paradev.cli import hosts, launcher_flags
+from paradev.cli.attempt import Attempt
 from paradev.cli.discovery import Product, find_launcher
 from paradev.cli.fault_log import FaultLog
 from paradev.cli.faults import Fault, kills, resolve
 from paradev.cli.interrupts import Interrupts
 from paradev.cli.output import Console, Sink
-from paradev.cli.plan import (
-    LauncherPlan,
-    is_fault_tolerant,
-    outside_any_job,
-    plan_keepers,
-    plan_launcher,
-)
+from paradev.cli.plan import is_fault_tolerant, outside_any_job
 from paradev.cli.relay import Relay
 from paradev.cli.spec import JobResult, JobSpec, LaunchError
-from paradev.cli.standalone import channel
-from paradev.cli.supervisor import Supervisor
 
-_SHARED_MEMORY = "/dev/shm"
-_DESCRIPTORS_PER_RANK = 8
-_LAUNCHER_EXIT_SECONDS = 1.0
+_DESCRIPTORS_PER_RANK = 12
+_DESCRIPTORS_PER_HOST = 4
 _OUTPUT_WAIT_SECONDS = 1.0
 
 
@@ -43,7 +31,7 @@ def launch(
     on_fault: Callable[[Fault], None] = lambda fault: None,
 ) -> JobResult:
     """Returns the result of the last attempt. Raises LaunchError if the job cannot start."""
-    spec = dataclasses.replace(spec, env=outside_any_job(spec.env))
+    spec = _settled(spec)
     try:
         faults, is_drawn = resolve(spec.faults, spec.processes)
     except ValueError as error:
@@ -51,7 +39,7 @@ def launch(
     launcher = find_launcher(spec.launcher, spec.env)
     if spec.spares and not is_fault_tolerant(launcher):
         raise LaunchError(f"--spares is of no use: {_advise_restarts(spec, faults, launcher)}")
-    _allow_descriptors(spec.processes)
+    _allow_descriptors(spec.processes, min(spec.processes, len(spec.hosts)))
     with contextlib.ExitStack() as stack:
         interrupts = interrupts or stack.enter_context(Interrupts())
         relay = Relay(sink or Console())
@@ -65,18 +53,67 @@ def launch(
             relay.notice(f"injecting {fault}")
             on_fault(fault)
 
-        log = FaultLog(faults, announce)
-        result = _attempt(spec, launcher, 0, relay, interrupts, log)
-        for attempt in range(1, spec.restarts + 1):
-            if result.code == 0 or interrupts.last:
-                break
-            relay.notice(
-                f"the job failed with code {result.code}; restart {attempt} of {spec.restarts}"
-            )
-            result = _attempt(spec, launcher, attempt, relay, interrupts, log)
+        result = _try_until_done(spec, launcher, relay, interrupts, FaultLog(faults, announce))
         for fault in result.unfired:
             relay.notice(f"the fault {fault} never fired")
     return result
+
+
+def _settled(spec: JobSpec) -> JobSpec:
+    flags, env = launcher_flags.take_variables(spec.launcher_flags, outside_any_job(spec.env))
+    slots = []
+    if spec.hosts:
+        oversubscribe = launcher_flags.has(flags, "oversubscribe")
+        slots = hosts.with_slots_for(spec.processes, spec.hosts, oversubscribe)
+    flags = [flag for flag in flags if not launcher_flags.has([flag], "oversubscribe")]
+    return dataclasses.replace(
+        spec, env=env, launcher_flags=flags, hosts=() if hosts.are_all_here(slots) else slots
+    )
+
+
+def _try_until_done(
+    spec: JobSpec, launcher: Product, relay: Relay, interrupts: Interrupts, faults: FaultLog
+) -> JobResult:
+    attempt = Attempt(spec, launcher, 0, relay, interrupts, faults)
+    result = attempt.run()
+    while result.code and not interrupts.last and result.attempt < spec.restarts:
+        lost = attempt.deputies.lost
+        if lost and all(host.name in lost for host in spec.hosts):
+            relay.notice("no host is left to restart the job on")
+            break
+        number = result.attempt + 1
+        if attempt.deputies.has_started or not lost:
+            relay.notice(
+                f"the job failed with code {result.code}; restart {number} of {spec.restarts}"
+            )
+        if lost:
+            spec = _without(lost, spec)
+            relay.notice(f"restarting with {_describe_placement(spec)}")
+        if (wait := attempt.deputies.fence - time.monotonic()) > 0:
+            relay.notice(f"waiting {wait:.0f} s, until no rank can be running on a lost host")
+            select.select([interrupts], [], [], wait)
+        attempt = Attempt(spec, launcher, number, relay, interrupts, faults)
+        try:
+            result = attempt.run()
+        except LaunchError as error:
+            if not attempt.deputies.lost:
+                raise
+            relay.notice(str(error))  # One more host has gone, which costs no restart.
+    return result
+
+
+def _without(lost: Collection[str], spec: JobSpec) -> JobSpec:
+    """Where the slots no longer suffice, spares are the first to go."""
+    left = [host for host in spec.hosts if host.name not in lost]
+    ranks = min(spec.ranks, hosts.total_slots(left))
+    spares = min(spec.spares, hosts.total_slots(left) - ranks)
+    return dataclasses.replace(spec, hosts=left, ranks=ranks, spares=spares)
+
+
+def _describe_placement(spec: JobSpec) -> str:
+    counts = hosts.place(spec.processes, spec.hosts)
+    places = ",".join(f"{host}:{count}" for host, count in counts.items())
+    return f"-n {spec.ranks}{f' --spares {spec.spares}' if spec.spares else ''} --hosts {places}"
 
 
 def _flags(faults: list[Fault]) -> list[str]:
@@ -92,74 +129,9 @@ def _advise_restarts(spec: JobSpec, faults: list[Fault], launcher: Product) -> s
     )
 
 
-def _attempt(
-    spec: JobSpec,
-    launcher: Product,
-    attempt: int,
-    relay: Relay,
-    interrupts: Interrupts,
-    faults: FaultLog,
-) -> JobResult:
-    with contextlib.ExitStack() as stack:
-        folder = _private_folder(None, stack)
-        has_shared_memory = os.access(_SHARED_MEMORY, os.W_OK)
-        memory_folder = _private_folder(_SHARED_MEMORY, stack) if has_shared_memory else folder
-        keepers = plan_keepers(spec, launcher, attempt, faults.for_ranks())
-        Path(folder, channel.PLAN_FILE).write_text(json.dumps(dataclasses.asdict(keepers)))
-        listener = stack.enter_context(channel.listen(folder, spec.processes))
-        plan = plan_launcher(spec, launcher, folder, memory_folder)
-        # Leaving its block closes the guardian's stdin, and waits while it ends what remains.
-        guardian = stack.enter_context(_start_guardian(plan, folder, memory_folder, relay))
-        stack.callback(listener.close)  # Before that wait, to free keepers not yet accepted.
-        pidfd = os.pidfd_open(guardian.pid)
-        stack.callback(os.close, pidfd)
-
-        supervisor = Supervisor(spec, relay, interrupts, faults, stack)
-        started = supervisor.gather_keepers(listener, pidfd)
-        if started:
-            supervisor.run_ranks()
-        outcomes = supervisor.policy.outcomes()
-        launcher_code = 0
-        if started and any(outcome.status is None for outcome in outcomes):
-            # It may have ended the ranks itself, and have a reason and a code to give.
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                launcher_code = guardian.wait(_LAUNCHER_EXIT_SECONDS)
-        relay.drop_launcher_output()  # It may complain of being shut down.
-    if started:
-        code = supervisor.policy.exit_code(max(launcher_code, 0))
-    else:
-        code = 128 + (interrupts.last or 0)
-    return JobResult(code, outcomes, attempt, interrupts.last is not None, faults.unfired)
-
-
-def _start_guardian(
-    plan: LauncherPlan, folder: str, memory_folder: str, relay: Relay
-) -> subprocess.Popen[bytes]:
-    command = [*plan.command, *standalone.command_for("keeper", folder)]
-    with open(relay.open_pipe(None, "stderr"), "wb") as output:
-        return subprocess.Popen(
-            standalone.command_for("guardian", folder, memory_folder, *command),
-            env=plan.env,
-            stdin=subprocess.PIPE,
-            stdout=output,
-            stderr=output,
-            # Out of the terminal's reach, since mpirun answers Ctrl-C by killing every rank.
-            start_new_session=True,
-        )
-
-
-def _private_folder(parent: str | None, stack: contextlib.ExitStack) -> str:
-    try:
-        folder = tempfile.mkdtemp(prefix="paradev-", dir=parent)
-    except OSError as error:
-        raise LaunchError(f"cannot make the job's temporary folder: {error}") from error
-    stack.callback(shutil.rmtree, folder, ignore_errors=True)
-    return folder
-
-
-def _allow_descriptors(ranks: int) -> None:
+def _allow_descriptors(ranks: int, deputies: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 64 + ranks * _DESCRIPTORS_PER_RANK
+    needed = 64 + ranks * _DESCRIPTORS_PER_RANK + deputies * _DESCRIPTORS_PER_HOST
     if needed > hard:
         raise LaunchError(f"{ranks} ranks need {needed} open files, but `ulimit -Hn` is {hard}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))

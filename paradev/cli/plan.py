@@ -1,18 +1,39 @@
-"""The flags and environment with which each MPI runs a job on this host."""
+"""The flags and environment with which each MPI runs a job."""
 
+import itertools
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+from paradev.cli import launcher_flags
 from paradev.cli.discovery import OPEN_MPI, Product
+from paradev.cli.hosts import place
+from paradev.cli.launcher_flags import Flag
 from paradev.cli.spec import JobSpec
 from paradev.transport.peers import BLAS_VARIABLES
 
 # Inside a rank, these tie a process to the enclosing job.
 _JOB_PREFIXES = ("OMPI_", "OPAL_", "PMI_", "PMIX_", "PRTE_", "HYDRA_", "MPI_LOCAL")
 _USER_SETTINGS = "PARADEV_USER_MPI_VARIABLES"
+# These are true only of the host on which they were set.
+_HOST_PREFIXES = ("SSH_", "SLURM_", "SLURMD_")
+_HOST_VARIABLES = ("HOST", "HOSTNAME", "DISPLAY", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
+# Python may need these to start at all.
+_START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")
+
+
+class Site(NamedTuple):
+    """A host on which keepers run."""
+
+    host: str | None
+    """As the user named it. None for a job on this host alone."""
+    hostname: str
+    cores: int
+    folder: str
+    memory_folder: str
 
 
 @dataclass(frozen=True)
@@ -29,6 +50,9 @@ class KeeperPlan:
     command: list[str]
     env: dict[str, str | None]
     """Changes to what the launcher provides. None removes a variable."""
+    cwd: str | None
+    needs: list[str]
+    """Paths that must exist on the host."""
     rank_variable: str
     fault_tolerant: bool
 
@@ -41,31 +65,43 @@ def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
     return {k: v for k, v in env.items() if k in kept or not k.startswith(_JOB_PREFIXES)}
 
 
-def plan_launcher(
-    spec: JobSpec, launcher: Product, folder: str, memory_folder: str
-) -> LauncherPlan:
+def plan_launcher(spec: JobSpec, launcher: Product, folder: str) -> LauncherPlan:
+    counts = place(spec.processes, spec.hosts)
+    flags = list(spec.launcher_flags)
+    defaults = {}
     if launcher.vendor == OPEN_MPI:
-        flags = ["--host", f"localhost:{spec.processes}", "--oversubscribe", "--bind-to", "none"]
-        if is_fault_tolerant(launcher):
-            flags += ["--with-ft", "ulfm"]
-        defaults = _open_mpi_defaults(launcher, spec.env, memory_folder)
-    else:
-        flags = ["-launcher", "fork", "-hosts", "127.0.0.1"]
+        if not launcher_flags.has(flags, "nooversubscribe"):
+            flags.append(("--oversubscribe",))
+        if is_fault_tolerant(launcher) and not launcher_flags.has(flags, "with-ft"):
+            flags.append(("--with-ft", "ulfm"))
+        defaults = _open_mpi_defaults(spec, launcher, is_spread=len(counts) > 1)
+        counts = counts or {"localhost": spec.processes}
+    elif len(counts) < 2:
         defaults = {"UCX_TLS": "self,sm", "FI_TCP_IFACE": "lo", "FI_SOCKETS_IFACE": "lo"}
         if "tcp" in spec.env.get("UCX_TLS", ""):
             defaults["UCX_NET_DEVICES"] = "lo"
-    return LauncherPlan(
-        command=[launcher.path, *flags, "-n", str(spec.processes)],
-        env={**defaults, **spec.env, "TMPDIR": folder},
-    )
+        if not counts:
+            flags.append(("-launcher", "fork"))
+            counts = {"127.0.0.1": spec.processes}
+    return _plan(spec, launcher, counts, flags, defaults, folder)
 
 
-def plan_keepers(spec: JobSpec, launcher: Product, attempt: int, faults: str | None) -> KeeperPlan:
+def plan_deputy(spec: JobSpec, launcher: Product, host: str, folder: str) -> LauncherPlan:
+    flags = launcher_flags.for_reaching_hosts(spec.launcher_flags)
+    return _plan(spec, launcher, {host: 1}, flags, {}, folder)
+
+
+def plan_keepers(
+    spec: JobSpec, launcher: Product, attempt: int, faults: str | None, site: Site
+) -> KeeperPlan:
     bootstrap = Path(__file__).with_name("standalone") / "bootstrap.py"
+    cwd = os.getcwd() if site.host else None
     return KeeperPlan(
         command=[sys.executable, "-u", str(bootstrap), *spec.program],
         env={
-            **_thread_shares(spec),
+            **(_portable(spec.env) if site.host else {}),
+            **_thread_shares(spec, site),
+            **_segment_folders(spec, launcher, site),
             "TMPDIR": spec.env.get("TMPDIR"),
             "MPI4PY_RC_FINALIZE": "0",
             "PARADEV_ATTEMPT": str(attempt),
@@ -75,6 +111,8 @@ def plan_keepers(spec: JobSpec, launcher: Product, attempt: int, faults: str | N
             "PARADEV_GRACE": str(spec.grace),
             _USER_SETTINGS: " ".join(name for name in spec.env if name.startswith(_JOB_PREFIXES)),
         },
+        cwd=cwd,
+        needs=[cwd, *(os.path.join(cwd, p) for p in spec.program[:1] if p != "-m")] if cwd else [],
         rank_variable="OMPI_COMM_WORLD_RANK" if launcher.vendor == OPEN_MPI else "PMI_RANK",
         fault_tolerant=is_fault_tolerant(launcher),
     )
@@ -84,31 +122,82 @@ def is_fault_tolerant(launcher: Product) -> bool:
     return launcher.vendor == OPEN_MPI and launcher.version >= (5,)
 
 
-def _open_mpi_defaults(
-    launcher: Product, env: Mapping[str, str], memory_folder: str
-) -> dict[str, str]:
-    shared_memory = "sm" if launcher.version >= (5,) else "vader"
+def _plan(
+    spec: JobSpec,
+    launcher: Product,
+    counts: Mapping[str, int],
+    flags: list[Flag],
+    defaults: dict[str, str],
+    folder: str,
+) -> LauncherPlan:
+    hosts = ",".join(f"{host}:{count}" for host, count in counts.items())
+    if launcher.vendor == OPEN_MPI:
+        flags = [("--host", hosts), *flags]
+        if not launcher_flags.has(flags, "bind-to", "rankfile", "cpu-list", "cpu-set"):
+            flags.append(("--bind-to", "none"))
+        flags += [("-x", name) for name in _START_VARIABLES if spec.hosts and name in spec.env]
+        defaults = {
+            "OMPI_ALLOW_RUN_AS_ROOT": "1",
+            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+            **defaults,
+        }
+    else:
+        flags = [("-hosts", hosts), *flags]
+    if spec.hosts and "SLURM_JOB_ID" in spec.env:  # Deputies and ranks are steps on the same nodes.
+        defaults = {"SLURM_OVERLAP": "1", **defaults}
+    return LauncherPlan(
+        command=[launcher.path, *itertools.chain(*flags), "-n", str(sum(counts.values()))],
+        env={**defaults, **spec.env, "TMPDIR": folder},
+    )
+
+
+def _open_mpi_defaults(spec: JobSpec, launcher: Product, is_spread: bool) -> dict[str, str]:
     parameters = {
         "pml": "ob1",
-        "btl": f"self,{shared_memory}",
+        "btl": f"self,{_shared_memory_layer(launcher)}{',tcp' if is_spread else ''}",
         "mpi_yield_when_idle": "1",
-        # A killed rank leaves its segments behind.
-        f"btl_{shared_memory}_backing_directory": memory_folder,
-        "osc_sm_backing_directory": memory_folder,
-        "osc_rdma_backing_directory": memory_folder,
     }
-    if "OMPI_MCA_btl_tcp_if_exclude" not in env:  # Open MPI refuses to have both.
+    # Open MPI refuses to have both.
+    if not is_spread and not _is_chosen(spec, "btl_tcp_if_exclude"):
         parameters["btl_tcp_if_include"] = "lo"
+    return _unless_chosen(spec, parameters.items())
+
+
+def _segment_folders(spec: JobSpec, launcher: Product, site: Site) -> dict[str, str]:
+    """A killed rank leaves its segments behind."""
+    if launcher.vendor != OPEN_MPI:
+        return {}
+    users = f"btl_{_shared_memory_layer(launcher)}", "osc_sm", "osc_rdma"
+    return _unless_chosen(spec, ((f"{u}_backing_directory", site.memory_folder) for u in users))
+
+
+def _shared_memory_layer(launcher: Product) -> str:
+    return "sm" if launcher.version >= (5,) else "vader"
+
+
+def _unless_chosen(spec: JobSpec, parameters: Iterable[tuple[str, str]]) -> dict[str, str]:
+    return {f"OMPI_MCA_{name}": value for name, value in parameters if not _is_chosen(spec, name)}
+
+
+def _is_chosen(spec: JobSpec, parameter: str) -> bool:
+    by_flag = launcher_flags.settings(spec.launcher_flags)
+    return f"OMPI_MCA_{parameter}" in spec.env or parameter in by_flag
+
+
+def _portable(env: Mapping[str, str]) -> dict[str, str]:
+    """What ranks on another host get of it. The launcher passes on its own settings."""
     return {
-        "OMPI_ALLOW_RUN_AS_ROOT": "1",
-        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-        **{f"OMPI_MCA_{name}": value for name, value in parameters.items()},
+        name: value
+        for name, value in env.items()
+        if not name.startswith(_JOB_PREFIXES + _HOST_PREFIXES) and name not in _HOST_VARIABLES
     }
 
 
-def _thread_shares(spec: JobSpec) -> dict[str, str]:
+def _thread_shares(spec: JobSpec, site: Site) -> dict[str, str]:
     # The variables override one another, so adding any could undo the user's choice.
     if any(spec.env.get(name) for name in BLAS_VARIABLES):
         return {}
-    share = max(1, len(os.sched_getaffinity(0)) // spec.ranks)
-    return dict.fromkeys(BLAS_VARIABLES, str(share))
+    ranks = min(
+        spec.ranks, place(spec.processes, spec.hosts)[site.host] if site.host else spec.ranks
+    )
+    return dict.fromkeys(BLAS_VARIABLES, str(max(1, site.cores // ranks)))

@@ -32,6 +32,8 @@ class _Rank:
     reached_finalize: bool = False
     lost: bool = False
     condemned: bool = False
+    out_of_reach: bool = False
+    """Its host was lost. Nothing tells its peers, who may wait until their own deadline."""
     in_reserve: bool = False
     """A spare that has not been admitted."""
 
@@ -102,6 +104,15 @@ class Policy:
         if code != state.failure_code or status is None:
             self._announce(f"{{}} {message}", [rank])
         state.failure_code = state.failure_code or code
+
+    def out_of_reach(self, ranks: list[int], host: str) -> None:
+        ranks = [rank for rank in ranks if self._ranks[rank].alive]
+        self._announce(f"{{}} went with {host}", ranks)
+        for rank in ranks:
+            state = self._ranks[rank]
+            state.alive, state.status_due, state.out_of_reach = False, math.inf, True
+            state.failure_code = state.failure_code or int(not state.condemned)
+            self._note_departure(rank)
 
     def recovered(self, reporter: int, lost: Iterable[int]) -> None:
         if self._ranks[reporter].lost:  # An evicted rank that wakes has no say.
@@ -209,6 +220,8 @@ class Policy:
             return True
         # A lost rank may still be printing its traceback, so it gets a grace period of its own.
         if {self._ranks[r].lost for r in running if not self._ranks[r].finalizing} == {True}:
+            return True
+        if any(state.out_of_reach and state.fails_job for state in self._ranks):
             return True
         if any(self._ranks[rank].can_recover for rank in running):
             return False

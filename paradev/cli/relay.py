@@ -39,6 +39,9 @@ class Relay:
     def traceback(self, ranks: list[int], text: str) -> None:
         self._post(partial(self._after_earlier_output, partial(self._sink.traceback, ranks, text)))
 
+    def launcher_said(self, line: bytes) -> None:
+        self._post(partial(self._call_sink, partial(self._sink.lines, None, "stderr", [line])))
+
     def drop_launcher_output(self) -> None:
         """What it has written so far is still delivered."""
         self._post(self._drop_launcher)

@@ -1,21 +1,49 @@
 """The arguments of `paradev run`."""
 
 import argparse
+import os
 import re
 import sys
+from collections.abc import Sequence
+from typing import Any
 
+from paradev.cli import hosts, launcher_flags
 from paradev.cli.interrupts import Interrupts
 from paradev.cli.launch import launch
 from paradev.cli.output import Console
-from paradev.cli.spec import DEFAULT_GRACE, JobSpec, LaunchError
+from paradev.cli.spec import DEFAULT_GRACE, DEFAULT_HOST_TIMEOUT, Host, JobSpec, LaunchError
+from paradev.status import StatusError
 
-SUMMARY = "run a script on several ranks of this host"
+SUMMARY = "run a script on several ranks, of this host or of many"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s -n N [options] (script.py | -m module) [args ...]"
+    parser.epilog = (
+        "Any other flag before the script goes to MPI's launcher, as in --mca NAME VALUE or "
+        "-x VARIABLE. Write the value of an uncommon one as --flag=VALUE."
+    )
     parser.add_argument(
-        "-n", dest="ranks", type=int, required=True, metavar="N", help="the number of ranks"
+        "-n",
+        dest="ranks",
+        type=int,
+        metavar="N",
+        help="the number of ranks (default with hosts: their slots, less the spares)",
+    )
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("--hosts", metavar="HOSTS", help="hosts and their slots, such as a:2,b:2")
+    where.add_argument(
+        "--hostfile", metavar="FILE", help="a file with a line such as `a slots=2` for each host"
+    )
+    parser.add_argument(
+        "--host-timeout",
+        type=float,
+        default=DEFAULT_HOST_TIMEOUT,
+        metavar="SECONDS",
+        help="the silence after which a host counts as lost (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--config", metavar="FILE", help="a ConfigProto or ServerDef for every rank's device"
     )
     parser.add_argument(
         "--grace",
@@ -53,12 +81,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
     parser.set_defaults(execute=execute)
+    _accept_launcher_flags(parser)
+
+
+def _accept_launcher_flags(parser: argparse.ArgumentParser) -> None:
+    """argparse would take the value of a flag that it does not know for the script."""
+    parse_own = parser.parse_known_args
+
+    def parse(words: Sequence[str], namespace: Any) -> Any:
+        own = {flag: action.nargs != 0 for flag, action in parser._option_string_actions.items()}
+        try:
+            words, flags = launcher_flags.set_aside(words, own)
+        except LaunchError as error:
+            parser.error(str(error))
+        parser.set_defaults(launcher_flags=flags)
+        return parse_own(words, namespace)
+
+    parser.parse_known_args = parse  # type: ignore[assignment, method-assign]
 
 
 def execute(options: argparse.Namespace) -> int:
+    where = _hosts(options)
     spec = JobSpec(
         program=_program(options),
-        ranks=options.ranks,
+        ranks=_ranks(options, where),
+        hosts=where,
+        host_timeout=options.host_timeout,
+        launcher_flags=options.launcher_flags,
+        env=_environment(options),
         grace=options.grace,
         restarts=options.restarts,
         spares=options.spares,
@@ -76,6 +126,31 @@ def execute(options: argparse.Namespace) -> int:
             if interrupts.last:  # Ctrl-C also reaches the probes, which then seem broken.
                 return 128 + interrupts.last
             raise
+
+
+def _hosts(options: argparse.Namespace) -> list[Host]:
+    if options.hostfile is not None:
+        return hosts.read_hostfile(options.hostfile)
+    return [] if options.hosts is None else hosts.parse_hosts(options.hosts)
+
+
+def _ranks(options: argparse.Namespace, where: list[Host]) -> int:
+    if options.ranks is not None:
+        return int(options.ranks)
+    if not where:
+        raise LaunchError("give the number of ranks with -n, or hosts with --hosts or --hostfile")
+    return max(1, hosts.total_slots(where) - int(options.spares))
+
+
+def _environment(options: argparse.Namespace) -> dict[str, str]:
+    if options.config is None:
+        return dict(os.environ)
+    from paradev.config.files import for_environment  # Only this flag needs protobuf.
+
+    try:
+        return {**os.environ, "PARADEV_CONFIG": for_environment(options.config)}
+    except StatusError as error:
+        raise LaunchError(error.message) from None
 
 
 def _program(options: argparse.Namespace) -> list[str]:

@@ -4,14 +4,22 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from paradev.cli.faults import Fault
 
 DEFAULT_GRACE = 15.0
+DEFAULT_HOST_TIMEOUT = 20.0
 
 
 class LaunchError(Exception):
     """The job could not start. None of the user's code has run."""
+
+
+class Host(NamedTuple):
+    name: str
+    slots: int | None = None
+    """How many processes it takes. Unsaid, it is one, or an even share if no host says."""
 
 
 @dataclass(frozen=True)
@@ -29,6 +37,11 @@ class JobSpec:
     spares: int = 0
     """Processes after the ranks, which sleep until they replace one."""
     faults: Sequence[Fault | str] = ()
+    hosts: Sequence[Host] = ()
+    """Without any, the job runs on this host."""
+    host_timeout: float = DEFAULT_HOST_TIMEOUT
+    launcher_flags: Sequence[tuple[str, ...]] = ()
+    """Each is a flag and its values, such as ("--mca", "btl", "self,tcp")."""
 
     @property
     def processes(self) -> int:
@@ -43,11 +56,15 @@ class JobSpec:
             raise LaunchError(f"the number of restarts must be 0 or more, not {self.restarts}")
         if not 0 <= self.grace < math.inf:
             raise LaunchError(f"the grace period must be finite and 0 or more, not {self.grace}")
+        if not 1 <= self.host_timeout <= 86_400:
+            raise LaunchError(f"the host timeout must be 1 to 86400 s, not {self.host_timeout}")
         if list(self.program) in ([], ["-m"]):
             raise LaunchError("nothing to run: give a script, or -m and a module")
         script = self.program[0]
         if script != "-m" and not os.path.isfile(script):
             problem = "is not a file" if os.path.exists(script) else "does not exist"
+            if self.launcher_flags and len(flag := self.launcher_flags[-1]) == 1:
+                problem += f". If it is the value of {flag[0]}, write {flag[0]}={script}"
             raise LaunchError(f"the script {script!r} {problem}")
 
 

@@ -2,15 +2,15 @@
 
 import contextlib
 import json
+import math
 import os
-import selectors
 import signal
-import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
+from paradev.cli.deputies import Deputies
 from paradev.cli.fault_log import FaultLog
 from paradev.cli.interrupts import Interrupts
 from paradev.cli.pipes import LinePipe, unread_bytes
@@ -18,114 +18,138 @@ from paradev.cli.policy import Policy
 from paradev.cli.relay import Relay
 from paradev.cli.reports import Reports
 from paradev.cli.spec import JobSpec, LaunchError
-from paradev.cli.standalone import channel
+from paradev.cli.standalone.crew import Crew
+from paradev.cli.standalone.news import News
 
 _START_SECONDS = 120
 _TIDY_SECONDS = 5
-_LONGEST_WAIT_SECONDS = 3600
 
 
 class Supervisor:
+    keepers: Crew | Deputies
+    """They report to this object, so they are made after it."""
+
     def __init__(
         self,
         spec: JobSpec,
         relay: Relay,
         interrupts: Interrupts,
         faults: FaultLog,
+        news: News,
         resources: contextlib.ExitStack,
     ) -> None:
-        """Closing `resources` hangs up on the keepers, which then kill their ranks."""
         self._spec = spec
         self._relay = relay
         self._interrupts = interrupts
         self._faults = faults
+        self._news = news
         self._resources = resources
-        self._selector = resources.enter_context(selectors.DefaultSelector())
         self._reports = Reports(relay)
-        self._keepers: dict[int, socket.socket] = {}
+        self._arrived: set[int] = set()
         self._events: dict[int, LinePipe] = {}
-        self._pidfds: dict[int, int] = {}
         self._muted: dict[int, int] = {}
         """The stdout of each spare that has not been admitted."""
         self._traceback_pieces: list[list[str]] = [[] for _ in range(spec.processes)]
+        self._line_pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._guardian_ended = False
         self.policy = Policy(spec.ranks, spec.grace, self._reports.notice, spec.spares)
 
-    def gather_keepers(self, listener: socket.socket, guardian_pidfd: int) -> bool:
-        """Waits for every rank's keeper. Returns False if an interrupt came first."""
-        self._watch(listener, partial(self._accept, listener))
-        self._watch(guardian_pidfd, partial(self._on_guardian_end, guardian_pidfd))
+    def wait_for_start(self, is_done: Callable[[bool], bool]) -> bool:
+        """`is_done` is told when time is up, and must then raise. False after an interrupt."""
         deadline = time.monotonic() + _START_SECONDS
-        self._watch(self._interrupts, lambda: None)
+        self._news.watch(self._interrupts, lambda: None)
         while self._interrupts.last is None:
-            if len(self._keepers) == self._spec.processes:
-                self._selector.unregister(self._interrupts)
+            if is_done(time.monotonic() >= deadline):
                 return True
-            progress = f"with {len(self._keepers)} of {self._spec.processes} ranks started"
-            if self._guardian_ended:
-                raise LaunchError(f"MPI's launcher ended {progress}")
-            if time.monotonic() >= deadline:
-                raise LaunchError(f"MPI's launcher is stuck after {_START_SECONDS} s, {progress}")
             self._handle_news(deadline)
+        self._news.ignore(self._interrupts)
         return False
 
+    def gather_keepers(self, guardian_pidfd: int) -> bool:
+        """Waits for every rank's keeper. Returns False if an interrupt came first."""
+
+        def are_all_here(is_late: bool) -> bool:
+            if isinstance(self.keepers, Deputies):
+                self.keepers.require_all()
+            if len(self._arrived) == self._spec.processes:
+                return True
+            progress = f"with {len(self._arrived)} of {self._spec.processes} ranks started"
+            if self._guardian_ended:
+                raise LaunchError(f"MPI's launcher ended {progress}")
+            if is_late:
+                raise LaunchError(f"MPI's launcher is stuck after {_START_SECONDS} s, {progress}")
+            return False
+
+        self._news.watch(guardian_pidfd, partial(self._on_guardian_end, guardian_pidfd))
+        return self.wait_for_start(are_all_here)
+
     def run_ranks(self) -> None:
-        for rank in self._keepers:
-            self._start(rank)
-        for rank in self._keepers:
-            self._adopt(rank)
-        self._watch(self._interrupts, self._on_interrupt)
+        self.keepers.start({rank: self._open_streams(rank) for rank in self._arrived})
+        self._news.watch(self._interrupts, self._on_interrupt)
         while not self.policy.finished:
             self._handle_news(min(self.policy.deadline, self._reports.deadline))
             for rank, number in self.policy.advance(time.monotonic()):
-                self._signal(rank, number)
+                self.keepers.signal(rank, number)
             if time.monotonic() >= self._reports.deadline:
                 self._reports.flush()
         self._reports.flush()
         self._let_keepers_tidy()
+        self._reports.flush()
+
+    def arrived(self, rank: int) -> None:
+        self._arrived.add(rank)
+
+    def vanished(self, rank: int) -> None:
+        self.policy.vanished(rank, time.monotonic())
+
+    def ended(self, rank: int, status: int | None) -> None:
+        self.read_events(rank)
+        self.policy.ended(rank, status)
+
+    def lost_host(self, host: str, ranks: list[int], why: str) -> None:
+        if self._events:  # Before the start it is a launch error.
+            self._relay.notice(f"lost the host {host}: {why}")
+            self.policy.out_of_reach(ranks, host)
 
     def _let_keepers_tidy(self) -> None:
         """A launcher that is shut down kills the ranks' children at once, finished or not."""
+        self._news.watch(self._interrupts, self._on_late_interrupt)
         deadline = time.monotonic() + _TIDY_SECONDS
-        with selectors.DefaultSelector() as busy:
-            for keeper in self._keepers.values():
-                busy.register(keeper, selectors.EVENT_READ)
-            while busy.get_map() and time.monotonic() < deadline:
-                for key, _ in busy.select(deadline - time.monotonic()):
-                    busy.unregister(key.fileobj)
+        while not self.keepers.is_tidy and time.monotonic() < deadline:
+            self._handle_news(deadline)
+        # Output from other hosts may be waiting for a slow reader.
+        while isinstance(self.keepers, Deputies) and self.keepers.is_backed_up:
+            if self._interrupts.last and time.monotonic() >= deadline:
+                break
+            self._handle_news(deadline if self._interrupts.last else math.inf)
 
-    def _watch(self, source: Any, handler: Callable[[], None]) -> None:
-        self._selector.register(source, selectors.EVENT_READ, handler)
+    def _on_late_interrupt(self) -> None:
+        self._interrupts.receive()
 
     def _handle_news(self, deadline: float) -> None:
-        timeout = min(deadline - time.monotonic(), _LONGEST_WAIT_SECONDS)
-        for key, _ in self._selector.select(timeout):
-            key.data()
+        if isinstance(self.keepers, Deputies):
+            self._news.handle(min(deadline, self.keepers.deadline))
+            self.keepers.check()
+        else:
+            self._news.handle(deadline)
 
-    def _accept(self, listener: socket.socket) -> None:
-        keeper = self._resources.enter_context(listener.accept()[0])
-        if hello := channel.receive(keeper):
-            self._keepers[hello[0]] = keeper
-
-    def _start(self, rank: int) -> None:
+    def _open_streams(self, rank: int) -> list[int]:
         stdin = self._spec.stdin if rank == 0 else None
         reader, writer = os.pipe()
         self._events[rank] = self._resources.enter_context(contextlib.closing(LinePipe(reader)))
-        descriptors = (
+        self._news.watch(self._events[rank], partial(self.read_events, rank))
+        return [
             os.open(os.devnull, os.O_RDONLY) if stdin is None else os.dup(stdin),
             self._relay.open_pipe(rank, "stdout") if rank < self._spec.ranks else self._mute(rank),
             self._relay.open_pipe(rank, "stderr"),
             writer,
-        )
-        channel.send(self._keepers[rank], 0, *descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+        ]
 
     def _mute(self, rank: int) -> int:
         reader, writer = os.pipe()
         self._resources.callback(os.close, reader)
         self._muted[rank] = reader
-        self._watch(reader, partial(self._on_muted_output, rank))
+        self._news.watch(reader, partial(self._on_muted_output, rank))
         return writer
 
     def _on_muted_output(self, rank: int) -> None:
@@ -133,69 +157,46 @@ class Supervisor:
             return
         # Only what was there before a look at the events is sure to precede the admission.
         count = unread_bytes(self._muted[rank])
-        self._read_events(rank)
+        self.read_events(rank)
         if rank in self._muted and not os.read(self._muted[rank], count):
-            self._selector.unregister(self._muted.pop(rank))
+            self._news.ignore(self._muted.pop(rank))
 
     def _admit(self, rank: int) -> None:
         self.policy.admitted(rank)
         if rank in self._muted:
-            self._selector.unregister(self._muted[rank])
+            self._news.ignore(self._muted[rank])
             self._relay.adopt_pipe(os.dup(self._muted.pop(rank)), rank, "stdout")
-
-    def _adopt(self, rank: int) -> None:
-        if (started := channel.receive(self._keepers[rank])) is None:
-            self.policy.vanished(rank, time.monotonic())
-            return
-        _pid, [pidfd] = started
-        self._resources.callback(os.close, pidfd)
-        self._pidfds[rank] = pidfd
-        self._watch(pidfd, partial(self._on_death, rank))
-        self._watch(self._keepers[rank], partial(self._on_status, rank))
-        self._watch(self._events[rank], partial(self._on_events, rank))
-
-    def _signal(self, rank: int, number: int) -> None:
-        with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._pidfds[rank], number)
-            # A stopped process acts on no signal but KILL.
-            signal.pidfd_send_signal(self._pidfds[rank], signal.SIGCONT)
 
     def _on_interrupt(self) -> None:
         self.policy.interrupt(self._interrupts.receive())
         self._reports.flush()
 
     def _on_guardian_end(self, pidfd: int) -> None:
-        self._selector.unregister(pidfd)
+        self._news.ignore(pidfd)
         self._guardian_ended = True
-        for rank in self._pidfds:  # Ranks are left only if the guardian itself was killed.
-            self._signal(rank, signal.SIGKILL)
+        for rank in self._events:  # Ranks are left only if the guardian itself was killed.
+            self.keepers.signal(rank, signal.SIGKILL)
 
-    def _on_death(self, rank: int) -> None:
-        self._selector.unregister(self._pidfds[rank])
-        self.policy.vanished(rank, time.monotonic())
-
-    def _on_status(self, rank: int) -> None:
-        self._selector.unregister(self._keepers[rank])
-        self._read_events(rank)
-        message = channel.receive(self._keepers[rank])
-        self.policy.ended(rank, message[0] if message else None)
-
-    def _on_events(self, rank: int) -> None:
-        self._read_events(rank)
-        if self._events[rank].at_end:
-            self._selector.unregister(self._events[rank])
-
-    def _read_events(self, rank: int) -> None:
+    def read_events(self, rank: int) -> None:
         for line in self._events[rank].read_lines():
-            try:
-                event = json.loads(line)
-            except ValueError:
-                self._reports.notice("ignored an event from {} that is not JSON", [rank])
-            else:
-                self._apply(rank, event)
+            self._parse(rank, line)
+        if self._events[rank].at_end:
+            self._news.ignore(self._events[rank])
+
+    def _parse(self, rank: int, line: bytes | str) -> None:
+        try:
+            event = json.loads(line)
+        except ValueError:
+            self._reports.notice("ignored an event from {} that is not JSON", [rank])
+        else:
+            self._apply(rank, event)
 
     def _apply(self, rank: int, event: object) -> None:
         match event:
+            case {"event": "piece", "of": str(key), "text": str(piece), "last": bool(is_last)}:
+                self._line_pieces[rank, key].append(piece)
+                if is_last:
+                    self._parse(rank, "".join(self._line_pieces.pop((rank, key))))
             case {"event": "recovered", "lost": list(lost)}:
                 self.policy.recovered(rank, [r for r in range(self._spec.processes) if r in lost])
             case {"event": "admitted"}:

@@ -1,8 +1,10 @@
 """What the launcher and the supervisor tell a rank, and what it tells them."""
 
 import contextlib
+import itertools
 import json
 import os
+import select
 from pathlib import Path
 
 _SIZE_VARIABLES = {
@@ -12,6 +14,10 @@ _SIZE_VARIABLES = {
 }
 # Launchers that do not say how many ranks they started still leave one of these.
 _RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_PORT", "PALS_RANKID", "ALPS_APP_PE")
+# Escaping at most doubles a piece of a line.
+_PIECE_LENGTH = select.PIPE_BUF // 2 - 64
+
+_long_lines = itertools.count()
 
 
 def launched_size() -> tuple[str, int] | None:
@@ -37,10 +43,17 @@ def grace_seconds() -> float:
 
 
 def tell_supervisor(event: str, **details: object) -> None:
-    if is_supervised():
-        line = json.dumps({"event": event, **details}) + "\n"
-        with contextlib.suppress(BrokenPipeError):  # The job is being ended anyway.
-            os.write(int(os.environ["PARADEV_SUPERVISOR_FD"]), line.encode())
+    """An event of any size arrives whole, whatever other threads and signal handlers send."""
+    if not is_supervised():
+        return
+    lines = [line := json.dumps({"event": event, **details})]
+    if len(line) >= select.PIPE_BUF:  # Only shorter writes are atomic.
+        key, starts = f"{os.getpid()} {next(_long_lines)}", range(0, len(line), _PIECE_LENGTH)
+        pieces = ({"text": line[i : i + _PIECE_LENGTH], "last": i == starts[-1]} for i in starts)
+        lines = [json.dumps({"event": "piece", "of": key, **piece}) for piece in pieces]
+    with contextlib.suppress(BrokenPipeError):  # The job is being ended anyway.
+        for line in lines:
+            os.write(int(os.environ["PARADEV_SUPERVISOR_FD"]), f"{line}\n".encode())
 
 
 def spares() -> int:

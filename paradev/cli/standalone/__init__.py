@@ -3,6 +3,10 @@
     supervisor ─ guardian ─ mpirun ─┬─ keeper ─ rank (bootstrap, then the script)
                                     └─ keeper ─ rank
 
+On several hosts, a deputy on each takes the supervisor's place for the keepers there.
+
+    supervisor ─ courier ─ mpirun ┄ deputy
+
 They use the standard library alone and are loaded apart from paradev, so that they start fast.
 Hence the imports in this package are relative.
 """

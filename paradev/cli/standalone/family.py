@@ -1,5 +1,6 @@
 """Keeps hold of a process's descendants, so that none outlives it."""
 
+import contextlib
 import ctypes
 import os
 import signal
@@ -54,6 +55,20 @@ def end_descendants(patience: float = 0.0) -> None:
             elif now >= kill_times[pid]:
                 os.kill(pid, signal.SIGKILL)
         time.sleep(_POLL_SECONDS)
+
+
+def end_marked(variable: str, value: str) -> None:
+    """Kills the processes that started with this in their environment, whoever's they now are."""
+    mark = os.fsencode(f"{variable}={value}")
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        # The pidfd comes first, so that a reused id cannot lead the signal astray.
+        with (
+            contextlib.suppress(OSError),
+            open(os.pidfd_open(int(name)), "rb", buffering=0) as process,
+            open(f"/proc/{name}/environ", "rb") as environment,
+        ):
+            if mark in environment.read().split(b"\0"):
+                signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
 
 
 def _reap_and_see_if_any_remain() -> bool:

@@ -10,24 +10,27 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Sequence
 
 from . import family
 
 
 def main(folder: str, memory_folder: str, *command: str) -> None:
+    guard(command, subprocess.DEVNULL, [folder, memory_folder])
+
+
+def guard(command: Sequence[str], stdin: int, folders: Sequence[str]) -> None:
     try:
         family.adopt_orphans()
         family.outlast_polite_signals()
-        launcher = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, preexec_fn=family.die_with_parent
-        )
+        launcher = subprocess.Popen(command, stdin=stdin, preexec_fn=family.die_with_parent)
         pidfd = os.pidfd_open(launcher.pid)
         threading.Thread(target=_kill_when_dismissed, args=(pidfd,), daemon=True).start()
         status = launcher.returncode = family.reap_until(launcher.pid)
     finally:
         family.end_descendants()
-        shutil.rmtree(folder, ignore_errors=True)
-        shutil.rmtree(memory_folder, ignore_errors=True)
+        for folder in folders:
+            shutil.rmtree(folder, ignore_errors=True)
     sys.exit(status if status >= 0 else 128 - status)
 
 

@@ -17,7 +17,9 @@ from . import channel, family
 _HELPER_PATIENCE_SECONDS = 0.2
 
 
-def main(folder: str) -> None:
+def main(*places: str) -> None:
+    """`places` holds each host's name, and then the job's folder there."""
+    folder = dict(zip(places[::2], places[1::2], strict=True))[socket.gethostname()]
     family.adopt_orphans()
     family.outlast_polite_signals()
     with open(os.path.join(folder, channel.PLAN_FILE)) as file:
@@ -27,6 +29,8 @@ def main(folder: str) -> None:
         channel.send(supervisor, int(member))
         if (start := channel.receive(supervisor)) is None:
             return
+        if plan["cwd"]:
+            os.chdir(plan["cwd"])
         rank = _start_rank(plan["command"], {**plan["env"], "PARADEV_MEMBER": member}, start[1])
         pidfd = os.pidfd_open(rank.pid)
         channel.send(supervisor, rank.pid, pidfd)

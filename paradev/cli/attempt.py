@@ -1,0 +1,154 @@
+"""One launch of a job, which leaves nothing behind."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from paradev.cli import standalone
+from paradev.cli.deputies import Deputies, Deputy
+from paradev.cli.discovery import Product
+from paradev.cli.fault_log import FaultLog
+from paradev.cli.hosts import place
+from paradev.cli.interrupts import Interrupts
+from paradev.cli.plan import Site, plan_deputy, plan_keepers, plan_launcher
+from paradev.cli.relay import Relay
+from paradev.cli.spec import JobResult, JobSpec, LaunchError
+from paradev.cli.standalone import channel
+from paradev.cli.standalone.crew import Crew
+from paradev.cli.standalone.news import News
+from paradev.cli.supervisor import Supervisor
+
+_SHARED_MEMORY = "/dev/shm"
+_LAUNCHER_EXIT_SECONDS = 1.0
+
+
+class Attempt:
+    def __init__(
+        self,
+        spec: JobSpec,
+        launcher: Product,
+        number: int,
+        relay: Relay,
+        interrupts: Interrupts,
+        faults: FaultLog,
+    ) -> None:
+        self._spec, self._launcher, self._number = spec, launcher, number
+        self._relay, self._interrupts, self._faults = relay, interrupts, faults
+        self._plan_keepers = partial(plan_keepers, spec, launcher, number, faults.for_ranks())
+        self._stack, self._news = contextlib.ExitStack(), News()
+        self._supervisor = Supervisor(spec, relay, interrupts, faults, self._news, self._stack)
+        self.deputies = Deputies(self._news, spec.host_timeout, first_spare=spec.ranks)
+
+    def run(self) -> JobResult:
+        supervisor, interrupts = self._supervisor, self._interrupts
+        with contextlib.closing(self._news), self._stack, contextlib.closing(self.deputies):
+            folder = self._private_folder(None)
+            guardian = self._start_hosts(folder) if self._spec.hosts else self._start_here(folder)
+            code = None if guardian is None else self._supervise(guardian)
+        if code is None:
+            code = 128 + (interrupts.last or 0)
+        outcomes, interrupted = supervisor.policy.outcomes(), interrupts.last is not None
+        return JobResult(code, outcomes, self._number, interrupted, self._faults.unfired)
+
+    def _supervise(self, guardian: subprocess.Popen[bytes]) -> int | None:
+        """The job's exit code, or None if an interrupt came before its start."""
+        policy, launcher_code = self._supervisor.policy, 0
+        pidfd = os.pidfd_open(guardian.pid)
+        self._stack.callback(os.close, pidfd)
+        if started := self._supervisor.gather_keepers(pidfd):
+            self._supervisor.run_ranks()
+            # It may have ended the ranks itself, and have a reason and a code to give.
+            if any(outcome.status is None for outcome in policy.outcomes()):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    launcher_code = guardian.wait(_LAUNCHER_EXIT_SECONDS)
+        self._relay.drop_launcher_output()  # It may complain of being shut down.
+        if not started:
+            return None
+        return policy.exit_code(0 if self.deputies.lost else max(launcher_code, 0))
+
+    def _start_here(self, folder: str) -> subprocess.Popen[bytes]:
+        has_shared_memory = os.access(_SHARED_MEMORY, os.W_OK)
+        memory_folder = self._private_folder(_SHARED_MEMORY) if has_shared_memory else folder
+        site = Site(None, socket.gethostname(), len(os.sched_getaffinity(0)), folder, memory_folder)
+        plan = dataclasses.asdict(self._plan_keepers(site))
+        Path(folder, channel.PLAN_FILE).write_text(json.dumps(plan))
+        listener = self._stack.enter_context(channel.listen(folder, self._spec.processes))
+        guardian = self._start_launcher([site], folder, memory_folder)
+        self._stack.callback(listener.close)  # Before the wait, to free keepers not yet accepted.
+        self._supervisor.keepers = Crew(listener, self._news, self._supervisor, self._stack)
+        return guardian
+
+    def _start_hosts(self, folder: str) -> subprocess.Popen[bytes] | None:
+        """None if an interrupt came first."""
+        deputies = self._supervisor.keepers = self.deputies
+        for host in place(self._spec.processes, self._spec.hosts):
+            start = partial(self._start_deputy, host)
+            deputies.all.append(
+                Deputy(host, start, self._plan_keepers, self._news, self._relay, self._supervisor)
+            )
+        if not self._supervisor.wait_for_start(deputies.are_ready):
+            return None
+        sites = [deputy.site for deputy in deputies.all if deputy.site]
+        return self._start_launcher(sites, folder, folder)
+
+    def _start_launcher(
+        self, sites: Sequence[Site], folder: str, memory_folder: str
+    ) -> subprocess.Popen[bytes]:
+        plan = plan_launcher(self._spec, self._launcher, folder)
+        places = (word for site in sites for word in (site.hostname, site.folder))
+        command = [*plan.command, *standalone.command_for("keeper", *places)]
+        guardian = self._start(
+            standalone.command_for("guardian", folder, memory_folder, *command), plan.env
+        )
+        # Leaving its block closes the guardian's stdin, and waits while it ends what remains.
+        return self._stack.enter_context(guardian)
+
+    def _start_deputy(
+        self, host: str, stdin: int, feed: int, stdout: int
+    ) -> subprocess.Popen[bytes]:
+        folder, timeout = _make_folder(None), str(self._spec.host_timeout)
+        plan = plan_deputy(self._spec, self._launcher, host, folder)
+        command = [*plan.command, *standalone.command_for("deputy", timeout)]
+        courier = standalone.command_for(
+            "courier", folder, str(stdin), str(feed), timeout, *command
+        )
+        return self._start(courier, plan.env, stdout, [stdin, feed])
+
+    def _start(
+        self,
+        command: list[str],
+        env: dict[str, str],
+        stdout: int | None = None,
+        descriptors: Sequence[int] = (),
+    ) -> subprocess.Popen[bytes]:
+        with open(self._relay.open_pipe(None, "stderr"), "wb") as output:
+            return subprocess.Popen(
+                command,
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=output if stdout is None else stdout,
+                stderr=output,
+                pass_fds=descriptors,
+                # Out of the terminal's reach, since mpirun answers Ctrl-C by killing every rank.
+                start_new_session=True,
+            )
+
+    def _private_folder(self, parent: str | None) -> str:
+        folder = _make_folder(parent)
+        self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+
+def _make_folder(parent: str | None) -> str:
+    try:
+        return tempfile.mkdtemp(prefix="paradev-", dir=parent)
+    except OSError as error:
+        raise LaunchError(f"cannot make the job's temporary folder: {error}") from error
