@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import signal
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 
 from paradev.diagnostics import rings, shipments
@@ -15,24 +14,19 @@ from paradev.transport.peers import this_process
 
 
 class Collector:
-    """Lasts through all attempts of a job. Raises OSError if a file that was asked for is unfit."""
+    """Lasts through all attempts of a job."""
 
     def __init__(self, env: Mapping[str, str], notice: Callable[[str], None]) -> None:
         self._path, is_asked_for = trace_path(env)
         self._notice = notice
         self._timeline: Timeline | None = None
-        self._pieces: defaultdict[int, list[str]] = defaultdict(list)
         self._nearby: dict[int, tuple[Source, Rings | None]] = {}
         self._machine = this_process(0).machine
         if is_asked_for:
-            self._path.open("a").close()
             self._open()
 
-    def hear(self, rank: int, piece: str) -> None:
-        if piece:
-            self._pieces[rank].append(piece)
-            return
-        shipment = Shipment.from_pieces(self._pieces.pop(rank))
+    def hear(self, text: str) -> None:
+        shipment = Shipment.from_text(text)
         source = shipment.source
         if source.machine == self._machine and source.member not in self._nearby:
             self._nearby[source.member] = source, rings.attach(source.pid)
@@ -53,7 +47,6 @@ class Collector:
             self._timeline.note_death(rank, f"exited with code {status}")
 
     def end_attempt(self) -> None:
-        self._pieces.clear()
         self._nearby.clear()
         if self._timeline:
             self._timeline.end_attempt()

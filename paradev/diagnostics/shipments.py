@@ -6,15 +6,12 @@ import base64
 import json
 import time
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from paradev.diagnostics import records
 from paradev.diagnostics.rings import Rings
 from paradev.transport.peers import Peer
-
-# With its wrapping this stays below PIPE_BUF, so other threads' events cannot land inside a piece.
-_PIECE_LENGTH = 3900
 
 
 class Source(NamedTuple):
@@ -47,17 +44,14 @@ class Shipment(NamedTuple):
     marks: Sequence[Mark] = ()
     is_last: bool = False
 
-    def pieces(self) -> Iterator[str]:
-        """As short texts, of which the last is empty."""
-        head = json.dumps(self._replace(data=None)).encode()  # type: ignore[arg-type]
-        text = base64.b64encode(zlib.compress(head + b"\n" + self.data, 1)).decode()
-        for start in range(0, len(text) + _PIECE_LENGTH, _PIECE_LENGTH):
-            yield text[start : start + _PIECE_LENGTH]
+    def as_text(self) -> str:
+        head = json.dumps([self.source, self.first, self.threads, self.marks, self.is_last])
+        return base64.b64encode(zlib.compress(head.encode() + b"\n" + self.data, 1)).decode()
 
     @staticmethod
-    def from_pieces(pieces: list[str]) -> Shipment:
-        head, _, data = zlib.decompress(base64.b64decode("".join(pieces))).partition(b"\n")
-        source, first, _, threads, marks, is_last = json.loads(head)
+    def from_text(text: str) -> Shipment:
+        head, _, data = zlib.decompress(base64.b64decode(text)).partition(b"\n")
+        source, first, threads, marks, is_last = json.loads(head)
         return Shipment(Source(*source), first, data, threads, [Mark(*m) for m in marks], is_last)
 
 

@@ -97,8 +97,7 @@ class _Tracer:
 
     def _send(self, shipment: Shipment) -> None:
         if launch.is_supervised():
-            for piece in shipment.pieces():
-                launch.tell_supervisor("trace", piece=piece)
+            launch.tell_supervisor("trace", shipment=shipment.as_text())
         else:
             with self.hub.lock:
                 self.hub.ask_service(min(self.hub.peers.keys() - self.hub.dead), shipment)
