@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from paradev.cli import run
+from paradev.cli import report, run
 from paradev.cli.spec import LaunchError
 
 
@@ -22,9 +22,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    run.configure(
-        commands.add_parser("run", help=run.SUMMARY, description=run.SUMMARY, allow_abbrev=False)
-    )
+    for name, module in {"run": run, "report": report}.items():
+        summary = module.SUMMARY
+        module.configure(
+            commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        )
     options = parser.parse_args(arguments)
     try:
         code: int = options.execute(options)

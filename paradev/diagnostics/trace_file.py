@@ -30,6 +30,11 @@ def trace_path(env: Mapping[str, str]) -> tuple[Path, bool]:
     return Path(env.get(VARIABLE) or "paradev-trace.json").absolute(), bool(env.get(VARIABLE))
 
 
+def looks_like_trace(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'"traceEvents"' in file.read(_LONGEST_HEAD)
+
+
 class TraceWriter:
     def __init__(self, path: Path) -> None:
         self.path, self.problem = path, ""

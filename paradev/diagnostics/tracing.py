@@ -13,7 +13,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 from paradev.diagnostics import rings, shipments
 from paradev.diagnostics.records import LAYOUT, Category
@@ -26,6 +26,11 @@ from paradev.transport.hub import Hub
 
 _SHIPPING_SECONDS = 0.1
 _LONGEST_TEXT, _MOST_MARKS = 2000, 1000
+
+
+class _HasKernels(Protocol):
+    kernels: dict[tuple[Any, ...], tuple[Callable[..., Any], Any]]
+    """Each key begins with its op."""
 
 
 class _Tracer:
@@ -45,8 +50,9 @@ class _Tracer:
                 return
             rings.own().is_tracing = not was_on
             _native.set_tracing(not was_on)
-            for owner, react in list(_reactions.items()):
-                react(owner)
+            for dispatcher in _dispatchers:
+                for key, (_, dtypes) in list(dispatcher.kernels.items()):
+                    dispatcher.kernels[key] = timed(key[0].name, key[0].kernel), dtypes
             is_first, self._has_started = not self._has_started, True
         if is_first:
             lifetime.enrol(self)
@@ -113,7 +119,7 @@ class _Tracer:
 
 _tracer: _Tracer | None = None
 _switching = threading.RLock()
-_reactions: weakref.WeakKeyDictionary[Any, Callable[[Any], None]] = weakref.WeakKeyDictionary()
+_dispatchers: weakref.WeakSet[_HasKernels] = weakref.WeakSet()
 
 
 def serve(hub: Hub) -> None:
@@ -141,10 +147,14 @@ def scope(is_wanted: bool) -> Iterator[None]:
         yield
 
 
-def on_switch(owner: Any, react: Callable[[Any], None]) -> None:
-    """Calls `react(owner)` whenever the trace goes on or off, for as long as the owner lives."""
+def step(number: int) -> _native.Span:
+    return _native.Span(Category.STEP, "step", None, number, None)
+
+
+def time_kernels_of(dispatcher: _HasKernels) -> None:
+    """Its kernels are swapped for timed ones while a trace is on, so that otherwise no op pays."""
     with _switching:
-        _reactions[owner] = react
+        _dispatchers.add(dispatcher)
 
 
 def timed(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,131 @@
+"""What a trace says: where each rank's time went, who was waited for, and what cost most."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from paradev.diagnostics.report.loading import END, LABEL, NUMBER, START, Table, Trace
+
+# A straggler costs the average peer this share of its time, and this many times the runner-up.
+_COSTLY_SHARE, _LEAD = 0.05, 2.0
+_MOST_COSTS = 12
+
+
+class RankTime(NamedTuple):
+    rank: int
+    lives: list[tuple[float, float]]
+    """From its first op to its last, in each attempt."""
+    compute: float
+    waiting: float
+    transfer: float
+    caused: float
+    """How long the others waited for it, in all."""
+
+    @property
+    def total(self) -> float:
+        return self.compute + self.waiting + self.transfer
+
+
+@dataclass
+class Cost:
+    name: str
+    data: str = ""
+    calls: int = 0
+    """On the rank that made most."""
+    nbytes: float = 0.0
+    time: float = 0.0
+    """Like `waiting`, the mean over the ranks that made it."""
+    waiting: float = 0.0
+
+
+class Incident(NamedTuple):
+    time: float
+    category: str
+    title: str
+    text: str
+    duration: float
+    ranks: list[int]
+
+
+def rank_times(trace: Trace) -> list[RankTime]:
+    waits, found = trace.table("waiting"), []
+    for rank in sorted({rank for rank, _, _ in trace.lanes}):
+        restarts = [m.time for m in trace.marks if m.rank == rank and m.category == "restart"]
+        lives = _lives(trace.table(rank=rank), restarts)
+        own_waits = trace.table("waiting", rank)
+        waiting = _covered(own_waits)
+        busy = _covered(np.concatenate([own_waits, trace.table("transfer", rank)]))
+        compute = max(sum(end - start for start, end in lives) - busy, 0.0)
+        caused = float(_lengths(waits[waits[:, NUMBER] == rank]).sum())
+        found.append(RankTime(rank, lives, compute, waiting, busy - waiting, caused))
+    return found
+
+
+def straggler(times: list[RankTime]) -> RankTime | None:
+    if len(times) < 2:
+        return None
+    worst, *others = sorted(times, key=lambda found: -found.caused)
+    is_costly = worst.caused > _COSTLY_SHARE * sum(other.total for other in others)
+    return worst if is_costly and worst.caused > _LEAD * others[0].caused else None
+
+
+def costs(trace: Trace) -> list[Cost]:
+    """Of collectives and pairs, by name."""
+    count = len(trace.labels)
+    found: dict[str, Cost] = {}
+    calls: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for rank in {rank for rank, _, _ in trace.lanes}:
+        ops, waits = trace.table("op", rank), trace.table("waiting", rank)
+        made = np.bincount(ops[:, LABEL].astype(int), minlength=count)
+        time, waiting = (
+            np.bincount(t[:, LABEL].astype(int), _lengths(t), count) for t in (ops, waits)
+        )
+        for index in np.flatnonzero(made):
+            label = trace.labels[index]
+            if label.category != "op":
+                cost = found.setdefault(label.name, Cost(label.name))
+                cost.data = cost.data or label.data
+                cost.nbytes += label.nbytes * int(made[index])
+                cost.time += time[index]
+                cost.waiting += waiting[index]
+                calls[label.name][rank] += int(made[index])
+    for name, cost in found.items():
+        cost.calls, cost.nbytes = max(calls[name].values()), cost.nbytes / calls[name].total()
+        cost.time, cost.waiting = cost.time / len(calls[name]), cost.waiting / len(calls[name])
+    return sorted(found.values(), key=lambda cost: -cost.time)[:_MOST_COSTS]
+
+
+def incidents(trace: Trace) -> list[Incident]:
+    """What several ranks marked alike is told once."""
+    found: list[Incident] = []
+    latest: dict[tuple[str, str], Incident] = {}
+    for time, rank, category, title, text, duration in trace.marks:
+        same = latest.get((title, text))
+        if same and rank not in same.ranks:
+            same.ranks.append(rank)
+        else:
+            latest[title, text] = Incident(time + duration, category, title, text, duration, [rank])
+            found.append(latest[title, text])
+    return sorted(found)
+
+
+def _lengths(table: Table) -> Table:
+    return table[:, END] - table[:, START]
+
+
+def _covered(table: Table) -> float:
+    """The time inside any of these, since a rank's threads may wait at once."""
+    table = table[np.argsort(table[:, START], kind="stable")]
+    reached = np.maximum.accumulate(table[:, END])
+    starts = np.maximum(table[:, START], np.concatenate([table[:1, START], reached[:-1]]))
+    return float((reached - starts).sum())
+
+
+def _lives(table: Table, restarts: list[float]) -> list[tuple[float, float]]:
+    attempts = np.searchsorted(restarts, table[:, END])
+    parts = [table[attempts == attempt] for attempt in np.unique(attempts)]
+    return [(float(part[:, START].min()), float(part[:, END].max())) for part in parts]

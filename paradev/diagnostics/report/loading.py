@@ -1,0 +1,130 @@
+"""A trace file as columns of numbers. Times are in microseconds."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from paradev.diagnostics.trace_file import TraceError, TraceReader
+
+Table = NDArray[np.float64]
+"""A row for each event, with these columns."""
+START, END, LABEL, NUMBER = range(4)
+NO_NUMBER = -1
+
+_MARKS = ("failure", "recovery", "restart", "gap")
+_LANES = {"collective": "op", "pair": "op"} | {c: c for c in ("op", "step", "waiting", "transfer")}
+
+
+class Label(NamedTuple):
+    category: str
+    name: str
+    data: str
+    nbytes: int
+    is_incomplete: bool
+
+
+class Mark(NamedTuple):
+    time: float
+    rank: int
+    category: str
+    title: str
+    text: str
+    duration: float
+
+
+@dataclass
+class Trace:
+    hosts: dict[int, str] = field(default_factory=dict)
+    threads: dict[tuple[int, int], str] = field(default_factory=dict)
+    labels: list[Label] = field(default_factory=list)
+    lanes: dict[tuple[int, int, str], Table] = field(default_factory=dict)
+    """By rank, thread and lane, in order of start. A wait or a transfer has the label of its op,
+    and the number of a wait is the rank that it was for."""
+    marks: list[Mark] = field(default_factory=list)
+    is_cut_short: bool = False
+
+    def table(self, lane: str | None = None, rank: int | None = None) -> Table:
+        found = [
+            t for (r, _, n), t in self.lanes.items() if lane in (None, n) and rank in (None, r)
+        ]
+        return np.concatenate([np.empty((0, 4)), *found])
+
+
+def load(path: Path) -> Trace:
+    reader, loader = TraceReader(path), _Loader()
+    for batch in reader.batches():
+        try:
+            loader.add(batch)
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+            raise TraceError(f"{path} is damaged: it has events that are not paradev's") from None
+    trace = loader.finish()
+    if not trace.lanes:
+        why = "is cut off before its first op" if reader.is_cut_short else "holds no op"
+        raise TraceError(f"{path} {why}. A rank is traced from when it opens a device.")
+    times = [trace.table(), [(mark.time, mark.duration) for mark in trace.marks]]
+    if not all((np.abs(found) < 2**63).all() for found in times):
+        raise TraceError(f"{path} is damaged: some of its times are out of range")
+    trace.is_cut_short = reader.is_cut_short
+    return trace
+
+
+class _Loader:
+    def __init__(self) -> None:
+        self._trace = Trace()
+        self._rows: defaultdict[tuple[int, int, str], array[float]] = defaultdict(
+            lambda: array("d")
+        )
+        self._labels: dict[tuple[Any, ...], int] = {}
+        self._parent = 0
+
+    def add(self, events: list[Any]) -> None:
+        for event in events:
+            category, args, rank = event.get("cat"), event["args"], int(event["pid"]) - 1
+            if lane := _LANES.get(category):
+                if lane in ("waiting", "transfer"):  # These follow their op.
+                    number = args.get("for", NO_NUMBER)
+                else:
+                    self._parent, number = self._label(event), _number(category, args)
+                start = event["ts"]
+                row = start, start + event["dur"], self._parent, number
+                self._rows[rank, int(event["tid"]), lane].extend(row)
+            elif category in _MARKS:
+                words = category, str(event["name"]), str(args["text"])
+                mark = Mark(float(event["ts"]), rank, *words, float(event.get("dur", 0)))
+                self._trace.marks.append(mark)
+            elif event["name"] == "process_name":
+                self._trace.hosts[rank] = args["name"].partition(" on ")[2]
+            elif event["name"] == "thread_name":
+                self._trace.threads[rank, int(event["tid"])] = str(args["name"])
+
+    def finish(self) -> Trace:
+        if self._labels:
+            for key, rows in self._rows.items():
+                table = np.frombuffer(rows).reshape(-1, 4)
+                self._trace.lanes[key] = table[np.lexsort((-table[:, END], table[:, START]))]
+        self._trace.marks.sort()
+        return self._trace
+
+    def _label(self, event: Any) -> int:
+        args = event["args"]
+        is_incomplete = "failed" in args or "unfinished" in args
+        key = event["cat"], event["name"], args.get("data", ""), args.get("bytes", 0), is_incomplete
+        if key not in self._labels:
+            self._labels[key] = len(self._labels)
+            label = Label(key[0], str(key[1]), str(key[2]), math.floor(key[3]), is_incomplete)
+            self._trace.labels.append(label)
+        return self._labels[key]
+
+
+def _number(category: str, args: dict[str, Any]) -> Any:
+    if category == "pair":
+        return args["to"] if "to" in args else args["from"]
+    return args["step"] if category == "step" else args.get("number", NO_NUMBER)
