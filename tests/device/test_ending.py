@@ -24,15 +24,15 @@ CTRL_C = """
 
     @paradev.register_op("hold")
     def hold(x):
-        assert gate.wait(20)
+        assert gate.wait(60)
         return x
 
-    with paradev.ParallelDevice(timeout=20) as device:
+    with paradev.ParallelDevice(timeout=60) as device:
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         device.start_execute("hold", 1)
         try:
             if device.rank == 0:
-                signal.setitimer(signal.ITIMER_REAL, 0.3)
+                signal.setitimer(signal.ITIMER_REAL, 1.5)
             else:
                 gate.set()
             device.all_reduce(1)

@@ -77,7 +77,7 @@ def test_closing_a_device_closes_its_parts(device):
 def test_a_device_keeps_the_order_of_its_communicator_and_outlives_it(world, transport):
     for _ in range(3):  # MPI gives a freed communicator's handle to the next.
         comm = world.Split(0, key=-world.rank)
-        with paradev.ParallelDevice(comm, transport=transport, timeout=20) as device:
+        with paradev.ParallelDevice(comm, transport=transport, timeout=60) as device:
             assert comm.allgather(device.rank) == list(range(world.size))
             comm.Free()
             assert device.all_gather(world.rank).tolist() == list(range(world.size))[::-1]

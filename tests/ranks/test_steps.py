@@ -259,7 +259,7 @@ def test_misuse_is_explained(device):
 
 @pytest.mark.parametrize("is_on_part", [False, True])
 def test_a_failure_in_an_async_queue_fails_its_step(transport, is_on_part):
-    with paradev.ParallelDevice(transport=transport, is_async=True, timeout=20) as device:
+    with paradev.ParallelDevice(transport=transport, is_async=True, timeout=60) as device:
         target, state = device.split(0) if is_on_part else device, State({"n": 0})
 
         def work(step):

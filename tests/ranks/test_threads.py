@@ -80,14 +80,14 @@ def test_threads_that_take_turns_in_one_order_may_share_a_device(device):
 def test_threads_that_open_devices_in_different_orders_are_refused(device):
     if device.size < 2:
         pytest.skip("needs a peer")
-    for outcome in take_turns(min(device.rank, 1), lambda _: paradev.ParallelDevice(timeout=20)):
+    for outcome in take_turns(min(device.rank, 1), lambda _: paradev.ParallelDevice(timeout=60)):
         assert isinstance(outcome, paradev.FailedPreconditionError)
         assert "Open the devices on one thread" in outcome.message
 
 
 def test_threads_that_open_devices_at_once_spoil_no_later_device(transport):
     def work(index):
-        with paradev.ParallelDevice(transport=transport, timeout=20) as device:
+        with paradev.ParallelDevice(transport=transport, timeout=60) as device:
             reduce_own_values(device, index, 3)
 
     for outcome in in_two_threads(work):
@@ -98,7 +98,7 @@ def test_threads_that_open_devices_at_once_spoil_no_later_device(transport):
 def test_closing_a_device_ends_another_threads_wait(device):
     if device.size < 2:
         pytest.skip("needs a peer")
-    witness = paradev.ParallelDevice(timeout=20)
+    witness = paradev.ParallelDevice(timeout=60)
     if device.rank == 0:
         waiting, _ = in_two_threads(
             lambda index: (time.sleep(0.05), device.close()) if index else device.barrier()

@@ -1,5 +1,6 @@
 """Jobs that end early, and resume from their checkpoints."""
 
+import os
 import re
 import signal
 from pathlib import Path
@@ -35,19 +36,23 @@ def test_sigterm_to_one_rank_stops_all_at_one_step_after_a_save(tmp_path):
 
 
 def test_sigterm_to_the_supervisor_waits_for_a_slow_save(tmp_path):
+    os.mkfifo(gate := tmp_path / "gate")
+    slow_save = "print('saving'); open('gate').close(); time.sleep(1.2)"
     with start(
         tmp_path,
         3,
+        "--grace=600",
         count=None,
         state={"checkpoint": "run", "save_every": 10**9},
-        before=ON_RENAME.format(name="step-", action="print('saving'); time.sleep(2)"),
+        before=ON_RENAME.format(name="step-", action=slow_save),
         after="print('step', step.number); time.sleep(0.01)",
     ) as job:
         job.wait_for("step 1", count=3)
         job.signal(signal.SIGTERM)
         job.wait_for("saving")
         job.signal(signal.SIGTERM)
-        result = job.finish()
+        with gate.open("r+b", buffering=0):  # Unlike "w", this waits for no reader.
+            result = job.finish()
     assert result.code == 128 + signal.SIGTERM, result
     [saved] = saved_steps(tmp_path)
     assert result.lines(0)[-2] == result.lines(1)[-1] == result.lines(2)[-1] == f"step {saved - 1}"
