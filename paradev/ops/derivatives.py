@@ -6,12 +6,15 @@ a shape or the rank: a tensor may be symbolic, or live on a controller's workers
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from paradev.collectives.leaves import Handle
 from paradev.status import InvalidArgumentError
 
 if TYPE_CHECKING:
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
 
 Tensor = Any
 """A `ParallelTensor` of any kind. Among an op's inputs it may be a Python scalar."""
+Changes = Sequence[Tensor | None]
+"""Tangents or cotangents. None stands for zeros."""
 
 
 @dataclass(slots=True)
@@ -35,15 +40,15 @@ class Applied:
         return self.context.apply_named(op, inputs, attrs)
 
 
-Reverse = Callable[[Applied, Sequence[Tensor | None], Sequence[bool]], Sequence[Tensor | None]]
+Reverse = Callable[[Applied, Changes, Sequence[bool]], Changes]
 """From a cotangent for each output, and whether each input needs one, to one for each input."""
-Forward = Callable[[Applied, Sequence[Tensor | None]], Sequence[Tensor | None]]
+Forward = Callable[[Applied, Changes], Changes]
 """From a tangent for each input to one for each output."""
 
 
 @dataclass(frozen=True, slots=True)
 class Derivative:
-    """An op's rules. None stands for zeros, going in and coming out.
+    """An op's rules.
 
     A tangent or cotangent has the shape of its tensor, and is cast to its dtype by the caller.
     """
@@ -60,7 +65,7 @@ CONSTANT = Derivative(lambda applied, cotangents, needed: [None] * len(needed))
 """Of an op whose outputs do not vary smoothly with its inputs. Its uses are not recorded."""
 
 
-def filled(changes: Sequence[Tensor | None], tensors: Sequence[Tensor]) -> list[Tensor]:
+def filled(changes: Changes, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Tangents or cotangents, with zeros for None."""
     return [np.zeros_like(x) if d is None else d for d, x in zip(changes, tensors, strict=True)]
 
@@ -69,8 +74,8 @@ def from_gradient(name: str, gradient: Callable[..., Any], communicates: bool) -
     """For a user's `gradient(g, y, *inputs, **attrs)`."""
 
     def reverse(
-        applied: Applied, cotangents: Sequence[Tensor | None], needed: Sequence[bool]
-    ) -> list[Tensor | None]:
+        applied: Applied, cotangents: Changes, needed: Sequence[bool]
+    ) -> Changes:
         g, y = tuple(filled(cotangents, applied.outputs)), tuple(applied.outputs)
         seen = (g[0], y[0]) if len(y) == 1 else (g, y)
         found = gradient(*seen, *applied.inputs, **applied.attrs)
@@ -86,3 +91,61 @@ def from_gradient(name: str, gradient: Callable[..., Any], communicates: bool) -
         ]
 
     return Derivative(reverse, communicates=communicates)
+
+
+def linear(name: str, transpose: Callable[..., Tensor]) -> Derivative:
+    """For an op that is linear in its first input, and constant in the others.
+
+    `transpose(applied, g, *inputs, **attrs)` gives that input's cotangent.
+    """
+
+    def reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
+        inputs = applied.inputs
+        found = transpose(applied, cotangents[0], *inputs, **applied.attrs) if needed[0] else None
+        return [found, *[None] * (len(inputs) - 1)]
+
+    def forward(applied: Applied, tangents: Changes) -> Changes:
+        if tangents[0] is None:
+            return [None]
+        return [applied.call(name, tangents[0], *applied.inputs[1:], **applied.attrs)]
+
+    return Derivative(reverse, forward)
+
+
+def pointwise(*partials: Callable[..., Tensor] | None) -> Derivative:
+    """For an op that works element by element, and broadcasts.
+
+    Each input has a `partial(d, *inputs, y)` that multiplies `d` by the slope, or else None.
+    """
+
+    def reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
+        inputs, found = applied.inputs, []
+        may_broadcast = _may_broadcast(inputs)
+        for partial, x, is_needed in zip(partials, inputs, needed, strict=True):
+            d = partial(cotangents[0], *inputs, *applied.outputs) if is_needed and partial else None
+            found.append(applied.call("sum_like", d, x) if may_broadcast and d is not None else d)
+        return found
+
+    def forward(applied: Applied, tangents: Changes) -> Changes:
+        pairs = zip(partials, tangents, strict=True)
+        d = total([p(d, *applied.inputs, *applied.outputs) for p, d in pairs if p and d is not None])
+        if d is not None and _may_broadcast(applied.inputs):
+            d = applied.call("broadcast_like", d, *applied.outputs)
+        return [d]
+
+    return Derivative(reverse, forward)
+
+
+def _may_broadcast(inputs: Sequence[Tensor]) -> bool:
+    return len(inputs) > 1 and len([x for x in inputs if isinstance(x, Handle)]) > 1
+
+
+def total(terms: Changes) -> Tensor | None:
+    present = [term for term in terms if term is not None]
+    return functools.reduce(operator.add, present) if present else None
+
+
+@functools.cache
+def is_real(dtype: np.dtype[Any]) -> bool:
+    """Whether it is floating point, ml_dtypes' narrow kinds included."""
+    return "float" in dtype.name

@@ -1,25 +1,106 @@
 """Reductions along the axes of one component."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from paradev.ops.registry import Kernel, builtin
+from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor, is_real, linear
+from paradev.ops.registry import Kernel, builtin, same_dtype
 
 Reduction = Callable[..., Any]
+Reducer = Callable[[Tensor, str], Tensor]
+"""Applies the named reduction, and gives a result that broadcasts against its input."""
+
+
+def shares_of_extreme(x: Tensor, extreme: Tensor, reduce: Reducer) -> Tensor:
+    """The slopes of a maximum or minimum. A tie is shared."""
+    is_extreme = x == extreme
+    return is_extreme / reduce(is_extreme, "sum")
+
+
+def product_of_others(x: Tensor, reduce: Reducer) -> Tensor:
+    """The slopes of a product, without dividing by a zero."""
+    is_zero = x == 0
+    nonzero, zeros = np.where(is_zero, 1, x), np.where(is_zero, x, 0)
+    other_zeros = reduce(is_zero, "sum") - is_zero
+    # Where one other factor is zero so is the slope, but not its own derivative.
+    factor = np.where(other_zeros == 1, reduce(zeros, "sum") - zeros, other_zeros == 0)
+    return reduce(nonzero, "prod") / nonzero * factor
+
+
+def _spread(applied: Applied, y: Tensor, is_mean: bool = False) -> Tensor:
+    attrs = applied.attrs
+    axis, keepdims = attrs.get("axis"), attrs.get("keepdims", False)
+    x = applied.inputs[0]
+    return applied.call("spread_like", y, x, axis=axis, keepdims=keepdims, is_mean=is_mean)
+
+
+def _gather_back(
+    applied: Applied, h: Tensor, g: Tensor, like: Tensor, is_mean: bool, **attrs: Any
+) -> Tensor:
+    return applied.call("mean" if is_mean else "sum", h, **attrs)
+
+
+@builtin(None, same_dtype, derivative=linear("spread_like", _gather_back))
+def spread_like(y: Any, like: Any, /, *, axis: Any, keepdims: bool, is_mean: bool) -> Any:
+    """The transpose of a sum or a mean of `like`."""
+    result = np.empty(like.shape, y.dtype)
+    if y.ndim and not keepdims:
+        y = np.expand_dims(y, axis)
+    result[...] = y / (like.size // y.size) if is_mean and like.size else y
+    return result
+
+
+def _sloped(slopes: Callable[[Applied, Tensor, Reducer], Tensor]) -> Derivative:
+    """`slopes` gives the derivative of its output by each element of the input."""
+
+    def found(applied: Applied) -> Tensor:
+        axis = applied.attrs.get("axis")
+        return slopes(
+            applied,
+            applied.inputs[0],
+            lambda x, name: applied.call(name, x, axis=axis, keepdims=True),
+        )
+
+    def reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
+        return [_kept(applied, cotangents[0]) * found(applied)]
+
+    def forward(applied: Applied, tangents: Changes) -> Changes:
+        attrs = {key: value for key, value in applied.attrs.items() if key in ("axis", "keepdims")}
+        return [applied.call("sum", tangents[0] * found(applied), **attrs)]
+
+    return Derivative(reverse, forward)
+
+
+def _kept(applied: Applied, y: Tensor) -> Tensor:
+    """An output or its cotangent, such that it broadcasts against the input."""
+    is_aligned = applied.attrs.get("keepdims") or applied.attrs.get("axis") is None
+    return y if is_aligned else _spread(applied, y)
+
+
+def _of_variance(applied: Applied, x: Tensor, reduce: Reducer) -> Tensor:
+    mean = reduce(x, "mean")
+    freedom = reduce(np.ones_like(x, bool), "sum") - applied.attrs.get("ddof", 0)
+    return (x - mean) * applied.call("conform", 2 / freedom, mean)
+
+
+def _of_deviation(applied: Applied, x: Tensor, reduce: Reducer) -> Tensor:
+    return _of_variance(applied, x, reduce) / (2 * _kept(applied, *applied.outputs))
 
 
 def _plain(function: Reduction) -> Kernel:
     def kernel(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
-        return function(x, axis, keepdims=keepdims)
+        return function(np.asarray(x), axis, keepdims=keepdims)
 
     return kernel
 
 
 def _with_dtype(function: Reduction) -> Kernel:
     def kernel(x: Any, /, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Any:
-        return function(x, axis, dtype, keepdims=keepdims)
+        return function(np.asarray(x), axis, dtype, keepdims=keepdims)
 
     return kernel
 
@@ -28,26 +109,70 @@ def _with_ddof(function: Reduction) -> Kernel:
     def kernel(
         x: Any, /, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
     ) -> Any:
-        return function(x, axis, dtype, ddof=ddof, keepdims=keepdims)
+        return function(np.asarray(x), axis, dtype, ddof=ddof, keepdims=keepdims)
 
     return kernel
 
 
-def _add(function: Reduction, kernel: Kernel) -> None:
+def _add(function: Reduction, form: Callable[[Reduction], Kernel], derivative: Derivative) -> None:
     def dtype_rule(source: Any, dtype: Any = None, **attrs: Any) -> Any:
         if dtype is not None and np.dtype(dtype).hasobject:
             return dtype
         chosen = {} if dtype is None else {"dtype": dtype}
         return function(np.zeros(1, source), **chosen).dtype
 
+    kernel = form(getattr(np.ndarray, function.__name__))  # The method spares numpy's dispatch.
     kernel.__name__ = function.__name__
-    builtin(function, dtype_rule)(kernel)
+    builtin(function, dtype_rule, derivative=derivative)(kernel)
 
+
+_EXTREME = _sloped(lambda a, x, reduce: shares_of_extreme(x, _kept(a, *a.outputs), reduce))
 
 _function: Reduction
-for _function in np.max, np.min, np.argmax, np.argmin, np.any, np.all:
-    _add(_function, _plain(_function))
-for _function in np.sum, np.prod, np.mean:
-    _add(_function, _with_dtype(_function))
-for _function in np.var, np.std:
-    _add(_function, _with_ddof(_function))
+for _function in np.argmax, np.argmin, np.any, np.all:
+    _add(_function, _plain, CONSTANT)
+_add(np.max, _plain, _EXTREME)
+_add(np.min, _plain, _EXTREME)
+_add(np.sum, _with_dtype, linear("sum", lambda applied, g, x, **_: _spread(applied, g)))
+_add(np.mean, _with_dtype, linear("mean", lambda applied, g, x, **_: _spread(applied, g, True)))
+_add(np.prod, _with_dtype, _sloped(lambda applied, x, reduce: product_of_others(x, reduce)))
+_add(np.var, _with_ddof, _sloped(_of_variance))
+_add(np.std, _with_ddof, _sloped(_of_deviation))
+
+
+def _real_dtype(source: Any, **attrs: Any) -> Any:
+    dtype = np.dtype(source)
+    if not is_real(dtype) and dtype.kind not in "biu":
+        raise TypeError("it takes real numbers")
+    return dtype if is_real(dtype) else np.float64
+
+
+def _softmax(applied: Applied, x: Tensor, reduce: Reducer) -> Tensor:
+    return np.exp(x - _kept(applied, *applied.outputs))
+
+
+@builtin(None, _real_dtype, derivative=_sloped(_softmax))
+def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
+    dtype = np.dtype(_real_dtype(np.asarray(x).dtype))
+    x = np.asarray(x, dtype if dtype.itemsize > 2 else np.float32)
+    peak = x.max(axis, keepdims=True, initial=-np.inf)
+    peak = np.where(np.isfinite(peak), peak, 0)
+    with np.errstate(divide="ignore", over="ignore"):  # Both give the right infinity.
+        result = np.log(np.exp(x - peak).sum(axis, keepdims=True)) + peak
+    return (result if keepdims else result.squeeze(axis)).astype(dtype, copy=False)
+
+
+def _sum_backwards(
+    applied: Applied, g: Tensor, x: Tensor, axis: Any = None, dtype: Any = None
+) -> Tensor:
+    sums = applied.call("cumsum", np.flip(g, axis), axis=axis)
+    return applied.call("reshape_like", np.flip(sums, axis), x)
+
+
+def _running_dtype(source: Any, axis: Any = None, dtype: Any = None) -> Any:
+    return np.cumsum(np.zeros(1, source), dtype=dtype).dtype
+
+
+@builtin(np.cumsum, _running_dtype, derivative=linear("cumsum", _sum_backwards))
+def cumsum(x: Any, /, axis: Any = None, dtype: Any = None) -> Any:
+    return np.cumsum(x, axis, dtype)

@@ -1,0 +1,173 @@
+"""Ops that select elements, and those that put their cotangents back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from paradev.ops import registry
+from paradev.ops.derivatives import (
+    CONSTANT,
+    Applied,
+    Changes,
+    Derivative,
+    Tensor,
+    filled,
+    linear,
+)
+from paradev.ops.registry import Binder, F, builtin, same_dtype
+
+INDEX_INPUT = "input"
+"""Marks the places in a `key` that the further inputs fill."""
+
+
+def _filled_key(key: tuple[Any, ...], indices: Sequence[Any]) -> tuple[Any, ...]:
+    remaining = iter(indices)
+    return tuple([next(remaining) if isinstance(part, str) else part for part in key])
+
+
+def _put_back(applied: Applied, g: Tensor, x: Tensor, *indices: Tensor, key: Any) -> Tensor:
+    return applied.call("scatter_add", np.zeros_like(x), g, *indices, key=key)
+
+
+@builtin(None, same_dtype, derivative=linear("getitem", _put_back))
+def getitem(x: Any, /, *indices: Any, key: tuple[Any, ...]) -> Any:
+    return x[_filled_key(key, indices)]
+
+
+def _scatter_reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
+    (_, values, *indices), taken = applied.inputs, None
+    if needed[1]:
+        taken = applied.call("getitem", cotangents[0], *indices, **applied.attrs)
+        taken = applied.call("sum_like", taken, values)
+    return [cotangents[0], taken, *[None] * len(indices)]
+
+
+def _scatter_forward(applied: Applied, tangents: Changes) -> Changes:
+    if tangents[1] is None:
+        return tangents[:1]
+    both = filled(tangents[:2], applied.inputs[:2])
+    return [applied.call("scatter_add", *both, *applied.inputs[2:], **applied.attrs)]
+
+
+def _sum_dtype(x: Any, values: Any, *indices: Any, **attrs: Any) -> Any:
+    return registry.promoted(np.dtype(x), values)
+
+
+@builtin(None, _sum_dtype, derivative=Derivative(_scatter_reverse, _scatter_forward))
+def scatter_add(x: Any, values: Any, /, *indices: Any, key: tuple[Any, ...]) -> Any:
+    result = np.array(x, np.result_type(np.asarray(x), values))
+    if indices:
+        np.add.at(result, _filled_key(key, indices), np.asarray(values, result.dtype))
+    else:  # Without index arrays no element comes twice.
+        result[key] += values
+    return result
+
+
+def _selection(numpy: Any, binder: Binder | None = None) -> Callable[[F], F]:
+    """Registers a kernel whose output is made of its first input's elements, and zeros."""
+
+    def register(kernel: F) -> F:
+        name = kernel.__name__
+
+        def transpose(applied: Applied, g: Tensor, *inputs: Tensor, **attrs: Any) -> Tensor:
+            return applied.call("unselect", g, *inputs, of=name, **attrs)
+
+        return builtin(numpy, same_dtype, binder, derivative=linear(name, transpose))(kernel)
+
+    return register
+
+
+def _select_again(
+    applied: Applied, h: Tensor, g: Tensor, x: Tensor, *indices: Tensor, of: str, **attrs: Any
+) -> Tensor:
+    return applied.call(of, h, *indices, **attrs)
+
+
+@builtin(None, same_dtype, derivative=linear("unselect", _select_again))
+def unselect(g: Any, x: Any, /, *indices: Any, of: str, **attrs: Any) -> Any:
+    """The transpose of any selection. Selecting from positions shows where each element was."""
+    positions = np.arange(1, x.size + 1).reshape(x.shape)
+    origins = registry.find(of).kernel(positions, *indices, **attrs)
+    sums = np.zeros(x.size + 1, g.dtype)
+    np.add.at(sums, np.ravel(origins), g.ravel())
+    return sums[1:].reshape(x.shape)
+
+
+def _bind_take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
+    return (a, indices), {"axis": axis, "mode": mode}
+
+
+@_selection(np.take, _bind_take)
+def take(x: Any, indices: Any, /, axis: Any = None, *, mode: Any = "raise") -> Any:
+    return np.take(x, indices, axis, mode=mode)
+
+
+@_selection(np.take_along_axis, lambda arr, indices, axis=-1: ((arr, indices), {"axis": axis}))
+def take_along_axis(x: Any, indices: Any, /, axis: Any = -1) -> Any:
+    return np.take_along_axis(x, indices, axis)
+
+
+@_selection(np.repeat, lambda a, repeats, axis=None: ((a, repeats), {"axis": axis}))
+def repeat(x: Any, repeats: Any, /, axis: Any = None) -> Any:
+    return np.repeat(x, repeats, axis)
+
+
+@_selection(np.tile)
+def tile(x: Any, /, reps: Any) -> Any:
+    return np.tile(x, reps)
+
+
+@_selection(np.roll)
+def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
+    return np.roll(x, shift, axis)
+
+
+@_selection(np.tril)
+def tril(x: Any, /, k: int = 0) -> Any:
+    return np.tril(x, k)
+
+
+@_selection(np.triu)
+def triu(x: Any, /, k: int = 0) -> Any:
+    return np.triu(x, k)
+
+
+@_selection(np.diag)
+def diag(x: Any, /, k: int = 0) -> Any:
+    return np.diag(x, k)
+
+
+@_selection(np.diagonal)
+def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+    return np.diagonal(x, offset, axis1, axis2)
+
+
+@_selection(np.pad)
+def pad(x: Any, /, pad_width: Any, mode: Any = "constant") -> Any:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+        raise ValueError(f"mode must be constant, edge, reflect, symmetric or wrap, not {mode!r}")
+    return np.pad(x, pad_width, mode)
+
+
+@_selection(None)
+def section(x: Any, /, *, sections: Any, index: int, axis: int, is_even: bool) -> Any:
+    """One of the arrays that `np.split` or `np.array_split` gives."""
+    return (np.split if is_even else np.array_split)(x, sections, axis)[index]
+
+
+@_selection(None)
+def part_like(x: Any, /, *parts: Any, axis: int | None) -> Any:
+    """Where the last of `parts` would lie, if `x` began with their concatenation."""
+    lengths = [np.size(part, axis) for part in parts]
+    span = slice(sum(lengths[:-1]), sum(lengths))
+    if axis is None:
+        return x[span].reshape(np.shape(parts[-1]))
+    return x[(*[slice(None)] * (axis % x.ndim), span)]
+
+
+@builtin(np.argsort, lambda x, **attrs: np.intp, derivative=CONSTANT)
+def argsort(x: Any, /, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    return np.argsort(x, axis, kind, stable=stable)
