@@ -96,7 +96,8 @@ class Dispatcher(abc.ABC):
         def run(op: Op, inputs: Sequence[Any], _: dict[str, Any]) -> Any:
             return self.run_collective(op, inputs[0], name, timeout, attrs)
 
-        return Use(self, op, (x,), {**attrs, "name": name, "timeout": timeout}, run).proceed()
+        options = {**attrs, "name": name, "timeout": timeout}
+        return Use(self, op, (self._adopted(x),), options, run).proceed()
 
     def convey(self, op: Op, value: Any, /, **attrs: Any) -> Any:
         """Takes a value to or from the ranks, with an op of `packing`."""
@@ -136,7 +137,10 @@ class Dispatcher(abc.ABC):
     def place(self, op: Op, x: Any) -> ParallelTensor:
         if isinstance(x, ParallelTensor) and x._context is self:
             return x
-        tensor, policy = self.copy_of(x), self.policy
+        # Interpreters must see a tensor change devices, or its derivative would be lost.
+        is_seen = active.stack and isinstance(x, ParallelTensor)
+        tensor: ParallelTensor = self.device.tensor(x) if is_seen else self.copy_of(x)
+        policy = self.policy
         is_free = policy is Placement.SILENT_FOR_INT32 and tensor.dtype == np.int32
         if policy is Placement.SILENT or is_free or isinstance(x, (*WEAK_SCALARS, np.generic)):
             return tensor
@@ -184,12 +188,27 @@ class Dispatcher(abc.ABC):
             nest.leaves = [x if x is None else self.place(op, x) for x in nest.leaves]
         return nests
 
+    def _adopted(self, value: Any) -> Any:
+        """A collective's value, with other devices' tensors moved here in sight of interpreters."""
+
+        def is_foreign(x: Any) -> bool:
+            return isinstance(x, ParallelTensor) and x._context is not self
+
+        try:
+            nest = Nest(value)
+        except InvalidArgumentError:  # What contains itself is no nest, and travels as an object.
+            return value
+        if not any(map(is_foreign, nest.leaves)):
+            return value
+        return nest.map(lambda x: self.device.tensor(x) if is_foreign(x) else x)
+
     def _interpret(
         self, op: Any, inputs: Sequence[Any], attrs: dict[str, Any], run: Callable[..., Any]
     ) -> Any:
         try:
             op = op if isinstance(op, Op) else registry.find(op)
-            placed = inputs if op.is_collective else self.place_all(op, inputs)
+            is_nest = op.is_collective
+            placed = list(map(self._adopted, inputs)) if is_nest else self.place_all(op, inputs)
         except StatusError:
             pass  # Running it raises the same error, and keeps the ranks in step.
         else:

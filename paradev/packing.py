@@ -14,7 +14,7 @@ from paradev.context import Context
 from paradev.dispatch import Dispatcher, array_of
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
-from paradev.tensor import ParallelTensor
+from paradev.tensor import ParallelTensor, StandIn
 from paradev.transport.channel import Array
 
 
@@ -73,7 +73,7 @@ def checked_parts(values: Any, size: int) -> list[Values]:
     if any(nest.keys != nests[0].keys for nest in nests):
         raise InvalidArgumentError("pack: the values must have the same keys and nesting")
     for index, leaves in enumerate(zip(*(nest.leaves for nest in nests), strict=True)):
-        if any(isinstance(leaf, Handle) for leaf in leaves):
+        if any(isinstance(leaf, Handle) and not isinstance(leaf, StandIn) for leaf in leaves):
             raise InvalidArgumentError(
                 "pack takes plain values, and this is a ParallelTensor already"
             )

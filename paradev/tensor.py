@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from paradev.collectives.leaves import Handle
-from paradev.ops import registry
-from paradev.ops.shapes import INDEX_INPUT
-from paradev.status import InvalidArgumentError, UnimplementedError
+from paradev.ops import compositions, registry
+from paradev.ops.indexing import split_key
+from paradev.ops.reads import check_read
+from paradev.status import InvalidArgumentError, StatusError, UnimplementedError
 from paradev.transport.channel import Array
 
 if TYPE_CHECKING:
@@ -57,6 +58,10 @@ class ParallelTensor(Handle):
 
     def numpy(self) -> Array:
         """This rank's component, read-only. Waits for it, and raises the error of its op."""
+        check_read(self, "reading it as an array, as numpy(), np.asarray and send do,")
+        return self._readable()
+
+    def _readable(self) -> Array:
         value = self._wait()
         # numpy lets a view be made writable again for as long as the array behind it is.
         (value.base if isinstance(value.base, np.ndarray) else value).flags.writeable = False
@@ -99,7 +104,12 @@ class ParallelTensor(Handle):
     def T(self) -> ParallelTensor:
         return self.transpose()
 
+    @property
+    def mT(self) -> ParallelTensor:
+        return self.swapaxes(-1, -2)
+
     def item(self) -> Any:
+        check_read(self, "item()")
         return self._wait().item()
 
     def reshape(self, *shape: Any) -> ParallelTensor:
@@ -113,6 +123,10 @@ class ParallelTensor(Handle):
     max, min, var, std = _method(np.max), _method(np.min), _method(np.var), _method(np.std)
     argmax, argmin = _method(np.argmax), _method(np.argmin)
     any, all, clip, dot = _method(np.any), _method(np.all), _method(np.clip), _method(np.dot)
+    flatten, swapaxes, copy = _method(np.ravel), _method(np.swapaxes), _method(np.copy)
+    take, repeat, cumsum = _method(np.take), _method(np.repeat), _method(np.cumsum)
+    diagonal, trace, round = _method(np.diagonal), _method(np.trace), _method(np.round)
+    argsort, conj = _method(np.argsort), _unary("conjugate")
 
     __add__, __radd__ = _binary("add"), _reflected("add")
     __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
@@ -125,6 +139,8 @@ class ParallelTensor(Handle):
     __and__, __rand__ = _binary("bitwise_and"), _reflected("bitwise_and")
     __or__, __ror__ = _binary("bitwise_or"), _reflected("bitwise_or")
     __xor__, __rxor__ = _binary("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("left_shift"), _reflected("left_shift")
+    __rshift__, __rrshift__ = _binary("right_shift"), _reflected("right_shift")
     __lt__, __le__ = _binary("less"), _binary("less_equal")
     __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
     __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
@@ -133,17 +149,11 @@ class ParallelTensor(Handle):
     __hash__ = None  # type: ignore[assignment]
 
     def __getitem__(self, key: Any) -> Any:
-        parts = key if isinstance(key, tuple) else (key,)
-        is_input = [isinstance(part, ParallelTensor | np.ndarray | list) for part in parts]
-        pairs = list(zip(parts, is_input, strict=True))
-        if [part for part in parts if isinstance(part, str)]:
-            error = InvalidArgumentError("a tensor cannot be indexed by a field name")
+        try:
+            parts, indices = split_key(key)
+        except InvalidArgumentError as error:
             self._context.reject("getitem", error)
-        indices = [
-            np.zeros(0, int) if _is_empty_list(part) else part for part, found in pairs if found
-        ]
-        attrs = {"key": tuple([INDEX_INPUT if found else part for part, found in pairs])}
-        return self._context.apply(registry.find("getitem"), (self, *indices), attrs)
+        return self._context.apply_named("getitem", (self, *indices), {"key": parts})
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise InvalidArgumentError("a tensor is immutable. Build a new one, as with np.where.")
@@ -161,9 +171,11 @@ class ParallelTensor(Handle):
         return int(self._wait())
 
     def __float__(self) -> float:
+        check_read(self, "float(), which the math module calls too,")
         return float(self._wait())
 
     def __complex__(self) -> complex:
+        check_read(self, "complex()")
         return complex(self._wait())
 
     def __index__(self) -> int:
@@ -207,7 +219,7 @@ class ParallelTensor(Handle):
         if function not in registry.numpy_functions:
             if function in _PROPERTIES:
                 return function(self._wait(), *args[1:], **kwargs)
-            self._context.reject(function.__name__, _no_op(function.__name__, can_be_added=True))
+            return self._compose(function, args, kwargs)
         op, bind = registry.numpy_functions[function]
         try:
             inputs, attrs = bind(*args, **kwargs)
@@ -215,13 +227,34 @@ class ParallelTensor(Handle):
             self._context.reject(op.name, InvalidArgumentError(f"{op.name}: {error}"))
         return self._context.apply(op, inputs, attrs)
 
+    def _compose(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = function.__name__
+        if function not in compositions.functions:
+            self._context.reject(name, _no_op(name, can_be_added=True))
+        try:
+            return compositions.functions[function](*args, **kwargs)
+        except TypeError as error:
+            if isinstance(error, StatusError):
+                raise
+            self._context.reject(name, InvalidArgumentError(f"{name}: {error}"))
 
-def _is_empty_list(part: object) -> bool:
-    return isinstance(part, list) and not part
+
+class StandIn(ParallelTensor):
+    """A plain array, while it is being differentiated. It belongs to no rank but this process."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"StandIn({self._value!r})"
 
 
 def _no_op(name: str, *, can_be_added: bool) -> UnimplementedError:
+    if name == "add.at":
+        return UnimplementedError(
+            "a tensor is immutable. Use paradev.scatter_add(x, index, values)."
+        )
+    how = "numpy=function, " if can_be_added else ""
     return UnimplementedError(
-        f"numpy's {name} is not an op. Call it on t.numpy() for this rank's component alone"
-        + (", or add it with @paradev.register_op(name, numpy=function)." if can_be_added else ".")
+        f"numpy's {name} is not an op. Add one with @paradev.register_op(name, {how}"
+        "gradient=rule), or call it on t.numpy(), for this rank alone and with no derivative."
     )

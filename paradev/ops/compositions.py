@@ -53,11 +53,6 @@ def trace(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1, dtype: Any
     return np.diagonal(a, offset, axis1, axis2).sum(-1, dtype)
 
 
-@_composed(np.vdot)
-def vdot(a: Tensor, b: Tensor, /) -> Tensor:
-    return np.dot(np.conjugate(np.ravel(a)), np.ravel(b))
-
-
 @_composed(np.sort)
 def sort(a: Tensor, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
     return np.take_along_axis(a, np.argsort(a, axis, kind, stable=stable), axis)

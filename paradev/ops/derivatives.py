@@ -73,9 +73,7 @@ def filled(changes: Changes, tensors: Sequence[Tensor]) -> list[Tensor]:
 def from_gradient(name: str, gradient: Callable[..., Any], communicates: bool) -> Derivative:
     """For a user's `gradient(g, y, *inputs, **attrs)`."""
 
-    def reverse(
-        applied: Applied, cotangents: Changes, needed: Sequence[bool]
-    ) -> Changes:
+    def reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
         g, y = tuple(filled(cotangents, applied.outputs)), tuple(applied.outputs)
         seen = (g[0], y[0]) if len(y) == 1 else (g, y)
         found = gradient(*seen, *applied.inputs, **applied.attrs)
@@ -128,7 +126,9 @@ def pointwise(*partials: Callable[..., Tensor] | None) -> Derivative:
 
     def forward(applied: Applied, tangents: Changes) -> Changes:
         pairs = zip(partials, tangents, strict=True)
-        d = total([p(d, *applied.inputs, *applied.outputs) for p, d in pairs if p and d is not None])
+        d = total(
+            [p(d, *applied.inputs, *applied.outputs) for p, d in pairs if p and d is not None]
+        )
         if d is not None and _may_broadcast(applied.inputs):
             d = applied.call("broadcast_like", d, *applied.outputs)
         return [d]

@@ -134,6 +134,11 @@ def _first_equal(index: int) -> Callable[..., Tensor]:
     return partial
 
 
+def _clipped_dtype(x: Any, *bounds: Any, **attrs: Any) -> Any:
+    samples = [bound(1) if isinstance(bound, type) else np.zeros(1, bound) for bound in bounds]
+    return clip(np.zeros(1, x), *samples, **attrs).dtype
+
+
 def _clip_rules(applied: Applied) -> Any:
     return pointwise(*map(_first_equal, range(len(applied.inputs))))
 
@@ -144,7 +149,7 @@ def _clip_reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool])
 
 @builtin(
     np.clip,
-    lambda x, *bounds, **attrs: promoted(np.dtype(x), *bounds),
+    _clipped_dtype,
     _bind_clip,
     derivative=Derivative(_clip_reverse, lambda a, tangents: _clip_rules(a).forward(a, tangents)),
 )

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from paradev.collectives.leaves import Handle
 from paradev.ops import registry
 from paradev.ops.derivatives import (
     CONSTANT,
@@ -18,9 +19,24 @@ from paradev.ops.derivatives import (
     linear,
 )
 from paradev.ops.registry import Binder, F, builtin, same_dtype
+from paradev.status import InvalidArgumentError
 
 INDEX_INPUT = "input"
 """Marks the places in a `key` that the further inputs fill."""
+
+
+def split_key(key: Any) -> tuple[tuple[Any, ...], list[Any]]:
+    """What stands between brackets, as an attr and as the arrays in it, which become inputs."""
+    parts, indices = [], []
+    for part in key if isinstance(key, tuple) else (key,):
+        if isinstance(part, str):
+            raise InvalidArgumentError("a tensor cannot be indexed by a field name")
+        is_input = isinstance(part, Handle | np.ndarray | list | tuple | range)
+        parts.append(INDEX_INPUT if is_input else part)
+        if is_input:
+            is_empty = isinstance(part, Sequence) and not part
+            indices.append(np.zeros(0, int) if is_empty else part)
+    return tuple(parts), indices
 
 
 def _filled_key(key: tuple[Any, ...], indices: Sequence[Any]) -> tuple[Any, ...]:

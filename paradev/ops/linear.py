@@ -56,6 +56,11 @@ def dot(left: Any, right: Any, /) -> Any:
     return np.dot(left, right)
 
 
+@builtin(np.vdot, _product_dtype, derivative=_product("vdot"))
+def vdot(left: Any, right: Any, /) -> Any:
+    return np.vdot(left, right)
+
+
 @builtin(np.outer, _product_dtype, derivative=_product("outer"))
 def outer(left: Any, right: Any, /) -> Any:
     return np.outer(left, right)
@@ -184,6 +189,7 @@ def _contract_back(
 _COFACTORS: dict[str, Callable[..., Any]] = {
     "matmul": _of_matmul,
     "dot": _of_dot,
+    "vdot": lambda g, index, *pair: (g * pair[1 - index]).reshape(pair[index].shape),
     "outer": _of_outer,
     "tensordot": _of_tensordot,
     "einsum": _of_einsum,

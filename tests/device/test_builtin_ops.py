@@ -10,13 +10,28 @@ import pytest
 from device.support import assert_same, fails, held_until
 
 import paradev
-from paradev.ops import registry
+from paradev.ops import compositions, registry
 
 DTYPES = ["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8", "c8", "c16", ml_dtypes.bfloat16]
 SHAPES = [(), (0,), (1,), (3,), (1, 3), (3, 3), (3, 3), (0, 3), (2, 3, 3)]
-OPERATORS = "add sub mul truediv floordiv mod pow matmul and_ or_ xor lt le gt ge eq ne"
+OPERATORS = (
+    "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift lt le gt ge eq ne"
+)
 CASES = 80
-OPS = {n: op for n, op in registry._ops.items() if op.is_builtin and not op.is_collective}
+
+
+def scatter_add(x, index, values):
+    """numpy's answer for plain arrays, and ours for tensors."""
+    if isinstance(x, paradev.ParallelTensor):
+        return paradev.scatter_add(x, index, values)
+    result = x.astype(np.result_type(x, values))
+    np.add.at(result, index, np.asarray(values, result.dtype))
+    return result
+
+
+FUNCTIONS = {"getitem": operator.getitem, "scatter_add": scatter_add}
+FUNCTIONS |= {op.name: f for f, (op, _) in registry.numpy_functions.items() if op.is_builtin}
+COMPOSED = {function.__name__: function for function in compositions.functions}
 
 
 class Draw:
@@ -48,7 +63,7 @@ class Draw:
 def draw_call(name, draw):
     """The arguments of the numpy function of that name."""
     x, dtype = draw.array(), draw.one(*DTYPES)
-    function = operator.getitem if name == "getitem" else getattr(np, name)
+    function = (FUNCTIONS | COMPOSED)[name]
     if isinstance(function, np.ufunc):
         operands = draw.one([x, draw.operand()], [draw.operand(), x]) if function.nin > 1 else [x]
         return function, operands, draw.one({}, {}, {}, {"dtype": dtype})
@@ -74,6 +89,28 @@ def draw_call(name, draw):
         "squeeze": ([x], draw.some(axis=0)),
         "broadcast_to": ([x, (2, 3, 3)], {}),
         "getitem": ([x, key], {}),
+        "scatter_add": ([x, draw.one(0, rows, mask), draw.one(2, 1.5, draw.array(()))], {}),
+        **dict.fromkeys(["amax", "amin"], ([x], along)),
+        **dict.fromkeys(["round", "around"], ([x], draw.some(decimals=1))),
+        **dict.fromkeys(["copy", "matrix_transpose"], ([x], {})),
+        **dict.fromkeys(["flip", "sort"], ([x], draw.some(axis=draw.one(draw.axis(), None)))),
+        **dict.fromkeys(["tril", "triu", "diag"], ([x], draw.some(k=draw.one(1, -1)))),
+        **dict.fromkeys(["diagonal", "trace"], ([x], draw.some(offset=1, axis2=-1))),
+        **dict.fromkeys(["split", "array_split"], ([x, draw.one(2, 3, [1, 2])], {"axis": -1})),
+        "argsort": ([x], draw.some(axis=draw.axis(), stable=True)),
+        "cumsum": ([x], draw.some(axis=draw.axis(), dtype=dtype)),
+        "moveaxis": ([x, 0, draw.axis()], {}),
+        "tensordot": ([x, draw.array(), draw.one(0, 1, 2, ([0], [-1]))], {}),
+        "vdot": ([x, draw.array(x.shape)], {}),
+        "einsum": ([draw.one("...i,...i", "ij,jk->ki", "...,...->..."), x, alike[1]], {}),
+        "take": ([x, draw.one(0, rows)], draw.some(axis=draw.axis(), mode="wrap")),
+        "take_along_axis": ([x, rows.reshape((1,) * (x.ndim - 1) + (3,)), -1], {}),
+        "repeat": ([x, draw.one(2, rows)], draw.some(axis=draw.axis())),
+        "tile": ([x, draw.one(2, (2, 1))], {}),
+        "roll": ([x, -1], draw.some(axis=draw.axis())),
+        "pad": ([x, draw.one(1, (0, 2))], draw.some(mode=draw.one("edge", "wrap", "reflect"))),
+        "full_like": ([x, draw.one(2, 1.5)], draw.some(dtype=dtype)),
+        "norm": ([x], draw.one(along, {"ord": draw.one(0, 1, 3, -np.inf), "axis": -1})),
     }[name]
     return function, arguments, attrs
 
@@ -84,7 +121,7 @@ def on_device(device, value):
     return device.tensor(value) if isinstance(value, np.ndarray) else value
 
 
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", FUNCTIONS)
 def test_op_agrees_with_numpy(name):
     draw, compared = Draw(name), 0
     with (
@@ -118,6 +155,27 @@ def test_op_agrees_with_numpy(name):
     assert compared >= 5
 
 
+@pytest.mark.parametrize("name", COMPOSED)
+def test_a_function_made_of_ops_agrees_with_numpy(name):
+    draw, compared = Draw(name), 0
+    with paradev.ParallelDevice() as device, warnings.catch_warnings(action="ignore"):
+        for _ in range(CASES):
+            function, arguments, attrs = draw_call(name, draw)
+            if arguments[0].dtype.kind == "V":
+                continue  # numpy gives a dtype that is not its own no common treatment.
+            try:
+                expected = function(*arguments, **attrs)
+            except (TypeError, ValueError, IndexError):
+                continue
+            compared += 1
+            found = function(*on_device(device, arguments), **attrs)
+            pairs = zip(found, expected, strict=True) if "split" in name else [(found, expected)]
+            for tensor, array in pairs:
+                rounding = 4 * np.finfo(array.dtype).eps if array.dtype.kind in "fc" else 0
+                np.testing.assert_allclose(tensor.numpy(), array, rounding, strict=True)
+    assert compared >= 5
+
+
 @pytest.mark.parametrize("name", OPERATORS.split())
 def test_operators_work_from_either_side(device, name):
     function = getattr(operator, name)
@@ -135,6 +193,8 @@ def test_operators_work_from_either_side(device, name):
         lambda x: (x.reshape(3, 2), x.reshape((3, 2)), x.transpose(1, 0), x.transpose()),
         lambda x: (x.sum(0), x.prod(), x.mean(1), x.max(), x.min(0), x.var(), x.std(ddof=1)),
         lambda x: (x.argmax(1), x.argmin(), x.any(), x.all(0), x.clip(min=0), x.dot(x.T)),
+        lambda x: (x.mT, x.flatten(), x.swapaxes(0, 1), x.copy(), x.take([2, 0], 1), x.repeat(2)),
+        lambda x: (x.cumsum(1), x.diagonal(), x.trace(), x.round(), x.argsort(), x.conj()),
         lambda x: (x[x > 0], x[:, : x[0, 0]], x[np.arange(2), x.argmax(1)], *x),
     ],
 )
@@ -157,7 +217,7 @@ def test_no_op_makes_a_tensor_of_objects(device, use):
 def test_what_is_not_an_op_says_what_to_do(device):
     x = device.tensor([1.0, 2.0])
     for use in np.fft.fft, np.cbrt, np.add.accumulate:
-        with pytest.raises(paradev.UnimplementedError, match=r"t\.numpy\(\)"):
+        with pytest.raises(paradev.UnimplementedError, match=r"register_op.*t\.numpy\(\)"):
             use(x)
     with pytest.raises(paradev.NotFoundError, match="Did you mean 'matmul'"):
         device.execute("matmult", x, x)

@@ -1,0 +1,1 @@
+"""Reverse and forward differentiation. The engines know no op: each op carries its own rules."""

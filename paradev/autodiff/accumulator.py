@@ -1,0 +1,91 @@
+"""Forward mode: each op's tangents, computed as it runs."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from paradev.autodiff.following import (
+    Differentiator,
+    can_vary,
+    cast_like,
+    checked,
+    on_any_rank,
+    paired,
+)
+from paradev.autodiff.tape import GradientTape
+from paradev.collectives.nests import Nest
+from paradev.ops.derivatives import Applied, Changes, Derivative, Tensor
+from paradev.status import InvalidArgumentError
+from paradev.tensor import ParallelTensor
+
+
+class ForwardAccumulator(Differentiator):
+    """Inside a `with` block, finds how each result moves as `primals` move along `tangents`.
+
+    Both are tensors, or nests of the same form. A tangent is freed with its tensor.
+    """
+
+    def __init__(self, primals: Any, tangents: Any) -> None:
+        self._followed = {}
+        for x, tangent in paired(primals, tangents, "tangents"):
+            if not isinstance(x, ParallelTensor | None):
+                raise InvalidArgumentError(
+                    f"a primal is a plain {type(x).__name__}, which no accumulator can follow. "
+                    "Make it a tensor, or use paradev.jvp."
+                )
+            if id(x) in self._followed:
+                raise InvalidArgumentError("a tensor is among the primals twice")
+            if tangent is not None:
+                self._keep(x, tangent)
+
+    def jvp(self, value: Any) -> Any:
+        """The tangent of a tensor, or of each in a nest. It is zeros if no primal moves it."""
+
+        def tangent_or_zeros(y: Any) -> Any:
+            tangent = self._tangent(y)
+            return np.zeros_like(y) if tangent is None and y is not None else tangent
+
+        return Nest(value).map(tangent_or_zeros)
+
+    def _tangent(self, x: Any) -> Tensor | None:
+        entry = self._followed.get(id(x))
+        return None if entry is None else entry[0]
+
+    def _keep(self, x: Tensor, tangent: Tensor) -> None:
+        key, owner = id(x), weakref.ref(self)  # A strong one would make a cycle, and delay freeing.
+
+        def forget(_: object) -> None:
+            if accumulator := owner():
+                accumulator._followed.pop(key, None)
+
+        self._followed[key] = tangent, weakref.ref(x, forget)
+
+    def _follow(
+        self, name: str, derivative: Derivative | None, applied: Applied, is_certain: bool
+    ) -> None:
+        tangents = [self._tangent(x) for x in applied.inputs]
+        if derivative and derivative.communicates:
+            has_any = any(tangent is not None for tangent in tangents)
+            if not (is_certain or on_any_rank(applied.context, has_any)):
+                return
+        elif not any(map(can_vary, applied.outputs)):
+            return
+        derivative = checked(name, derivative, applied)
+        if derivative.forward:
+            found = derivative.forward(applied, tangents)
+        else:
+            found = _transposed(derivative, applied, tangents)
+        for y, tangent in zip(applied.outputs, found, strict=True):
+            if tangent is not None and can_vary(y):
+                self._keep(y, cast_like(tangent, y))
+
+
+def _transposed(derivative: Derivative, applied: Applied, tangents: Changes) -> Any:
+    """A reverse rule is linear in its cotangents, so its own gradient is the forward rule."""
+    with GradientTape() as tape:
+        probes = tape.watch([np.zeros_like(y) if can_vary(y) else None for y in applied.outputs])
+        found = derivative.reverse(applied, probes, [d is not None for d in tangents])
+    return tape.gradient(tuple(found), probes, tuple(tangents))

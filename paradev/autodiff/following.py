@@ -1,0 +1,209 @@
+"""What the tape and the accumulator share: finding the ops that concern them, on all ranks alike.
+
+When every rank runs the script, a rank cannot tell from its own inputs whether a collective's
+outputs depend on something watched, nor from its own loss whether they matter. So the ranks vote.
+A trace cannot hold a vote, and takes the answer to be yes.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from paradev import packing
+from paradev.autodiff.conveying import DERIVATIVES
+from paradev.autodiff.plain import as_tensor
+from paradev.collectives.nests import Nest
+from paradev.context import Context
+from paradev.dispatch import Dispatcher, known_dtype
+from paradev.ops import interpreters
+from paradev.ops.derivatives import CONSTANT, Applied, Derivative, Tensor, is_real
+from paradev.ops.interpreters import Use, active
+from paradev.ops.reads import Follower
+from paradev.ops.transposes import AppliedToNest, joined
+from paradev.status import FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from paradev.tensor import ParallelTensor
+
+
+class Differentiator(Follower):
+    _followed: dict[int, Any]
+    """By the `id` of each tensor that may depend on a watched one."""
+    _is_entered = False
+
+    def __enter__(self) -> Self:
+        if self._is_entered:
+            raise FailedPreconditionError(
+                f"this {type(self).__name__} is already in use. Make one for each block and thread."
+            )
+        self._is_entered = True
+        interpreters.push(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        interpreters.remove(self)
+        self._is_entered = False
+
+    @abc.abstractmethod
+    def _follow(
+        self, name: str, derivative: Derivative | None, applied: Applied, is_certain: bool
+    ) -> None:
+        """Takes note of an op. Unless `is_certain`, it may not concern any rank."""
+
+    def check_read(self, tensor: Any, how: str) -> None:
+        if id(tensor) in self._followed:
+            raise lost_by(how)
+
+    def interpret(self, use: Use) -> Any:
+        op, followed = use.op, self._followed
+        derivative = op.derivative
+        if derivative is CONSTANT:
+            return use.proceed()
+        for name, value in use.attrs.items():
+            if id(value) in followed:
+                self.check_read(value, f"passing it as {name}= to {op.name}")
+        if op.is_collective or op in DERIVATIVES:
+            return self._interpret_nest(use)
+        result = use.proceed()
+        if not followed.keys().isdisjoint(map(id, use.inputs)) or (
+            derivative and derivative.communicates and ranks_may_differ(use.context)
+        ):
+            outputs = (result,) if op.output_count == 1 else result or ()
+            applied = Applied(use.context, use.inputs, outputs, use.attrs)
+            self._follow(op.name, derivative, applied, False)
+        return result
+
+    def _interpret_nest(self, use: Use) -> Any:
+        op, context, value = use.op, use.context, use.inputs[0] if use.inputs else None
+        given = [x for x in _leaves(value) if id(x) in self._followed]
+        if given and use.attrs.get("out") is not None:
+            self.check_read(given[0], f"writing the result of {op.name} to out=")
+        result = use.proceed()
+        is_certain = False
+        if op in (packing.MIRROR, packing.UNPACK) and not is_traced():
+            is_certain = on_any_rank(context, bool(given))
+        if not (given or is_certain or (op.is_collective and ranks_may_differ(context))):
+            return result
+        if op is packing.UNPACK:
+            result = Nest(result).map(lambda x: as_tensor(x) if _is_inexact_array(x) else x)
+        if op.is_collective or op is packing.UNPACK:
+            inputs, outputs = _by_item(value, _inexact_leaves), _by_item(result, _inexact_leaves)
+        else:
+            inputs, outputs = _conveyed(value if op is packing.PACK else [value], result)
+        is_logical = use.attrs.get("op") in ("any", "all")
+        if (any(inputs) or any(outputs)) and not is_logical:
+            counts = list(map(len, inputs)), list(map(len, outputs))
+            applied = AppliedToNest(context, joined(inputs), joined(outputs), use.attrs, *counts)
+            self._follow(op.name, DERIVATIVES.get(op, op.derivative), applied, is_certain)
+        return result
+
+
+def _leaves(value: Any) -> list[Any]:
+    try:
+        return Nest(value).leaves
+    except InvalidArgumentError:  # What contains itself is no nest, and travels as an object.
+        return []
+
+
+def _inexact_leaves(value: Any) -> list[Tensor]:
+    return [x for x in _leaves(value) if can_vary(x)]
+
+
+def _is_inexact_array(x: Any) -> bool:
+    return isinstance(x, np.ndarray) and _is_inexact(x.dtype)
+
+
+def _by_item(value: Any, leaves: Callable[[Any], list[Any]]) -> list[list[Any]]:
+    return [leaves(item) for item in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _conveyed(values: Sequence[Any], result: Any) -> tuple[list[list[Any]], list[list[Any]]]:
+    """The outputs that can vary, and the leaves of each value that stand in the same places."""
+    nest = Nest(result)
+    outputs = {p: y for p, y in zip(nest.paths, nest.leaves, strict=True) if can_vary(y)}
+    inputs = []
+    for value in map(packing.Values, values):
+        found = dict(zip(value.paths, value.leaves, strict=True))
+        is_whole = all(found.get(path) is not None for path in outputs)
+        inputs.append([found[path] for path in outputs] if is_whole else [])
+    return inputs, [list(outputs.values())]
+
+
+def _is_inexact(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and (is_real(dtype) or dtype.kind == "c")
+
+
+def can_vary(x: Any) -> bool:
+    """Complex tensors are followed too, though only so that they can be refused."""
+    if not isinstance(x, ParallelTensor):
+        return False
+    dtype = known_dtype(x)
+    return dtype is None or _is_inexact(dtype)
+
+
+def is_followed(tensor: Any) -> bool:
+    return any(isinstance(i, Differentiator) and id(tensor) in i._followed for i in active.stack)
+
+
+def is_traced() -> bool:
+    return not all(isinstance(interpreter, Differentiator) for interpreter in active.stack)
+
+
+def ranks_may_differ(context: Dispatcher) -> bool:
+    return isinstance(context, Context) and context.group.size > 1
+
+
+def on_any_rank(context: Dispatcher, flag: bool) -> bool:
+    if not ranks_may_differ(context):
+        return flag
+    return is_traced() or context.device.all_reduce(float(flag), name="differentiation") > 0
+
+
+def checked(name: str, derivative: Derivative | None, applied: Applied) -> Derivative:
+    if derivative is None:
+        raise UnimplementedError(
+            f"the op {name} has no derivative. Give it one with register_op(..., gradient=rule), "
+            "or pass its inputs through paradev.stop_gradient to treat them as constants."
+        )
+    for y in applied.outputs:
+        if getattr(known_dtype(y), "kind", None) == "c":
+            raise UnimplementedError(
+                f"{name} gave complex numbers, which cannot be differentiated. Carry the real and "
+                "imaginary parts as two tensors."
+            )
+    return derivative
+
+
+def cast_like(change: Tensor, x: Tensor) -> Tensor:
+    have, want = known_dtype(change), known_dtype(x)
+    if have is None or want is None or have != want:
+        return x._context.apply_named("conform", (change, x), {})
+    return change
+
+
+def paired(tensors: Any, changes: Any, what: str) -> list[tuple[Any, Any]]:
+    """Each leaf, with the user's tangent or cotangent for it, or None."""
+    nest, given = Nest(tensors), packing.Values(changes)
+    if nest.keys != given.keys:
+        given = Nest(changes)
+    if nest.keys != given.keys:
+        raise InvalidArgumentError(f"the {what} must have the keys and nesting of their tensors")
+    return [
+        (
+            x,
+            x._context.apply_named("conform", (d, x), {})
+            if d is not None and can_vary(x)
+            else None,
+        )
+        for x, d in zip(nest.leaves, given.leaves, strict=True)
+    ]
+
+
+def lost_by(how: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"this tensor is being differentiated, and {how} would lose its derivative. Keep to ops on "
+        "tensors, such as np.stack in place of np.array. To use its value as a constant, pass it "
+        "through paradev.stop_gradient first."
+    )

@@ -1,0 +1,169 @@
+"""Reverse mode: a list of the ops that ran, walked backwards."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paradev.autodiff.following import (
+    Differentiator,
+    can_vary,
+    cast_like,
+    checked,
+    lost_by,
+    on_any_rank,
+    paired,
+)
+from paradev.autodiff.plain import as_tensor
+from paradev.collectives.nests import Nest
+from paradev.ops import interpreters
+from paradev.ops.derivatives import Applied, Derivative, Tensor
+from paradev.status import FailedPreconditionError, InvalidArgumentError
+from paradev.tensor import ParallelTensor
+
+
+class _Record(NamedTuple):
+    name: str
+    derivative: Derivative | None
+    applied: Applied
+
+    def on_any_rank(self, flag: bool) -> bool:
+        is_shared = self.derivative and self.derivative.communicates
+        return on_any_rank(self.applied.context, flag) if is_shared else flag
+
+
+class GradientTape(Differentiator):
+    """Records the ops of this thread that depend on a watched tensor, inside a `with` block.
+
+    It gives gradients once and then frees what it held, unless it is `persistent`.
+    """
+
+    def __init__(self, persistent: bool = False) -> None:
+        self._is_persistent, self._is_spent = persistent, False
+        self._followed = {}
+        self._records: list[_Record] = []
+        self._doubtful: set[int] = set()
+        """Those followed only because a peer may have watched its input to a collective."""
+        self._reads: dict[int, str] = {}
+        """How doubtful tensors were read, which is an error if that turns out to matter."""
+
+    def watch(self, value: Any) -> Any:
+        """Follows a tensor, or a nest of them, and gives it back.
+
+        In place of a plain array it gives a stand-in, which must be used from then on.
+        """
+        self._check_unspent()
+        nest = Nest(value)
+        tensors = [as_tensor(leaf) for leaf in nest.leaves]
+        self._watch_all(tensors)
+        return nest.rebuild(tensors)
+
+    def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
+        """The gradient of the sum of `target`, over all its elements and ranks, by each source.
+
+        Both may be nests. A source on which the target does not depend gets None. The elements are
+        weighted by `output_gradients`, if given. It is collective if the tape saw a collective.
+        """
+        self._check_unspent()
+        wanted = Nest(sources)
+        for index, x in enumerate(wanted.leaves):
+            if not isinstance(x, ParallelTensor | None):
+                raise InvalidArgumentError(
+                    f"{wanted.name(index)} among the sources is a plain {type(x).__name__}, which "
+                    "no tape can follow. Write `x = tape.watch(x)`, or use paradev.grad."
+                )
+        found = self._gradients(target, wanted.leaves, output_gradients)
+        return wanted.map(lambda x: found.get(id(x)))
+
+    def check_read(self, tensor: Any, how: str) -> None:
+        if id(tensor) in self._doubtful:
+            self._reads[id(tensor)] = how
+        else:
+            super().check_read(tensor, how)
+
+    def _watch_all(self, tensors: list[Any]) -> None:
+        for x in filter(can_vary, tensors):
+            self._followed[id(x)] = x
+            self._doubtful.discard(id(x))
+
+    def _gradients(self, target: Any, sources: list[Any], seeds: Any = None) -> dict[int, Tensor]:
+        """By the `id` of each source."""
+        cotangents: dict[int, Tensor] = {}
+        for y, seed in self._seeds(target, seeds):
+            _accumulate(cotangents, y, seed)
+        path = self._path_from(sources)
+        if not self._is_persistent:
+            interpreters.remove(self)
+            self._is_spent, self._followed, self._records = True, {}, []
+            self._doubtful, self._reads = set(), {}
+        return _walk_back(path, cotangents, set(map(id, sources)))
+
+    def _follow(
+        self, name: str, derivative: Derivative | None, applied: Applied, is_certain: bool
+    ) -> None:
+        followed, doubtful = self._followed, self._doubtful
+        outputs = [y for y in applied.outputs if can_vary(y)]
+        is_shared = derivative and derivative.communicates
+        if not (outputs or is_shared):
+            return
+        self._records.append(_Record(name, derivative, applied))
+        for y in outputs:
+            followed[id(y)] = y
+        if (doubtful or is_shared) and not is_certain:
+            inputs = [id(x) for x in applied.inputs if id(x) in followed]
+            if doubtful.issuperset(inputs):
+                doubtful.update(map(id, outputs))
+
+    def _check_unspent(self) -> None:
+        if self._is_spent:
+            raise FailedPreconditionError(
+                "this tape has given its gradients and let go of its record. To ask more than "
+                "once, use GradientTape(persistent=True)."
+            )
+
+    def _seeds(self, target: Any, given: Any) -> list[tuple[Tensor, Tensor]]:
+        if given is None:
+            return [(y, np.ones_like(y)) for y in Nest(target).leaves if id(y) in self._followed]
+        pairs = paired(target, given, "output gradients")
+        return [(y, seed) for y, seed in pairs if seed is not None and id(y) in self._followed]
+
+    def _path_from(self, sources: list[Any]) -> list[tuple[_Record, list[bool]]]:
+        """The records that depend on a source, and which of their inputs do."""
+        followed, path = self._followed, []
+        reached = {id(x) for x in sources} & followed.keys()
+        for record in self._records:
+            needed = [id(x) in reached for x in record.applied.inputs]
+            if record.on_any_rank(True in needed):
+                path.append((record, needed))
+                reached.update([id(y) for y in record.applied.outputs if id(y) in followed])
+        for key in reached & self._reads.keys():
+            raise lost_by(self._reads[key])
+        return path
+
+
+def _walk_back(
+    path: list[tuple[_Record, list[bool]]], cotangents: dict[int, Tensor], sources: set[int]
+) -> dict[int, Tensor]:
+    """Lets go of each record and cotangent as soon as it has been used."""
+    kept = {}
+    while path:
+        record, needed = path.pop()
+        name, derivative, applied = record
+        given, has_any = [], False
+        for key in map(id, applied.outputs):
+            given.append(g := cotangents.pop(key, None))
+            has_any = has_any or g is not None
+            if key in sources:
+                kept[key] = g
+        if record.on_any_rank(has_any):
+            found = checked(name, derivative, applied).reverse(applied, given, needed)
+            for x, g, is_needed in zip(applied.inputs, found, needed, strict=True):
+                if is_needed and g is not None:
+                    _accumulate(cotangents, x, cast_like(g, x))
+    return kept | cotangents
+
+
+def _accumulate(cotangents: dict[int, Tensor], x: Tensor, g: Tensor) -> None:
+    earlier = cotangents.get(id(x))
+    cotangents[id(x)] = g if earlier is None else earlier + g
