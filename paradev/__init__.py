@@ -3,10 +3,14 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from paradev.autodiff.accumulator import ForwardAccumulator
+from paradev.autodiff.tape import GradientTape
+from paradev.autodiff.transforms import custom_gradient, grad, jvp, stop_gradient, value_and_grad
 from paradev.config.settings import Placement
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
 from paradev.executor.pending import PendingOp
+from paradev.ops.functions import logsumexp, normal_like, scatter_add, uniform_like
 from paradev.ops.registry import register_op
 from paradev.parallel_device import CacheStats, ParallelDevice, join_cluster
 from paradev.recovery.state import State
@@ -62,6 +66,8 @@ __all__ = [
     "DeadlineExceededError",
     "Executor",
     "FailedPreconditionError",
+    "ForwardAccumulator",
+    "GradientTape",
     "InternalError",
     "InvalidArgumentError",
     "KernelContext",
@@ -85,8 +91,17 @@ __all__ = [
     "UnknownError",
     "create_config",
     "create_run_options",
+    "custom_gradient",
+    "grad",
     "join_cluster",
+    "jvp",
+    "logsumexp",
+    "normal_like",
     "register_op",
+    "scatter_add",
+    "stop_gradient",
+    "uniform_like",
+    "value_and_grad",
 ]
 
 
