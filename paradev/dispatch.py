@@ -21,6 +21,7 @@ from paradev.collectives.leaves import Handle, Kind, as_array, kind_of
 from paradev.collectives.nests import Nest
 from paradev.config.run_scopes import RunScopes
 from paradev.config.settings import DeviceOptions, Placement
+from paradev.diagnostics import tracing
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.pending import FinishedOp, PendingOp
 from paradev.ops import registry
@@ -47,10 +48,11 @@ class Dispatcher(abc.ABC):
     def __init__(self, device: Any) -> None:
         self.device = device
         self.options = DeviceOptions()
-        self.run_scopes = RunScopes()
+        self.run_scopes = RunScopes(tracing.scope)
         self.placement = Placement.SILENT
         self.kernels: dict[tuple[Any, ...], tuple[Kernel, Any]] = {}
         """Each kernel and its output dtypes, by op, attrs and input dtypes, once checked."""
+        tracing.time_kernels_of(self)
         self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """What each `paradev.function` has traced on this device."""
         dispatchers.add(self)
@@ -175,7 +177,7 @@ class Dispatcher(abc.ABC):
             return None
         known = op.output_dtypes(dtypes, attrs)
         if registry.holds(op):  # A graph's op must be free to go with its function.
-            self.kernels[key] = op.kernel, known
+            self.kernels[key] = tracing.timed(op.name, op.kernel), known
         return known
 
     def placed_nests(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[Nest]:

@@ -11,6 +11,7 @@ import numpy as np
 from paradev.collectives.call import Call, Origin, checked_timeout
 from paradev.collectives.leaves import Kind, as_array, kind_of
 from paradev.collectives.nests import Nest
+from paradev.diagnostics import tracing
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.op_queue import Node
 from paradev.executor.pending import PendingOp
@@ -191,17 +192,18 @@ class Task(Node):
             call.subject = self.inputs
             call.group.sequence.begin_kernel(self.inputs)
         self._check_cancelled()
+        kernel = op.kernel if call else tracing.timed(op.name, op.kernel)
         if op.is_builtin:
             values = [x._wait() if type(x) is ParallelTensor else x for x in self.inputs]
             try:
-                return [np.asarray(op.kernel(*values, **self.attrs))]
+                return [np.asarray(kernel(*values, **self.attrs))]
             except NUMPY_REFUSALS as error:
                 raise refusal(op, values, error) from None
         values = [x.numpy() if type(x) is ParallelTensor else x for x in self.inputs]
         if op.takes_context:
             values.insert(0, KernelContext(self))
         try:
-            result = op.kernel(*values, **self.attrs)
+            result = kernel(*values, **self.attrs)
         except UnavailableError as error:
             if error.ranks:  # Only a peer's problem may have this code.
                 raise

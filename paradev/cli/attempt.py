@@ -25,6 +25,7 @@ from paradev.cli.standalone import channel
 from paradev.cli.standalone.crew import Crew
 from paradev.cli.standalone.news import News
 from paradev.cli.supervisor import Supervisor
+from paradev.diagnostics.collector import Collector
 
 _SHARED_MEMORY = "/dev/shm"
 _LAUNCHER_EXIT_SECONDS = 1.0
@@ -39,12 +40,16 @@ class Attempt:
         relay: Relay,
         interrupts: Interrupts,
         faults: FaultLog,
+        trace: Collector,
     ) -> None:
         self._spec, self._launcher, self._number = spec, launcher, number
         self._relay, self._interrupts, self._faults = relay, interrupts, faults
         self._plan_keepers = partial(plan_keepers, spec, launcher, number, faults.for_ranks())
         self._stack, self._news = contextlib.ExitStack(), News()
-        self._supervisor = Supervisor(spec, relay, interrupts, faults, self._news, self._stack)
+        self._supervisor = Supervisor(
+            spec, relay, interrupts, faults, trace, self._news, self._stack
+        )
+        self._stack.callback(trace.end_attempt)
         self.deputies = Deputies(self._news, spec.host_timeout, first_spare=spec.ranks)
 
     def run(self) -> JobResult:

@@ -18,6 +18,7 @@ from paradev.cli.output import Console, Sink
 from paradev.cli.plan import is_fault_tolerant, outside_any_job
 from paradev.cli.relay import Relay
 from paradev.cli.spec import JobResult, JobSpec, LaunchError
+from paradev.diagnostics.collector import Collector
 
 _DESCRIPTORS_PER_RANK = 12
 _DESCRIPTORS_PER_HOST = 4
@@ -53,7 +54,9 @@ def launch(
             relay.notice(f"injecting {fault}")
             on_fault(fault)
 
-        result = _try_until_done(spec, launcher, relay, interrupts, FaultLog(faults, announce))
+        trace = stack.enter_context(contextlib.closing(Collector(spec.env, relay.notice)))
+        log = FaultLog(faults, announce)
+        result = _try_until_done(spec, launcher, relay, interrupts, log, trace)
         for fault in result.unfired:
             relay.notice(f"the fault {fault} never fired")
     return result
@@ -72,9 +75,14 @@ def _settled(spec: JobSpec) -> JobSpec:
 
 
 def _try_until_done(
-    spec: JobSpec, launcher: Product, relay: Relay, interrupts: Interrupts, faults: FaultLog
+    spec: JobSpec,
+    launcher: Product,
+    relay: Relay,
+    interrupts: Interrupts,
+    faults: FaultLog,
+    trace: Collector,
 ) -> JobResult:
-    attempt = Attempt(spec, launcher, 0, relay, interrupts, faults)
+    attempt = Attempt(spec, launcher, 0, relay, interrupts, faults, trace)
     result = attempt.run()
     while result.code and not interrupts.last and result.attempt < spec.restarts:
         lost = attempt.deputies.lost
@@ -92,7 +100,7 @@ def _try_until_done(
         if (wait := attempt.deputies.fence - time.monotonic()) > 0:
             relay.notice(f"waiting {wait:.0f} s, until no rank can be running on a lost host")
             select.select([interrupts], [], [], wait)
-        attempt = Attempt(spec, launcher, number, relay, interrupts, faults)
+        attempt = Attempt(spec, launcher, number, relay, interrupts, faults, trace)
         try:
             result = attempt.run()
         except LaunchError as error:

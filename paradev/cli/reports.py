@@ -4,6 +4,7 @@ import math
 import time
 
 from paradev.cli.relay import Relay
+from paradev.diagnostics.flight import without_record
 from paradev.status import name_ranks
 
 _GATHER_SECONDS = 0.5
@@ -16,6 +17,7 @@ class Reports:
         self._relay = relay
         self._held: dict[tuple[str, bool], list[int]] = {}
         self._printed: dict[str, list[int]] = {}
+        self._first_told: dict[str, str] = {}
         self.deadline = math.inf
 
     def notice(self, message: str, ranks: list[int]) -> None:
@@ -23,6 +25,7 @@ class Reports:
         self._hold(message, ranks, is_traceback=False)
 
     def traceback(self, text: str, rank: int) -> None:
+        text = self._first_told.setdefault(without_record(text), text)
         if text in self._printed:
             self.notice(f"{{}} failed just as {name_ranks(self._printed[text])} did", [rank])
         else:

@@ -11,6 +11,7 @@ from paradev.cli import hosts, launcher_flags
 from paradev.cli.interrupts import Interrupts
 from paradev.cli.launch import launch
 from paradev.cli.output import Console
+from paradev.cli.report import trace_environment
 from paradev.cli.spec import DEFAULT_GRACE, DEFAULT_HOST_TIMEOUT, Host, JobSpec, LaunchError
 from paradev.status import StatusError
 
@@ -67,6 +68,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="inject a fault, such as kill:rank=2,step=40 or kill:rank=random,step=0-99",
     )
     parser.add_argument(
+        "--trace", metavar="FILE", help="write a timeline for Perfetto and `paradev report`"
+    )
+    parser.add_argument(
         "--show-ranks",
         metavar="RANKS",
         help="show only these ranks' output, such as 0 or 0,2-3; failures are always shown",
@@ -108,7 +112,7 @@ def execute(options: argparse.Namespace) -> int:
         hosts=where,
         host_timeout=options.host_timeout,
         launcher_flags=options.launcher_flags,
-        env=_environment(options),
+        env=_environment(options) | trace_environment(options.trace),
         grace=options.grace,
         restarts=options.restarts,
         spares=options.spares,

@@ -20,6 +20,7 @@ from paradev.cli.reports import Reports
 from paradev.cli.spec import JobSpec, LaunchError
 from paradev.cli.standalone.crew import Crew
 from paradev.cli.standalone.news import News
+from paradev.diagnostics.collector import Collector
 
 _START_SECONDS = 120
 _TIDY_SECONDS = 5
@@ -35,6 +36,7 @@ class Supervisor:
         relay: Relay,
         interrupts: Interrupts,
         faults: FaultLog,
+        trace: Collector,
         news: News,
         resources: contextlib.ExitStack,
     ) -> None:
@@ -42,6 +44,7 @@ class Supervisor:
         self._relay = relay
         self._interrupts = interrupts
         self._faults = faults
+        self._trace = trace
         self._news = news
         self._resources = resources
         self._reports = Reports(relay)
@@ -105,11 +108,14 @@ class Supervisor:
     def ended(self, rank: int, status: int | None) -> None:
         self.read_events(rank)
         self.policy.ended(rank, status)
+        self._trace.ended(rank, status)
 
     def lost_host(self, host: str, ranks: list[int], why: str) -> None:
         if self._events:  # Before the start it is a launch error.
             self._relay.notice(f"lost the host {host}: {why}")
             self.policy.out_of_reach(ranks, host)
+            for rank in ranks:
+                self._trace.ended(rank, None)
 
     def _let_keepers_tidy(self) -> None:
         """A launcher that is shut down kills the ranks' children at once, finished or not."""
@@ -199,6 +205,8 @@ class Supervisor:
                     self._parse(rank, "".join(self._line_pieces.pop((rank, key))))
             case {"event": "recovered", "lost": list(lost)}:
                 self.policy.recovered(rank, [r for r in range(self._spec.processes) if r in lost])
+            case {"event": "trace", "shipment": str(shipment)}:
+                self._trace.hear(shipment)
             case {"event": "admitted"}:
                 self._admit(rank)
             case {"event": "fault", "index": int(index)}:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
 from paradev.config import files
@@ -13,7 +13,8 @@ _NONE = RunSettings()
 
 
 class RunScopes:
-    def __init__(self) -> None:
+    def __init__(self, trace: Callable[[bool], contextlib.AbstractContextManager[None]]) -> None:
+        self._trace = trace
         # Not a thread-local: a queued op takes its issuer's variables to the executor's thread.
         self._current = ContextVar("run_options", default=_NONE)
 
@@ -32,6 +33,7 @@ class RunScopes:
             RunSettings(inner.trace_level or outer.trace_level, inner.timeout or outer.timeout)
         )
         try:
-            yield
+            with self._trace(bool(inner.trace_level)):
+                yield
         finally:
             self._current.reset(token)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 
 from paradev.collectives import probes
 from paradev.context import Context
+from paradev.diagnostics import tracing
 from paradev.recovery.agenda import Agenda, Task, Terms
 from paradev.recovery.membership import Membership
 from paradev.recovery.outcome import Ballot
@@ -63,6 +64,7 @@ class Loop:
             raise SystemExit(128 + signal.SIGTERM)
 
     def begin_step(self) -> None:
+        self._span = tracing.step(self.store.step)
         self._transactions.begin(self.store.step)
         self.store.mark()
         probes.reach(probes.Point.STEP, self._group)
@@ -89,6 +91,7 @@ class Loop:
             ballot = self._ballot(self.wants_to_stop)
             self._transactions.conclude(f"step {number}", ballot, error, commit)
         finally:
+            self._span.end(store.step == number)
             if store.step == number:
                 store.roll_back()
 

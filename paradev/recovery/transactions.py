@@ -143,7 +143,9 @@ class Transactions:
         }
         if gone:
             places = {rank: group.place_of(rank) for rank in gone}
-            return verdicts.departure_error(gone, places, group.size, label)
+            error = verdicts.departure_error(gone, places, group.size, label)
+            group.failures.inquest.explain(error)
+            return error
         return exhaustion_error(ballots, group.size, label, self._agenda.terms.max_retries)
 
     def _newcomers(self, ballots: dict[int, Ballot]) -> tuple[int, ...]:
