@@ -61,6 +61,7 @@ class Group:
     def __init__(self, hub: Hub, timeout: float) -> None:
         """A group of one that listens already. `connect` adds the others."""
         self.hub, self.timeout = hub, timeout
+        self.made_at = time.monotonic()
         self.sequence = _native.Sequence()
         self.ledger = Ledger([hub.own])
         self.peers, self.rank, self.size = [hub.own], 0, 1
