@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import os
-import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -52,7 +51,7 @@ class LocalFolder:
     @contextmanager
     def _locked_temporary(self) -> Iterator[tuple[Path, BinaryIO]]:
         while True:
-            path = self._path / f".paradev-{secrets.token_hex(8)}.partial"
+            path = self._path / f".paradev-{os.urandom(8).hex()}.partial"
             with path.open("xb") as file:
                 try:
                     _lock(file)

@@ -85,6 +85,8 @@ def _kind_of(value: Any) -> _Kind:
         return _KINDS_BY_NAME["scalar"]
     if is_namedtuple(value):
         return _KINDS_BY_NAME["namedtuple"]
+    if type(value) is np.random.Generator:  # Last, since this imports numpy.random.
+        return _KINDS_BY_NAME["generator"]
     raise UnstorableError(f"its type is {type(value).__module__}.{type(value).__qualname__}")
 
 
@@ -219,7 +221,7 @@ _KINDS = (
     _Kind("bytes", bytes, _encode_bytes, _decode_bytes),
     _Kind("array", np.ndarray, _encode_array, _decode_array),
     _Kind("scalar", None, _encode_scalar, _decode_scalar),
-    _Kind("generator", np.random.Generator, _encode_generator, _decode_generator),
+    _Kind("generator", None, _encode_generator, _decode_generator),
     _Kind("list", list, _encode_sequence, lambda d, nodes: list(map(d.decode, nodes))),
     _Kind("tuple", tuple, _encode_sequence, lambda d, nodes: tuple(map(d.decode, nodes))),
     _Kind("namedtuple", None, _encode_namedtuple, _decode_namedtuple),
