@@ -64,9 +64,11 @@ def test_grace_runs_from_the_exception_and_ends_every_kind_of_straggler(tmp_path
     source = """
         if rank == 0:
             atexit.register(time.sleep, 600)
+            world.recv(source=1)
             raise ValueError("first")
         if rank == 1:
             signal.signal(signal.SIGTERM, lambda *_: print("asked to go"))
+            world.send("ready", 0)
             os.kill(os.getpid(), signal.SIGSTOP)
             time.sleep(600)
         world.recv(source=1)
@@ -187,6 +189,6 @@ def test_a_rank_that_leaves_before_starting_mpi_strands_nobody(tmp_path, when):
             from mpi4py import MPI
             MPI.Init()
     """
-    result = run_script(tmp_path, source, 2, options=["--grace", 0], timeout=30)
+    result = run_script(tmp_path, source, 2, options=["--grace", 0])
     assert result.code == 1, result
     assert "rank 1 left without starting MPI" in result.stderr

@@ -110,7 +110,7 @@ def test_a_reader_that_never_reads_cannot_block_a_signal(tmp_path):
         with Job(["cat", tmp_path / "full"]) as waiter:
             waiter.finish()
         job.signal(signal.SIGTERM)
-        assert job.finish(10).code == 128 + signal.SIGTERM
+        assert job.finish().code == 128 + signal.SIGTERM
 
 
 def test_python_can_launch_a_job_into_its_own_sink(tmp_path):

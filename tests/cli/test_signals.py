@@ -38,7 +38,7 @@ def test_a_second_ctrl_c_ends_the_job(tmp_path, mpi):
         job.press_ctrl_c()
         job.wait_for("[0] not yet")
         job.press_ctrl_c()
-        assert job.finish(10).code == 130
+        assert job.finish().code == 130
 
 
 SAVE_ON_TERM = """
@@ -65,10 +65,10 @@ def test_term_leaves_time_to_save_even_if_repeated(tmp_path, mpi):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=["TERM", "HUP"])
 def test_the_grace_period_bounds_a_save(tmp_path, number):
-    with start_script(tmp_path, SAVE_ON_TERM, 2, args=[600], options=["--grace", 0.2]) as job:
+    with start_script(tmp_path, SAVE_ON_TERM, 2, args=[600], options=["--grace", 2]) as job:
         job.wait_for("ready", 2)
         job.signal(number)
-        result = job.finish(10)
+        result = job.finish()
     assert (result.code, result.stdout.count("saving")) == (143, 2)
 
 
@@ -98,7 +98,7 @@ def end_by_signal(tmp_path, mpi, victim, number):
         }
         assert list(job.tmpdir.iterdir())
         job.signal(number, victims[victim].pid)
-        return job.finish(20)
+        return job.finish()
 
 
 @pytest.mark.parametrize(
