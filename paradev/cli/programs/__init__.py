@@ -1,0 +1,1 @@
+"""What the ranks of `paradev doctor` and `paradev bench` run."""
