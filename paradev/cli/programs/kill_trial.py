@@ -10,10 +10,11 @@ from paradev.status import UnavailableError
 def main() -> None:
     with ParallelDevice(timeout=60) as device:
         print("RESULT total", device.all_reduce(device.rank + 1))
-        print("RESULT transport", device.transport)
-        device.barrier()
+        print("RESULT transport", device._group.transport)
         if device.rank == 1:
+            device.recv(0)
             signal.raise_signal(signal.SIGKILL)
+        device.send(0, 1)
         start = time.monotonic()
         try:
             device.barrier()
