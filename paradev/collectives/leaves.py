@@ -96,7 +96,7 @@ def restore(array: Array, kind: Kind, wrap: Wrap, like: Any = None) -> Any:
     if kind is Kind.TENSOR:
         return wrap(array)
     if kind is Kind.TORCH:
-        return _to_torch(array, like)
+        return to_torch(array, like)
     if array.ndim:
         return array
     return array.item() if kind is Kind.PYTHON_SCALAR else array[()]
@@ -115,7 +115,8 @@ def _from_torch(tensor: Any) -> Any:
         raise InvalidArgumentError(f"cannot read this torch tensor: {error}") from error
 
 
-def _to_torch(array: Array, like: Any) -> Any:
+def to_torch(array: Array, like: Any = None) -> Any:
+    """A view, unless `like` is a tensor on another device."""
     import torch
 
     if (name := array.dtype.name).startswith(_NARROW_FLOATS):
@@ -123,3 +124,12 @@ def _to_torch(array: Array, like: Any) -> Any:
     else:
         tensor = torch.from_numpy(array)
     return tensor if like is None else tensor.to(like.device)
+
+
+def as_gradient(total: Any, parameter: Any, *, is_sparse: bool) -> Any:
+    """A dense sum in the form that autograd gives, which fused and sparse optimisers rely on."""
+    if is_sparse:
+        return total.to(parameter.device).to_sparse(1)
+    if parameter.is_cpu and parameter.is_contiguous():
+        return total
+    return sys.modules["torch"].empty_like(parameter).copy_(total)

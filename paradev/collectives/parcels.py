@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import io
 import pickle
+import sys
 from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Kind, Wrap, as_array, contiguous, kind_of, restore
+from paradev.collectives.leaves import Kind, Wrap, as_array, contiguous, kind_of, restore, to_torch
 from paradev.status import InvalidArgumentError
 from paradev.transport.channel import Array
 
@@ -53,6 +54,12 @@ def _leaf(index: int) -> Any:
     """Stands in a skeleton for an array. `_Unpacker` supplies the real function."""
 
 
+def _staged(tensor: Any, device_type: str) -> Any:
+    """On the receiver's own device of the sender's type, if it has one."""
+    module = getattr(sys.modules["torch"], device_type, None)
+    return tensor if module and not module.is_available() else tensor.to(device_type)
+
+
 class _Packer(pickle.Pickler):
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, 5)
@@ -66,6 +73,8 @@ class _Packer(pickle.Pickler):
         if kind not in (Kind.ARRAY, Kind.TENSOR) and not is_plain_torch:
             return NotImplemented
         array = contiguous(as_array(value, kind))
+        if is_plain_torch and not value.is_cpu:
+            return _staged, (to_torch(array), value.device.type)
         self.layouts.append((dtype_code(array.dtype), array.shape, kind.value))
         self.arrays.append(array)
         return _leaf, (len(self.arrays) - 1,)
