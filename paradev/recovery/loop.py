@@ -41,7 +41,7 @@ class Loop:
         terms = Terms(None, 1, max_retries, store.save_every, store.checkpoints is not None)
         self._agenda = Agenda(terms)
         self._transactions = Transactions(context, membership_of, spares, self._agenda)
-        self._replicas = Replicas(context.device, store, self._agenda, spares.is_spare)
+        self._replicas = Replicas(context, store, self._agenda, spares.is_spare)
         self._got_sigterm = False
 
     def run(self, count: int | None, min_ranks: int | None) -> Iterator[Step]:
@@ -94,6 +94,7 @@ class Loop:
             self._span.end(store.step == number)
             if store.step == number:
                 store.roll_back()
+            store.unmark()
 
     def _check_request(self, min_ranks: int | None) -> None:
         size = self._group.size

@@ -6,8 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from paradev.context import Context
 from paradev.recovery.agenda import Agenda, Terms
 from paradev.recovery.checkpoints import BackgroundWriter, Snapshot, digest
+from paradev.recovery.foreign import to_plain
 from paradev.recovery.state import Store
 from paradev.status import (
     DataLossError,
@@ -36,8 +38,9 @@ class _Offer:
 class Replicas:
     """`copy` and `compare_and_save` are collective, and give what to call if they commit."""
 
-    def __init__(self, device: Any, store: Store, agenda: Agenda, is_newcomer: bool) -> None:
-        self._device, self._store, self._agenda = device, store, agenda
+    def __init__(self, context: Context, store: Store, agenda: Agenda, is_newcomer: bool) -> None:
+        self._device, self._store, self._agenda = context.device, store, agenda
+        self._wrap = context.wrap
         self._is_newcomer = is_newcomer
         self._has_state = False
         """Whether this rank's copy has committed, and so may be a source."""
@@ -65,10 +68,12 @@ class Replicas:
                     f"the job's state, from its checkpoint or from rank {source}, has "
                     f"{_field_names(*theirs)}, but this State has {_field_names(*ours)}"
                 )
+            # Here, so that a model which does not fit fails the copy on every rank.
+            revived = store.revive(snapshot.fields, own_fields, self._wrap)
 
         def install() -> None:
             if not self._has_state:
-                store.install(snapshot.fields, own_fields)
+                store.install(*revived)
                 store.step, store.seed, store.has_started = snapshot.step, snapshot.seed, True
                 vars(agenda).update(vars(offer.agenda))
                 agenda.reach(store.step)
@@ -86,14 +91,14 @@ class Replicas:
                     "every rank that held the state was lost before a spare had it, and there is "
                     "no checkpoint"
                 )
-            store.mark()
-            snapshot = Snapshot(store.step, store.seed, store.fields, {})
+            store.freeze()
+            snapshot = Snapshot(store.step, store.seed, to_plain(store.fields, copies=False), {})
         if not self._has_state:
             agenda = replace(agenda, saved_step=snapshot.step, durable_step=snapshot.step)
         return _Offer(snapshot, digest(snapshot.fields) if self._device.size > 1 else "", agenda)
 
     def compare_and_save(self, *, must_be_durable: bool) -> Callable[[], None]:
-        self._store.mark()
+        self._store.freeze()
         if self._device.size > 1:
             self._compare()
         if self._writer:
@@ -108,17 +113,19 @@ class Replicas:
 
     def _save(self, writer: BackgroundWriter, must_be_durable: bool) -> None:
         device, store = self._device, self._store
-        own = store.per_rank and {device.member: store.per_rank}
+        own = store.per_rank and {device.member: to_plain(store.per_rank, copies=False)}
         gathered = device.gather(own, parts=True, name="checkpoint")
         if device.rank == 0:
             per_rank = {member: fields for part in gathered for member, fields in part.items()}
-            writer.submit(Snapshot(store.step, store.seed, store.fields, per_rank))
+            fields = to_plain(store.fields, copies=True)
+            writer.submit(Snapshot(store.step, store.seed, fields, per_rank))
             if must_be_durable:
                 writer.wait()
 
     def _compare(self) -> None:
         store = self._store
-        own = {name: digest(value) for name, value in store.fields.items()}
+        fields = to_plain(store.fields, copies=False)
+        own = {name: digest(value) for name, value in fields.items()}
         hashes = self._device.all_gather(own, parts=True, name="state hash")
         usual = max(hashes, key=hashes.count)
         if odd := [rank for rank, found in enumerate(hashes) if found != usual]:

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import numbers
 import os
+import sys
 from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from paradev.collectives.leaves import Handle, Wrap
+from paradev.recovery import foreign, torch_shards
 from paradev.recovery.checkpoints import CheckpointStore, check_storable
+from paradev.recovery.checkpoints.stand_ins import StandIn
 from paradev.status import InvalidArgumentError
 
 _CONTAINERS = (dict, OrderedDict, list)
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_LIVE = object()  # In a journal, for the contents of one of torch's objects, which cost a copy.
 
 
 def checked_count(value: object, name: str, least: int) -> int:
@@ -38,7 +44,19 @@ class Store:
 
     def mark(self) -> None:
         """Makes the present values those to which `roll_back` returns."""
-        self._journal = self.freeze()
+        journal, fields = self.freeze(), [self.fields, self.per_rank]
+        if any(content is _LIVE for _, content in journal):
+            for parameter in torch_shards.parameters_in(fields):
+                parameter.grad = None  # Or a step's result would depend on whether it is a retry.
+            journal = [
+                (target, foreign.to_plain(target, copies=True) if content is _LIVE else content)
+                for target, content in journal
+            ]
+            journal += [(module, module.training) for module in torch_shards.modules_in(fields)]
+        self._journal = journal
+
+    def unmark(self) -> None:
+        self._journal = []
 
     def freeze(self) -> list[tuple[Any, Any]]:
         """Makes every array read-only, and gives what it takes to undo changes to the rest."""
@@ -48,18 +66,30 @@ class Store:
             _freeze(self.per_rank, journal)
         except (_Unstorable, RecursionError):
             for name, value in (self.fields | self.per_rank).items():
-                check_storable(value, f"state.{name}")
+                _check(value, name)
             raise
         return journal
 
     def roll_back(self) -> None:
         """In place, so that the user's references to containers and generators stay good."""
         for target, content in self._journal:
-            _refill(target, content)
+            if isinstance(content, StandIn):
+                foreign.load(target, content)
+            elif isinstance(content, bool):
+                target.training = content
+            else:
+                _refill(target, content)
+
+    def revive(self, fields: dict[str, Any], per_rank: dict[str, Any], wrap: Wrap) -> list[Any]:
+        """Both without stand-ins, for `install`. Torch's objects take their contents at once."""
+        return [
+            {k: foreign.from_plain(old[k], item, wrap, f"state.{k}") for k, item in new.items()}
+            for old, new in ((self.fields, fields), (self.per_rank, per_rank))
+        ]
 
     def install(self, fields: dict[str, Any], per_rank: dict[str, Any]) -> None:
         _overwrite([self.fields, self.per_rank], [fields, per_rank], set())
-        self.mark()
+        self.freeze()
 
 
 class State:
@@ -68,6 +98,8 @@ class State:
     Each field is an attribute. Those of `fields` are the same on every rank, and those of
     `per_rank` are each rank's own. With a `checkpoint` folder or URL, the loop resumes from it,
     saves every `save_every` steps and at its end, and keeps the newest `keep` files.
+
+    Values are copied, but for torch's parameters, generators, modules, optimisers and schedulers.
     """
 
     __slots__ = ("_store",)
@@ -101,9 +133,12 @@ class State:
                     raise InvalidArgumentError(f"{name!r} cannot be the name of a field")
                 if name in store.fields:
                     raise InvalidArgumentError(f"{name!r} is in both fields and per_rank")
-                check_storable(value, f"state.{name}")
-                target[name] = copy.deepcopy(value)
-        store.mark()
+                _check(value, name)
+                kept = filter(foreign.has_identity, foreign.live_objects(value))
+                target[name] = copy.deepcopy(value, {id(found): found for found in kept})
+        if "torch" in sys.modules:
+            torch_shards.check_optimizers([store.fields, store.per_rank])
+        store.freeze()
         object.__setattr__(self, "_store", store)
 
     @property
@@ -135,6 +170,12 @@ class _Unstorable(Exception):
     pass
 
 
+def _check(value: Any, name: str) -> None:
+    with contextlib.suppress(RecursionError):  # The check below says where.
+        value = foreign.to_plain(value, copies=False)
+    check_storable(value, f"state.{name}")
+
+
 def _freeze(value: Any, journal: list[tuple[Any, Any]]) -> Any:
     kind = type(value)
     if kind is np.ndarray and not value.dtype.hasobject:
@@ -157,8 +198,10 @@ def _freeze(value: Any, journal: list[tuple[Any, Any]]) -> Any:
             return tuple.__new__(kind, items)
     elif kind is np.random.Generator:
         journal.append((value, value.bit_generator.state))
-    elif kind not in _ATOMS and not isinstance(value, np.generic):
-        raise _Unstorable
+    elif kind not in _ATOMS and not isinstance(value, np.generic | Handle):
+        if not foreign.is_live(value):
+            raise _Unstorable
+        journal.append((value, _LIVE))
     return value
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -12,7 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paradev.context import Context
+from paradev.recovery import streams
 from paradev.recovery.state import checked_count
+from paradev.recovery.torch_shards import TorchShards
 from paradev.recovery.transactions import family
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import FailedPreconditionError, InvalidArgumentError
@@ -21,20 +24,6 @@ if TYPE_CHECKING:
     from paradev.recovery.loop import Loop
 
 S = TypeVar("S")
-
-# Each use of the seed has its own branch, so that no two streams coincide.
-_ORDER_STREAM, _STEP_STREAM, _SHARD_STREAM = range(3)
-
-
-def _generator(seed: int, *branch: int) -> np.random.Generator:
-    return np.random.Generator(np.random.PCG64(np.random.SeedSequence(seed, spawn_key=branch)))
-
-
-@functools.lru_cache(maxsize=2)
-def _epoch_order(seed: int, epoch: int, length: int) -> NDArray[np.int64]:
-    order = _generator(seed, _ORDER_STREAM, epoch).permutation(length)
-    order.flags.writeable = False
-    return order
 
 
 @contextlib.contextmanager
@@ -65,7 +54,7 @@ class Step:
         self._number, self._seed = loop.store.step, loop.store.seed
         self._is_entered = self._is_open = self._committed = False
         self._sums = 0
-        self._branch: tuple[int, ...] = (_STEP_STREAM, self._number)
+        self._branch: tuple[int, ...] = (streams.STEP, self._number)
         self._rng: np.random.Generator | None = None
 
     @property
@@ -81,7 +70,7 @@ class Step:
     def rng(self) -> np.random.Generator:
         """A stream that depends only on the seed and the step, and within `sum` on the shard."""
         if self._rng is None:
-            self._rng = _generator(self._seed, *self._branch)
+            self._rng = streams.generator(self._seed, *self._branch)
         return self._rng
 
     def stop(self) -> None:
@@ -95,30 +84,47 @@ class Step:
         """
         length = checked_count(length, "length", 1)
         batch_size = checked_count(batch_size, "batch_size", 1)
-        epoch, index = divmod(self._number, -(-length // batch_size))
-        batch = _epoch_order(self._seed, epoch, length)[index * batch_size :][:batch_size]
-        return np.array_split(batch, min(checked_count(count, "count", 1), len(batch)))
+        count = checked_count(count, "count", 1)
+        return streams.shards(self._seed, self._number, length, batch_size, count)
 
     def sum(self, function: Callable[[S], Any], shards: Iterable[S]) -> Any:
-        """The sum of `function(shard)`, with the same bits on any number of ranks. Collective."""
+        """The sum of `function(shard)`, with the same bits on any number of ranks. Collective.
+
+        The gradients that it leaves on the State's torch parameters are summed too, into `.grad`.
+        """
         context = self._loop.context
-        if not self._is_open or self._branch[0] == _SHARD_STREAM:
+        if not self._is_open or self._branch[0] == streams.SHARD:
             raise FailedPreconditionError(
                 "call step.sum inside `with step:`, and not within itself"
             )
-        shards = list(shards)
+        if not isinstance(shards, Sequence):  # A sequence may load only what is asked of it.
+            shards = list(shards)
         if not shards:
             raise InvalidArgumentError("step.sum needs at least one shard")
         tree, outer = TreeSum(context, len(shards)), (self._branch, self._rng)
         self._sums += 1
+        fields, uses_torch = self._loop.store.fields, "torch" in sys.modules
+        torch_shards = TorchShards(context, fields, len(shards)) if uses_torch else None
         try:
             with _collectives_barred(context):
                 for index in tree.own_shards():
-                    self._branch, self._rng = (_SHARD_STREAM, self._number, self._sums, index), None
-                    tree.add(index, functools.partial(function, shards[index]))
+                    self._branch, self._rng = (streams.SHARD, self._number, self._sums, index), None
+                    with self._isolating(torch_shards, index):
+                        tree.add(index, functools.partial(function, shards[index]))
         finally:
             self._branch, self._rng = outer
-        return tree.total()
+        total = tree.total()
+        if torch_shards:
+            torch_shards.finish()
+        return total
+
+    def _isolating(
+        self, torch_shards: TorchShards | None, shard: int
+    ) -> contextlib.AbstractContextManager[None]:
+        if not torch_shards:
+            return contextlib.nullcontext()
+        branch = streams.TORCH_SHARD, self._number, self._sums, shard
+        return torch_shards.running(shard, streams.derived_seed(self._seed, *branch))
 
     def _check_entered(self) -> None:
         if not self._is_entered:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from paradev.recovery.checkpoints import stand_ins
 from paradev.recovery.checkpoints.dtypes import build_dtype, describe_dtype
 from paradev.recovery.checkpoints.errors import NewerFormatError, UnstorableError
 from paradev.recovery.checkpoints.namedtuples import is_namedtuple, namedtuple_classes, stand_in
@@ -53,7 +54,8 @@ class Encoder:
             raise InvalidArgumentError(
                 f"cannot store {where}: {error}\n"
                 "State may hold numpy arrays, scalars and generators, None, numbers, str and "
-                "bytes, in dicts, lists and tuples."
+                "bytes, ParallelTensors, and torch's tensors, generators, modules, optimisers and "
+                "schedulers, in dicts, lists and tuples."
             ) from None
 
 
@@ -99,6 +101,15 @@ def _inline(
         value_type,
         lambda encoder, value, path: to_json(value),
         lambda decoder, payload: from_json(payload),
+    )
+
+
+def _standing_in(name: str, cls: type[stand_ins.StandIn]) -> _Kind:
+    return _Kind(
+        name,
+        cls,
+        lambda encoder, value, path: encoder.encode(value.content, path),
+        lambda decoder, node: cls(decoder.decode(node)),
     )
 
 
@@ -232,6 +243,10 @@ _KINDS = (
         _encode_items,
         lambda d, items: OrderedDict(_decode_items(d, items)),
     ),
+    _standing_in("parallel_tensor", stand_ins.ForParallelTensor),
+    _standing_in("torch_tensor", stand_ins.ForTorchTensor),
+    _standing_in("torch_generator", stand_ins.ForTorchGenerator),
+    _standing_in("state_dict", stand_ins.ForStateDict),
 )
 _KINDS_BY_NAME = {kind.name: kind for kind in _KINDS}
 _KINDS_BY_TYPE = {kind.type: kind for kind in _KINDS}
