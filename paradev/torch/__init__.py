@@ -1,0 +1,9 @@
+"""Data parallel training for PyTorch. Importing this imports torch."""
+
+import paradev_autoload
+from paradev.torch.data_parallel import DataParallel
+from paradev.torch.step_loader import StepLoader
+
+__all__ = ["DataParallel", "StepLoader"]
+
+paradev_autoload.install()  # for where torch's autoloading is turned off

@@ -1,0 +1,33 @@
+"""Collectives that run on the executor's thread, on torch's own memory.
+
+`start_execute("all_reduce", x)` would copy `x`. A function that is given to an op is not copied,
+and its collectives keep their place in the order of the device's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from paradev.ops.registry import register_op
+from paradev.parallel_device import ParallelDevice
+from paradev.tasks import PendingOp
+
+
+@register_op("torch_collective", outputs=0)
+def _run(*, work: Callable[[], object]) -> None:
+    work()
+
+
+def start(device: ParallelDevice, work: Callable[[], object]) -> PendingOp:
+    return device.start_execute("torch_collective", work=work)
+
+
+def first_failure(started: Iterable[PendingOp]) -> Exception | None:
+    """Joins them all, so that none is left for `close` to raise."""
+    first = None
+    for pending in started:
+        try:
+            pending.join()
+        except Exception as error:
+            first = first or error
+    return first
