@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from paradev.executor.pending import PendingOp
 from paradev.ops.registry import register_op
 from paradev.parallel_device import ParallelDevice
-from paradev.tasks import PendingOp
 
 
 @register_op("torch_collective", outputs=0)

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from paradev.collectives.leaves import Kind, as_array, as_gradient, contiguous, to_torch
+from paradev.executor.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
-from paradev.tasks import PendingOp
 from paradev.torch import background
 from paradev.transport.channel import Array
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from paradev.executor.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
 from paradev.status import Code, InvalidArgumentError, StatusError
-from paradev.tasks import PendingOp
 from paradev.torch import background
 from paradev.torch.batches import Deal, ShardedLoader, in_lockstep
 from paradev.torch.buckets import Averaging, Slot, plan_buckets

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,7 +86,10 @@ class StepLoader:
             return iter(())
         options = {**self._options, "in_order": True, "generator": torch.Generator()}
         sampler = _own_orders(place, self._sizes)
-        return iter(DataLoader(self._reader, None, sampler=sampler, collate_fn=_as_is, **options))
+        loader: Iterable[Any] = DataLoader(
+            self._reader, None, sampler=sampler, collate_fn=_as_is, **options
+        )
+        return iter(loader)
 
 
 class Shards(Sequence[Any]):

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from paradev.executor.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
-from paradev.tasks import PendingOp
 from paradev.torch import background
 
 _executor = threading.local()
