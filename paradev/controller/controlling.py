@@ -1,0 +1,59 @@
+"""`control`: rank 0 of a launched job is the controller."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from paradev.controller.device import ControllerDevice
+from paradev.controller.links import HubLinks
+from paradev.controller.session import Session
+from paradev.controller.worker import Worker, greeting
+from paradev.parallel_device import ParallelDevice
+from paradev.status import InvalidArgumentError, UnavailableError
+
+T = TypeVar("T")
+
+_STOPPING_SECONDS = 5.0
+
+
+def control(main: Callable[[ParallelDevice], T], **options: Any) -> T | None:
+    """Calls `main(device)` on rank 0 while every rank serves it. Collective.
+
+    Rank 0 gets its result, and the others None. The options are those of `ParallelDevice`.
+    """
+    if not callable(main):
+        raise InvalidArgumentError(f"control takes a function of the device, not {main!r}")
+    with ParallelDevice(**options) as own:
+        hub = own._group.hub
+        links = HubLinks(hub)
+        worker = Worker(own, links.to_controller, may_spin=hub.own != 0)
+        links.to_controller.receiver = worker.receive
+        try:
+            links.addresses = own.all_gather(links.address, parts=True, name="control")
+            if hub.own == 0:
+                return _lead(main, own, links, worker)
+            worker.serve()
+        finally:
+            hub.forget(links.address)
+        if worker.is_orphaned:
+            raise UnavailableError("the controller, on rank 0, died", [0])
+        return None
+
+
+def _lead(
+    main: Callable[[ParallelDevice], T], own: ParallelDevice, links: HubLinks, worker: Worker
+) -> T:
+    session, members = Session(links.to_workers), list(own._group.peers)
+    links.to_workers.receiver = session.receive
+    serving = threading.Thread(target=worker.serve, name="paradev-lane", daemon=True)
+    serving.start()
+
+    def stop() -> None:
+        session.stop(members)
+        serving.join(_STOPPING_SECONDS)
+
+    number = next(session.device_numbers)
+    with ControllerDevice(session, number, members, greeting(own), stop) as device:
+        return main(device)

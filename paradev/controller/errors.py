@@ -1,0 +1,52 @@
+"""One error for the controller, from what each of its workers reported."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Mapping, Sequence
+
+from paradev.controller.protocol import Failure
+from paradev.status import Code, Status, StatusError, UnavailableError, error_for, name_ranks
+
+
+def merged(
+    failures: Mapping[int, Failure], members: Sequence[int], what: str, site: str, advice: str = ""
+) -> StatusError:
+    """`failures` is by member. The lowest rank's original error leads."""
+    by_rank = {r: failures[member] for r, member in enumerate(members) if member in failures}
+    by_rank = by_rank or dict(enumerate(failures.values()))
+    causes = {r: f for r, f in by_rank.items() if f.status.code is not Code.CANCELLED} or by_rank
+    ending = f"\nThe controller queued it at {site}." + (f" {advice}" if advice else "")
+    own = {rank: f.status for rank, f in causes.items() if not f.statuses}
+    if not own:
+        verdict = causes[min(causes)]
+        error = error_for(
+            verdict.status.code, verdict.status.message, verdict.ranks, verdict.statuses
+        )
+        error.args = (verdict.text + ending,)
+        return error
+    by_message: dict[str, list[int]] = {}
+    for rank, status in own.items():
+        by_message.setdefault(status.message, []).append(rank)
+    lines = [f"{name_ranks(ranks)}: {message}" for message, ranks in by_message.items()]
+    lead = own[min(own)]
+    text = f"{what} failed on " + "\n".join(lines)
+    if lead.code is not Code.CANCELLED:
+        text += f"\nOn rank {min(own)}:\n{textwrap.indent(lead.traceback, '  | ')}"
+    freed = Status(Code.CANCELLED, f"freed because {name_ranks(own)} failed")
+    statuses = [own.get(rank, freed if rank in by_rank else Status()) for rank in range(len(members))]
+    return error_for(lead.code, text + ending, own, statuses)
+
+
+def died(members: Sequence[int], dead: set[int], what: str, site: str) -> StatusError:
+    ranks = [rank for rank, member in enumerate(members) if member in dead]
+    statuses = [
+        Status(Code.UNAVAILABLE, f"rank {rank} died") if rank in ranks else Status()
+        for rank in range(len(members))
+    ]
+    return UnavailableError(
+        f"{what}, at {site}: {name_ranks(ranks)} died\n"
+        f"To carry on without {name_ranks(ranks)}, call shrink().",
+        ranks,
+        statuses,
+    )

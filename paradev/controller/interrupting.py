@@ -1,0 +1,65 @@
+"""Ctrl-C on both sides: held back while a controller's books are open, and passed on to workers."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+from types import FrameType
+from typing import Any
+
+from paradev import calls
+from paradev.tasks import Task
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_DOORS = (calls.invoke.__code__, Task._run_kernel.__code__)
+
+
+class Shield:
+    """A block in which Ctrl-C strikes only at `admit`, or else at the end.
+
+    The handler is swapped each time, since Jupyter installs its own for every cell.
+    """
+
+    __slots__ = ("_frames", "_previous")
+
+    def __enter__(self) -> Shield:
+        self._frames: list[FrameType | None] = []
+        self._previous: Any = None
+        if threading.current_thread() is threading.main_thread():
+            self._previous = signal.signal(signal.SIGINT, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous is not None:
+            signal.signal(signal.SIGINT, self._previous)
+            self.admit()
+
+    def admit(self) -> None:
+        if self._frames:
+            frame, self._frames = self._frames[0], []
+            if callable(self._previous):
+                self._previous(signal.SIGINT, frame)
+            elif self._previous == signal.SIG_DFL:
+                raise KeyboardInterrupt
+
+    def _note(self, number: int, frame: FrameType | None) -> None:
+        self._frames.append(frame)
+
+
+def is_in_user_code(frame: FrameType | None) -> bool:
+    """Whether an exception here would leave a function or a kernel, and nothing of ours."""
+    while frame and not frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return frame is not None and frame.f_code in _DOORS
+
+
+def interrupt(thread: threading.Thread) -> bool:
+    """Raises KeyboardInterrupt in a thread's user code. False if it is elsewhere just now."""
+    if thread.ident is None or not is_in_user_code(sys._current_frames().get(thread.ident)):
+        return False
+    exception = ctypes.py_object(KeyboardInterrupt)
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), exception)
+    return True

@@ -1,0 +1,87 @@
+"""How messages get between a controller and its workers, and the link for those under a launcher."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from paradev.collectives.parcels import dtype_code
+from paradev.transport.channel import Array, bytes_of
+from paradev.transport.hub import Died, Hub
+from paradev.transport.mailbox import Bytes
+
+Receiver = Callable[[int, bytes | None, list[Array]], None]
+"""Takes a member, and its message with the arrays beside it. None means that it is gone."""
+
+CONTROLLER = -1
+"""The member that a worker sends to."""
+
+_LONGEST_NAP = 5e-3
+
+
+class Link(Protocol):
+    """Ordered for each member. Any thread may use it, and no call waits for the other end."""
+
+    def send(self, member: int, message: bytes, arrays: Sequence[Array] = ()) -> None:
+        """The arrays are C-contiguous, and must not change while the link is busy."""
+
+    def poll(self) -> bool:
+        """Moves bytes, gives the receiver what has arrived, and says whether anything moved."""
+
+    def nap(self, seconds: float) -> None:
+        """Looks for deaths, and sleeps until it is worth polling, at most for that long."""
+
+    @property
+    def is_busy(self) -> bool: ...
+
+
+class HubLinks:
+    """A rank's two links over MPI. Peer 0 is both the controller and a worker."""
+
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+        self.addresses: list[int] = []
+        self.to_workers, self.to_controller = _HubLink(self, False), _HubLink(self, True)
+        self._arrays: defaultdict[int, list[Array]] = defaultdict(list)
+        self.address = hub.listen(self._on_message)
+
+    def _on_message(self, peer: int, message: Any, body: Bytes | None) -> None:
+        if isinstance(message, Died):
+            if self.hub.own == 0:
+                self.to_workers.receiver(peer, None, [])
+            elif peer == 0:
+                self.to_controller.receiver(CONTROLLER, None, [])
+        elif body is not None:
+            self._arrays[peer].append(np.ndarray(message[1], message[0], body))
+        elif message[0]:
+            self.to_workers.receiver(peer, message[1], self._arrays.pop(peer, []))
+        else:
+            self.to_controller.receiver(CONTROLLER, message[1], self._arrays.pop(peer, []))
+
+
+class _HubLink:
+    def __init__(self, links: HubLinks, is_upward: bool) -> None:
+        self._links, self._hub, self._is_upward = links, links.hub, is_upward
+        self.receiver: Receiver = lambda member, message, arrays: None
+        self.poll = links.hub.receive
+
+    def send(self, member: int, message: bytes, arrays: Sequence[Array] = ()) -> None:
+        hub, peer = self._hub, max(member, 0)
+        address = self._links.addresses[peer]
+        bodies = [bytes_of(a.copy() if peer == hub.own else a) for a in arrays] if arrays else ()
+        with hub.lock:
+            for array, body in zip(arrays, bodies, strict=True):
+                hub.send(peer, address, (dtype_code(array.dtype), array.shape), body)
+            hub.send(peer, address, (self._is_upward, message))
+
+    def nap(self, seconds: float) -> None:
+        time.sleep(min(seconds, _LONGEST_NAP))
+        self._hub.poll()
+
+    @property
+    def is_busy(self) -> bool:
+        return self._hub.is_busy

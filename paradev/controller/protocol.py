@@ -1,0 +1,77 @@
+"""What a controller and its workers say to each other.
+
+Messages are plain tuples of built-in values, since those pickle several times faster than named
+ones. Whatever comes from the user is pickled apart, so that it can fail only its own op.
+"""
+
+from __future__ import annotations
+
+import pickle
+from typing import Any, NamedTuple
+
+from paradev.status import InvalidArgumentError, Status, StatusError, status_of
+
+# To a worker.
+BATCH = "batch"  # lane, device, the first serial, instructions
+CANCEL = "cancel"  # lane, the first and the last serial
+ABORT = "abort"  # device, status
+DEFINE = "define"  # an op's number, its name if it is registered, the op pickled or why it is not
+FORGET = "forget"  # an op's number
+STOP = "stop"
+
+# From a worker.
+HELLO = "hello"  # what opening the device came to
+ACK = "ack"  # lane, the last serial that is over, its reply or failure, the members if they changed
+
+Instruction = tuple[str, tuple[Any, ...], int, list[int] | None]
+"""The name of a deed in `deeds`, its arguments, its mode, and the tensors to free first."""
+
+# The bits of a mode.
+REPLIES = 1
+"""The controller waits for this one, and its failure is its own. Otherwise a failure is that of
+all behind it on the lane."""
+NUMBERED = 2
+"""It takes a place among the device's collectives, even if it is dropped."""
+ALWAYS = 4
+"""It runs behind a failure, and cannot be dropped."""
+ALONE = 8
+"""Another lane is using the device's collectives, so this one may not."""
+
+
+class Ref:
+    """Stands for a tensor inside a nest."""
+
+    __slots__ = ("number",)
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+    def __reduce__(self) -> Any:
+        return Ref, (self.number,)
+
+
+class Failure(NamedTuple):
+    status: Status
+    ranks: tuple[int, ...] = ()
+    statuses: tuple[Status, ...] = ()
+    """Not empty if the ranks have already settled among themselves what went wrong."""
+    text: str = ""
+    is_lasting: bool = False
+    """Whether this rank knows of an abort or a loss, which only the user may clear."""
+
+
+def failure_of(error: BaseException, is_lasting: bool = False) -> Failure:
+    if isinstance(error, StatusError):
+        return Failure(status_of(error), error.ranks, error.statuses, str(error), is_lasting)
+    return Failure(status_of(error), is_lasting=is_lasting)
+
+
+def pickled(value: Any, what: str) -> bytes:
+    """Functions and classes from a script or a notebook go by value."""
+    import cloudpickle
+
+    try:
+        data: bytes = cloudpickle.dumps(value, 5)
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+        raise InvalidArgumentError(f"{what} cannot be sent to another process: {error}") from error
+    return data

@@ -1,0 +1,75 @@
+"""`device.run` from a controller.
+
+The function is no single collective: it may make any number, or none. So a rank on which it fails
+aborts them to free its peers, and the controller then resets them.
+"""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from paradev import calls
+from paradev.collectives.nests import Nest
+from paradev.controller import requests
+from paradev.controller.context import ControllerContext
+from paradev.controller.lanes import Lane, Request
+from paradev.controller.protocol import ALWAYS, NUMBERED, pickled
+from paradev.controller.tensors import RemoteTensor
+
+
+def run(
+    context: ControllerContext,
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    what: str = "run",
+) -> Any:
+    queue = context.thread.queue
+    lane = queue.lane()
+    calls.check_function(function)
+    (args, kwargs), kept = context.referring(lane, (args, kwargs))
+    buffers: list[pickle.PickleBuffer] = []
+    call = pickled((function, args, kwargs), "the function or an argument", buffers.append)
+    arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    lane.stream.settle(lane.serial)  # It must start on every rank or on none.
+    whole = RemoteTensor(context, lane.stream, calls.OBJECT)
+    with context.turn(lane, may_go_alone=not queue.is_pipelined) as mode:
+        by_member = dict.fromkeys(context.members, arrays) if arrays else None
+        arguments = whole._number, call
+        request = lane.request(what, "run", arguments, mode | ALWAYS, kept, arrays=by_member)
+    try:
+        forms = requests.replies(request, outlasts_deaths=True)
+    except BaseException:
+        _realign(context, lane, request)
+        raise
+    return _handles(context, lane, whole, forms)
+
+
+def _realign(context: ControllerContext, lane: Lane, request: Request) -> None:
+    is_lasting = context.is_aborted or any(f.is_lasting for f in request.failures.values())
+    if request.mode & NUMBERED and not is_lasting and not context.closed_because:
+        with context.turn(lane) as mode:
+            lane.cancel(request)
+            lane.request("run", "realign", (), mode | ALWAYS)
+
+
+def _handles(context: ControllerContext, lane: Lane, whole: RemoteTensor, forms: list[Any]) -> Any:
+    keys, _, nesting = forms[0]
+    if any(form[0] != keys for form in forms):
+        whole._serial = lane.enqueue("run", "hold", (whole._number,), ALWAYS)
+        return whole
+    tensors: list[RemoteTensor | None] = []
+    for dtypes in zip(*(form[1] for form in forms), strict=True):
+        found = {dtype for dtype in dtypes if dtype is not None}
+        dtype = next(iter(found)) if len(found) == 1 else None
+        tensors.append(RemoteTensor(context, lane.stream, dtype) if found else None)
+    numbers = [None if tensor is None else tensor._number for tensor in tensors]
+    serial = lane.enqueue("run", "spread", (whole._number, numbers), ALWAYS)
+    for tensor in tensors:
+        if tensor is not None:
+            tensor._serial = serial
+    return Nest(pickle.loads(nesting)).rebuild(tensors)

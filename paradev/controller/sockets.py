@@ -1,0 +1,147 @@
+"""The link for a controller that is no MPI process: Unix sockets, which no other host can reach.
+
+Nothing here blocks, so a worker that is stopped in the middle of a message holds up nobody.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import select
+import socket
+import struct
+import threading
+from collections import deque
+from collections.abc import Generator, Sequence
+
+import numpy as np
+
+from paradev.collectives.parcels import dtype_code
+from paradev.controller.links import Receiver
+from paradev.transport.channel import Array, bytes_of
+
+_HEADER = struct.Struct("qq")  # the lengths of the message, and of its arrays' layouts
+_CREDENTIALS = struct.Struct("iII")
+_BUFFER_BYTES = 4 << 20
+
+
+def is_own_user(connection: socket.socket) -> bool:
+    """The sockets have no file, and so no permissions. Both ends unpickle, so both must ask."""
+    found = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+    return bool(_CREDENTIALS.unpack(found)[1] == os.geteuid())
+
+
+class _Connection:
+    def __init__(self, member: int, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+        self.member, self.socket = member, connection
+        self.outgoing: deque[memoryview] = deque()
+        self.arrived: deque[tuple[bytes | None, list[Array]]] = deque()
+        self._gaps = self._parse()
+        self._gap = next(self._gaps)
+
+    def write(self) -> None:
+        try:
+            while self.outgoing:
+                sent = self.socket.send(self.outgoing[0], socket.MSG_NOSIGNAL)
+                if sent < len(self.outgoing[0]):
+                    self.outgoing[0] = self.outgoing[0][sent:]
+                    return
+                self.outgoing.popleft()
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # Reading finds that out, after the peer's last words.
+            self.outgoing.clear()
+
+    def read(self) -> None:
+        """At most one message."""
+        try:
+            while not self.arrived:
+                if not (count := self.socket.recv_into(self._gap)):
+                    raise ConnectionResetError
+                self._gap = self._gap[count:]
+                while not self._gap:
+                    self._gap = next(self._gaps)
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self.arrived.append((None, []))
+
+    def _parse(self) -> Generator[memoryview]:
+        """Yields each place that is to be filled next."""
+        header = bytearray(_HEADER.size)
+        while True:
+            yield memoryview(header)
+            length, layout_length = _HEADER.unpack(header)
+            text = memoryview(bytearray(length + layout_length))
+            yield text
+            layouts = pickle.loads(text[length:]) if layout_length else ()
+            arrays = [np.empty(shape, dtype) for dtype, shape in layouts]
+            yield from [bytes_of(array).data for array in arrays]
+            self.arrived.append((text[:length].tobytes(), arrays))
+            del arrays  # or they would live until the next message
+
+
+class SocketLink:
+    def __init__(self, sockets: dict[int, socket.socket]) -> None:
+        self.receiver: Receiver = lambda member, message, arrays: None
+        self._connections = {member: _Connection(member, s) for member, s in sockets.items()}
+        self._by_descriptor = {c.socket.fileno(): c for c in self._connections.values()}
+        self._lock = threading.RLock()
+        self._writing: set[_Connection] = set()
+        self._poller = select.poll()
+        for descriptor in self._by_descriptor:
+            self._poller.register(descriptor, select.POLLIN)
+
+    def send(self, member: int, message: bytes, arrays: Sequence[Array] = ()) -> None:
+        layouts = pickle.dumps([(dtype_code(a.dtype), a.shape) for a in arrays]) if arrays else b""
+        head = _HEADER.pack(len(message), len(layouts)) + message + layouts
+        with self._lock:
+            if connection := self._connections.get(member):
+                connection.outgoing.append(memoryview(head))
+                for array in arrays:
+                    connection.outgoing.append(bytes_of(array).data)
+                connection.write()
+                if connection.outgoing:
+                    self._writing.add(connection)
+
+    def poll(self) -> bool:
+        with self._lock:
+            if self._writing:
+                for connection in self._writing:
+                    connection.write()
+                self._writing = {c for c in self._writing if c.outgoing}
+            events = self._poller.poll(0)
+            for descriptor, _ in events:
+                connection = self._by_descriptor[descriptor]
+                connection.read()
+                if connection.arrived:
+                    message, arrays = connection.arrived.popleft()
+                    if message is None:
+                        self._drop(connection)
+                    self.receiver(connection.member, message, arrays)
+            return bool(events)
+
+    def nap(self, seconds: float) -> None:
+        poller = select.poll()  # Several threads may nap at once.
+        with self._lock:
+            for descriptor, connection in self._by_descriptor.items():
+                room = select.POLLOUT if connection.outgoing else 0
+                poller.register(descriptor, select.POLLIN | room)
+        poller.poll(seconds * 1e3)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._writing)
+
+    def close(self) -> None:
+        with self._lock:
+            for connection in list(self._connections.values()):
+                self._drop(connection)
+
+    def _drop(self, connection: _Connection) -> None:
+        self._poller.unregister(connection.socket)
+        del self._connections[connection.member], self._by_descriptor[connection.socket.fileno()]
+        self._writing.discard(connection)
+        connection.socket.close()

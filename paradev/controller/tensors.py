@@ -1,0 +1,106 @@
+"""A controller's handle to a value that stays on the workers."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paradev import calls
+from paradev.controller import requests
+from paradev.controller.lanes import Request, Stream
+from paradev.status import InvalidArgumentError
+from paradev.tensor import ParallelTensor
+from paradev.transport.channel import Array
+
+if TYPE_CHECKING:
+    from paradev.controller.context import ControllerContext
+
+_EACH = "device.unpack(t) gives each of them."
+
+
+class RemoteTensor(ParallelTensor):
+    __slots__ = ("_forms", "_number", "_serial", "_stream")
+
+    _context: ControllerContext
+    _serial: int
+    """Of the instruction that makes it, once that has been queued."""
+
+    def __init__(self, context: ControllerContext, stream: Stream, dtype: Any) -> None:
+        self._stream, self._number = stream, next(context.session.tensor_numbers)
+        self._context, self._value, self._dtype = context, None, dtype
+        self._forms: dict[int, Any] | None = None
+
+    def __del__(self) -> None:
+        self._stream.lane.freed.append(self._number)
+
+    def _wait(self) -> Array:
+        members = self._context.members
+        sender = members[0]
+        request = self._ask("read", sender)
+        found = {m: reply for m, reply in zip(members, requests.replies(request), strict=True)}
+        found = {member: reply for member, reply in found.items() if reply}
+        if len(set(found.values())) != 1:
+            raise InvalidArgumentError(
+                f"the components of this tensor differ, so it has no one value. {_EACH}"
+            )
+        if sender not in found:
+            sender = next(iter(found))
+            requests.replies(request := self._ask("read", sender))
+        return request.arrays[sender][0]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self._dtype is None:
+            self._dtype = self._common("dtype", [dtype for dtype, _ in self._components()])
+        return self._dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape: tuple[int, ...] = self._common("shape", [s for _, s in self._components()])
+        return shape
+
+    @property
+    def ndim(self) -> int:
+        return int(self._common("ndim", [len(shape) for _, shape in self._components()]))
+
+    @property
+    def size(self) -> int:
+        return int(self._common("size", [math.prod(shape) for _, shape in self._components()]))
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("len() of a 0-d tensor")
+        return int(self._common("length", [shape[0] for _, shape in self._components()]))
+
+    def __repr__(self) -> str:
+        """It never waits."""
+        dtype = "" if self._dtype is None else f"dtype={self._dtype}, "
+        state = "failed, " if getattr(self, "_serial", 0) >= self._stream.failed_at else ""
+        return f"ParallelTensor({state}{dtype}on {len(self._context.members)} ranks)"
+
+    def _components(self) -> list[tuple[Any, tuple[int, ...]]]:
+        """The dtype and shape of each."""
+        self._context.check_open()
+        if self._forms is None:
+            found = requests.replies(self._ask("describe"))
+            self._forms = dict(zip(self._context.members, found, strict=True))
+        forms = [self._forms[member] for member in self._context.members if self._forms[member]]
+        for form in forms:
+            if isinstance(form, str):
+                calls.refuse_object(form)
+        return forms
+
+    def _ask(self, deed: str, *arguments: Any) -> Request:
+        lane = self._context.thread.queue.lane()
+        number = self._context.number_on(lane, self)
+        return lane.request("reading a tensor", deed, (number, *arguments), kept=self)
+
+    def _common(self, what: str, found: list[Any]) -> Any:
+        if len(set(found)) != 1:
+            shown = ", ".join(map(str, found[:8])) + (", ..." if len(found) > 8 else "")
+            raise InvalidArgumentError(
+                f"the components of this tensor differ in {what} ({shown}). {_EACH}"
+            )
+        return found[0]

@@ -1,0 +1,204 @@
+"""A rank that serves a controller."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from paradev.context import Context
+from paradev.controller import interrupting, protocol
+from paradev.controller.links import Link
+from paradev.controller.runner import Runner, Values
+from paradev.executor.cancellation import CancellationToken
+from paradev.ops import registry
+from paradev.ops.registry import Op
+from paradev.parallel_device import ParallelDevice
+from paradev.status import InvalidArgumentError, NotFoundError
+from paradev.transport import launch
+from paradev.transport.channel import Array
+
+_TICK_SECONDS = 0.05
+_STOPPING_SECONDS = 2.0
+
+
+class _Ops(dict[Any, Op]):
+    """Built-in ops by name, and others by the number that the controller gave them."""
+
+    def __init__(self) -> None:
+        self.definitions: dict[int, tuple[str | None, bytes | str]] = {}
+
+    def __missing__(self, key: Any) -> Op:
+        self[key] = op = registry.find(key) if isinstance(key, str) else self._load(key)
+        return op
+
+    def _load(self, number: int) -> Op:
+        name, data = self.definitions[number]
+        with contextlib.suppress(NotFoundError):
+            if name:
+                return registry.find(name)
+        if isinstance(data, str):
+            raise InvalidArgumentError(data)
+        op: Op = pickle.loads(data)
+        return op
+
+
+class Worker:
+    def __init__(self, device: ParallelDevice, link: Link, *, may_spin: bool) -> None:
+        """Give the link `receive`. A worker that shares the controller's process must not spin."""
+        self.link, self.may_spin = link, may_spin
+        self.member = device._group.hub.own
+        self.values, self.ops = Values(), _Ops()
+        self.is_orphaned = False
+        self._contexts: dict[int, Context] = {}
+        self.adopt(0, device)
+        self._runners = {0: Runner(self, 0, self._contexts[0])}
+        self._stopped = threading.Event()
+        self._heard = time.monotonic()
+        self._interrupted: dict[Runner, CancellationToken] = {}
+
+    def serve(self) -> None:
+        """Runs the first lane on this thread, until the controller says stop or is gone."""
+        launch.tell_supervisor("resilient", on=True)
+        listener = threading.Thread(target=self._listen, name="paradev-worker", daemon=True)
+        with self._taking_interrupts():
+            listener.start()
+            try:
+                self._runners[0].serve()
+                self._stopped.wait()
+            finally:
+                self.stop()
+                listener.join()
+        self.values.clear()
+        launch.tell_supervisor("resilient", on=False)
+
+    def adopt(self, number: int, device: ParallelDevice) -> list[int]:
+        """Gives the device's members."""
+        self._contexts[number] = device._context
+        # A controller cannot skip a call on one rank, so there is nothing to find by counting.
+        device._context.counts_failures = False
+        return device._group.peers
+
+    def close_device(self, context: Context) -> None:
+        try:
+            context.end(None)
+        finally:
+            for number, found in list(self._contexts.items()):
+                if found.group.closed_because:
+                    del self._contexts[number]
+            for number, value in list(self.values.items()):
+                if getattr(value, "_context", None) is context:
+                    self.values.pop(number, None)
+            for lane, runner in list(self._runners.items()):
+                if lane and runner.context.group.closed_because:
+                    self._runners.pop(lane).inbox.put(None)
+
+    def poll(self) -> bool:
+        return self.link.poll()
+
+    def receive(self, sender: int, data: bytes | None, arrays: list[Array]) -> None:
+        self._heard = time.monotonic()
+        if data is None:
+            self.is_orphaned = True
+            return self.stop()
+        match pickle.loads(data):
+            case protocol.BATCH, lane, device, first, instructions:
+                if runner := self._runners.get(lane) or self._open_lane(lane, device):
+                    runner.inbox.put((first, instructions, arrays))
+            case protocol.CANCEL, lane, first, last if lane in self._runners:
+                self._runners[lane].cancel(first, last)
+            case protocol.ABORT, device, status if device in self._contexts:
+                self._contexts[device].group.failures.abort(status, [])
+            case protocol.DEFINE, number, name, definition:
+                self.ops.definitions[number] = name, definition
+            case protocol.FORGET, number:
+                self.ops.pop(number, None)
+                self.ops.definitions.pop(number, None)
+            case (protocol.STOP,):
+                self.stop()
+
+    def stop(self) -> None:
+        self._stopped.set()
+        for runner in list(self._runners.values()):
+            runner.cancel(1, 2**62)
+            runner.inbox.put(None)
+
+    def _open_lane(self, lane: int, device: int) -> Runner | None:
+        if device not in self._contexts:
+            return None
+        runner = self._runners[lane] = Runner(self, lane, self._contexts[device])
+        threading.Thread(target=runner.serve, name="paradev-lane", daemon=True).start()
+        return runner
+
+    def _listen(self) -> None:
+        """Receives while the lanes are busy or asleep."""
+        next_tick = time.monotonic()
+        while not self._stopped.is_set():
+            if self.link.poll():
+                continue
+            now = time.monotonic()
+            if now > next_tick:
+                self._tick()
+                next_tick = now + _TICK_SECONDS
+            if not self.may_spin:
+                self._stopped.wait(_TICK_SECONDS)
+            elif now - self._heard < 1e-3 and not self.link.is_busy:
+                time.sleep(1e-3)  # A lane is likely to be polling.
+            else:
+                self.link.nap(min((now - self._heard) / 8, _TICK_SECONDS))
+        give_up = time.monotonic() + _STOPPING_SECONDS
+        while any(runner.serial for runner in list(self._runners.values())):
+            if time.monotonic() > give_up:
+                if self.is_orphaned:
+                    os._exit(1)
+                if not self._runners[0].serial:
+                    return
+            self._tick()
+            time.sleep(_TICK_SECONDS / 5)
+
+    def _tick(self) -> None:
+        """Code that has not heeded a cancellation by the second tick is interrupted."""
+        for runner in list(self._runners.values()):
+            runner.beat()
+            token, thread = runner.token, runner.thread
+            if not (runner.serial and token.cancelled and thread):
+                continue
+            runner.free_peers()
+            if runner not in self._interrupted or self._interrupted[runner] is not token:
+                self._interrupted[runner], runner.is_interrupt_due = token, True
+            elif runner.is_interrupt_due and thread is threading.main_thread():
+                signal.pthread_kill(thread.ident or 0, signal.SIGINT)  # also ends a sleep
+            elif runner.is_interrupt_due:
+                runner.is_interrupt_due = not interrupting.interrupt(thread)
+
+    @contextlib.contextmanager
+    def _taking_interrupts(self) -> Iterator[None]:
+        """Ctrl-C from the terminal is for the controller, which decides what to cancel."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        runner = self._runners[0]
+
+        def on_interrupt(number: int, frame: FrameType | None) -> None:
+            is_due = runner.is_interrupt_due and self._interrupted[runner] is runner.token
+            if is_due and interrupting.is_in_user_code(frame):
+                runner.is_interrupt_due = False
+                raise KeyboardInterrupt
+
+        previous = signal.signal(signal.SIGINT, on_interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, previous)
+
+
+def greeting(device: ParallelDevice) -> tuple[Any, ...]:
+    """What a controller needs to know of the device that its workers have opened."""
+    context = device._context
+    return device._switches, device._group.timeout, context.options, context.placement
