@@ -47,12 +47,19 @@ if TYPE_CHECKING:
         create_config,
         create_run_options,
     )
+    from paradev.controller.controlling import control
+    from paradev.controller.spawning import spawn
 
 # The modules of names that would make `import paradev` slow.
-_LAZY = dict.fromkeys(
-    ["ConfigProto", "RunOptions", "ServerDef", "create_config", "create_run_options"],
-    "paradev.config.messages",
-)
+_LAZY = {
+    "ConfigProto": "paradev.config.messages",
+    "RunOptions": "paradev.config.messages",
+    "ServerDef": "paradev.config.messages",
+    "control": "paradev.controller.controlling",
+    "create_config": "paradev.config.messages",
+    "create_run_options": "paradev.config.messages",
+    "spawn": "paradev.controller.spawning",
+}
 
 __all__ = [
     "AbortedError",
@@ -89,6 +96,7 @@ __all__ = [
     "UnavailableError",
     "UnimplementedError",
     "UnknownError",
+    "control",
     "create_config",
     "create_run_options",
     "custom_gradient",
@@ -99,6 +107,7 @@ __all__ = [
     "normal_like",
     "register_op",
     "scatter_add",
+    "spawn",
     "stop_gradient",
     "uniform_like",
     "value_and_grad",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -11,6 +11,7 @@ from paradev.collectives.leaves import Kind, kind_of
 from paradev.collectives.nests import Nest
 from paradev.context import Context
 from paradev.dispatch import array_of
+from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
 from paradev.tensor import ParallelTensor
 from paradev.transport.channel import Array
@@ -54,14 +55,14 @@ def check_function(function: object) -> None:
         )
 
 
-def run(
-    context: Context, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> Any:
+def run(context: Context, arguments: Any, function: Callable[..., Any]) -> Any:
     context.check_open()
     check_function(function)
-    args, kwargs = replace_tensors((args, kwargs), lambda tensor: tensor._held())
-    result = invoke(function, context.device, args, kwargs)
+    result = invoke(function, context.device, *components(arguments))
     return results(result).map(lambda leaf: handle(context, leaf))
+
+
+RUN = Op("run", run, None)
 
 
 def invoke(function: Callable[..., Any], device: Any, args: Any, kwargs: Any) -> Any:
@@ -69,23 +70,22 @@ def invoke(function: Callable[..., Any], device: Any, args: Any, kwargs: Any) ->
     return function(device, *args, **kwargs)
 
 
-def replace_tensors(value: Any, replace: Callable[[Any], Any], kind: type = ParallelTensor) -> Any:
+def components(value: Any) -> Any:
     """A container that holds no tensor stays the same object."""
+    nest = Nest(value, lambda part: not _holds(part, (Kind.TENSOR,)))
+    return nest.map(lambda leaf: leaf._held() if isinstance(leaf, ParallelTensor) else leaf)
 
-    def is_leaf(part: Any) -> bool:
-        return not any(isinstance(leaf, kind) for leaf in Nest(part).leaves)
 
-    return Nest(value, is_leaf).map(lambda x: replace(x) if isinstance(x, kind) else x)
+def _holds(value: Any, kinds: tuple[Kind, ...]) -> bool:
+    import optree
+
+    return any(kind_of(leaf) in kinds for leaf in optree.tree_iter(value))
 
 
 def results(value: Any) -> Nest:
     """Dicts and tuples come apart, and so do lists of arrays. Any other list is one object."""
-
-    def is_leaf(part: Any) -> bool:
-        arrays = (Kind.ARRAY, Kind.TENSOR, Kind.TORCH)
-        return isinstance(part, list) and not any(kind_of(x) in arrays for x in Nest(part).leaves)
-
-    return Nest(value, is_leaf)
+    arrays = (Kind.ARRAY, Kind.TENSOR, Kind.TORCH)
+    return Nest(value, lambda part: isinstance(part, list) and not _holds(part, arrays))
 
 
 def handle(context: Context, value: Any) -> ParallelTensor | None:

@@ -45,6 +45,8 @@ class _PerThread(PerThread):
     task: Task | None = None
     """The op whose kernel this thread is running."""
     has_queued = False
+    barred_because: str | None = None
+    """Why this thread may make no collectives."""
 
     def __init__(self, queue: OpQueue, run_scopes: RunScopes) -> None:
         self.queue, self._run_scopes = queue, run_scopes
@@ -69,6 +71,7 @@ class Context(Dispatcher):
         self._queues = {self._own_queue}
         self.thread = _PerThread(self._own_queue, self.run_scopes)
         self._is_closing = False
+        self.counts_failures = True
         group.may_express = lambda: self.thread.queue.is_clear and not self.thread.task
         group.call_timeout = lambda: self.run_scopes.current.timeout or group.timeout
         group.is_cancelled = lambda: bool(self.thread.task and self.thread.task.is_cancelled())
@@ -186,6 +189,8 @@ class Context(Dispatcher):
     ) -> T:
         """Runs a collective on this thread, after all that is queued."""
         refuse_in_trace(kind)
+        if self.thread.barred_because:
+            raise FailedPreconditionError(self.thread.barred_because)
         task, queue = self.thread.task, self.thread.queue
         if task:
             return self.group.run(kind, body, name=name, timeout=timeout, origin=task.inner_origin)
@@ -200,9 +205,12 @@ class Context(Dispatcher):
                 raise
         return self.group.run(kind, body, name=name, timeout=timeout)
 
+    def count_exchanges(self) -> int:
+        return self.pairs.waiting_count
+
     def count_failure(self) -> None:
         """Inside a kernel a failure is either handled, or counted as that of the kernel's op."""
-        if not self.thread.task:
+        if self.counts_failures and not self.thread.task:
             self.group.failed_ops += 1
             self.group.stop_express()
 

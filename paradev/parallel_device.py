@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self, TypeVar
 
-from paradev import packing
+from paradev import calls, packing
 from paradev.cluster import joining
 from paradev.cluster.roster import Roster
 from paradev.cluster.terms import Terms
@@ -147,7 +147,7 @@ class ParallelDevice:
 
     def sync(self) -> None:
         """Waits for this thread's executor, and raises a failure that it holds."""
-        self._group.check_open()
+        self._context.check_open()
         self._context.thread.queue.sync()
 
     def close(self) -> None:
@@ -229,6 +229,13 @@ class ParallelDevice:
         )
         return pending
 
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `function(device, *args, **kwargs)` on each rank, with components for tensors.
+
+        What it returns stays on that rank, behind tensors that `unpack` and `run` accept.
+        """
+        return self._context.convey(calls.RUN, (args, kwargs), function=function)
+
     def executor_scope(self, executor: Executor) -> contextlib.AbstractContextManager[None]:
         """Has this thread's ops go to another executor, for the length of a `with` block."""
         return self._context.using(executor)
@@ -267,11 +274,11 @@ class ParallelDevice:
         self._context.steps.end(self._context.drain)
 
     def cache_stats(self) -> CacheStats:
-        self._group.check_open()
+        self._context.check_open()
         names = [key[0].name for key in list(self._context.kernels)]
         for function, traces in list(self._context.traces.items()):
             names += [function.name] * len(traces)
-        return CacheStats(len(names), dict(Counter(names)), self._context.pairs.waiting_count)
+        return CacheStats(len(names), dict(Counter(names)), self._context.count_exchanges())
 
     def clear_caches(self) -> None:
         self._context.drain()
@@ -438,9 +445,7 @@ class ParallelDevice:
     def abort_collectives(self, code: Code, message: str) -> None:
         """Fails the running and later collectives on every rank. Any thread may call it."""
         self._group.check_open()
-        if not isinstance(code, int) or code not in list(Code)[1:]:
-            raise InvalidArgumentError(f"an abort needs a paradev.Code other than OK, not {code!r}")
-        self._group.failures.abort(Status(Code(code), clipped(str(message))), [self.rank])
+        self._group.failures.abort(abort_status(code, message), [self.rank])
 
     def reset_collectives(self, *, timeout: float | None = None) -> None:
         """Makes an aborted device usable again. Collective."""
@@ -496,6 +501,12 @@ def join_cluster(
         return ParallelDevice(comm, config=terms, **options)
 
     return joining.join(open_device, server_def, comm, timeout, retries)
+
+
+def abort_status(code: Code, message: str) -> Status:
+    if not isinstance(code, int) or code not in list(Code)[1:]:
+        raise InvalidArgumentError(f"an abort needs a paradev.Code other than OK, not {code!r}")
+    return Status(Code(code), clipped(str(message)))
 
 
 def _membership_of(context: Context) -> Membership:

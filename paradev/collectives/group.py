@@ -153,6 +153,10 @@ class Group:
         is_nameless = threading.get_ident() == self._opener or self.is_lobby
         return None if is_nameless else self._thread_names.current()
 
+    def hand_over(self) -> None:
+        """The calling thread takes the opener's place. For one who orders the threads' calls."""
+        self._opener = threading.get_ident()
+
     @property
     def is_inside_call(self) -> bool:
         return self.sequence.holder == threading.get_ident()

@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import numbers
 import pickle
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 from paradev import calls
 from paradev.collectives.nests import Nest
 from paradev.config.settings import ExecutorSettings
-from paradev.controller import requests, transfers
+from paradev.controller import requests, running, transfers
 from paradev.controller.lanes import Lane, Request
-from paradev.controller.protocol import ALONE, NUMBERED, Ref, pickled
+from paradev.controller.pickling import pickled
+from paradev.controller.protocol import ALONE, ALWAYS, DEVICE, NUMBERED
 from paradev.controller.queues import RemoteQueue
 from paradev.controller.requests import RemoteOp
 from paradev.controller.session import Session
@@ -28,10 +28,12 @@ from paradev.dispatch import (
     collective_dtypes,
 )
 from paradev.executor.local import Executor, queue_of
+from paradev.executor.op_queue import OpQueue
 from paradev.ops import registry
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.tensor import ParallelTensor
+from paradev.transport.channel import Array
 
 _ONE_FROM_EACH = ("all_gather", "gather", "all_to_all")
 
@@ -60,13 +62,15 @@ class ControllerContext(Dispatcher):
         self.lanes: list[Lane] = []
         self._spare_lanes: list[Lane] = []
         self.own_queue = RemoteQueue(self, switches)
-        self.queues: weakref.WeakKeyDictionary[Executor, RemoteQueue] = weakref.WeakKeyDictionary()
+        self.queues: dict[OpQueue, RemoteQueue] = {}
+        """Those of the users' executors."""
+        self.is_aborted = False
         self.thread = _PerThread(self.own_queue)
         self._last_numbered: tuple[Lane, int] = self.lanes[0], 0
 
     @property
     def timeout(self) -> float:
-        return self.default_timeout
+        return self.run_scopes.current.timeout or self.default_timeout
 
     def check_open(self) -> None:
         if reason := self.closed_because or self.session.closed_because:
@@ -95,12 +99,14 @@ class ControllerContext(Dispatcher):
         self.check_open()
         local, outer = queue_of(executor), self.thread.queue
         with self.session.lock:
-            if executor not in self.queues:
-                queue = self.queues[executor] = RemoteQueue(self, local.settings)
-                queue.is_stopped = local.is_stopped
-                executor._remote_queues.append(queue)
-                weakref.finalize(executor, self._spare_lanes.extend, queue.lanes).atexit = False
-        self.thread.queue = self.queues[executor]
+            for old, queue in list(self.queues.items()):
+                if old.is_stopped and queue.is_spent:
+                    self._spare_lanes += self.queues.pop(old).lanes
+            if local not in self.queues:
+                self.queues[local] = RemoteQueue(self, local.settings)
+                self.queues[local].is_stopped = local.is_stopped
+                executor._remote_queues.append(self.queues[local])
+        self.thread.queue = self.queues[local]
         try:
             yield
         finally:
@@ -110,6 +116,14 @@ class ControllerContext(Dispatcher):
         self.check_open()
         for lane in list(self.lanes):
             lane.wait_for(lane.serial)
+
+    def call(self, name: str, *args: Any) -> list[Any]:
+        """Calls a method of each rank's own device that waits for no peer."""
+        request = self.thread.queue.lane().request(name, "method", (name, args, {}), ALWAYS)
+        return requests.replies(request)
+
+    def count_exchanges(self) -> int:
+        return sum(stats.pending_exchanges for stats in self.call("cache_stats"))
 
     def number_on(self, lane: Lane, tensor: ParallelTensor) -> int:
         """For an input of a lane's next instruction, which must keep the tensor alive.
@@ -127,6 +141,8 @@ class ControllerContext(Dispatcher):
         return transfers.copy_of(self, value, dtype)
 
     def run_packing(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        if op is calls.RUN:
+            return running.run(self, inputs[0], attrs["function"])
         return transfers.BY_NAME[op.name](self, *inputs, **attrs)
 
     def run_eagerly(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
@@ -217,7 +233,9 @@ class ControllerContext(Dispatcher):
         with self.turn(lane, may_go_alone=may_go_alone) if needs_turn else _NO_TURN as mode:
             if replies:
                 request = lane.request(op.name, deed, arguments, mode, kept, token)
-            serial = request.serial if request else lane.enqueue(op.name, deed, arguments, mode, kept)
+            serial = (
+                request.serial if request else lane.enqueue(op.name, deed, arguments, mode, kept)
+            )
         for tensor in outputs:
             tensor._serial = serial
         if request and start:
@@ -236,10 +254,10 @@ class ControllerContext(Dispatcher):
         encoded = [(x,) if type(x) in WEAK_SCALARS else self.number_on(lane, x) for x in inputs]
         key = op.name if op.is_builtin else self.session.key_of(op, self.members)
         outputs = [RemoteTensor(self, lane.stream, dtype) for dtype in dtypes]
-        data = pickled(attrs, f"an attribute of {op.name}") if attrs else b""
+        data, kept = self.pickle(lane, attrs, f"an attribute of {op.name}") if attrs else (b"", [])
         arguments = key, [tensor._number for tensor in outputs], encoded, data
         result = outputs[0] if op.output_count == 1 else tuple(outputs) or None
-        return "issue", arguments, outputs, result, inputs
+        return "issue", arguments, outputs, result, [*inputs, *kept]
 
     def _encode_collective(
         self, lane: Lane, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]
@@ -252,10 +270,10 @@ class ControllerContext(Dispatcher):
         outputs = [RemoteTensor(self, lane.stream, dtype) for dtype in dtypes]
         remaining = iter(outputs)
         result = form.map(lambda leaf: None if leaf is None else next(remaining))
-        data, kept = self.referring(lane, (placed, attrs))
+        data, kept = self.pickle(lane, (placed, attrs), f"an argument of {op.name}")
         if isinstance(timeout := attrs.get("timeout"), numbers.Real):
             lane.patience = max(lane.patience, float(timeout))
-        arguments = op.name, [tensor._number for tensor in outputs], pickled(data, op.name)
+        arguments = op.name, [tensor._number for tensor in outputs], data
         return "collective", arguments, outputs, result, kept
 
     def _form_of_result(self, op: Op, x: Any, attrs: dict[str, Any]) -> Any:
@@ -273,15 +291,19 @@ class ControllerContext(Dispatcher):
             x = x[0]
         return [x] * len(self.members) if op.name in _ONE_FROM_EACH else x
 
-    def referring(self, lane: Lane, value: Any) -> tuple[Any, list[ParallelTensor]]:
-        """The value with references in place of its tensors, and those tensors."""
+    def pickle(
+        self, lane: Lane, value: Any, what: str, arrays: list[Array] | None = None
+    ) -> tuple[bytes, list[ParallelTensor]]:
+        """Also gives the tensors to which the pickle refers."""
         found: list[ParallelTensor] = []
 
-        def refer(tensor: ParallelTensor) -> Ref:
-            found.append(tensor if tensor._context is self else self.copy_of(tensor))
-            return Ref(self.number_on(lane, found[-1]))
+        def refer(part: Any) -> int | None:
+            if not isinstance(part, ParallelTensor):
+                return DEVICE if part is self.device else None
+            found.append(part if part._context is self else self.copy_of(part))
+            return self.number_on(lane, found[-1])
 
-        return calls.replace_tensors(value, refer), found
+        return pickled(value, what, refer, arrays), found
 
 
 _NO_TURN = contextlib.nullcontext(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,8 @@ import numpy as np
 from paradev import calls
 from paradev.collectives.leaves import contiguous
 from paradev.collectives.nests import Nest
-from paradev.controller.protocol import NUMBERED, Ref, pickled
+from paradev.controller.pickling import pickled, unpickled
+from paradev.controller.protocol import DEVICE, NUMBERED
 from paradev.dispatch import known_dtype
 from paradev.ops.interpreters import active
 from paradev.status import CancelledError, InvalidArgumentError
@@ -56,7 +58,7 @@ def issue(runner: Runner, key: Any, outputs: list[int], inputs: list[Any], attrs
     result = runner.context.issue(
         runner.worker.ops[key],
         [_present(runner.values[x]) if type(x) is int else x[0] for x in inputs],
-        pickle.loads(attrs),
+        _unpickled(runner, attrs) if attrs else {},
         reports_for_all=bool(runner.mode & NUMBERED),
         token=runner.token,
     )
@@ -67,7 +69,7 @@ def issue(runner: Runner, key: Any, outputs: list[int], inputs: list[Any], attrs
 
 @_deed
 def collective(runner: Runner, name: str, outputs: list[int], arguments: bytes) -> None:
-    inputs, attrs = _resolved(runner, pickle.loads(arguments))
+    inputs, attrs = _unpickled(runner, arguments)
     result = runner.context.issue(name, inputs, attrs, reports_for_all=True, token=runner.token)
     leaves = [] if result is None else [x for x in Nest(result).leaves if x is not None]
     runner.values.update(zip(outputs, leaves or [None] * len(outputs), strict=True))
@@ -139,10 +141,8 @@ def run(runner: Runner, output: int, call: bytes) -> Any:
         with runner.inside_run():
             if runner.token.cancelled:
                 raise CancelledError("run was cancelled")
-            buffers = [array.data for array in runner.arrays]
-            function, *arguments = pickle.loads(call, buffers=buffers)
-            args, kwargs = calls.replace_tensors(arguments, lambda ref: _held(runner, ref), Ref)
-            result = calls.invoke(function, context.device, args, kwargs)
+            function, arguments = _unpickled(runner, call, runner.arrays)
+            result = calls.invoke(function, context.device, *calls.components(arguments))
             nest = calls.results(result)
             handles = [calls.handle(context, leaf) for leaf in nest.leaves]
             runner.values[output] = result, handles
@@ -174,10 +174,20 @@ def split(runner: Runner, wishes: dict[int, tuple[Any, Any, int]]) -> Any:
 
 
 @_deed
-def method(runner: Runner, name: str, arguments: bytes) -> Any:
+def method(runner: Runner, name: str, args: Any, kwargs: Any) -> Any:
     """One of the rank's own device."""
-    args, kwargs = pickle.loads(arguments)
     return getattr(runner.context.device, name)(*args, **kwargs)
+
+
+@_deed
+def enter_options(runner: Runner, options: str) -> None:
+    runner.scopes.append(contextlib.ExitStack())
+    runner.scopes[-1].enter_context(runner.context.device.run_options(options))
+
+
+@_deed
+def exit_options(runner: Runner) -> None:
+    runner.scopes.pop().close()
 
 
 @_deed
@@ -200,10 +210,8 @@ def _present(tensor: Any) -> Any:
     return tensor
 
 
-def _held(runner: Runner, ref: Ref) -> Any:
-    tensor = runner.values[ref.number]
-    return None if tensor is None else tensor._held()
+def _unpickled(runner: Runner, data: bytes, arrays: Sequence[Array] = ()) -> Any:
+    def resolve(number: int) -> Any:
+        return runner.context.device if number == DEVICE else runner.values[number]
 
-
-def _resolved(runner: Runner, value: Sequence[Any]) -> Any:
-    return calls.replace_tensors(value, lambda ref: runner.values[ref.number], Ref)
+    return unpickled(data, resolve, arrays)

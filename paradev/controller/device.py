@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import numbers
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
 from typing import Any, NoReturn, Self
 
-from paradev.collectives.call import checked_timeout
+from paradev.collectives.call import checked_rank, checked_timeout
+from paradev.config import layout
 from paradev.controller import protocol, requests, running
 from paradev.controller.context import ControllerContext
 from paradev.controller.interrupting import Shield
 from paradev.controller.protocol import ALWAYS
 from paradev.controller.session import Session
+from paradev.controller.worker import Greeting
 from paradev.ops.collective import ops as _OPS
-from paradev.parallel_device import CacheStats, ParallelDevice, abort_status
-from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, StatusError
+from paradev.ops.interpreters import refuse_in_trace
+from paradev.parallel_device import ParallelDevice, abort_status
+from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status, StatusError
 from paradev.transport import lifetime
 
 
@@ -29,12 +31,13 @@ class ControllerDevice(ParallelDevice):
         session: Session,
         number: int,
         members: list[int],
-        greeting: tuple[Any, ...],
+        greeting: Greeting,
         on_close: Callable[[], None],
     ) -> None:
-        switches, timeout, options, placement = greeting
-        self._context = ControllerContext(self, session, number, members, switches, timeout)
-        self._context.options, self._context.placement = options, placement
+        self._context = ControllerContext(self, session, number, members, *greeting[:2])
+        self._context.options = greeting.options
+        self._context.placement = greeting.options.placement
+        self._greeting = greeting
         self._on_close = on_close
         self._parts: list[ControllerDevice] = []
 
@@ -76,40 +79,87 @@ class ControllerDevice(ParallelDevice):
         wishes = [(c, k, devices[c]) for c, k in zip(colors, keys, strict=True)]
         context.drain()
         found = self._on_all("split", "split", dict(zip(context.members, wishes, strict=True)))
-        greeting = context.switches, context.default_timeout, context.options, context.placement
         parts = {
-            color: ControllerDevice(session, devices[color], members, greeting, lambda: None)
+            color: ControllerDevice(session, devices[color], members, self._greeting, lambda: None)
             for color, members in dict(zip(colors, found, strict=True)).items()
             if color is not None
         }
+        for part in parts.values():
+            part.placement = context.placement
         self._parts = [p for p in (*self._parts, *parts.values()) if not p._context.closed_because]
         return parts.get(color) if isinstance(color, numbers.Integral | None) else parts
 
     def close(self) -> None:
         self._end(None)
 
-    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return running.run(self._context, function, args, kwargs)
+    @property
+    def name(self) -> NoReturn:
+        _refuse("name")
+
+    @property
+    def names(self) -> list[str]:
+        return list(map(str, self._tasks()))
+
+    def rank_of(self, name: str) -> int:
+        return layout.rank_named(name, self._tasks())
+
+    def job(self, name: str | None = None) -> Any:
+        """A device of that job's ranks, or without a name a dict of them by job."""
+        jobs = [task.job for task in self._tasks()]
+        if name is not None:
+            layout.checked_job(name, self._tasks())
+        parts = self.split([jobs.index(job) if name in (None, job) else None for job in jobs])
+        found = {jobs[first]: part for first, part in parts.items()}
+        return found if name is None else found[name]
+
+    def peer_health(self, rank: int | str) -> Status:
+        found = self.rank_of(rank) if isinstance(rank, str) else rank
+        return self.peer_states()[checked_rank(found, self.size, "the peer")]
+
+    def peer_states(self) -> list[Status]:
+        context = self._context
+        context.check_open()
+        with Shield():
+            context.session.link.nap(0)
+            context.session.link.poll()
+        return [
+            Status(Code.UNAVAILABLE, f"rank {rank} ({task}) died")
+            if context.members[rank] in context.session.dead
+            else Status()
+            for rank, task in enumerate(self._tasks())
+        ]
+
+    @contextlib.contextmanager
+    def run_options(self, options: Any) -> Iterator[None]:
+        lane = self._context.thread.queue.lane()
+        with self._context.run_scopes.using(options):
+            found = self._context.run_scopes.current
+            text = f"trace_level: {found.trace_level} timeout_in_ms: {round(1e3 * (found.timeout or 0))}"
+            lane.enqueue("run_options", "enter_options", (text,), ALWAYS)
+            try:
+                yield
+            finally:
+                lane.enqueue("run_options", "exit_options", (), ALWAYS)
 
     def start_step(self) -> int:
         self._context.drain()
-        return int(self._call("start_step")[0])
+        return int(self._context.call("start_step")[0])
 
     def end_step(self) -> None:
         self._context.drain()
-        self._call("end_step")
-
-    def cache_stats(self) -> CacheStats:
-        waiting = sum(stats.pending_exchanges for stats in self._call("cache_stats"))
-        names = [key[0].name for key in list(self._context.kernels)]
-        return CacheStats(len(names), dict(Counter(names)), waiting)
+        self._context.call("end_step")
 
     def clear_caches(self) -> None:
         super().clear_caches()
-        self._call("clear_caches")
+        self._context.call("clear_caches")
+
+    def all_reduce(
+        self, x: Any, op: str = "sum", *, name: Any = None, timeout: Any = None, **attrs: Any
+    ) -> Any:
+        return self._context.collective(_OPS["all_reduce"], x, name, timeout, op=op, **attrs)
 
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
-        self._context.run_for_all(_OPS["barrier"], (), {"name": name, "timeout": timeout}, False, None)
+        self.execute("barrier", name=name, timeout=timeout)
 
     def lockstep(self, items: Iterable[Any], fill: Any = None) -> Iterator[Any]:
         _refuse("lockstep")
@@ -119,17 +169,19 @@ class ControllerDevice(ParallelDevice):
 
     def send(self, x: Any, dest: Any, **options: Any) -> None:
         """`dest` has a rank, or None, for each rank. So has `source` in `recv`."""
+        refuse_in_trace("send")
         dests = self._peers(dest, "dest")
-        running.run(self._context, _send, (x, dests), options, "send")
+        running.run(self._context, ((x, dests), options), _send, "send")
 
     def recv(self, source: Any, *, out: Any = None, **options: Any) -> Any:
         return self.send_recv(None, dest=None, source=source, out=out, **options)
 
     def send_recv(self, x: Any, *, dest: Any, source: Any, out: Any = None, **options: Any) -> Any:
+        refuse_in_trace("recv")
         if out is not None:
             raise InvalidArgumentError("a controller's receive makes new tensors: it takes no out=")
         args = x, self._peers(dest, "dest"), self._peers(source, "source")
-        return running.run(self._context, _send_recv, args, options, "recv")
+        return running.run(self._context, (args, options), _send_recv, "recv")
 
     def abort_collectives(self, code: Code, message: str) -> None:
         context = self._context
@@ -139,7 +191,9 @@ class ControllerDevice(ParallelDevice):
             context.session.tell(context.members, protocol.ABORT, context.number, status)
 
     def reset_collectives(self, *, timeout: float | None = None) -> None:
-        self._recover("reset_collectives", timeout=timeout and checked_timeout(timeout))
+        self._recover(
+            "reset_collectives", timeout=None if timeout is None else checked_timeout(timeout)
+        )
 
     def agree(self, flag: bool) -> bool:
         _refuse("agree")
@@ -148,15 +202,15 @@ class ControllerDevice(ParallelDevice):
         lost: list[int] = self._recover("shrink")
         return lost
 
-    def _express_all_reduce(self, *arguments: Any) -> Any:
-        return NotImplemented
+    def _join_rows(self, kind: str, x: Any, parts: bool, name: Any, timeout: Any) -> Any:
+        return self._context.collective(_OPS[kind], x, name, timeout, parts=parts)
 
     def _recover(self, name: str, **kwargs: Any) -> Any:
         """Streams that failed in a collective are of use again, and so are their lanes."""
         context = self._context
         context.check_open()
         try:
-            found = self._on_all(name, "method", name, protocol.pickled(((), kwargs), name))
+            found = self._on_all(name, "method", name, (), kwargs)
         finally:
             for lane in context.lanes:
                 if any(failure.is_lasting for failure in lane.stream.failures.values()):
@@ -164,11 +218,8 @@ class ControllerDevice(ParallelDevice):
         context.is_aborted = False
         return found[0]
 
-    def _call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Calls a method of each rank's own device that waits for no peer."""
-        arguments = name, protocol.pickled((args, kwargs), name)
-        lane = self._context.thread.queue.lane()
-        return requests.replies(lane.request(name, "method", arguments, ALWAYS))
+    def _tasks(self) -> list[layout.TaskId]:
+        return [self._greeting.tasks[member] for member in self._context.members]
 
     def _on_all(self, what: str, deed: str, *arguments: Any) -> list[Any]:
         """For collective work whose deadline the workers keep."""
@@ -224,6 +275,7 @@ class ControllerDevice(ParallelDevice):
         finally:
             context.closed_because = "the device is closed"
             context.kernels.clear()
+            context.traces.clear()
             for lane in context.lanes:
                 context.session.lanes.pop(lane.number, None)
 

@@ -34,7 +34,9 @@ def merged(
     if lead.code is not Code.CANCELLED:
         text += f"\nOn rank {min(own)}:\n{textwrap.indent(lead.traceback, '  | ')}"
     freed = Status(Code.CANCELLED, f"freed because {name_ranks(own)} failed")
-    statuses = [own.get(rank, freed if rank in by_rank else Status()) for rank in range(len(members))]
+    statuses = [
+        own.get(rank, freed if rank in by_rank else Status()) for rank in range(len(members))
+    ]
     return error_for(lead.code, text + ending, own, statuses)
 
 

@@ -103,18 +103,30 @@ class Lane:
     def unfinished(self) -> int:
         return self.serial - self.finished
 
+    def make_room(self) -> None:
+        while self._sent + len(self._batch) - self.finished >= self.limit:
+            self.wait_for(self.serial - self.limit * 7 // 8)
+
+    def is_past(self, serial: int) -> bool:
+        """Whether every member that lives is."""
+        return serial <= self.finished or self._session.dead.issuperset(self.lagging(serial))
+
+    def recycle(self, limit: int) -> None:
+        self.limit = limit or _WINDOW
+        self.reopen()
+
     def enqueue(self, what: str, deed: str, arguments: Any, mode: int = 0, kept: Any = None) -> int:
         """Gives the serial. `kept` stays alive until the instruction is over."""
-        if self._sent + len(self._batch) - self.finished >= self.limit and not mode & ALWAYS:
-            self.wait_for(self.serial - self.limit * 3 // 4)
+        if not mode & ALWAYS:
+            self.make_room()
         site = call_site()
         with self._session.lock:
             batch, freed = self._batch, self.freed or None
+            if freed:
+                self.freed = []
             serial = self._sent + len(batch) + 1
             self._origins.append((serial, what, site, kept))
             batch.append((deed, arguments, mode, freed))
-            if freed:
-                self.freed = []
         if len(batch) >= _BATCH:
             with Shield():
                 self.flush()
@@ -134,8 +146,8 @@ class Lane:
     ) -> Request:
         """Sends an instruction at once."""
         request = Request(self.stream, what, token)
-        if self.unfinished >= self.limit and not mode & ALWAYS:
-            self.wait_for(self.serial - self.limit + 1)
+        if not mode & ALWAYS:
+            self.make_room()
         with Shield(), self._session.lock:
             if arrays:
                 self.flush()
@@ -211,20 +223,21 @@ class Lane:
         has_deadline: bool = True,
     ) -> None:
         """Raises for a death, or a silence as long as the deadline. Ctrl-C cancels the work."""
+        if serial <= self.finished:
+            return
         context, dead = self.context, self._session.dead
         heard, watch = self._heard, None
 
         def ready() -> object:
             if serial <= self.finished or (is_enough and is_enough()):
                 return True
-            if dead and outlasts_deaths:
-                return not set(self.lagging(serial)) - dead
-            return False
+            return outlasts_deaths and self.is_past(serial)
 
         def check() -> None:
             nonlocal heard, watch
             context.check_open()
             if not outlasts_deaths and dead.intersection(self.lagging(serial)):
+                self.stream.was_raised = True  # Survivors may have failed of it too.
                 raise errors.died(context.members, dead, *self._origin(serial))
             if not watch or heard != self._heard:
                 heard, watch = self._heard, Watch("", max(context.timeout, self.patience))

@@ -6,10 +6,9 @@ ones. Whatever comes from the user is pickled apart, so that it can fail only it
 
 from __future__ import annotations
 
-import pickle
 from typing import Any, NamedTuple
 
-from paradev.status import InvalidArgumentError, Status, StatusError, status_of
+from paradev.status import Status, StatusError, status_of
 
 # To a worker.
 BATCH = "batch"  # lane, device, the first serial, instructions
@@ -38,16 +37,8 @@ ALONE = 8
 """Another lane is using the device's collectives, so this one may not."""
 
 
-class Ref:
-    """Stands for a tensor inside a nest."""
-
-    __slots__ = ("number",)
-
-    def __init__(self, number: int) -> None:
-        self.number = number
-
-    def __reduce__(self) -> Any:
-        return Ref, (self.number,)
+DEVICE = 0
+"""Stands for the device itself, among the numbers of tensors."""
 
 
 class Failure(NamedTuple):
@@ -64,14 +55,3 @@ def failure_of(error: BaseException, is_lasting: bool = False) -> Failure:
     if isinstance(error, StatusError):
         return Failure(status_of(error), error.ranks, error.statuses, str(error), is_lasting)
     return Failure(status_of(error), is_lasting=is_lasting)
-
-
-def pickled(value: Any, what: str) -> bytes:
-    """Functions and classes from a script or a notebook go by value."""
-    import cloudpickle
-
-    try:
-        data: bytes = cloudpickle.dumps(value, 5)
-    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-        raise InvalidArgumentError(f"{what} cannot be sent to another process: {error}") from error
-    return data

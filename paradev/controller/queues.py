@@ -30,8 +30,16 @@ class RemoteQueue:
     def unfinished(self) -> int:
         return sum(lane.unfinished for lane in self.lanes)
 
+    @property
+    def is_spent(self) -> bool:
+        """Whether it has nothing left to wait for or to report."""
+        self.forget_finished()
+        streams = [lane.stream for lane in self.lanes]
+        is_seen = all(stream.was_raised or not stream.failures for stream in streams)
+        return is_seen and not self.unfinished and not self.uncollected
+
     def lane(self) -> Lane:
-        """For the calling thread. Without pipelining, use it before letting go of the lock."""
+        """For the calling thread."""
         self._context.check_open()
         if self.is_stopped:
             raise FailedPreconditionError("the executor has been shut down")

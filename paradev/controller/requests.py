@@ -51,7 +51,7 @@ def replies(request: Request, **options: bool) -> list[Any]:
     """In rank order."""
     wait(request, **options)
     members = request.stream.lane.context.members
-    if len(request.replies) != len(members) and (error := error_of(request)):
+    if not request.replies.keys() >= set(members) and (error := error_of(request)):
         raise error
     return [request.replies[member] for member in members]
 

@@ -57,6 +57,7 @@ class Runner:
         """Those that came with the batch."""
         self.attached: list[Array] = []
         """Those that go with the reply."""
+        self.scopes: list[contextlib.ExitStack] = []
         self.is_interrupt_due = False
         self._cancelled: deque[range] = deque()
         self._done = self._heard_number = 0
@@ -67,7 +68,7 @@ class Runner:
     def serve(self) -> None:
         self.thread = threading.current_thread()
         # Whatever the device's own switches are, the controller does the waiting.
-        with contextlib.suppress(Exception), self.context.using(Executor()):
+        with self.context.using(Executor()):
             while batch := self._next_batch():
                 self._run_batch(*batch)
                 del batch  # or its arrays would live as long as the lane is idle

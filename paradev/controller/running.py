@@ -7,40 +7,33 @@ aborts them to free its peers, and the controller then resets them.
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Sequence
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from paradev import calls
 from paradev.collectives.nests import Nest
 from paradev.controller import requests
-from paradev.controller.context import ControllerContext
 from paradev.controller.lanes import Lane, Request
-from paradev.controller.protocol import ALWAYS, NUMBERED, pickled
+from paradev.controller.protocol import ALWAYS, NUMBERED
 from paradev.controller.tensors import RemoteTensor
+from paradev.transport.channel import Array
+
+if TYPE_CHECKING:
+    from paradev.controller.context import ControllerContext
 
 
-def run(
-    context: ControllerContext,
-    function: Callable[..., Any],
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    what: str = "run",
-) -> Any:
+def run(context: ControllerContext, arguments: Any, function: Any, what: str = "run") -> Any:
     queue = context.thread.queue
     lane = queue.lane()
     calls.check_function(function)
-    (args, kwargs), kept = context.referring(lane, (args, kwargs))
-    buffers: list[pickle.PickleBuffer] = []
-    call = pickled((function, args, kwargs), "the function or an argument", buffers.append)
-    arrays = [np.frombuffer(buffer.raw(), np.uint8) for buffer in buffers]
+    arrays: list[Array] = []
+    call, kept = context.pickle(lane, (function, arguments), "the function or an argument", arrays)
     lane.stream.settle(lane.serial)  # It must start on every rank or on none.
     whole = RemoteTensor(context, lane.stream, calls.OBJECT)
     with context.turn(lane, may_go_alone=not queue.is_pipelined) as mode:
         by_member = dict.fromkeys(context.members, arrays) if arrays else None
-        arguments = whole._number, call
-        request = lane.request(what, "run", arguments, mode | ALWAYS, kept, arrays=by_member)
+        request = lane.request(
+            what, "run", (whole._number, call), mode | ALWAYS, kept, arrays=by_member
+        )
     try:
         forms = requests.replies(request, outlasts_deaths=True)
     except BaseException:

@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any
 from paradev.controller import protocol
 from paradev.controller.interrupting import Shield
 from paradev.controller.links import Link
+from paradev.controller.pickling import pickled
 from paradev.ops import registry
 from paradev.ops.registry import Op
-from paradev.status import FailedPreconditionError, InvalidArgumentError, NotFoundError
+from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.transport.channel import Array
 from paradev.transport.waiting import nap_after
 
@@ -66,13 +67,10 @@ class Session:
         known = self._ops.get(op)
         if known and known[1].issuperset(members):
             return known[0]
-        try:
-            name = op.name if registry.find(op.name) is op else None
-        except NotFoundError:
-            name = None
+        name = op.name if registry.holds(op) else None
         definition: bytes | str
         try:
-            definition = protocol.pickled(op, f"the op {op.name}")
+            definition = pickled(op, f"the op {op.name}")
         except InvalidArgumentError as error:
             definition = error.message  # A worker may have registered it for itself.
         with Shield(), self.lock:
@@ -84,7 +82,9 @@ class Session:
             holders.update(members)
         return number
 
-    def wait(self, ready: Callable[[], object], check: Callable[[], object], shield: Shield) -> None:
+    def wait(
+        self, ready: Callable[[], object], check: Callable[[], object], shield: Shield
+    ) -> None:
         """Once the wait is no longer brief, `check` gets to end it by raising."""
         poll, start = self.link.poll, time.monotonic()
         while not ready():

@@ -40,7 +40,8 @@ def serve(address: str) -> None:
         if not sockets.is_own_user(connection):
             sys.exit("paradev: the controller's socket belongs to another user")
         connection.sendall(int(os.environ["PARADEV_MEMBER"]).to_bytes(4))
-        link, received = SocketLink({CONTROLLER: connection}), []
+        link = SocketLink({CONTROLLER: connection})
+        received: list[bytes | None] = []
         link.receiver = lambda sender, data, arrays: received.append(data)
         while not received:
             link.nap(1)

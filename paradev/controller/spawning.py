@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import math
 import numbers
 import os
 import pickle
@@ -17,9 +16,10 @@ import uuid
 from collections import deque
 from typing import IO, Any
 
-from paradev.controller import errors, protocol, sockets
+from paradev.controller import sockets
 from paradev.controller.device import ControllerDevice
 from paradev.controller.interrupting import Shield
+from paradev.controller.pickling import pickled
 from paradev.controller.protocol import Failure
 from paradev.controller.session import Session
 from paradev.controller.sockets import SocketLink
@@ -28,8 +28,10 @@ from paradev.status import (
     DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
+    error_for,
 )
 
+_MODULE = "paradev.controller.spawned"
 _STARTING_SECONDS = 300.0
 _STOPPING_SECONDS = 5.0
 _OPTIONS = ("streaming", "is_async", "in_flight_limit", "timeout", "transport", "config")
@@ -44,12 +46,12 @@ def spawn(n: int, **options: Any) -> ParallelDevice:
         raise InvalidArgumentError(f"spawn takes a number of ranks, 1 or more, not {n!r}")
     if unknown := [name for name in options if name not in _OPTIONS]:
         raise InvalidArgumentError(f"spawn takes {', '.join(_OPTIONS)}, not {unknown[0]}")
-    if os.environ.get(_MARK) == "importing":
+    if getattr(getattr(sys.modules["__main__"], "__spec__", None), "name", "") == _MODULE:
         raise FailedPreconditionError(
-            "a worker imported a module that calls paradev.spawn. Move that call under "
+            "a worker cannot spawn. If it imported a module that does, move that call under "
             '`if __name__ == "__main__":`.'
         )
-    request = pickle.dumps((sys.path, protocol.pickled(options, "an option")))
+    request = pickle.dumps((sys.path, pickled(options, "an option")))
     with contextlib.ExitStack() as stack:
         address = f"paradev-{uuid.uuid4().hex}"
         with socket.socket(socket.AF_UNIX) as listener:
@@ -79,7 +81,7 @@ class _Job:
 
     def __init__(self, ranks: int, address: str) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", "paradev.controller.spawned", str(os.getpid()), str(ranks), address],
+            [sys.executable, "-m", _MODULE, str(os.getpid()), str(ranks), address],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

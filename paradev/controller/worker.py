@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import pickle
 import signal
@@ -10,8 +11,10 @@ import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
+from paradev.config.layout import TaskId
+from paradev.config.settings import DeviceOptions, ExecutorSettings
 from paradev.context import Context
 from paradev.controller import interrupting, protocol
 from paradev.controller.links import Link
@@ -198,7 +201,16 @@ class Worker:
             signal.signal(signal.SIGINT, previous)
 
 
-def greeting(device: ParallelDevice) -> tuple[Any, ...]:
-    """What a controller needs to know of the device that its workers have opened."""
-    context = device._context
-    return device._switches, device._group.timeout, context.options, context.placement
+class Greeting(NamedTuple):
+    """What a controller needs to know of a device that its workers have opened."""
+
+    switches: ExecutorSettings
+    timeout: float
+    options: DeviceOptions
+    tasks: dict[int, TaskId]
+
+
+def greeting(device: ParallelDevice) -> Greeting:
+    # Ops are placed on the ranks, so that is where they are logged.
+    options = dataclasses.replace(device._context.options, log_device_placement=False)
+    return Greeting(device._switches, device._group.timeout, options, device._roster.tasks)

@@ -1,12 +1,20 @@
-"""The eager executor of one rank, as users see it."""
+"""The eager executor, as users see it."""
 
 from __future__ import annotations
 
 import weakref
+from typing import Protocol
 
 from paradev.config.settings import ExecutorSettings
 from paradev.executor.op_queue import OpQueue
 from paradev.status import InvalidArgumentError
+
+
+class Queue(Protocol):
+    @property
+    def unfinished(self) -> int: ...
+    def sync(self) -> None: ...
+    def shut_down(self) -> None: ...
 
 
 class Executor:
@@ -21,6 +29,8 @@ class Executor:
         self, *, streaming: bool = True, is_async: bool = False, in_flight_limit: int = 0
     ) -> None:
         self._queue = OpQueue(ExecutorSettings(streaming, is_async, in_flight_limit))
+        self._remote_queues: list[Queue] = []
+        """One for each controller's device on which it has been used."""
         weakref.finalize(self, self._queue.abandon).atexit = False
 
     @property
@@ -34,15 +44,19 @@ class Executor:
     @property
     def in_flight(self) -> int:
         """The number of unfinished ops."""
-        return self._queue.unfinished
+        return self._queue.unfinished + sum(queue.unfinished for queue in self._remote_queues)
 
     def sync(self) -> None:
         """Waits for every op, and raises a failure that is blocking the queue or was never seen."""
         self._queue.sync()
+        for queue in self._remote_queues:
+            queue.sync()
 
     def shutdown(self) -> None:
         """Lets the queue run out, and raises a failure that nobody has seen."""
         self._queue.shut_down()
+        for queue in self._remote_queues:
+            queue.shut_down()
 
 
 def queue_of(executor: object) -> OpQueue:

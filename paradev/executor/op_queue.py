@@ -56,6 +56,7 @@ class Node:
 
 class OpQueue:
     def __init__(self, settings: ExecutorSettings) -> None:
+        self.settings = settings
         self.streaming, self.is_async = settings.streaming, settings.is_async
         self.unfinished = 0
         self.poison: Node | None = None

@@ -6,7 +6,7 @@ import difflib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
@@ -21,7 +21,7 @@ Binder = Callable[..., tuple[Sequence[Any], dict[str, Any]]]
 F = TypeVar("F", bound=Kernel)
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Op:
     name: str
     kernel: Kernel
@@ -34,6 +34,12 @@ class Op:
     is_collective: bool = False
     derivative: Derivative | None = None
     """Without one, differentiating through the op is an error."""
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Every process has the built-in ops."""
+        if self.is_builtin and holds(self):
+            return find, (self.name,)
+        return object.__reduce_ex__(self, protocol)
 
     def check_arguments(self, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
         try:

@@ -1,0 +1,65 @@
+"""Users' values and functions, pickled for another process with references for tensors."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from paradev.status import InvalidArgumentError
+from paradev.transport.channel import Array
+
+_INLINE_BYTES = 16 << 10
+
+
+def pickled(
+    value: Any,
+    what: str,
+    refer: Callable[[Any], int | None] | None = None,
+    arrays: list[Array] | None = None,
+) -> bytes:
+    """Functions and classes from a script or a notebook go by value.
+
+    `refer` may give a number to send in place of an object. Large buffers are put in `arrays`.
+    """
+
+    def is_inline(buffer: pickle.PickleBuffer) -> bool:
+        if arrays is None or buffer.raw().nbytes <= _INLINE_BYTES:
+            return True
+        arrays.append(np.frombuffer(buffer.raw(), np.uint8))
+        return False
+
+    stream = io.BytesIO()
+    pickler = (
+        cloudpickle.Pickler(stream, 5, is_inline)
+        if refer is None
+        else _Referring(stream, is_inline, refer)
+    )
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+        raise InvalidArgumentError(f"{what} cannot be sent to another process: {error}") from error
+    return stream.getvalue()
+
+
+def unpickled(data: bytes, resolve: Callable[[int], Any], arrays: Sequence[Array] = ()) -> Any:
+    return _Resolving(data, resolve, arrays).load()
+
+
+class _Referring(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO, is_inline: Any, refer: Callable[[Any], Any]) -> None:
+        self.persistent_id = refer
+        super().__init__(stream, 5, is_inline)
+
+
+class _Resolving(pickle.Unpickler):
+    def __init__(self, data: bytes, resolve: Callable[[int], Any], arrays: Sequence[Array]) -> None:
+        super().__init__(io.BytesIO(data), buffers=[array.data for array in arrays])
+        self._resolve = resolve
+
+    def persistent_load(self, number: Any) -> Any:
+        return self._resolve(number)
