@@ -224,9 +224,9 @@ class ControllerContext(Dispatcher):
         queue = self.thread.queue
         lane = queue.lane()
         encode = self._encode_collective if op.is_collective else self._encode
-        deed, arguments, outputs, result, kept = encode(lane, op, inputs, attrs)
-        # Other lanes free their tensors in their own time. This one's go in order.
-        kept = op, [x for x in kept if isinstance(x, RemoteTensor) and x._stream.lane is not lane]
+        deed, arguments, outputs, result, used = encode(lane, op, inputs, attrs)
+        # Other lanes free their tensors in their own time. This one's last as long as `used`.
+        kept = op, [x for x in used if isinstance(x, RemoteTensor) and x._stream.lane is not lane]
         request: Request | None = None
         needs_turn = op.is_collective or op.takes_context
         may_go_alone = not op.is_collective and not queue.is_pipelined

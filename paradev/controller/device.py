@@ -134,7 +134,8 @@ class ControllerDevice(ParallelDevice):
         lane = self._context.thread.queue.lane()
         with self._context.run_scopes.using(options):
             found = self._context.run_scopes.current
-            text = f"trace_level: {found.trace_level} timeout_in_ms: {round(1e3 * (found.timeout or 0))}"
+            limit = round(1e3 * (found.timeout or 0))
+            text = f"trace_level: {found.trace_level} timeout_in_ms: {limit}"
             lane.enqueue("run_options", "enter_options", (text,), ALWAYS)
             try:
                 yield

@@ -1,4 +1,4 @@
-"""How messages get between a controller and its workers, and the link for those under a launcher."""
+"""How messages get between a controller and its workers, and the link under a launcher."""
 
 from __future__ import annotations
 

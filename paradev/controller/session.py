@@ -35,7 +35,7 @@ class Session:
         """Give the link `receive`."""
         self.link = link
         self.lock = threading.RLock()
-        """Guards what is sent, and its order. It is taken before the link's, never by a receiver."""
+        """Orders what is sent. It is taken before the link's lock, and never by a receiver."""
         self.dead: set[int] = set()
         self.greetings: dict[int, Any] = {}
         self.lanes: dict[int, Lane] = {}

@@ -39,8 +39,8 @@ class RemoteTensor(ParallelTensor):
         members = self._context.members
         sender = members[0]
         request = self._ask("read", sender)
-        found = {m: reply for m, reply in zip(members, requests.replies(request), strict=True)}
-        found = {member: reply for member, reply in found.items() if reply}
+        replies = zip(members, requests.replies(request), strict=True)
+        found = {member: reply for member, reply in replies if reply}
         if len(set(found.values())) != 1:
             raise InvalidArgumentError(
                 f"the components of this tensor differ, so it has no one value. {_EACH}"
