@@ -1,0 +1,1 @@
+"""Graphs: traced from Python, rewritten by passes, compiled, and run as one op."""
