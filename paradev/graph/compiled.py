@@ -10,6 +10,7 @@ import numpy as np
 
 from paradev.autodiff.following import is_followed
 from paradev.context import Context
+from paradev.diagnostics import tracing
 from paradev.dispatch import Dispatcher
 from paradev.graph import passes, xla
 from paradev.graph.kernel import DtypeRule, GraphKernel
@@ -97,7 +98,7 @@ class Compiled:
         """As a built-in op does, it skips the task, the queue and the copying of outputs."""
         context.check_open()
         try:
-            results = self._kernel.program()(context, values)
+            results = tracing.timed(self._name, self._kernel.program())(context, values)
         except BaseException:
             context.count_failure()
             raise

@@ -11,7 +11,6 @@ import operator
 import os
 import pickle
 import random
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -24,7 +23,7 @@ from paradev.tensor import ParallelTensor
 
 _MOST_PLACES = 2000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_LIBRARIES = (_PACKAGE + os.sep, sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"))
+_LIBRARIES = (_PACKAGE + os.sep, os.path.dirname(os.__file__), os.path.dirname(np.__path__[0]))
 
 Binding = tuple[Callable[[], Any], Any]
 """A way to read a variable, an attribute or an item, and what it held."""
