@@ -11,7 +11,6 @@ failure on one rank frees peers that wait in any of them.
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,27 +33,13 @@ from paradev.status import (
 )
 from paradev.transport import _native, lifetime
 from paradev.transport.channel import Channel, SoloChannel
+from paradev.transport.channels import Channels
 from paradev.transport.hub import Died, Hub, Listener
 from paradev.transport.mailbox import Bytes
-from paradev.transport.message_channel import MessageChannel, Note
-from paradev.transport.shared_memory import SharedMemoryChannel
+from paradev.transport.placement import Placement
 from paradev.transport.waiting import nap_after
 
 T = TypeVar("T")
-
-_LATE_SECONDS = 1e-3
-
-
-class _NoExpress:
-    """Stands in for a segment, and declines every call."""
-
-    def express_all_reduce(self, *arguments: object) -> Any:
-        return NotImplemented
-
-    express_rows = express_all_reduce
-
-
-_NO_EXPRESS = _NoExpress()
 
 
 class Group:
@@ -67,8 +52,10 @@ class Group:
         self.peers, self.rank, self.size = [hub.own], 0, 1
         self.addresses: dict[int, int] = {}
         """Where each peer listens, for all that are or may become ranks."""
+        self.placement = Placement(self.peers)
         self.channel: Channel = SoloChannel()
-        self.express: _native.Segment | _NoExpress = _NO_EXPRESS
+        self.express = self.channel
+        self._channels = Channels(hub, self.sequence, self.check)
         self._handlers: dict[type, Listener] = dict.fromkeys(_NEWS, self._record)
         self._unhandled: list[tuple[int, Any, Bytes | None]] = []
         self.failed_ops = 0
@@ -85,21 +72,16 @@ class Group:
         self.barred_because: str | None = None
         self.failures = Failures(self)
         self._opener, self._thread_names = threading.get_ident(), ThreadNames()
-        self._segment: _native.Segment | None = None
-        self._messages: MessageChannel | None = None
         self._call: Call | None = None
         self._watch: Watch | None = None
         self._is_in_kernel = False
-        self._idle_since = 0.0
         self.address = self.addresses[hub.own] = hub.listen(self._on_message)
 
     def connect(self, addresses: dict[int, int], segment: _native.Segment | None) -> None:
         """`addresses` is in rank order."""
         with self.hub.lock:
-            self.addresses, self._segment = addresses, segment
-            if not segment and len(addresses) > 1:
-                self._messages = MessageChannel(self.hub, addresses, self.sequence, self.check)
-                self.handle(Note, self._messages.deliver)
+            self.addresses = addresses
+            self._channels.connect(addresses, segment)
             self.renew(0, list(addresses), 0)
             for peer in self.hub.dead:
                 self._on_message(peer, Died(), None)
@@ -112,19 +94,13 @@ class Group:
             self.failures.renew()
             self._thread_names = ThreadNames()
             self.sequence.number, self.failed_ops, self.sequence.express_thread = number, 0, 0
-            self.channel, self.express = SoloChannel(), _NO_EXPRESS
-            if self.size > 1 and self._segment:
-                seats = list(self.addresses)
-                ranks = [seats.index(peer) for peer in peers]
-                self.channel = SharedMemoryChannel(self._segment, ranks, self.rank)
-                self.express = self._segment
-            elif self.size > 1 and self._messages:
-                self._messages.seat(peers)
-                self.channel = self._messages
+            self.placement = self._channels.place(peers, reduces=not self.is_lobby)
+            self.channel = self._channels.open(peers, self.placement)
+            self.express = SoloChannel() if self.transport == "mpi" else self.channel
 
     @property
     def transport(self) -> str:
-        return "shared memory" if self._segment else "mpi" if self._messages else "none"
+        return self._channels.transport
 
     def handle(self, kind: type, handler: Listener) -> None:
         """Gives a handler the messages of one type, also any that a faster peer has sent."""
@@ -217,8 +193,6 @@ class Group:
         try:
             self._call, self._watch, self._is_in_kernel = call, None, False
             call.check_options()
-            if self._messages:
-                self._catch_up()
             if probes.observer:
                 probes.reach(probes.Point.COLLECTIVE, self)
             if is_op:
@@ -239,12 +213,6 @@ class Group:
             if failure is error:
                 raise
             raise failure from None if isinstance(error, _SIGNALS) else error
-
-    def _catch_up(self) -> None:
-        """Messages cannot be withdrawn, so a late rank could complete a call that its peers have
-        given up. It looks for their word first."""
-        if time.monotonic() - self._idle_since > _LATE_SECONDS:
-            self.hub.poll()
 
     def _exchange_statuses(self, call: Call) -> None:
         """Ends an op. An abort on request stops the exchange, but leaves the result good."""
@@ -351,10 +319,8 @@ class Group:
         self.stop_express()
 
     def _free_channel(self) -> None:
-        if self._messages:
-            self._messages.close()
-        self.channel, self.express = SoloChannel(), _NO_EXPRESS
-        self._segment = self._messages = None
+        self._channels.close()
+        self.channel = self.express = SoloChannel()
 
     def _add_history(self, call: Call, origin: Origin | None) -> None:
         """Adds the facts that show whether the ranks came to this call the same way."""
@@ -371,7 +337,7 @@ class Group:
         self.failures.end_call()
         # Let go before waiting for the lock, where Ctrl-C could strike.
         number, self.sequence.holder = self.sequence.number, 0
-        thread, self._idle_since = threading.get_ident(), time.monotonic()
+        thread = threading.get_ident()
         with self.hub.lock:
             self.ledger.forget_reports_before(number + 1)
             if self.closed_because:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
+from paradev.collectives.segments import share_segment
 from paradev.collectives.threads import OPENING_THREAD, ThreadNames
-from paradev.transport import launch, lifetime, shared_memory
+from paradev.transport import launch, lifetime
 from paradev.transport.hub import Hub
 
 
@@ -33,8 +33,8 @@ class _Lobby:
     def __init__(self, hub: Hub, timeout: float) -> None:
         self.turn, self.thread_names = threading.Lock(), ThreadNames()
         self.group = Group(hub, timeout)
-        self.group.connect(dict.fromkeys(range(hub.size), self.group.address), None)
         self.group.is_lobby = True
+        self.group.connect(dict.fromkeys(range(hub.size), self.group.address), None)
         self._spares = launch.spares() if hub.wire and hub.wire.is_world else 0
 
     def dismiss_spares(self) -> int:
@@ -78,49 +78,18 @@ def split(call: Call, make_wish: Callable[[], Wish]) -> Group | None:
     call.facts.update(wish.settings)
     if wish.confer:
         wish.confer(call)
-    child, descriptor = Group(hub, wish.timeout), -1
+    child = Group(hub, wish.timeout)
     try:
         wishes = call.share((wish.color, wish.key, child.address))
         ranks = [rank for rank, (color, _, _) in enumerate(wishes) if color == wish.color]
         ranks = [] if wish.color is None else sorted(ranks, key=lambda rank: wishes[rank][1])
         addresses = {parent.peers[rank]: wishes[rank][2] for rank in ranks}
-        shares = (
-            wish.may_share_memory and len(ranks) > 1 and addresses.keys() <= hub.neighbours.keys()
-        )
-        segment, problem = None, ""
-        if shares and ranks[0] == parent.rank:
-            try:
-                descriptor = shared_memory.create_segment(len(ranks))
-            except OSError as error:
-                problem = str(error)
-        descriptors = call.share(descriptor)
-        if shares and descriptors[ranks[0]] >= 0:
-            owner = hub.peers[parent.peers[ranks[0]]].pid
-            try:
-                segment = shared_memory.attach_segment(
-                    owner,
-                    descriptors[ranks[0]],
-                    len(ranks),
-                    hub.is_crowded,
-                    child.sequence,
-                    child.check,
-                )
-            except OSError as error:
-                problem = str(error)
-        # The owner's descriptor stays open until all have used it.
-        problems = call.share(problem)
-        if found := [problems[rank] for rank in ranks if problems[rank]]:
-            segment = None
-            if ranks[0] == parent.rank:
-                shared_memory.warn_of_fallback(found[0])
+        segment = share_segment(call, child, ranks if wish.may_share_memory else [])
         if ranks:
             child.connect(addresses, segment)
             return child
     except BaseException:
         child.close("the device could not be opened")
         raise
-    finally:
-        if descriptor >= 0:
-            os.close(descriptor)
     child.close("this rank is in no part of the split")
     return None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from typing import Any
 
@@ -21,7 +23,7 @@ from paradev.collectives.moves import split_rows
 from paradev.collectives.nests import Nest
 from paradev.status import InvalidArgumentError
 from paradev.transport import _native
-from paradev.transport.channel import Array
+from paradev.transport.channel import Array, Streams
 
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
@@ -116,32 +118,29 @@ class _Reduction:
             total = np.empty(1)
             streams = [[*stream, np.array([self.weight])] for stream in streams]
             outputs = [*(outputs or map(np.empty_like, streams[own][:-1])), total]
-        if all(_native.has_kernel(array.dtype, self.op) for array in self.inputs):
-            kept = [outputs or [] if rank == own else [] for rank in range(len(streams))]
-            call.reduce(self.op, streams, kept, *self.signature)
-        else:
-            self._fold_with_numpy(streams, own, outputs)
+        kept = [outputs or [] if rank == own else [] for rank in range(len(streams))]
+        usual = [_native.has_kernel(array.dtype, self.op) for array in streams[own]]
+        if not all(usual):
+            rare = [not has_kernel for has_kernel in usual]
+            self._fold_with_numpy(_chosen(streams, rare), own, _chosen(kept, rare)[own])
+            streams, kept = _chosen(streams, usual), _chosen(kept, usual)
+        call.reduce(self.op, streams, kept, *self.signature)
         if self.weight is not None and outputs:
             if not total[0]:
                 raise InvalidArgumentError("the weights of all ranks are 0, so there is no mean")
             for output in outputs[:-1]:
                 _divide(output, total.item())
 
-    def _fold_with_numpy(self, streams: list[list[Array]], own: int, outputs: Any) -> None:
+    def _fold_with_numpy(self, streams: Streams, own: int, outputs: list[Array]) -> None:
         """For the rare dtypes and ops that have no kernel."""
-        size = self.call.group.size
+        group = self.call.group
         self.call.meet(*self.signature)
-        received = [[np.empty_like(array) for array in streams[own]] for _ in range(size)]
+        received = [[np.empty_like(array) for array in streams[own]] for _ in range(group.size)]
         self.call.move(streams, received)
-        for output, *parts in zip(outputs or (), *received, strict=False):
-            if size > 1 and _native.has_kernel(output.dtype, self.op):
-                _native.fold(self.op, output, parts)
-                continue
-            output[...] = parts[0]
-            for part in parts[1:]:
-                _fold_into(output, part, self.op)
+        for output, *parts in zip(outputs, *received, strict=False):
+            output[...] = group.placement.fold(functools.partial(_fold_into, self.op), parts)
             if self.op == "mean":
-                _divide(output, size)
+                _divide(output, group.size)
 
     def results(self, outputs: list[Array], wrap: Wrap) -> Any:
         leaves = list(self.nest.leaves)
@@ -162,13 +161,18 @@ class _Reduction:
         ]
 
 
-def _fold_into(total: Array, part: Array, op: str) -> None:
+def _chosen(streams: Streams, choices: list[bool]) -> Streams:
+    return [list(itertools.compress(stream, choices)) for stream in streams]
+
+
+def _fold_into(op: str, total: Array, part: Array) -> Array:
     if op == "prod" and total.dtype.kind == "c":
         # numpy's own product fuses a multiply and an add at some lengths and not at others.
         a, b, c, d = total.real, total.imag, part.real, part.imag
         a[...], b[...] = a * c - b * d, a * d + b * c
     else:
         _UFUNCS[op](total, part, out=total)
+    return total
 
 
 def _divide(total: Array, divisor: float) -> None:

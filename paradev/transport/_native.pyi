@@ -6,8 +6,11 @@ from numpy.typing import NDArray
 REGION_BYTES: int
 """The bytes of a segment that belong to one rank."""
 
+FRAME_HEADER_BYTES: int
+"""Where the payload of a link's frame begins."""
+
 class MismatchError(Exception):
-    """Ranks posted different fingerprints. Every rank in the round raises it."""
+    """Ranks posted different fingerprints. Every rank that sees it raises this."""
 
 @final
 class Sequence:
@@ -95,12 +98,37 @@ class Segment:
     def lags(self, rank: int, /) -> bool: ...
     def has_entered(self, rank: int, /) -> bool: ...
 
+@final
+class Reducer:
+    """The reductions of a `TwoLevelChannel`. The last three arguments are a `Route`."""
+
+    def __new__(
+        cls,
+        sequence: Sequence,
+        segment: Segment | None,
+        link: Any,
+        ranks: int,
+        neighbours: list[int],
+        seat: int,
+        lanes: int,
+        deputy: int | None,
+        ward: int | None,
+        partners: list[tuple[int, bool]],
+        /,
+    ) -> Reducer: ...
+    def express_all_reduce(self, x: Any, op: Any, out: Any, name: Any, timeout: Any, /) -> Any: ...
+    def reduce(
+        self,
+        fingerprint: int,
+        op: str,
+        inputs: list[list[NDArray[Any]]],
+        outputs: list[list[NDArray[Any] | None]],
+        /,
+    ) -> None: ...
+
 def fingerprint(salt: int, /, *facts: str | NDArray[Any] | None) -> int:
     """A hash that is the same in every process. An array gives its shape and kernel type."""
 
 def has_kernel(dtype: np.dtype[Any], op: str, /) -> bool: ...
-def fold(op: str, output: NDArray[Any], inputs: list[NDArray[Any]], /) -> None:
-    """Reduces two or more inputs, first to last, into an output that overlaps none."""
-
 def overlap(inputs: list[NDArray[Any]], outputs: list[NDArray[Any]], /) -> bool:
     """Whether an output shares memory with an input or with another output."""

@@ -14,15 +14,21 @@ Streams = list[list[Array]]
 class Channel(Protocol):
     """Every rank takes part in every transfer, and all arrays are C-contiguous.
 
-    If the fingerprints differ, every rank gets `MismatchError` before anything is written. A
-    transfer that waits calls the device's check, which ends the wait by raising.
+    If the fingerprints differ, some rank gets `MismatchError`, and none writes anything or returns.
+    A transfer that waits calls the device's check, which ends the wait by raising.
     """
+
+    def express_all_reduce(self, x: Any, op: Any, out: Any, name: Any, timeout: Any, /) -> Any:
+        """A whole call, or NotImplemented. On failure the thread is left holding the sequence."""
+
+    def express_rows(self, kind: str, x: Any, name: Any, timeout: Any, /) -> Any:
+        """The same for all_gather and all_to_all."""
 
     def share(self, fingerprint: int, data: bytes) -> list[bytes]:
         """Every rank's data."""
 
     def reduce(self, fingerprint: int, op: str, inputs: Streams, outputs: Streams) -> None:
-        """Folds the ranks' arrays in rank order.
+        """Folds the ranks' arrays in the order of their placement.
 
         One list of inputs is reduced for all, and one list per rank is reduced on that rank. An
         empty list of outputs means that this rank keeps none.
@@ -32,7 +38,7 @@ class Channel(Protocol):
         """Sends each rank its list, and fills `receives[r]` from rank r. Follows a `share`.
 
         Ranks agree on whether they pass one list for all or one per rank. They pass one for all
-        only if all receive it. MPI may write to `receives` after a failure, so they must be new.
+        only if all receive it.
         """
 
     def abandon(self) -> None:
@@ -60,6 +66,11 @@ def copy_own(inputs: list[Array], outputs: list[Array]) -> None:
 
 class SoloChannel:
     """For a device of one."""
+
+    def express_all_reduce(self, *arguments: object) -> Any:
+        return NotImplemented
+
+    express_rows = express_all_reduce
 
     def share(self, fingerprint: int, data: bytes) -> list[bytes]:
         return [data]

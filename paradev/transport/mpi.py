@@ -216,12 +216,3 @@ def cancel(request: Request) -> None:
         request.Cancel()
     except _loaded().Exception as error:
         raise LinkError(str(error)) from error
-
-
-def was_cancelled(request: Request) -> bool | None:
-    """Whether `cancel` came before the message did, or None while that is open."""
-    status = _loaded().Status()
-    try:
-        return bool(status.Is_cancelled()) if request.Test(status) else None
-    except _loaded().Exception as error:
-        raise LinkError(str(error)) from error

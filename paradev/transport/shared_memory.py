@@ -51,8 +51,11 @@ def warn_of_fallback(reason: str) -> None:
 class SharedMemoryChannel:
     def __init__(self, segment: _native.Segment, seats: list[int], rank: int) -> None:
         segment.seat(seats, rank)
+        self.segment = segment
         self._peers = [peer for peer in range(len(seats)) if peer != rank]
         self._lags = segment.lags
+        self.express_all_reduce = segment.express_all_reduce
+        self.express_rows = segment.express_rows
         self.share = segment.share
         self.reduce = segment.reduce
         self.move = segment.move

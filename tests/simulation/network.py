@@ -101,9 +101,6 @@ class Receive:
             self.line.remove(self)
             self.is_cancelled = True
 
-    def was_cancelled(self):
-        return self.is_cancelled if self.test() else None
-
 
 class Wire:
     """Stands in for `paradev.transport.mpi.Wire`."""

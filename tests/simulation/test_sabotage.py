@@ -10,7 +10,7 @@ from paradev.collectives.ledger import Abort
 from paradev.recovery.consensus import Consensus
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares
-from paradev.transport.data_link import DataLink
+from paradev.transport.link import Link
 from simulation import scenarios
 from simulation.sweep import Scenario, Violation, one_death
 from simulation.world import Kill, Partition
@@ -36,8 +36,12 @@ def test_data_of_an_aborted_call_that_outlives_the_reset_is_caught(monkeypatch):
         for seed in range(200):
             ABORT.verify(seed)
 
-    monkeypatch.setattr(DataLink, "discard_leftovers", lambda link, sent_here: None)
-    with pytest.raises(Violation, match=r"^a sum is wrong|a receive that was not meant for it"):
+    def begin(link, fingerprint, real=Link.begin):
+        real(link, fingerprint)
+        link._number = link._fingerprint = 0
+
+    monkeypatch.setattr(Link, "begin", begin)
+    with pytest.raises(Violation, match=r"^(a sum is wrong|member \d raised)"):
         verify_many()
 
 

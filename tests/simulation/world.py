@@ -270,4 +270,3 @@ def install(monkeypatch):
     on_ranks(mpi, "survives_deaths", lambda process: True)
     on_ranks(mpi, "is_done", lambda process, request: request.test())
     on_ranks(mpi, "cancel", lambda process, request: request.cancel())
-    on_ranks(mpi, "was_cancelled", lambda process, request: request.was_cancelled())

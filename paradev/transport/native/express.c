@@ -23,8 +23,8 @@ static bool is_deadline(PyObject *timeout) {
     return timeout == Py_None;
 }
 
-bool may_express(const Segment *self, PyObject *name, PyObject *timeout) {
-    return !self->sequence->holder && self->sequence->express_thread == PyThread_get_thread_ident() &&
+bool may_express(const Sequence *sequence, PyObject *name, PyObject *timeout) {
+    return !sequence->holder && sequence->express_thread == PyThread_get_thread_ident() &&
            (name == Py_None || PyUnicode_CheckExact(name)) && is_deadline(timeout);
 }
 
@@ -60,7 +60,7 @@ static PyObject *empty_like(PyArrayObject *array) {
 }
 
 /* 1 when done, 0 to decline, -1 on failure. The caller owns whatever is in `outputs`. */
-static int run(Segment *self, Call *call) {
+static int run(Carrier *self, Call *call) {
     static PyObject *kind;
     if (!kind && !(kind = PyUnicode_InternFromString("all_reduce"))) return -1;
     int op = op_named(call->op);
@@ -72,23 +72,21 @@ static int run(Segment *self, Call *call) {
         if (!kernel || (call->has_out && !can_hold(call->outputs[i], input))) return 0;
         if (!call->has_out && !(call->outputs[i] = empty_like(input))) return PyErr_Clear(), 0;
         call->parts[i] = (Part){PyArray_DATA(input), PyArray_DATA((PyArrayObject *)call->outputs[i]),
-                                0, (size_t)PyArray_NBYTES(input), kernel};
+                                0, (size_t)PyArray_NBYTES(input), kernel, (Type)type_of(PyArray_DESCR(input))};
         hash = mix_array(mix_text(hash, call->keys ? call->keys[i] : Py_None), input);
     }
     if (call->has_out && outputs_overlap(call->parts, call->count)) return PyErr_Clear(), 0;
     /* Asked again, since an allocation may have let another thread run. */
-    if (!may_express(self, call->name, call->timeout)) return 0;
+    if (!may_express(sequence, call->name, call->timeout)) return 0;
 
     take_number(sequence, kind, call->name, call->timeout);
     describe_call(sequence, call->inputs, call->count);
-    enter_call(&self->rounds, sequence->number, hash);
-    Stream stream = stream_of(call->parts, call->count);
-    if (conclude(self, reduce_all(&self->rounds, &stream))) return -1;
+    if (self->reduce(self, hash, (Op)op, call->parts, call->count)) return -1;
     end_call(sequence);
     return 1;
 }
 
-static PyObject *reduce_array(Segment *self, Call call, PyObject *given, PyObject *out) {
+static PyObject *reduce_array(Carrier *self, Call call, PyObject *given, PyObject *out) {
     Part part;
     PyObject *input = as_input(&call, given), *output = call.has_out ? Py_NewRef(out) : NULL;
     call.count = 1, call.inputs = &input, call.outputs = &output, call.parts = &part;
@@ -99,7 +97,7 @@ static PyObject *reduce_array(Segment *self, Call call, PyObject *given, PyObjec
     return result;
 }
 
-static PyObject *reduce_dict(Segment *self, Call call, PyObject *dict, PyObject *out) {
+static PyObject *reduce_dict(Carrier *self, Call call, PyObject *dict, PyObject *out) {
     Py_ssize_t count = PyDict_GET_SIZE(dict);
     if (!count || (call.has_out && (!PyDict_CheckExact(out) || PyDict_GET_SIZE(out) != count)))
         Py_RETURN_NOTIMPLEMENTED;
@@ -140,9 +138,9 @@ finish:
 }
 
 PyObject *express_all_reduce(PyObject *object, PyObject *const *args, Py_ssize_t count) {
-    Segment *self = (Segment *)object;
+    Carrier *self = (Carrier *)object;
     if (count != 5) return PyErr_Format(PyExc_TypeError, "express_all_reduce(x, op, out, name, timeout)");
     Call call = {.op = args[1], .has_out = args[2] != Py_None, .name = args[3], .timeout = args[4]};
-    if (!may_express(self, call.name, call.timeout) || op_named(call.op) < 0) Py_RETURN_NOTIMPLEMENTED;
+    if (!may_express(self->sequence, call.name, call.timeout) || op_named(call.op) < 0) Py_RETURN_NOTIMPLEMENTED;
     return (PyDict_CheckExact(args[0]) ? reduce_dict : reduce_array)(self, call, args[0], args[2]);
 }

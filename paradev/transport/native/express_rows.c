@@ -50,7 +50,7 @@ static PyObject *join_rows(Segment *self, PyArrayObject *input, bool is_split) {
         to += received[rank].bytes;
     }
     received[rounds->rank].input = sent[own].input;
-    enter_call(rounds, self->sequence->number, 0);
+    enter_call(rounds, self->carrier.sequence->number, 0);
     if (conclude(self, move(rounds, sends, !is_split, receives))) Py_CLEAR(output);
     return output;
 }
@@ -61,14 +61,15 @@ PyObject *express_rows(PyObject *object, PyObject *const *args, Py_ssize_t count
         return PyErr_Format(PyExc_TypeError, "express_rows(kind, x, name, timeout)");
     PyObject *kind = args[0], *name = args[2], *timeout = args[3];
     PyArrayObject *input = (PyArrayObject *)args[1];
-    if (!may_express(self, name, timeout) || !kernel_for(args[1], OP_SUM) || !PyArray_NDIM(input))
+    Sequence *sequence = self->carrier.sequence;
+    if (!may_express(sequence, name, timeout) || !kernel_for(args[1], OP_SUM) || !PyArray_NDIM(input))
         Py_RETURN_NOTIMPLEMENTED;
-    uint64_t hash = mix_text(mix_text(self->sequence->salt, kind), name);
+    uint64_t hash = mix_text(mix_text(sequence->salt, kind), name);
     hash = mix_rows(mix_text(mix_text(hash, Py_None), Py_None), input, 0); /* no op, and no key */
-    take_number(self->sequence, kind, name, timeout);
-    describe_call(self->sequence, &args[1], 1);
-    enter_call(&self->rounds, self->sequence->number, hash);
+    take_number(sequence, kind, name, timeout);
+    describe_call(sequence, &args[1], 1);
+    enter_call(&self->rounds, sequence->number, hash);
     PyObject *output = join_rows(self, input, !PyUnicode_CompareWithASCIIString(kind, "all_to_all"));
-    if (output) end_call(self->sequence);
+    if (output) end_call(sequence);
     return output;
 }

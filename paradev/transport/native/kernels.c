@@ -146,6 +146,33 @@ static Kernel *const kernels[TYPE_COUNT][OP_COUNT] = {
 
 Kernel *find_kernel(Type type, Op op) { return kernels[type][op]; }
 
+#define WIDENER(suffix)                                                                          \
+    VECTORISED static void widen_all_##suffix(char *totals, const char *from, size_t bytes) {    \
+        for (size_t i = 0; i < bytes / sizeof(float); i++)                                       \
+            ((float *)totals)[i] = widen_##suffix(((const uint16_t *)from)[i]);                  \
+    }
+
+#define FINISHER(suffix, T, A, NARROW)                                                           \
+    VECTORISED static void finish_##suffix(char *out, const char *totals, size_t bytes, int n) { \
+        for (size_t i = 0; i < bytes / sizeof(A); i++)                                           \
+            ((T *)out)[i] = NARROW(AVERAGE(((const A *)totals)[i], (A)n));                       \
+    }
+
+WIDENER(f16)
+WIDENER(bf16)
+FINISHER(f16, uint16_t, float, narrow_f16)
+FINISHER(bf16, uint16_t, float, narrow_bf16)
+FINISHER(f32, float, float, SAME)
+FINISHER(f64, double, double, SAME)
+
+Stages find_stages(Type type, Op op) {
+    Op fold = op == OP_MEAN ? OP_SUM : op;
+    if (type == TYPE_F16) return (Stages){widen_all_f16, kernels[TYPE_F32][fold], finish_f16};
+    if (type == TYPE_BF16) return (Stages){widen_all_bf16, kernels[TYPE_F32][fold], finish_bf16};
+    if (op != OP_MEAN) return (Stages){NULL, kernels[type][op], NULL};
+    return (Stages){NULL, kernels[type][fold], type == TYPE_F32 || type == TYPE_C64 ? finish_f32 : finish_f64};
+}
+
 /* The processor's own prefetching stops at the end of each small page, and a slot has only those. */
 static inline void prefetch_beyond(const char *place) {
     __builtin_prefetch((const void *)((uintptr_t)place + 2048));

@@ -19,6 +19,15 @@ typedef void Kernel(char *out, const char *const *sources, int source_count, siz
 /* NULL where the result would need another type or there is no such kernel. */
 Kernel *find_kernel(Type type, Op op);
 
+/* A reduction in stages, for totals that travel between them. Lengths are those of the totals. */
+typedef struct {
+    void (*widen)(char *totals, const char *from, size_t bytes); /* doubles the length, or is NULL */
+    Kernel *fold;
+    void (*finish)(char *out, const char *totals, size_t bytes, int divisor); /* NULL for a copy */
+} Stages;
+
+Stages find_stages(Type type, Op op);
+
 void copy_bytes(char *to, const char *from, size_t bytes);
 
 /* Writes straight to memory. Other cores may not see it before `finish_copies`. */

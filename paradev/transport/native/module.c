@@ -1,6 +1,6 @@
 /* The module, and its functions that need no segment. */
 #define OWNS_ARRAY_API
-#include "segment.h"
+#include "levels.h"
 
 PyObject *MismatchError;
 
@@ -27,24 +27,6 @@ static PyObject *has_kernel(PyObject *module, PyObject *args) {
     return PyBool_FromLong(type >= 0 && op >= 0 && find_kernel((Type)type, (Op)op));
 }
 
-static PyObject *fold(PyObject *module, PyObject *args) {
-    PyObject *name, *output, *inputs;
-    if (!PyArg_ParseTuple(args, "UO!O!", &name, &PyArray_Type, &output, &PyList_Type, &inputs)) return NULL;
-    int count = (int)PyList_GET_SIZE(inputs);
-    Kernel *kernel = kernel_for(output, op_named(name));
-    if (!kernel || count < 2) return PyErr_Format(PyExc_ValueError, "no kernel for %R of these arrays", name);
-    Part part = {0};
-    const char *sources[count];
-    for (int i = 0; i < count; i++) {
-        if (describe_part(&part, PyList_GET_ITEM(inputs, i), output)) return NULL;
-        sources[i] = part.input;
-    }
-    Py_BEGIN_ALLOW_THREADS
-    kernel(part.output, sources, count, part.bytes);
-    Py_END_ALLOW_THREADS
-    Py_RETURN_NONE;
-}
-
 static PyObject *overlap(PyObject *module, PyObject *args) {
     PyObject *inputs, *outputs;
     if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &inputs, &PyList_Type, &outputs)) return NULL;
@@ -66,7 +48,6 @@ static PyModuleDef definition = {
     .m_methods = (PyMethodDef[]){
         {"fingerprint", _PyCFunction_CAST(fingerprint), METH_FASTCALL, NULL},
         {"has_kernel", has_kernel, METH_VARARGS, NULL},
-        {"fold", fold, METH_VARARGS, NULL},
         {"overlap", overlap, METH_VARARGS, NULL},
         {0},
     },
@@ -77,6 +58,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     MismatchError = PyErr_NewException("paradev.transport._native.MismatchError", NULL, NULL);
     PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddType(module, &SequenceType) || PyModule_AddType(module, &SegmentType) ||
+                   PyModule_AddType(module, &ReducerType) || PyModule_AddIntMacro(module, FRAME_HEADER_BYTES) ||
                    add_recorder(module) || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                    PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region))))
         Py_CLEAR(module);

@@ -34,8 +34,7 @@ int conclude(Segment *self, Outcome outcome) {
     return outcome == DONE ? 0 : -1;
 }
 
-/* Streams from lists of lists of arrays, in one allocation. Either side may be NULL. */
-static Stream *read_streams(PyObject *inputs, PyObject *outputs, Py_ssize_t count, int op) {
+Stream *read_streams(PyObject *inputs, PyObject *outputs, Py_ssize_t count, int op) {
     PyObject *given = inputs ? inputs : outputs;
     size_t total = 0;
     if (PyList_GET_SIZE(given) != count) goto unfit;
@@ -60,6 +59,7 @@ static Stream *read_streams(PyObject *inputs, PyObject *outputs, Py_ssize_t coun
                 PyMem_Free(streams);
                 goto unfit;
             }
+            if (op >= 0) part->type = (Type)type_of(PyArray_DESCR((PyArrayObject *)input));
         }
         streams[i] = stream_of(part - length, (size_t)length);
     }
@@ -67,6 +67,13 @@ static Stream *read_streams(PyObject *inputs, PyObject *outputs, Py_ssize_t coun
 unfit:
     if (!PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, "these arrays do not fit the transfer");
     return NULL;
+}
+
+static int reduce_parts(Carrier *carrier, uint64_t fingerprint, Op op, Part *parts, size_t count) {
+    Segment *self = (Segment *)carrier;
+    Stream stream = stream_of(parts, count);
+    enter_call(&self->rounds, carrier->sequence->number, fingerprint);
+    return conclude(self, reduce_all(&self->rounds, &stream));
 }
 
 static PyObject *segment_reduce(PyObject *object, PyObject *args) {
@@ -79,7 +86,7 @@ static PyObject *segment_reduce(PyObject *object, PyObject *args) {
     bool common = PyList_GET_SIZE(inputs) == 1;
     Stream *streams = read_streams(inputs, outputs, common ? 1 : self->rounds.size, op_named(op));
     if (!streams) return NULL;
-    enter_call(&self->rounds, self->sequence->number, fingerprint);
+    enter_call(&self->rounds, self->carrier.sequence->number, fingerprint);
     int failed = conclude(self, (common ? reduce_all : reduce_apart)(&self->rounds, streams));
     PyMem_Free(streams);
     return failed ? NULL : Py_NewRef(Py_None);
@@ -101,7 +108,7 @@ static PyObject *segment_move(PyObject *object, PyObject *args) {
         for (; i < kept->count && i < sent->count && kept->parts[i].bytes == sent->parts[i].bytes; i++)
             kept->parts[i].input = sent->parts[i].input;
         if (i == kept->count) {
-            enter_call(&self->rounds, self->sequence->number, fingerprint);
+            enter_call(&self->rounds, self->carrier.sequence->number, fingerprint);
             failed = conclude(self, move(&self->rounds, sends, common, receives));
         } else {
             PyErr_SetString(PyExc_ValueError, "a rank must receive from itself what it sends");
@@ -120,7 +127,7 @@ static PyObject *segment_share(PyObject *object, PyObject *args) {
     if (!PyArg_ParseTuple(args, "KS", &fingerprint, &own)) return NULL;
     PyObject *shared = PyList_New(rounds->size);
     if (!shared) return NULL;
-    enter_call(rounds, self->sequence->number, fingerprint);
+    enter_call(rounds, self->carrier.sequence->number, fingerprint);
     size_t length = (size_t)PyBytes_GET_SIZE(own), longest = 0, done = 0;
     do {
         Slot *slot = open_slot(rounds);
@@ -162,7 +169,7 @@ static PyObject *segment_interrupt(PyObject *self, PyObject *unused) {
 static PyObject *ask_about(Segment *self, PyObject *rank, bool (*question)(const Rounds *, int)) {
     long peer = PyLong_AsLong(rank);
     if (peer < 0 || peer >= self->rounds.size) return PyErr_Format(PyExc_ValueError, "no rank %R", rank);
-    enter_call(&self->rounds, self->sequence->number, self->rounds.fingerprint);
+    enter_call(&self->rounds, self->carrier.sequence->number, self->rounds.fingerprint);
     return PyBool_FromLong(question(&self->rounds, (int)peer));
 }
 
@@ -201,7 +208,8 @@ static PyObject *segment_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
         return PyErr_Format(PyExc_ValueError, "a segment cannot serve %d ranks", count);
     Segment *self = (Segment *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    self->sequence = (Sequence *)Py_NewRef(sequence);
+    self->carrier.sequence = (Sequence *)Py_NewRef(sequence);
+    self->carrier.reduce = reduce_parts;
     self->check = Py_NewRef(checker);
     self->seat_count = count;
     self->rounds = (Rounds){.crowded = crowded, .unlock = unlock, .check = check};
@@ -226,7 +234,7 @@ static void segment_dealloc(PyObject *object) {
     if (self->seats) munmap(self->seats, (size_t)self->seat_count * sizeof(Region));
     PyMem_Free(self->rounds.regions);
     PyMem_Free(self->rounds.posted);
-    Py_DECREF(self->sequence);
+    Py_DECREF(self->carrier.sequence);
     Py_DECREF(self->check);
     Py_TYPE(object)->tp_free(object);
 }

@@ -1,73 +1,14 @@
 #include "transfers.h"
 
+#include "ranges.h"
+
 enum {
     HOT_BYTES = 4 << 10,        /* stays in the first-level cache between two copies */
     LOCKED_BYTES = 16 << 10,    /* up to here, letting other threads run costs more than the work */
     WHOLE_BYTES = 16 << 10,     /* up to here, a second round costs more than folding everything */
     PAIR_WHOLE_BYTES = 64 << 10, /* the same for two ranks, which copy no more that way */
     PIECE_BYTES = 512 << 10,
-    UNCACHED_BYTES = 8 << 20,   /* an output this large would only push all else out of the cache */
 };
-
-static inline size_t least(size_t a, size_t b) { return a < b ? a : b; }
-static inline size_t most(size_t a, size_t b) { return a > b ? a : b; }
-
-Stream stream_of(Part *parts, size_t count) {
-    size_t offset = 0;
-    for (size_t i = 0; i < count; i++) {
-        parts[i].offset = offset;
-        offset += (parts[i].bytes + 7) / 8 * 8; /* so that no cut falls inside a number */
-    }
-    return (Stream){parts, count, offset};
-}
-
-/* A range of a stream's bytes. */
-typedef struct {
-    const Stream *stream;
-    size_t start, stop;
-} Range;
-
-static Range whole(const Stream *stream) { return (Range){stream, 0, stream->bytes}; }
-
-static Range piece_of(Range range, size_t index, size_t piece) {
-    size_t start = least(range.start + index * piece, range.stop);
-    return (Range){range.stream, start, least(start + piece, range.stop)};
-}
-
-/* What one part has of a range. */
-typedef struct {
-    const Part *part;
-    size_t in_part, in_range, bytes;
-} Span;
-
-static bool next_span(Range range, Span *span) {
-    const Part *parts = range.stream->parts, *end = parts + range.stream->count;
-    const Part *part = span->part ? span->part + 1 : parts;
-    if (!span->part) {
-        for (size_t left = range.stream->count; left > 1;) {
-            size_t half = left / 2;
-            if (part[half].offset <= range.start) part += half;
-            left -= half;
-        }
-    }
-    for (; part != end && part->offset < range.stop; part++) {
-        size_t start = most(part->offset, range.start);
-        size_t stop = least(part->offset + part->bytes, range.stop);
-        if (start < stop) {
-            *span = (Span){part, start - part->offset, start - range.start, stop - start};
-            return true;
-        }
-    }
-    return false;
-}
-
-#define EACH_SPAN(span, range) for (Span span = {0}; next_span(range, &span);)
-
-static void write_output(Range range, Span span, const char *from) {
-    if (!span.part->output) return;
-    (range.stream->bytes >= UNCACHED_BYTES ? copy_past_cache : copy_bytes)(
-        span.part->output + span.in_part, from, span.bytes);
-}
 
 static void copy_in(Rounds *rounds, Range range, char *cell) {
     size_t bytes = range.stop - range.start;

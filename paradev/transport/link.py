@@ -1,0 +1,206 @@
+"""A device's data between processes, as frames over MPI.
+
+MPI only ever touches frames, never a user's array, so a call can be abandoned at any point. Each
+frame bears its call's number and fingerprint, and frames match in order for each pair of peers.
+What an abandoned call leaves behind is dropped by the next one that hears from that peer.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import numpy as np
+
+from paradev.transport import _native, mpi
+from paradev.transport.channel import Array, bytes_of
+from paradev.transport.hub import Hub
+from paradev.transport.mailbox import FIRST_FREE_TAG
+from paradev.transport.waiting import wait_until
+
+_HEADER = struct.Struct("QQQ")  # The call's number, its fingerprint, and the bytes still to come.
+_START = _native.FRAME_HEADER_BYTES
+_LARGEST_PAYLOAD = 256 << 10  # It stays in the cache from being filled until it is sent.
+_WINDOW_BYTES = 2 << 20  # How far a sender may run ahead, which bounds what MPI buffers.
+_LATE_SECONDS = 1e-3
+
+Cut = list[memoryview]
+"""The parts of arrays that travel in one frame."""
+
+
+class Link:
+    def __init__(
+        self,
+        hub: Hub,
+        addresses: dict[int, int],
+        sequence: _native.Sequence,
+        check: Callable[[], object],
+    ) -> None:
+        assert hub.wire
+        self._hub, self._wire, self._sequence, self._check = hub, hub.wire, sequence, check
+        tag_count = hub.wire.largest_tag - FIRST_FREE_TAG
+        self._tags = {peer: FIRST_FREE_TAG + at % tag_count for peer, at in addresses.items()}
+        self._own_tag = self._tags[hub.own]
+        self.payload_bytes = min(hub.piece_bytes - _START, _LARGEST_PAYLOAD)
+        self._spares: list[memoryview] = []
+        self._sends: deque[tuple[int, mpi.Request, memoryview]] = deque()
+        self._receives: dict[int, deque[tuple[mpi.Request, memoryview]]] = defaultdict(deque)
+        self.blank = self._spare()
+        """The frame whose payload `send` sends next."""
+        self._number = self._fingerprint = 0
+        self._idle_since, self._is_interrupted = 0.0, False
+
+    def begin(self, fingerprint: int) -> None:
+        """Frames cannot be withdrawn, so a late rank could complete a call that its peers have
+        given up. It looks for their word first."""
+        self._number, self._fingerprint = self._sequence.number, fingerprint
+        if self._is_interrupted or time.monotonic() - self._idle_since > _LATE_SECONDS:
+            self._is_interrupted = False
+            self._check()
+
+    def send(self, peer: int, nbytes: int, to_come: int = 0) -> None:
+        frame, sends = self.blank, self._sends
+        _HEADER.pack_into(frame, 0, self._number, self._fingerprint, to_come)
+        try:
+            sends.append(
+                (peer, self._wire.send(peer, self._tags[peer], frame[: _START + nbytes]), frame)
+            )
+            while sends:
+                peer, request, frame = sends[0]
+                if not mpi.is_done(request):
+                    break
+                sends.popleft()
+                self._spares.append(frame)
+        except mpi.LinkError:
+            self._lose(peer)
+        self.blank = self._spare()
+
+    def expect(self, peer: int, count: int) -> None:
+        """Makes room for frames ahead of time, which spares MPI a copy."""
+        receives = self._receives[peer]
+        try:
+            while len(receives) < count:
+                frame = self._spare()
+                receives.append((self._wire.receive(peer, self._own_tag, frame), frame))
+        except mpi.LinkError:
+            self._lose(peer)
+
+    def receive(self, peer: int) -> memoryview:
+        """The next frame of this call, which is good until the link is used again."""
+        if self._is_interrupted:
+            self._is_interrupted = False
+            self._check()
+        receives = self._receives[peer]
+        while True:
+            if not receives:
+                self.expect(peer, 1)
+            request, frame = receives[0]
+            self._await(peer, request)
+            number, fingerprint, _ = _HEADER.unpack_from(frame)
+            if number > self._number:  # The peer has given this call up, and will say why.
+                wait_until(lambda: False, self._check)
+            receives.popleft()
+            self._spares.append(frame)
+            if number == self._number:
+                if fingerprint != self._fingerprint:
+                    raise _native.MismatchError
+                return frame
+
+    def finish(self) -> None:
+        """Sees the sends off, since they may only move while this rank polls."""
+        while self._sends:
+            self._await(*self._sends[0][:2])
+            self._spares.append(self._sends.popleft()[2])
+        self._idle_since = time.monotonic()
+
+    def tell(self, peer: int, data: bytes) -> None:
+        """Sends bytes whose length the peer does not know."""
+        for start in range(0, len(data) or 1, self.payload_bytes):
+            part = data[start : start + self.payload_bytes]
+            self.blank[_START : _START + len(part)] = part
+            self.send(peer, len(part), len(data) - start)
+
+    def hear(self, peer: int) -> bytes:
+        parts = []
+        while True:
+            frame = self.receive(peer)
+            to_come = _HEADER.unpack_from(frame)[2]
+            parts.append(bytes(frame[_START : _START + to_come]))
+            if to_come <= self.payload_bytes:
+                return b"".join(parts)
+
+    def swap(self, dest: int, sent: list[Array], source: int, received: list[Array]) -> None:
+        """Sends one peer arrays, while filling others from a second. Either list may be empty."""
+        outgoing, incoming = list(self._cuts(sent)), list(self._cuts(received))
+        window = _WINDOW_BYTES // self.payload_bytes
+        for start in range(0, max(len(outgoing), len(incoming)), window):
+            stop = start + window
+            self.expect(source, len(incoming[start:stop]))
+            for cut in outgoing[start:stop]:
+                frame, at = self.blank, _START
+                for part in cut:
+                    frame[at : (at := at + len(part))] = part
+                self.send(dest, at - _START)
+            for cut in incoming[start:stop]:
+                frame, at = self.receive(source), _START
+                for part in cut:
+                    part[:] = frame[at : (at := at + len(part))]
+            if stop < len(incoming):
+                self.send(source, 0)
+            if stop < len(outgoing):
+                self.receive(dest)
+
+    def abandon(self) -> None:
+        """The receives stay posted, for whatever comes next."""
+        while self._sends:
+            self._hub.adopt(*self._sends.popleft()[:2])
+        self.blank = self._spare()  # MPI may have the old one.
+
+    def interrupt(self) -> None:
+        self._is_interrupted = True
+
+    def close(self) -> None:
+        self.abandon()
+        self._spares.clear()
+        while self._receives:
+            peer, receives = self._receives.popitem()
+            for request, _ in receives:
+                if request and peer not in self._hub.dead:
+                    with contextlib.suppress(mpi.LinkError):
+                        mpi.cancel(request)
+                self._hub.adopt(peer, request)
+
+    def _spare(self) -> memoryview:
+        if self._spares:
+            return self._spares.pop()
+        return np.empty(_START + self.payload_bytes, np.uint8).data
+
+    def _cuts(self, arrays: list[Array]) -> Iterator[Cut]:
+        cut: Cut = []
+        room = self.payload_bytes
+        for array in arrays:
+            rest = bytes_of(array).data
+            while len(rest) >= room:
+                yield [*cut, rest[:room]]
+                cut, rest, room = [], rest[room:], self.payload_bytes
+            if rest:
+                cut.append(rest)
+                room -= len(rest)
+        if cut:
+            yield cut
+
+    def _await(self, peer: int, request: mpi.Request) -> None:
+        try:
+            if not mpi.is_done(request):
+                wait_until(lambda: mpi.is_done(request), self._check)
+        except mpi.LinkError:
+            self._lose(peer)
+
+    def _lose(self, peer: int) -> NoReturn:
+        self._hub.declare_dead(peer)
+        self._check()
+        raise AssertionError("the check must end a call whose peer has died")
