@@ -119,6 +119,7 @@ class Wire:
         self._process.before_sending()
         if peer in self.failed_peers():
             raise LinkError("the peer has died")
+        self._process.traffic.append((peer, len(data)))
         self._network.send(self.rank, peer, tag, bytes(data))
         return Done()
 

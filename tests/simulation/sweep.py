@@ -26,10 +26,11 @@ class Scenario(NamedTuple):
     hosts: str
     spares: int = 0
     timeout: float = 30.0
+    transport: str = "mpi"
 
     def run(self, seed, faults=()):
         runs["runs of the runtime"] += 1
-        world = World(self.hosts, self.spares, self.timeout, seed, faults)
+        world = World(self.hosts, self.spares, self.timeout, seed, faults, self.transport)
         world.run(self.script)
         return world
 

@@ -75,3 +75,16 @@ def test_a_seed_replays_a_run_exactly():
         return world.now, [(p.fate, p.sent, p.notes) for p in world.processes]
 
     assert trace(1) == trace(1) != trace(3)
+
+
+@pytest.mark.parametrize(
+    ("script", "check", "hosts", "spares", "plan"),
+    [
+        (scenarios.abort_and_reset, scenarios.check_abort, "abab", 0, two_deaths),
+        (scenarios.agree_and_shrink, scenarios.check_agreement, "abcab", 0, two_deaths),
+        (scenarios.train, scenarios.check_steps, "aabb", 0, one_death),
+        (scenarios.train, scenarios.check_admission, "abab", 1, one_death),
+    ],
+)
+def test_the_protocols_hold_with_shared_memory_on_several_hosts(script, check, hosts, spares, plan):
+    Scenario(script, check, hosts, spares, transport="auto").sweep(plan, stride=9)

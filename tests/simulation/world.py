@@ -17,14 +17,14 @@ from typing import NamedTuple
 import paradev
 from paradev.collectives import opening
 from paradev.collectives.threads import ThreadNames
-from paradev.transport import hub, launch, lifetime, mpi
+from paradev.transport import hub, launch, lifetime, mpi, shared_memory
 from paradev.transport.peers import Peer
 from simulation.network import Lifelines, Network, Wire
 
 _LONGEST_RUN = 120.0
 # A sleeper with nothing to receive oversleeps this much, which makes long waits cheap.
 _IDLE_SECONDS = 0.08
-_REAL_SECONDS = 60
+
 
 # Passing the baton is much cheaper within a core.
 _ONE_CORE = {random.choice(list(os.sched_getaffinity(0)))}
@@ -32,7 +32,10 @@ _local = threading.local()
 
 
 class Kill(NamedTuple):
-    """A fault strikes in place of a member's nth message since it opened the device."""
+    """A fault strikes in place of a member's nth message since it opened the device.
+
+    A call's first wait in shared memory counts as a message.
+    """
 
     member: int
     message: int
@@ -75,6 +78,8 @@ class Process:
         """One of "finished", "raised", "killed", "evicted" and "hung"."""
         self.error = self.hub = None
         self.notes = []
+        self.traffic = []
+        """The peer and the length of each message that it has sent."""
         self.sent = self._sent_since_death = 0
         self.wake_at = world.delay()
         self.baton = threading.Lock()
@@ -163,7 +168,9 @@ class Process:
         self.world.pass_baton(None)
 
     def _run(self, script):
-        with paradev.ParallelDevice(transport="mpi", timeout=self.world.timeout) as device:
+        with paradev.ParallelDevice(
+            transport=self.world.transport, timeout=self.world.timeout
+        ) as device:
             script(device, self)
 
     def _leave(self):
@@ -184,13 +191,17 @@ class Process:
 
 
 class World:
-    def __init__(self, hosts, spares, timeout, seed, faults):
+    process_type = Process
+    real_seconds = 60
+
+    def __init__(self, hosts, spares, timeout, seed, faults, transport="mpi"):
         """`hosts` has a letter for each member. The last members are the spares."""
         self.hosts, self.spares, self.timeout, self.faults = hosts, spares, timeout, faults
+        self.transport = transport
         self.now, self.random = 0.0, random.Random(seed)
         self._slow_share = self.random.choice([0, 0.05, 0.3])
         self.network = Network(self)
-        self.processes = [Process(self, member) for member in range(len(hosts))]
+        self.processes = [self.process_type(self, member) for member in range(len(hosts))]
         self.running = list(self.processes)
         self.opened = 0
         self._is_over = threading.Event()
@@ -207,7 +218,7 @@ class World:
         for thread in threads:
             thread.start()
         self.pass_baton(None)
-        if not self._is_over.wait(_REAL_SECONDS):
+        if not self._is_over.wait(self.real_seconds):
             raise TimeoutError("a rank blocks or spins without looking at the clock")
         for thread in threads:
             thread.join()
@@ -252,7 +263,22 @@ def install(monkeypatch):
 
     def this_process(process, member):
         host = process.world.hosts[process.member]
-        return Peer(member, host, host, 0, frozenset({member}))
+        return Peer(member, host, host, os.getpid(), frozenset({member}))
+
+    def attach_segment(
+        process, pid, descriptor, seats, crowded, sequence, check, real=shared_memory.attach_segment
+    ):
+        """The segment is real. A rank that waits on it passes the baton from the check."""
+        struck = set()
+
+        def pass_baton():
+            if sequence.number not in struck:
+                struck.add(sequence.number)
+                process.before_sending()
+            process.sleep(0, check() * process.world.random.uniform(0.05, 1))
+            return 0.0
+
+        return real(pid, descriptor, seats, True, sequence, pass_baton)
 
     on_ranks(time, "monotonic", lambda process: process.world.now)
     on_ranks(time, "sleep", sleep)
@@ -262,6 +288,7 @@ def install(monkeypatch):
     on_ranks(lifetime, "enrol", lambda process, resident: None)
     on_ranks(opening, "open_group", open_group)
     on_ranks(hub, "this_process", this_process)
+    on_ranks(shared_memory, "attach_segment", attach_segment)
     on_ranks(hub, "Lifelines", Lifelines)
     on_ranks(launch, "spares", lambda process: process.world.spares)
     on_ranks(ThreadNames, "current", lambda process, names: "main")
