@@ -47,13 +47,13 @@ def test_data_of_an_aborted_call_that_outlives_the_reset_is_caught(monkeypatch):
 
 def test_a_commit_without_its_second_round_is_caught(monkeypatch):
     monkeypatch.setattr(Call, "meet", lambda call: None)
-    scenario = Scenario(scenarios.train, scenarios.check_history, "aaa")
+    scenario = Scenario(scenarios.train, scenarios.check_history, "aa")
 
     def verify_many():
         """A fork needs the last vote of a rank that has committed to be lost, which is rare."""
         messages = scenario.verify(0).processes[0].sent
         for seed in range(2000):
-            scenario.verify(seed, [Kill(seed % 3, seed // 3 % messages)])
+            scenario.verify(seed, [Kill(seed % 2, seed // 2 % messages)])
 
     with pytest.raises(Violation, match=r"^step \d forked"):
         verify_many()
