@@ -11,14 +11,25 @@ failure on one rank frees peers that wait in any of them.
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from paradev.collectives import probes
 from paradev.collectives.call import Call, Origin, Watch, checked_timeout
 from paradev.collectives.description import label
 from paradev.collectives.failures import Failures, Interruption
-from paradev.collectives.ledger import Abort, Departure, Ledger, Manner, Noticed, Report, Reset
+from paradev.collectives.ledger import (
+    DEATH,
+    Abort,
+    Casualty,
+    Departure,
+    Ledger,
+    Manner,
+    Noticed,
+    Report,
+    Reset,
+)
 from paradev.collectives.threads import ThreadNames
 from paradev.status import (
     AbortedError,
@@ -55,7 +66,7 @@ class Group:
         self.placement = Placement(self.peers)
         self.channel: Channel = SoloChannel()
         self.express = self.channel
-        self._channels = Channels(hub, self.sequence, self.check)
+        self._channels = Channels(hub, self.sequence, self.check, self._lose)
         self._handlers: dict[type, Listener] = dict.fromkeys(_NEWS, self._record)
         self._unhandled: list[tuple[int, Any, Bytes | None]] = []
         self.failed_ops = 0
@@ -209,10 +220,16 @@ class Group:
         except BaseException as error:
             self._call, self._is_in_kernel = call, False
             call.is_final &= not is_nested  # The op's own closing exchange is still to come.
-            failure = self.failures.conclude(error, call)
+            failure = self._conclude(error, call)
             if failure is error:
                 raise
             raise failure from None if isinstance(error, _SIGNALS) else error
+
+    def _conclude(self, error: BaseException, call: Call) -> BaseException:
+        with self.hub.lock:
+            for peer in self.ledger.untold_deaths():
+                self.announce(Casualty(peer))
+        return self.failures.conclude(error, call)
 
     def _exchange_statuses(self, call: Call) -> None:
         """Ends an op. An abort on request stops the exchange, but leaves the result good."""
@@ -230,7 +247,7 @@ class Group:
         call = Call(self, self.sequence.kind or "", self.sequence.name, self.sequence.timeout)
         call.subject, call.op, call.has_free_rows, call.is_final = x, op, op is None, True
         try:
-            return self.failures.conclude(error, call)
+            return self._conclude(error, call)
         finally:
             self.release()
 
@@ -268,6 +285,13 @@ class Group:
         self.failures.check_deadline(watch, self.channel.suspects, self.sequence.number)
         # A post wakes a sleeper in shared memory, so only failures wait for the nap to end.
         return max(nap_after(watch.waited), 1e-3)
+
+    def _lose(self, peer: int) -> NoReturn:
+        """Ends a call for which MPI has failed to reach a peer."""
+        self.hub.declare_dead(peer)
+        self.check()
+        self.announce(Casualty(peer))
+        raise Interruption
 
     def check_cancelled(self) -> None:
         self.check_open()
@@ -353,13 +377,11 @@ class Group:
             self._unhandled.append((peer, message, body))
 
     def _record(self, peer: int, news: Any, body: object) -> None:
-        if isinstance(news, Died):
-            news = Departure(Manner.DIED, -1, Status(Code.UNAVAILABLE))
-        self.ledger.record(peer, news)
+        self.ledger.record(peer, DEATH if isinstance(news, Died) else news)
         self.stop_express()
         self.channel.interrupt()
 
 
-_NEWS = (Abort, Departure, Died, Noticed, Report, Reset)
+_NEWS = (Abort, Casualty, Departure, Died, Noticed, Report, Reset)
 # These only steer a call towards its real error, and would clutter a traceback.
 _SIGNALS = (Interruption, _native.MismatchError)

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from paradev.collectives.description import Description
-from paradev.status import Status
+from paradev.status import Code, Status
 
 
 class Abort(NamedTuple):
@@ -41,6 +41,18 @@ class Departure(NamedTuple):
     status: Status
     is_knock_on: bool = False
     """The rank ended with the error that another's departure gave it, on whatever device."""
+
+
+DEATH = Departure(Manner.DIED, -1, Status(Code.UNAVAILABLE))
+
+
+class Casualty(NamedTuple):
+    """A peer's death has made the sender give a call up.
+
+    Others may have heard only that the peer left with the call finished, and would go on waiting.
+    """
+
+    peer: int
 
 
 class Report(NamedTuple):
@@ -74,11 +86,18 @@ class Ledger:
         self._reports: dict[int, dict[int, Report]] = {}
         self._notices: list[tuple[int, Noticed]] = []
         self._consequences: set[int] = set()  # peers that left after noticing a departure
+        self._casualties: set[int] = set()
         self._resets: dict[int, dict[int, int]] = {}
 
-    def record(self, peer: int, news: Abort | Departure | Report | Noticed | Reset) -> None:
+    def record(
+        self, peer: int, news: Abort | Casualty | Departure | Report | Noticed | Reset
+    ) -> None:
         if isinstance(news, Report):
             self._reports.setdefault(news.number, {}).setdefault(peer, news)
+        elif isinstance(news, Casualty):
+            if news.peer not in self._casualties:
+                self._casualties.add(news.peer)
+                self.record(news.peer, self.departures.pop(news.peer, DEATH)._replace(finished=-1))
         elif isinstance(news, Departure):
             if peer not in self.departures:
                 self.departures[peer] = news
@@ -113,6 +132,10 @@ class Ledger:
                     return event
                 weak = weak or event
         return weak
+
+    def untold_deaths(self) -> list[int]:
+        dead = (peer for peer, gone in self.departures.items() if gone.manner is Manner.DIED)
+        return [peer for peer in dead if peer in self.peers and peer not in self._casualties]
 
     def pair_stoppage(self) -> Abort | Departure | None:
         """The same for sends and receives, which do not need a rank that has simply left."""

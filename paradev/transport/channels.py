@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NoReturn
 
 from paradev.transport import _native
 from paradev.transport.channel import Channel, SoloChannel
@@ -16,8 +17,14 @@ from paradev.transport.two_levels import TwoLevelChannel
 class Channels:
     """What lasts from one channel to the next: this host's segment, and the link over MPI."""
 
-    def __init__(self, hub: Hub, sequence: _native.Sequence, check: Callable[[], float]) -> None:
-        self._hub, self._sequence, self._check = hub, sequence, check
+    def __init__(
+        self,
+        hub: Hub,
+        sequence: _native.Sequence,
+        check: Callable[[], float],
+        lose: Callable[[int], NoReturn],
+    ) -> None:
+        self._hub, self._sequence, self._check, self._lose = hub, sequence, check, lose
         self._seats: list[int] = []
         self._segment: _native.Segment | None = None
         self._link: Link | None = None
@@ -31,7 +38,7 @@ class Channels:
         self._segment = segment
         kinds = ["shared memory"] if segment else []
         if len(addresses) > (len(self._seats) if segment else 1):
-            self._link = Link(self._hub, addresses, self._sequence, self._check)
+            self._link = Link(self._hub, addresses, self._sequence, self._check, self._lose)
             kinds.append("mpi")
         self.transport = " and ".join(kinds) or "none"
 

@@ -39,9 +39,11 @@ class Link:
         addresses: dict[int, int],
         sequence: _native.Sequence,
         check: Callable[[], object],
+        lose: Callable[[int], NoReturn],
     ) -> None:
         assert hub.wire
         self._hub, self._wire, self._sequence, self._check = hub, hub.wire, sequence, check
+        self._lose: Callable[[int], NoReturn] = lose
         tag_count = hub.wire.largest_tag - FIRST_FREE_TAG
         self._tags = {peer: FIRST_FREE_TAG + at % tag_count for peer, at in addresses.items()}
         self._own_tag = self._tags[hub.own]
@@ -199,8 +201,3 @@ class Link:
                 wait_until(lambda: mpi.is_done(request), self._check)
         except mpi.LinkError:
             self._lose(peer)
-
-    def _lose(self, peer: int) -> NoReturn:
-        self._hub.declare_dead(peer)
-        self._check()
-        raise AssertionError("the check must end a call whose peer has died")

@@ -2,6 +2,7 @@ import math
 
 import pytest
 
+import paradev
 from simulation import scenarios
 from simulation.sweep import Scenario, one_death, two_deaths
 from simulation.world import Freeze, Kill, Partition
@@ -66,6 +67,19 @@ def test_the_two_sides_of_a_partition_never_both_commit(hosts, side):
         return [Partition(member, message, side, random.choice([random.uniform(1, 4), math.inf]))]
 
     Scenario(scenarios.train, scenarios.check_partition, hosts, timeout=1).sweep(plan, stride=5)
+
+
+def test_a_rank_that_has_left_and_dies_before_its_data_arrives_is_unavailable():
+    def script(device, process):
+        try:
+            device.barrier()
+        except paradev.UnavailableError as error:
+            process.note("blamed", error.ranks)
+
+    scenario = Scenario(script, scenarios.check_only_deaths_cost_ranks, "aaa")
+    # The leader answers its two followers, and tells one of them that it leaves.
+    worlds = [scenario.verify(seed, [Kill(0, 3)]) for seed in range(20)]
+    assert {blame for w in worlds for p in w.processes for (blame,) in p.noted("blamed")} == {(0,)}
 
 
 def test_a_seed_replays_a_run_exactly():

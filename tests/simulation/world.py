@@ -175,6 +175,9 @@ class Process:
 
     def _leave(self):
         self._is_open = False
+        if not (self.hub and self.hub.lobby):
+            self.die("raised")
+            return
         self.hub.lobby.end(self.error)
         self.hub.say_farewell(failed=bool(self.error))
         give_up = self.world.now + 1
