@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from paradev.collectives import verdicts
 from paradev.collectives.call import Call, Watch
+from paradev.collectives.inquest import Inquest
 from paradev.collectives.ledger import Abort, Departure, Noticed, Report, Reset
 from paradev.collectives.roll_call import RollCall
 from paradev.status import (
@@ -41,6 +42,7 @@ class Failures:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._roll_call = RollCall(group)
+        self.inquest = Inquest(group)
         self._concluded: BaseException | None = None  # by a collective inside the running op
         self._places: dict[int, str] = {}
         self.has_raised = False
@@ -49,6 +51,7 @@ class Failures:
 
     def renew(self) -> None:
         self.has_raised = False
+        self.inquest.renew()
 
     def end_call(self) -> None:
         self._concluded = None
@@ -111,11 +114,12 @@ class Failures:
         is_over = watch.waited >= watch.timeout
         if not is_over and not watch.is_warning_due():
             return
-        places = self._roll_call.absentees(suspects(), number)
+        places, silent = self._roll_call.absentees(suspects(), number)
         who = name_ranks(places) if places else "data, though every rank has arrived"
         lines = "".join(f"\n  rank {rank}: {place}" for rank, place in sorted(places.items()))
         if not is_over:
             if places:
+                lines += self.inquest.stall_warning(places, silent, is_shared=number is not None)
                 logging.getLogger("paradev").warning(
                     "paradev: %s on rank %d has waited %.3g s for %s%s",
                     *(watch.label, self._group.rank, watch.waited, who, lines),
@@ -124,17 +128,21 @@ class Failures:
         message = f"{watch.label} waited {watch.timeout:g} s for {who}{lines}"
         if self._group.is_lobby:
             raise DeadlineExceededError(message, places)
-        self.abort(Status(Code.DEADLINE_EXCEEDED, message), sorted(places))
+        # Taken now and sent along, since the late rank will have moved on when it hears of this.
+        record = self.inquest.record(places, stuck=places, silent=silent)
+        self.abort(Status(Code.DEADLINE_EXCEEDED, message, record), sorted(places))
         raise Interruption
 
     def report(self, call: Call, status: Status | None, *, is_final: bool) -> None:
         group = self._group
+        group.sequence.fail()
         group.announce(Report(group.sequence.number, call.describe(), status, is_final))
 
     def conclude(self, error: BaseException, call: Call) -> BaseException:
         """What to raise, now that `error` has ended this rank's part in a call."""
         group = self._group
         is_own = not isinstance(error, Interruption | _native.MismatchError)
+        group.sequence.fail()
         group.channel.abandon()
         if self._concluded is not None:
             return error if is_own else self._concluded
@@ -146,6 +154,7 @@ class Failures:
                 error.add_note(str(failure))
             failure = error
         self._concluded = failure
+        self.inquest.mark(failure)
         return failure
 
     def _exchange_reports(self, error: BaseException | None, call: Call) -> BaseException:
@@ -202,16 +211,21 @@ class Failures:
 
     def stoppage_error(self, stoppage: Abort | Departure, label: str) -> StatusError:
         self.has_raised = True
-        if isinstance(stoppage, Abort):
-            return verdicts.abort_error(stoppage, self._group.peers, label)
-        return self.departure_error(self._settle_culprits(), label)
+        if not isinstance(stoppage, Abort):
+            return self.departure_error(self._settle_culprits(), label)
+        error = verdicts.abort_error(stoppage, self._group.peers, label)
+        if not stoppage.is_weak:
+            self.inquest.explain(error, stoppage.status.traceback if _is_deadline(stoppage) else "")
+        return error
 
     def departure_error(self, culprits: tuple[int, ...], label: str) -> StatusError:
         group = self._group
         gone = {group.peers.index(peer): group.ledger.departures[peer] for peer in culprits}
         # This rank's own count moves on with each call that fails, so only the first guess holds.
         places = {r: self._places.setdefault(group.peers[r], group.place_of(r)) for r in gone}
-        return verdicts.departure_error(gone, places, group.size, label)
+        error = verdicts.departure_error(gone, places, group.size, label)
+        self.inquest.explain(error)
+        return error
 
     def _settle_culprits(self) -> tuple[int, ...]:
         """Who to blame for a departure, such that all survivors say the same."""

@@ -15,8 +15,9 @@ from paradev.collectives.group import Group
 from paradev.collectives.leaves import Kind, Wrap, as_array, kind_of, object_name
 from paradev.collectives.nests import Nest
 from paradev.collectives.reductions import checked_target
+from paradev.diagnostics.records import Category
 from paradev.status import InvalidArgumentError, Status, error_for, status_of
-from paradev.transport import mpi
+from paradev.transport import _native, mpi
 from paradev.transport.channel import bytes_of
 from paradev.transport.mailbox import Bytes
 from paradev.transport.waiting import wait_until
@@ -56,8 +57,13 @@ class Pairs:
         if _is_nobody(dest):
             return
         rank = checked_rank(dest, group.size, "dest")
-        peer, label = group.peers[rank], f"send to rank {rank}" + _quoted(name)
         _check_name(name)
+        with _native.Span(Category.SEND, "send", name, self._member(rank), x):
+            self._post(x, rank, name, timeout)
+
+    def _post(self, x: Any, rank: int, name: str | None, timeout: Any) -> None:
+        group = self._group
+        peer, label = group.peers[rank], f"send to rank {rank}" + _quoted(name)
         with group.hub.lock:
             stoppage, epoch = group.ledger.pair_stoppage(), group.ledger.epoch
         if stoppage:
@@ -87,11 +93,14 @@ class Pairs:
         label = f"recv from rank {rank}" + _quoted(name)
         watch = Watch(label, group.call_timeout() if timeout is None else checked_timeout(timeout))
         key = group.ledger.epoch, group.peers[rank], name
-        letter, body = self._take(key, rank, watch)
-        if letter.refusal:
-            message = f"{label}: its send failed: {letter.refusal.message}"
-            raise error_for(letter.refusal.code, message, [rank])
-        value = _unseal(body, letter.manifest_start, self._wrap)
+        with _native.Span(Category.RECEIVE, "recv", name, self._member(rank), None) as span:
+            letter, body = self._take(key, rank, watch)
+            span.arrive()
+            if letter.refusal:
+                message = f"{label}: its send failed: {letter.refusal.message}"
+                raise error_for(letter.refusal.code, message, [rank])
+            value = _unseal(body, letter.manifest_start, self._wrap)
+            span.describe(value)
         if out is None:
             return value
         try:
@@ -102,6 +111,9 @@ class Pairs:
             message = f"{label}: {error.message}. The message is still there to be received."
             raise InvalidArgumentError(message, [group.rank]) from None
         return out
+
+    def _member(self, rank: int) -> int:
+        return self._group.hub.peers[self._group.peers[rank]].member
 
     def _take(self, key: Any, rank: int, watch: Watch) -> tuple[_Letter, Any]:
         group, ledger, taken = self._group, self._group.ledger, []

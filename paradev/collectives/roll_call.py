@@ -33,8 +33,9 @@ class RollCall:
         group.handle(_Question, self._answer)
         group.handle(_Answer, self._note)
 
-    def absentees(self, ranks: list[int], number: int | None) -> dict[int, str]:
-        """Where each of these ranks is, leaving out those that wait in call `number` too."""
+    def absentees(self, ranks: list[int], number: int | None) -> tuple[dict[int, str], list[int]]:
+        """Where each of these ranks is, leaving out those that wait in call `number` too. Also
+        gives those that did not answer."""
         group = self._group
         peers = {group.peers[rank]: rank for rank in ranks}
         answers = self._ask(set(peers))
@@ -49,7 +50,7 @@ class RollCall:
                 places[rank] = f"host {host}, last op {answer.label}"
             elif answer.number != number or len(peers) == 1:
                 places[rank] = f"host {host}, inside {answer.label}"
-        return places
+        return places, [rank for peer, rank in peers.items() if peer not in answers]
 
     def _ask(self, peers: set[int]) -> dict[int, _Answer]:
         serial, give_up = next(self._serials), time.monotonic() + _PATIENCE_SECONDS

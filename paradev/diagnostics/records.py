@@ -54,7 +54,9 @@ def work_of(raw: bytes) -> Work:
     arrays, nbytes, *shape, category, failed, axes, dtype, kind, name = _WORK.unpack(raw)
     lengths = [*map(str, shape[:axes]), *["..."] * (axes > len(shape))]
     data = _text(dtype) + (f"[{', '.join(lengths)}]" if axes else "")
-    if arrays > 1:
+    if data.startswith("_"):  # one of our own messages
+        data = ""
+    elif arrays > 1:
         data += f" and {arrays - 1} more"
     return Work(Category(category), _text(kind), _text(name), data, nbytes, bool(failed))
 

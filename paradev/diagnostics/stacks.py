@@ -28,7 +28,7 @@ Frame = tuple[str, int, str]
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _SIGNAL = signal.SIGURG
 _SHOWN_FRAMES, _SHOWN_THREADS = 8, 4
-_FRESH_SECONDS, _PATIENCE_SECONDS, _POLL_SECONDS = 0.3, 0.2, 0.01
+_FRESH_SECONDS, _PATIENCE_SECONDS, _POLL_SECONDS = 0.3, 0.4, 0.01
 
 
 def appoint_witness() -> None:
@@ -77,7 +77,7 @@ def is_stopped(pid: int) -> bool:
 
 def _state(task: str) -> str:
     """A thread that wants the GIL wakes every few milliseconds, so one look could mislead."""
-    for _ in range(5):
+    for _ in range(40):
         state = chr(Path(f"/proc/{task}/stat").read_bytes().rpartition(b")")[2][1])
         if state != "R":
             break
