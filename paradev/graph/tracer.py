@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev import packing
+from paradev import calls, packing
 from paradev.collectives.call import checked_rank
 from paradev.collectives.description import call_site
 from paradev.collectives.leaves import Kind, kind_of, object_name
@@ -30,7 +30,7 @@ from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from paradev.tensor import ParallelTensor
 
-_PACKING = (packing.TENSOR, packing.MIRROR, packing.SHARD, packing.PACK, packing.UNPACK)
+_PACKING = (packing.TENSOR, packing.MIRROR, packing.SHARD, packing.PACK)
 
 
 class Tracer:
@@ -179,6 +179,8 @@ class Tracer:
 
     def interpret(self, use: Use) -> Any:
         self._check_device(use.context)
+        if use.op in (packing.UNPACK, calls.RUN):
+            refuse_in_trace(use.op.name)
         if use.op in _PACKING:
             return self._convey(use)
         if use.op.is_collective:
@@ -249,8 +251,6 @@ class Tracer:
             rows = slice(bounds[rank], bounds[rank + 1])
             return self.add(registry.find("getitem"), [leaf], {"key": (rows,)})[0]
 
-        if use.op is packing.UNPACK:
-            refuse_in_trace("unpack")
         if use.op in (packing.PACK, packing.SHARD):
             self.uses_rank |= isinstance(self.context, Context)
             return use.proceed() if use.op is packing.PACK else packing.Values(value).map(own_rows)
