@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import inspect
@@ -20,7 +21,6 @@ from paradev.tensor import ParallelTensor, StandIn
 
 _PLAIN_KINDS = (Kind.ARRAY, Kind.NUMPY_SCALAR, Kind.TORCH, Kind.TENSOR)
 _NAMESPACE = "paradev.function"
-_for_ever = contextlib.ExitStack()
 
 
 @functools.cache
@@ -28,7 +28,9 @@ def flattener() -> Callable[[Any], tuple[list[Any], Any]]:
     """The order of a dict's keys counts, since traced code may loop over them."""
     import optree
 
-    _for_ever.enter_context(optree.dict_insertion_ordered(True, namespace=_NAMESPACE))
+    setting = contextlib.ExitStack()
+    setting.enter_context(optree.dict_insertion_ordered(True, namespace=_NAMESPACE))
+    atexit.register(setting.close)
     return functools.partial(optree.tree_flatten, none_is_leaf=True, namespace=_NAMESPACE)
 
 

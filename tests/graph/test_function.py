@@ -229,7 +229,7 @@ def test_draws_come_from_a_seed_that_is_an_argument(device):
         paradev.function(lambda x: x + rng.normal())(x)
     with pytest.raises(FailedPreconditionError, match="random generator"):
         paradev.function(lambda x, given: x + given.normal())(x, rng)
-    noise = paradev.function(paradev.normal_like)
+    noise = paradev.function(paradev.normal_like, name="noise")
     for seed in np.arange(3):
         assert bits(noise(x, seed)) == bits(paradev.normal_like(x, seed))
     assert traces(device, noise) == 1

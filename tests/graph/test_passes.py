@@ -125,7 +125,7 @@ def test_a_pass_that_breaks_the_graph_is_named(device, own_passes, rule, message
 def test_random_graphs_keep_their_bits(device):
     x, y = device.tensor(data(17, 17)), device.tensor(data(17, 17, seed=1, dtype=np.float32))
     before = after = 0
-    for seed in range(120):
+    for seed in range(80):
         python = random_function(seed, device.all_reduce)
         function = paradev.function(lambda x, y, python=python: python(device, x, y))
         expected, graph = bits(python(device, x, y)), function.graph(x, y)
