@@ -88,6 +88,8 @@ def plan_launcher(spec: JobSpec, launcher: Product, folder: str) -> LauncherPlan
 
 def plan_deputy(spec: JobSpec, launcher: Product, host: str, folder: str) -> LauncherPlan:
     flags = launcher_flags.for_reaching_hosts(spec.launcher_flags)
+    if launcher.vendor != OPEN_MPI:  # It would copy every variable, this host's TMPDIR too.
+        flags.append(("-genvlist", ",".join(_START_VARIABLES)))
     return _plan(spec, launcher, {host: 1}, flags, {}, folder)
 
 

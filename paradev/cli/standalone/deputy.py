@@ -106,7 +106,7 @@ class _Deputy:
         env = plan["env"]
         env[_MARK] = self._folder
         if not os.path.isdir(env["TMPDIR"] or ""):
-            del env["TMPDIR"]
+            env["TMPDIR"] = None
         with open(os.path.join(self._folder, channel.PLAN_FILE), "w") as file:
             json.dump(plan, file)
         self._tunnel.send("ready")
