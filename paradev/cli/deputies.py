@@ -114,6 +114,13 @@ class Deputies:
                     return False
                 deputy.lose("it did not answer")
         self.require_all()
+        named: dict[str, str | None] = {}
+        for site in (deputy.site for deputy in self.all if deputy.site):
+            if (other := named.setdefault(site.hostname, site.host)) != site.host:
+                raise LaunchError(
+                    f"{other} and {site.host} both have the hostname {site.hostname}. Name each "
+                    "host once, and give each a hostname of its own"
+                )
         return True
 
     def require_all(self) -> None:

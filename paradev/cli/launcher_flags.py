@@ -65,8 +65,6 @@ def take_variables(
         variable, equals, value = "=".join(flag[1:]).partition("=")
         if equals and variable:
             env[variable] = value
-        elif variable not in env and not variable.endswith("*"):
-            raise LaunchError(f"{' '.join(flag)}: no such variable is set")
     return others, env
 
 

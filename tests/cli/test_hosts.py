@@ -101,7 +101,6 @@ def test_flags_before_the_script_are_ours_or_the_launchers():
         ("-np 2 ok.py", "use -n"),
         ("-n 2 --mca btl", "--mca takes a name and a value"),
         ("-n 2 --rare 7 ok.py", "write --rare=7"),
-        ("-n 2 -x NEVER_SET ok.py", "no such variable"),
         ("ok.py", "give the number of ranks"),
         ("--hosts a --hostfile ok.py ok.py", "not allowed with"),
         ("--hosts a:2,,b ok.py", "'' is no host name"),

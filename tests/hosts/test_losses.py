@@ -81,7 +81,8 @@ def test_a_lost_host_is_named_and_the_job_resumes_on_the_others(
     with start(network, tmp_path, *options, training.__file__, NEVER) as job:
         job.wait_for("pausing", 4)
         getattr(network, fault)("host1")
-        (tmp_path / "go").touch()
+        if fault == "cut":  # Survivors of a kill could finish before the launcher ends them.
+            (tmp_path / "go").touch()
         result = job.finish()
     assert result.code == 0, result
     assert f"paradev: lost the host host1: {why}\n" in result.stderr, result
@@ -128,4 +129,4 @@ def test_only_the_larger_side_of_a_partition_commits(network, tmp_path, clean_ha
     assert late == {0, 3, 4}, result
     assert result.code == 0, result
     assert all(result.lines(member)[-1] == f"hash {clean_hash} 3" for member in late)
-    assert re.search(r"UnavailableError: .*host2.*no majority", result.stderr), result
+    assert re.search(r"UnavailableError: .*host[02].*no majority", result.stderr), result

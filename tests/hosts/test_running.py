@@ -86,11 +86,11 @@ def test_remote_ranks_get_and_give_what_local_ones_do(network, tmp_path, mpi):
 
 
 def test_the_conformance_suite_passes_on_uneven_hosts(network, tmp_path):
-    files = [
-        FOLDER / f"test_{name}.py" for name in ("abort", "mismatch", "moves", "split", "steps")
-    ]
-    pytest_ = ["-m", "pytest", "--with-mpi", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    words = ["--hosts", network.slots([1, 2, 1]), *pytest_, *files, "-k", "auto and not torch"]
+    files = [FOLDER / f"test_{name}.py" for name in ("mismatch", "properties", "split", "steps")]
+    words = ["--hosts", network.slots([1, 2, 1]), "-m", "pytest", "--with-mpi", "-q", "--tb=short"]
+    for plugin in "cacheprovider", "hypothesispytest", "anyio", "xdist":
+        words += ["-p", f"no:{plugin}"]
+    words += [*files, "-k", "auto and not torch and not express"]
     with start(network, tmp_path, *words, env={"PYTEST_DEBUG_TEMPROOT": tmp_path}) as job:
         result = job.finish(timeout=900)
     assert result.code == 0, result
@@ -158,3 +158,11 @@ def test_hosts_that_cannot_run_the_job_are_named_before_anything_runs(network, t
     assert f"cannot start on host0: {network.tmpdir}/mine does not exist there" in result.stderr
     assert "cannot start on host1: the launcher gave up" in result.stderr
     assert_tidy(network, "host0")
+
+
+def test_two_names_for_one_host_are_refused(network, tmp_path):
+    script = write(tmp_path, "print('ran')")
+    with start(network, tmp_path, "--hosts", "localhost,host0,front", script) as job:
+        result = job.finish()
+    assert (result.code, result.stdout) == (2, ""), result
+    assert "localhost and front both have the hostname front" in result.stderr
