@@ -12,38 +12,9 @@ import numpy as np
 from timing import WORLD, contest, report, size_name
 
 import paradev
+from paradev.cli.programs.against_mpi import all_reduce, values
 
 KIB, MIB = 2**10, 2**20
-
-
-def values(nbytes: int) -> np.ndarray:
-    return np.random.default_rng(WORLD.rank).random(nbytes // 4, np.float32)
-
-
-def all_reduce(device: paradev.ParallelDevice, nbytes: int) -> None:
-    x = values(nbytes)
-    out = np.zeros_like(x)
-    ours, blocking, started, new = (
-        device.all_reduce,
-        WORLD.Allreduce,
-        WORLD.Iallreduce,
-        np.empty_like,
-    )
-    into_out: dict[str, Callable[[], object]] = {
-        "paradev": lambda: ours(x, out=out),
-        "mpi": lambda: blocking(x, out),
-        "mpi started": lambda: started(x, out).Wait(),
-        "copy": lambda: np.copyto(out, x),
-    }
-    report(f"{size_name(nbytes)}, out=", contest(into_out))
-    fresh: dict[str, Callable[[], object]] = {
-        "paradev": lambda: ours(x),
-        "mpi": lambda: blocking(x, new(x)),
-        # The request does not keep the new array alive, so a name must.
-        "mpi started": lambda: (started(x, result := new(x)).Wait(), result),
-        "copy": x.copy,
-    }
-    report(f"{size_name(nbytes)}, fresh", contest(fresh))
 
 
 def moves(device: paradev.ParallelDevice, nbytes: int) -> None:

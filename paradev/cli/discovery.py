@@ -36,7 +36,7 @@ class Product:
 
 
 def find_launcher(choice: str | None, env: Mapping[str, str]) -> Product:
-    library = _load_library(env)
+    library = load_library(env)
     if choice is None:
         paths = _candidates(library, env)
     elif path := shutil.which(choice, path=env.get("PATH")):
@@ -57,7 +57,7 @@ def find_launcher(choice: str | None, env: Mapping[str, str]) -> Product:
     )
 
 
-def _load_library(env: Mapping[str, str]) -> Product:
+def load_library(env: Mapping[str, str]) -> Product:
     # In a process of its own, since the job's environment decides which library is loaded.
     probe = _query([sys.executable, "-P", str(Path(__file__).with_name("probe.py"))], env)
     if probe.returncode:
