@@ -49,15 +49,24 @@ if TYPE_CHECKING:
     )
     from paradev.controller.controlling import control
     from paradev.controller.spawning import spawn
+    from paradev.graph.function import Function, function
+    from paradev.graph.graph import Graph
+    from paradev.graph.nodes import Node
+    from paradev.graph.passes import register_pass
 
 # The modules of names that would make `import paradev` slow.
 _LAZY = {
     "ConfigProto": "paradev.config.messages",
+    "Function": "paradev.graph.function",
+    "Graph": "paradev.graph.graph",
+    "Node": "paradev.graph.nodes",
     "RunOptions": "paradev.config.messages",
     "ServerDef": "paradev.config.messages",
     "control": "paradev.controller.controlling",
     "create_config": "paradev.config.messages",
     "create_run_options": "paradev.config.messages",
+    "function": "paradev.graph.function",
+    "register_pass": "paradev.graph.passes",
     "spawn": "paradev.controller.spawning",
 }
 
@@ -74,10 +83,13 @@ __all__ = [
     "Executor",
     "FailedPreconditionError",
     "ForwardAccumulator",
+    "Function",
     "GradientTape",
+    "Graph",
     "InternalError",
     "InvalidArgumentError",
     "KernelContext",
+    "Node",
     "NotFoundError",
     "OutOfRangeError",
     "ParallelDevice",
@@ -100,12 +112,14 @@ __all__ = [
     "create_config",
     "create_run_options",
     "custom_gradient",
+    "function",
     "grad",
     "join_cluster",
     "jvp",
     "logsumexp",
     "normal_like",
     "register_op",
+    "register_pass",
     "scatter_add",
     "spawn",
     "stop_gradient",

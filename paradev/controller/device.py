@@ -224,6 +224,7 @@ class ControllerDevice(ParallelDevice):
 
     def _on_all(self, what: str, deed: str, *arguments: Any) -> list[Any]:
         """For collective work whose deadline the workers keep."""
+        refuse_in_trace(what)
         lane = self._context.own_queue.lane()
         with self._context.turn(lane) as mode:
             request = lane.request(what, deed, arguments, mode | ALWAYS)
