@@ -3,7 +3,11 @@
 It is Paxos with a rotating coordinator. A rank's `Promise` carries its vote and goes to everybody,
 so that all can see who is silent. The coordinator collects a promise from every rank that is
 neither gone nor suspected, proposes, and decides when all of those have accepted. Both times they
-must be a majority of the members that are not gone. Gone takes proof; suspicion only takes silence.
+must be a quorum. Gone takes proof; suspicion only takes silence.
+
+While any rank is merely suspected, a quorum is a majority of all members: the dead may have sided
+with it before they died. Otherwise it is all that are left. If those are fewer than half, the dead
+could have decided among themselves, so it takes the knowledge that they did not.
 
 When nothing has failed, two rounds on the data path come first and usually settle it: the first
 gives every rank the same decision, and the second shows that all have it. A rank that got through
@@ -57,6 +61,8 @@ class Consensus:
         self.decision: Decision | None = None
         self.progress = 0
         """Rises whenever the agreement gets further."""
+        self.dead_may_have_decided = False
+        """Set it before excluding a rank that may have lived long enough to suspect this one."""
         self._members, self._own, self._vote, self._send = members, own, vote, send
         self._ballot, self._accepted_ballot, self._accepted = -1, -1, accepted
         self._gone: dict[int, Any] = {}
@@ -71,8 +77,13 @@ class Consensus:
 
     @property
     def has_majority(self) -> bool:
-        """False once too many are suspected for this rank ever to learn the outcome."""
-        return 2 * len(self._active()) > len(set(self._members) - self._gone.keys())
+        """False once too many are out of reach for this rank ever to learn the outcome."""
+        if self.suspects():
+            return 2 * len(self._active()) > len(self._members)
+        return 2 * len(self._active()) >= len(self._members) or not self.dead_may_have_decided
+
+    def suspects(self) -> list[int]:
+        return [peer for peer in self._members if peer in self._suspects and peer not in self._gone]
 
     def absent(self) -> list[int]:
         """Those that have not voted at all."""

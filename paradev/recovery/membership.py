@@ -7,7 +7,7 @@ import pickle
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from paradev.collectives import probes
 from paradev.collectives.call import Call
@@ -31,6 +31,9 @@ from paradev.transport.waiting import wait_until
 _LAST_CHANCE_SECONDS = 1.0
 # Time in which this process did not run, as when a whole job is suspended, counts against nobody.
 _LONGEST_TICK_SECONDS = 0.1
+# For so long after an agreement, or for the device's timeout if that is shorter, no rank suspects
+# another. So ranks that die within it have evicted nobody, however many they are.
+_TRUCE_SECONDS = 30.0
 
 
 class Purpose(enum.IntEnum):
@@ -60,6 +63,8 @@ class Membership:
         self.serial = 0
         """Of the next agreement."""
         self._last: Decision | None = None
+        # An agreement waits for every vote, so it ends on no rank before it has begun on all.
+        self._last_began, self._last_ended = self._group.made_at, time.monotonic()
         self._mail: defaultdict[int, list[tuple[int, Message]]] = defaultdict(list)
         self._group.handle(_Envelope, self._on_envelope)
 
@@ -104,6 +109,7 @@ class Membership:
         If the data path fails, `on_trouble` gives the content to vote with instead, or raises.
         """
         seen: list[Decision] = []
+        began = time.monotonic()
 
         def on_data_path(call: Call) -> None:
             own, peers = self._vote(purpose, content), self._group.peers
@@ -118,17 +124,20 @@ class Membership:
         except StatusError as error:
             content = on_trouble(error)
         else:
-            return self._record(seen[0])
-        return self.decide_in_trouble(purpose, content, seen[0] if seen else None)
+            return self._record(seen[0], began)
+        return self._decide_by_messages(purpose, content, seen[0] if seen else None, began)
 
-    def decide_in_trouble(
-        self, purpose: Purpose, content: Any, accepted: Decision | None = None
-    ) -> Decision:
+    def decide_in_trouble(self, purpose: Purpose, content: Any) -> Decision:
         """By messages alone. Something must already have freed the peers from the data path."""
+        return self._decide_by_messages(purpose, content, None, time.monotonic())
+
+    def _decide_by_messages(
+        self, purpose: Purpose, content: Any, accepted: Decision | None, began: float
+    ) -> Decision:
         group = self._group
         while True:
-            decision = self._record(self._settle(self._vote(purpose, content), accepted))
-            accepted = None
+            decision = self._record(self._settle(self._vote(purpose, content), accepted), began)
+            accepted, began = None, time.monotonic()
             if group.hub.own not in decision.votes:
                 group.close("this rank was evicted from the device")
                 raise AbortedError(
@@ -158,6 +167,7 @@ class Membership:
         """For a spare, whose agreements with itself must not be taken for the members'."""
         with self._group.hub.lock:
             self._last, self.serial = None, serial
+            self._last_ended = time.monotonic()
 
     def excuse(self, peers: list[int]) -> None:
         """Tells the supervisor that the failure of these peers is not the job's."""
@@ -176,7 +186,16 @@ class Membership:
             group.tell(peer, _Envelope(serial, message))
 
         consensus = Consensus(list(group.peers), group.hub.own, vote, accepted, send)
-        patience = _Patience()
+        patience, dead = _Patience(), set[int]()
+        can_suspect = not group.hub.neighbours.keys() >= set(group.peers)
+
+        def note_deaths() -> None:
+            """A rank that leaves in good order has first passed on what it decided."""
+            departures = group.ledger.departures
+            news = {p for p in departures if departures[p].manner is Manner.DIED} - dead
+            dead.update(news)
+            if can_suspect and news.intersection(group.peers):
+                consensus.dead_may_have_decided |= time.monotonic() > self._last_began + self._truce
 
         def is_decided() -> bool:
             with group.hub.lock:
@@ -184,6 +203,7 @@ class Membership:
                 # Mail first: peers may have decided and then left, and their decision stands.
                 for peer, message in self._mail.pop(serial, ()):
                     consensus.receive(peer, message)
+                note_deaths()
                 consensus.exclude(group.ledger.departures, set())
             return consensus.decision is not None
 
@@ -207,21 +227,34 @@ class Membership:
         if isinstance(stoppage, Abort) and has_blamed and silence > _LAST_CHANCE_SECONDS:
             silent += [peer for peer in consensus.absent() if peer in stoppage.culprits]
         # Killing a peer turns its silence into proof. One on another host can only be suspected.
-        consensus.exclude({}, {peer for peer in silent if not group.hub.kill(peer)})
+        remote = {peer for peer in silent if not group.hub.kill(peer)}
+        is_truce = time.monotonic() < self._last_ended + self._truce
+        consensus.exclude({}, set() if is_truce else remote)
         if not consensus.has_majority:
-            ranks = [group.peers.index(peer) for peer in silent]
-            for peer in silent:
-                group.hub.write_off(peer)
-            group.close("this rank is cut off from most of the device")
-            raise UnavailableError(
-                f"{name_ranks(ranks)} did not answer, and the rest are no majority, so rank "
-                f"{group.rank} cannot learn what was agreed",
-                ranks,
-            )
+            self._stop(consensus.suspects())
 
-    def _record(self, decision: Decision) -> Decision:
+    def _stop(self, suspects: list[int]) -> NoReturn:
+        group = self._group
+        missing = suspects or [peer for peer in group.peers if peer in group.ledger.departures]
+        ranks = [group.peers.index(peer) for peer in missing]
+        hosts = ", ".join(dict.fromkeys(group.hub.peers[peer].host for peer in missing))
+        for peer in suspects:
+            group.hub.write_off(peer)
+        group.close("this rank is cut off from most of the device")
+        raise UnavailableError(
+            f"{name_ranks(ranks)} on {hosts} {'did not answer' if suspects else 'died'}, and the "
+            f"rest are no majority, so rank {group.rank} cannot learn what was agreed",
+            ranks,
+        )
+
+    @property
+    def _truce(self) -> float:
+        return min(self._group.timeout, _TRUCE_SECONDS)
+
+    def _record(self, decision: Decision, began: float) -> Decision:
         with self._group.hub.lock:
             self._last, self.serial = decision, self.serial + 1
+            self._last_began, self._last_ended = began, time.monotonic()
             for peer, message in self._mail.pop(self.serial - 1, ()):
                 self._on_envelope(peer, _Envelope(self.serial - 1, message), None)
         return decision

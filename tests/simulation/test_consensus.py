@@ -59,6 +59,8 @@ def play(seed, *, deaths, suspicions):
     share = chance.choice([0, 0, 0.5, 1])
     holders = [own for own in range(size) if chance.random() < share]
     assembly = Assembly(size, dict.fromkeys(holders, smooth))
+    for machine in assembly.machines:
+        machine.dead_may_have_decided = suspicions > 0
     deaths, suspicions = chance.randint(0, deaths(size)), chance.randint(0, suspicions)
     for own in assembly.members:
         assembly.exclude(own)
@@ -101,9 +103,9 @@ def test_any_number_of_deaths_leaves_one_decision_with_every_survivor_in_it():
             assert own in assembly.machines[own].decision.votes, f"seed {seed}"
 
 
-def test_false_suspicions_and_one_death_never_give_two_decisions():
+def test_false_suspicions_and_any_deaths_never_give_two_decisions():
     for seed in SEEDS:
-        play(seed, deaths=lambda size: int(size > 3), suspicions=6)
+        play(seed, deaths=lambda size: size - 1, suspicions=6)
 
 
 def test_ranks_that_suspect_each_other_in_a_ring_still_decide():
@@ -116,15 +118,18 @@ def test_ranks_that_suspect_each_other_in_a_ring_still_decide():
     assert len(assembly.decisions()) == 3
 
 
-def test_the_documented_gap_is_where_most_of_a_majority_dies_behind_a_partition():
+@pytest.mark.parametrize(("gone", "suspects"), [([0, 1], [2]), ([0, 1, 2], [])])
+def test_a_minority_stops_when_the_majority_dies_behind_a_partition(gone, suspects):
     assembly = Assembly(5)
     for own in 0, 1, 2:
         assembly.exclude(own, suspects=[3, 4])
     assembly.settle([0, 1, 2])
     for own in 3, 4:
-        assembly.exclude(own, gone=[0, 1], suspects=[2])
+        assembly.machines[own].dead_may_have_decided = True
+        assembly.exclude(own, gone=gone, suspects=suspects)
     assembly.settle([3, 4])
-    assert [list(assembly.machines[own].decision.votes) for own in (2, 3)] == [[0, 1, 2], [3, 4]]
+    assert [list(decision.votes) for decision in assembly.decisions()] == [[0, 1, 2]] * 3
+    assert assembly.stopped == {3, 4}
 
 
 def test_the_check_catches_a_coordinator_that_ignores_what_was_accepted(monkeypatch):
