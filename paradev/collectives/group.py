@@ -106,8 +106,7 @@ class Group:
             self._thread_names = ThreadNames()
             self.sequence.number, self.failed_ops, self.sequence.express_thread = number, 0, 0
             self.placement = self._channels.place(peers, reduces=not self.is_lobby)
-            self.channel = self._channels.open(peers, self.placement)
-            self.express = SoloChannel() if self.transport == "mpi" else self.channel
+            self.channel = self.express = self._channels.open(peers, self.placement)
 
     @property
     def transport(self) -> str:

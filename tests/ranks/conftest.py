@@ -1,8 +1,14 @@
 """Fixtures for the tests that run on every rank, under pytest-mpi."""
 
 import pytest
+from ranks.samples import hosts
 
 import paradev
+
+
+@pytest.fixture(autouse=True)
+def _learn_hosts():
+    hosts()
 
 
 @pytest.fixture(params=["auto", "mpi"])

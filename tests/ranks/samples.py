@@ -1,6 +1,7 @@
 """Data that any rank can make for every rank, and what one process makes of it with numpy."""
 
 import functools
+import socket
 
 import ml_dtypes
 import numpy as np
@@ -72,9 +73,35 @@ def native(array):
     return array.astype(array.dtype.newbyteorder("="))
 
 
+@functools.cache
+def hosts():
+    """Each rank's host. The first call is collective."""
+    from mpi4py import MPI
+
+    return MPI.COMM_WORLD.allgather(socket.gethostname())
+
+
+def folded(fold, values, hosts):
+    """Rank order within each host. Then pairs of hosts, down to a power of two, and a tree."""
+    totals = [
+        functools.reduce(fold, [v for v, own in zip(values, hosts, strict=True) if own == host])
+        for host in dict.fromkeys(hosts)
+    ]
+    pair = 0
+    while len(totals).bit_count() > 1:
+        totals[pair : pair + 2] = [fold(*totals[pair : pair + 2])]
+        pair += 1
+
+    def tree(leaves):
+        half = len(leaves) // 2
+        return fold(tree(leaves[:half]), tree(leaves[half:])) if half else leaves[0]
+
+    return tree(totals)
+
+
 @np.errstate(all="ignore")
-def reduced(arrays, op="sum"):
-    """The fold in rank order, under the documented rules on dtypes."""
+def reduced(arrays, op="sum", placement=None):
+    """The fold in the documented order and dtypes. `placement` has the host of each array."""
     stack = native(np.stack(arrays))
     if op in ("any", "all"):
         return np.asarray(getattr(np, op)(stack != 0, axis=0))
@@ -88,7 +115,7 @@ def reduced(arrays, op="sum"):
     elif "float" in result.name and result.itemsize <= 2:
         working = np.dtype("f4")
     fold = _complex_product if op == "prod" and result.kind == "c" else _FOLDS[op]
-    total = np.array(functools.reduce(fold, stack.astype(working)))
+    total = np.array(folded(fold, stack.astype(working), placement or hosts()))
     if op == "mean":
         for part in (total.real, total.imag) if total.dtype.kind == "c" else (total,):
             part /= len(arrays)

@@ -232,9 +232,7 @@ def test_a_torch_module_is_broadcast_whole(device, torch):
 
 
 @pytest.mark.parametrize("has_slow_ranks", [False, True])
-def test_rows_on_the_express_path_pair_with_rows_in_python(
-    device, transport, python_calls, has_slow_ranks
-):
+def test_rows_on_the_express_path_pair_with_rows_in_python(device, python_calls, has_slow_ranks):
     device.barrier()  # The first call never takes the express path.
     python_calls.clear()
     is_slow, calls = has_slow_ranks and device.rank % 2 == 1, 0
@@ -249,7 +247,7 @@ def test_rows_on_the_express_path_pair_with_rows_in_python(
             assert_same(np.array(device.all_gather(x, name="rows")), np.concatenate(arrays))
             assert_same(np.array(device.all_to_all(x)), np.concatenate(own_parts))
             calls += 2
-    has_express = transport == "auto" and device.size > 1 and not is_slow
+    has_express = repr(device).endswith("over shared memory>") and not is_slow
     assert len(python_calls) == (0 if has_express else calls)
 
 

@@ -223,9 +223,7 @@ def test_a_complex_product_has_the_same_bits_at_any_length(device):
 
 
 @pytest.mark.parametrize("layout", ["strided", "unaligned", "big-endian"])
-def test_ranks_on_the_express_path_pair_with_ranks_in_python(
-    device, transport, python_calls, layout
-):
+def test_ranks_on_the_express_path_pair_with_ranks_in_python(device, python_calls, layout):
     is_slow, calls = device.rank % 2 == 1, 0
     for dtype in "f4", "i8", "f2", "c16":
         for length in 2, 3000, 50_000:
@@ -242,18 +240,18 @@ def test_ranks_on_the_express_path_pair_with_ranks_in_python(
             found = device.all_reduce({key: x[: len(key) + length // 2] for key in keys})
             assert_same(found, {key: total[: len(key) + length // 2] for key in keys})
             calls += 2
-    has_express = transport == "auto" and device.size > 1 and not is_slow
+    has_express = device.size > 1 and not is_slow
     assert len(python_calls) == (0 if has_express else calls)
 
 
-def test_floats_take_the_express_path_and_keep_their_types(device, transport, python_calls):
+def test_floats_take_the_express_path_and_keep_their_types(device, python_calls):
     metrics = {"a": 0.5 + device.rank, "b": np.float32(device.rank), "c": np.float64(-device.rank)}
     total = device.size * (device.size - 1) / 2
     expected = {"a": total + device.size / 2, "b": np.float32(total), "c": np.float64(-total)}
     assert_same(device.all_reduce(metrics), expected)
     for name, value in metrics.items():
         assert_same(device.all_reduce(value), expected[name])
-    assert len(python_calls) == (0 if transport == "auto" and device.size > 1 else 4)
+    assert len(python_calls) == (0 if device.size > 1 else 4)
 
 
 def test_each_kind_of_value_pairs_with_a_plain_array(device):
