@@ -151,6 +151,11 @@ class Policy:
             self._announce("killing {}", self._present())
             self._condemn(self._present(), signal.SIGKILL)
 
+    def resumed(self) -> None:
+        """A controller has caught Ctrl-C and gone on, so the next one is a first again."""
+        if self.interrupted_by == signal.SIGINT:
+            self.interrupted_by = None
+
     def advance(self, now: float) -> list[tuple[int, int]]:
         """Runs the timers. Returns the signals to send, as (rank, signal)."""
         for rank, state in enumerate(self._ranks):

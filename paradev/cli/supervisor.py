@@ -213,6 +213,8 @@ class Supervisor:
                 self._faults.fired(index)
             case {"event": "resilient", "on": bool(on)}:
                 self.policy.set_resilient(rank, on)
+            case {"event": "resumed"}:
+                self.policy.resumed()
             case {"event": "starting", "on": bool(on)}:
                 self.policy.set_starting(rank, on)
             case {"event": "finalizing", "on": bool(on)}:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import linecache
+import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
 from paradev.controller.protocol import Failure
 from paradev.status import Code, Status, StatusError, UnavailableError, error_for, name_ranks
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+), in .*\n(    )?', re.MULTILINE)
 
 
 def merged(
@@ -31,13 +35,23 @@ def merged(
     lines = [f"{name_ranks(ranks)}: {message}" for message, ranks in by_message.items()]
     lead = own[min(own)]
     text = f"{what} failed on " + "\n".join(lines)
-    if lead.code is not Code.CANCELLED:
-        text += f"\nOn rank {min(own)}:\n{textwrap.indent(lead.traceback, '  | ')}"
+    if lead.code is not Code.CANCELLED and _FRAME.search(lead.traceback):
+        text += f"\nOn rank {min(own)}:\n{textwrap.indent(_with_source(lead.traceback), '  | ')}"
     freed = Status(Code.CANCELLED, f"freed because {name_ranks(own)} failed")
     statuses = [
         own.get(rank, freed if rank in by_rank else Status()) for rank in range(len(members))
     ]
     return error_for(lead.code, text + ending, own, statuses)
+
+
+def _with_source(traceback: str) -> str:
+    """Only this process has the lines of a notebook's cells."""
+
+    def fill(frame: re.Match[str]) -> str:
+        line = "" if frame[3] else linecache.getline(frame[1], int(frame[2])).strip()
+        return frame[0] + (line and f"    {line}\n")
+
+    return _FRAME.sub(fill, traceback)
 
 
 def died(members: Sequence[int], dead: set[int], what: str, site: str) -> StatusError:

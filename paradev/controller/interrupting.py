@@ -49,9 +49,13 @@ class Shield:
         self._frames.append(frame)
 
 
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_PACKAGE)
+
+
 def is_in_user_code(frame: FrameType | None) -> bool:
     """Whether an exception here would leave a function or a kernel, and nothing of ours."""
-    while frame and not frame.f_code.co_filename.startswith(_PACKAGE):
+    while frame and not is_ours(frame):
         frame = frame.f_back
     return frame is not None and frame.f_code in _DOORS
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from paradev.controller.interrupting import is_ours
 from paradev.status import Status, StatusError, status_of
 
 # To a worker.
@@ -52,6 +53,10 @@ class Failure(NamedTuple):
 
 
 def failure_of(error: BaseException, is_lasting: bool = False) -> Failure:
+    trace = error.__traceback__
+    while trace and is_ours(trace.tb_frame):  # The worker's own frames would bury the user's.
+        trace = trace.tb_next
+    error.__traceback__ = trace
     if isinstance(error, StatusError):
         return Failure(status_of(error), error.ranks, error.statuses, str(error), is_lasting)
     return Failure(status_of(error), is_lasting=is_lasting)

@@ -1,4 +1,3 @@
-
 import cloudpickle
 import pytest
 

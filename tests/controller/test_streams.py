@@ -52,7 +52,12 @@ def test_a_streamed_failure_surfaces_late_with_both_sides_of_the_story(device):
     behind = device.all_reduce(x)
     with device.executor_scope(Executor(streaming=False)):
         assert device.unpack(device.mirror(2) * 2) == [4, 4, 4]
-    for surface in bad.numpy, lambda: behind.shape, lambda: device.execute("negative", x), device.sync:
+    for surface in (
+        bad.numpy,
+        lambda: behind.shape,
+        lambda: device.execute("negative", x),
+        device.sync,
+    ):
         with pytest.raises(paradev.UnknownError, match="picky failed on rank 1") as caught:
             surface()
     assert 'raise ZeroDivisionError("bad component")' in str(caught.value)
@@ -213,15 +218,14 @@ def test_a_reset_reopens_a_stream_that_an_abort_failed(device):
 
 def test_what_cannot_be_sent_fails_only_its_call(device):
     x, lock = device.pack([1, 2, 3]), threading.Lock()
+    x.reshape(1)  # so that the next one takes the fast path
     for call in (
         lambda: device.run(lambda own: lock),
         lambda: device.execute("gated", x, gate=lock),
-        lambda: x.sum(axis=0) + x.sum(axis=lock),
+        lambda: x.reshape(lock),
     ):
         with pytest.raises(paradev.InvalidArgumentError, match="cannot be sent"):
             call()
-    with pytest.raises(paradev.InvalidArgumentError):  # from the axis of a 0-d tensor
-        device.sync()
     with pytest.raises(paradev.InvalidArgumentError, match="cannot be sent"):
         device.unpack(device.run(lambda own: threading.Lock()))
     assert device.all_reduce(x).item() == 6
