@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from paradev.cli import report, run
+from paradev.cli import bench, doctor, report, run
 from paradev.cli.spec import LaunchError
 
 
@@ -22,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="show the version")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for name, module in {"run": run, "report": report}.items():
+    for name, module in {"run": run, "report": report, "doctor": doctor, "bench": bench}.items():
         summary = module.SUMMARY
         module.configure(
             commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
