@@ -34,7 +34,7 @@ def derive(name: str, bodies: Sequence[Body], communicates: bool) -> tuple[list[
                 if primitives.is_weak(dtype):
                     [values[value]] = tracer.add(primitives.item, [values[value]], {})
         values.update({value: inputs[place] for value, place in body.inputs.items()})
-        replay(tracer, [node for node in body.nodes if _matters(node)], values)
+        replay(tracer, body.nodes, values, has_run=True)
         return tuple([values[value] for value in body.outputs])
 
     def pull(inputs: Any, outputs: Any, cotangents: Any, needed: Any) -> Any:
@@ -63,11 +63,6 @@ def derive(name: str, bodies: Sequence[Body], communicates: bool) -> tuple[list[
         return traced_push._call(tuple(arguments), {}, applied.context)
 
     return kept, Derivative(reverse, forward, communicates)
-
-
-def _matters(node: Any) -> bool:
-    """What gave this rank nothing can still have a transpose, as a `reduce` does."""
-    return bool(node.outputs or (node._op.is_collective and node.inputs))
 
 
 def _keeping_all(body: Body) -> Body:

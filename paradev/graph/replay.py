@@ -10,16 +10,21 @@ from paradev.graph.nodes import Node, split_inputs
 from paradev.graph.tracer import Tracer
 
 
-def replay(tracer: Tracer, nodes: Sequence[Node], values: dict[str, Any]) -> None:
-    """Adds each node's outputs to `values`. Those that are there already are not computed again."""
+def replay(
+    tracer: Tracer, nodes: Sequence[Node], values: dict[str, Any], *, has_run: bool = False
+) -> None:
+    """Adds each node's outputs to `values`. If the graph has run, they are there, and only the
+    interpreters see the ops."""
     outer = tracer.replaying
     try:
         for node in nodes:
-            is_known = bool(node.outputs) and node.outputs[0] in values
-            if is_known and isinstance(node._op, primitives.Primitive):
+            if isinstance(node._op, primitives.Primitive) and (
+                node.outputs[0] in values if node.outputs else has_run
+            ):
                 continue
+            is_recalled = has_run and node._op is not primitives.constant
             tracer.replaying = node
-            tracer.recalled = [values[name] for name in node.outputs] if is_known else None
+            tracer.recalled = [values[name] for name in node.outputs] if is_recalled else None
             values.update(zip(node.outputs, issue(tracer, node, values), strict=True))
     finally:
         tracer.replaying, tracer.recalled = outer, None
