@@ -51,11 +51,13 @@ def broadcast(call: Call, wrap: Wrap, x: Any, root: Any, is_checked: bool = True
     skeleton, layouts, arrays = parcels.pack(x) if group.rank == root else (None, [], [])
     # The root's own template is only needed if another rank has one, so it waits until then.
     template = _template(call, x, root) if is_checked and group.rank != root else None
-    shared = call.share((skeleton, layouts, bool(template)))
-    if any(theirs[2] for theirs in shared):
+    # The others usually share nothing, so that the messages do not grow with the ranks.
+    data = pickle.dumps((skeleton, layouts), 5) if group.rank == root else b"t" * bool(template)
+    shared = call.share_bytes(data)
+    if shared.count(b"") < group.size - 1:
         own = _template(call, x, root) if group.rank == root else template
         _check_templates(call, root, call.share(own))
-    skeleton, layouts, _ = shared[root]
+    skeleton, layouts = pickle.loads(shared[root])
     outputs = parcels.allocate(layouts)
     if outputs:
         receives: Streams = [[]] * group.size

@@ -103,7 +103,8 @@ class Hub:
         wait_until(knows_everyone, check)
         machine = self.peers[self.own].machine
         self.neighbours = {i: peer for i, peer in self.peers.items() if peer.machine == machine}
-        self.is_crowded = cores_per_rank(list(self.neighbours.values())) < 1
+        kernel = self.peers[self.own].kernel
+        self.is_crowded = cores_per_rank([p for p in self.peers.values() if p.kernel == kernel]) < 1
         self.piece_bytes = self.wire.piece_bytes(one_host=len(self.neighbours) == self.size)
         self._mailbox.piece_bytes = self.piece_bytes
 

@@ -21,13 +21,15 @@ class Peer(NamedTuple):
     """Equal for two processes only if each can name the other by its pid."""
     pid: int
     cores: frozenset[int]
+    kernel: str
+    """Containers that count as different hosts may still run on one kernel, and share its cores."""
 
 
 def this_process(member: int) -> Peer:
     host = socket.gethostname()
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     machine = f"{host} {boot} {os.readlink('/proc/self/ns/pid')}"
-    return Peer(member, host, machine, os.getpid(), frozenset(os.sched_getaffinity(0)))
+    return Peer(member, host, machine, os.getpid(), frozenset(os.sched_getaffinity(0)), boot)
 
 
 def cores_per_rank(neighbours: list[Peer]) -> float:

@@ -93,35 +93,45 @@ class _Process(world.Process):
             group.run("collective", body)
             self.note(name, self.traffic)
 
+    def pause(self, least, most):
+        self.world.pass_baton(self)
+
     def _leave(self):
         self.fate = "finished"
 
 
 class _World(world.World):
+    """Ranks take turns and no time passes, which is quick for many ranks."""
+
     process_type = _Process
-    real_seconds = 3600
 
     def delay(self):
-        return 1e-5
+        return 0.0
+
+    def next_to_run(self):
+        self.running.append(self.running.pop(0))
+        return self.running[-1]
 
 
-def count(hosts, ranks_per_host, transport="auto", collectives=COLLECTIVES):
+def count(hosts, ranks_per_host, transport="auto"):
     """The traffic of each collective. The simulation must be installed."""
     names = [str(host) for host in range(hosts) for _ in range(ranks_per_host)]
     job = _World(names, 0, 60, 0, (), transport)
-    job.peers = {rank: Peer(rank, host, host, 0, frozenset()) for rank, host in enumerate(names)}
+    job.peers = {
+        rank: Peer(rank, host, host, 0, frozenset(), host) for rank, host in enumerate(names)
+    }
     job.segments = {host: os.memfd_create("host") for host in set(names) if ranks_per_host > 1}
     try:
         for descriptor in job.segments.values():
             os.ftruncate(descriptor, ranks_per_host * _native.REGION_BYTES)
-        job.run(collectives)
+        job.run(COLLECTIVES)
     finally:
         for descriptor in job.segments.values():
             os.close(descriptor)
     for process in job.processes:
         if process.error:
             raise process.error
-    return {name: _busiest([p.noted(name)[0][0] for p in job.processes]) for name in collectives}
+    return {name: _busiest([p.noted(name)[0][0] for p in job.processes]) for name in COLLECTIVES}
 
 
 def _busiest(sent_by_rank):
@@ -133,9 +143,9 @@ def _busiest(sent_by_rank):
     )
 
 
-def row(hosts, ranks_per_host):
-    counts = [traffic.messages for traffic in count(hosts, ranks_per_host).values()]
-    return _cells(f"{hosts * ranks_per_host:,}", f"{hosts:,}", *counts)
+def row(hosts, ranks_per_host, counts):
+    messages = [traffic.messages for traffic in counts.values()]
+    return _cells(f"{hosts * ranks_per_host:,}", f"{hosts:,}", *messages)
 
 
 def _cells(*cells):
@@ -146,6 +156,7 @@ if __name__ == "__main__":
     world.install(pytest.MonkeyPatch())
     print(_cells("Ranks", "Hosts", *COLLECTIVES))
     print("|---" * (2 + len(COLLECTIVES)) + "|")
-    for ranks_per_host in 1, 4:
-        for ranks in 8, 64, 1024:
-            print(row(ranks // ranks_per_host, ranks_per_host), flush=True)
+    for ranks in 8, 64, 1024:
+        for ranks_per_host in 1, 4:
+            shape = ranks // ranks_per_host, ranks_per_host
+            print(row(*shape, count(*shape)), flush=True)

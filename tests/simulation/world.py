@@ -24,6 +24,7 @@ from simulation.network import Lifelines, Network, Wire
 _LONGEST_RUN = 120.0
 # A sleeper with nothing to receive oversleeps this much, which makes long waits cheap.
 _IDLE_SECONDS = 0.08
+_REAL_SECONDS = 900
 
 
 # Passing the baton is much cheaper within a core.
@@ -195,7 +196,6 @@ class Process:
 
 class World:
     process_type = Process
-    real_seconds = 60
 
     def __init__(self, hosts, spares, timeout, seed, faults, transport="mpi"):
         """`hosts` has a letter for each member. The last members are the spares."""
@@ -221,16 +221,19 @@ class World:
         for thread in threads:
             thread.start()
         self.pass_baton(None)
-        if not self._is_over.wait(self.real_seconds):
+        if not self._is_over.wait(_REAL_SECONDS):
             raise TimeoutError("a rank blocks or spins without looking at the clock")
         for thread in threads:
             thread.join()
+
+    def next_to_run(self):
+        return min(self.running, key=lambda process: process.wake_at)
 
     def pass_baton(self, holder):
         if not self.running:
             self._is_over.set()
             return
-        chosen = min(self.running, key=lambda process: process.wake_at)
+        chosen = self.next_to_run()
         self.now = max(self.now, chosen.wake_at)
         if chosen is not holder:
             chosen.baton.release()
@@ -266,7 +269,7 @@ def install(monkeypatch):
 
     def this_process(process, member):
         host = process.world.hosts[process.member]
-        return Peer(member, host, host, os.getpid(), frozenset({member}))
+        return Peer(member, host, host, os.getpid(), frozenset({member}), host)
 
     def attach_segment(
         process, pid, descriptor, seats, crowded, sequence, check, real=shared_memory.attach_segment
