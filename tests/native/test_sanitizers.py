@@ -3,6 +3,7 @@
 import os
 import shutil
 import subprocess
+import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -75,3 +76,11 @@ def test_sanitizers_find_nothing(tmp_path, wrapper, ranks, names):
     # A sanitizer writes its report and ends the process, so pytest must not hold the output.
     options = ["-k", "[auto and not torch", "--capture=no"]
     assert_all_pass(tmp_path, ranks, *files, *options, wrapper=[wrapper])
+
+
+def test_sanitizers_find_nothing_across_hosts(wrapper):
+    file = FOLDER.parent / "simulation" / "test_placements.py"
+    options = ["-k", "abba or abcdefb", "--capture=no", "-p", "no:cacheprovider"]
+    command = [sys.executable, wrapper, "-m", "pytest", file, *options]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    assert (done.returncode, "4 passed" in done.stdout) == (0, True), done.stdout + done.stderr
