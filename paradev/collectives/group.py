@@ -65,7 +65,7 @@ class Group:
         """Where each peer listens, for all that are or may become ranks."""
         self.placement = Placement(self.peers)
         self.channel: Channel = SoloChannel()
-        self.express = self.channel
+        self.express: Channel = self.channel
         self._channels = Channels(hub, self.sequence, self.check, self._lose)
         self._handlers: dict[type, Listener] = dict.fromkeys(_NEWS, self._record)
         self._unhandled: list[tuple[int, Any, Bytes | None]] = []
