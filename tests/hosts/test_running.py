@@ -87,7 +87,7 @@ def test_remote_ranks_get_and_give_what_local_ones_do(network, tmp_path, mpi):
 
 def test_the_conformance_suite_passes_on_uneven_hosts(network, tmp_path):
     files = [FOLDER / f"test_{name}.py" for name in ("mismatch", "properties", "split", "steps")]
-    words = ["--hosts", network.slots([1, 2, 1]), "-m", "pytest", "--with-mpi", "-q", "--tb=short"]
+    words = ["--hosts", network.slots([2, 1, 1]), "-m", "pytest", "--with-mpi", "-q", "--tb=short"]
     for plugin in "cacheprovider", "hypothesispytest", "anyio", "xdist":
         words += ["-p", f"no:{plugin}"]
     words += [*files, "-k", "auto and not torch and not express"]
