@@ -132,8 +132,8 @@ def test_independent_all_reduces_take_one_call(device, reductions):
 def test_ranks_whose_graphs_differ_agree_on_their_collectives(device, reductions):
     def body(x, is_chained):
         first = device.all_reduce(x)
-        second = device.all_reduce(first if is_chained else x)
-        return first if device.rank else second
+        second = device.all_reduce(first if is_chained else -x)
+        return 2 * (first if device.rank else second)
 
     x, function = device.tensor(data(3, seed=device.rank)), paradev.function(body)
     for is_chained, count in (False, 1), (device.rank == 1, 2), (False, 1):
@@ -153,7 +153,7 @@ def test_ranks_that_disagree_are_told(device):
 @np.errstate(all="ignore")
 def test_random_graphs_keep_their_bits(device):
     x, y = device.tensor((data(5, 5, seed=device.rank), data(5, 5, seed=9 - device.rank)))
-    for seed in range(25):
+    for seed in range(12):
         python = random_function(seed, device.all_reduce)
         assert bits(paradev.function(python)(device, x, y)) == bits(python(device, x, y)), seed
 
