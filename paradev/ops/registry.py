@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +11,12 @@ from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
 
+from paradev.ops import journal
+from paradev.ops.definitions import OpDef, untyped_definition
 from paradev.ops.derivatives import Derivative, from_gradient
 from paradev.status import AlreadyExistsError, InvalidArgumentError, NotFoundError
+
+CPU = "CPU"
 
 Kernel = Callable[..., Any]
 DtypeRule = Callable[..., Any]
@@ -34,6 +39,16 @@ class Op:
     is_collective: bool = False
     derivative: Derivative | None = None
     """Without one, differentiating through the op is an error."""
+    is_users: bool = False
+    """Whether a user registered it, in this process or in its controller."""
+    definition: OpDef | None = None
+    """An op that has one has no kernel of its own."""
+    stands_for: Op | None = None
+    """Set on a variant of an op, which runs a kernel that was registered for it."""
+    device_type: str = CPU
+
+    def described(self) -> OpDef:
+        return self.definition or untyped_definition(self.name, self.signature, self.output_count)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
         """Every process has the built-in ops."""
@@ -120,7 +135,11 @@ def _bind_by_name(op: Op) -> Binder:
 
 
 def holds(op: Op) -> bool:
-    return _ops.get(op.name) is op
+    return _ops.get(op.name) is (op.stands_for or op)
+
+
+def all_ops() -> list[Op]:
+    return sorted(_ops.values(), key=lambda op: op.name)
 
 
 def find(name: object) -> Op:
@@ -150,15 +169,9 @@ def register_op(
     `gradient(g, y, *inputs, **attrs)` takes tensors, and gives each input's gradient from that of
     the output `y`. With several outputs, `g` and `y` are tuples.
     """
-    if not isinstance(name, str) or not name.isidentifier():
-        raise InvalidArgumentError(f'an op needs a name, as in @register_op("scale"), not {name!r}')
+    check_new_op(name, numpy, gradient)
     if not isinstance(outputs, int) or outputs < 0:
         raise InvalidArgumentError(f"outputs must be a count, not {outputs!r}")
-    if numpy is not None and not callable(numpy):
-        raise InvalidArgumentError(f"numpy must be a function, such as np.cbrt, not {numpy!r}")
-    if gradient is not None and not callable(gradient):
-        raise InvalidArgumentError(f"gradient must be a function, not {gradient!r}")
-    derivative = None if gradient is None else from_gradient(name, gradient, takes_context)
 
     def register(kernel: F) -> F:
         if not callable(kernel) or not (dtype is None or callable(dtype)):
@@ -170,11 +183,26 @@ def register_op(
             parameters = list(inspect.signature(kernel).parameters.values())
             is_named = bool(parameters) and parameters[0].kind is not parameters[0].VAR_POSITIONAL
             signature = inspect.Signature(parameters[takes_context and is_named :])
-        op = Op(name, kernel, dtype, outputs, signature, False, takes_context, False, derivative)
-        add(op, numpy)
+        op = Op(name, kernel, dtype, outputs, signature, False, takes_context)
+        add_users(op, numpy, gradient)
         return kernel
 
     return register
+
+
+def check_new_op(name: object, numpy: object, gradient: object) -> None:
+    if not isinstance(name, str) or not name.isidentifier():
+        raise InvalidArgumentError(f'an op needs a name, as in @register_op("scale"), not {name!r}')
+    if numpy is not None and not callable(numpy):
+        raise InvalidArgumentError(f"numpy must be a function, such as np.cbrt, not {numpy!r}")
+    if gradient is not None and not callable(gradient):
+        raise InvalidArgumentError(f"gradient must be a function, not {gradient!r}")
+
+
+def add_users(op: Op, numpy: Any, gradient: Callable[..., Any] | None) -> None:
+    derivative = None if gradient is None else from_gradient(op.name, gradient, op.takes_context)
+    op = add(dataclasses.replace(op, is_users=True, derivative=derivative), numpy)
+    journal.record("op", op, lambda: (_ops.pop(op.name), numpy_functions.pop(numpy, None)))
 
 
 def same_dtype(dtype: Any, *others: Any, **attrs: Any) -> Any:
