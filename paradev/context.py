@@ -12,7 +12,6 @@ import numpy as np
 from paradev.collectives.call import Call, Origin
 from paradev.collectives.description import call_site
 from paradev.collectives.group import Group
-from paradev.collectives.nests import Nest
 from paradev.collectives.pairs import Pairs
 from paradev.config.run_scopes import RunScopes
 from paradev.config.settings import ExecutorSettings, Placement, RunSettings
@@ -23,15 +22,16 @@ from paradev.dispatch import (
     array_of,
     attr_key,
     checked_token,
-    collective_dtypes,
 )
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor, queue_of
 from paradev.executor.op_queue import Node, OpQueue
-from paradev.ops import registry
+from paradev.ops import kernels, registry
 from paradev.ops.interpreters import active, refuse_in_trace
 from paradev.ops.registry import Op
-from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status
+from paradev.ops.running import Target
+from paradev.preparing import collective_task, compute_task, holds_only_tensors
+from paradev.status import Code, FailedPreconditionError, Status
 from paradev.step_scopes import Resources, StepScopes
 from paradev.tasks import NUMPY_REFUSALS, LocalOp, Placeholder, Task, refusal
 from paradev.tensor import ParallelTensor
@@ -59,6 +59,8 @@ class _PerThread(PerThread):
 
 class Context(Dispatcher):
     thread: _PerThread
+    target = Target()
+    tensor_type = ParallelTensor
 
     def __init__(self, device: Any, group: Group, switches: ExecutorSettings) -> None:
         super().__init__(device)
@@ -75,6 +77,7 @@ class Context(Dispatcher):
         group.may_express = lambda: self.thread.queue.is_clear and not self.thread.task
         group.call_timeout = lambda: self.run_scopes.current.timeout or group.timeout
         group.is_cancelled = lambda: bool(self.thread.task and self.thread.task.is_cancelled())
+        kernels.dispatchers.add(self)
         lifetime.enrol(self)
 
     def wrap(self, array: Array) -> ParallelTensor:
@@ -83,6 +86,14 @@ class Context(Dispatcher):
     def copy_of(self, value: Any, dtype: Any = None) -> ParallelTensor:
         self.group.check_open()
         return ParallelTensor(self, array_of(value, dtype))
+
+    def stored(self, tensor: ParallelTensor) -> Any:
+        """The value where it lies, once it is there."""
+        return tensor._wait()
+
+    def name_for(self, op: Op) -> str:
+        """Of the device on which the op's kernel runs."""
+        return f"{self.device.name.rpartition('/')[0]}/device:{op.device_type}:0"
 
     def check_open(self) -> None:
         self.group.check_open()
@@ -147,8 +158,8 @@ class Context(Dispatcher):
             if not is_in_kernel:
                 queue.check_usable()
             checked_token(token)
-            prepare = self._prepare_collective if op.is_collective else self._prepare
-            task, result = prepare(op, inputs, attrs, takes_number, token)
+            prepare = collective_task if op.is_collective else compute_task
+            task, result = prepare(self, op, inputs, attrs, takes_number, token)
             if is_queued:
                 task.freeze(Origin(group.calling_thread(), call_site()))
                 self._enqueue(task)
@@ -176,7 +187,7 @@ class Context(Dispatcher):
             type(x) is not np.ndarray
             and (self.thread.queue.is_async or self.policy is not Placement.SILENT)
             and attrs.get("out") is None
-            and _holds_only_tensors(x)
+            and holds_only_tensors(x)
         ):
             attrs = {**attrs, "name": name, "timeout": timeout}
             return self.issue(op, (x,), attrs, reports_for_all=True)
@@ -327,42 +338,3 @@ class Context(Dispatcher):
             if not (must_not_wait and enqueue(lambda: group.skip(kind, error, site))):
                 self._wait_for_turn(kind, None)
                 group.run(kind, fail)
-
-    def _prepare(
-        self,
-        op: Op,
-        inputs: Sequence[Any],
-        attrs: dict[str, Any],
-        takes_number: bool,
-        token: Any,
-    ) -> tuple[Task, Any]:
-        inputs = self.place_all(op, inputs)
-        task = Task(self, op, inputs, attrs, takes_number, token)
-        outputs = task.promise(op.output_count, self.checked_dtypes(op, inputs, attrs))
-        return task, outputs[0] if op.output_count == 1 else tuple(outputs) or None
-
-    def _prepare_collective(
-        self,
-        op: Op,
-        inputs: Sequence[Any],
-        attrs: dict[str, Any],
-        takes_number: bool,
-        token: Any,
-    ) -> tuple[Task, Any]:
-        """The result is None where its form is only known afterwards."""
-        nests = self.placed_nests(op, inputs, attrs)
-        placed = [nest.rebuild(nest.leaves) for nest in nests]
-        task = Task(self, op, placed, attrs, takes_number, token)
-        leaves = nests[0].leaves if nests else []
-        is_kept = op.name not in ("reduce", "gather") or attrs.get("root", 0) == self.group.rank
-        if not leaves or not is_kept or attrs.get("parts") or any(x is None for x in leaves):
-            return task, None
-        known = collective_dtypes(op, leaves, attrs)
-        return task, nests[0].rebuild(task.promise(len(leaves), known))
-
-
-def _holds_only_tensors(x: Any) -> bool:
-    with contextlib.suppress(InvalidArgumentError):
-        leaves = Nest(x).leaves
-        return bool(leaves) and all(type(leaf) is ParallelTensor for leaf in leaves)
-    return False

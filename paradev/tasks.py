@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import contextvars
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from paradev.collectives.call import Call, Origin, checked_timeout
-from paradev.collectives.leaves import Kind, as_array, kind_of
+from paradev.collectives.leaves import Kind, kind_of
 from paradev.collectives.nests import Nest
 from paradev.diagnostics import tracing
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.op_queue import Node
 from paradev.executor.pending import PendingOp
+from paradev.ops import kernels
 from paradev.ops.registry import Op
+from paradev.ops.running import NUMPY_REFUSALS as NUMPY_REFUSALS
+from paradev.ops.running import refusal as refusal
 from paradev.status import (
     CancelledError,
     DeadlineExceededError,
     FailedPreconditionError,
     InternalError,
-    InvalidArgumentError,
     UnavailableError,
     UnknownError,
     status_of,
@@ -33,19 +37,44 @@ from paradev.transport.channel import Array
 if TYPE_CHECKING:
     from paradev.context import Context
 
-NUMPY_REFUSALS = (ValueError, TypeError, IndexError, OverflowError)
+
+class NodeDef(NamedTuple):
+    """One use of an op."""
+
+    name: str
+    """The node's in a graph, and otherwise the op's."""
+    op: str
+    device: str
+    """The name of the device on which the kernel runs."""
+    dtypes: tuple[Any, ...]
+    """Of the inputs. A Python scalar has its type."""
+    attrs: Mapping[str, Any]
 
 
 class KernelContext:
     """What a kernel registered with `takes_context=True` gets as its first argument."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
+    def __init__(self, task: Task, op: Op, attrs: Mapping[str, Any]) -> None:
+        self._task, self._op, self._attrs = task, op, attrs
         self.device = task.context.device
         """Its collectives and pairs may be used on plain arrays."""
         self.rank = task.context.group.rank
         self.step_id = task.step_id
         """Of the step scope in which the op was issued, or None."""
+
+    @property
+    def node(self) -> NodeDef:
+        task, op = self._task, self._op
+        attrs = {
+            k: attr.default for k, attr in op.described().attrs.items() if not attr.is_required
+        }
+        return NodeDef(
+            task.node_name or op.name,
+            op.name,
+            task.context.name_for(op),
+            tuple([getattr(x, "dtype", type(x)) for x in task.inputs]),
+            MappingProxyType({**attrs, **self._attrs}),
+        )
 
     @property
     def cancelled(self) -> bool:
@@ -65,6 +94,7 @@ class Task(Node):
     origin: Origin | None = None
     result: Any = None
     """Of a collective whose outputs could not be promised."""
+    node_name = ""
     _is_cancelled = False
     _variables: contextvars.Context | None = None
 
@@ -91,7 +121,7 @@ class Task(Node):
     def promise(self, count: int, dtypes: Sequence[np.dtype[Any]] | None) -> list[ParallelTensor]:
         """Makes the outputs, which get their values when the op has run."""
         for index in range(count):
-            tensor = ParallelTensor(self.context, None)
+            tensor = self.context.tensor_type(self.context, None)
             tensor._producer, tensor._dtype = self, dtypes[index] if dtypes else None
             self.outputs.append(tensor)
         return self.outputs
@@ -183,7 +213,9 @@ class Task(Node):
             self.result = result
             return []
         return [
-            np.asarray(leaf) for leaf in Nest(result).leaves if kind_of(leaf) is not Kind.OBJECT
+            self.context.stored(leaf) if isinstance(leaf, ParallelTensor) else np.asarray(leaf)
+            for leaf in Nest(result).leaves
+            if kind_of(leaf) is not Kind.OBJECT
         ]
 
     def _run_kernel(self, call: Call | None) -> list[Array]:
@@ -192,18 +224,30 @@ class Task(Node):
             call.subject = self.inputs
             call.group.sequence.begin_kernel(self.inputs)
         self._check_cancelled()
-        kernel = op.kernel if call else tracing.timed(op.name, op.kernel)
-        if op.is_builtin:
-            values = [x._wait() if type(x) is ParallelTensor else x for x in self.inputs]
+        context = self.context
+        values = [context.stored(x) if isinstance(x, ParallelTensor) else x for x in self.inputs]
+        if op.is_builtin and not (context.target.plugin or kernels.has_choice(op)):
+            kernel = op.kernel if call else tracing.timed(op.name, op.kernel)
             try:
                 return [np.asarray(kernel(*values, **self.attrs))]
             except NUMPY_REFUSALS as error:
                 raise refusal(op, values, error) from None
-        values = [x.numpy() if type(x) is ParallelTensor else x for x in self.inputs]
+        outputs = context.target.run(op, values, self.attrs, partial(self._call_kernel, call))
+        for output, tensor in zip(outputs, self.outputs, strict=True):
+            if tensor._dtype is not None and tensor._dtype != output.dtype:
+                raise InternalError(
+                    f"{op.name} gave {output.dtype}, but its rule says {tensor._dtype}"
+                )
+        return outputs
+
+    def _call_kernel(
+        self, call: Call | None, op: Op, arguments: list[Any], attrs: dict[str, Any]
+    ) -> Any:
+        kernel = op.kernel if call else tracing.timed(op.name, op.kernel)
         if op.takes_context:
-            values.insert(0, KernelContext(self))
+            arguments.insert(0, KernelContext(self, op, attrs))
         try:
-            result = kernel(*values, **self.attrs)
+            result = kernel(*arguments, **attrs)
         except UnavailableError as error:
             if error.ranks:  # Only a peer's problem may have this code.
                 raise
@@ -212,23 +256,7 @@ class Task(Node):
         self._check_cancelled()
         if call and op.takes_context and self.has_failed_on_a_peer():
             call.group.failures.check_call()
-        return self._checked_outputs(result)
-
-    def _checked_outputs(self, result: Any) -> list[Array]:
-        name, count = self.op.name, self.op.output_count
-        results = [result] if count == 1 else [] if result is None else result
-        if not isinstance(results, tuple | list) or len(results) != count:
-            raise InternalError(
-                f"the kernel of {name} must return {count} outputs: {result!r:.200}"
-            )
-        # Copies, since the kernel may go on to change what it returned.
-        arrays = [np.array(as_array(value, kind_of(value))) for value in results]
-        for array, tensor in zip(arrays, self.outputs, strict=True):
-            if array.dtype.hasobject:
-                raise InternalError(f"the kernel of {name} must return arrays: {result!r:.200}")
-            if tensor._dtype is not None and tensor._dtype != array.dtype:
-                raise InternalError(f"{name} gave {array.dtype}, but its rule says {tensor._dtype}")
-        return arrays
+        return result
 
 
 class Placeholder(Node):
@@ -271,11 +299,6 @@ class LocalOp(PendingOp):
     def cancel(self) -> None:
         self._task.cancel()
         self._task.context.group.channel.interrupt()
-
-
-def refusal(op: Op, values: Sequence[Any], error: Exception) -> InvalidArgumentError:
-    shown = [f"{v.dtype}{list(v.shape)}" if isinstance(v, np.ndarray) else repr(v) for v in values]
-    return InvalidArgumentError(f"{op.name}({', '.join(shown)}): {error}")
 
 
 def _snapshot(value: Any) -> Any:

@@ -43,7 +43,7 @@ class DeviceType:
             return value
         memory = self.hooks["allocate"](value.shape, value.dtype)
         buffer = Buffer(self, memory, value.shape, value.dtype)
-        self.hooks["copy_to_device"](read_only(contiguous(value)), memory)
+        self.hooks["copy_to_device"](contiguous(value), memory)
         return buffer
 
     def adopt(self, memory: Any, op: str, known: Sequence[Any]) -> Buffer:
@@ -92,6 +92,8 @@ def on_host(value: Any) -> Any:
 
 
 def read_only(array: Array) -> Array:
+    """For an array of a tensor. A view can be made writable for as long as its base is."""
+    (array.base if isinstance(array.base, np.ndarray) else array).flags.writeable = False
     view = array.view()
     view.flags.writeable = False
     return view

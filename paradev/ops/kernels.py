@@ -2,7 +2,7 @@
 
 A chosen kernel runs as a variant of its op: an `Op` like a user's, which stands for the original.
 The eager fast path knows only the originals, so it has nothing to look up. A new kernel just drops
-its op from the devices' caches.
+its op from the devices' caches, and with it the traces that may hold the op.
 """
 
 from __future__ import annotations
@@ -209,6 +209,7 @@ def _forget_choices(name: str) -> None:
     global version
     version += 1
     for dispatcher in list(dispatchers):
+        dispatcher.traces.clear()
         for key in list(dispatcher.kernels):
             if key[0].name == name:
                 dispatcher.kernels.pop(key, None)
