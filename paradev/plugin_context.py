@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from paradev.collectives.group import Group
-from paradev.config.settings import ExecutorSettings
+from paradev.config.settings import DeviceOptions, ExecutorSettings, Placement
 from paradev.context import Context
 from paradev.dispatch import array_of
+from paradev.ops import libraries
 from paradev.ops.device_types import on_host
 from paradev.ops.registry import Op
 from paradev.ops.running import Target
@@ -76,7 +77,11 @@ class PluginContext(Context):
         return self.issue(op, inputs, attrs, reports_for_all=not self.thread.queue.streaming)
 
 
-def open_context(device: Any, group: Group, switches: ExecutorSettings, target: Target) -> Context:
-    if target.plugin:
-        return PluginContext(device, group, switches, target)
-    return Context(device, group, switches)
+def open_context(
+    device: Any, group: Group, switches: ExecutorSettings, options: DeviceOptions
+) -> Context:
+    plugin = libraries.device_type(options.device_type)
+    if plugin is None:
+        return Context(device, group, switches)
+    target = Target(plugin, is_soft=options.placement is not Placement.EXPLICIT)
+    return PluginContext(device, group, switches, target)

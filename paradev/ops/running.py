@@ -124,8 +124,12 @@ class HostKernel:
     name: str
 
     def __call__(self, /, *values: Any, **attrs: Any) -> Any:
-        outputs = Target().run(find(self.name), values, attrs, _call_alone)
+        outputs = run_alone(find(self.name), values, attrs)
         return outputs[0] if len(outputs) == 1 else outputs
+
+
+def run_alone(op: Op, values: Sequence[Any], attrs: dict[str, Any]) -> list[Any]:
+    return Target().run(op, values, attrs, _call_alone)
 
 
 def _call_alone(op: Op, arguments: list[Any], attrs: dict[str, Any]) -> Any:
