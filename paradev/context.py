@@ -92,7 +92,8 @@ class Context(Dispatcher):
         return tensor._wait()
 
     def name_for(self, op: Op) -> str:
-        """Of the device on which the op's kernel runs."""
+        if op.takes_buffers:
+            return str(self.device.name)
         return f"{self.device.name.rpartition('/')[0]}/device:{op.device_type}:0"
 
     def check_open(self) -> None:

@@ -109,9 +109,10 @@ def checked_device_type(name: object) -> str:
 
 def borrow(kernels: Sequence[KernelDef]) -> None:
     """Replaces the kernels that came from a controller."""
-    ops = {kernel.op for kernel in kernels}
-    for op in ops | _borrowed.keys():
-        _borrowed[op] = tuple(kernel for kernel in kernels if kernel.op == op)
+    # A worker that shares its controller's process has them all, and must see no change.
+    new = [k for k in kernels if not any(map(k.ties_with, registered.get(k.op, ())))]
+    for op in {kernel.op for kernel in new}.union(op for op in _borrowed if _borrowed[op]):
+        _borrowed[op] = tuple(kernel for kernel in new if kernel.op == op)
         _forget_choices(op)
 
 

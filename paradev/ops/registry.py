@@ -47,6 +47,11 @@ class Op:
     """Set on a variant of an op, which runs a kernel that was registered for it."""
     device_type: str = CPU
 
+    @property
+    def takes_buffers(self) -> bool:
+        """Whether the kernel takes values wherever they lie, as a graph's does."""
+        return getattr(self.kernel, "takes_buffers", False) is True
+
     def described(self) -> OpDef:
         return self.definition or untyped_definition(self.name, self.signature, self.output_count)
 

@@ -78,7 +78,7 @@ class Target:
             assert self.plugin
             values = list(map(self.plugin.hold, values))
             arguments = [x.memory if type(x) is Buffer else x for x in values]
-        elif getattr(op.kernel, "takes_buffers", False):
+        elif op.takes_buffers:
             arguments = list(values)
         else:
             arguments = [_for_host_kernel(x) for x in values]
