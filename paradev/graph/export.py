@@ -104,8 +104,9 @@ def _encode_graph(graph: Graph, nodes: list[Node]) -> schema.Graph:
             )
         if interface := graph._interface:
             what = "an argument or a result"
-            nests = {"arguments": encode(interface.arguments), "results": encode(interface.results)}
-            message.interface.CopyFrom(schema.Interface(**interface._asdict() | nests))
+            fields = interface._asdict()
+            fields.update(arguments=encode(interface.arguments), results=encode(interface.results))
+            message.interface.CopyFrom(schema.Interface(**fields))
     except InvalidArgumentError as error:
         raise InvalidArgumentError(f"cannot export {what} of {graph.name}: {error}") from None
     if graph._tracer.uses_rank:

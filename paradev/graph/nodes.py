@@ -146,7 +146,7 @@ def identity(value: Any) -> Hashable:
 
     Raises TypeError for an unhashable object.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind is float or kind is complex:
         return kind, struct.pack("dd", value.real, value.imag)
     if isinstance(value, np.ndarray | np.generic):

@@ -59,7 +59,7 @@ def constant(*, value: Any) -> Any:
 
 @_primitive(lambda x, axis: int)
 def dimension(x: Any, /, *, axis: int) -> int:
-    return np.shape(x)[axis]
+    return int(np.shape(x)[axis])
 
 
 @_primitive(lambda x: python_type(x))

@@ -34,7 +34,7 @@ class Surroundings:
         self._bindings: list[Binding] = []
         self._generators: list[Callable[[], Any]] = []
         self._names: dict[str, None] = {}
-        self._pending, seen = deque(roots), set()
+        self._pending, seen = deque(roots), set[Any]()
         objects: list[Any] = []
         while self._pending and len(seen) < _MOST_PLACES:
             value = self._pending.popleft()

@@ -238,8 +238,7 @@ class Tracer:
         def tensor(leaf: Any) -> Any:
             if not isinstance(leaf, ParallelTensor):
                 return None if leaf is None else self.constant(leaf, dtype)
-            attrs = {"dtype": leaf.dtype if dtype is None else dtype}
-            return self.add(registry.find("astype"), [leaf], attrs)[0]
+            return self._copy(leaf, dtype)
 
         def own_rows(leaf: Any) -> Any:
             if not isinstance(leaf, ParallelTensor):
@@ -249,7 +248,7 @@ class Tracer:
                 raise InvalidArgumentError("cannot split a 0-d value among ranks: it has no axis 0")
             bounds, rank = row_bounds(len(leaf), self.context.device.size), self.rank()
             rows = slice(bounds[rank], bounds[rank + 1])
-            return self.add(registry.find("getitem"), [leaf], {"key": (rows,)})[0]
+            return self._copy(self.add(registry.find("getitem"), [leaf], {"key": (rows,)})[0])
 
         if use.op in (packing.PACK, packing.SHARD):
             self.uses_rank |= isinstance(self.context, Context)
@@ -258,6 +257,13 @@ class Tracer:
         if use.op is packing.TENSOR:
             return tensors
         return self._collective(registry.find("broadcast"), (tensors,), {"root": 0})
+
+    def _copy(self, x: ParallelTensor, dtype: Any = None) -> Any:
+        """In C order, as packing makes it, since the order of a later sum follows the layout."""
+        [flat] = self.add(registry.find("ravel"), [x], {})
+        attrs = {"dtype": x.dtype if dtype is None else dtype}
+        [flat] = self.add(registry.find("astype"), [flat], attrs)
+        return self.add(registry.find("reshape_like"), [flat, x], {})[0]
 
     def _check_device(self, context: Dispatcher) -> None:
         if context is self.context:
