@@ -36,25 +36,16 @@ def initial_weights(rng):
 
 
 def forward(weights, images):
-    """The hidden layer and each class's log-probability. On tensors, numpy's functions are ops."""
+    """A score for each class. On tensors, numpy's functions are ops."""
     hidden = np.tanh(images @ weights["w1"] + weights["b1"])
-    logits = hidden @ weights["w2"] + weights["b2"]
-    logits = logits - logits.max(axis=1, keepdims=True)
-    return hidden, logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    return hidden @ weights["w2"] + weights["b2"]
 
 
+@paradev.value_and_grad
 def loss_and_gradients(weights, images, labels):
-    """Sums over the samples, not means, so that shards of any length simply add up."""
-    hidden, log_probabilities = forward(weights, images)
-    d_logits = np.exp(log_probabilities) - labels
-    d_hidden = (d_logits @ weights["w2"].T) * (1 - hidden * hidden)
-    gradients = {
-        "w1": images.T @ d_hidden,
-        "b1": d_hidden.sum(axis=0),
-        "w2": hidden.T @ d_logits,
-        "b2": d_logits.sum(axis=0),
-    }
-    return -(labels * log_probabilities).sum(), gradients
+    """A sum over the samples, not a mean, so that shards of any length simply add up."""
+    scores = forward(weights, images)
+    return paradev.logsumexp(scores, axis=1).sum() - np.vdot(labels, scores)
 
 
 def train_one_epoch(device, weights, images, labels, rng):
@@ -70,8 +61,7 @@ def train_one_epoch(device, weights, images, labels, rng):
 
 def accuracy(device, weights, images, labels):
     own_images, own_labels = device.shard((images, labels))
-    _, log_probabilities = forward(weights, own_images)
-    hits = (log_probabilities.argmax(axis=1) == own_labels.argmax(axis=1)).sum()
+    hits = (forward(weights, own_images).argmax(axis=1) == own_labels.argmax(axis=1)).sum()
     return device.all_reduce(hits).item() / len(images)
 
 

@@ -23,6 +23,15 @@ def printed(result, rank=0):
     return {label: ast.literal_eval(value) for label, value in pairs}
 
 
+def gradients_by_hand(weights, images, labels):
+    hidden = np.tanh(images @ weights["w1"] + weights["b1"])
+    chances = np.exp(hidden @ weights["w2"] + weights["b2"])
+    d_scores = chances / chances.sum(axis=1, keepdims=True) - labels
+    d_hidden = (d_scores @ weights["w2"].T) * (1 - hidden * hidden)
+    by_matrices = {"w1": images.T @ d_hidden, "w2": hidden.T @ d_scores}
+    return by_matrices | {"b1": d_hidden.sum(axis=0), "b2": d_scores.sum(axis=0)}
+
+
 @pytest.fixture(scope="module")
 def numpy_training():
     """The weights and accuracy of the example's model, trained on whole batches of plain arrays."""
@@ -32,10 +41,10 @@ def numpy_training():
     weights = example["initial_weights"](rng)
     for _ in range(example["EPOCHS"]):
         for rows in rng.permutation(len(images)).reshape(-1, example["BATCH_SIZE"]):
-            _, gradients = example["loss_and_gradients"](weights, images[rows], labels[rows])
+            gradients = gradients_by_hand(weights, images[rows], labels[rows])
             for name, gradient in gradients.items():
                 weights[name] -= example["LEARNING_RATE"] * gradient / len(rows)
-    guesses = example["forward"](weights, test_images)[1].argmax(axis=1)
+    guesses = example["forward"](weights, test_images).argmax(axis=1)
     return weights, np.mean(guesses == test_labels.argmax(axis=1))
 
 

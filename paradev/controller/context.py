@@ -30,6 +30,7 @@ from paradev.dispatch import (
 from paradev.executor.local import Executor, queue_of
 from paradev.executor.op_queue import OpQueue
 from paradev.ops import registry
+from paradev.ops.reads import check_read
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.tensor import ParallelTensor
@@ -300,6 +301,7 @@ class ControllerContext(Dispatcher):
         def refer(part: Any) -> int | None:
             if not isinstance(part, ParallelTensor):
                 return DEVICE if part is self.device else None
+            check_read(part, f"sending it as {what}")
             found.append(part if part._context is self else self.copy_of(part))
             return self.number_on(lane, found[-1])
 
