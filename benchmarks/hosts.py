@@ -12,8 +12,8 @@ from pathlib import Path
 from launching import PROGRAMS
 from run import KIB, MIB, duration, table
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from hosts.network import Network, why_unavailable
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "hosts"))
+from network import Network, why_unavailable
 
 SIZES = [8, 64 * KIB, MIB, 4 * MIB, 16 * MIB]
 LAUNCHES = {"with ULFM": ["--with-ft", "ulfm"], "without": []}

@@ -1,18 +1,23 @@
 """Seeded collectives on a device of any placement, each checked against numpy."""
 
+import functools
 import itertools
 import random
 
 import ml_dtypes
 import numpy as np
 import pytest
-from ranks.samples import NUMBERS, OPS, assert_same, reduced, rows_of, sample
+from ranks import samples
+from ranks.samples import NUMBERS, OPS, assert_same, reduced, rows_of
 
 import paradev
 
 # Where a transfer changes its way: inline, halved, in lanes, in frames, in pieces, in windows.
 _LIMITS = [0, 40, 16 << 10, 63_424, 64 << 10, 96 << 10, 256 << 10, 512 << 10]
 _DTYPES = [*NUMBERS, *["f4", "f2", ml_dtypes.bfloat16] * 6]
+
+# Simulated ranks share a process, and each needs the arrays of all.
+sample = functools.lru_cache(64)(samples.sample)
 
 
 def _arrays(chance, size, dtype, nbytes):

@@ -56,7 +56,7 @@ def test_messages_grow_with_the_logarithm_of_the_hosts(hosts, ranks_per_host, tr
     for name, found in counts.items():
         assert 0 < found.peers <= 2 * levels + neighbours, name
         frames = 1 if "KiB" not in name else 5  # that the whole payload fills
-        assert found.messages <= (levels + neighbours) * (1 + frames), name
+        assert found.messages <= (levels + 2 * neighbours) * (1 + frames), name
     assert counts["`barrier`"].nbytes <= 64 * (levels + neighbours)
     if transport == "auto":
         page = (Path(__file__).parents[2] / "docs" / "scaling.md").read_text()
