@@ -20,6 +20,8 @@ import paradev
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import jobs
+from hosts import launching
+from hosts.network import Network
 
 # Of every three jobs one is over TCP. "mpi" is over Open MPI's own shared memory.
 TRANSPORTS = ("tcp", "auto", "mpi", "tcp", "auto", "auto")
@@ -46,18 +48,19 @@ class Trial:
         self.ranks, self.spares = chance.choice([(8, 0), (8, 0), (7, 0), (6, 0), (7, 1), (6, 2)])
         self.kills = self.ranks + self.spares - chance.choice([1, 1, 2])
         sizes = [4, 100, 4 << 10, 70 << 10, MIB, 3 * MIB]
+        is_tcp = transport in ("tcp", "hosts")
         self.plan = {
-            "transport": "auto" if transport == "auto" else "mpi",
-            "all_reduce_bytes": 4 * MIB if transport == "tcp" else chance.choice([*sizes, 6 * MIB]),
-            "sum_bytes": chance.choice(sizes[:4] if transport == "tcp" else sizes),
+            "transport": "auto" if transport in ("auto", "hosts") else "mpi",
+            "all_reduce_bytes": 4 * MIB if is_tcp else chance.choice([*sizes, 6 * MIB]),
+            "sum_bytes": chance.choice(sizes[:4] if is_tcp else sizes),
             "save_every": chance.choice([2, 5, 100]),
             "checkpoint": chance.choice([None, None, str(folder / "checkpoints")]),
             "stop_file": str(folder / "stop"),
         }
-        self.victims = []
+        self.victims, self.pids = [], {}
 
-    def run(self):
-        self.job = jobs.start_program(
+    def _start(self):
+        return jobs.start_program(
             self.folder,
             [workload.__file__, json.dumps(self.plan)],
             self.ranks,
@@ -65,6 +68,9 @@ class Trial:
             options=["--spares", self.spares],
             mpi="openmpi",
         )
+
+    def run(self):
+        self.job = self._start()
         try:
             with self.job:
                 self._await_steps(START_SECONDS)
@@ -143,10 +149,36 @@ class Trial:
             raise JobFailure(WRONG_HASH, f"a clean run gives {clean}, but the job {finished}")
 
 
+class TrialAcrossHosts(Trial):
+    def run(self):
+        with Network(3) as self.network:
+            super().run()
+
+    def _start(self):
+        slots = [1, 1, 1]
+        for _ in range(self.ranks + self.spares - len(slots)):
+            slots[self.chance.randrange(len(slots))] += 1
+        options = ["--hosts", self.network.slots(slots), "--spares", self.spares]
+        program = [workload.__file__, json.dumps(self.plan)]
+        return launching.start(self.network, self.folder, *options, *program)
+
+    def _stepping(self):
+        """A rank knows only its pid on its own host."""
+        stepping = super()._stepping()
+        if stepping.keys() - self.pids.keys():
+            for process in self.job.processes():
+                with contextlib.suppress(psutil.Error, KeyError):
+                    self.pids.setdefault(int(process.environ()["PARADEV_MEMBER"]), process.pid)
+        if gone := stepping.keys() - self.pids.keys():
+            raise JobFailure(CRASH, f"the members {gone} died by themselves")
+        return {member: self.pids[member] for member in stepping}
+
+
 def run_job(seed, index, transport):
     """Gives what to add to the transport's counts."""
     with tempfile.TemporaryDirectory(prefix="soak-") as folder:
-        trial, counts = Trial(seed, index, transport, Path(folder)), Counter(jobs=1)
+        make = TrialAcrossHosts if transport == "hosts" else Trial
+        trial, counts = make(seed, index, transport, Path(folder)), Counter(jobs=1)
         try:
             trial.run()
         except JobFailure as failure:
@@ -165,7 +197,11 @@ def main():
     parser.add_argument("--kills", type=int, default=500, help="run jobs until so many have hit")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--job", type=int, help="repeat only this job of the seed, up to --kills")
-    parser.add_argument("--transport", choices=sorted(set(TRANSPORTS)), help="use only this one")
+    parser.add_argument(
+        "--transport",
+        choices=[*sorted(set(TRANSPORTS)), "hosts"],
+        help="use only this one; hosts needs root",
+    )
     arguments = parser.parse_args()
 
     print(f"seed {arguments.seed}", flush=True)
