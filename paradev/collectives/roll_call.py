@@ -21,6 +21,7 @@ class _Question(NamedTuple):
 class _Answer(NamedTuple):
     serial: int
     number: int
+    finished: int
     is_inside: bool
     label: str
 
@@ -35,22 +36,29 @@ class RollCall:
 
     def absentees(self, ranks: list[int], number: int | None) -> tuple[dict[int, str], list[int]]:
         """Where each of these ranks is, leaving out those that wait in call `number` too. Also
-        gives those that did not answer."""
+        gives those that did not answer.
+
+        Across hosts a rank that stops halfway lets some finish the call and leaves others in it.
+        Those that have done their part are not named, nor those that wait for a rank that is.
+        """
         group = self._group
         peers = {group.peers[rank]: rank for rank in ranks}
         answers = self._ask(set(peers))
-        places = {}
+        places: dict[int, str] = {}
+        waiting = places if number is None else {}
         for peer, rank in peers.items():
             answer, host = answers.get(peer), group.hub.peers[peer].host
             if answer is None:
                 places[rank] = f"{group.place_of(rank)}; it is stopped, or holds the GIL"
+            elif number is not None and answer.finished >= number:
+                continue
             elif answer.number == 0:
                 places[rank] = f"host {host}, no collective yet"
             elif not answer.is_inside:
                 places[rank] = f"host {host}, last op {answer.label}"
             elif answer.number != number or len(peers) == 1:
-                places[rank] = f"host {host}, inside {answer.label}"
-        return places, [rank for peer, rank in peers.items() if peer not in answers]
+                waiting[rank] = f"host {host}, inside {answer.label}"
+        return places or waiting, [rank for peer, rank in peers.items() if peer not in answers]
 
     def _ask(self, peers: set[int]) -> dict[int, _Answer]:
         serial, give_up = next(self._serials), time.monotonic() + _PATIENCE_SECONDS
@@ -66,9 +74,10 @@ class RollCall:
         return answers
 
     def _answer(self, peer: int, question: _Question, body: object) -> None:
-        now = self._group.sequence
+        group, now = self._group, self._group.sequence
         last = label(now.kind, now.number, now.name)
-        self._group.tell(peer, _Answer(question.serial, now.number, self._group.is_waiting, last))
+        answer = _Answer(question.serial, now.number, group.finished, group.is_waiting, last)
+        group.tell(peer, answer)
 
     def _note(self, peer: int, answer: _Answer, body: object) -> None:
         self._answers.get(answer.serial, {})[peer] = answer
