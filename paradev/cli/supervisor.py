@@ -174,6 +174,8 @@ class Supervisor:
             self._relay.adopt_pipe(os.dup(self._muted.pop(rank)), rank, "stdout")
 
     def _on_interrupt(self) -> None:
+        if 0 in self._events:  # A controller may have got over the last one.
+            self.read_events(0)
         self.policy.interrupt(self._interrupts.receive())
         self._reports.flush()
 

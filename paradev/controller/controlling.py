@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any, TypeVar
 
 from paradev.controller.device import ControllerDevice
@@ -55,5 +58,22 @@ def _lead(
         serving.join(_STOPPING_SECONDS)
 
     number = next(session.device_numbers)
-    with ControllerDevice(session, number, members, greeting(own), stop) as device:
+    device = ControllerDevice(session, number, members, greeting(own), stop)
+    with _noting_interrupts(session), device:
         return main(device)
+
+
+@contextlib.contextmanager
+def _noting_interrupts(session: Session) -> Iterator[None]:
+    """`paradev run` ends a job soon after Ctrl-C, unless it hears that the job has gone on."""
+    previous = signal.getsignal(signal.SIGINT)
+
+    def note(number: int, frame: FrameType | None) -> None:
+        session.was_interrupted = True
+        if callable(previous):
+            previous(number, frame)
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread() and callable(previous):
+            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, note))
+        yield

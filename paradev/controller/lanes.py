@@ -20,7 +20,6 @@ from paradev.controller.interrupting import Shield
 from paradev.controller.protocol import ALWAYS, REPLIES, Failure, Instruction
 from paradev.executor.cancellation import CancellationToken
 from paradev.status import DeadlineExceededError, StatusError, name_ranks
-from paradev.transport import launch
 from paradev.transport.channel import Array
 
 if TYPE_CHECKING:
@@ -147,6 +146,7 @@ class Lane:
         """Sends an instruction at once."""
         request = Request(self.stream, what, token)
         if not mode & ALWAYS:
+            self._session.note_resumption()
             self.make_room()
         with Shield(), self._session.lock:
             if arrays:
@@ -177,9 +177,6 @@ class Lane:
         session = self._session
         with session.lock:
             if self._batch:
-                if session.was_interrupted:
-                    session.was_interrupted = False
-                    launch.tell_supervisor("resumed")
                 message = protocol.BATCH, self.number, self.context.number, self._sent + 1
                 data = pickle.dumps((*message, self._batch), 5)
                 self._sent, self._batch = self._sent + len(self._batch), []
@@ -248,10 +245,9 @@ class Lane:
             with Shield() as shield:
                 self.flush()
                 self._session.wait(ready, check, shield)
-        except (KeyboardInterrupt, DeadlineExceededError) as error:
+        except (KeyboardInterrupt, DeadlineExceededError):
             with Shield():
                 self.abandon()
-                self._session.was_interrupted |= isinstance(error, KeyboardInterrupt)
             raise
 
     def lagging(self, serial: int) -> list[int]:

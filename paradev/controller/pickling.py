@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -34,13 +36,8 @@ def pickled(
         return False
 
     stream = io.BytesIO()
-    pickler = (
-        cloudpickle.Pickler(stream, 5, is_inline)
-        if refer is None
-        else _Referring(stream, is_inline, refer)
-    )
     try:
-        pickler.dump(value)
+        _Pickler(stream, is_inline, refer).dump(value)
     except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
         raise InvalidArgumentError(f"{what} cannot be sent to another process: {error}") from error
     return stream.getvalue()
@@ -50,10 +47,18 @@ def unpickled(data: bytes, resolve: Callable[[int], Any], arrays: Sequence[Array
     return _Resolving(data, resolve, arrays).load()
 
 
-class _Referring(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, stream: io.BytesIO, is_inline: Any, refer: Callable[[Any], Any]) -> None:
-        self.persistent_id = refer
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, stream: io.BytesIO, is_inline: Any, refer: Any) -> None:
         super().__init__(stream, 5, is_inline)
+        self._refer = refer
+
+    def persistent_id(self, value: Any) -> Any:
+        return self._refer and self._refer(value)
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # cloudpickle drops the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 class _Resolving(pickle.Unpickler):

@@ -27,6 +27,7 @@ def run(context: ControllerContext, arguments: Any, function: Any, what: str = "
     calls.check_function(function)
     arrays: list[Array] = []
     call, kept = context.pickle(lane, (function, arguments), "the function or an argument", arrays)
+    context.session.note_resumption()
     lane.stream.settle(lane.serial)  # It must start on every rank or on none.
     whole = RemoteTensor(context, lane.stream, calls.OBJECT)
     with context.turn(lane, may_go_alone=not queue.is_pipelined) as mode:

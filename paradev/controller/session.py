@@ -19,6 +19,7 @@ from paradev.controller.pickling import pickled
 from paradev.ops import registry
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError
+from paradev.transport import launch
 from paradev.transport.channel import Array
 from paradev.transport.waiting import nap_after
 
@@ -54,6 +55,12 @@ class Session:
     def check_open(self) -> None:
         if self.closed_because:
             raise FailedPreconditionError(self.closed_because)
+
+    def note_resumption(self) -> None:
+        """The user is waiting for work, and so has got over any Ctrl-C."""
+        if self.was_interrupted:
+            self.was_interrupted = False
+            launch.tell_supervisor("resumed")
 
     def tell(self, members: Iterable[int], *message: Any) -> None:
         """The caller holds a shield."""
