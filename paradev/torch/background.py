@@ -22,6 +22,11 @@ def start(device: ParallelDevice, work: Callable[[], object]) -> PendingOp:
     return device.start_execute("torch_collective", work=work)
 
 
+def run_now(device: ParallelDevice, work: Callable[[], object]) -> None:
+    """On this thread, in a way that pairs with a peer's `start`."""
+    device.execute("torch_collective", work=work)
+
+
 def first_failure(started: Iterable[PendingOp]) -> Exception | None:
     """Joins them all, so that none is left for `close` to raise."""
     first = None

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from paradev.executor.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
@@ -16,6 +17,9 @@ from paradev.status import Code, InvalidArgumentError, StatusError
 from paradev.torch import background
 from paradev.torch.batches import Deal, ShardedLoader, in_lockstep
 from paradev.torch.buckets import Averaging, Slot, plan_buckets
+
+# By parameter, so that a model's new DataParallel takes the place of its last.
+_hooks = WeakIdKeyDictionary()
 
 
 class DataParallel:
@@ -83,7 +87,10 @@ class DataParallel:
         parameter, is_trained = slot.parameter, slot.parameter.requires_grad
         if parameter.is_floating_point() or parameter.is_complex():
             parameter.requires_grad_(True)  # A frozen parameter may thaw later.
-            parameter.register_post_accumulate_grad_hook(lambda _: self._on_gradient(slot))
+            if parameter in _hooks:
+                _hooks[parameter].remove()
+            register = parameter.register_post_accumulate_grad_hook
+            _hooks[parameter] = register(lambda _: self._on_gradient(slot))
             parameter.requires_grad_(is_trained)
 
     def _on_gradient(self, slot: Slot) -> None:

@@ -91,10 +91,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             for tensor in tensors:
                 self._reduce_in_place(tensor, op)
 
-        if getattr(opts, "asyncOp", True):
-            return work.start(self.device, tensors, run)
-        run()
-        return Done(tensors)
+        return work.start(self.device, tensors, run, is_async=getattr(opts, "asyncOp", True))
 
     allreduce_coalesced = allreduce
 

@@ -50,11 +50,19 @@ class Receiving(Done):
     ) -> None:
         super().__init__(tensors)
         self._receive, self._queue = receive, queue
+        self._error: Exception | None = None
         queue.append(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         while self in self._queue:
-            self._queue.pop(0)._receive(seconds(timeout))
+            oldest = self._queue[0]
+            try:
+                oldest._receive(seconds(timeout))
+            except Exception as error:
+                oldest._error = error
+            del self._queue[0]
+        if self._error:
+            raise self._error
         return True
 
     def is_completed(self) -> bool:
@@ -98,11 +106,15 @@ class Running(Done):
         return self._future
 
 
-def start(device: ParallelDevice, tensors: list[Any], run: Callable[[], None]) -> Done:
-    if getattr(_executor, "is_current", False):  # A future's callback would wait behind itself.
-        run()
-        return Done(tensors)
-    return Running(device, tensors, run)
+def start(
+    device: ParallelDevice, tensors: list[Any], run: Callable[[], None], *, is_async: bool
+) -> Done:
+    """Ranks may differ in `is_async`, as they do under DistributedDataParallel's `join`."""
+    # In a future's callback, a started collective would wait behind its own caller.
+    if is_async and not getattr(_executor, "is_current", False):
+        return Running(device, tensors, run)
+    background.run_now(device, run)
+    return Done(tensors)
 
 
 def _raise_failure_of_backward() -> None:
