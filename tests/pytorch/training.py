@@ -3,6 +3,7 @@
 import hashlib
 import random
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,7 +16,7 @@ class Noisy(torch.utils.data.Dataset):
         return 45
 
     def __getitem__(self, row):
-        return torch.arange(4.0).mul(row).sin() + torch.rand(4) * random.random()
+        return (torch.arange(4.0).mul(row).sin() + torch.rand(4) * random.random()).numpy()
 
 
 class Network(nn.Module):
@@ -28,7 +29,7 @@ class Network(nn.Module):
         return self.heads[torch.randint(2, ())](self.body(x))
 
 
-def train(device, count=8, inside=lambda step: None, workers=0, **options):
+def train(device, count=8, inside=lambda step: None, workers=0, min_ranks=None, **options):
     """Gives a hash of all that was trained, and the steps that were tried."""
     torch.set_num_threads(1)
     torch.manual_seed(device.member)
@@ -36,19 +37,21 @@ def train(device, count=8, inside=lambda step: None, workers=0, **options):
     optimizer = torch.optim.AdamW(model.parameters(), 0.05)
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 6])
     DataParallel(model, device)  # Its hooks must keep out of step.sum.
-    loader = StepLoader(Noisy(), batch_size=15, count=5, num_workers=workers)
+    # Arrays, since a worker that sends tensors leaves a temporary folder if it is killed.
+    loader = StepLoader(Noisy(), 15, 5, collate_fn=np.stack, num_workers=workers)
     fields = {"model": model, "optimizer": optimizer, "schedule": schedule}
     state = paradev.State(
         fields | {"rng": torch.default_generator, "sum": torch.zeros(())}, **options
     )
 
-    def backward(x):
+    def backward(shard):
+        x = torch.from_numpy(shard)
         loss = (model(x) - x).square().sum()
         loss.backward()
         return loss
 
     tried = []
-    for step in device.steps(state, count):
+    for step in device.steps(state, count, min_ranks=min_ranks):
         with step:
             tried.append(step.number)
             state.sum += step.sum(backward, loader.shards(step)) * torch.rand(())

@@ -142,6 +142,17 @@ def test_ddp_follows_one_process(rank, options):
     assert_close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()])
 
 
+def test_ddp_joins_ranks_with_uneven_inputs(rank):
+    model = nn.Linear(6, 1, bias=False)
+    wrapped, size = DistributedDataParallel(model), dist.get_world_size()
+    with wrapped.join():
+        for _ in range(rank + 1):
+            model.zero_grad()
+            wrapped(value(rank)).sum().backward()
+        last = model.weight.grad[0].clone()
+    assert_close(last, sum(values()[rank:]) / size)
+
+
 def test_a_mismatch_reaches_every_rank_and_spoils_one_call(rank):
     for length in 3, 1_200_000:
         with pytest.raises(paradev.InvalidArgumentError, match=rf"float32\[{length + 1}\]"):

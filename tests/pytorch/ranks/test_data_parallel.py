@@ -140,6 +140,14 @@ def test_a_gradient_that_the_user_keeps_is_not_overwritten(device):
     assert_close(kept, copies)
 
 
+def test_a_new_data_parallel_replaces_the_last(device):
+    model = layers()
+    with device.split(0) as old:
+        DataParallel(model, old)
+    DataParallel(model, device)
+    assert_next_pass_is_right(device, model)
+
+
 def test_a_parameter_may_thaw(device):
     model = layers()
     model[2].requires_grad_(False)

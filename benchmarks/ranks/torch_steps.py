@@ -1,0 +1,78 @@
+"""Training steps under each rival. Arguments: the network, the rounds, then the rivals."""
+
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+
+import torch
+import torch.distributed as dist
+from timing import WORLD, report
+from torch.nn.parallel import DistributedDataParallel
+
+import paradev.torch
+from paradev.torch.process_group import ProcessGroup
+
+
+def wide_network():
+    """16 million weights and 4 examples a rank, so there is little to compute."""
+    layers = [m for _ in range(16) for m in (torch.nn.Linear(1024, 1024), torch.nn.Tanh())]
+    model, x = torch.nn.Sequential(*layers), torch.randn(4, 1024)
+    return model, torch.optim.SGD(model.parameters(), 1e-3), lambda net: net(x).square().mean()
+
+
+def distilgpt2():
+    """Its architecture with random weights, which cost the same and need no download."""
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(n_layer=6))
+    x = torch.randint(model.config.vocab_size, (1, 128))
+    return model, torch.optim.AdamW(model.parameters(), 5e-5), lambda net: net(x, labels=x).loss
+
+
+def start_gloo(folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    meeting = f"file://{WORLD.bcast(folder)}/store"
+    dist.init_process_group("gloo", meeting, rank=WORLD.rank, world_size=WORLD.size)
+
+
+def training_step(network, rival):
+    model, optimizer, loss_of = network()
+    if rival == "paradev":
+        paradev.torch.DataParallel(model, paradev.ParallelDevice())
+    else:
+        group = ProcessGroup(paradev.ParallelDevice()) if rival == "backend" else None
+        model = DistributedDataParallel(model, process_group=group)
+
+    def step():
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        optimizer.step()
+
+    return step
+
+
+def seconds(step):
+    WORLD.Barrier()
+    start = time.perf_counter()
+    step()
+    return max(WORLD.allgather(time.perf_counter() - start))
+
+
+def main():
+    network, rounds, *rivals = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as folder:
+        start_gloo(folder)  # for every rival, so that all carry the same libraries
+        steps = {rival: training_step(globals()[network], rival) for rival in rivals}
+        # DDP rebuilds its buckets in the second step, so the first two do not count.
+        turns = [{r: seconds(step) for r, step in steps.items()} for _ in range(2 + int(rounds))]
+        report("seconds", {r: statistics.median(t[r] for t in turns[2:] or turns) for r in rivals})
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        report("memory", {"MiB": max(WORLD.allgather(peak))})
+        dist.destroy_process_group()
+        WORLD.Barrier()
+
+
+main()

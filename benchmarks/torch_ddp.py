@@ -1,0 +1,35 @@
+"""A training step on 2 ranks against DistributedDataParallel over Gloo. Takes about two minutes.
+
+Times come from one job in which the rivals take turns. Peak memory needs a job for each.
+"""
+
+import argparse
+
+from launching import measure
+
+RIVALS = {"gloo": "DDP, Gloo", "paradev": "DataParallel", "backend": 'DDP, "paradev"'}
+ROUNDS = {"wide_network": 21, "distilgpt2": 5}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--network", choices=ROUNDS, help="only this one")
+    parser.add_argument("--rounds", type=int)
+    arguments = parser.parse_args()
+    print("| Network | Rival | Step | Speed-up | Peak memory | Against Gloo |\n" + "|---" * 6 + "|")
+    for network in [arguments.network] if arguments.network else ROUNDS:
+        job = "Open MPI", 2, "torch_steps.py", network
+        times = measure(*job, arguments.rounds or ROUNDS[network], *RIVALS)["seconds"]
+        peaks = {}
+        if network == "distilgpt2":
+            peaks = {rival: measure(*job, 0, rival)["memory"]["MiB"] for rival in RIVALS}
+        for rival, name in RIVALS.items():
+            cells = [network, name, f"{times[rival] * 1e3:.0f} ms"]
+            cells.append(f"{times['gloo'] / times[rival]:.2f}")
+            peak = peaks.get(rival)
+            cells += [f"{peak:.0f} MiB", f"{peak / peaks['gloo']:.2f}"] if peak else ["", ""]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

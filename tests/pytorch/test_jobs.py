@@ -1,0 +1,150 @@
+"""Real jobs. Each pays for importing torch, so each checks much."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from jobs import HANG_SECONDS, MPI, run_script, start_program
+from pytorch.training import train
+from ranks.launching import assert_all_pass
+from torch.testing import assert_close
+
+import paradev
+
+HERE = Path(__file__).parent
+ROOT = HERE.parents[1]
+
+needs_survival = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
+
+PRELUDE = f"""
+    import signal, sys, torch, paradev, paradev.torch
+    import torch._dynamo  # An optimiser would, but a spare would then do it after the others.
+    sys.path.append({str(HERE)!r})
+    from training import train
+
+    def die_if(condition):
+        if condition:
+            signal.raise_signal(signal.SIGKILL)
+
+    device = paradev.ParallelDevice()
+"""
+
+
+@pytest.fixture(scope="module")
+def clean_hash():
+    with paradev.ParallelDevice() as device:
+        return train(device)[0]
+
+
+def test_on_three_ranks(tmp_path):
+    assert_all_pass(tmp_path, 3, HERE / "ranks")
+
+
+@needs_survival
+def test_kills_during_a_backward_pass_and_during_a_step(tmp_path, clean_hash):
+    source = """
+    paradev.torch.buckets.BUCKET_BYTES = 1
+    model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(3)))
+    parallel = paradev.torch.DataParallel(model, device)
+    model[0].weight.register_hook(lambda _: die_if(device.member == 2))
+    loader = torch.utils.data.DataLoader(torch.arange(14.0)[:, None], 7)
+    for x in parallel.shard(loader):
+        model.zero_grad()
+        try:
+            (model(x) * x).mean().backward()
+        except paradev.UnavailableError as error:
+            print(error.ranks, device.shrink())
+            (model(x) * x).mean().backward()
+        print(round(model[2].bias.grad.item(), 4))  # the mean of the examples
+
+    print(*train(device, inside=lambda step: die_if((device.member, step.number) == (0, 3))))
+    """
+    result = run_script(tmp_path, PRELUDE + source, 3)
+    assert result.code == 0, result
+    tried = [0, 1, 2, 3, 3, 4, 5, 6, 7]
+    assert result.lines(1) == ["(2,) [2]", "2.0", "10.0", f"{clean_hash} {tried}"], result
+
+
+@needs_survival
+def test_a_spare_is_healed_to_the_same_bits(tmp_path, clean_hash):
+    source = """
+    inside = lambda step: die_if((device.member, step.number) == (0, 3))
+    print(*train(device, inside=inside, workers=1, min_ranks=2))
+    """
+    result = run_script(tmp_path, PRELUDE + source, 2, options=["--spares", "1"])
+    assert result.code == 0, result
+    assert result.lines(1) == [f"{clean_hash} [0, 1, 2, 3, 3, 4, 5, 6, 7]"], result
+    assert result.lines(2) == [f"{clean_hash} [3, 4, 5, 6, 7]"], result
+
+
+def test_the_manual_runs_under_mpirun(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/torch.md").read_text(), re.DOTALL)
+    # This one goes first, since it must work before anything has imported paradev.
+    blocks.sort(key=lambda block: "init_process_group" not in block)
+    assert "import paradev" not in blocks[0]
+    result = run_script(tmp_path, "\n".join(blocks), 2, "mpirun")
+    assert result.code == 0, result
+    for line in "local rank 0 of 2", "local rank 1 of 2", "epoch 2", "step 19":
+        assert line in result.stdout, result
+
+
+def test_under_torchrun_the_error_gives_the_command():
+    with (
+        mock.patch.dict(os.environ, RANK="1", WORLD_SIZE="4"),
+        pytest.raises(paradev.FailedPreconditionError, match=r"torchrun.*paradev run -n 4"),
+    ):
+        torch.distributed.init_process_group(backend="paradev")
+
+
+def test_autoloading_leaves_other_programs_alone():
+    script = """if True:
+        import os, sys, torch
+        assert "paradev_autoload" in sys.modules and "paradev" not in sys.modules
+        assert "RANK" not in os.environ and not torch.distributed.Backend._plugins
+        torch.distributed.init_process_group("fake", rank=2, world_size=3)
+        assert torch.distributed.get_rank() == 2
+    """
+    env = os.environ | {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
+    subprocess.run([sys.executable, "-c", script], env=env, check=True, timeout=HANG_SECONDS)
+
+
+@needs_survival
+def test_fine_tuning_survives_a_kill_and_follows_one_process(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    text, alphabet = "ab\nba\nabba\nbaab\naa\nb\n", "ab\u010a\u010d\u00ef\u00bb\u00bf"
+    (tmp_path / "text.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    # The last four are how GPT-2 spells CR and the BOM, which would show if they got through.
+    tokenizer = transformers.GPT2Tokenizer({c: i for i, c in enumerate(alphabet)}, [])
+    sizes = {"vocab_size": 8, "n_positions": 4, "n_embd": 8, "n_layer": 1, "n_head": 2}
+    plain = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0, "bos_token_id": 7}
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **plain, eos_token_id=7))
+    for part in model, tokenizer:
+        part.save_pretrained(tmp_path / "tiny")
+
+    program = [ROOT / "mpirun_examples/finetune_gpt2.py", "text.txt", "--model=tiny", "--steps=6"]
+    program += ["--length=4", "--learning-rate=0.01", "--output=tuned"]
+    with start_program(tmp_path, program, 2, options=["--fault=kill:rank=0,step=3"]) as job:
+        result = job.finish()
+    assert result.code == 0, result
+    assert "step 3: lost a rank" in result.stdout, result
+
+    tokens = torch.tensor(["ab\n".index(character) for character in text])
+    rows = torch.stack([tokens[start : start + 5] for start in range(0, 20, 4)])
+    optimizer, losses = torch.optim.AdamW(model.parameters(), 0.01), []
+    for _ in range(6):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(rows[:, :-1]).logits.mT, rows[:, 1:])
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        losses.append(loss.item())
+    printed = [float(loss) for _, loss in sorted(re.findall(r"(\d): loss (\S+)", result.stdout))]
+    assert printed == pytest.approx(losses, abs=1e-4), result
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
+    assert_close(tuned.lm_head.weight, model.lm_head.weight, rtol=0, atol=1e-3)
