@@ -42,7 +42,9 @@ class Collector:
         if status is None:
             self._timeline.note_death(rank, "lost")
         elif status < 0:
-            self._timeline.note_death(rank, f"died: {signal.strsignal(-status)}")
+            self._timeline.note_death(
+                rank, f"died of signal {-status} ({signal.strsignal(-status)})"
+            )
         elif status:
             self._timeline.note_death(rank, f"exited with code {status}")
 

@@ -37,6 +37,7 @@ class _Tracer:
     def __init__(self, hub: Hub) -> None:
         self.hub, self.scopes = hub, 0
         self.marks: deque[Mark] = deque(maxlen=_MOST_MARKS)
+        self._path = trace_path(os.environ)[0]
         self._timeline: Timeline | None = None
         self._shipping = threading.Lock()  # taken before the hub's
         self._buried: set[int] = set()
@@ -51,8 +52,9 @@ class _Tracer:
             rings.own().is_tracing = not was_on
             _native.set_tracing(not was_on)
             for dispatcher in _dispatchers:
-                for key, (_, dtypes) in list(dispatcher.kernels.items()):
-                    dispatcher.kernels[key] = timed(key[0].name, key[0].kernel), dtypes
+                for key, (kernel, dtypes) in list(dispatcher.kernels.items()):
+                    plain = getattr(kernel, "untimed", kernel)
+                    dispatcher.kernels[key] = timed(key[0].name, plain), dtypes
             is_first, self._has_started = not self._has_started, True
         if is_first:
             lifetime.enrol(self)
@@ -111,7 +113,7 @@ class _Tracer:
     def _collect(self, peer: int, shipment: Shipment, body: object) -> None:
         if not self._timeline:
             # A writer other than rank 0 must not replace what that one has written.
-            member, path = self.hub.peers[self.hub.own].member, trace_path(os.environ)[0]
+            member, path = self.hub.peers[self.hub.own].member, self._path
             path = path.with_stem(f"{path.stem}.{member}") if member else path
             self._timeline = Timeline(TraceWriter(path))
         self._timeline.add(shipment)
@@ -129,7 +131,7 @@ def serve(hub: Hub) -> None:
         if _tracer or hub.peers[hub.own].pid != os.getpid():  # or else a simulated rank's
             return
         _tracer = _Tracer(hub)
-    if os.environ.get(VARIABLE):
+    if os.environ.pop(VARIABLE, None):  # Removed, or a child process would write over the file.
         _tracer.switch(+1)
 
 
@@ -167,6 +169,7 @@ def timed(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
         with span(category, name, None, 0, values):
             return kernel(*values, **attrs)
 
+    vars(run)["untimed"] = kernel
     return run
 
 
@@ -187,7 +190,6 @@ def _forget() -> None:
     global _tracer, _switching
     _tracer, _switching = None, threading.RLock()
     _native.set_tracing(False)
-    os.environ.pop(VARIABLE, None)  # The child would write over its parent's file.
 
 
 os.register_at_fork(after_in_child=_forget)

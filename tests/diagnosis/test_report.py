@@ -50,7 +50,7 @@ def test_the_page_names_a_planted_straggler_and_shows_a_kill_and_its_recovery(br
     assert find(browser, "#ranks .straggler td").text == "2"
     assert find(browser, "#costs td").text == "all_reduce grads float32[1024]"
     incidents = find(browser, "#incidents").text
-    assert "rank 1 died: Killed" in incidents
+    assert "rank 1 died of signal 9" in incidents
     assert re.search("ranks 0, 2 recovered in .* went on without rank 1", incidents)
 
 

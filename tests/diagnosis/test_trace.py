@@ -37,7 +37,8 @@ def test_a_trace_has_a_killed_ranks_last_events_and_goes_on_after_a_restart(tmp_
     assert outer["start"] < inner["start"] < inner["end"] < outer["end"]
     assert outer["tid"] == inner["tid"] != pick(events, name="tanh")[0]["tid"]
     [step], [last] = pick(events, cat="step"), pick(events, name="recv last words")
-    [death], [restart] = pick(events, name="died: Killed"), pick(events, cat="restart")
+    [death], [restart] = pick(events, cat="failure"), pick(events, cat="restart")
+    assert death["name"] == "died of signal 9 (Killed)"
     assert step["args"] == {"step": 0, "unfinished": True}
     assert last["end"] < death["start"] < restart["start"] < pick(events, name="tanh")[3]["start"]
 

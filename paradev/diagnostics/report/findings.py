@@ -37,6 +37,7 @@ class Cost:
     calls: int = 0
     """On the rank that made most."""
     nbytes: float = 0.0
+    """The mean over the calls that had data."""
     time: float = 0.0
     """Like `waiting`, the mean over the ranks that made it."""
     waiting: float = 0.0
@@ -78,6 +79,7 @@ def costs(trace: Trace) -> list[Cost]:
     count = len(trace.labels)
     found: dict[str, Cost] = {}
     calls: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    with_data: Counter[str] = Counter()
     for rank in {rank for rank, _, _ in trace.lanes}:
         ops, waits = trace.table("op", rank), trace.table("waiting", rank)
         made = np.bincount(ops[:, LABEL].astype(int), minlength=count)
@@ -90,11 +92,12 @@ def costs(trace: Trace) -> list[Cost]:
                 cost = found.setdefault(label.name, Cost(label.name))
                 cost.data = cost.data or label.data
                 cost.nbytes += label.nbytes * int(made[index])
+                with_data[label.name] += int(made[index]) * bool(label.nbytes)
                 cost.time += time[index]
                 cost.waiting += waiting[index]
                 calls[label.name][rank] += int(made[index])
     for name, cost in found.items():
-        cost.calls, cost.nbytes = max(calls[name].values()), cost.nbytes / calls[name].total()
+        cost.calls, cost.nbytes = max(calls[name].values()), cost.nbytes / (with_data[name] or 1)
         cost.time, cost.waiting = cost.time / len(calls[name]), cost.waiting / len(calls[name])
     return sorted(found.values(), key=lambda cost: -cost.time)[:_MOST_COSTS]
 

@@ -69,7 +69,7 @@ def load(path: Path) -> Trace:
     if not trace.lanes:
         why = "is cut off before its first op" if reader.is_cut_short else "holds no op"
         raise TraceError(f"{path} {why}. A rank is traced from when it opens a device.")
-    times = [trace.table(), [(mark.time, mark.duration) for mark in trace.marks]]
+    times = [trace.table(), np.array([(mark.time, mark.duration) for mark in trace.marks])]
     if not all((np.abs(found) < 2**63).all() for found in times):
         raise TraceError(f"{path} is damaged: some of its times are out of range")
     trace.is_cut_short = reader.is_cut_short

@@ -214,7 +214,7 @@ class Timeline {
       pen.fillStyle = this.colour(isIncomplete ? "failure" : "box");
       pen.fillRect(x, top, Math.max(width - 1, 1), height);
       const name = this.nameOf(lane, i), room = Math.floor((width - 6) / 6.2);
-      if (room >= Math.min(name.length, 8)) {
+      if (room >= Math.min(name.length, 6)) {
         pen.fillStyle = this.colour(isIncomplete ? "card" : "ink");
         pen.fillText(name.length > room ? `${name.slice(0, room - 1)}…` : name, x + 3, top + height / 2 + 1, width - 5);
       }
