@@ -24,11 +24,12 @@ class Clock:
     def convert(self, time: int) -> int:
         if time > self._latest:
             self._latest = time
-        index = (
-            -1 if time > self._starts[-1] else max(bisect.bisect_left(self._starts, time) - 1, 0)
-        )
-        offset, floor = self._pieces[index]
-        return max(time + offset, floor)
+        if time > self._starts[-1]:
+            offset, floor = self._pieces[-1]
+        else:
+            offset, floor = self._pieces[max(bisect.bisect_left(self._starts, time) - 1, 0)]
+        time += offset
+        return time if time > floor else floor
 
     def change(self, offset: int) -> None:
         self.offset = offset

@@ -34,6 +34,8 @@ class Form(NamedTuple):
     head: str
     args: str
     """Left open for the record's number."""
+    compute_args: str
+    """Complete, for a compute op alone."""
 
 
 @functools.lru_cache(4096)
@@ -49,6 +51,7 @@ def form_of(raw: bytes) -> Form:
         kind == "ParallelDevice",
         _compact(head)[:-1] + ",",
         _compact({**shown, _NUMBERS.get(category, "number"): 0})[:-2],
+        _compact({**shown, "number": 0}) if category is Category.COMPUTE else "",
     )
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import time
 from collections import deque
+from typing import Any
 
 from paradev.diagnostics import clocks, events, records
 from paradev.diagnostics.clocks import Clock
@@ -72,12 +73,10 @@ class Timeline:
         stream.thread_names.update(shipment.threads)
         stream.marks += shipment.marks
         stream.has_ended |= shipment.is_last
-        found = records.unpack(shipment.data)
+        found = list(records.LAYOUT.iter_unpack(shipment.data))
         if (lost := shipment.first - stream.received) > 0:
             text = f"{lost} ops came faster than they could be written, and are left out"
-            stream.marks.append(
-                Mark("gap", "gap", text, found[0].start if found else stream.latest)
-            )
+            stream.marks.append(Mark("gap", "gap", text, found[0][0] if found else stream.latest))
         stream.received = max(stream.received, shipment.first + len(found))
         self._hold(stream, found[max(-lost, 0) :])
         self._write(is_final=all(stream.has_ended for stream in self._streams.values()))
@@ -115,10 +114,19 @@ class Timeline:
             stream.marks.append(Mark("restart", "restarted", "", source.now))
         return stream
 
-    def _hold(self, stream: _Stream, found: list[Record]) -> None:
-        due = time.monotonic() + _HELD_SECONDS
-        for record in found:
-            form, meeting = events.form_of(record.work), None
+    def _hold(self, stream: _Stream, found: list[tuple[Any, ...]]) -> None:
+        due, offset = time.monotonic() + _HELD_SECONDS, stream.clock.offset
+        is_settled = stream.clock is next(iter(self._clocks.values()))
+        for fields in found:
+            start, _, end, _, _, _, _, thread, work = fields
+            form, meeting = events.form_of(work), None
+            # Most records are compute ops, which on the reference clock have nothing to wait for.
+            if is_settled and form.compute_args and end:
+                place = stream.places.get(thread) or self._place(stream, thread)
+                times = max(start + offset, 0), max(end + offset, 0)
+                self._lines.append(events.piece(form.head, place, *times, form.compute_args))
+                continue
+            record = Record._make(fields)
             if form.is_joint and not form.failed and record.end:
                 meeting = self._meet(stream, record, form)
             stream.held.append((record, form, meeting, due))
