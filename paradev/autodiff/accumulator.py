@@ -12,6 +12,7 @@ from paradev.autodiff.following import (
     can_vary,
     cast_like,
     checked,
+    conformed,
     on_any_rank,
     paired,
 )
@@ -38,8 +39,8 @@ class ForwardAccumulator(Differentiator):
                 )
             if id(x) in self._followed:
                 raise InvalidArgumentError("a tensor is among the primals twice")
-            if tangent is not None:
-                self._keep(x, tangent)
+            if tangent is not None and can_vary(x):
+                self._keep(x, conformed(tangent, x))
 
     def jvp(self, value: Any) -> Any:
         """The tangent of a tensor, or of each in a nest. It is zeros if no primal moves it."""

@@ -21,7 +21,7 @@ from paradev.ops.transposes import AppliedToNest, Leaves, items, joined, on_nest
 from paradev.tensor import ParallelTensor
 
 
-def _is_controller(context: Dispatcher) -> bool:
+def is_controller(context: Dispatcher) -> bool:
     return context is not here and not isinstance(context, Context)
 
 
@@ -33,11 +33,9 @@ def _returned(applied: AppliedToNest, g: Tensor, x: Any, merge: Callable[[Any], 
     """`g` on the device of `x`. A controller has no component, so it merges those of its ranks."""
     if not isinstance(x, ParallelTensor):
         return None
-    if _is_controller(applied.context):
+    if is_controller(applied.context) and not is_controller(x._context):
         g = merge(applied.device.unpack(g))
-    home = x._context
-    # A controller's tensor can be read only if its components are equal, and they share the slope.
-    return home.device.tensor(g / home.device.size if _is_controller(home) else g)
+    return x._context.device.tensor(g)
 
 
 def _first(parts: Sequence[Any]) -> Any:
@@ -96,8 +94,9 @@ def _pack_forward(applied: AppliedToNest, tangents: Leaves) -> Any:
 
 def _unpack_reverse(applied: AppliedToNest, cotangents: Leaves) -> Any:
     parts = items(cotangents, applied.output_counts)
-    if _is_controller(applied.context):
-        return applied.device.pack(parts)
+    if is_controller(applied.context):
+        # A rank that has no component of a gathered tensor ignores what it is given for it.
+        return applied.device.pack([part or max(parts, key=len) for part in parts])
     returned = applied.collect("all_to_all", applied.device.tensor(parts), parts=True)
     return [total(column) for column in zip(*returned, strict=True)]
 

@@ -8,12 +8,13 @@ A trace cannot hold a vote, and takes the answer to be yes.
 from __future__ import annotations
 
 import abc
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
-from paradev import packing
+from paradev import calls, packing
 from paradev.autodiff.conveying import DERIVATIVES
 from paradev.autodiff.plain import as_tensor
 from paradev.collectives.nests import Nest
@@ -26,6 +27,8 @@ from paradev.ops.reads import Follower
 from paradev.ops.transposes import AppliedToNest, joined
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from paradev.tensor import ParallelTensor
+
+_ROOTED = ("reduce", "gather")
 
 
 class Differentiator(Follower):
@@ -66,6 +69,8 @@ class Differentiator(Follower):
                 self.check_read(value, f"passing it as {name}= to {op.name}")
         if op.is_collective or op in DERIVATIVES:
             return self._interpret_nest(use)
+        if op is calls.RUN:
+            return _Guard(self).around(use)
         result = use.proceed()
         if not followed.keys().isdisjoint(map(id, use.inputs)) or (
             derivative and derivative.communicates and ranks_may_differ(use.context)
@@ -82,7 +87,7 @@ class Differentiator(Follower):
             self.check_read(given[0], f"writing the result of {op.name} to out=")
         result = use.proceed()
         is_certain = False
-        if op in (packing.MIRROR, packing.UNPACK) and not is_traced():
+        if op in (packing.MIRROR, packing.UNPACK) and not active.tracer:
             is_certain = on_any_rank(context, bool(given))
         if not (given or is_certain or (op.is_collective and ranks_may_differ(context))):
             return result
@@ -95,9 +100,39 @@ class Differentiator(Follower):
         is_logical = use.attrs.get("op") in ("any", "all")
         if (any(inputs) or any(outputs)) and not is_logical:
             counts = list(map(len, inputs)), list(map(len, outputs))
-            applied = AppliedToNest(context, joined(inputs), joined(outputs), use.attrs, *counts)
+            applied = AppliedToNest(
+                context, joined(inputs), joined(outputs), use.attrs, *counts, op.name in _ROOTED
+            )
             self._follow(op.name, DERIVATIVES.get(op, op.derivative), applied, is_certain)
         return result
+
+
+class _Guard(Follower):
+    """Keeps followed tensors out of `device.run`, be they its arguments or in its closure."""
+
+    def __init__(self, differentiator: Differentiator) -> None:
+        self._differentiator = differentiator
+
+    def around(self, use: Use) -> Any:
+        run = use.run
+
+        def guarded(*arguments: Any) -> Any:
+            interpreters.push(self)
+            try:
+                return run(*arguments)
+            finally:
+                interpreters.remove(self)
+
+        return self.interpret(dataclasses.replace(use, run=guarded))
+
+    def interpret(self, use: Use) -> Any:
+        if use.op.derivative is not CONSTANT:
+            for x in _leaves(tuple(use.inputs)):
+                self.check_read(x, "")
+        return use.proceed()
+
+    def check_read(self, tensor: Any, how: str) -> None:
+        self._differentiator.check_read(tensor, "using it in device.run")
 
 
 def _leaves(value: Any) -> list[Any]:
@@ -147,10 +182,6 @@ def is_followed(tensor: Any) -> bool:
     return any(isinstance(i, Differentiator) and id(tensor) in i._followed for i in active.stack)
 
 
-def is_traced() -> bool:
-    return not all(isinstance(interpreter, Differentiator) for interpreter in active.stack)
-
-
 def ranks_may_differ(context: Dispatcher) -> bool:
     return isinstance(context, Context) and context.group.size > 1
 
@@ -158,7 +189,7 @@ def ranks_may_differ(context: Dispatcher) -> bool:
 def on_any_rank(context: Dispatcher, flag: bool) -> bool:
     if not ranks_may_differ(context):
         return flag
-    return is_traced() or context.device.all_reduce(float(flag), name="differentiation") > 0
+    return bool(active.tracer or context.device.all_reduce(float(flag), name="differentiation"))
 
 
 def checked(name: str, derivative: Derivative | None, applied: Applied) -> Derivative:
@@ -176,29 +207,24 @@ def checked(name: str, derivative: Derivative | None, applied: Applied) -> Deriv
     return derivative
 
 
+def conformed(change: Any, x: Tensor) -> Tensor:
+    """Checks the shape of a tangent or cotangent of `x`, and gives it that dtype."""
+    return x._context.apply_named("conform", (change, x), {})
+
+
 def cast_like(change: Tensor, x: Tensor) -> Tensor:
     have, want = known_dtype(change), known_dtype(x)
-    if have is None or want is None or have != want:
-        return x._context.apply_named("conform", (change, x), {})
-    return change
+    return conformed(change, x) if have is None or want is None or have != want else change
 
 
 def paired(tensors: Any, changes: Any, what: str) -> list[tuple[Any, Any]]:
-    """Each leaf, with the user's tangent or cotangent for it, or None."""
+    """Each leaf, with the user's tangent or cotangent for it."""
     nest, given = Nest(tensors), packing.Values(changes)
     if nest.keys != given.keys:
         given = Nest(changes)
     if nest.keys != given.keys:
         raise InvalidArgumentError(f"the {what} must have the keys and nesting of their tensors")
-    return [
-        (
-            x,
-            x._context.apply_named("conform", (d, x), {})
-            if d is not None and can_vary(x)
-            else None,
-        )
-        for x, d in zip(nest.leaves, given.leaves, strict=True)
-    ]
+    return list(zip(nest.leaves, given.leaves, strict=True))
 
 
 def lost_by(how: str) -> FailedPreconditionError:

@@ -12,6 +12,7 @@ import numpy as np
 
 from paradev import packing
 from paradev.dispatch import Dispatcher, PerThread, array_of
+from paradev.ops.interpreters import active
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
 from paradev.tasks import NUMPY_REFUSALS, refusal
@@ -71,4 +72,6 @@ here = _Here()
 
 
 def as_tensor(value: Any) -> Any:
-    return value if value is None or isinstance(value, ParallelTensor) else here.copy_of(value)
+    if value is None or isinstance(value, ParallelTensor):
+        return value
+    return active.tracer.context.device.tensor(value) if active.tracer else here.copy_of(value)

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paradev.autodiff.conveying import is_controller
 from paradev.autodiff.following import (
     Differentiator,
     can_vary,
     cast_like,
     checked,
+    conformed,
     lost_by,
     on_any_rank,
     paired,
@@ -19,6 +21,7 @@ from paradev.autodiff.plain import as_tensor
 from paradev.collectives.nests import Nest
 from paradev.ops import interpreters
 from paradev.ops.derivatives import Applied, Derivative, Tensor
+from paradev.ops.transposes import AppliedToNest
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.tensor import ParallelTensor
 
@@ -124,9 +127,21 @@ class GradientTape(Differentiator):
 
     def _seeds(self, target: Any, given: Any) -> list[tuple[Tensor, Tensor]]:
         if given is None:
-            return [(y, np.ones_like(y)) for y in Nest(target).leaves if id(y) in self._followed]
-        pairs = paired(target, given, "output gradients")
-        return [(y, seed) for y, seed in pairs if seed is not None and id(y) in self._followed]
+            targets = [y for y in Nest(target).leaves if id(y) in self._followed]
+            return [(y, np.ones_like(self._on_every_rank(y))) for y in targets]
+        return [
+            (y, conformed(seed, self._on_every_rank(y)))
+            for y, seed in paired(target, given, "output gradients")
+            if seed is not None and id(y) in self._followed
+        ]
+
+    def _on_every_rank(self, y: Tensor) -> Tensor:
+        """A controller can run no op on the result of `reduce` or `gather`, which the root has."""
+        for _, _, applied in self._records if is_controller(y._context) else ():
+            is_rooted = isinstance(applied, AppliedToNest) and applied.is_rooted
+            if is_rooted and any(output is y for output in applied.outputs):
+                return y._context.device.broadcast(y, applied.attrs.get("root", 0))
+        return y
 
     def _path_from(self, sources: list[Any]) -> list[tuple[_Record, list[bool]]]:
         """The records that depend on a source, and which of their inputs do."""

@@ -27,6 +27,20 @@ def row_range(counts: Any, part: Any, /) -> Any:
     return np.arange(start, start + counts[part])
 
 
+@builtin(None, _index_dtype, derivative=CONSTANT)
+def padded_rows(counts: Any, /) -> Any:
+    """Indices that give parts of these lengths, each filled up with any rows to the longest."""
+    starts = np.cumsum(counts) - counts
+    return np.minimum(np.add.outer(starts, np.arange(counts.max())).ravel(), counts.sum() - 1)
+
+
+@builtin(None, _index_dtype, derivative=CONSTANT)
+def unpadded_rows(counts: Any, widths: Any, /) -> Any:
+    """Indices of the first `counts` rows of parts that are `widths` long."""
+    padding = widths - counts
+    return np.arange(counts.sum()) + np.repeat(np.cumsum(padding) - padding, counts)
+
+
 @builtin(None, same_dtype, derivative=CONSTANT)
 def zero_rows(like: Any, counts: Any, /) -> Any:
     return np.zeros((counts.sum(), *like.shape[1:]), like.dtype)

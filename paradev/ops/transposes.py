@@ -26,6 +26,9 @@ class AppliedToNest(Applied):
     input_counts: Sequence[int]
     """How many of the inputs each item of a list has. Any other value is one item."""
     output_counts: Sequence[int]
+    is_rooted: bool
+    """Whether only the root has outputs. Under a controller no op can take those, not even
+    `zeros_like`, so the reverse rule gets None as it is."""
 
     @property
     def device(self) -> Any:
@@ -65,7 +68,9 @@ def on_nests(transpose: Transpose, forward: Transpose) -> Derivative:
     """The rules get zeros in place of None."""
 
     def reverse(applied: Any, cotangents: Changes, needed: Sequence[bool]) -> Changes:
-        return transpose(applied, filled(cotangents, applied.outputs))
+        if not applied.is_rooted:
+            cotangents = filled(cotangents, applied.outputs)
+        return transpose(applied, cotangents)
 
     def push(applied: Any, tangents: Changes) -> Changes:
         return forward(applied, filled(tangents, applied.inputs))
@@ -107,7 +112,7 @@ def reduction(kind: str, spread: str) -> Derivative:
     """`spread` is the collective that gives each rank the whole of the cotangents."""
 
     def transpose(applied: AppliedToNest, cotangents: Leaves) -> Changes:
-        whole = tuple(cotangents or [np.zeros_like(x) for x in applied.inputs])
+        whole = tuple(filled(cotangents or [None] * len(applied.inputs), applied.inputs))
         return _slopes(applied, applied.collect(spread, whole, **_chosen(applied, "root")))
 
     def forward(applied: AppliedToNest, tangents: Leaves) -> Changes:
@@ -126,9 +131,8 @@ def move(kind: str, transpose: Transpose, transpose_parts: Transpose | None = No
         has_parts = applied.attrs.get("parts")
         is_dealt = has_parts and kind in ("scatter", "all_to_all")
         value = items(tangents, applied.input_counts) if is_dealt else tuple(tangents)
-        if not tangents and kind in ("broadcast", "scatter"):
-            value = None  # type: ignore[assignment]
-        result = applied.collect(kind, value, **_chosen(applied, "root", "parts"))
+            is_absent = not tangents and kind in ("broadcast", "scatter")
+        result = applied.collect(kind, None if is_absent else value, **_chosen(applied, "root", "parts"))
         return joined(result if has_parts and kind != "scatter" else [result])
 
     return on_nests(either, forward)
@@ -155,11 +159,12 @@ def of_all_gather(applied: AppliedToNest, cotangents: Leaves) -> Changes:
 
 def of_gather(applied: AppliedToNest, cotangents: Leaves) -> Changes:
     counts = _gathered_counts(applied)
-    pairs = zip(applied.inputs, counts, strict=True)
-    wholes = tuple(cotangents or [applied.call("zero_rows", x, rows) for x, rows in pairs])
-    return _own_rows(
-        applied, applied.collect("broadcast", wholes, **_chosen(applied, "root")), counts
-    )
+    wholes = [
+        applied.call("zero_rows", x, rows) if g is None else g
+        for g, x, rows in zip(cotangents or [None] * len(counts), applied.inputs, counts, strict=True)
+    ]
+    spread = applied.collect("broadcast", tuple(wholes), **_chosen(applied, "root"))
+    return _own_rows(applied, spread, counts)
 
 
 def of_broadcast(applied: AppliedToNest, cotangents: Leaves) -> Changes:
@@ -171,15 +176,17 @@ def of_scatter(applied: AppliedToNest, cotangents: Leaves) -> Changes:
 
 
 def of_all_to_all(applied: AppliedToNest, cotangents: Leaves) -> Changes:
+    """It cuts evenly, so the pieces that came from each rank go back padded to one length."""
     size = applied.device.size
-    sent = [applied.call("row_counts", x, parts=size) for x in applied.inputs]
-    pairs = list(zip(cotangents, applied.collect("all_to_all", tuple(sent)), strict=True))
-    pieces = [
-        tuple([g[applied.call("row_range", counts, rank)] for g, counts in pairs])
-        for rank in range(size)
+    sent = tuple([applied.call("row_counts", x, parts=size) for x in applied.inputs])
+    pairs = zip(cotangents, applied.collect("all_to_all", sent), strict=True)
+    padded = tuple([g[applied.call("padded_rows", counts)] for g, counts in pairs])
+    returned = applied.collect("all_to_all", padded)
+    widths = applied.collect("all_reduce", sent, op="max")
+    return [
+        g[applied.call("unpadded_rows", counts, width)]
+        for g, counts, width in zip(returned, sent, widths, strict=True)
     ]
-    returned = applied.collect("all_to_all", pieces, parts=True)
-    return [np.concatenate(column) for column in zip(*returned, strict=True)]
 
 
 def _swapped(applied: AppliedToNest, cotangents: Leaves) -> Any:
@@ -195,6 +202,7 @@ def of_all_to_all_parts(applied: AppliedToNest, cotangents: Leaves) -> Changes:
 
 
 def of_gather_parts(applied: AppliedToNest, cotangents: Leaves) -> Changes:
+    cotangents = filled(cotangents, applied.outputs)
     parts = items(cotangents, applied.output_counts) if cotangents else None
     return joined([applied.collect("scatter", parts, **_chosen(applied, "root", "parts"))])
 
