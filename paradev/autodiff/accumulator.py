@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from paradev.autodiff.flattening import can_vary
 from paradev.autodiff.following import (
     Differentiator,
-    can_vary,
     cast_like,
     checked,
     conformed,

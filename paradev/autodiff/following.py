@@ -9,26 +9,22 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from paradev import calls, packing
 from paradev.autodiff.conveying import DERIVATIVES
-from paradev.autodiff.plain import as_tensor
+from paradev.autodiff.flattening import flattened, leaves_of, with_stand_ins
 from paradev.collectives.nests import Nest
 from paradev.context import Context
 from paradev.dispatch import Dispatcher, known_dtype
 from paradev.ops import interpreters
-from paradev.ops.derivatives import CONSTANT, Applied, Derivative, Tensor, is_real
+from paradev.ops.derivatives import CONSTANT, Applied, Derivative, Tensor
 from paradev.ops.interpreters import Use, active
 from paradev.ops.reads import Follower
-from paradev.ops.transposes import AppliedToNest, joined
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnimplementedError
-from paradev.tensor import ParallelTensor
-
-_ROOTED = ("reduce", "gather")
+from paradev.tensor import StandIn
 
 
 class Differentiator(Follower):
@@ -67,7 +63,7 @@ class Differentiator(Follower):
         for name, value in use.attrs.items():
             if id(value) in followed:
                 self.check_read(value, f"passing it as {name}= to {op.name}")
-        if op.is_collective or op in DERIVATIVES:
+        if use.inputs and (op.is_collective or op in DERIVATIVES):
             return self._interpret_nest(use)
         if op is calls.RUN:
             return _Guard(self).around(use)
@@ -81,8 +77,8 @@ class Differentiator(Follower):
         return result
 
     def _interpret_nest(self, use: Use) -> Any:
-        op, context, value = use.op, use.context, use.inputs[0] if use.inputs else None
-        given = [x for x in _leaves(value) if id(x) in self._followed]
+        op, context, value = use.op, use.context, use.inputs[0]
+        given = [x for x in leaves_of(value) if id(x) in self._followed]
         if given and use.attrs.get("out") is not None:
             self.check_read(given[0], f"writing the result of {op.name} to out=")
         result = use.proceed()
@@ -92,17 +88,8 @@ class Differentiator(Follower):
         if not (given or is_certain or (op.is_collective and ranks_may_differ(context))):
             return result
         if op is packing.UNPACK:
-            result = Nest(result).map(lambda x: as_tensor(x) if _is_inexact_array(x) else x)
-        if op.is_collective or op is packing.UNPACK:
-            inputs, outputs = _by_item(value, _inexact_leaves), _by_item(result, _inexact_leaves)
-        else:
-            inputs, outputs = _conveyed(value if op is packing.PACK else [value], result)
-        is_logical = use.attrs.get("op") in ("any", "all")
-        if (any(inputs) or any(outputs)) and not is_logical:
-            counts = list(map(len, inputs)), list(map(len, outputs))
-            applied = AppliedToNest(
-                context, joined(inputs), joined(outputs), use.attrs, *counts, op.name in _ROOTED
-            )
+            result = with_stand_ins(result)
+        if applied := flattened(use, result):
             self._follow(op.name, DERIVATIVES.get(op, op.derivative), applied, is_certain)
         return result
 
@@ -127,7 +114,7 @@ class _Guard(Follower):
 
     def interpret(self, use: Use) -> Any:
         if use.op.derivative is not CONSTANT:
-            for x in _leaves(tuple(use.inputs)):
+            for x in leaves_of(tuple(use.inputs)):
                 self.check_read(x, "")
         return use.proceed()
 
@@ -135,51 +122,22 @@ class _Guard(Follower):
         self._differentiator.check_read(tensor, "using it in device.run")
 
 
-def _leaves(value: Any) -> list[Any]:
-    try:
-        return Nest(value).leaves
-    except InvalidArgumentError:  # What contains itself is no nest, and travels as an object.
-        return []
+def is_complex(x: Any) -> bool:
+    return getattr(known_dtype(x), "kind", None) == "c"
 
 
-def _inexact_leaves(value: Any) -> list[Tensor]:
-    return [x for x in _leaves(value) if can_vary(x)]
+def released(x: Any) -> Any:
+    """A stand-in becomes an array again, unless an outer transformation still follows it."""
+    if not isinstance(x, StandIn):
+        return x
+    if any(isinstance(i, Differentiator) and id(x) in i._followed for i in active.stack):
+        return x
+    return np.array(x)[()]
 
 
-def _is_inexact_array(x: Any) -> bool:
-    return isinstance(x, np.ndarray) and _is_inexact(x.dtype)
-
-
-def _by_item(value: Any, leaves: Callable[[Any], list[Any]]) -> list[list[Any]]:
-    return [leaves(item) for item in (value if isinstance(value, list | tuple) else [value])]
-
-
-def _conveyed(values: Sequence[Any], result: Any) -> tuple[list[list[Any]], list[list[Any]]]:
-    """The outputs that can vary, and the leaves of each value that stand in the same places."""
-    nest = Nest(result)
-    outputs = {p: y for p, y in zip(nest.paths, nest.leaves, strict=True) if can_vary(y)}
-    inputs = []
-    for value in map(packing.Values, values):
-        found = dict(zip(value.paths, value.leaves, strict=True))
-        is_whole = all(found.get(path) is not None for path in outputs)
-        inputs.append([found[path] for path in outputs] if is_whole else [])
-    return inputs, [list(outputs.values())]
-
-
-def _is_inexact(dtype: Any) -> bool:
-    return isinstance(dtype, np.dtype) and (is_real(dtype) or dtype.kind == "c")
-
-
-def can_vary(x: Any) -> bool:
-    """Complex tensors are followed too, though only so that they can be refused."""
-    if not isinstance(x, ParallelTensor):
-        return False
-    dtype = known_dtype(x)
-    return dtype is None or _is_inexact(dtype)
-
-
-def is_followed(tensor: Any) -> bool:
-    return any(isinstance(i, Differentiator) and id(tensor) in i._followed for i in active.stack)
+def all_released(value: Any) -> Any:
+    nest = Nest(value)
+    return nest.map(released) if any(isinstance(x, StandIn) for x in nest.leaves) else value
 
 
 def ranks_may_differ(context: Dispatcher) -> bool:
@@ -199,7 +157,7 @@ def checked(name: str, derivative: Derivative | None, applied: Applied) -> Deriv
             "or pass its inputs through paradev.stop_gradient to treat them as constants."
         )
     for y in applied.outputs:
-        if getattr(known_dtype(y), "kind", None) == "c":
+        if is_complex(y):
             raise UnimplementedError(
                 f"{name} gave complex numbers, which cannot be differentiated. Carry the real and "
                 "imaginary parts as two tensors."

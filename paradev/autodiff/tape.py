@@ -7,15 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paradev.autodiff.conveying import is_controller
+from paradev.autodiff.flattening import can_vary
 from paradev.autodiff.following import (
     Differentiator,
-    can_vary,
     cast_like,
     checked,
     conformed,
     lost_by,
     on_any_rank,
     paired,
+    released,
 )
 from paradev.autodiff.plain import as_tensor
 from paradev.collectives.nests import Nest
@@ -77,7 +78,7 @@ class GradientTape(Differentiator):
                     "no tape can follow. Write `x = tape.watch(x)`, or use paradev.grad."
                 )
         found = self._gradients(target, wanted.leaves, output_gradients)
-        return wanted.map(lambda x: found.get(id(x)))
+        return wanted.map(lambda x: released(found.get(id(x))))
 
     def check_read(self, tensor: Any, how: str) -> None:
         if id(tensor) in self._doubtful:
@@ -117,6 +118,9 @@ class GradientTape(Differentiator):
             inputs = [id(x) for x in applied.inputs if id(x) in followed]
             if doubtful.issuperset(inputs):
                 doubtful.update(map(id, outputs))
+
+    def _has_collectives(self) -> bool:
+        return any(derivative and derivative.communicates for _, derivative, _ in self._records)
 
     def _check_unspent(self) -> None:
         if self._is_spent:

@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from paradev.autodiff.accumulator import ForwardAccumulator
-from paradev.autodiff.following import can_vary, is_followed
+from paradev.autodiff.flattening import can_vary
+from paradev.autodiff.following import all_released, is_complex, released
 from paradev.autodiff.plain import as_tensor
 from paradev.autodiff.tape import GradientTape
 from paradev.collectives.nests import Nest
 from paradev.ops import registry
 from paradev.ops.derivatives import Applied, Changes, Derivative
 from paradev.status import InvalidArgumentError
-from paradev.tensor import ParallelTensor, StandIn
+from paradev.tensor import ParallelTensor
 
 Function = Callable[..., Any]
 
@@ -42,29 +43,27 @@ def value_and_grad(
             raise InvalidArgumentError(
                 f"argnums is {argnums}, but {len(args)} arguments were passed by position"
             )
-        chosen = {position % len(args): None for position in positions}
-        nests = {at: Nest(args[at]) for at in chosen}
-        leaves = {at: _variables(nest, f"argument {at}") for at, nest in nests.items()}
-        arguments = [
-            nests[at].rebuild(leaves[at]) if at in nests else x for at, x in enumerate(args)
-        ]
-        sources = [x for found in leaves.values() for x in found]
+        chosen = [position % len(args) for position in positions]
+        nests, arguments = {at: Nest(args[at]) for at in chosen}, list(args)
+        for at, nest in nests.items():
+            nest.leaves = _variables(nest, f"argument {at}")
+            arguments[at] = nest.rebuild(nest.leaves)
+        sources = [x for nest in nests.values() for x in nest.leaves]
         with GradientTape() as tape:
             tape._watch_all(sources)
             result = function(*arguments, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise InvalidArgumentError("with has_aux, the function must return a pair: value, aux")
+        if result is None and not tape._has_collectives():  # `reduce` gives most ranks None.
+            raise InvalidArgumentError("the function to differentiate returned None")
         found = tape._gradients(result[0] if has_aux else result, sources)
 
         def gradient(x: Any) -> Any:
             g = found.get(id(x))
-            return _released(np.zeros_like(x) if g is None and x is not None else g)
+            return released(np.zeros_like(x) if g is None and x is not None else g)
 
-        each = [
-            nests[at].rebuild([gradient(x) for x in leaves[at]])
-            for at in (p % len(args) for p in positions)
-        ]
-        return _all_released(result), each[0] if isinstance(argnums, int) else tuple(each)
+        each = [nests[at].map(gradient) for at in chosen]
+        return all_released(result), each[0] if isinstance(argnums, int) else tuple(each)
 
     return differentiated
 
@@ -94,7 +93,7 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     arguments = nest.rebuild(_variables(nest, "the primals"))
     with ForwardAccumulator(arguments, tuple(tangents)) as accumulator:
         result = function(*arguments)
-    return _all_released(result), _all_released(accumulator.jvp(result))
+    return all_released(result), all_released(accumulator.jvp(result))
 
 
 def stop_gradient(value: Any) -> Any:
@@ -172,25 +171,13 @@ def _variables(nest: Nest, what: str) -> list[Any]:
     found = []
     for index, leaf in enumerate(nest.leaves):
         x = np.copy(leaf) if isinstance(leaf, ParallelTensor) else as_tensor(leaf)
-        if x is not None and not can_vary(x):
+        if x is not None and (not can_vary(x) or is_complex(x)):
             raise InvalidArgumentError(
                 f"cannot differentiate by {nest.name(index)} in {what}: its dtype is {x.dtype}, "
-                "not floating point. Write 3.0 for 3, or cast it with astype."
+                "not real floating point. Write 3.0 for 3, or cast it with astype."
             )
         found.append(x)
     return found
-
-
-def _released(x: Any) -> Any:
-    """A stand-in becomes an array again, unless an outer transformation still follows it."""
-    if not isinstance(x, StandIn) or is_followed(x):
-        return x
-    return np.array(x)[()]
-
-
-def _all_released(value: Any) -> Any:
-    nest = Nest(value)
-    return nest.map(_released) if any(isinstance(x, StandIn) for x in nest.leaves) else value
 
 
 def _check_callable(function: object) -> None:

@@ -131,8 +131,10 @@ def move(kind: str, transpose: Transpose, transpose_parts: Transpose | None = No
         has_parts = applied.attrs.get("parts")
         is_dealt = has_parts and kind in ("scatter", "all_to_all")
         value = items(tangents, applied.input_counts) if is_dealt else tuple(tangents)
-            is_absent = not tangents and kind in ("broadcast", "scatter")
-        result = applied.collect(kind, None if is_absent else value, **_chosen(applied, "root", "parts"))
+        is_absent = not tangents and kind in ("broadcast", "scatter")
+        result = applied.collect(
+            kind, None if is_absent else value, **_chosen(applied, "root", "parts")
+        )
         return joined(result if has_parts and kind != "scatter" else [result])
 
     return on_nests(either, forward)
@@ -161,7 +163,9 @@ def of_gather(applied: AppliedToNest, cotangents: Leaves) -> Changes:
     counts = _gathered_counts(applied)
     wholes = [
         applied.call("zero_rows", x, rows) if g is None else g
-        for g, x, rows in zip(cotangents or [None] * len(counts), applied.inputs, counts, strict=True)
+        for g, x, rows in zip(
+            cotangents or [None] * len(counts), applied.inputs, counts, strict=True
+        )
     ]
     spread = applied.collect("broadcast", tuple(wholes), **_chosen(applied, "root"))
     return _own_rows(applied, spread, counts)

@@ -35,15 +35,16 @@ def uneven(rank):
     return (4, 0, 7, 1)[rank % 4], 2
 
 
-UNARY = """negative positive conjugate reciprocal square sqrt exp exp2 expm1 log log1p log2 log10 sin
-    cos tan arcsin arccos arctan sinh cosh tanh arcsinh arctanh copy ravel"""
+UNARY = """negative positive conjugate reciprocal square sqrt exp exp2 expm1 log log1p log2 log10
+    sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arctanh copy ravel"""
 BINARY = "add subtract multiply divide remainder power maximum minimum hypot logaddexp arctan2"
 
 for name in UNARY.split():
     by_name(name, M)
 for name in BINARY.split():
     by_name(name, COLUMN, ROW)
-    local(name, lambda x, f=getattr(np, name): (f(x, 0.55), f(2, x), f(x, x * x)), M)
+    ufunc = getattr(np, name)
+    local(name, lambda x, f=ufunc: (f(x, 0.55), f(2, x), f(x, x * x)), M)
 local("power", lambda x: [(x - 0.5) ** n for n in (0, 1, 2, 3, -1)], M)
 local("absolute", lambda x: abs(x - 0.5), M)
 local("arccosh", lambda x: np.arccosh(x + 1), M)
@@ -53,7 +54,7 @@ local("clip", lambda x: (x.clip(max=0.5), x.clip(0.4, 0.6)), CUBE)
 local("astype", lambda x: x.astype(np.longdouble).astype(float), M)
 local("custom_gradient", paradev.custom_gradient(lambda g, y, x: g * y)(np.exp), M)
 
-for name in "sum mean prod max min var std logsumexp".split():
+for name in "sum", "mean", "prod", "max", "min", "var", "std", "logsumexp":
     for attrs in {}, {"axis": 1}, {"axis": (0, -1), "keepdims": True}:
         by_name(name, CUBE if attrs else M, **attrs)
 by_name("std", CUBE, axis=-1, ddof=1)
@@ -167,6 +168,7 @@ case("reduce", lambda d, x: reduced(d, x, op="mean", weight=3), M)
 case("reduce_scatter", lambda d, x: d.reduce_scatter((x, x), "mean", weight=shares(d)), (2, 2))
 case("all_gather", lambda d, x, y: d.all_gather({"x": x, "y": y}), uneven, ())
 case("all_gather", lambda d, x, y: d.all_gather((x, y), parts=True), uneven, ())
+case("all_gather", lambda d, x: d.all_gather([x**n for n in range(11)], parts=True)[0], ())
 case("gather", lambda d, x, y: d.broadcast(d.gather((x, y), last(d)), last(d)), uneven, ())
 case("gather", lambda d, x: d.scatter(d.gather(x, parts=True), parts=True), uneven)
 case("broadcast", lambda d, x, y: d.broadcast([x, y], last(d)), M, ())

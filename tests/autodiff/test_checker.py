@@ -1,0 +1,36 @@
+"""The checker leaves no op out, and can tell a wrong rule."""
+
+import numpy as np
+import pytest
+from autodiff.cases import CASES, differentiable_ops
+from autodiff.checker import check
+
+import paradev
+from paradev.ops import registry
+from paradev.ops.derivatives import Derivative, pointwise
+
+
+def test_every_op_that_can_vary_has_a_case():
+    assert differentiable_ops() - set(CASES) == set()
+
+
+RIGHT, WRONG = pointwise(lambda d, x, y: d * y), pointwise(lambda d, x, y: d * y * 1.001)
+
+
+@pytest.mark.parametrize(
+    ("derivative", "complaint"),
+    [
+        (Derivative(WRONG.reverse, RIGHT.forward), "reverse mode"),
+        (Derivative(RIGHT.reverse, WRONG.forward), "forward mode"),
+        (pointwise(lambda d, x, y: d * paradev.stop_gradient(y)), "reverse mode"),
+    ],
+    ids=["reverse", "forward", "second order"],
+)
+def test_a_wrong_rule_is_found(device, derivative, complaint):
+    def exp_with(derivative):
+        op = registry.Op("exp", np.exp, registry.same_dtype, derivative=derivative)
+        return lambda x: x._context.apply(op, (x,), {})
+
+    check(device, exp_with(RIGHT), (3,))
+    with pytest.raises(AssertionError, match=complaint):
+        check(device, exp_with(derivative), (3,))
