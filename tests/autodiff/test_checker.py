@@ -1,9 +1,11 @@
 """The checker leaves no op out, and can tell a wrong rule."""
 
+import functools
+
 import numpy as np
 import pytest
 from autodiff.cases import CASES, differentiable_ops
-from autodiff.checker import check
+from autodiff.checker import check, draw
 
 import paradev
 from paradev.ops import registry
@@ -34,3 +36,15 @@ def test_a_wrong_rule_is_found(device, derivative, complaint):
     check(device, exp_with(RIGHT), (3,))
     with pytest.raises(AssertionError, match=complaint):
         check(device, exp_with(derivative), (3,))
+
+
+def test_every_rule_can_be_traced(device):
+    for name, (function, shapes) in ((name, cases[0]) for name, cases in CASES.items()):
+        inputs = [draw(device, shape, seed) for seed, shape in enumerate(shapes)]
+        loss = functools.partial(function, device)
+
+        def both_modes(*inputs, loss=loss):
+            return paradev.grad(loss)(*inputs), paradev.jvp(loss, inputs, inputs)[1]
+
+        found, expected = paradev.function(both_modes)(*inputs), both_modes(*inputs)
+        np.testing.assert_equal(device.unpack(found), device.unpack(expected), name)
