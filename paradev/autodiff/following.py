@@ -126,13 +126,13 @@ def is_complex(x: Any) -> bool:
     return getattr(known_dtype(x), "kind", None) == "c"
 
 
+def is_followed(tensor: Any) -> bool:
+    return any(isinstance(i, Differentiator) and id(tensor) in i._followed for i in active.stack)
+
+
 def released(x: Any) -> Any:
     """A stand-in becomes an array again, unless an outer transformation still follows it."""
-    if not isinstance(x, StandIn):
-        return x
-    if any(isinstance(i, Differentiator) and id(x) in i._followed for i in active.stack):
-        return x
-    return np.array(x)[()]
+    return np.array(x)[()] if isinstance(x, StandIn) and not is_followed(x) else x
 
 
 def all_released(value: Any) -> Any:
