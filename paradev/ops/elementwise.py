@@ -204,7 +204,8 @@ def zeros_like(x: Any, /, dtype: Any = None) -> Any:
 
 @builtin(np.ones_like, _dtype_or_same, derivative=CONSTANT)
 def ones_like(x: Any, /, dtype: Any = None) -> Any:
-    return np.ones_like(x, dtype)
+    x = np.asarray(x)
+    return np.ones(x.shape, x.dtype if dtype is None else dtype)
 
 
 def _drawn_dtype(source: Any, *seeds: Any) -> Any:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor, is_real, linear
 from paradev.ops.registry import Kernel, builtin, same_dtype
+
+_SAFE_LOG = 60
+"""Within this of 0, the terms that count in a sum of exponentials are normal float32 numbers."""
 
 Reduction = Callable[..., Any]
 Reducer = Callable[[Tensor, str], Tensor]
@@ -49,9 +54,15 @@ def spread_like(y: Any, like: Any, /, *, axis: Any, keepdims: bool, is_mean: boo
     """The transpose of a sum or a mean of `like`."""
     result = np.empty(like.shape, y.dtype)
     if y.ndim and not keepdims:
-        y = np.expand_dims(y, axis)
+        y = y.reshape(_kept_shape(like.shape, axis))
     result[...] = y / (like.size // y.size) if is_mean and like.size else y
     return result
+
+
+@functools.lru_cache(1024)
+def _kept_shape(shape: tuple[int, ...], axis: Any) -> tuple[int, ...]:
+    axes = normalize_axis_tuple(axis, len(shape))
+    return tuple([1 if index in axes else length for index, length in enumerate(shape)])
 
 
 def _sloped(slopes: Callable[[Applied, Tensor, Reducer], Tensor]) -> Derivative:
@@ -114,6 +125,9 @@ def _with_ddof(function: Reduction) -> Kernel:
     return kernel
 
 
+_UFUNCS: dict[Any, np.ufunc] = {np.sum: np.add, np.max: np.maximum, np.min: np.minimum}
+
+
 def _add(function: Reduction, form: Callable[[Reduction], Kernel], derivative: Derivative) -> None:
     def dtype_rule(source: Any, dtype: Any = None, **attrs: Any) -> Any:
         if dtype is not None and np.dtype(dtype).hasobject:
@@ -121,7 +135,8 @@ def _add(function: Reduction, form: Callable[[Reduction], Kernel], derivative: D
         chosen = {} if dtype is None else {"dtype": dtype}
         return function(np.zeros(1, source), **chosen).dtype
 
-    kernel = form(getattr(np.ndarray, function.__name__))  # The method spares numpy's dispatch.
+    ufunc = _UFUNCS.get(function)  # It, or else the method, spares numpy's dispatch.
+    kernel = form(ufunc.reduce if ufunc else getattr(np.ndarray, function.__name__))
     kernel.__name__ = function.__name__
     builtin(function, dtype_rule, derivative=derivative)(kernel)
 
@@ -153,13 +168,19 @@ def _softmax(applied: Applied, x: Tensor, reduce: Reducer) -> Tensor:
 
 @builtin(None, _real_dtype, derivative=_sloped(_softmax))
 def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
-    dtype = np.dtype(_real_dtype(np.asarray(x).dtype))
-    x = np.asarray(x, dtype if dtype.itemsize > 2 else np.float32)
-    peak = x.max(axis, keepdims=True, initial=-np.inf)
-    peak = np.where(np.isfinite(peak), peak, 0)
-    with np.errstate(divide="ignore", over="ignore"):  # Both give the right infinity.
-        result = np.log(np.exp(x - peak).sum(axis, keepdims=True)) + peak
-    return (result if keepdims else result.squeeze(axis)).astype(dtype, copy=False)
+    x = np.asarray(x)
+    dtype = np.dtype(_real_dtype(x.dtype))
+    x = x.astype(dtype if dtype.itemsize > 2 else np.float32, copy=False)
+    with np.errstate(all="ignore"):
+        # Finding each peak costs as much as the rest, and only sums far from 1 need the shift.
+        result = np.log(np.add.reduce(np.exp(x), axis, keepdims=True))
+        is_safe = np.abs(result) < _SAFE_LOG
+        if not is_safe.all():
+            peak = x.max(axis, keepdims=True, initial=-np.inf)
+            peak = np.where(np.isfinite(peak), peak, 0)
+            shifted = np.log(np.exp(x - peak).sum(axis, keepdims=True)) + peak
+            result = np.where(is_safe, result, shifted)
+    return np.asarray(result if keepdims else result.squeeze(axis), dtype)
 
 
 def _sum_backwards(

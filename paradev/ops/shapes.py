@@ -101,7 +101,7 @@ def broadcast_like(x: Any, like: Any, /) -> Any:
 @builtin(None, second_dtype, derivative=_undone_by("sum_like", "broadcast_like"))
 def sum_like(x: Any, like: Any, /) -> Any:
     """Undoes broadcasting: `x` summed to the shape of `like`, and cast to its dtype."""
-    x, like = np.asarray(x), np.asarray(like)
+    x = np.asarray(x)
     if x.shape != like.shape:
         x = sum_to(x, like.shape)
     return x if x.dtype == like.dtype else x.astype(like.dtype)
