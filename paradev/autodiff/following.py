@@ -177,7 +177,8 @@ def cast_like(change: Tensor, x: Tensor) -> Tensor:
 
 def paired(tensors: Any, changes: Any, what: str) -> list[tuple[Any, Any]]:
     """Each leaf, with the user's tangent or cotangent for it."""
-    nest, given = Nest(tensors), packing.Values(changes)
+    nest = Nest(tensors)
+    given: Nest = packing.Values(changes)
     if nest.keys != given.keys:
         given = Nest(changes)
     if nest.keys != given.keys:

@@ -50,7 +50,7 @@ class _Here(Dispatcher):
         except NUMPY_REFUSALS as error:
             raise refusal(op, values, error) from None
 
-    def run_for_all(self, op: Any, *arguments: Any) -> NoReturn:  # type: ignore[override]
+    def run_for_all(self, op: Any, *arguments: Any) -> NoReturn:
         raise InvalidArgumentError(f"{op.name} needs a device. Pass it device.tensor(x).")
 
     run_collective = run_for_all  # type: ignore[assignment]

@@ -33,7 +33,7 @@ def value_and_grad(
     which only the first is differentiated.
     """
     _check_callable(function)
-    positions = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
+    positions: list[Any] = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
     if not all(isinstance(position, int) for position in positions):
         raise InvalidArgumentError(f"argnums must be an integer or a tuple of them: {argnums!r}")
 
