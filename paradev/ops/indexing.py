@@ -171,17 +171,30 @@ def pad(x: Any, /, pad_width: Any, mode: Any = "constant") -> Any:
 @_selection(None)
 def section(x: Any, /, *, sections: Any, index: int, axis: int, is_even: bool) -> Any:
     """One of the arrays that `np.split` or `np.array_split` gives."""
-    return (np.split if is_even else np.array_split)(x, sections, axis)[index]
+    if isinstance(sections, tuple):
+        start, stop = (None, *sections, None)[index : index + 2]
+    else:
+        share, odd = divmod(np.size(x, axis), sections)
+        if odd and is_even:
+            raise ValueError(f"axis {axis} does not divide into {sections} equal sections")
+        start, stop = [part * share + min(part, odd) for part in (index, index + 1)]
+    return _span(x, start, stop, axis)
+
+
+def _span(x: Any, start: Any, stop: Any, axis: int) -> Any:
+    return x.swapaxes(0, axis)[start:stop].swapaxes(0, axis)
+
+
+@builtin(None, lambda *dtypes, axis: np.int64, derivative=CONSTANT)
+def part_starts(*parts: Any, axis: int | None) -> Any:
+    """Where each lies in their concatenation."""
+    return np.cumsum([0, *[np.size(part, axis) for part in parts[:-1]]], dtype=np.int64)
 
 
 @_selection(None)
-def part_like(x: Any, /, *parts: Any, axis: int | None) -> Any:
-    """Where the last of `parts` would lie, if `x` began with their concatenation."""
-    lengths = [np.size(part, axis) for part in parts]
-    span = slice(sum(lengths[:-1]), sum(lengths))
-    if axis is None:
-        return x[span].reshape(np.shape(parts[-1]))
-    return x[(*[slice(None)] * (axis % x.ndim), span)]
+def part_like(x: Any, like: Any, starts: Any, /, *, index: int, axis: int | None) -> Any:
+    start = starts[index]
+    return _span(x, start, start + np.size(like, axis), axis or 0).reshape(np.shape(like))
 
 
 @builtin(np.argsort, lambda x, **attrs: np.intp, derivative=CONSTANT)

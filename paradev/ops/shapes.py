@@ -6,12 +6,12 @@ Those that end in `_like` take a second tensor for its shape, which rules may no
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from paradev.ops.derivatives import Applied, Changes, Derivative, Tensor, filled, linear
+from paradev.ops.derivatives import Applied, Changes, Derivative, Reverse, Tensor, filled, linear
 from paradev.ops.registry import builtin, promoted, same_dtype
 
 
@@ -130,14 +130,7 @@ def conform(x: Any, like: Any, /) -> Any:
     return x.astype(like.dtype, copy=False)
 
 
-def _joining(name: str, part: Callable[..., Tensor]) -> Derivative:
-    def reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
-        axis = applied.attrs.get("axis", 0)
-        return [
-            part(applied, cotangents[0], index, axis) if is_needed else None
-            for index, is_needed in enumerate(needed)
-        ]
-
+def _joining(name: str, reverse: Reverse) -> Derivative:
     def forward(applied: Applied, tangents: Changes) -> Changes:
         return [applied.call(name, *filled(tangents, applied.inputs), **applied.attrs)]
 
@@ -148,16 +141,23 @@ def _bind_arrays(arrays: Any, axis: Any = 0) -> Any:
     return tuple(arrays), {"axis": axis}
 
 
-def _part(applied: Applied, g: Tensor, index: int, axis: Any) -> Tensor:
-    return applied.call("part_like", g, *applied.inputs[: index + 1], axis=axis)
+def _parts(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
+    g, axis = cotangents[0], applied.attrs.get("axis", 0)
+    starts = applied.call("part_starts", *applied.inputs, axis=axis)
+    return [
+        applied.call("part_like", g, x, starts, index=index, axis=axis) if needed[index] else None
+        for index, x in enumerate(applied.inputs)
+    ]
 
 
-def _layer(applied: Applied, g: Tensor, index: int, axis: int) -> Tensor:
-    whole = slice(None)
-    return g[(*[whole] * axis, index) if axis >= 0 else (..., index, *[whole] * (-1 - axis))]
+def _layers(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
+    layers: Tensor = applied.call(
+        "moveaxis", cotangents[0], source=applied.attrs.get("axis", 0), destination=0
+    )
+    return [layers[index] if is_needed else None for index, is_needed in enumerate(needed)]
 
 
-@builtin(np.concatenate, promoted, _bind_arrays, derivative=_joining("concatenate", _part))
+@builtin(np.concatenate, promoted, _bind_arrays, derivative=_joining("concatenate", _parts))
 def concatenate(*arrays: Any, axis: Any = 0) -> Any:
     return np.concatenate(arrays, axis)
 
@@ -166,7 +166,7 @@ def concatenate(*arrays: Any, axis: Any = 0) -> Any:
     np.stack,
     lambda *dtypes, axis=0: np.result_type(*dtypes),
     _bind_arrays,
-    derivative=_joining("stack", _layer),
+    derivative=_joining("stack", _layers),
 )
 def stack(*arrays: Any, axis: int = 0) -> Any:
     return np.stack(arrays, axis)
