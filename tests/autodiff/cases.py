@@ -135,6 +135,10 @@ by_name("cofactor", (2, 4), M, (3, 4), of="matmul", index=1)
 case("keep_like", lambda d, x: d.execute("keep_like", x, x, first_rank(d)), M)
 
 
+LOCAL = list(CASES)
+"""The ops above, which act on each component apart."""
+
+
 def first_rank(device):
     return device.pack([rank == 0 for rank in range(device.size)])
 

@@ -79,7 +79,7 @@ def check_once(device, function, inputs):
     return expected
 
 
-def check(device, function, *shapes):
+def check(device, function, *shapes, twice=True):
     """To second order, so that the rules of the ops in the rules are checked too."""
     inputs = [draw(device, shape, seed) for seed, shape in enumerate(shapes)]
     assert check_once(device, function, inputs) != 0
@@ -87,4 +87,5 @@ def check(device, function, *shapes):
     def bent(*arguments):
         return [np.sin(y) for y in real_leaves(function(*arguments))]
 
-    check_once(device, paradev.grad(bent, tuple(range(len(inputs)))), inputs)
+    if twice:
+        check_once(device, paradev.grad(bent, tuple(range(len(inputs)))), inputs)

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 import pytest
-from autodiff.cases import CASES, differentiable_ops
+from autodiff.cases import CASES, LOCAL, differentiable_ops
 from autodiff.checker import check, draw
 
 import paradev
@@ -14,6 +14,12 @@ from paradev.ops.derivatives import Derivative, pointwise
 
 def test_every_op_that_can_vary_has_a_case():
     assert differentiable_ops() - set(CASES) == set()
+
+
+@pytest.mark.parametrize("name", LOCAL)
+def test_an_op_has_the_second_derivative_that_finite_differences_give(device, name):
+    for function, shapes in CASES[name]:
+        check(device, functools.partial(function, device), *shapes)
 
 
 RIGHT, WRONG = pointwise(lambda d, x, y: d * y), pointwise(lambda d, x, y: d * y * 1.001)
