@@ -78,9 +78,9 @@ def test_sanitizers_find_nothing(tmp_path, wrapper, ranks, names):
     assert_all_pass(tmp_path, ranks, *files, *options, wrapper=[wrapper])
 
 
-def test_sanitizers_find_nothing_across_hosts(wrapper):
+def test_sanitizers_find_nothing_across_hosts(tmp_path, wrapper):
     file = FOLDER.parent / "simulation" / "test_placements.py"
     options = ["-k", "abba or abcdefb", "--capture=no", "-p", "no:cacheprovider"]
     command = [sys.executable, wrapper, "-m", "pytest", file, *options]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=tmp_path)
     assert (done.returncode, "4 passed" in done.stdout) == (0, True), done.stdout + done.stderr
