@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from paradev.collectives.leaves import Handle
 from paradev.ops.derivatives import Tensor
 
 functions: dict[Any, Callable[..., Any]] = {np.amax: np.max, np.amin: np.min, np.around: np.round}
@@ -19,12 +20,15 @@ def _composed(numpy: Any) -> Callable[[Callable[..., Any]], None]:
 
 def _sections(x: Tensor, sections: Any, axis: int, is_even: bool) -> list[Tensor]:
     sections = np.asarray(sections).tolist()
+    if not isinstance(x, Handle):  # Only the sections were a tensor.
+        return (np.split if is_even else np.array_split)(x, sections, axis)
+    context = x._context  # type: ignore[attr-defined]
     if isinstance(sections, list):
         sections, count = tuple(sections), len(sections) + 1
     elif (count := int(sections)) < 1:
         raise TypeError(f"the number of sections must be 1 or more, not {sections}")
     attrs = {"sections": sections, "axis": axis, "is_even": is_even}
-    return [x._context.apply_named("section", (x,), {**attrs, "index": n}) for n in range(count)]
+    return [context.apply_named("section", (x,), {**attrs, "index": n}) for n in range(count)]
 
 
 @_composed(np.split)

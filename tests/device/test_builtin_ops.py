@@ -195,6 +195,7 @@ def test_operators_work_from_either_side(device, name):
         lambda x: (x.argmax(1), x.argmin(), x.any(), x.all(0), x.clip(min=0), x.dot(x.T)),
         lambda x: (x.mT, x.flatten(), x.swapaxes(0, 1), x.copy(), x.take([2, 0], 1), x.repeat(2)),
         lambda x: (x.cumsum(1), x.diagonal(), x.trace(), x.round(), x.argsort(), x.conj()),
+        lambda x: [x[0, 0] * part for part in np.split(np.arange(4), x[0, :1])],
         lambda x: (x[x > 0], x[:, : x[0, 0]], x[np.arange(2), x.argmax(1)], *x),
     ],
 )
