@@ -13,7 +13,7 @@ import numpy as np
 
 from paradev.collectives.leaves import contiguous
 from paradev.ops import journal
-from paradev.ops.kernels import checked_device_type
+from paradev.ops.kernels import checked_device_type, register_kernel
 from paradev.ops.registry import CPU
 from paradev.status import AlreadyExistsError, FailedPreconditionError, InternalError
 from paradev.transport.channel import Array
@@ -129,3 +129,10 @@ def register_device(device_type: str, plugin: Any, *, version: tuple[int, int]) 
         raise AlreadyExistsError(f"there is already a device type {name}")
     registered[name] = DeviceType(name, (int(version[0]), int(version[1])), hooks)
     journal.record("device type", registered[name], lambda: registered.pop(name))
+    for op in "copy", "stop_gradient", "custom_gradient":
+        register_kernel(op, name, priority=-1)(_first_input)
+
+
+def _first_input(x: Any, *others: Any) -> Any:
+    """Values never change, so on any device these ops can share their input's memory."""
+    return NotImplemented if type(x) in (int, float, complex) else x

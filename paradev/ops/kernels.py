@@ -34,11 +34,9 @@ class KernelDef:
     function: Kernel
 
     def __str__(self) -> str:
-        return f"{self.op}({self._constraints}) on {self.device_type}, priority {self.priority}"
-
-    @property
-    def _constraints(self) -> str:
-        return ", ".join(f"{k}: {'|'.join(map(str, each))}" for k, each in self.dtypes.items())
+        limits = ", ".join(f"{k}: {'|'.join(map(str, each))}" for k, each in self.dtypes.items())
+        call = f"{self.op}({limits})" if limits else self.op
+        return f"{call} on {self.device_type}, priority {self.priority}"
 
     def accepts(self, names: Sequence[str], dtypes: Sequence[Any]) -> bool:
         """A Python scalar meets any constraint."""

@@ -144,16 +144,6 @@ def ones_like(x: Any, dtype: Any = None) -> Any:
 
 
 @_kernel(None)
-def stop_gradient(x: Any) -> Any:
-    return x.detach()
-
-
-@_kernel(None)
-def custom_gradient(y: Any, *inputs: Any) -> Any:
-    return y.detach()
-
-
-@_kernel(None)
 def reshape_like(x: Any, like: Any) -> Any:
     return x.reshape(like.shape)
 
