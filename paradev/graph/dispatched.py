@@ -13,6 +13,7 @@ from paradev.graph.nodes import Body, Node, split_inputs
 from paradev.graph.program import Program
 from paradev.ops import kernels, running
 from paradev.ops.device_types import DeviceType, on_host
+from paradev.ops.registry import Kernel
 from paradev.preparing import compute_task
 
 
@@ -23,6 +24,7 @@ class DispatchedProgram(Program):
 
     def _statement(self, node: Node, arguments: list[str], targets: list[str]) -> str:
         op = node._op
+        step: Kernel | None
         if not (op.is_collective or isinstance(op, primitives.Primitive)):
             is_plain = not (self._plugin or op.is_users or kernels.has_choice(op))
             step = None if is_plain else _compute

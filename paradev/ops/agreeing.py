@@ -62,7 +62,8 @@ def _require_equal(contents: list[Contents], headline: str) -> None:
         for rank, each in enumerate(contents):
             holders.setdefault(each.get(subject, "missing"), []).append(rank)
         if len(holders) > 1:
-            culprits |= set(range(len(contents))).difference(max(holders.values(), key=len))
+            most = max(holders.values(), key=len)
+            culprits |= set(range(len(contents))).difference(most)
             rows = [f"\n    {name_ranks(ranks)}: {text}" for text, ranks in holders.items()]
             lines.append(f"\n  {subject}{''.join(rows)}")
     if lines:

@@ -179,11 +179,13 @@ class OpDef:
         return bound
 
     def _first_fit(self, kind: str, name: str, given: Any) -> Dtype:
+        """A Python scalar takes the widest type that is allowed, of its own kind if it can."""
         allowed = self.types.get(kind)
-        if allowed is None or np.dtype(given) in allowed:
-            return np.dtype(given)
+        own: Dtype = np.dtype(given)
+        if allowed is None or own in allowed:
+            return own
         if fitting := [dtype for dtype in allowed if _fits(given, dtype)]:
-            return max(fitting, key=lambda dtype: dtype.itemsize)
+            return max(fitting, key=lambda dtype: (dtype.kind == own.kind, dtype.itemsize))
         raise TypeError(f"{name.lstrip('*')} must be one of {_listed(allowed)}")
 
 

@@ -136,14 +136,12 @@ def choose(op: Op, device_type: str, dtypes: Sequence[Any]) -> tuple[Op, ...]:
     """The op, or its variants, that can take these dtypes on that type, in order of trial."""
     if not is_open(op):
         return (op,) if device_type == CPU else ()
-    # numpy takes a dtype to equal the Python type that it stands for.
-    key = tuple([(dtype, isinstance(dtype, type)) for dtype in dtypes])
-    return _choose(op, device_type, key, version)
+    return _choose(op, device_type, tuple(dtypes), version)
 
 
 @functools.lru_cache(4096)
-def _choose(op: Op, device_type: str, key: Any, _version: int) -> tuple[Op, ...]:
-    names, dtypes = op.described().input_names(len(key)), [dtype for dtype, _ in key]
+def _choose(op: Op, device_type: str, dtypes: Any, _version: int) -> tuple[Op, ...]:
+    names = op.described().input_names(len(dtypes))
     fitting = [k for k in all_of(op) if k.device_type == device_type and k.accepts(names, dtypes)]
     for first, second in itertools.pairwise(fitting):
         if first.priority == second.priority:
@@ -178,7 +176,7 @@ def _constraints(op: Op, dtypes: Any) -> dict[str, tuple[Dtype, ...]]:
     inputs = op.described().inputs
     if not isinstance(dtypes, Mapping):
         return {} if dtypes is None else dict.fromkeys(inputs, dtypes_of(dtypes, "dtypes"))
-    found = {}
+    found: dict[str, tuple[Dtype, ...]] = {}
     for key, each in dtypes.items():
         names = [
             name

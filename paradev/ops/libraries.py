@@ -36,7 +36,7 @@ class Library:
     device_types: tuple[str, ...]
 
 
-_loaded: dict[str, Library] = {}
+_loaded: dict[str, tuple[Library, list[Entry]]] = {}
 _loading: set[str] = set()
 _lock = threading.RLock()  # Like the import lock, it is held while a library's own code runs.
 
@@ -61,12 +61,13 @@ def tentatively(source: object) -> Iterator[Library]:
         with _lock:
             if name not in _loaded:
                 is_new, _loaded[name] = True, _load(name, added)
-            library = _loaded[name]
+            library, _ = _loaded[name]
         yield library
     except BaseException:
         with _lock:
-            if is_new:
-                del _loaded[name]
+            for other, (_, own) in list(_loaded.items()):
+                if (is_new and other == name) or not set(own).isdisjoint(added):
+                    del _loaded[other]
             for entry in reversed(added):
                 entry.undo()
             _unimport({module for entry in added for module in entry.modules} - before)
@@ -123,7 +124,7 @@ def _entry_points(group: str) -> dict[str, str]:
     }
 
 
-def _load(name: str, added: list[Entry]) -> Library:
+def _load(name: str, added: list[Entry]) -> tuple[Library, list[Entry]]:
     if name in _loading:
         raise FailedPreconditionError(f"the library {name} loads itself")
     _loading.add(name)
@@ -139,12 +140,13 @@ def _load(name: str, added: list[Entry]) -> Library:
         for entry in list(journal.entries)
         if entry in added or (entry.modules and f"{entry.modules[0]}.".startswith(f"{module}."))
     ]
-    return Library(
+    library = Library(
         name,
         tuple([entry.subject.name for entry in own if entry.kind == "op"]),
         tuple([entry.subject for entry in own if entry.kind == "kernel"]),
         tuple([entry.subject.name for entry in own if entry.kind == "device type"]),
     )
+    return library, own
 
 
 def _import(name: str) -> None:
