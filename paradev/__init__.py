@@ -10,7 +10,13 @@ from paradev.config.settings import Placement
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
 from paradev.executor.pending import PendingOp
+from paradev.ops.defining import define_op
+from paradev.ops.definitions import Attr
+from paradev.ops.device_types import register_device
 from paradev.ops.functions import logsumexp, normal_like, scatter_add, uniform_like
+from paradev.ops.kernels import register_kernel
+from paradev.ops.libraries import load_library
+from paradev.ops.listings import list_kernels, list_ops
 from paradev.ops.registry import register_op
 from paradev.parallel_device import CacheStats, ParallelDevice, join_cluster
 from paradev.recovery.state import State
@@ -73,6 +79,7 @@ _LAZY = {
 __all__ = [
     "AbortedError",
     "AlreadyExistsError",
+    "Attr",
     "CacheStats",
     "CancellationToken",
     "CancelledError",
@@ -112,12 +119,18 @@ __all__ = [
     "create_config",
     "create_run_options",
     "custom_gradient",
+    "define_op",
     "function",
     "grad",
     "join_cluster",
     "jvp",
+    "list_kernels",
+    "list_ops",
+    "load_library",
     "logsumexp",
     "normal_like",
+    "register_device",
+    "register_kernel",
     "register_op",
     "register_pass",
     "scatter_add",

@@ -132,6 +132,10 @@ class Dispatcher(abc.ABC):
     @abc.abstractmethod
     def check_open(self) -> None: ...
 
+    def name_for(self, op: Op) -> str:
+        """Of the device on which the op's kernel runs."""
+        return str(self.device.name)
+
     @property
     def policy(self) -> Placement:
         return self.placement if self.thread.placement is None else self.thread.placement
@@ -171,7 +175,7 @@ class Dispatcher(abc.ABC):
         op.check_arguments(inputs, attrs)
         if self.options.log_device_placement:
             shown = ", ".join("?" if t is None else getattr(t, "__name__", str(t)) for t in dtypes)
-            logging.getLogger("paradev").warning("%s(%s): %s", op.name, shown, self.device.name)
+            logging.getLogger("paradev").warning("%s(%s): %s", op.name, shown, self.name_for(op))
         # A user's op without a dtype rule may not have run yet, and we must not wait for it here.
         if any(dtype is None for dtype in dtypes):
             return None

@@ -24,8 +24,11 @@ from paradev.context import Context
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
 from paradev.executor.pending import PendingOp
+from paradev.ops import agreeing
 from paradev.ops.collective import ops as _OPS
 from paradev.ops.interpreters import active, refuse_in_trace
+from paradev.ops.libraries import Library
+from paradev.plugin_context import open_context
 from paradev.recovery.loop import Loop
 from paradev.recovery.membership import Membership
 from paradev.recovery.spares import Spares
@@ -52,6 +55,7 @@ class ParallelDevice:
     `timeout` is the default deadline of every wait for a peer, in seconds. `transport="mpi"` turns
     shared memory off. See `Executor` for `streaming`, `is_async` and `in_flight_limit`.
     `config` is a ConfigProto or a ServerDef, as a message, bytes, text or a path.
+    `device_type` names a plugin's, such as "TORCH". By default it is the config's, or "CPU".
     """
 
     def __init__(
@@ -64,6 +68,7 @@ class ParallelDevice:
         timeout: float = settings.DEFAULT_TIMEOUT,
         transport: str = "auto",
         config: Any = None,
+        device_type: str | None = None,
     ) -> None:
         terms = config if isinstance(config, Terms) else Terms(config, timeout)
 
@@ -72,6 +77,7 @@ class ParallelDevice:
             if not terms.allows_streaming:
                 self._switches = settings.ExecutorSettings(False, is_async, in_flight_limit)
             self._may_share_memory = settings.may_share_memory(transport)
+            terms.choose_device_type(device_type)
             agreed = {"streaming": bool(self._switches.streaming), "transport": transport}
             agreed |= terms.agreed()
             limit = checked_timeout(terms.timeout)
@@ -84,7 +90,7 @@ class ParallelDevice:
         self, group: Group, options: DeviceOptions, tasks: dict[int, TaskId], spare_count: int = 0
     ) -> None:
         self._group, self._roster = group, Roster(group, tasks)
-        self._context = Context(self, group, self._switches)
+        self._context = open_context(self, group, self._switches, options)
         self._context.options, self._context.placement = options, options.placement
         self._membership = Membership(self._context)
         self._spares = Spares(group, self._membership, spare_count)
@@ -284,6 +290,20 @@ class ParallelDevice:
         self._context.drain()
         self._context.kernels.clear()
         self._context.traces.clear()
+
+    # Plugins
+
+    @property
+    def device_type(self) -> str:
+        return self._context.options.device_type
+
+    def load_library(self, source: Any) -> Library:
+        """`paradev.load_library` on every rank or on none. Collective."""
+        return agreeing.load_library(self._context.blocking, source)
+
+    def check_registries(self) -> None:
+        """Raises if the ranks' ops, kernels or device types differ, and shows how. Collective."""
+        agreeing.check_registries(self._context.blocking)
 
     # Collectives
 

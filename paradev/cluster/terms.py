@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from typing import Any
 
@@ -10,6 +11,7 @@ from paradev.collectives.group import Group
 from paradev.config import files, settings
 from paradev.config.layout import Layout, TaskId
 from paradev.config.settings import Config, DeviceOptions
+from paradev.ops import device_types, kernels, libraries
 from paradev.status import InvalidArgumentError, StatusError
 from paradev.transport.peers import BLAS_VARIABLES
 
@@ -18,6 +20,7 @@ _AGREED_OPTIONS = {
     "jit_level": "global_jit_level",
     "min_graph_nodes": "min_graph_nodes",
     "optimizes_graphs": "graph optimisation",
+    "device_type": "device_type",
 }
 
 
@@ -36,6 +39,16 @@ class Terms:
         is_usable = isinstance(self.timeout, int | float) and self.timeout > 0
         self.patience = self.timeout if is_usable else settings.DEFAULT_TIMEOUT
         """The deadline of the opening itself."""
+
+    def choose_device_type(self, named: object) -> None:
+        """Loads its plugin. A config may ask for a type that has none, as TensorFlow's do."""
+        chosen = self.options.device_type if named is None else kernels.checked_device_type(named)
+        if named is None and not libraries.knows_device_type(chosen):
+            ignored = {f'device_count["{chosen}"]': "no plugin supplies that device type"}
+            self._config = dataclasses.replace(self._config, ignored=ignored | self._config.ignored)
+            chosen = "CPU"
+        libraries.device_type(chosen)
+        self.options = dataclasses.replace(self.options, device_type=chosen)
 
     @property
     def allows_streaming(self) -> bool:
@@ -57,6 +70,10 @@ class Terms:
 
     def confer(self, call: Call) -> None:
         """Checks which task each rank takes itself for. Rank 0 warns for all."""
+        if plugin := device_types.registered.get(self.options.device_type):
+            hub = call.group.hub
+            hosts = [hub.peers[peer].host for peer in range(hub.own + 1)]
+            plugin.start(hosts.count(hosts[-1]) - 1)
         said = call.share((self._config.task, self._config.ignored))
         claims = [task for task, _ in said]
         ignored = {name: why for _, found in said for name, why in found.items()}
@@ -82,9 +99,10 @@ class Terms:
                 raise
         if self.options.intra_op_threads:
             _limit_threads(self.options.intra_op_threads)
-        tasks = layout.tasks()
+        kind = self.options.device_type
+        tasks = [task._replace(device_type=kind) for task in layout.tasks()]
         return {
-            peer: tasks[place] if place < len(tasks) else TaskId("spare", place)
+            peer: tasks[place] if place < len(tasks) else TaskId("spare", place, kind)
             for peer, place in places.items()
         }
 

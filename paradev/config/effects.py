@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from paradev.config import parsing
@@ -78,9 +79,7 @@ def _layout(cluster: ClusterDef, path: str, ignored: Ignored) -> Layout:
 
 
 def _device_options(config: ConfigProto, prefix: str, ignored: Ignored) -> DeviceOptions:
-    for kind, count in sorted(config.device_count.items()):
-        if count != (1 if kind == "CPU" else 0):
-            ignored[f'{prefix}device_count["{kind}"]'] = "each rank has one device, a CPU"
+    device_type = _device_type(config.device_count, prefix, ignored)
     if config.inter_op_parallelism_threads > 1:
         ignored[prefix + "inter_op_parallelism_threads"] = "an executor runs one op at a time"
     if config.gpu_options.allow_growth:
@@ -99,7 +98,18 @@ def _device_options(config: ConfigProto, prefix: str, ignored: Ignored) -> Devic
         allows_streaming=not config.experimental.disable_eager_executor_streaming_enqueue,
         timeout=_not_negative(config, "operation_timeout_in_ms") / 1000 or None,
         intra_op_threads=_not_negative(config, "intra_op_parallelism_threads"),
+        device_type=device_type,
     )
+
+
+def _device_type(counts: Mapping[str, int], prefix: str, ignored: Ignored) -> str:
+    """The one type besides the CPU that is asked for. Only a rank can tell if it has a plugin."""
+    others = [kind for kind, count in counts.items() if count == 1 and kind.upper() != "CPU"]
+    chosen = others[0] if len(others) == 1 else "CPU"
+    for kind, count in sorted(counts.items()):
+        if count != (1 if kind == chosen or kind.upper() == "CPU" else 0):
+            ignored[f'{prefix}device_count["{kind}"]'] = "each rank has one device, and one CPU"
+    return chosen.upper()
 
 
 def _not_negative(message: Any, field: str) -> int:

@@ -12,7 +12,7 @@ from paradev.status import InvalidArgumentError, NotFoundError
 
 _JOB_NAME = r"[A-Za-z][\w-]*"
 _DEVICE_NAME = re.compile(
-    rf"/job:({_JOB_NAME})(?:/replica:0)?/task:(\d{{1,10}})(?:/(?:device:)?(?:CPU|cpu):0)?"
+    rf"/job:({_JOB_NAME})(?:/replica:0)?/task:(\d{{1,10}})(?:/(?:device:)?(\w+):0)?"
 )
 _DEFAULT_JOB = "worker"
 
@@ -20,23 +20,26 @@ _DEFAULT_JOB = "worker"
 class TaskId(NamedTuple):
     job: str
     number: int
+    device_type: str = "CPU"
 
     def __str__(self) -> str:
-        return f"/job:{self.job}/replica:0/task:{self.number}/device:CPU:0"
+        return f"/job:{self.job}/replica:0/task:{self.number}/device:{self.device_type}:0"
 
     @classmethod
-    def named(cls, name: object) -> TaskId:
+    def named(cls, name: object, device_type: str = "CPU") -> TaskId:
         """The replica and the device may be left out, since each task has only one."""
-        if not (isinstance(name, str) and (match := _DEVICE_NAME.fullmatch(name))):
+        match = _DEVICE_NAME.fullmatch(name) if isinstance(name, str) else None
+        if not match or (match[3] or "CPU").upper() not in ("CPU", device_type):
             raise InvalidArgumentError(
-                f"a device name reads /job:J/replica:0/task:T/device:CPU:0, not {name!r:.200}"
+                f"a device name reads /job:J/replica:0/task:T/device:{device_type}:0, not "
+                f"{name!r:.200}"
             )
-        return cls(match[1], int(match[2]))
+        return cls(match[1], int(match[2]), device_type)
 
 
 def rank_named(name: object, tasks: Sequence[TaskId]) -> int:
     """`tasks` are a device's, in rank order."""
-    if (task := TaskId.named(name)) not in tasks:
+    if (task := TaskId.named(name, tasks[0].device_type)) not in tasks:
         raise NotFoundError(f"this device has no {task}. Its tasks are {_census(tasks)}.")
     return tasks.index(task)
 

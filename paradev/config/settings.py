@@ -61,6 +61,7 @@ class DeviceOptions:
     allows_streaming: bool = True
     timeout: float | None = None
     intra_op_threads: int = 0
+    device_type: str = "CPU"
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from paradev import calls
 from paradev.collectives.nests import Nest
 from paradev.config.settings import ExecutorSettings
-from paradev.controller import requests, running, transfers
+from paradev.controller import plugins, requests, running, transfers
 from paradev.controller.lanes import Lane, Request
 from paradev.controller.pickling import pickled
 from paradev.controller.protocol import ALONE, ALWAYS, DEVICE, NUMBERED
@@ -29,7 +29,7 @@ from paradev.dispatch import (
 )
 from paradev.executor.local import Executor, queue_of
 from paradev.executor.op_queue import OpQueue
-from paradev.ops import registry
+from paradev.ops import kernels, registry
 from paradev.ops.reads import check_read
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError
@@ -68,6 +68,8 @@ class ControllerContext(Dispatcher):
         self.is_aborted = False
         self.thread = _PerThread(self.own_queue)
         self._last_numbered: tuple[Lane, int] = self.lanes[0], 0
+        self._kernels_sent: dict[Lane, int] = {}
+        kernels.dispatchers.add(self)
 
     @property
     def timeout(self) -> float:
@@ -123,6 +125,12 @@ class ControllerContext(Dispatcher):
         request = self.thread.queue.lane().request(name, "method", (name, args, {}), ALWAYS)
         return requests.replies(request)
 
+    def send_kernels(self, lane: Lane) -> None:
+        if self._kernels_sent.get(lane, 0) != (version := kernels.version):
+            sent = plugins.kernels_for(self.options.device_type)
+            lane.enqueue("register_kernel", "borrow_kernels", (sent,), ALWAYS)
+            self._kernels_sent[lane] = version
+
     def count_exchanges(self) -> int:
         return sum(stats.pending_exchanges for stats in self.call("cache_stats"))
 
@@ -143,6 +151,7 @@ class ControllerContext(Dispatcher):
 
     def run_packing(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         if op is calls.RUN:
+            self.send_kernels(self.thread.queue.lane())
             return running.run(self, inputs[0], attrs["function"])
         return transfers.BY_NAME[op.name](self, *inputs, **attrs)
 
@@ -224,6 +233,7 @@ class ControllerContext(Dispatcher):
     ) -> Any:
         queue = self.thread.queue
         lane = queue.lane()
+        self.send_kernels(lane)
         encode = self._encode_collective if op.is_collective else self._encode
         deed, arguments, outputs, result, used = encode(lane, op, inputs, attrs)
         # Other lanes free their tensors in their own time. This one's last as long as `used`.

@@ -15,6 +15,7 @@ from paradev.collectives.nests import Nest
 from paradev.controller.pickling import pickled, unpickled
 from paradev.controller.protocol import DEVICE, NUMBERED
 from paradev.dispatch import known_dtype
+from paradev.ops import kernels
 from paradev.ops.interpreters import active
 from paradev.status import CancelledError, InvalidArgumentError
 from paradev.transport import launch
@@ -177,6 +178,11 @@ def split(runner: Runner, wishes: dict[int, tuple[Any, Any, int]]) -> Any:
 def method(runner: Runner, name: str, args: Any, kwargs: Any) -> Any:
     """One of the rank's own device."""
     return getattr(runner.context.device, name)(*args, **kwargs)
+
+
+@_deed
+def borrow_kernels(runner: Runner, sent: list[kernels.KernelDef]) -> None:
+    kernels.borrow(sent)
 
 
 @_deed

@@ -16,6 +16,7 @@ from paradev.controller.interrupting import Shield
 from paradev.controller.protocol import ALWAYS
 from paradev.controller.session import Session
 from paradev.controller.worker import Greeting
+from paradev.ops import libraries
 from paradev.ops.collective import ops as _OPS
 from paradev.ops.interpreters import refuse_in_trace
 from paradev.parallel_device import ParallelDevice, abort_status
@@ -153,6 +154,14 @@ class ControllerDevice(ParallelDevice):
     def clear_caches(self) -> None:
         super().clear_caches()
         self._context.call("clear_caches")
+
+    def load_library(self, source: Any) -> libraries.Library:
+        with libraries.tentatively(source) as library:
+            self._on_all("load_library", "method", "load_library", (library.name,), {})
+            return library
+
+    def check_registries(self) -> None:
+        self._on_all("check_registries", "method", "check_registries", (), {})
 
     def all_reduce(
         self, x: Any, op: str = "sum", *, name: Any = None, timeout: Any = None, **attrs: Any

@@ -34,7 +34,15 @@ from paradev.status import (
 _MODULE = "paradev.controller.spawned"
 _STARTING_SECONDS = 300.0
 _STOPPING_SECONDS = 5.0
-_OPTIONS = ("streaming", "is_async", "in_flight_limit", "timeout", "transport", "config")
+_OPTIONS = (
+    "streaming",
+    "is_async",
+    "in_flight_limit",
+    "timeout",
+    "transport",
+    "config",
+    "device_type",
+)
 
 
 def spawn(n: int, **options: Any) -> ParallelDevice:

@@ -15,6 +15,7 @@ from paradev.dispatch import Dispatcher
 from paradev.graph import passes, xla
 from paradev.graph.kernel import DtypeRule, GraphKernel
 from paradev.graph.nodes import Body, may_communicate
+from paradev.ops import kernels
 from paradev.ops.derivatives import Derivative
 from paradev.ops.interpreters import Use, active
 from paradev.ops.registry import Op
@@ -54,6 +55,7 @@ class Compiled:
         )
         ops = [node._op for body in ready.values() for node in body.nodes]
         is_plain = all(op.is_builtin and not (op.is_collective or op.takes_context) for op in ops)
+        is_plain &= options.device_type == "CPU" and not any(map(kernels.has_choice, ops))
         self._is_direct = is_local and is_plain
         dtypes = _output_dtypes(name, list(distinct.values()))
         self.op = GraphOp(

@@ -8,17 +8,22 @@ from typing import Any
 
 from paradev.context import Context
 from paradev.graph import fusion, xla
+from paradev.graph.dispatched import DispatchedProgram, keeps_numpys_kernels
 from paradev.graph.nodes import Body
 from paradev.graph.program import Program
+from paradev.ops import kernels
+from paradev.ops.device_types import DeviceType
 from paradev.tasks import KernelContext
 
 
 class GraphKernel:
+    takes_buffers = True
+
     def __init__(self, bodies: Sequence[Body], fuses: bool, is_common: bool, jit: bool) -> None:
         """There is one body, or one for each rank. `is_common` if all are known to run the same."""
         self._arguments = bodies, fuses, is_common, jit
         self._bodies, self._fuses, self._is_common, self._jit = self._arguments
-        self._programs: dict[tuple[int, bool], Program] = {}
+        self._programs: dict[tuple[int, bool, int], Program] = {}
         self._plans: dict[int, bytes] = {}
         self._has_candidates = fusion.has_candidates(bodies[0])
 
@@ -31,14 +36,19 @@ class GraphKernel:
         if given and type(given[0]) is KernelContext:
             context, place = given[0].device._context, given[0].rank % len(self._bodies)
             given, is_fused = given[1:], self._has_candidates and self._fuse_alike(context, place)
-        results = self.program(place, is_fused)(context, given)
+        results = self.program(place, is_fused, context.target.plugin if context else None)(
+            context, given
+        )
         return results[0] if len(results) == 1 else results
 
-    def program(self, place: int = 0, is_fused: bool = False) -> Program:
-        if (place, is_fused) not in self._programs:
+    def program(
+        self, place: int = 0, is_fused: bool = False, plugin: DeviceType | None = None
+    ) -> Program:
+        if (key := (place, is_fused, kernels.version)) not in self._programs:
             body = self._body(place, is_fused)
-            self._programs[place, is_fused] = Program(xla.outline(body) if self._jit else body)
-        return self._programs[place, is_fused]
+            jit = self._jit and not plugin and keeps_numpys_kernels(body)
+            self._programs[key] = DispatchedProgram(xla.outline(body) if jit else body, plugin)
+        return self._programs[key]
 
     def _body(self, place: int, is_fused: bool) -> Body:
         return fusion.fuse_all_reduces(self._bodies[place]) if is_fused else self._bodies[place]

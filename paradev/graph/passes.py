@@ -16,6 +16,7 @@ import numpy as np
 from paradev.config.settings import DeviceOptions
 from paradev.graph import primitives
 from paradev.graph.nodes import Body, Input, Node, has_effects, identity, sources, split_inputs
+from paradev.ops import kernels
 from paradev.status import AlreadyExistsError, InvalidArgumentError, StatusError
 
 Producer = Callable[[Input], Node | None]
@@ -107,6 +108,8 @@ def skip_marker(node: Node, producer: Producer) -> str | None:
 
 def fold_constant(node: Node, producer: Producer) -> Node | None:
     if isinstance(node._op, primitives.Primitive) or node._op.takes_context:
+        return None
+    if kernels.has_choice(node._op):
         return None
     values: list[Any] = []
     for x in node.inputs:

@@ -18,6 +18,7 @@ from paradev.collectives.moves import row_bounds
 from paradev.graph import collectives, primitives
 from paradev.graph.nodes import Node, sources, split_inputs
 from paradev.graph.symbols import Number, Symbol
+from paradev.ops.definitions import OpDef
 from paradev.status import InvalidArgumentError
 from paradev.tasks import NUMPY_REFUSALS, refusal
 
@@ -100,10 +101,7 @@ class Shapes:
     def _infer(self, node: Node) -> list[Guess | None]:
         if node._op is primitives.placeholder:
             shape = self._shape_of_input(node)
-            if shape is None:
-                return [None]
-            doubt = Doubt.VALUES if None in shape else Doubt.NONE
-            return [Guess(tuple([1 if n is None else n for n in shape]), doubt)]
+            return [None if shape is None else _with_gaps(shape)]
         inputs = [
             self._guesses[x] if isinstance(x, str) else Guess((), Doubt.NONE, x)
             for x in node.inputs
@@ -114,6 +112,8 @@ class Shapes:
             pairs = zip([inputs[place] for place in places], node.dtypes, strict=False)
             return [guess and self._of_collective(node, guess, dtype) for guess, dtype in pairs]
         known = [guess for guess in inputs if guess]
+        if (definition := node._op.definition) and len(known) == len(inputs):
+            return _by_rule(node, definition, known)
         # A user's kernel is not ours to call on made-up values.
         if len(known) < len(inputs) or not node._op.is_builtin or node._op.takes_context:
             return [None] * len(node.outputs)
@@ -161,6 +161,18 @@ class Shapes:
         if primitives.is_weak(node.dtypes[0]):
             return Guess((), doubt, result)
         return Guess(np.shape(result), doubt)
+
+
+def _by_rule(node: Node, definition: OpDef, inputs: list[Guess]) -> list[Guess | None]:
+    if node._operands or any(guess.doubt for guess in inputs):
+        return [None] * len(node.outputs)
+    shapes = definition.output_shapes([g.shape for g in inputs], definition.completed(node.attrs))
+    return [None if shape is None else _with_gaps(shape) for shape in shapes]
+
+
+def _with_gaps(shape: tuple[int | None, ...]) -> Guess:
+    doubt = Doubt.VALUES if None in shape else Doubt.NONE
+    return Guess(tuple([1 if n is None else n for n in shape]), doubt)
 
 
 def _doubt(node: Node, inputs: list[Guess], dtypes: list[Any]) -> Doubt:

@@ -240,7 +240,7 @@ def test_ranks_and_names_map_both_ways():
     layout = Layout((("chief", 1), ("idle", 0), ("worker", 3), ("ps", 2)))
     assert str(layout.tasks()[4]) == "/job:ps/replica:0/task:0/device:CPU:0"
     assert [layout.rank_of(TaskId.named(str(task))) for task in layout.tasks()] == list(range(6))
-    assert TaskId.named("/job:ps/task:1") == ("ps", 1)
+    assert TaskId.named("/job:ps/task:1") == TaskId("ps", 1)
     for bad in "ps", "/job:ps/replica:1/task:0", "/job:ps/task:0/device:GPU:0", 3:
         with pytest.raises(InvalidArgumentError, match="a device name reads"):
             TaskId.named(bad)
