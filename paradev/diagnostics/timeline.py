@@ -157,7 +157,8 @@ class Timeline:
                     break
                 held.popleft()
                 self._write_record(stream, record, form, meeting)
-            if is_aligned or is_final or not held:
+            # Writing a time fixes all earlier ones, so marks must not be the first to go unaligned.
+            if is_aligned or is_final or stream.places:
                 self._write_marks(stream)
         self._writer.append(self._lines)
         self._lines = []

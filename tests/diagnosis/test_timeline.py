@@ -86,3 +86,18 @@ def test_a_full_disk_costs_the_trace_and_not_the_job(path, caplog):
     path.symlink_to("/dev/full")
     Timeline(TraceWriter(path)).add(shipment(0, 0, [collective(1, SECOND, SECOND + 5, ranks=1)]))
     assert caplog.text.count("No space left") == 1
+
+
+def test_a_death_that_is_heard_of_first_does_not_pin_a_clock_before_it_is_aligned(path):
+    line, skew = Timeline(TraceWriter(path)), 3600 * SECOND
+    line.add(shipment(0, 0, []))
+    line.add(shipment(1, 0, [], machine="b"))
+    line.add(shipment(1, 0, [], machine="b", now=skew + 3 * SECOND))
+    line.note_death(1, "died")
+    line.add(shipment(0, 0, [collective(1, 2 * SECOND, 2 * SECOND + 50, 2)]))
+    start = skew + 2 * SECOND
+    line.add(shipment(1, 0, [collective(1, start, start + 50, 2)], machine="b"))
+    events = read(path)
+    first, second = pick(events, cat="collective")
+    assert abs(first["end"] - second["end"]) <= 50
+    assert abs(pick(events, name="died")[0]["start"] - first["start"] - SECOND) <= 50
