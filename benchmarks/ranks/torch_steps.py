@@ -1,5 +1,6 @@
 """Training steps under each rival. Arguments: the network, the rounds, then the rivals."""
 
+import gc
 import os
 import resource
 import statistics
@@ -71,6 +72,8 @@ def main():
         report("seconds", {r: statistics.median(t[r] for t in turns[2:] or turns) for r in rivals})
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         report("memory", {"MiB": max(WORLD.allgather(peak))})
+        steps.clear()  # Gloo's group ends with its last user, and needs its folder until then.
+        gc.collect()
         dist.destroy_process_group()
         WORLD.Barrier()
 
