@@ -136,6 +136,8 @@ def choose(op: Op, device_type: str, dtypes: Sequence[Any]) -> tuple[Op, ...]:
     """The op, or its variants, that can take these dtypes on that type, in order of trial."""
     if not is_open(op):
         return (op,) if device_type == CPU else ()
+    if op.is_builtin:  # A copy with a derivative of its own must not be kept alive by the cache.
+        op = registry.find(op.name)
     return _choose(op, device_type, tuple(dtypes), version)
 
 
