@@ -1,0 +1,1 @@
+"""An op library and a device type. paradev finds both through their entry points."""
