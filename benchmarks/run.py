@@ -117,11 +117,14 @@ def steps() -> None:
     mebibytes("Memory of steps", results)
 
 
-def checkpoint() -> None:
-    print("\n### Checkpoints\n", flush=True)
-    subprocess.run([sys.executable, Path(__file__).with_name("checkpoint.py")], check=True)
+def script(title: str, name: str) -> None:
+    """One that prints tables of its own. It may find that it cannot run here."""
+    print(f"\n## {title}\n", flush=True)
+    if subprocess.run([sys.executable, Path(__file__).with_name(name)]).returncode:
+        failed.append(name)
 
 
+failed: list[str] = []
 TABLES: dict[str, Callable[[], None]] = {
     "all_reduce": partial(against_mpi, "All-reduce, 2 ranks", 2, "all_reduce", *SMALL, *LARGE),
     "crowded": partial(against_mpi, "All-reduce, 4 ranks", 4, "all_reduce", 8, KIB, *LARGE),
@@ -136,7 +139,13 @@ TABLES: dict[str, Callable[[], None]] = {
     "memory": lambda: mebibytes("Memory, 2 ranks", measure("Open MPI", 2, "memory.py")),
     "recovery": recovery,
     "steps": steps,
-    "checkpoint": checkpoint,
+    "checkpoint": partial(script, "Checkpoints", "checkpoint.py"),
+    "hosts": partial(script, "Several hosts", "hosts.py"),
+    "controller": partial(script, "A controller", "controller.py"),
+    "gradients": partial(script, "Gradients", "gradients.py"),
+    "functions": partial(script, "Traced functions", "functions.py"),
+    "torch": partial(script, "PyTorch", "torch_ddp.py"),
+    "tracing": partial(script, "Diagnosis", "tracing.py"),
 }
 
 if __name__ == "__main__":
@@ -144,3 +153,5 @@ if __name__ == "__main__":
         sys.exit(f"no table is named {', '.join(unknown)}; there are {', '.join(TABLES)}")
     for chosen in sys.argv[1:] or TABLES:
         TABLES[chosen]()
+    if failed:
+        sys.exit(f"no figures came from {', '.join(failed)}")

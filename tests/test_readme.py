@@ -32,6 +32,12 @@ def test_the_recovery_example_ends_with_the_same_bits(tmp_path):
     assert result.lines(1) == result.lines(2) == alone.stdout.splitlines()
 
 
+def test_the_page_for_newcomers_runs(tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "migrating.md").read_text()
+    result = run_script(tmp_path, "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), 2)
+    assert result.code == 0, result
+
+
 def test_every_link_leads_to_a_file():
     root = Path(__file__).parents[1]
     for page in root / "README.md", *root.glob("docs/*.md"):

@@ -9,10 +9,10 @@ import tempfile
 from collections.abc import Callable
 
 import numpy as np
-from timing import WORLD, contest, report, size_name
 
 import paradev
 from paradev.cli.programs.against_mpi import all_reduce, values
+from paradev.cli.programs.timing import WORLD, contest, report, size_name
 
 KIB, MIB = 2**10, 2**20
 

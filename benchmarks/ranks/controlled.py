@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import psutil
 from mpi4py.futures import MPICommExecutor
-from timing import WORLD, report
 
 import paradev
+from paradev.cli.programs.timing import WORLD, report
 
 MIB = 2**20
 ROUNDS = 5

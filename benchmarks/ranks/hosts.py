@@ -3,9 +3,9 @@
 import sys
 
 import numpy as np
-from timing import WORLD, contest, report, size_name
 
 import paradev
+from paradev.cli.programs.timing import WORLD, contest, report, size_name
 
 
 def all_reduce(device: paradev.ParallelDevice, plain: paradev.ParallelDevice, nbytes: int) -> None:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 import psutil
-from timing import WORLD, report
 
 import paradev
+from paradev.cli.programs.timing import WORLD, report
 
 MIB = 2**20
 

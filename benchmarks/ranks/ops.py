@@ -3,9 +3,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from timing import contest, report
 
 import paradev
+from paradev.cli.programs.timing import contest, report
 
 with paradev.ParallelDevice() as device, ThreadPoolExecutor(1) as pool:
     a, b = np.arange(16.0), np.ones(16)

@@ -4,9 +4,9 @@ import tracemalloc
 from collections.abc import Callable
 
 import numpy as np
-from timing import contest, report
 
 import paradev
+from paradev.cli.programs.timing import contest, report
 
 MIB = 2**20
 gradients = {f"layer{n}": np.random.default_rng(n).random(MIB, np.float32) for n in range(4)}

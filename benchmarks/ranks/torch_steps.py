@@ -10,10 +10,10 @@ import time
 
 import torch
 import torch.distributed as dist
-from timing import WORLD, report
 from torch.nn.parallel import DistributedDataParallel
 
 import paradev.torch
+from paradev.cli.programs.timing import WORLD, report
 from paradev.torch.process_group import ProcessGroup
 
 

@@ -6,9 +6,9 @@ import time
 
 import numpy as np
 import psutil
-from timing import WORLD, contest, report
 
 import paradev
+from paradev.cli.programs.timing import WORLD, contest, report
 from paradev.diagnostics.records import Category
 from paradev.transport._native import Span
 
