@@ -33,7 +33,7 @@ test-mpich: venv
 lint: venv
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict paradev
+	$(BIN)/mypy --strict paradev paradev_autoload
 	$(BIN)/lint-imports
 
 # Needs protoc. Code from an old one, such as Debian 12's, loads in every later protobuf.

@@ -1,6 +1,6 @@
 """Fine-tunes a causal language model on a text file, and survives killed ranks.
 
-    pip install 'paradev[torch]' transformers
+    pip install ".[torch]" transformers
     paradev run -n 2 finetune_gpt2.py book.txt --output tuned
     paradev run -n 2 --fault kill:rank=0,step=5 finetune_gpt2.py book.txt
 
