@@ -112,8 +112,12 @@ class ParallelTensor(Handle):
         check_read(self, "item()")
         return self._wait().item()
 
-    def reshape(self, *shape: Any) -> ParallelTensor:
-        return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape)
+    def tolist(self) -> Any:
+        check_read(self, "tolist()")
+        return self._wait().tolist()
+
+    def reshape(self, *shape: Any, **attrs: Any) -> ParallelTensor:
+        return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **attrs)
 
     def transpose(self, *axes: Any) -> ParallelTensor:
         return _method(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
@@ -157,6 +161,15 @@ class ParallelTensor(Handle):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise InvalidArgumentError("a tensor is immutable. Build a new one, as with np.where.")
+
+    def __divmod__(self, other: Any) -> tuple[ParallelTensor, ParallelTensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[ParallelTensor, ParallelTensor]:
+        return other // self, other % self
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
 
     def __len__(self) -> int:
         return len(self._wait())
@@ -205,8 +218,10 @@ class ParallelTensor(Handle):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **attrs: Any) -> Any:
         if method != "__call__" or ufunc not in registry.numpy_functions:
-            name = ufunc.__name__ + ("" if method == "__call__" else f".{method}")
-            self._context.reject(name, _no_op(name, can_be_added=method == "__call__"))
+            if method == "__call__":
+                return self._compose(ufunc, inputs, attrs)
+            name = f"{ufunc.__name__}.{method}"
+            self._context.reject(name, _no_op(name, can_be_added=False))
         if "out" in attrs:
             error = InvalidArgumentError(
                 f"{ufunc.__name__}: an op on tensors makes a new tensor, so it takes no out=. "

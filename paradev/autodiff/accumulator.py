@@ -14,10 +14,10 @@ from paradev.autodiff.following import (
     checked,
     conformed,
     on_any_rank,
+    open_nest,
     paired,
 )
 from paradev.autodiff.tape import GradientTape
-from paradev.collectives.nests import Nest
 from paradev.ops.derivatives import Applied, Changes, Derivative, Tensor
 from paradev.status import InvalidArgumentError
 from paradev.tensor import ParallelTensor
@@ -49,7 +49,7 @@ class ForwardAccumulator(Differentiator):
             tangent = self._tangent(y)
             return np.zeros_like(y) if tangent is None and y is not None else tangent
 
-        return Nest(value).map(tangent_or_zeros)
+        return open_nest(value, "the value to differentiate").map(tangent_or_zeros)
 
     def _tangent(self, x: Any) -> Tensor | None:
         entry = self._followed.get(id(x))

@@ -8,6 +8,7 @@ A trace cannot hold a vote, and takes the answer to be yes.
 from __future__ import annotations
 
 import abc
+import copy
 import dataclasses
 from typing import Any, Self
 
@@ -72,7 +73,7 @@ class Differentiator(Follower):
             derivative and derivative.communicates and ranks_may_differ(use.context)
         ):
             outputs = (result,) if op.output_count == 1 else result or ()
-            applied = Applied(use.context, use.inputs, outputs, use.attrs)
+            applied = Applied(use.context, use.inputs, outputs, use.attrs and _frozen(use.attrs))
             self._follow(op.name, derivative, applied, False)
         return result
 
@@ -120,6 +121,29 @@ class _Guard(Follower):
 
     def check_read(self, tensor: Any, how: str) -> None:
         self._differentiator.check_read(tensor, "using it in device.run")
+
+
+def _frozen(attrs: dict[str, Any]) -> dict[str, Any]:
+    """The caller may change a list or an array before the rule runs."""
+    for value in attrs.values():
+        if isinstance(value, list | np.ndarray):
+            return {
+                name: copy.copy(value) if isinstance(value, list | np.ndarray) else value
+                for name, value in attrs.items()
+            }
+    return attrs
+
+
+def open_nest(value: Any, what: str) -> Nest:
+    """Refuses an object that could hide a tensor."""
+    nest = Nest(value)
+    for x in nest.leaves:
+        if not (x is None or hasattr(x, "__array__") or np.isscalar(x)):
+            raise InvalidArgumentError(
+                f"{what} holds a {type(x).__name__}, in which tensors cannot be found. Keep them "
+                "in dicts, lists, tuples or named tuples."
+            )
+    return nest
 
 
 def is_complex(x: Any) -> bool:

@@ -15,6 +15,7 @@ from paradev.autodiff.following import (
     conformed,
     lost_by,
     on_any_rank,
+    open_nest,
     paired,
     released,
 )
@@ -130,8 +131,9 @@ class GradientTape(Differentiator):
             )
 
     def _seeds(self, target: Any, given: Any) -> list[tuple[Tensor, Tensor]]:
+        leaves = open_nest(target, "the value to differentiate").leaves
         if given is None:
-            targets = [y for y in Nest(target).leaves if id(y) in self._followed]
+            targets = [y for y in leaves if id(y) in self._followed]
             return [(y, np.ones_like(self._on_every_rank(y))) for y in targets]
         return [
             (y, conformed(seed, self._on_every_rank(y)))

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from paradev.autodiff.accumulator import ForwardAccumulator
-from paradev.autodiff.flattening import can_vary
-from paradev.autodiff.following import all_released, is_complex, released
+from paradev.autodiff.flattening import can_vary, leaves_of
+from paradev.autodiff.following import all_released, is_complex, is_followed, open_nest, released
 from paradev.autodiff.plain import as_tensor
 from paradev.autodiff.tape import GradientTape
 from paradev.collectives.nests import Nest
@@ -98,9 +98,11 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
 
 def stop_gradient(value: Any) -> Any:
     """The same tensor, or nest of them, as a constant."""
-    return Nest(value).map(
-        lambda x: x._context.apply_named("stop_gradient", (x,), {}) if can_vary(x) else x
-    )
+    return open_nest(value, "the argument of stop_gradient").map(_stopped)
+
+
+def _stopped(x: Any) -> Any:
+    return x._context.apply_named("stop_gradient", (x,), {}) if can_vary(x) else x
 
 
 def custom_gradient(gradient: Function) -> Callable[[Function], Function]:
@@ -117,11 +119,17 @@ def custom_gradient(gradient: Function) -> Callable[[Function], Function]:
 
         @functools.wraps(function)
         def customised(*args: Any, **kwargs: Any) -> Any:
+            for key, value in kwargs.items():
+                if any(map(is_followed, leaves_of(value))):
+                    raise InvalidArgumentError(
+                        f"{key}= is being differentiated, but the custom gradient of {name} covers "
+                        "only positional arguments. Pass it by position."
+                    )
             nest = Nest(args)
             tensors = [x for x in nest.leaves if isinstance(x, ParallelTensor)]
             if not tensors:
                 return function(*args, **kwargs)
-            y = function(*stop_gradient(args), **kwargs)
+            y = function(*nest.map(_stopped), **kwargs)
             if not isinstance(y, ParallelTensor | np.ndarray | np.generic | float):
                 raise InvalidArgumentError(
                     f"{name} has a custom gradient, so it must return one tensor and not a "

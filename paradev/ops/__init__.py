@@ -1,5 +1,14 @@
 """The op registry, and the families of built-in ops, which register themselves on import."""
 
-from paradev.ops import collective, elementwise, indexing, linear, reductions, rows, shapes
+from paradev.ops import collective, elementwise, indexing, linalg, linear, reductions, rows, shapes
 
-__all__ = ["collective", "elementwise", "indexing", "linear", "reductions", "rows", "shapes"]
+__all__ = [
+    "collective",
+    "elementwise",
+    "indexing",
+    "linalg",
+    "linear",
+    "reductions",
+    "rows",
+    "shapes",
+]

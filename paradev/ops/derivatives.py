@@ -149,3 +149,9 @@ def total(terms: Changes) -> Tensor | None:
 def is_real(dtype: np.dtype[Any]) -> bool:
     """Whether it is floating point, ml_dtypes' narrow kinds included."""
     return "float" in dtype.name
+
+
+@functools.cache
+def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype to add in. A running sum of ones stops at 2048 in float16, and 256 in bfloat16."""
+    return np.dtype(np.float32) if dtype.itemsize < 4 and is_real(dtype) else dtype

@@ -59,6 +59,11 @@ def _by_winner(d: Tensor, own: Tensor, other: Tensor, y: Tensor) -> Tensor:
     return np.where(own == y, np.where(other == y, d * 0.5, d), 0)
 
 
+def _by_share(d: Tensor, own: Tensor, other: Tensor, y: Tensor) -> Tensor:
+    """`exp(own - y)` would be wrong where `y` is so large that rounding makes it `own`."""
+    return d * np.exp(-np.logaddexp(0, other - own))
+
+
 for _name in _STEPWISE.split():
     add_ufunc(getattr(np, _name), CONSTANT)
 
@@ -71,7 +76,7 @@ _smooth(np.power, _by_base, _by_exponent)
 _smooth(np.maximum, _by_winner, lambda d, a, b, y: _by_winner(d, b, a, y))
 _smooth(np.minimum, _by_winner, lambda d, a, b, y: _by_winner(d, b, a, y))
 _smooth(np.hypot, lambda d, a, b, y: d * a / y, lambda d, a, b, y: d * b / y)
-_smooth(np.logaddexp, lambda d, a, b, y: d * np.exp(a - y), lambda d, a, b, y: d * np.exp(b - y))
+_smooth(np.logaddexp, _by_share, lambda d, a, b, y: _by_share(d, b, a, y))
 _smooth(
     np.arctan2,
     lambda d, a, b, y: d * b / (a * a + b * b),
@@ -81,6 +86,7 @@ _smooth(np.negative, lambda d, x, y: -d)
 _smooth(np.positive, lambda d, x, y: d)
 _smooth(np.conjugate, lambda d, x, y: d)
 _smooth(np.absolute, lambda d, x, y: d * np.sign(x))
+_smooth(np.fabs, lambda d, x, y: d * np.sign(x))
 _smooth(np.reciprocal, lambda d, x, y: -d * y * y)
 _smooth(np.square, lambda d, x, y: d * (2 * x))
 _smooth(np.sqrt, lambda d, x, y: d / (2 * y))

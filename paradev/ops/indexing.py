@@ -17,6 +17,7 @@ from paradev.ops.derivatives import (
     Tensor,
     filled,
     linear,
+    widened,
 )
 from paradev.ops.registry import Binder, F, builtin, same_dtype
 from paradev.status import InvalidArgumentError
@@ -74,12 +75,15 @@ def _sum_dtype(x: Any, values: Any, *indices: Any, **attrs: Any) -> Any:
 
 @builtin(None, _sum_dtype, derivative=Derivative(_scatter_reverse, _scatter_forward))
 def scatter_add(x: Any, values: Any, /, *indices: Any, key: tuple[Any, ...]) -> Any:
-    result = np.array(x, np.result_type(np.asarray(x), values))
-    if indices:
-        np.add.at(result, _filled_key(key, indices), np.asarray(values, result.dtype))
-    else:  # Without index arrays no element comes twice.
+    dtype = np.result_type(np.asarray(x), values)
+    if not indices:  # Without index arrays no element comes twice.
+        result = np.array(x, dtype)
         result[key] += values
-    return result
+        return result
+    result = np.array(x, widened(dtype))
+    terms = np.asarray(values, dtype).astype(result.dtype, copy=False)
+    np.add.at(result, _filled_key(key, indices), terms)
+    return result.astype(dtype, copy=False)
 
 
 def _selection(numpy: Any, binder: Binder | None = None) -> Callable[[F], F]:
@@ -107,9 +111,9 @@ def unselect(g: Any, x: Any, /, *indices: Any, of: str, **attrs: Any) -> Any:
     """The transpose of any selection. Selecting from positions shows where each element was."""
     positions = np.arange(1, x.size + 1).reshape(x.shape)
     origins = registry.find(of).kernel(positions, *indices, **attrs)
-    sums = np.zeros(x.size + 1, g.dtype)
-    np.add.at(sums, np.ravel(origins), g.ravel())
-    return sums[1:].reshape(x.shape)
+    sums = np.zeros(x.size + 1, widened(g.dtype))
+    np.add.at(sums, np.ravel(origins), g.ravel().astype(sums.dtype, copy=False))
+    return sums[1:].reshape(x.shape).astype(g.dtype, copy=False)
 
 
 def _bind_take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:

@@ -9,7 +9,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor, is_real, linear
+from paradev.ops.derivatives import (
+    CONSTANT,
+    Applied,
+    Changes,
+    Derivative,
+    Tensor,
+    is_real,
+    linear,
+    widened,
+)
 from paradev.ops.registry import Kernel, builtin, same_dtype
 
 _SAFE_LOG = 60
@@ -55,7 +64,9 @@ def spread_like(y: Any, like: Any, /, *, axis: Any, keepdims: bool, is_mean: boo
     result = np.empty(like.shape, y.dtype)
     if y.ndim and not keepdims:
         y = y.reshape(_kept_shape(like.shape, axis))
-    result[...] = y / (like.size // y.size) if is_mean and like.size else y
+    if is_mean and like.size:
+        y = y.astype(widened(y.dtype), copy=False) / (like.size // y.size)
+    result[...] = y
     return result
 
 
@@ -162,15 +173,37 @@ def _real_dtype(source: Any, **attrs: Any) -> Any:
     return dtype if is_real(dtype) else np.float64
 
 
-def _softmax(applied: Applied, x: Tensor, reduce: Reducer) -> Tensor:
-    return np.exp(x - _kept(applied, *applied.outputs))
+def _softmax_forward(applied: Applied, changes: Changes) -> Changes:
+    """The Jacobian is symmetric, so this is the reverse rule too."""
+    if changes[0] is None:
+        return [None]
+    shares = applied.outputs[0]
+    weighted = changes[0] * shares
+    return [weighted - shares * weighted.sum(applied.attrs["axis"], keepdims=True)]
 
 
-@builtin(None, _real_dtype, derivative=_sloped(_softmax))
+_SOFTMAX = Derivative(lambda a, gs, needed: [*_softmax_forward(a, gs), None], _softmax_forward)
+
+
+@builtin(None, same_dtype, derivative=_SOFTMAX)
+def logsumexp_slopes(x: Any, y: Any, /, *, axis: Any) -> Any:
+    """The softmax of `x`. Its logsumexp `y` only saves work."""
+    shares = np.exp(x - (y if y.ndim in (0, x.ndim) else y.reshape(_kept_shape(x.shape, axis))))
+    # Rounding takes the log of the sum out of a large `y`, as in a row that is masked with -1e9.
+    if x.itemsize < 4 or not np.maximum.reduce(np.abs(y), None, initial=0) < _SAFE_LOG:
+        shares = shares / np.add.reduce(shares, axis, widened(x.dtype), keepdims=True)
+    return np.asarray(shares, x.dtype)
+
+
+def _of_logsumexp(applied: Applied, x: Tensor, reduce: Reducer) -> Tensor:
+    return applied.call("logsumexp_slopes", x, *applied.outputs, axis=applied.attrs.get("axis"))
+
+
+@builtin(None, _real_dtype, derivative=_sloped(_of_logsumexp))
 def logsumexp(x: Any, /, axis: Any = None, *, keepdims: bool = False) -> Any:
     x = np.asarray(x)
     dtype = np.dtype(_real_dtype(x.dtype))
-    x = x.astype(dtype if dtype.itemsize > 2 else np.float32, copy=False)
+    x = x.astype(widened(dtype), copy=False)
     with np.errstate(all="ignore"):
         # Finding each peak costs as much as the rest, and only sums far from 1 need the shift.
         result = np.log(np.add.reduce(np.exp(x), axis, keepdims=True))

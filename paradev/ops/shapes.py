@@ -11,7 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from paradev.ops.derivatives import Applied, Changes, Derivative, Reverse, Tensor, filled, linear
+from paradev.ops.derivatives import (
+    Applied,
+    Changes,
+    Derivative,
+    Reverse,
+    Tensor,
+    filled,
+    linear,
+    widened,
+)
 from paradev.ops.registry import builtin, promoted, same_dtype
 
 
@@ -109,7 +118,11 @@ def sum_like(x: Any, like: Any, /) -> Any:
 
 def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
     axes = _broadcast_axes(shape, x.shape)
-    return np.add.reduce(x, axes).reshape(shape) if axes else x
+    if not axes:
+        return x
+    if x.itemsize < 4:
+        return np.add.reduce(x, axes, widened(x.dtype)).reshape(shape).astype(x.dtype)
+    return np.add.reduce(x, axes).reshape(shape)
 
 
 @functools.lru_cache(1024)

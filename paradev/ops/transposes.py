@@ -206,9 +206,16 @@ def of_all_to_all_parts(applied: AppliedToNest, cotangents: Leaves) -> Changes:
 
 
 def of_gather_parts(applied: AppliedToNest, cotangents: Leaves) -> Changes:
-    cotangents = filled(cotangents, applied.outputs)
-    parts = items(cotangents, applied.output_counts) if cotangents else None
-    return joined([applied.collect("scatter", parts, **_chosen(applied, "root", "parts"))])
+    """One zero stands for a missing cotangent, since only its own rank need know the shape."""
+    sent = [
+        applied.device.tensor(0, y.dtype) if g is None else g
+        for g, y in zip(cotangents, applied.outputs, strict=True)
+    ]
+    parts = items(sent, applied.output_counts) if sent else None
+    found = applied.collect("scatter", parts, **_chosen(applied, "root", "parts"))
+    return [
+        applied.call("broadcast_like", *pair) for pair in zip(found, applied.inputs, strict=True)
+    ]
 
 
 def of_scatter_parts(applied: AppliedToNest, cotangents: Leaves) -> Changes:

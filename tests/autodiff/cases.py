@@ -36,7 +36,7 @@ def uneven(rank):
 
 
 UNARY = """negative positive conjugate reciprocal square sqrt exp exp2 expm1 log log1p log2 log10
-    sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arctanh copy ravel"""
+    sin cos tan arcsin arccos arctan sinh cosh tanh arcsinh arctanh fabs copy ravel"""
 BINARY = "add subtract multiply divide remainder power maximum minimum hypot logaddexp arctan2"
 
 for name in UNARY.split():
@@ -124,6 +124,18 @@ for subscripts, *shapes in [
 ]:
     by_name("einsum", *shapes, subscripts=subscripts)
 
+SQUARE, STACK, HEAVY = (3, 3), (2, 3, 3), 3 * np.eye(3)
+for shapes in (SQUARE, ROW), (STACK, ROW), (SQUARE, CUBE):
+    local("solve_columns", lambda a, b: np.linalg.solve(a + HEAVY, b), *shapes)
+local("inv", lambda a: np.linalg.inv(a + HEAVY), STACK)
+local("det", lambda a: np.linalg.det(a + np.eye(3)), STACK)
+local("det_log", lambda a: np.linalg.slogdet(a - HEAVY), SQUARE)
+
+case(
+    "logsumexp_slopes",
+    lambda d, x: d.execute("logsumexp_slopes", x, paradev.logsumexp(x, 1), axis=1),
+    M,
+)
 by_name("reshape_like", M, (6,))
 by_name("broadcast_like", ROW, M)
 by_name("sum_like", CUBE, (3, 1))
@@ -156,6 +168,12 @@ def reduced(device, x, **attrs):
     return device.broadcast(device.reduce(x, root=last(device), **attrs), last(device))
 
 
+def first_part(device, x, y):
+    """The other parts have no cotangent."""
+    parts = device.gather((x, y), last(device), parts=True)
+    return device.broadcast(parts and parts[0][0], last(device))
+
+
 for op in "sum", "mean", "prod", "max", "min":
     case(
         "all_reduce",
@@ -174,6 +192,7 @@ case("all_gather", lambda d, x, y: d.all_gather({"x": x, "y": y}), uneven, ())
 case("all_gather", lambda d, x, y: d.all_gather((x, y), parts=True), uneven, ())
 case("all_gather", lambda d, x: d.all_gather([x**n for n in range(11)], parts=True)[0], ())
 case("gather", lambda d, x, y: d.broadcast(d.gather((x, y), last(d)), last(d)), uneven, ())
+case("gather", first_part, uneven, ())
 case("broadcast", lambda d, x, y: d.broadcast([x, y], last(d)), M, ())
 case("scatter", lambda d, x: d.scatter({"x": x}, last(d)), (4, 2))
 case("scatter", lambda d, x: d.scatter([x * (r + 1) for r in range(d.size)], parts=True), uneven)

@@ -1,5 +1,8 @@
 """grad, jvp and custom gradients, and the ops that numpy lacks."""
 
+from types import SimpleNamespace
+
+import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
@@ -74,6 +77,35 @@ def test_ties_are_shared_and_zeros_give_no_nan():
         np.testing.assert_array_equal(grad(function)(x), expected)
 
 
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+def test_a_narrow_gradient_counts_every_use(dtype):
+    x, repeats = np.ones(2, dtype), np.arange(8192) % 2
+    for use in (
+        lambda x: np.zeros((4096, 2), dtype) + x,
+        lambda x: x[repeats],
+        lambda x: x.take(repeats),
+    ):
+        np.testing.assert_array_equal(grad(use)(x), np.full(2, 4096, dtype), strict=True)
+    assert grad(lambda x: x.mean() * 1024)(np.ones(2**17, dtype))[0] == 2**-7
+
+
+@pytest.mark.parametrize(("dtype", "mask"), [("f2", -1e4), ("f4", -1e9), ("f8", -1e30)])
+def test_the_shares_of_a_row_that_is_all_masked_add_up_to_one(dtype, mask):
+    x = np.array([[mask, mask], [0, mask]], dtype)
+    for function in lambda x: paradev.logsumexp(x, -1), lambda x: np.logaddexp(*x.T):
+        np.testing.assert_allclose(grad(function)(x), [[0.5, 0.5], [1, 0]], 1e-3)
+
+
+def test_what_the_caller_changes_after_an_op_does_not_change_its_gradient():
+    def function(x):
+        scales, picks, shift = np.array([1.0, 2.0, 4.0]), np.array([0, 1]), [1]
+        y = np.roll(x * scales, shift, 0)[picks]
+        scales[:], picks[:], shift[0] = 0, 2, 2
+        return y
+
+    assert grad(function)(np.ones(3)).tolist() == [1, 0, 4]
+
+
 @custom_gradient(lambda g, y, x: g * np.exp(-x * x) * 2 / np.sqrt(np.pi))
 def erf(x):
     return scipy.special.erf(np.asarray(x))
@@ -106,6 +138,10 @@ def test_a_custom_gradient_takes_nests_and_leaves_closures_their_own():
         (lambda: grad(np.sin, "x"), "argnums"),
         (lambda: grad(np.sin, has_aux=True)(3.0), "pair"),
         (lambda: grad(lambda x: None)(3.0), "returned None"),
+        (lambda: grad(lambda x: SimpleNamespace(loss=x))(3.0), "holds a SimpleNamespace"),
+        (lambda: jvp(lambda x: iter([x]), (3.0,), (1.0,)), "holds a list_iterator"),
+        (lambda: paradev.stop_gradient(SimpleNamespace()), "holds a SimpleNamespace"),
+        (lambda: grad(lambda x: erf(x=x))(3.0), "x= is being differentiated.*by position"),
         (lambda: jvp(np.sin, 1.0, 1.0), "tuples"),
         (lambda: jvp(np.add, (1.0, 2.0), (1.0,)), "nesting"),
         (lambda: grad(custom_gradient(lambda g, y, x: g[:2])(np.sin))(np.ones(3)), "shape"),

@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from device.support import assert_same, fails, held_until
+from optree import tree_leaves
 
 import paradev
 from paradev.ops import compositions, registry
@@ -24,9 +25,10 @@ def scatter_add(x, index, values):
     """numpy's answer for plain arrays, and ours for tensors."""
     if isinstance(x, paradev.ParallelTensor):
         return paradev.scatter_add(x, index, values)
-    result = x.astype(np.result_type(x, values))
-    np.add.at(result, index, np.asarray(values, result.dtype))
-    return result
+    dtype = np.result_type(x, values)
+    result = x.astype("f4" if dtype in ("f2", ml_dtypes.bfloat16) else dtype)
+    np.add.at(result, index, np.asarray(values, dtype))
+    return result.astype(dtype)
 
 
 FUNCTIONS = {"getitem": operator.getitem, "scatter_add": scatter_add}
@@ -64,7 +66,7 @@ def draw_call(name, draw):
     """The arguments of the numpy function of that name."""
     x, dtype = draw.array(), draw.one(*DTYPES)
     function = (FUNCTIONS | COMPOSED)[name]
-    if isinstance(function, np.ufunc):
+    if isinstance(function, np.ufunc) and name in FUNCTIONS:
         operands = draw.one([x, draw.operand()], [draw.operand(), x]) if function.nin > 1 else [x]
         return function, operands, draw.one({}, {}, {}, {"dtype": dtype})
     along = draw.some(axis=draw.one(draw.axis(), None, (0, 1)), keepdims=True)
@@ -110,9 +112,29 @@ def draw_call(name, draw):
         "roll": ([x, -1], draw.some(axis=draw.axis())),
         "pad": ([x, draw.one(1, (0, 2))], draw.some(mode=draw.one("edge", "wrap", "reflect"))),
         "full_like": ([x, draw.one(2, 1.5)], draw.some(dtype=dtype)),
+        **dict.fromkeys(["inv", "det", "slogdet"], ([draw.array(draw.one(x.shape, (3, 3)))], {})),
+        **dict.fromkeys(["atleast_1d", "atleast_2d"], (draw.one([x], [x, 2]), {})),
+        **dict.fromkeys(["hstack", "vstack", "column_stack"], ([alike], {})),
+        **dict.fromkeys(["ptp", "count_nonzero"], ([x], along)),
+        **dict.fromkeys(["inner", "result_type"], ([x, draw.operand()], {})),
+        **dict.fromkeys(
+            ["isclose", "allclose", "array_equal"],
+            ([spoilt(x), draw.one(spoilt(x), x, 2)], draw.some(equal_nan=True)),
+        ),
+        "nan_to_num": ([spoilt(x.real)], draw.some(nan=2, posinf=3.5)),
+        "solve": ([draw.array(draw.one((3, 3), (2, 3, 3))), x], {}),
+        "append": ([x, draw.one(alike[1], 2.5)], draw.some(axis=draw.axis())),
+        "diff": ([x], draw.some(n=2, axis=draw.axis())),
+        "vecdot": ([x, alike[1]], draw.some(axis=0)),
         "norm": ([x], draw.one(along, {"ord": draw.one(0, 1, 3, -np.inf), "axis": -1})),
     }[name]
     return function, arguments, attrs
+
+
+def spoilt(x):
+    if x.dtype.kind != "f":
+        return x
+    return np.select([x > 4, x > 3, x < -3], [np.inf, np.nan, -np.inf], x).astype(x.dtype)
 
 
 def on_device(device, value):
@@ -161,7 +183,7 @@ def test_a_function_made_of_ops_agrees_with_numpy(name):
     with paradev.ParallelDevice() as device, warnings.catch_warnings(action="ignore"):
         for _ in range(CASES):
             function, arguments, attrs = draw_call(name, draw)
-            if arguments[0].dtype.kind == "V":
+            if any(getattr(x, "dtype", 0) == ml_dtypes.bfloat16 for x in tree_leaves(arguments)):
                 continue  # numpy gives a dtype that is not its own no common treatment.
             try:
                 expected = function(*arguments, **attrs)
@@ -169,10 +191,13 @@ def test_a_function_made_of_ops_agrees_with_numpy(name):
                 continue
             compared += 1
             found = function(*on_device(device, arguments), **attrs)
-            pairs = zip(found, expected, strict=True) if "split" in name else [(found, expected)]
-            for tensor, array in pairs:
+            if isinstance(expected, bool | np.dtype):
+                assert (found, type(found)) == (expected, type(expected))
+                continue
+            for tensor, array in zip(tree_leaves(found), tree_leaves(expected), strict=True):
+                array = np.asarray(array)
                 rounding = 4 * np.finfo(array.dtype).eps if array.dtype.kind in "fc" else 0
-                np.testing.assert_allclose(tensor.numpy(), array, rounding, strict=True)
+                np.testing.assert_allclose(tensor, array, rounding, strict=True)
     assert compared >= 5
 
 
@@ -195,6 +220,8 @@ def test_operators_work_from_either_side(device, name):
         lambda x: (x.argmax(1), x.argmin(), x.any(), x.all(0), x.clip(min=0), x.dot(x.T)),
         lambda x: (x.mT, x.flatten(), x.swapaxes(0, 1), x.copy(), x.take([2, 0], 1), x.repeat(2)),
         lambda x: (x.cumsum(1), x.diagonal(), x.trace(), x.round(), x.argsort(), x.conj()),
+        lambda x: (*divmod(x, 3), *divmod(9, x[1]), np.linalg.norm(x[0], 1), x * (4 in x)),
+        lambda x: [x * (x.tolist() == [[2, -1, 0], [-7, 4, 5]])],
         lambda x: [x[0, 0] * part for part in np.split(np.arange(4), x[0, :1])],
         lambda x: (x[x > 0], x[:, : x[0, 0]], x[np.arange(2), x.argmax(1)], *x),
     ],
