@@ -94,7 +94,8 @@ def _slopes(applied: AppliedToNest, changes: Leaves) -> Leaves:
     if weight is not None:
         weight = applied.device.tensor(weight, np.float64)
         share = weight / reduce(weight, "sum")
-        return [d * share for d in changes]
+        # A rank without weight may hold NaN, as the mean of no rows is.
+        return [np.where(share == 0, 0, d) * share for d in changes]
     if op == "mean":
         return [d / applied.device.size for d in changes]
     return [

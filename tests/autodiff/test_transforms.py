@@ -62,6 +62,15 @@ def test_a_transformer_in_numpy_style_just_works(device):
     }
 
 
+def test_a_step_sums_the_gradients_of_its_shards(device):
+    state = paradev.State({"weights": initial_weights()})
+    for step in device.steps(state, 1):
+        with step:
+            found = step.sum(lambda rows: grad(loss_of)(state.weights, rows[None]), TOKENS)
+    for name, expected in grad(loss_of)(state.weights, TOKENS).items():
+        np.testing.assert_allclose(found[name], 2 * expected, atol=1e-12)
+
+
 def test_ties_are_shared_and_zeros_give_no_nan():
     x = np.array([0.0, 2.0, 2.0])
     for function, expected in [

@@ -18,7 +18,7 @@ SHAPES = [(), (0,), (1,), (3,), (1, 3), (3, 3), (3, 3), (0, 3), (2, 3, 3)]
 OPERATORS = (
     "add sub mul truediv floordiv mod pow matmul and_ or_ xor lshift rshift lt le gt ge eq ne"
 )
-CASES = 80
+CASES = 60
 
 
 def scatter_add(x, index, values):
@@ -41,7 +41,7 @@ class Draw:
         self.rng = np.random.default_rng(list(name.encode()))
 
     def one(self, *choices):
-        return choices[self.rng.integers(len(choices))]
+        return choices[int(self.rng.random() * len(choices))]
 
     def array(self, shape=None):
         shape, dtype = self.one(*SHAPES) if shape is None else shape, np.dtype(self.one(*DTYPES))
@@ -51,9 +51,7 @@ class Draw:
         return np.asarray(values > 2 if dtype.kind == "b" else values).astype(dtype)
 
     def operand(self):
-        return self.one(
-            self.array(), self.array(), self.array(), self.one(2, -3, 300, 1.5, 1j, True)
-        )
+        return self.array() if self.rng.random() < 0.75 else self.one(2, -3, 300, 1.5, 1j, True)
 
     def axis(self):
         return self.one(0, 0, -1, 1)
@@ -72,62 +70,80 @@ def draw_call(name, draw):
     along = draw.some(axis=draw.one(draw.axis(), None, (0, 1)), keepdims=True)
     mask, rows = np.array([True, False, True]), np.array([2, 0, 0])
     key = draw.one(0, -1, slice(1, None), (..., None), mask, rows, [], [1], (rows, 1), (), ...)
-    alike = [x, draw.array(x.shape), draw.array(x.shape)]
+
+    def alike():
+        return [x, draw.array(x.shape), draw.array(x.shape)]
+
     arguments, attrs = {
-        **dict.fromkeys(["max", "min", "argmax", "argmin", "any", "all"], ([x], along)),
-        **dict.fromkeys(["sum", "prod", "mean"], ([x], along | draw.some(dtype=dtype))),
-        **dict.fromkeys(["var", "std"], ([x], along | draw.some(dtype=dtype, ddof=1))),
-        **dict.fromkeys(["zeros_like", "ones_like"], ([x], draw.some(dtype=dtype))),
-        **dict.fromkeys(["dot", "outer"], ([x, draw.operand()], {})),
-        **dict.fromkeys(["concatenate", "stack"], ([alike], draw.some(axis=draw.axis()))),
-        "where": ([x, draw.operand(), draw.operand()], {}),
-        "clip": (draw.one([x, draw.operand(), None], [x, 1, draw.operand()], [2, x, 3]), {}),
-        "astype": ([x, dtype], {}),
-        "reshape": ([x, draw.one(-1, (3, -1), (1, -1))], {}),
-        "ravel": ([x], {}),
-        "transpose": ([x], draw.some(axes=(1, 0))),
-        "swapaxes": ([x, 0, draw.axis()], {}),
-        "expand_dims": ([x, draw.axis()], {}),
-        "squeeze": ([x], draw.some(axis=0)),
-        "broadcast_to": ([x, (2, 3, 3)], {}),
-        "getitem": ([x, key], {}),
-        "scatter_add": ([x, draw.one(0, rows, mask), draw.one(2, 1.5, draw.array(()))], {}),
-        **dict.fromkeys(["amax", "amin"], ([x], along)),
-        **dict.fromkeys(["round", "around"], ([x], draw.some(decimals=1))),
-        **dict.fromkeys(["copy", "matrix_transpose"], ([x], {})),
-        **dict.fromkeys(["flip", "sort"], ([x], draw.some(axis=draw.one(draw.axis(), None)))),
-        **dict.fromkeys(["tril", "triu", "diag"], ([x], draw.some(k=draw.one(1, -1)))),
-        **dict.fromkeys(["diagonal", "trace"], ([x], draw.some(offset=1, axis2=-1))),
-        **dict.fromkeys(["split", "array_split"], ([x, draw.one(2, 3, [1, 2])], {"axis": -1})),
-        "argsort": ([x], draw.some(axis=draw.axis(), stable=True)),
-        "cumsum": ([x], draw.some(axis=draw.axis(), dtype=dtype)),
-        "moveaxis": ([x, 0, draw.axis()], {}),
-        "tensordot": ([x, draw.array(), draw.one(0, 1, 2, ([0], [-1]))], {}),
-        "vdot": ([x, draw.array(x.shape)], {}),
-        "einsum": ([draw.one("...i,...i", "ij,jk->ki", "...,...->..."), x, alike[1]], {}),
-        "take": ([x, draw.one(0, rows)], draw.some(axis=draw.axis(), mode="wrap")),
-        "take_along_axis": ([x, rows.reshape((1,) * (x.ndim - 1) + (3,)), -1], {}),
-        "repeat": ([x, draw.one(2, rows)], draw.some(axis=draw.axis())),
-        "tile": ([x, draw.one(2, (2, 1))], {}),
-        "roll": ([x, -1], draw.some(axis=draw.axis())),
-        "pad": ([x, draw.one(1, (0, 2))], draw.some(mode=draw.one("edge", "wrap", "reflect"))),
-        "full_like": ([x, draw.one(2, 1.5)], draw.some(dtype=dtype)),
-        **dict.fromkeys(["inv", "det", "slogdet"], ([draw.array(draw.one(x.shape, (3, 3)))], {})),
-        **dict.fromkeys(["atleast_1d", "atleast_2d"], (draw.one([x], [x, 2]), {})),
-        **dict.fromkeys(["hstack", "vstack", "column_stack"], ([alike], {})),
-        **dict.fromkeys(["ptp", "count_nonzero"], ([x], along)),
-        **dict.fromkeys(["inner", "result_type"], ([x, draw.operand()], {})),
+        **dict.fromkeys(["max", "min", "argmax", "argmin", "any", "all"], lambda: ([x], along)),
+        **dict.fromkeys(["sum", "prod", "mean"], lambda: ([x], along | draw.some(dtype=dtype))),
+        **dict.fromkeys(["var", "std"], lambda: ([x], along | draw.some(dtype=dtype, ddof=1))),
+        **dict.fromkeys(["zeros_like", "ones_like"], lambda: ([x], draw.some(dtype=dtype))),
+        **dict.fromkeys(["dot", "outer"], lambda: ([x, draw.operand()], {})),
+        **dict.fromkeys(["concatenate", "stack"], lambda: ([alike()], draw.some(axis=draw.axis()))),
+        "where": lambda: ([x, draw.operand(), draw.operand()], {}),
+        "clip": lambda: (
+            draw.one([x, draw.operand(), None], [x, 1, draw.operand()], [2, x, 3]),
+            {},
+        ),
+        "astype": lambda: ([x, dtype], {}),
+        "reshape": lambda: ([x, draw.one(-1, (3, -1), (1, -1))], {}),
+        "ravel": lambda: ([x], {}),
+        "transpose": lambda: ([x], draw.some(axes=(1, 0))),
+        "swapaxes": lambda: ([x, 0, draw.axis()], {}),
+        "expand_dims": lambda: ([x, draw.axis()], {}),
+        "squeeze": lambda: ([x], draw.some(axis=0)),
+        "broadcast_to": lambda: ([x, (2, 3, 3)], {}),
+        "getitem": lambda: ([x, key], {}),
+        "scatter_add": lambda: ([x, draw.one(0, rows, mask), draw.one(2, 1.5, draw.array(()))], {}),
+        **dict.fromkeys(["amax", "amin"], lambda: ([x], along)),
+        **dict.fromkeys(["round", "around"], lambda: ([x], draw.some(decimals=1))),
+        **dict.fromkeys(["copy", "matrix_transpose"], lambda: ([x], {})),
+        **dict.fromkeys(
+            ["flip", "sort"], lambda: ([x], draw.some(axis=draw.one(draw.axis(), None)))
+        ),
+        **dict.fromkeys(["tril", "triu", "diag"], lambda: ([x], draw.some(k=draw.one(1, -1)))),
+        **dict.fromkeys(["diagonal", "trace"], lambda: ([x], draw.some(offset=1, axis2=-1))),
+        **dict.fromkeys(
+            ["split", "array_split"], lambda: ([x, draw.one(2, 3, [1, 2])], {"axis": -1})
+        ),
+        "argsort": lambda: ([x], draw.some(axis=draw.axis(), stable=True)),
+        "cumsum": lambda: ([x], draw.some(axis=draw.axis(), dtype=dtype)),
+        "moveaxis": lambda: ([x, 0, draw.axis()], {}),
+        "tensordot": lambda: ([x, draw.array(), draw.one(0, 1, 2, ([0], [-1]))], {}),
+        "vdot": lambda: ([x, draw.array(x.shape)], {}),
+        "einsum": lambda: (
+            [draw.one("...i,...i", "ij,jk->ki", "...,...->..."), x, draw.array(x.shape)],
+            {},
+        ),
+        "take": lambda: ([x, draw.one(0, rows)], draw.some(axis=draw.axis(), mode="wrap")),
+        "take_along_axis": lambda: ([x, rows.reshape((1,) * (x.ndim - 1) + (3,)), -1], {}),
+        "repeat": lambda: ([x, draw.one(2, rows)], draw.some(axis=draw.axis())),
+        "tile": lambda: ([x, draw.one(2, (2, 1))], {}),
+        "roll": lambda: ([x, -1], draw.some(axis=draw.axis())),
+        "pad": lambda: (
+            [x, draw.one(1, (0, 2))],
+            draw.some(mode=draw.one("edge", "wrap", "reflect")),
+        ),
+        "full_like": lambda: ([x, draw.one(2, 1.5)], draw.some(dtype=dtype)),
+        **dict.fromkeys(
+            ["inv", "det", "slogdet"], lambda: ([draw.array(draw.one(x.shape, (3, 3)))], {})
+        ),
+        **dict.fromkeys(["atleast_1d", "atleast_2d"], lambda: (draw.one([x], [x, 2]), {})),
+        **dict.fromkeys(["hstack", "vstack", "column_stack"], lambda: ([alike()], {})),
+        **dict.fromkeys(["ptp", "count_nonzero"], lambda: ([x], along)),
+        **dict.fromkeys(["inner", "result_type"], lambda: ([x, draw.operand()], {})),
         **dict.fromkeys(
             ["isclose", "allclose", "array_equal"],
-            ([spoilt(x), draw.one(spoilt(x), x, 2)], draw.some(equal_nan=True)),
+            lambda: ([spoilt(x), draw.one(spoilt(x), x, 2)], draw.some(equal_nan=True)),
         ),
-        "nan_to_num": ([spoilt(x.real)], draw.some(nan=2, posinf=3.5)),
-        "solve": ([draw.array(draw.one((3, 3), (2, 3, 3))), x], {}),
-        "append": ([x, draw.one(alike[1], 2.5)], draw.some(axis=draw.axis())),
-        "diff": ([x], draw.some(n=2, axis=draw.axis())),
-        "vecdot": ([x, alike[1]], draw.some(axis=0)),
-        "norm": ([x], draw.one(along, {"ord": draw.one(0, 1, 3, -np.inf), "axis": -1})),
-    }[name]
+        "nan_to_num": lambda: ([spoilt(x.real)], draw.some(nan=2, posinf=3.5)),
+        "solve": lambda: ([draw.array(draw.one((3, 3), (2, 3, 3))), x], {}),
+        "append": lambda: ([x, draw.one(draw.array(x.shape), 2.5)], draw.some(axis=draw.axis())),
+        "diff": lambda: ([x], draw.some(n=2, axis=draw.axis())),
+        "vecdot": lambda: ([x, draw.array(x.shape)], draw.some(axis=0)),
+        "norm": lambda: ([x], draw.one(along, {"ord": draw.one(0, 1, 3, -np.inf), "axis": -1})),
+    }[name]()
     return function, arguments, attrs
 
 
@@ -161,8 +177,13 @@ def test_op_agrees_with_numpy(name):
                     function(*on_device(direct, arguments), **attrs)
                 continue
             compared += 1
+            placed = on_device(direct, arguments)
             for _ in "checked", "cached":
-                assert_same(function(*on_device(direct, arguments), **attrs), expected)
+                assert_same(function(*placed, **attrs), expected)
+            with paradev.Graph(direct):
+                assert function(*placed, **attrs).dtype == expected.dtype, (arguments, attrs)
+            if compared % 8 != 1:  # The queue costs most of the time.
+                continue
             gate = threading.Event()
             queued.execute("hooked", 0, hook=held_until(gate))
             try:

@@ -82,6 +82,26 @@ def test_a_target_may_be_on_the_root_alone(device, kind):
     assert_close(tape.gradient(on_root and on_root["used"], w).numpy(), 2 * W)
 
 
+def test_a_rank_without_weight_adds_nothing_to_a_mean_or_its_derivatives(device):
+    scales, weights = device.pack([1.0, np.nan, 3.0]), device.pack([1, 0, 1])
+    x = device.mirror(W) * scales
+
+    def mean(x):
+        return device.all_reduce(x, "mean", weight=weights)
+
+    assert_close(paradev.jvp(mean, (x,), (x,))[1].numpy(), 2 * W)
+    assert_close(device.all_gather(paradev.grad(mean)(x)[0, 0]).numpy(), np.array([1.5, 0, 1.5]))
+
+
+def test_a_loss_made_from_a_plain_gradient_counts_once_for_each_process(device, is_controller):
+    x = device.shard(X)
+    gradient = paradev.grad(lambda w: (x @ device.mirror(w)) ** 2)
+    expected = 2 * X.T @ X @ W
+    assert_close(paradev.jvp(gradient, (W,), (W,))[1], expected)
+    found = paradev.grad(lambda w: gradient(w) * W)(W)
+    assert_close(found, expected * (1 if is_controller else device.size))
+
+
 def test_a_transformer_trained_on_shards_has_the_gradient_of_one_process(device):
     weights, tokens = (
         initial_weights(),
