@@ -14,11 +14,12 @@ from paradev.config.settings import ExecutorSettings
 from paradev.controller import plugins, requests, running, transfers
 from paradev.controller.lanes import Lane, Request
 from paradev.controller.pickling import pickled
-from paradev.controller.protocol import ALONE, ALWAYS, DEVICE, NUMBERED
+from paradev.controller.protocol import ALWAYS, DEVICE
 from paradev.controller.queues import RemoteQueue
 from paradev.controller.requests import RemoteOp
 from paradev.controller.session import Session
 from paradev.controller.tensors import RemoteTensor
+from paradev.controller.turns import Turns
 from paradev.dispatch import (
     WEAK_SCALARS,
     Dispatcher,
@@ -67,9 +68,11 @@ class ControllerContext(Dispatcher):
         """Those of the users' executors."""
         self.is_aborted = False
         self.thread = _PerThread(self.own_queue)
-        self._last_numbered: tuple[Lane, int] = self.lanes[0], 0
         self._kernels_sent: dict[Lane, int] = {}
         kernels.dispatchers.add(self)
+        self.turns = Turns(self.lanes[0])
+        self.borrowers: dict[Lane, int] = {}
+        """Other devices' lanes, and the last instruction on each that copies a tensor of ours."""
 
     @property
     def timeout(self) -> float:
@@ -105,10 +108,11 @@ class ControllerContext(Dispatcher):
             for old, queue in list(self.queues.items()):
                 if old.is_stopped and queue.is_spent:
                     self._spare_lanes += self.queues.pop(old).lanes
+                    queue.leave_executor()
             if local not in self.queues:
                 self.queues[local] = RemoteQueue(self, local.settings)
                 self.queues[local].is_stopped = local.is_stopped
-                executor._remote_queues.append(self.queues[local])
+                self.queues[local].join_executor(executor)
         self.thread.queue = self.queues[local]
         try:
             yield
@@ -200,27 +204,6 @@ class ControllerContext(Dispatcher):
         attrs = {**attrs, "name": name, "timeout": timeout}
         return self._issue(op, (x,), attrs, replies=not self.thread.queue.is_pipelined)
 
-    @contextlib.contextmanager
-    def turn(self, lane: Lane, *, may_go_alone: bool = False) -> Iterator[int]:
-        """Gives the mode of an instruction that uses collectives, to be queued in the block.
-
-        Only one lane at a time may have such work under way, or ranks could order it differently.
-        """
-        while True:
-            lane.make_room()
-            with self.session.lock:
-                other, serial = self._last_numbered
-                if other is lane or other.is_past(serial):
-                    try:
-                        yield NUMBERED
-                    finally:
-                        self._last_numbered = lane, lane.serial
-                    return
-                if may_go_alone:
-                    yield ALONE
-                    return
-            other.wait_for(serial)
-
     def _issue(
         self,
         op: Op,
@@ -238,19 +221,27 @@ class ControllerContext(Dispatcher):
         deed, arguments, outputs, result, used = encode(lane, op, inputs, attrs)
         # Other lanes free their tensors in their own time. This one's last as long as `used`.
         kept = op, [x for x in used if isinstance(x, RemoteTensor) and x._stream.lane is not lane]
-        request: Request | None = None
-        needs_turn = op.is_collective or op.takes_context
-        may_go_alone = not op.is_collective and not queue.is_pipelined
-        with self.turn(lane, may_go_alone=may_go_alone) if needs_turn else _NO_TURN as mode:
-            if replies:
-                request = lane.request(op.name, deed, arguments, mode, kept, token)
-            serial = (
-                request.serial if request else lane.enqueue(op.name, deed, arguments, mode, kept)
+
+        def send(mode: int) -> tuple[Request | None, int]:
+            if not replies:
+                return None, lane.enqueue(op.name, deed, arguments, mode, kept)
+            request = lane.request(op.name, deed, arguments, mode, kept, token)
+            return request, request.serial
+
+        if op.is_collective or op.takes_context:
+            may_go_alone = not op.is_collective and not queue.is_pipelined
+            request, serial = self.turns.take(
+                lane, send, needs_room=True, may_go_alone=may_go_alone
             )
+        else:
+            request, serial = send(0)
+        if op.is_collective and isinstance(timeout := attrs.get("timeout"), numbers.Real):
+            lane.patience = max(lane.patience, float(timeout))
         for tensor in outputs:
             tensor._serial = serial
         if request and start:
             queue.forget_finished()
+            queue.uncollected[request] = None
             return RemoteOp(request, result, queue.uncollected)
         if request:
             found = requests.replies(request)
@@ -282,8 +273,6 @@ class ControllerContext(Dispatcher):
         remaining = iter(outputs)
         result = form.map(lambda leaf: None if leaf is None else next(remaining))
         data, kept = self.pickle(lane, (placed, attrs), f"an argument of {op.name}")
-        if isinstance(timeout := attrs.get("timeout"), numbers.Real):
-            lane.patience = max(lane.patience, float(timeout))
         arguments = op.name, [tensor._number for tensor in outputs], data
         return "collective", arguments, outputs, result, kept
 
@@ -316,9 +305,6 @@ class ControllerContext(Dispatcher):
             return self.number_on(lane, found[-1])
 
         return pickled(value, what, refer, arrays), found
-
-
-_NO_TURN = contextlib.nullcontext(0)
 
 
 def _plain(op: Op, attrs: dict[str, Any]) -> bytes | None:

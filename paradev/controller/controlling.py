@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 from paradev.controller.device import ControllerDevice
 from paradev.controller.links import HubLinks
 from paradev.controller.session import Session
-from paradev.controller.worker import Worker, greeting
+from paradev.controller.worker import Worker, greeting, vital_thread
 from paradev.parallel_device import ParallelDevice
-from paradev.status import InvalidArgumentError, UnavailableError
+from paradev.status import FailedPreconditionError, InvalidArgumentError, UnavailableError
+from paradev.transport import launch
 
 T = TypeVar("T")
 
@@ -28,6 +29,10 @@ def control(main: Callable[[ParallelDevice], T], **options: Any) -> T | None:
     """
     if not callable(main):
         raise InvalidArgumentError(f"control takes a function of the device, not {main!r}")
+    if launch.spares():
+        raise FailedPreconditionError(
+            "control cannot use spares, which would lack its tensors. Launch without --spares."
+        )
     with ParallelDevice(**options) as own:
         hub = own._group.hub
         links = HubLinks(hub)
@@ -50,7 +55,9 @@ def _lead(
 ) -> T:
     session, members = Session(links.to_workers), list(own._group.peers)
     links.to_workers.receiver = session.receive
-    serving = threading.Thread(target=worker.serve, name="paradev-lane", daemon=True)
+    with links.hub.lock:
+        session.dead.update(links.hub.dead)
+    serving = vital_thread("paradev-lane", worker.serve)
     serving.start()
 
     def stop() -> None:

@@ -148,7 +148,8 @@ def run(runner: Runner, output: int, call: bytes) -> Any:
             handles = [calls.handle(context, leaf) for leaf in nest.leaves]
             runner.values[output] = result, handles
             dtypes = [None if handle is None else known_dtype(handle) for handle in handles]
-            return nest.keys, dtypes, pickled(nest.map(lambda leaf: None), "the result's nesting")
+            nesting = pickled(nest.map(lambda leaf: None), "the result's nesting")
+            return repr(nest.keys), dtypes, nesting  # A key may be of the user's own class.
     finally:
         active.stack = ()
         launch.tell_supervisor("resilient", on=True)  # `device.steps` turns it off as it ends.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
@@ -13,14 +14,14 @@ from paradev.config import layout
 from paradev.controller import protocol, requests, running
 from paradev.controller.context import ControllerContext
 from paradev.controller.interrupting import Shield
-from paradev.controller.protocol import ALWAYS
+from paradev.controller.protocol import ALWAYS, NUMBERED
 from paradev.controller.session import Session
 from paradev.controller.worker import Greeting
 from paradev.ops import libraries
 from paradev.ops.collective import ops as _OPS
 from paradev.ops.interpreters import refuse_in_trace
 from paradev.parallel_device import ParallelDevice, abort_status
-from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status, StatusError
+from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status
 from paradev.transport import lifetime
 
 
@@ -74,10 +75,13 @@ class ControllerDevice(ParallelDevice):
         """
         context, session = self._context, self._context.session
         colors, keys = self._per_rank(color, "color"), self._per_rank(key, "key")
-        if not all(isinstance(c, numbers.Integral | None) for c in colors):
+        if None in keys or not all(isinstance(c, numbers.Integral | None) for c in colors + keys):
             raise InvalidArgumentError(f"color and key must be integers: {color!r}, {key!r}")
         devices = {c: next(session.device_numbers) for c in dict.fromkeys(colors)}
-        wishes = [(c, k, devices[c]) for c, k in zip(colors, keys, strict=True)]
+        wishes = [  # Workers may lack the user's own kinds of integer.
+            (None if c is None else int(c), int(k), devices[c])
+            for c, k in zip(colors, keys, strict=True)
+        ]
         context.drain()
         found = self._on_all("split", "split", dict(zip(context.members, wishes, strict=True)))
         parts = {
@@ -234,9 +238,10 @@ class ControllerDevice(ParallelDevice):
     def _on_all(self, what: str, deed: str, *arguments: Any) -> list[Any]:
         """For collective work whose deadline the workers keep."""
         refuse_in_trace(what)
-        lane = self._context.own_queue.lane()
-        with self._context.turn(lane) as mode:
-            request = lane.request(what, deed, arguments, mode | ALWAYS)
+        request = self._context.turns.follow(
+            lambda lane: lane.request(what, deed, arguments, NUMBERED | ALWAYS)
+        )
+        lane = request.stream.lane
         lane.patience = max(lane.patience, 3 * self._context.timeout)
         return requests.replies(request, outlasts_deaths=True)
 
@@ -266,29 +271,37 @@ class ControllerDevice(ParallelDevice):
             stack.callback(self._on_close)
             stack.callback(self._close_lanes)
             for part in self._parts:
-                stack.callback(part._end, ending)
+                stack.push(functools.partial(part._end_with_parent, ending))
             if not lifetime.is_failure(ending):
                 for lane in context.lanes:
                     lane.wait_for(lane.serial, outlasts_deaths=True)
+                for lane, serial in list(context.borrowers.items()):
+                    if not lane.context.closed_because:
+                        lane.wait_for(serial, outlasts_deaths=True)
                 for queue in (context.own_queue, *context.queues.values()):
                     stack.callback(queue.raise_uncollected)
 
+    def _end_with_parent(self, ending: Any, kind: Any, error: Any, trace: Any) -> None:
+        """Ctrl-C while the parent closes ends all of the waiting."""
+        self._end(error if isinstance(error, KeyboardInterrupt) else ending)
+
     def _close_lanes(self) -> None:
         context = self._context
-        with Shield():
+        with Shield(), context.session.lock:
+            if context.closed_because:  # by another thread
+                return
             for lane in context.lanes:
                 lane.abandon()
-        try:
             if context.number:  # The first device closes when its workers stop.
-                lane = context.lanes[0]
-                with contextlib.suppress(StatusError):
-                    lane.request("close", "close", (), ALWAYS)
-        finally:
+                context.lanes[0].request("close", "close", (), ALWAYS)
             context.closed_because = "the device is closed"
             context.kernels.clear()
             context.traces.clear()
+            context.borrowers.clear()
+            for queue in context.queues.values():
+                queue.leave_executor()
             for lane in context.lanes:
-                context.session.lanes.pop(lane.number, None)
+                lane.close()
 
 
 def _send(device: ParallelDevice, x: Any, dests: Any, **options: Any) -> None:

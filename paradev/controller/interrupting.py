@@ -16,24 +16,33 @@ from paradev.tasks import Task
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DOORS = (calls.invoke.__code__, Task._run_kernel.__code__)
 
+_outermost: Shield | None = None
+
 
 class Shield:
     """A block in which Ctrl-C strikes only at `admit`, or else at the end.
 
-    The handler is swapped each time, since Jupyter installs its own for every cell.
+    The handler is swapped each time, since Jupyter installs its own for every cell. A shield inside
+    another is part of it.
     """
 
     __slots__ = ("_frames", "_previous")
 
     def __enter__(self) -> Shield:
+        global _outermost
         self._frames: list[FrameType | None] = []
         self._previous: Any = None
         if threading.current_thread() is threading.main_thread():
-            self._previous = signal.signal(signal.SIGINT, self._note)
+            if _outermost:
+                return _outermost
+            self._previous = signal.signal(signal.SIGINT, self._note) or signal.SIG_DFL
+            _outermost = self
         return self
 
     def __exit__(self, *_: object) -> None:
+        global _outermost
         if self._previous is not None:
+            _outermost = None
             signal.signal(signal.SIGINT, self._previous)
             self.admit()
 
@@ -62,8 +71,10 @@ def is_in_user_code(frame: FrameType | None) -> bool:
 
 def interrupt(thread: threading.Thread) -> bool:
     """Raises KeyboardInterrupt in a thread's user code. False if it is elsewhere just now."""
-    if thread.ident is None or not is_in_user_code(sys._current_frames().get(thread.ident)):
+    ident, set_exception = thread.ident or 0, ctypes.pythonapi.PyThreadState_SetAsyncExc
+    if not is_in_user_code(sys._current_frames().get(ident)):
         return False
-    exception = ctypes.py_object(KeyboardInterrupt)
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident), exception)
+    set_exception(ctypes.c_ulong(ident), ctypes.py_object(KeyboardInterrupt))
+    if not is_in_user_code(sys._current_frames().get(ident)):  # It got to run in between.
+        set_exception(ctypes.c_ulong(ident), None)
     return True

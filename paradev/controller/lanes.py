@@ -19,7 +19,7 @@ from paradev.controller import errors, protocol
 from paradev.controller.interrupting import Shield
 from paradev.controller.protocol import ALWAYS, REPLIES, Failure, Instruction
 from paradev.executor.cancellation import CancellationToken
-from paradev.status import DeadlineExceededError, StatusError, name_ranks
+from paradev.status import DeadlineExceededError, name_ranks
 from paradev.transport.channel import Array
 
 if TYPE_CHECKING:
@@ -42,8 +42,7 @@ class Stream:
         self.failed_at: float = math.inf
         self.failures: dict[int, Failure] = {}
         self.origin = ("the op", "")
-        self.error: StatusError | None = None
-        """Made once, when all workers have got past the failure."""
+        self._members: list[int] = []
         self.was_raised = False
 
     def settle(self, serial: int) -> None:
@@ -54,11 +53,10 @@ class Stream:
             self.raise_failure()
 
     def raise_failure(self) -> None:
-        if not self.error:
-            members = self.lane.context.members
-            self.error = errors.merged(self.failures, members, *self.origin, _SYNC)
+        """A new error each time: one that was kept would keep its frames' tensors alive."""
+        self._members = self._members or self.lane.context.members
         self.was_raised = True
-        raise self.error.with_traceback(None)
+        raise errors.merged(self.failures, self._members, *self.origin, _SYNC)
 
 
 class Request:
@@ -80,7 +78,8 @@ class Lane:
         self.limit = limit or _WINDOW
         self.finished = 0
         """The last serial that is over on every member."""
-        self.freed: list[int] = []
+        self._freed: list[int] = []
+        self.free = self._freed.append
         self.patience = 0.0
         """The longest timeout that an unfinished collective was given."""
         self._sent = self._heavy_bytes = 0
@@ -120,12 +119,12 @@ class Lane:
             self.make_room()
         site = call_site()
         with self._session.lock:
-            batch, freed = self._batch, self.freed or None
-            if freed:
-                self.freed = []
+            batch, freed = self._batch, self._freed[:] if self._freed else None
             serial = self._sent + len(batch) + 1
             self._origins.append((serial, what, site, kept))
             batch.append((deed, arguments, mode, freed))
+            if freed:  # Freeing twice does no harm.
+                del self._freed[: len(freed)]
         if len(batch) >= _BATCH:
             with Shield():
                 self.flush()
@@ -144,13 +143,13 @@ class Lane:
         arrays: Mapping[int, Sequence[Array]] | None = None,
     ) -> Request:
         """Sends an instruction at once."""
-        request = Request(self.stream, what, token)
         if not mode & ALWAYS:
             self._session.note_resumption()
             self.make_room()
         with Shield(), self._session.lock:
             if arrays:
                 self.flush()
+            request = Request(self.stream, what, token)
             request.serial, request.mode = self.serial + 1, mode
             self._requests[request.serial] = request
             self._append(what, request.site, (deed, arguments, mode | REPLIES, None), kept)
@@ -186,7 +185,7 @@ class Lane:
                 self._origins.popleft()
 
     def tend(self) -> None:
-        if self.freed and not self._batch:
+        if self._freed and not self._batch:
             self._append("free", "", ("nothing", (), ALWAYS, None), None)
         self.flush()
         for request in list(self._requests.values()):
@@ -200,10 +199,17 @@ class Lane:
 
     def abandon(self) -> None:
         """Cancels all that is queued. Later ops do not share its fate."""
-        with self._session.lock:
-            self._cancel(self.finished + 1, self.serial)
-            self.reopen()
-            self.flush()
+        with Shield(), self._session.lock:
+            if self.unfinished:
+                for request in list(self._requests.values()):
+                    request.is_cancelled = True
+                self._cancel(self.finished + 1, self.serial)
+                self.reopen()
+                self.flush()
+
+    def close(self) -> None:
+        self._session.lanes.pop(self.number, None)
+        self._origins.clear()
 
     def reopen(self) -> None:
         with Shield(), self._session.lock:
@@ -246,8 +252,7 @@ class Lane:
                 self.flush()
                 self._session.wait(ready, check, shield)
         except (KeyboardInterrupt, DeadlineExceededError):
-            with Shield():
-                self.abandon()
+            self.abandon()
             raise
 
     def lagging(self, serial: int) -> list[int]:
@@ -283,17 +288,19 @@ class Lane:
             self.patience = self.patience if self._batch else 0.0
 
     def _append(self, what: str, site: str, instruction: Instruction, kept: Any) -> None:
-        freed, self.freed = self.freed, []
+        freed = self._freed[:]
+        del self._freed[: len(freed)]
         self._origins.append((self.serial + 1, what, site, kept))
         self._batch.append((*instruction[:3], freed or None))
 
     def _cancel(self, first: int, last: int) -> None:
-        self._session.tell(self.context.members, protocol.CANCEL, self.number, first, last)
+        message = protocol.CANCEL, self.number, self.context.number, first, last
+        self._session.tell(self.context.members, *message)
 
     def _note_failure(self, member: int, serial: int, failure: Failure) -> None:
         stream = [stream for stream in list(self._streams) if stream.first <= serial][-1]
         if serial < stream.failed_at:
-            stream.failures, stream.origin, stream.error = {}, self._origin(serial), None
+            stream.failures, stream.origin = {}, self._origin(serial)
             stream.failed_at = serial
         if serial == stream.failed_at:
             stream.failures[member] = failure

@@ -13,7 +13,7 @@ from paradev.status import Status, StatusError, status_of
 
 # To a worker.
 BATCH = "batch"  # lane, device, the first serial, instructions
-CANCEL = "cancel"  # lane, the first and the last serial
+CANCEL = "cancel"  # lane, device, the first and the last serial
 ABORT = "abort"  # device, status
 DEFINE = "define"  # an op's number, its name if it is registered, the op pickled or why it is not
 FORGET = "forget"  # an op's number

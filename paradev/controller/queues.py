@@ -6,9 +6,10 @@ import threading
 from typing import TYPE_CHECKING
 
 from paradev.config.settings import ExecutorSettings
-from paradev.controller.lanes import Lane
-from paradev.controller.requests import RemoteOp
-from paradev.status import FailedPreconditionError
+from paradev.controller.lanes import Lane, Request
+from paradev.controller.requests import RemoteOp, needs_no_collecting
+from paradev.executor.local import Executor, Queue
+from paradev.status import FailedPreconditionError, StatusError
 
 if TYPE_CHECKING:
     from paradev.controller.context import ControllerContext
@@ -23,7 +24,9 @@ class RemoteQueue:
         self.is_pipelined = switches.streaming or switches.is_async
         self.is_stopped = False
         self.lanes = [context.take_lane(self._limit)]
-        self.uncollected: dict[RemoteOp, None] = {}
+        self.uncollected: dict[Request, None] = {}
+        """Of started ops, until they have been joined or are known to have gone well."""
+        self._siblings: list[Queue] = [self]
         self._users = [threading.get_ident()]
 
     @property
@@ -37,6 +40,14 @@ class RemoteQueue:
         streams = [lane.stream for lane in self.lanes]
         is_seen = all(stream.was_raised or not stream.failures for stream in streams)
         return is_seen and not self.unfinished and not self.uncollected
+
+    def join_executor(self, executor: Executor) -> None:
+        self._siblings = executor._remote_queues
+        self._siblings.append(self)
+
+    def leave_executor(self) -> None:
+        """The executor may go on to serve other devices."""
+        self._siblings.remove(self)
 
     def lane(self) -> Lane:
         """For the calling thread."""
@@ -58,7 +69,7 @@ class RemoteQueue:
             return self.lanes[self._users.index(own)]
 
     def forget_finished(self) -> None:
-        while (oldest := next(iter(self.uncollected), None)) and oldest.needs_no_collecting:
+        while (oldest := next(iter(self.uncollected), None)) and needs_no_collecting(oldest):
             self.uncollected.pop(oldest, None)
 
     def drain(self) -> None:
@@ -81,10 +92,18 @@ class RemoteQueue:
             self.raise_uncollected()
 
     def raise_uncollected(self) -> None:
-        started = [op for op in list(self.uncollected) if not op.needs_no_collecting]
+        started = [each for each in list(self.uncollected) if not needs_no_collecting(each)]
         self.uncollected.clear()
-        for op in started:
-            op.join()
+        errors = []
+        for request in started:
+            try:
+                RemoteOp(request, None, self.uncollected).join()
+            except StatusError as error:
+                errors.append(error)
+        if errors:
+            for other in errors[1:11]:
+                errors[0].add_note(f"Another op failed unseen: {other!r:.300}")
+            raise errors[0]
         for lane in list(self.lanes):
             if lane.stream.failures and not lane.stream.was_raised:
                 lane.stream.raise_failure()

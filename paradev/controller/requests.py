@@ -39,11 +39,12 @@ def error_of(request: Request) -> StatusError | None:
         stream.raise_failure()
     answered = request.replies.keys() | request.failures.keys()
     lost = context.session.dead.intersection(context.members) - answered
-    codes = {failure.status.code for failure in request.failures.values()}
+    failures = request.failures.copy()  # A straggler's may be arriving.
+    codes = {failure.status.code for failure in failures.values()}
     if lost and codes <= {Code.CANCELLED}:
         return errors.died(context.members, lost, request.what, request.site)
     if codes:
-        return errors.merged(request.failures, context.members, request.what, request.site)
+        return errors.merged(failures, context.members, request.what, request.site)
     return None
 
 
@@ -56,29 +57,25 @@ def replies(request: Request, **options: bool) -> list[Any]:
     return [request.replies[member] for member in members]
 
 
+def needs_no_collecting(request: Request) -> bool:
+    is_wanted = not request.is_cancelled or any(
+        failure.status.code is not Code.CANCELLED for failure in list(request.failures.values())
+    )
+    return request.serial <= request.stream.lane.finished and not (request.failures and is_wanted)
+
+
 class RemoteOp(PendingOp):
-    def __init__(self, request: Request, result: Any, uncollected: dict[RemoteOp, None]) -> None:
-        """It stays in `uncollected` until it is known to have gone well, or has been joined."""
+    def __init__(self, request: Request, result: Any, uncollected: dict[Request, None]) -> None:
+        """Joining takes the request out of `uncollected`."""
         self._request, self._result, self._uncollected = request, result, uncollected
         self._error: StatusError | None = None
         self._is_over = False
-        uncollected[self] = None
 
     @property
     def done(self) -> bool:
         lane = self._request.stream.lane
         lagging = set(lane.lagging(self._request.serial))
         return not lagging or bool(lagging & lane.context.session.dead)
-
-    @property
-    def needs_no_collecting(self) -> bool:
-        request = self._request
-        is_wanted = not request.is_cancelled or any(
-            failure.status.code is not Code.CANCELLED for failure in request.failures.values()
-        )
-        return request.serial <= request.stream.lane.finished and not (
-            request.failures and is_wanted
-        )
 
     def join(self, timeout: float | None = None) -> Any:
         request = self._request
@@ -91,14 +88,14 @@ class RemoteOp(PendingOp):
             try:
                 is_over = wait(request, limit, has_deadline=timeout is None)
             except (StatusError, KeyboardInterrupt):
-                self._uncollected.pop(self, None)
+                self._uncollected.pop(request, None)
                 raise
             if not is_over:
                 raise DeadlineExceededError(
                     f"{request.what} has not ended on every rank after {timeout:g} s. It goes on, "
                     "and can be joined again or cancelled."
                 )
-            self._uncollected.pop(self, None)
+            self._uncollected.pop(request, None)
             self._error, self._is_over = error_of(request), True
         if self._error:
             raise self._error.with_traceback(None)

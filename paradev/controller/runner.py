@@ -28,7 +28,13 @@ from paradev.controller.protocol import (
 )
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.local import Executor
-from paradev.status import CancelledError, Code, InvalidArgumentError, Status
+from paradev.status import (
+    CancelledError,
+    Code,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    Status,
+)
 from paradev.transport.channel import Array
 
 if TYPE_CHECKING:
@@ -58,6 +64,8 @@ class Runner:
         self.attached: list[Array] = []
         """Those that go with the reply."""
         self.scopes: list[contextlib.ExitStack] = []
+        self.overdue: CancellationToken | None = None
+        """That of the last instruction which was seen running though cancelled."""
         self.is_interrupt_due = False
         self._cancelled: deque[range] = deque()
         self._done = self._heard_number = 0
@@ -68,7 +76,9 @@ class Runner:
     def serve(self) -> None:
         self.thread = threading.current_thread()
         # Whatever the device's own switches are, the controller does the waiting.
-        with self.context.using(Executor()):
+        with contextlib.ExitStack() as stack:
+            with contextlib.suppress(FailedPreconditionError):  # Another lane has closed it.
+                stack.enter_context(self.context.using(Executor()))
             while batch := self._next_batch():
                 self._run_batch(*batch)
                 del batch  # or its arrays would live as long as the lane is idle

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from paradev import calls
 from paradev.collectives.nests import Nest
 from paradev.controller import requests
+from paradev.controller.interrupting import Shield
 from paradev.controller.lanes import Lane, Request
 from paradev.controller.protocol import ALWAYS, NUMBERED
 from paradev.controller.tensors import RemoteTensor
@@ -30,25 +31,33 @@ def run(context: ControllerContext, arguments: Any, function: Any, what: str = "
     context.session.note_resumption()
     lane.stream.settle(lane.serial)  # It must start on every rank or on none.
     whole = RemoteTensor(context, lane.stream, calls.OBJECT)
-    with context.turn(lane, may_go_alone=not queue.is_pipelined) as mode:
+
+    def send(mode: int) -> Request:
         by_member = dict.fromkeys(context.members, arrays) if arrays else None
         request = lane.request(
             what, "run", (whole._number, call), mode | ALWAYS, kept, arrays=by_member
         )
-    try:
-        forms = requests.replies(request, outlasts_deaths=True)
-    except BaseException:
-        _realign(context, lane, request)
-        raise
+        if mode & NUMBERED:  # No other lane's collective may come between it and the reset.
+            context.turns.holds.add(request)
+        return request
+
+    with Shield():  # Wherever Ctrl-C strikes, a function that has started is cancelled.
+        request = context.turns.take(lane, send, may_go_alone=not queue.is_pipelined)
+        try:
+            forms = requests.replies(request, outlasts_deaths=True)
+        except BaseException:
+            _realign(context, lane, request)
+            raise
+        finally:
+            context.turns.holds.discard(request)
     return _handles(context, lane, whole, forms)
 
 
 def _realign(context: ControllerContext, lane: Lane, request: Request) -> None:
-    is_lasting = context.is_aborted or any(f.is_lasting for f in request.failures.values())
+    lane.cancel(request)
+    is_lasting = context.is_aborted or any(f.is_lasting for f in list(request.failures.values()))
     if request.mode & NUMBERED and not is_lasting and not context.closed_because:
-        with context.turn(lane) as mode:
-            lane.cancel(request)
-            lane.request("run", "realign", (), mode | ALWAYS)
+        context.turns.follow(lambda lane: lane.request("run", "realign", (), NUMBERED | ALWAYS))
 
 
 def _handles(context: ControllerContext, lane: Lane, whole: RemoteTensor, forms: list[Any]) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import numbers
 import os
@@ -28,8 +27,11 @@ from paradev.status import (
     DeadlineExceededError,
     FailedPreconditionError,
     InvalidArgumentError,
+    UnavailableError,
     error_for,
+    name_ranks,
 )
+from paradev.transport import lifetime
 
 _MODULE = "paradev.controller.spawned"
 _STARTING_SECONDS = 300.0
@@ -59,13 +61,14 @@ def spawn(n: int, **options: Any) -> ParallelDevice:
             "a worker cannot spawn. If it imported a module that does, move that call under "
             '`if __name__ == "__main__":`.'
         )
-    request = pickle.dumps((sys.path, pickled(options, "an option")))
+    path = [os.path.abspath(folder) for folder in sys.path]
+    request = pickle.dumps((path, pickled(options, "an option")))
     with contextlib.ExitStack() as stack:
         address = f"paradev-{uuid.uuid4().hex}"
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"\0{address}")  # It has no file to leave behind.
             listener.listen(int(n))
-            job = _Job(int(n), address)
+            job = _Job(int(n), address, path)
             stack.callback(job.end)
             link = SocketLink(_accept(listener, int(n), job, stack))
         stack.callback(link.close)
@@ -73,23 +76,35 @@ def spawn(n: int, **options: Any) -> ParallelDevice:
         link.receiver = session.receive
         stack.callback(session.stop, members)
         greeting = _greet(session, members, request, job)
-        ending = stack.pop_all()
-
-    def stop() -> None:
-        atexit.unregister(device.close)
-        ending.close()
-
-    device = ControllerDevice(session, next(session.device_numbers), members, greeting, stop)
-    atexit.register(device.close)
+        with Shield():
+            ending = stack.pop_all()
+            number = next(session.device_numbers)
+            device = ControllerDevice(session, number, members, greeting, ending.close)
+            lifetime.enrol(resident := _Resident(device))
+            ending.callback(lifetime.dismiss, resident)
     return device
+
+
+class _Resident:
+    """Closes a device that is still open when the script ends, as a `with` block would."""
+
+    def __init__(self, device: ControllerDevice) -> None:
+        self._device = device
+
+    def end(self, ending: BaseException | None) -> None:
+        self._device._end(ending)
+
+    def disown(self) -> None:
+        """The session sees to that."""
 
 
 class _Job:
     """The supervisor of the workers, whose output becomes this process's."""
 
-    def __init__(self, ranks: int, address: str) -> None:
+    def __init__(self, ranks: int, address: str, path: list[str]) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-m", _MODULE, str(os.getpid()), str(ranks), address],
+            [sys.executable, "-P", "-m", _MODULE, str(os.getpid()), str(ranks), address],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(path)},  # It may be how we were found.
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -154,8 +169,14 @@ def _greet(session: Session, members: list[int], request: bytes, job: _Job) -> A
     with Shield() as shield:
         for member in members:
             session.link.send(member, request)
-        session.wait(lambda: len(session.greetings) == len(members), job.check_starting, shield)
+        session.wait(
+            lambda: len({*session.greetings, *session.dead}) == len(members),
+            job.check_starting,
+            shield,
+        )
     if failures := {m: g for m, g in session.greetings.items() if isinstance(g, Failure)}:
         lead = failures[min(failures)].status
         raise error_for(lead.code, lead.message)
+    if lost := session.dead - session.greetings.keys():
+        raise UnavailableError(f"{name_ranks(lost)} died while starting", lost)
     return session.greetings[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from types import MethodType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +22,8 @@ _EACH = "device.unpack(t) gives each of them."
 
 
 class RemoteTensor(ParallelTensor):
-    __slots__ = ("_forms", "_number", "_serial", "_stream")
+    # Python would swallow a Ctrl-C that struck in a finaliser, so this one runs no bytecode.
+    __slots__ = ("__del__", "_forms", "_number", "_serial", "_stream")
 
     _context: ControllerContext
     _serial: int
@@ -31,9 +33,7 @@ class RemoteTensor(ParallelTensor):
         self._stream, self._number = stream, next(context.session.tensor_numbers)
         self._context, self._value, self._dtype = context, None, dtype
         self._forms: dict[int, Any] | None = None
-
-    def __del__(self) -> None:
-        self._stream.lane.freed.append(self._number)
+        self.__del__ = MethodType(stream.lane.free, self._number)
 
     def _wait(self) -> Array:
         members = self._context.members

@@ -35,7 +35,13 @@ def copy_of(context: ControllerContext, value: Any, dtype: Any) -> ParallelTenso
     wanted = None if dtype is None else array_of([], dtype).dtype
     copy = RemoteTensor(context, lane.stream, value._dtype if wanted is None else wanted)
     arguments = copy._number, context.number_on(lane, value), wanted
-    copy._serial = lane.enqueue("tensor", "copy", arguments, kept=value)
+    if context.thread.queue.is_pipelined:
+        copy._serial = lane.enqueue("tensor", "copy", arguments, kept=value)
+        value._context.borrowers[lane] = copy._serial
+    else:
+        request = lane.request("tensor", "copy", arguments, kept=value)
+        copy._serial = request.serial
+        requests.replies(request)
     return copy
 
 

@@ -9,7 +9,8 @@ import pickle
 import signal
 import threading
 import time
-from collections.abc import Iterator
+import traceback
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -19,7 +20,6 @@ from paradev.context import Context
 from paradev.controller import interrupting, protocol
 from paradev.controller.links import Link
 from paradev.controller.runner import Runner, Values
-from paradev.executor.cancellation import CancellationToken
 from paradev.ops import registry
 from paradev.ops.registry import Op
 from paradev.parallel_device import ParallelDevice
@@ -62,16 +62,16 @@ class Worker:
         self._contexts: dict[int, Context] = {}
         self.adopt(0, device)
         self._runners = {0: Runner(self, 0, self._contexts[0])}
-        self._stopped = threading.Event()
+        self._started, self._stopped = threading.Event(), threading.Event()
         self._heard = time.monotonic()
-        self._interrupted: dict[Runner, CancellationToken] = {}
 
     def serve(self) -> None:
         """Runs the first lane on this thread, until the controller says stop or is gone."""
         launch.tell_supervisor("resilient", on=True)
-        listener = threading.Thread(target=self._listen, name="paradev-worker", daemon=True)
+        listener = vital_thread("paradev-worker", self._listen)
         with self._taking_interrupts():
             listener.start()
+            self._started.set()
             try:
                 self._runners[0].serve()
                 self._stopped.wait()
@@ -94,13 +94,14 @@ class Worker:
         finally:
             for number, found in list(self._contexts.items()):
                 if found.group.closed_because:
-                    del self._contexts[number]
+                    self._contexts.pop(number, None)
             for number, value in list(self.values.items()):
                 if getattr(value, "_context", None) is context:
                     self.values.pop(number, None)
             for lane, runner in list(self._runners.items()):
                 if lane and runner.context.group.closed_because:
-                    self._runners.pop(lane).inbox.put(None)
+                    self._runners.pop(lane, None)
+                    runner.inbox.put(None)
 
     def poll(self) -> bool:
         return self.link.poll()
@@ -114,10 +115,11 @@ class Worker:
             case protocol.BATCH, lane, device, first, instructions:
                 if runner := self._runners.get(lane) or self._open_lane(lane, device):
                     runner.inbox.put((first, instructions, arrays))
-            case protocol.CANCEL, lane, first, last if lane in self._runners:
-                self._runners[lane].cancel(first, last)
-            case protocol.ABORT, device, status if device in self._contexts:
-                self._contexts[device].group.failures.abort(status, [])
+            case protocol.CANCEL, lane, device, first, last:
+                if runner := self._runners.get(lane) or self._open_lane(lane, device):
+                    runner.cancel(first, last)
+            case protocol.ABORT, device, status if context := self._contexts.get(device):
+                context.group.failures.abort(status, [])
             case protocol.DEFINE, number, name, definition:
                 self.ops.definitions[number] = name, definition
             case protocol.FORGET, number:
@@ -133,10 +135,15 @@ class Worker:
             runner.inbox.put(None)
 
     def _open_lane(self, lane: int, device: int) -> Runner | None:
-        if device not in self._contexts:
+        if not (context := self._contexts.get(device)):
             return None
-        runner = self._runners[lane] = Runner(self, lane, self._contexts[device])
-        threading.Thread(target=runner.serve, name="paradev-lane", daemon=True).start()
+        runner = self._runners[lane] = Runner(self, lane, context)
+
+        def serve() -> None:
+            self._started.wait()  # The controller may have finished opening before this rank.
+            runner.serve()
+
+        vital_thread("paradev-lane", serve).start()
         return runner
 
     def _listen(self) -> None:
@@ -173,8 +180,8 @@ class Worker:
             if not (runner.serial and token.cancelled and thread):
                 continue
             runner.free_peers()
-            if runner not in self._interrupted or self._interrupted[runner] is not token:
-                self._interrupted[runner], runner.is_interrupt_due = token, True
+            if runner.overdue is not token:
+                runner.overdue, runner.is_interrupt_due = token, True
             elif runner.is_interrupt_due and thread is threading.main_thread():
                 signal.pthread_kill(thread.ident or 0, signal.SIGINT)  # also ends a sleep
             elif runner.is_interrupt_due:
@@ -189,7 +196,7 @@ class Worker:
         runner = self._runners[0]
 
         def on_interrupt(number: int, frame: FrameType | None) -> None:
-            is_due = runner.is_interrupt_due and self._interrupted[runner] is runner.token
+            is_due = runner.is_interrupt_due and runner.overdue is runner.token
             if is_due and interrupting.is_in_user_code(frame):
                 runner.is_interrupt_due = False
                 raise KeyboardInterrupt
@@ -199,6 +206,21 @@ class Worker:
             yield
         finally:
             signal.signal(signal.SIGINT, previous)
+
+
+def vital_thread(name: str, work: Callable[[], None]) -> threading.Thread:
+    """If it fails, the rank dies, which peers learn at once. Silence would hold them up."""
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException:
+            try:
+                traceback.print_exc()
+            finally:
+                os._exit(1)
+
+    return threading.Thread(target=run, name=name, daemon=True)
 
 
 class Greeting(NamedTuple):

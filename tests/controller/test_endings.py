@@ -50,6 +50,13 @@ def main(device):
         with pytest.raises(paradev.UnavailableError, match="rank 1.* died") as caught:
             wait()
         assert caught.value.ranks == (1,)
+    with device.executor_scope(paradev.Executor(in_flight_limit=4)):
+        with pytest.raises(paradev.UnavailableError):
+            while True:
+                device.all_reduce(device.mirror(1))
+    with pytest.raises(paradev.UnavailableError):
+        while True:  # until the stream is full
+            device.mirror(1)
     assert [state.ok for state in device.peer_states()] == [True, False, True]
     assert (device.shrink(), device.size) == ([1], 2)
     assert (device.unpack(x), device.all_reduce(x).item()) == ([1, 100], 101)
@@ -57,7 +64,7 @@ def main(device):
         total.numpy()
     print("total", device.run(train).item(), "on", device.size)
 
-drive(main)
+drive(main, in_flight_limit=64)
 """
     with start(tmp_path, way, source) as job:
         result = job.finish(120)
@@ -118,7 +125,7 @@ def main(device):
     x = device.pack([1, 10, 100])
     os.kill(device.unpack(device.run(lambda own: os.getpid()))[2], signal.SIGSTOP)
     with pytest.raises(paradev.DeadlineExceededError) as caught:
-        with device.run_options("timeout_in_ms: 300"):
+        with device.executor_scope(paradev.Executor()), device.run_options("timeout_in_ms: 300"):
             device.all_reduce(x)
             device.mirror(np.ones(4_000_000))  # more than the link holds
     assert 2 in caught.value.ranks
@@ -176,6 +183,17 @@ def test_plain_python_can_control_itself_and_bad_starts_say_why(tmp_path):
             raise SystemExit(0)
         assert os.waitpid(child, 0)[1] == 0
         assert device.all_reduce(x).item() == 12
+        with device.executor_scope(executor := paradev.Executor()):
+            x.reshape(77)  # Nobody asks.
     """
     result = run_script(tmp_path, source, 1, "python", timeout=120)
-    assert result.code == 0, result
+    assert (result.code, result.stderr.count("queued it at")) == (1, 1), result
+    assert "(77,)" in result.stderr
+
+
+def test_control_refuses_spares(tmp_path):
+    result = run_script(
+        tmp_path, "import paradev; paradev.control(print)", 1, options=["--spares", 1]
+    )
+    assert result.code, result
+    assert "without --spares" in result.stderr
