@@ -238,6 +238,7 @@ class ControllerDevice(ParallelDevice):
     def _on_all(self, what: str, deed: str, *arguments: Any) -> list[Any]:
         """For collective work whose deadline the workers keep."""
         refuse_in_trace(what)
+        self._context.check_open()
         request = self._context.turns.follow(
             lambda lane: lane.request(what, deed, arguments, NUMBERED | ALWAYS)
         )

@@ -7,14 +7,22 @@ import os
 import signal
 import sys
 import threading
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from paradev import calls
+from paradev.controller import plugins
+from paradev.diagnostics import tracing
 from paradev.tasks import Task
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DOORS = (calls.invoke.__code__, Task._run_kernel.__code__)
+_DOORS = (
+    calls.invoke.__code__,
+    Task._run_kernel.__code__,
+    Task._call_kernel.__code__,
+    plugins._Sent.__call__.__code__,
+    *(each for each in tracing.timed.__code__.co_consts if isinstance(each, CodeType)),
+)
 
 _outermost: Shield | None = None
 

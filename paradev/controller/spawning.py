@@ -31,7 +31,7 @@ from paradev.status import (
     error_for,
     name_ranks,
 )
-from paradev.transport import lifetime
+from paradev.transport import launch, lifetime
 
 _MODULE = "paradev.controller.spawned"
 _STARTING_SECONDS = 300.0
@@ -102,9 +102,12 @@ class _Job:
     """The supervisor of the workers, whose output becomes this process's."""
 
     def __init__(self, ranks: int, address: str, path: list[str]) -> None:
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}  # It may be how we were found.
+        if launch.is_launched():  # These describe the job that this process is a rank of.
+            env = {name: env[name] for name in env.keys() - {"PARADEV_CONFIG", "PARADEV_TRACE"}}
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", _MODULE, str(os.getpid()), str(ranks), address],
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(path)},  # It may be how we were found.
+            env=env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

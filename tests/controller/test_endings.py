@@ -191,6 +191,30 @@ def test_plain_python_can_control_itself_and_bad_starts_say_why(tmp_path):
     assert "(77,)" in result.stderr
 
 
+def test_a_rank_can_spawn_from_a_thread_without_its_own_jobs_config(tmp_path):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / "mine.py").write_text("def size(own): return own.size")
+    source = """
+        import os, sys
+        from concurrent.futures import ThreadPoolExecutor
+        import paradev, pytest
+
+        sys.path.insert(0, "lib")
+        import mine
+
+        with ThreadPoolExecutor() as pool:
+            device = pool.submit(paradev.spawn, 2).result()
+        assert device.run(mine.size).item() == 2
+        for call in lambda: device.run(lambda own: os._exit(3)), device.shrink:
+            with pytest.raises(paradev.UnavailableError, match="ranks 0-1 died"):
+                call()
+        device.close()
+    """
+    env = {"PARADEV_CONFIG": 'cluster { job { name: "ps" tasks { key: 0 value: "" } } }'}
+    result = run_script(tmp_path, source, 1, env=env)
+    assert result.code == 0, result
+
+
 def test_control_refuses_spares(tmp_path):
     result = run_script(
         tmp_path, "import paradev; paradev.control(print)", 1, options=["--spares", 1]
