@@ -60,9 +60,10 @@ def died(members: Sequence[int], dead: set[int], what: str, site: str) -> Status
         Status(Code.UNAVAILABLE, f"rank {rank} died") if rank in ranks else Status()
         for rank in range(len(members))
     ]
+    advice = f"To carry on without {name_ranks(ranks)}, call shrink()."
     return UnavailableError(
         f"{what}, at {site}: {name_ranks(ranks)} died\n"
-        f"To carry on without {name_ranks(ranks)}, call shrink().",
+        + (advice if len(ranks) < len(members) else "No rank is left."),
         ranks,
         statuses,
     )

@@ -191,11 +191,11 @@ def test_plain_python_can_control_itself_and_bad_starts_say_why(tmp_path):
     assert "(77,)" in result.stderr
 
 
-def test_a_rank_can_spawn_from_a_thread_without_its_own_jobs_config(tmp_path):
+def test_a_rank_spawns_from_a_thread_and_workers_with_broken_threads_die(tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "mine.py").write_text("def size(own): return own.size")
     source = """
-        import os, sys
+        import sys, time
         from concurrent.futures import ThreadPoolExecutor
         import paradev, pytest
 
@@ -205,9 +205,18 @@ def test_a_rank_can_spawn_from_a_thread_without_its_own_jobs_config(tmp_path):
         with ThreadPoolExecutor() as pool:
             device = pool.submit(paradev.spawn, 2).result()
         assert device.run(mine.size).item() == 2
-        for call in lambda: device.run(lambda own: os._exit(3)), device.shrink:
-            with pytest.raises(paradev.UnavailableError, match="ranks 0-1 died"):
-                call()
+
+        def break_new_lanes(own):
+            sys.modules["paradev.controller.runner"].Runner.serve = None
+
+        device.run(break_new_lanes)
+        for call in device.barrier, device.shrink:
+            with pytest.raises(paradev.UnavailableError, match="No rank is left"):
+                with device.executor_scope(paradev.Executor()):
+                    device.mirror(1)
+                    while any(state.ok for state in device.peer_states()):
+                        time.sleep(0.01)
+                    call()
         device.close()
     """
     env = {"PARADEV_CONFIG": 'cluster { job { name: "ps" tasks { key: 0 value: "" } } }'}
