@@ -169,17 +169,18 @@ def _accept(
 
 
 def _greet(session: Session, members: list[int], request: bytes, job: _Job) -> Any:
+    def lost() -> set[int]:
+        return session.dead.copy().difference(session.greetings)
+
     with Shield() as shield:
         for member in members:
             session.link.send(member, request)
         session.wait(
-            lambda: len({*session.greetings, *session.dead}) == len(members),
-            job.check_starting,
-            shield,
+            lambda: len(session.greetings) == len(members) or lost(), job.check_starting, shield
         )
-    if failures := {m: g for m, g in session.greetings.items() if isinstance(g, Failure)}:
+    if failures := {m: g for m, g in session.greetings.copy().items() if isinstance(g, Failure)}:
         lead = failures[min(failures)].status
         raise error_for(lead.code, lead.message)
-    if lost := session.dead - session.greetings.keys():
-        raise UnavailableError(f"{name_ranks(lost)} died while starting", lost)
+    if ranks := lost():
+        raise UnavailableError(f"{name_ranks(ranks)} died while starting", ranks)
     return session.greetings[0]
