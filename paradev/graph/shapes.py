@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 Shape = tuple[int, ...]
 _SHAPED_BY_VALUES = ("item", "row_range", "zero_rows", "keep_like")
+_INVERTING = ("inv", "solve_columns")
 
 
 class Doubt(enum.IntEnum):
@@ -149,6 +150,8 @@ class Shapes:
             else guess.number
             for guess, dtype in zip(inputs, dtypes, strict=True)
         ]
+        if node.op in _INVERTING and len(shape := inputs[0].shape) > 1:
+            values[0] = np.broadcast_to(np.eye(*shape[-2:], dtype=dtypes[0]), shape)
         arguments, attrs = split_inputs(node, values)
         try:
             with np.errstate(all="ignore"):

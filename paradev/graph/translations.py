@@ -97,6 +97,7 @@ _TRANSLATIONS: dict[str, Translation] = {
     "sum_like": _sum_like,
     "spread_like": _spread_like,
     "cofactor": _transposed,
+    "logsumexp_slopes": lambda node, x, y: jax.nn.softmax(x, node.attrs["axis"]),
 }
 
 

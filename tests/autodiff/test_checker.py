@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import pytest
 from autodiff.cases import CASES, LOCAL, differentiable_ops
-from autodiff.checker import check, draw
+from autodiff.checker import Spy, check, draw
 
 import paradev
 from paradev.ops import registry
@@ -19,7 +19,9 @@ def test_every_op_that_can_vary_has_a_case():
 @pytest.mark.parametrize("name", LOCAL)
 def test_an_op_has_the_second_derivative_that_finite_differences_give(device, name):
     for function, shapes in CASES[name]:
-        check(device, functools.partial(function, device), *shapes)
+        with Spy() as used:
+            check(device, functools.partial(function, device), *shapes)
+        assert name in used
 
 
 RIGHT, WRONG = pointwise(lambda d, x, y: d * y), pointwise(lambda d, x, y: d * y * 1.001)

@@ -14,6 +14,7 @@ def test_when_every_rank_runs_the_script(tmp_path):
 
 def test_from_a_controller(tmp_path):
     program = ["-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", FOLDER]
+    program += ["-p", "no:hypothesispytest", "-p", "no:anyio", "-p", "no:xdist"]
     with start_program(tmp_path, program, 1, "python", {"PYTEST_DEBUG_TEMPROOT": tmp_path}) as job:
         result = job.finish(timeout=900)
     assert result.code == 0, result

@@ -71,6 +71,14 @@ def test_a_step_sums_the_gradients_of_its_shards(device):
         np.testing.assert_allclose(found[name], 2 * expected, atol=1e-12)
 
 
+def test_a_trace_knows_the_shapes_of_solutions_and_inverses(device):
+    def function(a):
+        return np.vstack([np.linalg.solve(a, a[0]), np.linalg.inv(a)])
+
+    a = np.array([[2.0, 1.0], [0.5, 3.0]])
+    assert_same(paradev.function(function)(device.tensor(a)), function(a))
+
+
 def test_ties_are_shared_and_zeros_give_no_nan():
     x = np.array([0.0, 2.0, 2.0])
     for function, expected in [
