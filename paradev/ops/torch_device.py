@@ -110,6 +110,14 @@ for _name, _function in {"sum": "sum", "mean": "mean", "max": "amax", "min": "am
 _add("logsumexp", _reduction(torch.logsumexp))
 
 
+@_kernel()
+def logsumexp_slopes(x: Any, y: Any, axis: Any) -> Any:
+    if not (axes := _axes(x, axis)):
+        return NotImplemented
+    powers = (x - x.amax(axes, keepdim=True)).exp()
+    return powers / powers.sum(axes, keepdim=True)
+
+
 @_kernel({"condition": [np.bool_], "x": _REAL, "y": _REAL})
 def where(condition: Any, x: Any, y: Any) -> Any:
     return torch.where(condition, *_promoted(x, y))
