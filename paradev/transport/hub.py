@@ -36,6 +36,7 @@ class Died(NamedTuple):
 
 class _Farewell(NamedTuple):
     failed: bool
+    can_finalise: bool
 
 
 class Hub:
@@ -49,6 +50,7 @@ class Hub:
         self.dead: set[int] = set()
         self.farewells: dict[int, bool] = {}
         """The peers that will send no more, and whether each failed."""
+        self._all_can_finalise = True
         self.needs_polling = threading.Event()
         self.is_closed = False
         self._written_off: set[int] = set()
@@ -195,12 +197,12 @@ class Hub:
             else:
                 self._orphans.append((peer, request))
 
-    def say_farewell(self, failed: bool) -> None:
+    def say_farewell(self, failed: bool, *, can_finalise: bool = True) -> None:
         """This process will send no more."""
         with self.lock:
             if self.own not in self.farewells:
                 for peer in range(self.size):
-                    self.send(peer, _OWN_ADDRESS, _Farewell(failed))
+                    self.send(peer, _OWN_ADDRESS, _Farewell(failed, can_finalise))
 
     @property
     def is_deserted(self) -> bool:
@@ -213,6 +215,11 @@ class Hub:
     @property
     def has_lost_a_peer(self) -> bool:
         return any(self.farewells.get(peer, True) for peer in self.dead | self._written_off)
+
+    @property
+    def is_safe_to_finalise(self) -> bool:
+        """Whether every peer will do so too. MPI would wait for ever for one that does not."""
+        return self.is_deserted and self._all_can_finalise and not self.has_lost_a_peer
 
     def close(self) -> None:
         with self.lock:
@@ -234,6 +241,7 @@ class Hub:
             service(peer, message, body)
         elif isinstance(message, _Farewell):
             self.farewells[peer] = message.failed
+            self._all_can_finalise &= message.can_finalise
         elif isinstance(message, Peer):
             self.peers[peer] = message
             if message.machine == self.peers[self.own].machine:

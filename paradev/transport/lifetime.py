@@ -17,12 +17,12 @@ from types import FrameType
 from typing import Protocol
 
 from paradev.status import FailedPreconditionError
-from paradev.transport import early_failure, launch, mpi
+from paradev.transport import _native, early_failure, launch, mpi
 from paradev.transport.hub import Hub
 from paradev.transport.peers import share_blas_threads
 from paradev.transport.progress import ProgressThread
 
-_FINALISE_SECONDS = 10.0
+_FINALISE_SECONDS = 30
 
 
 class Resident(Protocol):
@@ -176,7 +176,7 @@ def _leave_hubs(failed: bool) -> bool:
     for hub in hubs:
         if hub.lobby:
             hub.lobby.end(_ending)
-        hub.say_farewell(failed)
+        hub.say_farewell(failed, can_finalise=not _half_open)
     start = time.monotonic()
     with contextlib.suppress(KeyboardInterrupt):
         while not all(hub.is_deserted for hub in hubs):
@@ -187,7 +187,7 @@ def _leave_hubs(failed: bool) -> bool:
             time.sleep(min(waited / 8, 0.02))
             for hub in hubs:
                 hub.poll()
-    is_safe = not _half_open and all(h.is_deserted and not h.has_lost_a_peer for h in hubs)
+    is_safe = not _half_open and all(hub.is_safe_to_finalise for hub in hubs)
     for hub in hubs:
         hub.close()
     return is_safe
@@ -227,9 +227,9 @@ def _at_exit() -> None:
         is_safe = _leave_hubs(failed) and (has_world or not failed)
         if is_safe and (mpi.must_finalise() or found_error):
             if has_world:
-                _progress.end_process_after(_FINALISE_SECONDS, _exit_code(failed))
+                _native.exit_after(_FINALISE_SECONDS, _exit_code(failed))
             mpi.finalise()
-            _progress.stand_down()
+            _native.cancel_exit()
         elif not is_safe and not mpi.must_finalise():
             if failed and not mpi.survives_deaths():
                 mpi.abort_instead_of_finalising()

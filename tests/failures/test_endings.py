@@ -150,6 +150,38 @@ def test_the_first_opening_has_a_deadline(tmp_path):
     assert result.code != 0
 
 
+@needs_mpich
+def test_no_rank_finalises_when_a_peer_has_given_up_a_first_opening(tmp_path):
+    source = """
+        import pytest
+        from mpi4py import MPI
+        import paradev
+
+        paradev.transport.lifetime._FINALISE_SECONDS = 600  # No watchdog may hide a hang.
+        paradev.ParallelDevice().close()
+        comm = MPI.COMM_WORLD.Dup()
+        if comm.rank == 0:
+            with pytest.raises(paradev.DeadlineExceededError):
+                paradev.ParallelDevice(comm, timeout=0.1)
+    """
+    result = run_script(tmp_path, source, 2, mpi="mpich")
+    assert result.code == 0, result
+
+
+@needs_mpich
+def test_a_finalisation_that_hangs_is_cut_short(tmp_path):
+    source = """
+        import os
+        import paradev
+
+        paradev.transport.lifetime._FINALISE_SECONDS = 1
+        if paradev.ParallelDevice().rank == 1:
+            paradev.transport.mpi.finalise = lambda: os._exit(0)
+    """
+    result = run_script(tmp_path, source, 2, mpi="mpich")
+    assert result.code == 0, result
+
+
 @pytest.mark.parametrize(("launcher", "imports"), [("mpirun", ""), ("paradev", MPI4PY)])
 def test_ranks_may_fork_and_finish_at_different_times(tmp_path, launcher, imports):
     source = f"""

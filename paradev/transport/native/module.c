@@ -2,6 +2,10 @@
 #define OWNS_ARRAY_API
 #include "levels.h"
 
+#include <errno.h>
+#include <pthread.h>
+#include <unistd.h>
+
 PyObject *MismatchError;
 
 static PyObject *fingerprint(PyObject *module, PyObject *const *args, Py_ssize_t count) {
@@ -41,11 +45,40 @@ static PyObject *overlap(PyObject *module, PyObject *args) {
     return answer < 0 ? NULL : PyBool_FromLong(answer);
 }
 
+/* A watchdog that needs no GIL, which mpi4py holds throughout MPI_Finalize. */
+static struct {
+    unsigned seconds;
+    int code;
+    _Atomic int is_armed;
+} watchdog;
+
+static void *watch(void *unused) {
+    for (unsigned left = watchdog.seconds; left;) left = sleep(left);
+    if (watchdog.is_armed) _exit(watchdog.code);
+    return NULL;
+}
+
+static PyObject *exit_after(PyObject *module, PyObject *args) {
+    if (!PyArg_ParseTuple(args, "Ii", &watchdog.seconds, &watchdog.code)) return NULL;
+    pthread_t thread;
+    watchdog.is_armed = 1;
+    if ((errno = pthread_create(&thread, NULL, watch, NULL))) return PyErr_SetFromErrno(PyExc_OSError);
+    pthread_detach(thread);
+    Py_RETURN_NONE;
+}
+
+static PyObject *cancel_exit(PyObject *module, PyObject *unused) {
+    watchdog.is_armed = 0;
+    Py_RETURN_NONE;
+}
+
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "paradev.transport._native",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
+        {"cancel_exit", cancel_exit, METH_NOARGS, NULL},
+        {"exit_after", exit_after, METH_VARARGS, NULL},
         {"fingerprint", _PyCFunction_CAST(fingerprint), METH_FASTCALL, NULL},
         {"has_kernel", has_kernel, METH_VARARGS, NULL},
         {"overlap", overlap, METH_VARARGS, NULL},
