@@ -133,10 +133,12 @@ class Failures:
         self.abort(Status(Code.DEADLINE_EXCEEDED, message, record), sorted(places))
         raise Interruption
 
-    def report(self, call: Call, status: Status | None, *, is_final: bool) -> None:
+    def report(
+        self, call: Call, status: Status | None, *, is_final: bool, absentees: tuple[int, ...] = ()
+    ) -> None:
         group = self._group
         group.sequence.fail()
-        group.announce(Report(group.sequence.number, call.describe(), status, is_final))
+        group.announce(Report(group.sequence.number, call.describe(), status, is_final, absentees))
 
     def conclude(self, error: BaseException, call: Call) -> BaseException:
         """What to raise, now that `error` has ended this rank's part in a call."""
@@ -161,7 +163,9 @@ class Failures:
         """Tells this rank's side, hears the others', and gives the error that all agree on."""
         if error is not None:
             must_not_wait = isinstance(error, CancelledError | KeyboardInterrupt)
-            self.report(call, status_of(error), is_final=call.is_final or must_not_wait)
+            is_final, is_lobby = call.is_final or must_not_wait, self._group.is_lobby
+            absentees = error.ranks if is_lobby and isinstance(error, DeadlineExceededError) else ()
+            self.report(call, status_of(error), is_final=is_final, absentees=absentees)
         elif not self._group.ledger.stoppage(self._group.sequence.number):
             self.report(call, None, is_final=False)
         try:

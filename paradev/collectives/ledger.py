@@ -62,6 +62,8 @@ class Report(NamedTuple):
     """None if the rank has no error of its own."""
     is_final: bool
     """Some ranks may have completed the call, so nobody can wait for every report."""
+    absentees: tuple[int, ...] = ()
+    """The ranks to blame in place of the sender, which gave up waiting for them."""
 
 
 class Noticed(NamedTuple):

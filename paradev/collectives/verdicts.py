@@ -66,7 +66,8 @@ def report_error(reports: Mapping[int, Report], rank: int, size: int, label: str
         lines += _trace(min(causes), lead)
     freed = Status(Code.CANCELLED, f"freed because {name_ranks(causes)} failed")
     statuses = [originals.get(r, freed) for r in range(size)]
-    return error_for(lead.code, "\n".join(lines), causes, statuses)
+    culprits = {culprit for r in causes for culprit in reports[r].absentees or [r]}
+    return error_for(lead.code, "\n".join(lines), sorted(culprits), statuses)
 
 
 def mismatch_error(reports: Mapping[int, Report], size: int, label: str) -> tuple[StatusError, str]:

@@ -221,7 +221,7 @@ def test_opening_has_a_deadline_that_spoils_no_later_device(world, last, short):
     world.Barrier()
     if world.rank == last:
         error = error_of(paradev.ParallelDevice, timeout=60)
-    assert error.code is Code.DEADLINE_EXCEEDED
+    assert (error.code, error.ranks) == (Code.DEADLINE_EXCEEDED, (last,))
     assert f"for rank {last}" in error.message
     with paradev.ParallelDevice() as fresh:
         assert_usable(fresh)
