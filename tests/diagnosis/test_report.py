@@ -9,6 +9,8 @@ from jobs import run_script
 from selenium.webdriver import ActionChains
 
 from paradev.cli.main import main
+from paradev.diagnostics.report.findings import costs
+from paradev.diagnostics.report.loading import load
 from paradev.diagnostics.shipments import Mark
 from paradev.diagnostics.timeline import Timeline
 from paradev.diagnostics.trace_file import TraceWriter
@@ -86,6 +88,17 @@ def test_names_and_messages_stay_text_and_equal_ranks_have_no_straggler(browser,
     assert MARKUP in find(browser, "#costs").text
     assert find(browser, "#incidents").text.count(MARKUP) == 2
     assert browser.find_elements("css selector", "img, b") == []
+
+
+def test_names_that_count_the_batches_share_a_row_of_costs(tmp_path):
+    names = ["layer 1", "layer 2", *(f"gradients of batch {n}" for n in range(20))]
+    calls = [collective(n, n * 1000, n * 1000 + 600, 1, name) for n, name in enumerate(names, 1)]
+    Timeline(TraceWriter(tmp_path / "t.json")).add(shipment(0, 0, calls, now=0))
+    assert {cost.name: cost.calls for cost in costs(load(tmp_path / "t.json"))} == {
+        "all_reduce gradients of batch *": 20,
+        "all_reduce layer 1": 1,
+        "all_reduce layer 2": 1,
+    }
 
 
 def test_a_trace_that_is_cut_anywhere_gives_a_page_or_a_clear_refusal(tmp_path, capsys):

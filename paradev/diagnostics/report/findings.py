@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -76,7 +77,7 @@ def straggler(times: list[RankTime]) -> RankTime | None:
 
 def costs(trace: Trace) -> list[Cost]:
     """Of collectives and pairs, by name."""
-    count = len(trace.labels)
+    count, row_names = len(trace.labels), _row_names({label.name for label in trace.labels})
     found: dict[str, Cost] = {}
     calls: defaultdict[str, Counter[int]] = defaultdict(Counter)
     with_data: Counter[str] = Counter()
@@ -88,14 +89,15 @@ def costs(trace: Trace) -> list[Cost]:
         )
         for index in np.flatnonzero(made):
             label = trace.labels[index]
+            name = row_names[label.name]
             if label.category != "op":
-                cost = found.setdefault(label.name, Cost(label.name))
+                cost = found.setdefault(name, Cost(name))
                 cost.data = cost.data or label.data
                 cost.nbytes += label.nbytes * int(made[index])
-                with_data[label.name] += int(made[index]) * bool(label.nbytes)
+                with_data[name] += int(made[index]) * bool(label.nbytes)
                 cost.time += time[index]
                 cost.waiting += waiting[index]
-                calls[label.name][rank] += int(made[index])
+                calls[name][rank] += int(made[index])
     for name, cost in found.items():
         cost.calls, cost.nbytes = max(calls[name].values()), cost.nbytes / (with_data[name] or 1)
         cost.time, cost.waiting = cost.time / len(calls[name]), cost.waiting / len(calls[name])
@@ -114,6 +116,13 @@ def incidents(trace: Trace) -> list[Incident]:
             latest[title, text] = Incident(time + duration, category, title, text, duration, [rank])
             found.append(latest[title, text])
     return sorted(found)
+
+
+def _row_names(names: set[str]) -> dict[str, str]:
+    """Names that count, like "gradients of batch 7", share a row if they would flood the table."""
+    stems = {name: re.sub(r"(?<!\d)\d+$", "*", name) for name in names}
+    sizes = Counter(stems.values())
+    return {name: stem if sizes[stem] > _MOST_COSTS else name for name, stem in stems.items()}
 
 
 def _lengths(table: Table) -> Table:
