@@ -13,6 +13,7 @@ from paradev.controller.device import ControllerDevice
 from paradev.controller.links import HubLinks
 from paradev.controller.session import Session
 from paradev.controller.worker import Worker, greeting, vital_thread
+from paradev.diagnostics.flight import Onlooker
 from paradev.parallel_device import ParallelDevice
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnavailableError
 from paradev.transport import launch
@@ -64,8 +65,9 @@ def _lead(
         session.stop(members)
         serving.join(_STOPPING_SECONDS)
 
-    number = next(session.device_numbers)
-    device = ControllerDevice(session, number, members, greeting(own), stop)
+    number, hello = next(session.device_numbers), greeting(own)
+    session.onlooker = Onlooker(hello.pids)
+    device = ControllerDevice(session, number, members, hello, stop)
     with _noting_interrupts(session), device:
         return main(device)
 

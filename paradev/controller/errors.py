@@ -6,9 +6,13 @@ import linecache
 import re
 import textwrap
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from paradev.controller.protocol import Failure
 from paradev.status import Code, Status, StatusError, UnavailableError, error_for, name_ranks
+
+if TYPE_CHECKING:
+    from paradev.controller.context import ControllerContext
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in .*\n(    )?', re.MULTILINE)
 
@@ -28,6 +32,8 @@ def merged(
             verdict.status.code, verdict.status.message, verdict.ranks, verdict.statuses
         )
         error.args = (verdict.text + ending,)
+        for note in verdict.notes:
+            error.add_note(note)
         return error
     by_message: dict[str, list[int]] = {}
     for rank, status in own.items():
@@ -54,16 +60,24 @@ def _with_source(traceback: str) -> str:
     return _FRAME.sub(fill, traceback)
 
 
-def died(members: Sequence[int], dead: set[int], what: str, site: str) -> StatusError:
+def died(context: ControllerContext, dead: set[int], what: str, site: str) -> StatusError:
+    members = context.members
     ranks = [rank for rank, member in enumerate(members) if member in dead]
     statuses = [
         Status(Code.UNAVAILABLE, f"rank {rank} died") if rank in ranks else Status()
         for rank in range(len(members))
     ]
     advice = f"To carry on without {name_ranks(ranks)}, call shrink()."
-    return UnavailableError(
+    error = UnavailableError(
         f"{what}, at {site}: {name_ranks(ranks)} died\n"
         + (advice if len(ranks) < len(members) else "No rank is left."),
         ranks,
         statuses,
     )
+    return with_flight_record(error, context)
+
+
+def with_flight_record(error: StatusError, context: ControllerContext) -> StatusError:
+    """For an error that no worker has reported."""
+    error.add_note(context.session.onlooker.record(context.members, error.ranks))
+    return error

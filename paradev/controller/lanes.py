@@ -241,7 +241,7 @@ class Lane:
             context.check_open()
             if not outlasts_deaths and dead.intersection(self.lagging(serial)):
                 self.stream.was_raised = True  # Survivors may have failed of it too.
-                raise errors.died(context.members, dead, *self._origin(serial))
+                raise errors.died(context, dead, *self._origin(serial))
             if not watch or heard != self._heard:
                 heard, watch = self._heard, Watch("", max(context.timeout, self.patience))
             if has_deadline:
@@ -316,12 +316,14 @@ class Lane:
             ranks = [members.index(member) for member in self.lagging(stuck_at)]
             what, site = self._origin(stuck_at)
             if is_over:
-                raise DeadlineExceededError(
+                error = DeadlineExceededError(
                     f"{what}, at {site}, made no progress on {name_ranks(ranks)} for "
                     f"{watch.timeout:g} s, and has been cancelled",
                     ranks,
                 )
+                raise errors.with_flight_record(error, self.context)
             logging.getLogger("paradev").warning(
-                "paradev: %s, at %s, has waited %.3g s for %s",
+                "paradev: %s, at %s, has waited %.3g s for %s\n%s",
                 *(what, site, watch.waited, name_ranks(ranks)),
+                self._session.onlooker.record(members, ranks),
             )

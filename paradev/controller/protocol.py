@@ -50,6 +50,8 @@ class Failure(NamedTuple):
     text: str = ""
     is_lasting: bool = False
     """Whether this rank knows of an abort or a loss, which only the user may clear."""
+    notes: tuple[str, ...] = ()
+    """Such as the flight record."""
 
 
 def failure_of(error: BaseException, is_lasting: bool = False) -> Failure:
@@ -58,5 +60,6 @@ def failure_of(error: BaseException, is_lasting: bool = False) -> Failure:
         trace = trace.tb_next
     error.__traceback__ = trace
     if isinstance(error, StatusError):
-        return Failure(status_of(error), error.ranks, error.statuses, str(error), is_lasting)
+        notes = tuple(map(str, getattr(error, "__notes__", ())))
+        return Failure(status_of(error), error.ranks, error.statuses, str(error), is_lasting, notes)
     return Failure(status_of(error), is_lasting=is_lasting)

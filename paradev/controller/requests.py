@@ -42,7 +42,7 @@ def error_of(request: Request) -> StatusError | None:
     failures = request.failures.copy()  # A straggler's may be arriving.
     codes = {failure.status.code for failure in failures.values()}
     if lost and codes <= {Code.CANCELLED}:
-        return errors.died(context.members, lost, request.what, request.site)
+        return errors.died(context, lost, request.what, request.site)
     if codes:
         return errors.merged(failures, context.members, request.what, request.site)
     return None

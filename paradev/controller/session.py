@@ -16,6 +16,7 @@ from paradev.controller import protocol
 from paradev.controller.interrupting import Shield
 from paradev.controller.links import Link
 from paradev.controller.pickling import pickled
+from paradev.diagnostics.flight import Onlooker
 from paradev.ops import registry
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError
@@ -39,6 +40,7 @@ class Session:
         """Orders what is sent. It is taken before the link's lock, and never by a receiver."""
         self.dead: set[int] = set()
         self.greetings: dict[int, Any] = {}
+        self.onlooker = Onlooker({})
         self.lanes: dict[int, Lane] = {}
         self.lane_numbers, self.device_numbers = itertools.count(), itertools.count()
         self.tensor_numbers = itertools.count(1)
@@ -123,6 +125,7 @@ class Session:
                 self.tell(members, protocol.STOP)
             self.wake.put(None)
             self._thread.join()
+            self.onlooker = Onlooker({})  # It holds a descriptor for each worker.
 
     def _tend(self) -> None:
         """Sends what the user's threads have left in a batch, and receives while they are away."""

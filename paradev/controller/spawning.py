@@ -22,6 +22,7 @@ from paradev.controller.pickling import pickled
 from paradev.controller.protocol import Failure
 from paradev.controller.session import Session
 from paradev.controller.sockets import SocketLink
+from paradev.diagnostics.flight import Onlooker
 from paradev.parallel_device import ParallelDevice
 from paradev.status import (
     DeadlineExceededError,
@@ -76,6 +77,7 @@ def spawn(n: int, **options: Any) -> ParallelDevice:
         link.receiver = session.receive
         stack.callback(session.stop, members)
         greeting = _greet(session, members, request, job)
+        session.onlooker = Onlooker(greeting.pids)
         with Shield():
             ending = stack.pop_all()
             number = next(session.device_numbers)

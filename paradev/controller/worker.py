@@ -230,9 +230,12 @@ class Greeting(NamedTuple):
     timeout: float
     options: DeviceOptions
     tasks: dict[int, TaskId]
+    pids: dict[int, int]
+    """Of the members on this host."""
 
 
 def greeting(device: ParallelDevice) -> Greeting:
     # Ops are placed on the ranks, so that is where they are logged.
     options = dataclasses.replace(device._context.options, log_device_placement=False)
-    return Greeting(device._switches, device._group.timeout, options, device._roster.tasks)
+    pids = {member: peer.pid for member, peer in device._group.hub.neighbours.items()}
+    return Greeting(device._switches, device._group.timeout, options, device._roster.tasks, pids)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from paradev.diagnostics import records, rings, stacks
@@ -35,6 +35,23 @@ def history_of(pid: int, *, is_silent: bool = False) -> History | None:
         return History(lines, remark="stopped, so its stack cannot be read")
     stack = stacks.of_silent_neighbour(pid)
     return History(lines, stack, "does not answer" + ("" if stack else ", and shows no stack"))
+
+
+class Onlooker:
+    """Reads the recorders of ranks on this host, for a controller, which is none of them."""
+
+    def __init__(self, pids: Mapping[int, int]) -> None:
+        """By member. The processes must be alive now, and may be dead when they are read."""
+        self._rings = {member: rings.attach(pid) for member, pid in pids.items()}
+
+    def record(self, members: Sequence[int], culprits: Collection[int]) -> str:
+        histories = {
+            rank: History(lines_of(records.unpack(found.recent(_READ_RECORDS))))
+            if (found := self._rings.get(member))
+            else History((), remark="the controller cannot read its recorder")
+            for rank, member in enumerate(members)
+        }
+        return render(histories, culprits)
 
 
 def lines_of(recent: list[Record]) -> tuple[str, ...]:

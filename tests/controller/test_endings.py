@@ -46,6 +46,8 @@ def main(device):
     x = device.pack([1, 10, 100])
     os.kill(device.unpack(device.run(lambda own: os.getpid()))[1], signal.SIGKILL)
     total = device.all_reduce(x)
+    with pytest.raises(paradev.UnavailableError, match="Flight record.*\\n  rank 1"):
+        total.numpy()
     for wait in total.numpy, device.sync, lambda: device.run(lambda own: 1):
         with pytest.raises(paradev.UnavailableError, match="rank 1.* died") as caught:
             wait()

@@ -203,6 +203,7 @@ def test_an_abort_inside_a_run_lasts(device):
         with pytest.raises(paradev.DataLossError, match="bad shard") as caught:
             call()
         assert caught.value.ranks == (2,)
+        assert "Flight record" in caught.value.__notes__[0]
     device.reset_collectives()
     device.barrier()
 
