@@ -191,7 +191,7 @@ def isclose(
     b = (_arrays([b])[0] if isinstance(b, list | tuple) else b) * 1.0
     is_finite = np.isfinite(b)
     # An infinity less itself would warn. A Python scalar stays one, and so keeps giving way.
-    finite = (b if is_finite else 0.0) if np.isscalar(b) else np.where(is_finite, b, 0)
+    finite: Tensor = (b if is_finite else 0.0) if np.isscalar(b) else np.where(is_finite, b, 0)
     is_close = (abs(a - finite) <= atol + rtol * abs(finite)) & is_finite | (a == b)
     return is_close | (np.isnan(a) & np.isnan(b)) if equal_nan else is_close
 
