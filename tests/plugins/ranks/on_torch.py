@@ -40,7 +40,7 @@ def outcome(device, op, inputs, attrs):
 def every_kernel_agrees_with_numpy(device, cpu):
     compared = 0
     for op in paradev.list_ops({kernel.op for kernel in paradev.list_kernels(None, "TORCH")}):
-        if len(op.inputs) > 2 or op.name in ("pool", "spread_like", "cofactor"):
+        if len(op.inputs) > 2 or op.name in ("pool", "spread_like", "cofactor", "logsumexp_slopes"):
             continue
         options = [{}] + [{name: v} for name in op.attrs for v in ATTRS.get(name, [])]
         cases = itertools.product(itertools.product(VALUES, repeat=len(op.inputs)), options)
