@@ -1,13 +1,12 @@
 """Teaches `torch.distributed.init_process_group` the backend "paradev".
 
 Every `import torch` runs `install`, through an entry point. So this stands outside `paradev`,
-imports only the standard library, and leaves programs that do not ask for the backend as they were.
-Registering a backend would not do that: it changes how torch picks a default among several.
+imports only the standard library, reads no file, and passes every other backend through untouched.
+Registering a backend here would change how torch picks a default among several.
 """
 
 import functools
 import os
-import re
 import sys
 from typing import Any
 
@@ -32,26 +31,25 @@ def install() -> None:
             return original(backend, *arguments, **options)
         import importlib
 
-        export_ranks()
         rendezvous = importlib.import_module("paradev.torch.rendezvous")
         return rendezvous.init_process_group(original, *arguments, **options)
 
     vars(init_process_group)["knows_paradev"] = True
     for module in distributed, distributed.distributed_c10d:
         vars(module)["init_process_group"] = init_process_group
-    # Scripts often read these before they start the group. But other libraries take them for a
-    # request to go distributed, so they appear only where that is the plan.
-    if _launched_ranks() and ("PARADEV_SUPERVISOR_FD" in os.environ or _names_the_backend()):
+    # `paradev run` stands in for torchrun, whose scripts read these before they start the group.
+    # Other libraries take them for a request to go distributed, so no other launcher gets them yet.
+    if "PARADEV_SUPERVISOR_FD" in os.environ:
         export_ranks()
 
 
 def export_ranks() -> None:
     """Sets the variables that torchrun would, unless they are set."""
-    for name, value in _launched_ranks().items():
+    for name, value in launched_ranks().items():
         os.environ.setdefault(name, value)
 
 
-def _launched_ranks() -> dict[str, str]:
+def launched_ranks() -> dict[str, str]:
     for names in _LAUNCHERS:
         if names[0] in os.environ and names[1] in os.environ:
             pairs = zip(_TORCH_NAMES, names, strict=False)
@@ -61,13 +59,3 @@ def _launched_ranks() -> dict[str, str]:
                 found["WORLD_SIZE"] = str(int(found["WORLD_SIZE"]) - int(spares))
             return found
     return {}
-
-
-def _names_the_backend() -> bool:
-    if any(argument.rpartition("=")[2] == "paradev" for argument in sys.argv[1:]):
-        return True
-    try:
-        with open(getattr(sys.modules.get("__main__"), "__file__", None) or "", "rb") as script:
-            return bool(re.search(rb"""["']paradev["']""", script.read()))
-    except OSError:  # a prompt, or `python -c`
-        return False

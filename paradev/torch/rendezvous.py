@@ -3,21 +3,32 @@
 from __future__ import annotations
 
 import inspect
+import multiprocessing
 import os
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
+import paradev_autoload
 from paradev.parallel_device import ParallelDevice
 from paradev.status import FailedPreconditionError
 from paradev.torch.process_group import NAME, ProcessGroup
+
+_WITHOUT_SPAWN = 'replace `spawn(main, ...)` with `main(int(os.environ["RANK"]), ...)`.'
 
 
 def init_process_group(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
     given = inspect.signature(original).bind(NAME, *arguments, **options).arguments
     if dist.is_initialized():
         return original(**given)  # Torch says what is wrong.
+    if multiprocessing.parent_process() and paradev_autoload.launched_ranks():
+        # It would start MPI under its parent's name, as would its siblings.
+        raise FailedPreconditionError(
+            'the backend "paradev" cannot start in a process that a rank has spawned. The launcher '
+            f"has made the ranks already: {_WITHOUT_SPAWN}"
+        )
+    paradev_autoload.export_ranks()
     timeout = given.get("timeout") or dist.default_pg_timeout
     device = ParallelDevice(timeout=timeout.total_seconds())
     try:
@@ -46,5 +57,5 @@ def _check_launch(device: ParallelDevice, given: dict[str, Any]) -> None:
             f'the backend "paradev" was asked for rank {rank} of {size}, but to MPI this process '
             f"is rank {device.rank} of {device.size}. It needs ranks that MPI has started, which "
             f"those of torchrun and torch.multiprocessing are not. Run `paradev run -n {size} "
-            f"SCRIPT` or `mpirun -n {size} python SCRIPT`."
+            f"SCRIPT` or `mpirun -n {size} python SCRIPT`, and {_WITHOUT_SPAWN}"
         )

@@ -22,7 +22,9 @@ ROOT = HERE.parents[1]
 needs_survival = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
 
 PRELUDE = f"""
-    import signal, sys, torch, paradev, paradev.torch
+    import os, signal, sys, torch
+    assert "LOCAL_RANK" in os.environ
+    import paradev, paradev.torch
     import torch._dynamo  # An optimiser would, but a spare would then do it after the others.
     sys.path.append({str(HERE)!r})
     from training import train
@@ -33,6 +35,12 @@ PRELUDE = f"""
 
     device = paradev.ParallelDevice()
 """
+
+
+@pytest.fixture(autouse=True)
+def compiler_cache(tmp_path, monkeypatch):
+    """An optimiser makes this folder, which would count as left behind by the job."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
 
 
 @pytest.fixture(scope="module")
@@ -101,16 +109,25 @@ def test_under_torchrun_the_error_gives_the_command():
         torch.distributed.init_process_group(backend="paradev")
 
 
-def test_autoloading_leaves_other_programs_alone():
-    script = """if True:
-        import os, sys, torch
+def test_autoloading_leaves_other_programs_alone_and_spawned_ranks_are_refused(tmp_path):
+    (tmp_path / "script.py").write_text("""if True:
+        import multiprocessing, os, sys, torch, torch.distributed as dist
         assert "paradev_autoload" in sys.modules and "paradev" not in sys.modules
-        assert "RANK" not in os.environ and not torch.distributed.Backend._plugins
-        torch.distributed.init_process_group("fake", rank=2, world_size=3)
-        assert torch.distributed.get_rank() == 2
-    """
+        assert "RANK" not in os.environ and not dist.Backend._plugins
+
+        forking = multiprocessing.get_context("fork")
+        child = forking.Process(None, dist.init_process_group, args=["paradev"])
+        child.start()
+        child.join()
+
+        dist.init_process_group("fake", rank=2, world_size=3)
+        assert dist.get_rank() == 2
+    """)
     env = os.environ | {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2"}
-    subprocess.run([sys.executable, "-c", script], env=env, check=True, timeout=HANG_SECONDS)
+    command = [sys.executable, tmp_path / "script.py", "--backend=paradev"]
+    result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=HANG_SECONDS)
+    assert result.returncode == 0, result
+    assert "a process that a rank has spawned" in result.stderr, result
 
 
 @needs_survival
