@@ -124,7 +124,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return Done(list(outputs))
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Done:
-        values = self.device.broadcast([tensor.detach() for tensor in tensors], opts.rootRank)
+        # Scripts often receive a scalar into `torch.zeros(1)`.
+        given = [torch.atleast_1d(tensor.detach()) for tensor in tensors]
+        values = self.device.broadcast(given, opts.rootRank)
         return (
             Done(list(tensors)) if self.device.rank == opts.rootRank else _filled(tensors, values)
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable
 from datetime import timedelta
@@ -69,15 +70,32 @@ class Receiving(Done):
         return self.wait()
 
 
+class _Outcome(torch.futures.Future):  # type: ignore[misc]
+    """Its callbacks wait for it, and run on the thread that adds them.
+
+    They may make collectives, as PowerSGD's do. If a race chose their thread, one rank would make
+    those inside the executor's op and another after it, and the two would not pair.
+    """
+
+    def then(self, callback: Callable[[Any], Any]) -> Any:
+        self._await()
+        return super().then(callback)
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        self._await()
+        super().add_done_callback(callback)
+
+    def _await(self) -> None:
+        with contextlib.suppress(Exception):  # The callback will find it.
+            self.wait()
+
+
 class Running(Done):
     """A collective on the executor's thread."""
 
     def __init__(self, device: ParallelDevice, tensors: list[Any], run: Callable[[], None]) -> None:
         super().__init__(tensors)
-        outcome = torch.futures.Future()
-        # Native code takes an exception that is set on a future for its value. One that a callback
-        # raises is an error to both languages.
-        self._future = outcome.then(lambda done: done.value())
+        outcome = self._future = _Outcome()
 
         def work() -> None:
             _executor.is_current = True
@@ -90,8 +108,8 @@ class Running(Done):
 
         self._pending: PendingOp = background.start(device, work)
         if torch._C._current_graph_task_id() != -1:
-            # DistributedDataParallel waits on the future, which would turn our error into a
-            # RuntimeError. This runs just before, at the end of the backward pass.
+            # DistributedDataParallel waits on the future, and would take our error for its
+            # value. This runs just before, at the end of the backward pass.
             _in_backward.append(self._pending)
             torch.autograd.Variable._execution_engine.queue_callback(_raise_failure_of_backward)
 
@@ -110,7 +128,7 @@ def start(
     device: ParallelDevice, tensors: list[Any], run: Callable[[], None], *, is_async: bool
 ) -> Done:
     """Ranks may differ in `is_async`, as they do under DistributedDataParallel's `join`."""
-    # In a future's callback, a started collective would wait behind its own caller.
+    # In a callback of joined futures, a started collective would wait behind its own caller.
     if is_async and not getattr(_executor, "is_current", False):
         return Running(device, tensors, run)
     background.run_now(device, run)

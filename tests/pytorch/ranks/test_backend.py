@@ -2,13 +2,14 @@
 
 import copy
 import os
+import threading
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -65,6 +66,24 @@ def test_a_large_reduction_in_the_background(rank, view):
     work.wait()
     total = view(sum(values(1_200_002)))
     assert_close((x, doubled.wait()), (total, 2 * total))
+
+
+def test_a_callback_may_reduce_whether_or_not_its_future_was_done(rank):
+    def reduce_again(done):
+        assert threading.current_thread() is threading.main_thread()
+        return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
+
+    work = dist.all_reduce(value(rank), async_op=True)
+    if rank == 1:
+        work.wait()
+    total = work.get_future().then(reduce_again).wait()
+    assert_close(total, sum(values()) * dist.get_world_size())
+
+
+def test_a_scalar_is_broadcast_into_one_element(rank):
+    x = torch.zeros(1) if rank else torch.tensor(3.0)
+    dist.broadcast(x, 0)
+    assert x.item() == 3
 
 
 def test_moves(rank):
@@ -142,6 +161,18 @@ def test_ddp_follows_one_process(rank, options):
     assert_close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()])
 
 
+def test_ddp_with_a_hook_that_chains_collectives(rank):
+    model = nn.Linear(6, 6)
+    wrapped = DistributedDataParallel(model)
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    wrapped.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    for _ in range(4):
+        model.zero_grad()
+        wrapped(value(rank)).sum().backward()
+    # The gradient has rank 1, so its compression loses nothing.
+    assert_close(model.weight.grad, torch.stack(values()).mean(0).expand(6, 6), rtol=1e-4, atol=0)
+
+
 def test_ddp_joins_ranks_with_uneven_inputs(rank):
     model = nn.Linear(6, 1, bias=False)
     wrapped, size = DistributedDataParallel(model), dist.get_world_size()
@@ -160,8 +191,10 @@ def test_a_mismatch_reaches_every_rank_and_spoils_one_call(rank):
     work = dist.all_reduce(value(rank, 3 + rank), async_op=True)
     with pytest.raises(paradev.InvalidArgumentError, match="disagree on the shape"):
         work.wait()
-    with pytest.raises(RuntimeError, match="disagree on the shape"):
+    with pytest.raises(paradev.InvalidArgumentError, match="disagree on the shape"):
         work.get_future().wait()
+    with pytest.raises(RuntimeError, match="disagree on the shape"):
+        work.get_future().then(lambda done: done.value()).wait()
     dist.barrier()
 
 
