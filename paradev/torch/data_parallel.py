@@ -15,11 +15,13 @@ from paradev.executor.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
 from paradev.status import Code, InvalidArgumentError, StatusError
 from paradev.torch import background
-from paradev.torch.batches import Deal, ShardedLoader, in_lockstep
+from paradev.torch.batches import ShardedLoader, in_lockstep
 from paradev.torch.buckets import Averaging, Slot, plan_buckets
+from paradev.torch.dealer import Dealer
 
 # By parameter, so that a model's new DataParallel takes the place of its last.
 _hooks = WeakIdKeyDictionary()
+_dealers = WeakIdKeyDictionary()  # by device
 
 
 class DataParallel:
@@ -39,7 +41,8 @@ class DataParallel:
         self._slots = [Slot(name, parameter) for name, parameter in parameters.items()]
         self._trained: list[Slot] = []
         self._buckets: list[list[Slot]] = []
-        self._deal: Deal | None = None
+        self._dealer: Dealer = _dealers.setdefault(device, Dealer())
+        self._dealer.add_settler(self._settle)
         self._is_accumulating = self._has_unreduced = False
         self._running: weakref.ref[Averaging] | None = None
         device.all_reduce(dict.fromkeys(parameters, 0), name="the names of the parameters")
@@ -55,15 +58,18 @@ class DataParallel:
         A rank with no part of a short batch gets a filler whose gradients do not count, or without
         `fill` skips that batch.
         """
-        return ShardedLoader(self._device, loader, fill, self._weigh)
+        # It cannot train on one row, which the whole batch would not have asked of it.
+        has_norm = any(isinstance(each, torch.nn.BatchNorm1d) for each in self._model.modules())
+        least = 2 if has_norm else 1
+        return ShardedLoader(self._device, self._dealer, loader, fill=fill, least=least)
 
     def lockstep(self, batches: Iterable[Any]) -> Iterator[Any]:
         """Yields this rank's own batches, then fillers for as long as any other rank has more."""
-        return in_lockstep(self._device, batches, self._weigh)
+        return in_lockstep(self._device, self._dealer, batches)
 
     def mean(self, value: Any) -> Any:
         """The mean over the whole batch, of each rank's mean over its part. Collective."""
-        weight = self._deal.own if self._deal else None
+        weight = deal.own if (deal := self._dealer.deal) else None
         return self._device.all_reduce(value, "mean", weight=weight, name="mean over the batch")
 
     @contextlib.contextmanager
@@ -75,13 +81,9 @@ class DataParallel:
         finally:
             self._is_accumulating = outer
 
-    def _weigh(self, deal: Deal | None) -> None:
-        """Every rank comes here together, with the next batch or at the end of them."""
-        try:
-            if self._has_unreduced and not Deal.are_alike(deal, self._deal):
-                self._finish(self._begin())  # What has accumulated needs the old weights.
-        finally:
-            self._deal = deal
+    def _settle(self) -> None:
+        if self._has_unreduced:
+            self._finish(self._begin())
 
     def _add_hook(self, slot: Slot) -> None:
         parameter, is_trained = slot.parameter, slot.parameter.requires_grad
@@ -116,7 +118,7 @@ class DataParallel:
         if trained != self._trained:
             self._trained, self._buckets = trained, plan_buckets(trained)
         self._has_unreduced = False
-        if not (deal := self._deal):
+        if not (deal := self._dealer.deal):
             return Averaging(self._device, self._buckets, 1, "gradients")
         size, total = self._device.size, sum(deal.counts)
         if len(deal.counts) != size:  # The device has shrunk since, and lost some examples.

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 import paradev
 from paradev.torch import DataParallel, buckets
@@ -87,6 +87,53 @@ def test_training_follows_one_process(device, count, batch_size, every, options)
     found = train(is_parallel=True)
     assert_close(found, train(is_parallel=False))
     assert_same_bits_on_all_ranks(device, found)
+
+
+def test_what_is_left_accumulated_is_averaged_when_the_loop_ends(device):
+    model, alone, x = layers(), layers(), examples(12)
+    parallel = DataParallel(model, device)
+    for part in parallel.shard(DataLoader(x, 6)):
+        with parallel.accumulating():
+            model(part).square().mean().backward()
+    (2 * alone(x).square().mean()).backward()
+    assert_close(gradients(model), gradients(alone))
+
+
+@pytest.mark.parametrize("evaluate", [list, lambda loader: next(iter(loader))])
+def test_a_batchs_weights_outlast_an_inner_loop_and_reach_every_model(device, evaluate):
+    first, second, x = layers(0), layers(1), examples(5)
+    alone = copy.deepcopy(nn.Sequential(first, second))
+    parallel = DataParallel(first, device)
+    DataParallel(second, device)
+    for part in parallel.shard(DataLoader(x, 5)):
+        evaluate(parallel.shard(DataLoader(examples(6), 6)))
+        second(first(part)).square().mean().backward()
+    alone(x).square().mean().backward()
+    assert_close(gradients(nn.Sequential(first, second)), gradients(alone))
+
+
+def test_batch_norm_is_not_left_with_one_row(device):
+    model, x = nn.BatchNorm1d(4).double(), examples(3)
+    alone = copy.deepcopy(model)
+    for part in DataParallel(model, device).shard(DataLoader(x, 8)):
+        model(part).exp().mean().backward()
+    alone(x).exp().mean().backward()
+    assert_close((gradients(model), model.state_dict()), (gradients(alone), alone.state_dict()))
+
+
+def test_loaders_that_would_lose_or_mix_up_examples_are_refused(device):
+    parallel, rows = DataParallel(layers(), device), range(9)
+    sampler = DistributedSampler(rows, device.size, device.rank)
+    with pytest.raises(paradev.InvalidArgumentError, match="DistributedSampler"):
+        parallel.shard(DataLoader(rows, 2, sampler=sampler))
+    for dataset in Subset(rows, [device.rank, 5]), range(4 + device.rank):
+        with pytest.raises(paradev.InvalidArgumentError, match="same dataset on every rank"):
+            list(parallel.shard(DataLoader(dataset, 2)))
+
+
+def test_an_empty_batch_does_not_end_lockstep(device):
+    batches = DataParallel(layers(), device).lockstep([examples(0), None, examples(2)])
+    assert [len(batch) for batch in batches] == [2]
 
 
 def test_buckets_are_reduced_while_backward_runs(device, monkeypatch):

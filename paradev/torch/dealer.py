@@ -1,0 +1,62 @@
+"""Which batch a device is at, and so how much each rank's gradients count.
+
+It is kept by device, since one loop may feed several models, and loops may nest.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+
+class Deal(NamedTuple):
+    """How many examples of a batch each rank has."""
+
+    number: int
+    counts: list[int]
+    own: int
+
+
+class Dealer:
+    def __init__(self) -> None:
+        self.deal: Deal | None = None
+        self._open_loops: dict[object, Deal] = {}
+        self._settlers: list[weakref.WeakMethod[Callable[[], None]]] = []
+
+    def add_settler(self, settle: Callable[[], None]) -> None:
+        """`settle` is a method that averages what has accumulated, while its weights still hold."""
+        self._settlers = [*(each for each in self._settlers if each()), weakref.WeakMethod(settle)]
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[Callable[[Deal], None]]:
+        """Gives the function that all ranks call with each batch."""
+        loop = object()
+
+        def announce(deal: Deal) -> None:
+            try:
+                if _weights(deal) != _weights(self.deal):
+                    self._settle()
+            finally:
+                self.deal = self._open_loops[loop] = deal
+
+        try:
+            yield announce
+            self._settle()  # An optimiser's step on the leftovers may follow the loop.
+            self.deal = None
+        finally:
+            # An outer loop's batch counts again. With none, that of `next(iter(loader))` stays.
+            last = self._open_loops.pop(loop, None)
+            if self.deal is None or self.deal is last:
+                self.deal = next(reversed(self._open_loops.values()), self.deal)
+
+    def _settle(self) -> None:
+        for reference in self._settlers:
+            if settle := reference():
+                settle()
+
+
+def _weights(deal: Deal | None) -> list[int] | None:
+    """None if all ranks count equally."""
+    return deal.counts if deal and len(set(deal.counts)) > 1 else None
