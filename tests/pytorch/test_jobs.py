@@ -11,7 +11,6 @@ import pytest
 import torch
 from jobs import HANG_SECONDS, MPI, run_script, start_program
 from pytorch.training import train
-from ranks.launching import assert_all_pass
 from torch.testing import assert_close
 
 import paradev
@@ -49,13 +48,16 @@ def clean_hash():
         return train(device)[0]
 
 
-def test_on_three_ranks(tmp_path):
-    assert_all_pass(tmp_path, 3, HERE / "ranks")
+def test_on_three_ranks_and_then_with_kills_in_a_backward_pass_and_in_a_step(tmp_path, clean_hash):
+    """One job, since the imports cost more than all the checks."""
+    source = f"""
+    import pytest
 
+    options = ["--with-mpi", "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "pytest_mpi"]
+    assert pytest.main([*options, "--disable-plugin-autoload", {str(HERE / "ranks")!r}]) == 0
+    if {MPI != "openmpi"}:  # Only Open MPI survives a kill.
+        sys.exit()
 
-@needs_survival
-def test_kills_during_a_backward_pass_and_during_a_step(tmp_path, clean_hash):
-    source = """
     paradev.torch.buckets.BUCKET_BYTES = 1
     model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(3)))
     parallel = paradev.torch.DataParallel(model, device)
@@ -72,10 +74,12 @@ def test_kills_during_a_backward_pass_and_during_a_step(tmp_path, clean_hash):
 
     print(*train(device, inside=lambda step: die_if((device.member, step.number) == (0, 3))))
     """
-    result = run_script(tmp_path, PRELUDE + source, 3)
+    result = run_script(tmp_path, PRELUDE + source, 3, timeout=900)
     assert result.code == 0, result
-    tried = [0, 1, 2, 3, 3, 4, 5, 6, 7]
-    assert result.lines(1) == ["(2,) [2]", "2.0", "10.0", f"{clean_hash} {tried}"], result
+    assert len(re.findall(r"\b\d+ passed.* in \d", result.stdout)) == 3, result
+    if MPI == "openmpi":
+        tried = [0, 1, 2, 3, 3, 4, 5, 6, 7]
+        assert result.lines(1)[-4:] == ["(2,) [2]", "2.0", "10.0", f"{clean_hash} {tried}"], result
 
 
 @needs_survival
