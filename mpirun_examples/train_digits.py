@@ -4,7 +4,7 @@
     mpirun -n 2 python mpirun_examples/train_digits.py
     python mpirun_examples/train_digits.py
 
-Any number of ranks gives the same weights, within rounding.
+Any number of ranks gives the same weights, within rounding. It needs the extra `examples`.
 """
 
 import argparse
