@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -p no:anyio -p no:hypothesispytest
 NATIVE := $(wildcard paradev/transport/native/*)
 
-.PHONY: venv demo test test-mpich lint protos bench soak clean
+.PHONY: venv demo test test-all test-mpich lint protos bench soak clean
 
 venv: $(VENV)/installed
 
@@ -23,8 +23,12 @@ demo: venv
 
 # Jobs spend part of their time waiting, so it takes three workers to fill two cores.
 WORKERS ?= 3
+PARALLEL := -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations 10
 test: venv
-	$(RUN) $(PYTEST) -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations 10
+	PARADEV_TEST_REPEATS=no $(RUN) $(PYTEST) $(PARALLEL)
+
+test-all: venv
+	$(RUN) $(PYTEST) $(PARALLEL)
 
 # Needs Debian's mpich package.
 test-mpich: venv

@@ -8,7 +8,8 @@ import argparse
 from launching import measure
 
 RIVALS = {"gloo": "DDP, Gloo", "paradev": "DataParallel", "backend": 'DDP, "paradev"'}
-ROUNDS = {"wide_network": 21, "distilgpt2": 5}
+ALONE = {"alone": "no communication"}
+ROUNDS = {"small_network": 201, "wide_network": 21, "distilgpt2": 5}
 
 
 def main() -> None:
@@ -19,12 +20,13 @@ def main() -> None:
     print("| Network | Rival | Step | Speed-up | Peak memory | Against Gloo |\n" + "|---" * 6 + "|")
     for network in [arguments.network] if arguments.network else ROUNDS:
         job = "Open MPI", 2, "torch_steps.py", network
-        times = measure(*job, arguments.rounds or ROUNDS[network], *RIVALS)["seconds"]
+        rivals = RIVALS if network == "distilgpt2" else RIVALS | ALONE
+        times = measure(*job, arguments.rounds or ROUNDS[network], *rivals)["seconds"]
         peaks = {}
         if network == "distilgpt2":
             peaks = {rival: measure(*job, 0, rival)["memory"]["MiB"] for rival in RIVALS}
-        for rival, name in RIVALS.items():
-            cells = [network, name, f"{times[rival] * 1e3:.0f} ms"]
+        for rival, name in rivals.items():
+            cells = [network, name, f"{times[rival] * 1e3:.4g} ms"]
             cells.append(f"{times['gloo'] / times[rival]:.2f}")
             peak = peaks.get(rival)
             cells += [f"{peak:.0f} MiB", f"{peak / peaks['gloo']:.2f}"] if peak else ["", ""]

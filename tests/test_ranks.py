@@ -8,24 +8,30 @@ from jobs import MPI, run_script
 from ranks.launching import FOLDER, assert_all_pass
 
 PROPERTIES = FOLDER / "test_properties.py"
-# These run in four modes each, so they get one transport for each number of ranks.
+# These run in four modes each, so `make test` gives them one transport and number of ranks.
 IN_EVERY_MODE = "(test_device.py or test_executor.py)"
 OVER_MEMORY, OVER_MESSAGES = "([auto or -auto)", "([mpi or -mpi)"
 
 
-def test_everything_on_three_ranks(tmp_path):
-    chosen = f"not torch and not ({IN_EVERY_MODE} and {OVER_MESSAGES})"
-    assert_all_pass(tmp_path, 3, FOLDER, "-k", chosen)
+def test_shared_memory_on_three_ranks(tmp_path):
+    assert_all_pass(tmp_path, 3, FOLDER, "-k", f"not (torch or {IN_EVERY_MODE} or {OVER_MESSAGES})")
 
 
-def test_everything_on_two_ranks(tmp_path):
-    chosen = f"torch or not ({IN_EVERY_MODE} and {OVER_MEMORY})"
+def test_messages_and_every_mode_on_two_ranks(tmp_path):
+    chosen = f"{IN_EVERY_MODE} and not {OVER_MESSAGES} or not ({IN_EVERY_MODE} or {OVER_MEMORY})"
+    chosen = f"torch or {chosen}"
     if MPI == "mpich":  # Over shared memory, MPI only opens devices and carries their failures.
-        chosen = f"not torch and (not {OVER_MEMORY} or test_abort.py or test_split.py)"
+        chosen = f"not ({IN_EVERY_MODE} or {OVER_MEMORY}) or test_abort.py or test_split.py"
+        chosen = f"not torch and ({chosen})"
     assert_all_pass(tmp_path, 2, FOLDER, "-k", chosen)
 
 
-@pytest.mark.parametrize("ranks", [1, 4, 5])
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_every_combination(tmp_path, ranks):
+    assert_all_pass(tmp_path, ranks, FOLDER)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4, 5])
 def test_properties_on_other_rank_counts(tmp_path, ranks):
     skippers = f"{FOLDER}/test_abort.py::test_ranks_that_skip_a_barrier_are_named_by_all_the_others"
     assert_all_pass(tmp_path, ranks, PROPERTIES, *[skippers] * (ranks == 4))

@@ -24,6 +24,13 @@ def wide_network():
     return model, torch.optim.SGD(model.parameters(), 1e-3), lambda net: net(x).square().mean()
 
 
+def small_network():
+    """Half a million weights, whose exchange is mostly latency."""
+    layers = torch.nn.Linear(784, 512), torch.nn.Tanh(), torch.nn.Linear(512, 10)
+    model, x = torch.nn.Sequential(*layers), torch.randn(4, 784)
+    return model, torch.optim.SGD(model.parameters(), 1e-3), lambda net: net(x).square().mean()
+
+
 def distilgpt2():
     """Its architecture with random weights, which cost the same and need no download."""
     from transformers import GPT2Config, GPT2LMHeadModel
@@ -43,7 +50,7 @@ def training_step(network, rival):
     model, optimizer, loss_of = network()
     if rival == "paradev":
         paradev.torch.DataParallel(model, paradev.ParallelDevice())
-    else:
+    elif rival != "alone":
         group = ProcessGroup(paradev.ParallelDevice()) if rival == "backend" else None
         model = DistributedDataParallel(model, process_group=group)
 

@@ -29,16 +29,18 @@ class PendingOp(abc.ABC):
 
 
 class FinishedOp(PendingOp):
-    """For an op that an interpreter has taken over."""
+    """For an op that has run in place, or that an interpreter has taken over."""
 
-    def __init__(self, result: Any) -> None:
-        self._result = result
+    def __init__(self, result: Any, error: Exception | None = None) -> None:
+        self._result, self._error = result, error
 
     @property
     def done(self) -> bool:
         return True
 
     def join(self, timeout: float | None = None) -> Any:
+        if self._error:
+            raise self._error
         return self._result
 
     def cancel(self) -> None:

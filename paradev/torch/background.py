@@ -8,9 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from paradev.executor.pending import PendingOp
+import torch
+
+from paradev.executor.pending import FinishedOp, PendingOp
 from paradev.ops.registry import register_op
 from paradev.parallel_device import ParallelDevice
+from paradev.transport.peers import cores_per_rank
 
 
 @register_op("torch_collective", outputs=0)
@@ -25,6 +28,19 @@ def start(device: ParallelDevice, work: Callable[[], object]) -> PendingOp:
 def run_now(device: ParallelDevice, work: Callable[[], object]) -> None:
     """On this thread, in a way that pairs with a peer's `start`."""
     device.execute("torch_collective", work=work)
+
+
+def start_or_run(device: ParallelDevice, work: Callable[[], object]) -> PendingOp:
+    """Shared memory takes a core, so with none to spare a second thread only adds switches."""
+    hub = device._group.hub
+    cores = cores_per_rank(list(hub.neighbours.values()))
+    if device._group.transport != "shared memory" or cores > torch.get_num_threads():
+        return start(device, work)
+    try:
+        run_now(device, work)
+    except Exception as error:
+        return FinishedOp(None, error)
+    return FinishedOp(None)
 
 
 def first_failure(started: Iterable[PendingOp]) -> Exception | None:

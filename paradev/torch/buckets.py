@@ -123,7 +123,7 @@ class Averaging:
         inputs, outputs = self._take(self._buckets[len(self.started)])
         # No reference to `self`, whose end tells of a failed pass.
         work = functools.partial(self._average, inputs, out=outputs)
-        self.started.append(background.start(self._device, work))
+        self.started.append(background.start_or_run(self._device, work))
 
     def _take(self, bucket: list[Slot]) -> tuple[dict[str, Array], dict[str, Array]]:
         inputs, outputs = {}, {}

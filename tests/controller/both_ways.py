@@ -31,8 +31,8 @@ def fail_on(context, x, *, rank):
     return context.device.all_reduce(x)
 
 
-@paradev.register_op("halves", outputs=2)
-def halves(x):
+@paradev.register_op("rounded_and_exact", outputs=2)
+def rounded_and_exact(x):
     return x // 2, x / 2
 
 
@@ -117,7 +117,7 @@ def numpy_functions_give_numpys_answers(device):
 
 @case
 def an_op_may_have_several_outputs_of_unknown_dtype(device):
-    whole, exact = device.start_execute("halves", device.pack(rows(np.int32))).join()
+    whole, exact = device.start_execute("rounded_and_exact", device.pack(rows(np.int32))).join()
     assert (whole.dtype, exact.dtype) == (np.int32, np.float64)
     assert_parts(device, exact - whole, [part / 2 - part // 2 for part in rows(np.int32)])
 
