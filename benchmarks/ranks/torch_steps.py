@@ -18,14 +18,14 @@ from paradev.torch.process_group import ProcessGroup
 
 
 def wide_network():
-    """16 million weights and 4 examples a rank, so there is little to compute."""
+    """17 million weights and 4 examples a rank, so there is little to compute."""
     layers = [m for _ in range(16) for m in (torch.nn.Linear(1024, 1024), torch.nn.Tanh())]
     model, x = torch.nn.Sequential(*layers), torch.randn(4, 1024)
     return model, torch.optim.SGD(model.parameters(), 1e-3), lambda net: net(x).square().mean()
 
 
 def small_network():
-    """Half a million weights, whose exchange is mostly latency."""
+    """0.4 million weights, whose exchange is mostly latency."""
     layers = torch.nn.Linear(784, 512), torch.nn.Tanh(), torch.nn.Linear(512, 10)
     model, x = torch.nn.Sequential(*layers), torch.randn(4, 784)
     return model, torch.optim.SGD(model.parameters(), 1e-3), lambda net: net(x).square().mean()
