@@ -6,6 +6,8 @@
 REPEATS = (
     "test_every_combination",
     "test_properties_on_other_rank_counts[5]",
+    "test_properties_and_thresholds_over_tcp",
+    "test_calls_and_devices_leave_nothing_behind[over mpi]",
     "test_sanitizers_find_nothing[3-",
     "test_training_gives_the_same_weights_however_it_is_launched[paradev-3]",
     "test_the_first_example[mpirun-2]",

@@ -185,9 +185,10 @@ class Lane:
                 self._origins.popleft()
 
     def tend(self) -> None:
-        if self._freed and not self._batch:
-            self._append("free", "", ("nothing", (), ALWAYS, None), None)
         self.flush()
+        if freed := self._take_freed():  # Serial 0 is not acknowledged, and takes no op's room.
+            message = protocol.BATCH, self.number, self.context.number, 0
+            self._session.tell(self.context.members, *message, [("nothing", (), ALWAYS, freed)])
         for request in list(self._requests.values()):
             if request.failures or (request.token and request.token.cancelled):
                 self.cancel(request)
@@ -288,10 +289,13 @@ class Lane:
             self.patience = self.patience if self._batch else 0.0
 
     def _append(self, what: str, site: str, instruction: Instruction, kept: Any) -> None:
+        self._origins.append((self.serial + 1, what, site, kept))
+        self._batch.append((*instruction[:3], self._take_freed()))
+
+    def _take_freed(self) -> list[int] | None:
         freed = self._freed[:]
         del self._freed[: len(freed)]
-        self._origins.append((self.serial + 1, what, site, kept))
-        self._batch.append((*instruction[:3], freed or None))
+        return freed or None
 
     def _cancel(self, first: int, last: int) -> None:
         message = protocol.CANCEL, self.number, self.context.number, first, last

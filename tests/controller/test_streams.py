@@ -111,6 +111,11 @@ def test_the_in_flight_limit_pushes_back(device, tmp_path):
     with ThreadPoolExecutor() as pool:
         total = pool.submit(enqueue)
         wait_until(lambda: len(counts) == 3 and arrivals(gate) == 3)
+        with device._context.session.lock:  # Frees that are due must take no op's room.
+            for lane in device._context.lanes:
+                lane.free(-1)
+                lane.tend()
+        assert executor.in_flight == 4
         gate.touch()
         assert total.result() == 51
     assert max(count for count, _ in counts) == 4
