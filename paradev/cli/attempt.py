@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from paradev.cli import standalone
+from paradev import standalone
 from paradev.cli.deputies import Deputies, Deputy
 from paradev.cli.discovery import Product
 from paradev.cli.fault_log import FaultLog
@@ -21,9 +21,9 @@ from paradev.cli.interrupts import Interrupts
 from paradev.cli.plan import Site, plan_deputy, plan_keepers, plan_launcher
 from paradev.cli.relay import Relay
 from paradev.cli.spec import JobResult, JobSpec, LaunchError
-from paradev.cli.standalone import channel
-from paradev.cli.standalone.crew import Crew
-from paradev.cli.standalone.news import News
+from paradev.standalone import channel
+from paradev.standalone.crew import Crew
+from paradev.standalone.news import News
 from paradev.cli.supervisor import Supervisor
 from paradev.diagnostics.collector import Collector
 

@@ -15,9 +15,9 @@ from typing import Any, Protocol
 from paradev.cli.plan import KeeperPlan, Site
 from paradev.cli.relay import Relay
 from paradev.cli.spec import LaunchError
-from paradev.cli.standalone.crew import Watcher
-from paradev.cli.standalone.news import News
-from paradev.cli.standalone.tunnel import Tunnel
+from paradev.standalone.crew import Watcher
+from paradev.standalone.news import News
+from paradev.standalone.tunnel import Tunnel
 
 _CHUNK_BYTES = 1 << 14
 _LEAVE_SECONDS = 3.0

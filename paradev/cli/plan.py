@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+from paradev import standalone
 from paradev.cli import launcher_flags
 from paradev.cli.discovery import OPEN_MPI, Product
 from paradev.cli.hosts import place
@@ -96,7 +97,7 @@ def plan_deputy(spec: JobSpec, launcher: Product, host: str, folder: str) -> Lau
 def plan_keepers(
     spec: JobSpec, launcher: Product, attempt: int, faults: str | None, site: Site
 ) -> KeeperPlan:
-    bootstrap = Path(__file__).with_name("standalone") / "bootstrap.py"
+    bootstrap = Path(standalone.__file__).with_name("bootstrap.py")
     cwd = os.getcwd() if site.host else None
     return KeeperPlan(
         command=[sys.executable, "-u", str(bootstrap), *spec.program],

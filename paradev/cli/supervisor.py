@@ -18,8 +18,8 @@ from paradev.cli.policy import Policy
 from paradev.cli.relay import Relay
 from paradev.cli.reports import Reports
 from paradev.cli.spec import JobSpec, LaunchError
-from paradev.cli.standalone.crew import Crew
-from paradev.cli.standalone.news import News
+from paradev.standalone.crew import Crew
+from paradev.standalone.news import News
 from paradev.diagnostics.collector import Collector
 
 _START_SECONDS = 120
