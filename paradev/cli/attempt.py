@@ -21,11 +21,11 @@ from paradev.cli.interrupts import Interrupts
 from paradev.cli.plan import Site, plan_deputy, plan_keepers, plan_launcher
 from paradev.cli.relay import Relay
 from paradev.cli.spec import JobResult, JobSpec, LaunchError
-from paradev.standalone import channel
-from paradev.standalone.crew import Crew
-from paradev.standalone.news import News
 from paradev.cli.supervisor import Supervisor
 from paradev.diagnostics.collector import Collector
+from paradev.standalone import channel, syscalls
+from paradev.standalone.crew import Crew
+from paradev.standalone.news import News
 
 _SHARED_MEMORY = "/dev/shm"
 _LAUNCHER_EXIT_SECONDS = 1.0
@@ -66,7 +66,7 @@ class Attempt:
     def _supervise(self, guardian: subprocess.Popen[bytes]) -> int | None:
         """The job's exit code, or None if an interrupt came before its start."""
         policy, launcher_code = self._supervisor.policy, 0
-        pidfd = os.pidfd_open(guardian.pid)
+        pidfd = syscalls.pidfd_open(guardian.pid)
         self._stack.callback(os.close, pidfd)
         if started := self._supervisor.gather_keepers(pidfd):
             self._supervisor.run_ranks()

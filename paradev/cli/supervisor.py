@@ -18,9 +18,9 @@ from paradev.cli.policy import Policy
 from paradev.cli.relay import Relay
 from paradev.cli.reports import Reports
 from paradev.cli.spec import JobSpec, LaunchError
+from paradev.diagnostics.collector import Collector
 from paradev.standalone.crew import Crew
 from paradev.standalone.news import News
-from paradev.diagnostics.collector import Collector
 
 _START_SECONDS = 120
 _TIDY_SECONDS = 5

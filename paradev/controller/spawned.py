@@ -15,6 +15,7 @@ from paradev.controller.links import CONTROLLER
 from paradev.controller.sockets import SocketLink
 from paradev.controller.worker import Worker, greeting
 from paradev.parallel_device import ParallelDevice
+from paradev.standalone import syscalls
 
 # Workers leave by themselves when their controller has gone, unless they are stuck.
 _ORPHAN_SECONDS = 3.0
@@ -23,7 +24,7 @@ _ORPHAN_SECONDS = 3.0
 def supervise(controller: int, ranks: str, address: str) -> int:
     from paradev.cli.main import main
 
-    lifeline = os.pidfd_open(controller)
+    lifeline = syscalls.pidfd_open(controller)
 
     def end_with_controller() -> None:
         select.select([lifeline], [], [])

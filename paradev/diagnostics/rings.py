@@ -13,6 +13,7 @@ import struct
 from pathlib import Path
 
 from paradev.diagnostics.records import LAYOUT
+from paradev.standalone import syscalls
 from paradev.transport import _native
 
 FLIGHT_RECORDS, TRACE_RECORDS = 256, 1 << 15
@@ -75,7 +76,7 @@ def own() -> Rings:
     """Recording begins with the first call."""
     if (pid := os.getpid()) not in _known:
         try:
-            with open(os.memfd_create(_name(pid)), "r+b") as file:
+            with open(syscalls.memfd_create(_name(pid)), "r+b") as file:
                 file.truncate(_BYTES)
                 rings = Rings(file.fileno())  # The mapping keeps a descriptor of its own.
         except OSError:  # Then only this process can read it.

@@ -21,6 +21,7 @@ import traceback
 from pathlib import Path
 
 from paradev.diagnostics import rings
+from paradev.standalone import syscalls
 from paradev.transport import _native
 
 Frame = tuple[str, int, str]
@@ -38,7 +39,7 @@ def appoint_witness() -> None:
     for thread in threading.enumerate():
         if thread.name == "paradev-progress" and thread.native_id:
             with contextlib.suppress(OSError):
-                descriptor = os.memfd_create("paradev-stacks")
+                descriptor = syscalls.memfd_create("paradev-stacks")
                 fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)  # since readers empty it
                 faulthandler.register(_SIGNAL, descriptor, all_threads=True)
                 own.witness_file, own.witness = descriptor, thread.native_id

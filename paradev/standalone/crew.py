@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
-from . import channel
+from . import channel, syscalls
 from .news import News
 
 
@@ -51,9 +51,9 @@ class Crew:
     def signal(self, rank: int, number: int) -> None:
         if rank in self._pidfds:
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfds[rank], number)
+                syscalls.pidfd_send_signal(self._pidfds[rank], number)
                 # A stopped process acts on no signal but KILL.
-                signal.pidfd_send_signal(self._pidfds[rank], signal.SIGCONT)
+                syscalls.pidfd_send_signal(self._pidfds[rank], signal.SIGCONT)
 
     def _accept(self, listener: socket.socket) -> None:
         keeper = self._resources.enter_context(listener.accept()[0])

@@ -1,26 +1,26 @@
 """Keeps hold of a process's descendants, so that none outlives it."""
 
 import contextlib
-import ctypes
 import os
 import signal
 import time
 from collections.abc import Iterator
 
+from . import syscalls
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_BEFORE_KILL = 1.0
 _POLL_SECONDS = 0.005
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 def adopt_orphans() -> None:
     """Orphaned descendants become our children, even those in sessions of their own."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    syscalls.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with_parent() -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    syscalls.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def outlast_polite_signals() -> None:
@@ -64,11 +64,11 @@ def end_marked(variable: str, value: str) -> None:
         # The pidfd comes first, so that a reused id cannot lead the signal astray.
         with (
             contextlib.suppress(OSError),
-            open(os.pidfd_open(int(name)), "rb", buffering=0) as process,
+            open(syscalls.pidfd_open(int(name)), "rb", buffering=0) as process,
             open(f"/proc/{name}/environ", "rb") as environment,
         ):
             if mark in environment.read().split(b"\0"):
-                signal.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+                syscalls.pidfd_send_signal(process.fileno(), signal.SIGKILL)
 
 
 def _reap_and_see_if_any_remain() -> bool:
@@ -89,8 +89,3 @@ def _children() -> Iterator[int]:
             continue
         if int(parent) == os.getpid():
             yield int(name)
-
-
-def _prctl(option: int, value: int) -> None:
-    if _libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
-        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")

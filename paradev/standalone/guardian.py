@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from . import family
+from . import family, syscalls
 
 
 def main(folder: str, memory_folder: str, *command: str) -> None:
@@ -24,7 +24,7 @@ def guard(command: Sequence[str], stdin: int, folders: Sequence[str]) -> None:
         family.adopt_orphans()
         family.outlast_polite_signals()
         launcher = subprocess.Popen(command, stdin=stdin, preexec_fn=family.die_with_parent)
-        pidfd = os.pidfd_open(launcher.pid)
+        pidfd = syscalls.pidfd_open(launcher.pid)
         threading.Thread(target=_kill_when_dismissed, args=(pidfd,), daemon=True).start()
         status = launcher.returncode = family.reap_until(launcher.pid)
     finally:
@@ -37,4 +37,4 @@ def guard(command: Sequence[str], stdin: int, folders: Sequence[str]) -> None:
 def _kill_when_dismissed(pidfd: int) -> None:
     os.read(0, 1)
     with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+        syscalls.pidfd_send_signal(pidfd, signal.SIGKILL)

@@ -11,7 +11,7 @@ import socket
 import subprocess
 import threading
 
-from . import channel, family
+from . import channel, family, syscalls
 
 # Time for a helper such as `tee` to finish once its rank has ended.
 _HELPER_PATIENCE_SECONDS = 0.2
@@ -32,7 +32,7 @@ def main(*places: str) -> None:
         if plan["cwd"]:
             os.chdir(plan["cwd"])
         rank = _start_rank(plan["command"], {**plan["env"], "PARADEV_MEMBER": member}, start[1])
-        pidfd = os.pidfd_open(rank.pid)
+        pidfd = syscalls.pidfd_open(rank.pid)
         channel.send(supervisor, rank.pid, pidfd)
         watcher = threading.Thread(target=_kill_when_alone, args=(supervisor, pidfd), daemon=True)
         watcher.start()
@@ -74,4 +74,4 @@ def _prepare_rank() -> None:
 def _kill_when_alone(supervisor: socket.socket, pidfd: int) -> None:
     channel.receive(supervisor)
     with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+        syscalls.pidfd_send_signal(pidfd, signal.SIGKILL)

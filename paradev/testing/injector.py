@@ -6,24 +6,17 @@ import os
 import resource
 import signal
 import subprocess
-import sys
 import threading
 import time
 
 from paradev.cli.faults import Fault
 from paradev.collectives.group import Group
 from paradev.collectives.probes import Point
+from paradev.standalone import command_for, syscalls
 from paradev.transport import launch
 
 # A channel's first check may come before it has sent anything.
 _CHECKS_TO_BE_INSIDE = 2
-# It is the waker that stops the rank, so the two signals cannot change places.
-_FREEZE = """
-import signal, sys, time
-signal.pidfd_send_signal(int(sys.argv[1]), signal.SIGSTOP)
-time.sleep(float(sys.argv[2]))
-signal.pidfd_send_signal(int(sys.argv[1]), signal.SIGCONT)
-"""
 
 
 class _Transfer(threading.local):
@@ -94,9 +87,9 @@ def _strike(fault: Fault) -> None:
         case "freeze", None:
             signal.raise_signal(signal.SIGSTOP)
         case "freeze", seconds:
-            with open(os.pidfd_open(os.getpid()), "rb", buffering=0) as own:
-                command = [sys.executable, "-I", "-S", "-c", _FREEZE, str(own.fileno())]
-                subprocess.run([*command, str(seconds)], pass_fds=[own.fileno()], check=True)
+            with open(syscalls.pidfd_open(os.getpid()), "rb", buffering=0) as own:
+                command = command_for("freezer", str(own.fileno()), str(seconds))
+                subprocess.run(command, pass_fds=[own.fileno()], check=True)
         case "delay", seconds if seconds:
             time.sleep(seconds)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from paradev.cli.faults import Fault
 from paradev.parallel_device import ParallelDevice
+from paradev.standalone import syscalls
 from paradev.status import name_ranks
 from paradev.testing.trial import Findings, check_limits, run_trial
 
@@ -26,7 +27,7 @@ def sweep(
     check_limits(ranks, timeout)
     if ranks < 2:
         raise ValueError("a sweep needs 2 ranks or more, so that one survives")
-    with open(os.memfd_create("paradev-sweep"), "wb") as parcel:
+    with open(syscalls.memfd_create("paradev-sweep"), "wb") as parcel:
         parcel.write(pickle.dumps(sys.path) + _pickled(function))
         parcel.flush()
 

@@ -10,6 +10,8 @@ import socket
 from pathlib import Path
 from typing import NamedTuple
 
+from paradev.standalone import syscalls
+
 BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 
 
@@ -58,7 +60,7 @@ class Lifelines:
 
     def watch(self, peer: int, pid: int) -> None:
         try:
-            self._descriptors[peer] = os.pidfd_open(pid)
+            self._descriptors[peer] = syscalls.pidfd_open(pid)
         except ProcessLookupError:
             self._never_seen.append(peer)
         else:
@@ -75,7 +77,7 @@ class Lifelines:
         if peer not in self._descriptors:
             return False
         with contextlib.suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self._descriptors[peer], signal.SIGKILL)
+            syscalls.pidfd_send_signal(self._descriptors[peer], signal.SIGKILL)
         return True
 
     def forget(self, peer: int) -> None:

@@ -10,13 +10,14 @@ import logging
 import os
 from collections.abc import Callable
 
+from paradev.standalone import syscalls
 from paradev.transport import _native
 
 _has_warned = False
 
 
 def create_segment(seats: int) -> int:
-    descriptor = os.memfd_create("paradev")
+    descriptor = syscalls.memfd_create("paradev")
     try:
         os.fchmod(descriptor, 0o600)
         # Reserved now, a lack of memory is an error here and not a bus error later.

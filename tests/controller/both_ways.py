@@ -281,6 +281,7 @@ def step_scopes_nest_and_caches_clear(device):
 def peers_have_names_and_health(device):
     assert device.rank_of(device.names[2]) == 2
     assert device.peer_health(1).ok
+    device.barrier()  # Or rank 1 may have closed its device by the time a peer asks.
     with pytest.raises(paradev.InvalidArgumentError, match="from 0 to 2"):
         device.peer_health(SIZE)
 

@@ -13,6 +13,7 @@ import pytest
 from paradev.collectives import moves, reductions
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
+from paradev.standalone.syscalls import memfd_create
 from paradev.transport import _native, hub, shared_memory
 from paradev.transport.peers import Peer
 from simulation import world
@@ -120,7 +121,7 @@ def count(hosts, ranks_per_host, transport="auto"):
     job.peers = {
         rank: Peer(rank, host, host, 0, frozenset(), host) for rank, host in enumerate(names)
     }
-    job.segments = {host: os.memfd_create("host") for host in set(names) if ranks_per_host > 1}
+    job.segments = {host: memfd_create("host") for host in set(names) if ranks_per_host > 1}
     try:
         for descriptor in job.segments.values():
             os.ftruncate(descriptor, ranks_per_host * _native.REGION_BYTES)
