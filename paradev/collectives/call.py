@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 import numbers
 import pickle
-import time
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paradev.collectives.description import Description, call_site
 from paradev.collectives.nests import describe_leaves
 from paradev.status import InvalidArgumentError
-from paradev.transport import _native
+from paradev.transport import _native, clock
 from paradev.transport.channel import Array, Streams
 
 if TYPE_CHECKING:
@@ -48,12 +47,12 @@ class Watch:
 
     def __init__(self, label: str, timeout: float, number: int = 0) -> None:
         self.label, self.timeout, self.number = label, timeout, number
-        self.start = time.monotonic()
+        self.start = clock.now()
         self.warn_after = min(60.0, timeout / 2)
 
     @property
     def waited(self) -> float:
-        return time.monotonic() - self.start
+        return clock.now() - self.start
 
     def is_warning_due(self) -> bool:
         if self.waited < self.warn_after:

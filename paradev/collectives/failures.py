@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -22,7 +21,7 @@ from paradev.status import (
     name_ranks,
     status_of,
 )
-from paradev.transport import _native
+from paradev.transport import _native, clock
 from paradev.transport.waiting import wait_until
 
 if TYPE_CHECKING:
@@ -234,7 +233,7 @@ class Failures:
     def _settle_culprits(self) -> tuple[int, ...]:
         """Who to blame for a departure, such that all survivors say the same."""
         group, ledger = self._group, self._group.ledger
-        start = time.monotonic()
+        start = clock.awake()
 
         def known_culprits() -> tuple[int, ...]:
             return tuple(peer for peer in ledger.settled_culprits() if peer in ledger.departures)
@@ -242,7 +241,7 @@ class Failures:
         def is_settled() -> bool:
             with group.hub.lock:
                 group.hub.poll()
-                waited = time.monotonic() - start
+                waited = clock.awake() - start
                 if named := ledger.settled_culprits():
                     return named == known_culprits() or waited > _DEFERRING_SECONDS
                 defers = ledger.has_spokesman_before(group.hub.own)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from paradev.diagnostics import flight, rings, stacks, tracing
 from paradev.diagnostics.flight import History
 from paradev.status import StatusError, name_ranks
+from paradev.transport import clock
 
 if TYPE_CHECKING:
     from paradev.collectives.group import Group
@@ -114,13 +115,13 @@ class Inquest:
     def _gather(self, talkers: list[int], silent: list[int]) -> dict[int, History]:
         group, hub = self._group, self._group.hub
         found, hosts = self._read_host(silent), self._informants(silent)
-        serial, give_up = next(self._serials), time.monotonic() + _PATIENCE_SECONDS
+        serial, give_up = next(self._serials), clock.awake() + _PATIENCE_SECONDS
         answers = self._answers[serial] = {}
         try:
             for peer in {*talkers, *itertools.chain(*hosts)}:
                 group.tell(peer, _Question(serial, silent, peer in talkers, found))
             for choices in [*hosts, *([peer] for peer in talkers)]:
-                while time.monotonic() < give_up and self._is_worth_waiting(choices, answers):
+                while clock.awake() < give_up and self._is_worth_waiting(choices, answers):
                     time.sleep(0.002)
                     hub.poll()
         finally:

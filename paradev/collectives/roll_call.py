@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from paradev.collectives.description import label
+from paradev.transport import clock
 
 if TYPE_CHECKING:
     from paradev.collectives.group import Group
@@ -61,12 +62,12 @@ class RollCall:
         return places or waiting, [rank for peer, rank in peers.items() if peer not in answers]
 
     def _ask(self, peers: set[int]) -> dict[int, _Answer]:
-        serial, give_up = next(self._serials), time.monotonic() + _PATIENCE_SECONDS
+        serial, give_up = next(self._serials), clock.awake() + _PATIENCE_SECONDS
         answers = self._answers[serial] = {}
         try:
             for peer in peers:
                 self._group.tell(peer, _Question(serial))
-            while len(answers) < len(peers) and time.monotonic() < give_up:
+            while len(answers) < len(peers) and clock.awake() < give_up:
                 time.sleep(0.002)
                 self._group.hub.poll()
         finally:

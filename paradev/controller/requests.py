@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from typing import Any
 
 from paradev.collectives.call import checked_timeout
@@ -13,6 +12,7 @@ from paradev.controller.lanes import Request
 from paradev.controller.protocol import ALWAYS
 from paradev.executor.pending import PendingOp
 from paradev.status import Code, DeadlineExceededError, StatusError
+from paradev.transport import clock
 
 # How long a failure waits for word from ranks that were cancelled because of it.
 _STRAGGLER_SECONDS = 2.0
@@ -20,16 +20,16 @@ _STRAGGLER_SECONDS = 2.0
 
 def wait(request: Request, timeout: float = math.inf, **options: bool) -> bool:
     """False if the timeout came first."""
-    lane, until, has_failed = request.stream.lane, time.monotonic() + timeout, False
+    lane, until, has_failed = request.stream.lane, clock.awake() + timeout, False
 
     def is_enough() -> bool:
         nonlocal until, has_failed
         if request.failures and not has_failed:
-            until, has_failed = min(until, time.monotonic() + _STRAGGLER_SECONDS), True
-        return until < math.inf and time.monotonic() >= until
+            until, has_failed = min(until, clock.awake() + _STRAGGLER_SECONDS), True
+        return until < math.inf and clock.awake() >= until
 
     lane.wait_for(request.serial, is_enough, **options)
-    return has_failed or time.monotonic() < until or request.serial <= lane.finished
+    return has_failed or clock.awake() < until or request.serial <= lane.finished
 
 
 def error_of(request: Request) -> StatusError | None:

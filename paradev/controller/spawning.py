@@ -10,7 +10,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import uuid
 from collections import deque
 from typing import IO, Any
@@ -32,7 +31,7 @@ from paradev.status import (
     error_for,
     name_ranks,
 )
-from paradev.transport import launch, lifetime
+from paradev.transport import clock, launch, lifetime
 
 _MODULE = "paradev.controller.spawned"
 _STARTING_SECONDS = 300.0
@@ -124,7 +123,7 @@ class _Job:
         ]
         for thread in self._threads:
             thread.start()
-        self._deadline = time.monotonic() + _STARTING_SECONDS
+        self._deadline = clock.awake() + _STARTING_SECONDS
 
     def check_starting(self) -> None:
         if self._process.poll() is not None:
@@ -132,7 +131,7 @@ class _Job:
             raise FailedPreconditionError(
                 "the workers could not start\n" + "".join(self._complaints).rstrip()
             )
-        if time.monotonic() > self._deadline:
+        if clock.awake() > self._deadline:
             raise DeadlineExceededError(f"the workers did not start in {_STARTING_SECONDS:g} s")
 
     def end(self) -> None:

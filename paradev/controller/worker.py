@@ -24,7 +24,7 @@ from paradev.ops import registry
 from paradev.ops.registry import Op
 from paradev.parallel_device import ParallelDevice
 from paradev.status import InvalidArgumentError, NotFoundError
-from paradev.transport import launch
+from paradev.transport import clock, launch
 from paradev.transport.channel import Array
 
 _TICK_SECONDS = 0.05
@@ -162,9 +162,9 @@ class Worker:
                 time.sleep(1e-3)  # A lane is likely to be polling.
             else:
                 self.link.nap(min((now - self._heard) / 8, _TICK_SECONDS))
-        give_up = time.monotonic() + _STOPPING_SECONDS
+        give_up = clock.awake() + _STOPPING_SECONDS
         while any(runner.serial for runner in list(self._runners.values())):
-            if time.monotonic() > give_up:
+            if clock.awake() > give_up:
                 if self.is_orphaned:
                     os._exit(1)
                 if not self._runners[0].serial:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import queue
 import threading
-import time
 from collections.abc import Callable
 from types import TracebackType
 
 from paradev.config.settings import ExecutorSettings
 from paradev.status import FailedPreconditionError
+from paradev.transport import clock
 
 _CHECK_SECONDS = 0.02
 
@@ -112,10 +112,10 @@ class OpQueue:
         last = self._last
         if not last or self.is_own_thread():
             return
-        start = time.monotonic()
+        start = clock.now()
         while not last.wait(_CHECK_SECONDS if check else None):
             if check:
-                check(time.monotonic() - start)
+                check(clock.now() - start)
 
     def sync(self) -> None:
         self.drain()

@@ -9,12 +9,11 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from paradev.status import DeadlineExceededError, UnavailableError, name_ranks
-from paradev.transport import mpi
+from paradev.transport import clock, mpi
 from paradev.transport.mailbox import Bytes, Mailbox
 from paradev.transport.peers import Lifelines, Peer, cores_per_rank, this_process
 from paradev.transport.waiting import wait_until
@@ -37,6 +36,10 @@ class Died(NamedTuple):
 class _Farewell(NamedTuple):
     failed: bool
     can_finalise: bool
+
+
+class _Hold(NamedTuple):
+    seconds: float
 
 
 class Hub:
@@ -70,13 +73,13 @@ class Hub:
     def connect(self, comm: mpi.Communicator, timeout: float) -> None:
         """Collective over `comm`."""
         self.peers, self.size = {}, comm.size
-        deadline = time.monotonic() + timeout
+        deadline = clock.now() + timeout
 
         def check() -> None:
             if self.dead - self.peers.keys():
                 lost = self.dead - self.peers.keys()
                 raise UnavailableError(f"{name_ranks(lost)} died while opening the device", lost)
-            if time.monotonic() > deadline:
+            if clock.now() > deadline:
                 missing = set(range(self.size)) - self.peers.keys()
                 who = name_ranks(missing) if self.peers else "some rank of the communicator"
                 raise DeadlineExceededError(
@@ -147,6 +150,11 @@ class Hub:
             if self.own not in self.farewells and not self.is_closed:
                 self.send(peer, _OWN_ADDRESS, message)
 
+    def hold_deadlines(self, seconds: float) -> None:
+        """Stops the clock of every peer for so long, or lets it go on if that is 0."""
+        for peer in range(self.size):
+            self.ask_service(peer, _Hold(seconds))
+
     def receive(self) -> bool:
         """Delivers what has arrived."""
         with self.lock:
@@ -173,6 +181,7 @@ class Hub:
             if peer in self.dead or not self._mailbox:
                 return
             self.dead.add(peer)
+            clock.hold((id(self), peer), 0)
             self._mailbox.cut(peer)
             self._lifelines.forget(peer)
             self._graveyard += [request for owner, request in self._orphans if owner == peer]
@@ -242,6 +251,8 @@ class Hub:
         elif isinstance(message, _Farewell):
             self.farewells[peer] = message.failed
             self._all_can_finalise &= message.can_finalise
+        elif isinstance(message, _Hold):
+            clock.hold((id(self), peer), message.seconds)
         elif isinstance(message, Peer):
             self.peers[peer] = message
             if message.machine == self.peers[self.own].machine:

@@ -13,16 +13,19 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from types import FrameType
 from typing import Protocol
 
 from paradev.status import FailedPreconditionError
-from paradev.transport import _native, early_failure, launch, mpi
+from paradev.transport import _native, clock, early_failure, launch, mpi
 from paradev.transport.hub import Hub
 from paradev.transport.peers import share_blas_threads
 from paradev.transport.progress import ProgressThread
 
 _FINALISE_SECONDS = 30
+# A hold lapses unless it is renewed, so a holder that is frozen or cut off holds up nobody.
+_HOLD_SECONDS, _RENEWAL_SECONDS = 5.0, 1.0
 
 
 class Resident(Protocol):
@@ -42,6 +45,8 @@ _progress: ProgressThread | None = None
 _ending: BaseException | None = None
 _script: FrameType | None = None
 _pid: int | None = None  # of the process in which the hubs were made
+_holds: set[object] = set()
+_renewal_due = 0.0
 
 
 def hub_for(comm: object, timeout: float) -> Hub:
@@ -92,6 +97,26 @@ def dismiss(resident: Resident) -> None:
     _residents.pop(resident, None)
 
 
+@contextlib.contextmanager
+def deadlines_held() -> Iterator[None]:
+    """While this process is in the block, as in a debugger, no deadline of it or a peer runs."""
+    _holds.add(hold := object())
+    try:
+        _tell_of_holds()
+        yield
+    finally:
+        _holds.discard(hold)
+        _tell_of_holds()
+
+
+def _tell_of_holds() -> None:
+    global _renewal_due
+    _renewal_due = clock.awake() + _RENEWAL_SECONDS
+    for hub in _all_hubs():
+        with hub.lock:  # Or a renewal could follow the release.
+            hub.hold_deadlines(_HOLD_SECONDS if _holds else 0)
+
+
 def note_ending(ending: BaseException | None) -> None:
     """Records how the script ended."""
     global _ending
@@ -131,6 +156,8 @@ def _all_hubs() -> list[Hub]:
 
 
 def _poll_hubs() -> bool:
+    if clock.awake() > _renewal_due and _holds:  # The reading also keeps the clock going.
+        _tell_of_holds()
     for hub in _all_hubs():
         hub.poll()
     for hub in _retiring[:]:
@@ -177,10 +204,10 @@ def _leave_hubs(failed: bool) -> bool:
         if hub.lobby:
             hub.lobby.end(_ending)
         hub.say_farewell(failed, can_finalise=not _half_open)
-    start = time.monotonic()
+    start = clock.now()
     with contextlib.suppress(KeyboardInterrupt):
         while not all(hub.is_deserted for hub in hubs):
-            waited = time.monotonic() - start
+            waited = clock.now() - start
             in_trouble = failed or any(hub.has_lost_a_peer for hub in hubs)
             if in_trouble and waited > launch.grace_seconds():
                 break

@@ -17,13 +17,14 @@ from typing import NamedTuple
 import paradev
 from paradev.collectives import opening
 from paradev.collectives.threads import ThreadNames
-from paradev.transport import hub, launch, lifetime, mpi, shared_memory
+from paradev.transport import clock, hub, launch, lifetime, mpi, shared_memory
 from paradev.transport.peers import Peer
 from simulation.network import Lifelines, Network, Wire
 
 _LONGEST_RUN = 120.0
 # A sleeper with nothing to receive oversleeps this much, which makes long waits cheap.
 _IDLE_SECONDS = 0.08
+_TICK_SECONDS = 0.2
 _REAL_SECONDS = 900
 
 
@@ -77,7 +78,7 @@ class Process:
         self.world, self.member = world, member
         self.fate = None
         """One of "finished", "raised", "killed", "evicted" and "hung"."""
-        self.error = self.hub = None
+        self.error = self.hub = self.clock = None
         self.notes = []
         self.traffic = []
         """The peer and the length of each message that it has sent."""
@@ -150,13 +151,15 @@ class Process:
         """The script is busy, and only the progress thread is there for the peers."""
         end = self.world.now + seconds
         while self.world.now < end:
-            self.sleep(0, end - self.world.now + 1e-9)
+            self.sleep(0, min(end - self.world.now + 1e-9, _TICK_SECONDS))
+            self.clock.now()
             self.hub.poll()
 
     def main(self, script):
         _local.process = self
         os.sched_setaffinity(0, _ONE_CORE)
         self.baton.acquire()
+        self.clock = clock.Clock()
         with contextlib.suppress(_Killed):
             try:
                 self._run(script)
@@ -287,6 +290,9 @@ def install(monkeypatch):
         return real(pid, descriptor, seats, True, sequence, pass_baton)
 
     on_ranks(time, "monotonic", lambda process: process.world.now)
+    on_ranks(clock, "now", lambda process: process.clock.now())
+    on_ranks(clock, "awake", lambda process: process.clock.awake())
+    on_ranks(clock, "hold", lambda process, *wish: process.clock.hold(*wish))
     on_ranks(time, "sleep", sleep)
     on_ranks(os, "sched_yield", lambda process: process.sleep(1e-6, 1.1e-3))
     on_ranks(traceback.StackSummary, "format", lambda process, stack: [])  # only for speed
