@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -42,6 +42,10 @@ class JobSpec:
     host_timeout: float = DEFAULT_HOST_TIMEOUT
     launcher_flags: Sequence[tuple[str, ...]] = ()
     """Each is a flag and its values, such as ("--mca", "btl", "self,tcp")."""
+    cores: Mapping[str | None, int] = field(default_factory=dict)
+    """How many a scheduler has granted on each host. None stands for a job on this host alone."""
+    host_variables: Collection[str] = ()
+    """Variables of `env` that a scheduler sets anew on each host, so that ours must not travel."""
 
     @property
     def processes(self) -> int:
