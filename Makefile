@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -p no:anyio -p no:hypothesispytest
 NATIVE := $(wildcard paradev/transport/native/*)
 
-.PHONY: venv demo test test-all test-mpich lint protos bench soak clean
+.PHONY: venv demo test test-all test-mpich sites test-sites lint protos bench soak clean
 
 venv: $(VENV)/installed
 
@@ -33,6 +33,15 @@ test-all: venv
 # Needs Debian's mpich package.
 test-mpich: venv
 	PARADEV_TEST_MPI=mpich $(RUN) $(PYTEST) tests/test_ranks.py -k "two_ranks or manual"
+
+# `make sites` installs what the sites need into SITES, which every user must be able to read.
+SITES ?= /var/tmp/paradev-sites-$(shell id -u)
+include $(wildcard tests/sites/*.mk)
+
+# ONLY="intel or mpich" picks sites or checks.
+test-sites: venv sites
+	PARADEV_TEST_SITES=$(abspath $(SITES)) $(RUN) $(PYTEST) tests/sites -v -k "$(ONLY)" \
+		-n $(WORKERS) --dist loadgroup --durations 10
 
 lint: venv
 	$(BIN)/ruff check .
