@@ -12,6 +12,7 @@ from paradev.cli.output import Console, Stream
 from paradev.cli.plan import outside_any_job
 from paradev.cli.spec import JobSpec, LaunchError
 from paradev.diagnostics.trace_file import VARIABLE
+from paradev.standalone import cgroups
 
 SUMMARY = "time all-reduce beside raw MPI on this machine"
 
@@ -49,7 +50,7 @@ def execute(options: argparse.Namespace) -> int:
         raise LaunchError(f"--bytes takes multiples of 4 up to {_LARGEST_BYTES}, not {unfit[0]}")
     env = outside_any_job(os.environ)
     env.pop(VARIABLE, None)
-    launcher, cores = find_launcher(options.launcher, env), len(os.sched_getaffinity(0))
+    launcher, cores = find_launcher(options.launcher, env), cgroups.usable_cores()
     flags: list[tuple[str, ...]] = []
     # Raw MPI gets the settings that suit it best, which are not those of `paradev run`.
     if options.ranks <= cores and launcher.vendor == OPEN_MPI:

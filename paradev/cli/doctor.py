@@ -1,7 +1,6 @@
 """`paradev doctor`: checks this machine, and gives each problem's fix."""
 
 import argparse
-import contextlib
 import math
 import os
 import re
@@ -10,13 +9,13 @@ import subprocess
 import sys
 import textwrap
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 from paradev.cli.discovery import Product, find_launcher, load_library
 from paradev.cli.plan import is_fault_tolerant, outside_any_job
 from paradev.cli.spec import LaunchError
 from paradev.diagnostics.trace_file import VARIABLE
+from paradev.standalone import cgroups
 from paradev.transport import shared_memory
 from paradev.transport.peers import BLAS_VARIABLES
 
@@ -24,7 +23,6 @@ SUMMARY = "check MPI, shared memory and threads, and try to survive a killed ran
 
 _TRIAL_SECONDS = 120
 _LEAST_SHM_BYTES = 256 << 20
-_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class Finding(NamedTuple):
@@ -68,7 +66,8 @@ def _findings(choice: str | None, env: Mapping[str, str]) -> Iterator[Finding]:
         text, _, advice = str(error).rpartition("\n")
         yield Finding(topic, text or advice, advice if text else "Check the launcher's path.")
     yield check_shared_memory()
-    yield check_threads(env, len(os.sched_getaffinity(0)), _cpu_quota())
+    quota = min((quota.cores for quota in cgroups.cpu_quotas()), default=math.inf)
+    yield check_threads(env, len(os.sched_getaffinity(0)), quota)
     if launcher:
         yield from _trial(launcher, env)
     else:
@@ -110,21 +109,12 @@ def check_threads(env: Mapping[str, str], cores: int, quota: float) -> Finding:
     if not all(counts):
         return Finding("threads", f"{text}; {settings}", "Set each to a number of threads.")
     if not chosen:
-        fix = f"Set OMP_NUM_THREADS to {usable} divided by the number of ranks."
-        text += "; each rank gets an equal share of the cores for BLAS"
-        return Finding("threads", text, fix if usable <= cores // 2 else "")
+        return Finding("threads", f"{text}; each rank gets an equal share for BLAS")
     room = usable // max(int(count[1]) for count in counts if count)
     if room < min(2, usable):
         fix = f"Unset {', '.join(chosen)}, or set it to {usable} divided by the number of ranks."
         return Finding("threads", f"{text}; with {settings}, ranks would compete for them", fix)
     return Finding("threads", f"{text}; {settings} leaves room for {room} rank{'s' * (room != 1)}")
-
-
-def _cpu_quota() -> float:
-    with contextlib.suppress(OSError, ValueError):
-        allowed, period = _CPU_QUOTA.read_text().split()
-        return int(allowed) / int(period)
-    return math.inf
 
 
 def _trial(launcher: Product, env: Mapping[str, str]) -> Iterator[Finding]:

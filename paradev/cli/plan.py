@@ -102,7 +102,7 @@ def plan_keepers(
     return KeeperPlan(
         command=[sys.executable, "-u", str(bootstrap), *spec.program],
         env={
-            **(_portable(spec.env) if site.host else {}),
+            **(_portable(spec) if site.host else {}),
             **_thread_shares(spec, site),
             **_segment_folders(spec, launcher, site),
             "TMPDIR": spec.env.get("TMPDIR"),
@@ -146,8 +146,6 @@ def _plan(
         }
     else:
         flags = [("-hosts", hosts), *flags]
-    if spec.hosts and "SLURM_JOB_ID" in spec.env:  # Deputies and ranks are steps on the same nodes.
-        defaults = {"SLURM_OVERLAP": "1", **defaults}
     return LauncherPlan(
         command=[launcher.path, *itertools.chain(*flags), "-n", str(sum(counts.values()))],
         env={**defaults, **spec.env, "TMPDIR": folder},
@@ -187,13 +185,17 @@ def _is_chosen(spec: JobSpec, parameter: str) -> bool:
     return f"OMPI_MCA_{parameter}" in spec.env or parameter in by_flag
 
 
-def _portable(env: Mapping[str, str]) -> dict[str, str]:
+def _portable(spec: JobSpec) -> dict[str, str]:
     """What ranks on another host get of it. The launcher passes on its own settings."""
     return {
         name: value
-        for name, value in env.items()
-        if not name.startswith(_JOB_PREFIXES + _HOST_PREFIXES) and name not in _HOST_VARIABLES
+        for name, value in spec.env.items()
+        if not name.startswith(_JOB_PREFIXES) and not _describes_this_host(spec, name)
     }
+
+
+def _describes_this_host(spec: JobSpec, name: str) -> bool:
+    return name.startswith(_HOST_PREFIXES) or name in (*_HOST_VARIABLES, *spec.host_variables)
 
 
 def _thread_shares(spec: JobSpec, site: Site) -> dict[str, str]:
@@ -203,4 +205,5 @@ def _thread_shares(spec: JobSpec, site: Site) -> dict[str, str]:
     ranks = min(
         spec.ranks, place(spec.processes, spec.hosts)[site.host] if site.host else spec.ranks
     )
-    return dict.fromkeys(BLAS_VARIABLES, str(max(1, site.cores // ranks)))
+    cores = spec.cores.get(site.host, site.cores)
+    return dict.fromkeys(BLAS_VARIABLES, str(max(1, cores // ranks)))

@@ -7,10 +7,11 @@ import os
 import select
 import signal
 import socket
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from paradev.standalone import syscalls
+from paradev.standalone import cgroups, syscalls
 
 BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 
@@ -25,29 +26,34 @@ class Peer(NamedTuple):
     cores: frozenset[int]
     kernel: str
     """Containers that count as different hosts may still run on one kernel, and share its cores."""
+    quotas: tuple[cgroups.Quota, ...] = ()
 
 
 def this_process(member: int) -> Peer:
     host = socket.gethostname()
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     machine = f"{host} {boot} {os.readlink('/proc/self/ns/pid')}"
-    return Peer(member, host, machine, os.getpid(), frozenset(os.sched_getaffinity(0)), boot)
+    cores = frozenset(os.sched_getaffinity(0))
+    return Peer(member, host, machine, os.getpid(), cores, boot, tuple(cgroups.cpu_quotas()))
 
 
 def cores_per_rank(neighbours: list[Peer]) -> float:
-    return len({core for peer in neighbours for core in peer.cores}) / len(neighbours)
+    """The smallest share that any of them has, of the cores or of a quota."""
+    cores = len({core for peer in neighbours for core in peer.cores})
+    sharers = Counter(quota for peer in neighbours for quota in peer.quotas)
+    return min([cores / len(neighbours), *(quota.cores / n for quota, n in sharers.items())])
 
 
 def share_blas_threads(neighbours: list[Peer]) -> None:
     """Keeps the ranks of a host from each starting a thread per core, unless the user chose."""
-    if len(neighbours) == 1 or any(name in os.environ for name in BLAS_VARIABLES):
+    default, share = len(os.sched_getaffinity(0)), max(1, int(cores_per_rank(neighbours)))
+    if share >= default or any(name in os.environ for name in BLAS_VARIABLES):
         return
     import threadpoolctl
 
-    default = len(os.sched_getaffinity(0))
     for pool in threadpoolctl.ThreadpoolController().lib_controllers:
         if pool.num_threads == default:
-            pool.set_num_threads(min(default, max(1, int(cores_per_rank(neighbours)))))
+            pool.set_num_threads(share)
 
 
 class Lifelines:
