@@ -217,6 +217,15 @@ class Context(Dispatcher):
                 raise
         return self.group.run(kind, body, name=name, timeout=timeout)
 
+    def family(self) -> list[Context]:
+        """This device and all that were split from it, if open, in an order that ranks share."""
+        if self.group.closed_because:
+            return []
+        found = [self]
+        for child in self.children:
+            found += child.family()
+        return found
+
     def count_exchanges(self) -> int:
         return self.pairs.waiting_count
 
@@ -284,6 +293,7 @@ class Context(Dispatcher):
         lifetime.dismiss(self)
         if self.parent:
             self.parent.children.remove(self)
+            self.parent.pairs.inherit(self.pairs)
 
     def _enqueue(self, node: Node, *, waits_for_room: bool = True) -> None:
         self.group.stop_express()

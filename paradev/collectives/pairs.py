@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
-from collections import deque
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +14,12 @@ from paradev.collectives import parcels
 from paradev.collectives.call import Watch, checked_rank, checked_timeout
 from paradev.collectives.failures import Interruption
 from paradev.collectives.group import Group
+from paradev.collectives.inbox import Inbox, Key, Letter
 from paradev.collectives.leaves import Kind, Wrap, as_array, kind_of, object_name
 from paradev.collectives.nests import Nest
 from paradev.collectives.reductions import checked_target
 from paradev.diagnostics.records import Category
-from paradev.status import InvalidArgumentError, Status, error_for, status_of
+from paradev.status import DataLossError, InvalidArgumentError, error_for, status_of
 from paradev.transport import _native, mpi
 from paradev.transport.channel import bytes_of
 from paradev.transport.mailbox import Bytes
@@ -26,30 +29,82 @@ _ALIGNMENT = 16
 _INLINE_BYTES = 2048
 
 
-class _Letter(NamedTuple):
-    """Its body holds the arrays, then their pickled layouts and skeleton."""
-
-    epoch: int
-    name: str | None
-    manifest_start: int
-    inline_body: bytes | None
-    refusal: Status | None = None
-
-
 class Pairs:
+    """A reset or a shrink by hand drops the messages that are under way. A loop's recovery keeps
+    them, but for those of the turn that it discards."""
+
     def __init__(self, group: Group, wrap: Wrap) -> None:
         self._group, self._wrap = group, wrap
-        self._inbox: dict[tuple[int, int, str | None], deque[tuple[_Letter, Any]]] = {}
-        self._epoch = 0
-        group.handle(_Letter, self._file)
+        self._inbox = Inbox()
+        self._stamp = self._turn_began = (0, 0)
+        self._keeps_messages = False
+        self.balance: Counter[str | None] = Counter()
+        """By name, the messages sent less those received. Over all ranks, those under way."""
+        self._balance_at_turn = self.balance.copy()
+        self.correspondents: set[int] = set()
+        """The peers at the other end of the calls behind `balance`."""
+        self.calls = 0
+        self.lost: dict[str | None, str] = {}
+        """The names whose messages would no longer pair up, and why."""
+        group.handle(Letter, self._file)
 
     @property
     def waiting_count(self) -> int:
         """Messages that have arrived and not been received."""
         with self._group.hub.lock:
             self._group.hub.poll()
-            self._drop_old_epochs()
-            return sum(map(len, self._inbox.values()))
+            self._follow_epoch()
+            return len(self._inbox)
+
+    def waiting(self, *, before_turn: bool) -> set[Key]:
+        with self._group.hub.lock:
+            return self._inbox.keys(before_mark=before_turn)
+
+    def begin_turn(self) -> None:
+        """All ranks call it alike, each time that a loop hands them a step."""
+        with self._group.hub.lock:
+            self._follow_epoch()
+            self._stamp = self._turn_began = self._stamp[0], self._stamp[1] + 1
+            self._inbox.mark(self._stamp)
+            if self.balance or self._balance_at_turn:
+                self._balance_at_turn = self.balance.copy()
+
+    def end_turns(self) -> None:
+        with self._group.hub.lock:
+            self._inbox.mark(None)
+
+    def undo_turn(self, *, is_over: bool) -> None:
+        """Takes back what the turn has sent and received. Unless it `is_over`, it may go on to
+        exchange more, in the epoch that its failure has begun."""
+        with self._group.hub.lock:
+            epoch, turn = self._stamp
+            self._inbox.drop(self._turn_began, (epoch, turn + is_over))
+            self._inbox.rewind()
+            self.balance = self._balance_at_turn.copy()
+
+    @contextlib.contextmanager
+    def keeping_messages(self) -> Iterator[None]:
+        """An epoch that begins in this block inherits the messages that are under way."""
+        with self._group.hub.lock:
+            self._follow_epoch()
+            self._keeps_messages = True
+        try:
+            yield
+        finally:
+            with self._group.hub.lock:
+                self._follow_epoch()
+                self._keeps_messages = False
+
+    def settle(self) -> None:
+        """All ranks call it alike, when they know that no message is under way."""
+        self.balance.clear()
+        self.correspondents.clear()
+
+    def inherit(self, part: Pairs) -> None:
+        """Goes on counting for a part that has closed, as it may not have on other ranks."""
+        self.balance.update(part.balance)
+        self.correspondents |= part.correspondents
+        self.calls += part.calls
 
     def send(self, x: Any, dest: Any, name: Any, timeout: Any) -> None:
         group = self._group
@@ -65,23 +120,25 @@ class Pairs:
         group = self._group
         peer, label = group.peers[rank], f"send to rank {rank}" + _quoted(name)
         with group.hub.lock:
-            stoppage, epoch = group.ledger.pair_stoppage(), group.ledger.epoch
+            self._follow_epoch()
+            stoppage, stamp = group.ledger.pair_stoppage(), self._stamp
         if stoppage:
             raise group.failures.stoppage_error(stoppage, label)
         if peer in group.ledger.departures:
             raise group.failures.departure_error((peer,), label)
+        self._count(peer, name, +1)
         try:
             if timeout is not None:
                 checked_timeout(timeout)
             body, manifest_start = _seal(x)
         except Exception as error:
             # The receiver is told, or it would take our next message for this one.
-            group.tell(peer, _Letter(epoch, name, 0, b"", status_of(error)))
+            group.tell(peer, Letter(stamp, name, 0, b"", status_of(error)))
             raise
         if len(body) <= _INLINE_BYTES:
-            group.tell(peer, _Letter(epoch, name, manifest_start, body.tobytes()))
+            group.tell(peer, Letter(stamp, name, manifest_start, body.tobytes()))
         else:
-            group.tell(peer, _Letter(epoch, name, manifest_start, None), body)
+            group.tell(peer, Letter(stamp, name, manifest_start, None), body)
 
     def receive(self, source: Any, out: Any, name: Any, timeout: Any) -> Any:
         group = self._group
@@ -92,9 +149,14 @@ class Pairs:
         _check_name(name)
         label = f"recv from rank {rank}" + _quoted(name)
         watch = Watch(label, group.call_timeout() if timeout is None else checked_timeout(timeout))
-        key = group.ledger.epoch, group.peers[rank], name
+        key = group.peers[rank], name
+        with group.hub.lock:
+            self._follow_epoch()
+        if name in self.lost:
+            raise DataLossError(f"{label}: {self.lost[name]}", [group.rank])
         with _native.Span(Category.RECEIVE, "recv", name, self._member(rank), None) as span:
             letter, body = self._take(key, rank, watch)
+            self._count(*key, -1)
             span.arrive()
             if letter.refusal:
                 message = f"{label}: its send failed: {letter.refusal.message}"
@@ -107,38 +169,45 @@ class Pairs:
             _copy_into(out, value)
         except InvalidArgumentError as error:
             with group.hub.lock:
-                self._inbox.setdefault(key, deque()).appendleft((letter, body))
+                self._inbox.put_back(key, letter, body)
+            self._count(*key, +1)
             message = f"{label}: {error.message}. The message is still there to be received."
             raise InvalidArgumentError(message, [group.rank]) from None
         return out
 
+    def _count(self, peer: int, name: str | None, change: int) -> None:
+        with self._group.hub.lock:
+            self.calls += 1
+            self.correspondents.add(peer)
+            self.balance[name] += change
+            if not self.balance[name]:
+                del self.balance[name]
+
     def _member(self, rank: int) -> int:
         return self._group.hub.peers[self._group.peers[rank]].member
 
-    def _take(self, key: Any, rank: int, watch: Watch) -> tuple[_Letter, Any]:
+    def _take(self, key: Key, rank: int, watch: Watch) -> tuple[Letter, Bytes]:
         group, ledger, taken = self._group, self._group.ledger, []
 
         def has_arrived() -> bool:
             with group.hub.lock:
-                if key not in self._inbox:
+                if not self._inbox.has(key, ledger.epoch):
                     group.hub.receive()
-                if queue := self._inbox.get(key):
-                    taken.append(queue.popleft())
-                    if not queue:
-                        del self._inbox[key]
+                if self._inbox.has(key, ledger.epoch):
+                    taken.append(self._inbox.take(key))
             return bool(taken)
 
         def check() -> None:
             with group.hub.lock:
                 group.hub.poll()
-                if key in self._inbox:
+                if self._inbox.has(key, ledger.epoch):
                     return
-                stoppage, is_gone = ledger.pair_stoppage(), key[1] in ledger.departures
+                stoppage, is_gone = ledger.pair_stoppage(), key[0] in ledger.departures
             group.check_cancelled()
             if stoppage:
                 raise group.failures.stoppage_error(stoppage, watch.label)
             if is_gone:
-                raise group.failures.departure_error((key[1],), watch.label)
+                raise group.failures.departure_error((key[0],), watch.label)
             if group.is_inside_call:
                 group.failures.check_call()
             try:
@@ -154,20 +223,20 @@ class Pairs:
         wait_until(has_arrived, check)
         return taken[0]
 
-    def _file(self, peer: int, letter: _Letter, body: Bytes | None) -> None:
-        self._drop_old_epochs()
-        if letter.inline_body is not None:
-            body = np.frombuffer(bytearray(letter.inline_body), np.uint8)
-        if letter.epoch >= self._epoch:
-            self._inbox.setdefault((letter.epoch, peer, letter.name), deque()).append(
-                (letter, body)
-            )
+    def _file(self, peer: int, letter: Letter, body: Bytes | None) -> None:
+        if body is None:
+            body = np.frombuffer(bytearray(letter.inline_body or b""), np.uint8)
+        self._follow_epoch()
+        self._inbox.put(peer, letter, body)
 
-    def _drop_old_epochs(self) -> None:
-        if self._epoch != self._group.ledger.epoch:
-            self._epoch = self._group.ledger.epoch
-            for key in [key for key in self._inbox if key[0] < self._epoch]:
-                del self._inbox[key]
+    def _follow_epoch(self) -> None:
+        if self._stamp[0] != self._group.ledger.epoch:
+            self._stamp = self._group.ledger.epoch, 0
+            if not self._keeps_messages:
+                self._inbox.drop((0, 0), self._stamp)
+                self._inbox.mark(None)
+                self._balance_at_turn, self.lost = Counter(), {}
+                self.settle()
 
 
 def _is_nobody(peer: object) -> bool:

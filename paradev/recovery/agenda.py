@@ -7,13 +7,14 @@ one, and a spare can join at any point and take the same next task as the others
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
 class Task(enum.Enum):
     COPY = enum.auto()
     ADMIT = enum.auto()
+    COUNT_MAIL = enum.auto()
     SAVE = enum.auto()
     SAVE_DURABLY = enum.auto()
     STEP = enum.auto()
@@ -47,12 +48,23 @@ class Agenda:
     is_terminating: bool = False
     saved_step: int = 0
     durable_step: int = 0
+    counts_mail: bool = False
+    """Whether pair messages are counted again before each step. See `mail.py`."""
+    unreceived: list[str | None] = field(default_factory=list)
+    """The names of the messages that were under way at the last count."""
+    correspondents: set[int] | None = None
+    """The peers that those may concern. None, for any, from a step's end until the next count."""
+    is_mail_in_doubt: bool = False
+    """Whether a rank has been lost since a count that may be out of date."""
+    lost_mail: dict[str | None, str] = field(default_factory=dict)
 
     def next_task(self, step: int, size: int) -> Task:
         if self.needs_copy:
             return Task.COPY
         if self.has_vacancy and not self.is_over:
             return Task.ADMIT
+        if self.counts_mail and self.correspondents is None:
+            return Task.COUNT_MAIL
         if self.is_over or size < self.terms.min_ranks:
             if step != self.durable_step:
                 return Task.SAVE_DURABLY

@@ -7,6 +7,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from paradev.collectives import probes
 from paradev.context import Context
@@ -41,6 +42,7 @@ class Loop:
         terms = Terms(None, 1, max_retries, store.save_every, store.checkpoints is not None)
         self._agenda = Agenda(terms)
         self._transactions = Transactions(context, membership_of, spares, self._agenda)
+        self._mail = self._transactions.mail
         self._replicas = Replicas(context, store, self._agenda, spares.is_spare)
         self._got_sigterm = False
 
@@ -56,8 +58,11 @@ class Loop:
             while (task := agenda.next_task(self.store.step, self._group.size)) is not Task.FINISH:
                 if task is Task.STEP:
                     step = Step(self)
+                    self._mail.begin_turn()
                     yield step
                     step._check_entered()
+                    if not step.committed:
+                        self._mail.undo_turn(is_over=True)
                 else:
                     self._do_between_steps(task)
         if agenda.is_terminating:
@@ -93,7 +98,9 @@ class Loop:
         finally:
             self._span.end(store.step == number)
             if store.step == number:
+                self._mail.undo_turn(is_over=False)
                 store.roll_back()
+            self._mail.end_block()
             store.unmark()
 
     def _check_request(self, min_ranks: int | None) -> None:
@@ -116,19 +123,23 @@ class Loop:
         def on_sigterm(number: int, frame: object) -> None:
             self._got_sigterm = True
 
-        def pass_on_late_sigterm() -> None:
+        def hand_back_sigterm(handler: Any) -> None:
+            # A scheduler's signal and the supervisor's both arrive. The second must not cut short
+            # the exit that the first has begun.
+            if not (self._agenda.is_terminating and handler is signal.SIG_DFL):
+                signal.signal(signal.SIGTERM, handler)
             if self._got_sigterm and not self._agenda.is_terminating:
                 signal.raise_signal(signal.SIGTERM)
 
         def wind_up(kind: type | None, *_: object) -> None:
             self._spares.waiting = []  # They wait in this loop, so they cannot join another.
+            self._mail.end_loop()
             self._replicas.close(is_quiet=kind not in (None, GeneratorExit))
 
         with contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 before = signal.signal(signal.SIGTERM, on_sigterm)
-                stack.callback(pass_on_late_sigterm)
-                stack.callback(signal.signal, signal.SIGTERM, before or signal.SIG_DFL)
+                stack.callback(hand_back_sigterm, before or signal.SIG_DFL)
             if self._transactions.can_survive:
                 launch.tell_supervisor("resilient", on=True)
                 stack.callback(launch.tell_supervisor, "resilient", on=False)
@@ -140,6 +151,8 @@ class Loop:
             self._attempt("copying the state", self._replicas.copy)
         elif task is Task.ADMIT:
             self._attempt("admitting a spare", self._await_spares)
+        elif task is Task.COUNT_MAIL:
+            self._attempt("counting the messages under way", lambda: _do_nothing)
         elif task is Task.GIVE_UP:
             raise UnavailableError(
                 f"after {self.store.step} steps only {self._group.size} of the ranks are left, and "
@@ -167,9 +180,13 @@ class Loop:
         try:
             commit = work()
         except Exception as error:
-            self._transactions.conclude(label, self._ballot(), error, lambda: None)
+            self._transactions.conclude(label, self._ballot(), error, _do_nothing)
         else:
             self._transactions.conclude(label, self._ballot(), None, commit)
 
     def _ballot(self, wants_to_stop: bool = False) -> Ballot:
         return Ballot(wants_to_stop, self._got_sigterm, self._replicas.write_error())
+
+
+def _do_nothing() -> None:
+    pass

@@ -24,13 +24,11 @@ from paradev.status import (
     UnavailableError,
     name_ranks,
 )
-from paradev.transport import launch
+from paradev.transport import clock, launch
 from paradev.transport.waiting import wait_until
 
 # What a rank that has already missed a deadline still gets, to cast its vote.
 _LAST_CHANCE_SECONDS = 1.0
-# Time in which this process did not run, as when a whole job is suspended, counts against nobody.
-_LONGEST_TICK_SECONDS = 0.1
 # For so long after an agreement, or for the device's timeout if that is shorter, no rank suspects
 # another. So ranks that die within it have evicted nobody, however many they are.
 _TRUCE_SECONDS = 30.0
@@ -64,7 +62,8 @@ class Membership:
         """Of the next agreement."""
         self._last: Decision | None = None
         # An agreement waits for every vote, so it ends on no rank before it has begun on all.
-        self._last_began, self._last_ended = self._group.made_at, time.monotonic()
+        # Its beginning bounds the peers' truce, so it is on a clock that never stands still.
+        self._last_began, self._last_ended = self._group.made_at, clock.now()
         self._mail: defaultdict[int, list[tuple[int, Message]]] = defaultdict(list)
         self._group.handle(_Envelope, self._on_envelope)
 
@@ -167,7 +166,7 @@ class Membership:
         """For a spare, whose agreements with itself must not be taken for the members'."""
         with self._group.hub.lock:
             self._last, self.serial = None, serial
-            self._last_ended = time.monotonic()
+            self._last_ended = clock.now()
 
     def excuse(self, peers: list[int]) -> None:
         """Tells the supervisor that the failure of these peers is not the job's."""
@@ -228,7 +227,7 @@ class Membership:
             silent += [peer for peer in consensus.absent() if peer in stoppage.culprits]
         # Killing a peer turns its silence into proof. One on another host can only be suspected.
         remote = {peer for peer in silent if not group.hub.kill(peer)}
-        is_truce = time.monotonic() < self._last_ended + self._truce
+        is_truce = clock.now() < self._last_ended + self._truce
         consensus.exclude({}, set() if is_truce else remote)
         if not consensus.has_majority:
             self._stop(consensus.suspects())
@@ -254,7 +253,7 @@ class Membership:
     def _record(self, decision: Decision, began: float) -> Decision:
         with self._group.hub.lock:
             self._last, self.serial = decision, self.serial + 1
-            self._last_began, self._last_ended = began, time.monotonic()
+            self._last_began, self._last_ended = began, clock.now()
             for peer, message in self._mail.pop(self.serial - 1, ()):
                 self._on_envelope(peer, _Envelope(self.serial - 1, message), None)
         return decision
@@ -271,14 +270,12 @@ class _Patience:
     """The time for which an agreement has not got further."""
 
     def __init__(self) -> None:
-        self._progress, self._silence, self._tick = -1, 0.0, time.monotonic()
+        self._progress, self._since = -1, clock.now()
 
     def silence(self, progress: int) -> float:
-        before, self._tick = self._tick, time.monotonic()
-        self._silence += min(self._tick - before, _LONGEST_TICK_SECONDS)
         if progress != self._progress:
-            self._progress, self._silence = progress, 0.0
-        return self._silence
+            self._progress, self._since = progress, clock.now()
+        return clock.now() - self._since
 
 
 def manner_of_loss(decision: Decision, peer: int) -> Manner:

@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from paradev.collectives.group import Group
+from paradev.collectives.inbox import Key
 from paradev.collectives.ledger import Abort
+from paradev.recovery.mail import Tally
 from paradev.status import Code, Status, StatusError, error_for, name_ranks, status_of
 
 _PEER_CODES = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED)
@@ -18,11 +20,16 @@ class Ballot(NamedTuple):
     ready_spares: tuple[int, ...] = ()
     is_last_try: bool = False
     """A newcomer does not know of the tries before it came."""
+    tally: Tally | None = None
     failure: Status | None = None
     is_retryable: bool = False
     """Whether the failure is only that a peer was lost or had failed."""
     is_own: bool = False
     """Whether the failure began on this rank."""
+    new_parts: tuple[tuple[int, int], ...] = ()
+    """With a failure, the devices that were split off on this rank during the transaction."""
+    waiting_mail: tuple[Key, ...] = ()
+    """With a failure, the pair messages from before the transaction that this rank holds."""
 
     def failed(self, error: BaseException, groups: list[Group]) -> Ballot:
         """`groups` are those of the device and its parts."""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from paradev.collectives.group import Group
 from paradev.recovery.membership import Membership
-from paradev.transport import launch
+from paradev.transport import clock, launch
 
 _NAP_SECONDS = 0.01
 
@@ -90,9 +90,9 @@ class Spares:
 
     def wait_for(self, count: int, seconds: float) -> None:
         """Gives spares that are still running the script some time to reach the steps."""
-        group, give_up = self._group, time.monotonic() + seconds
+        group, give_up = self._group, clock.now() + seconds
         while group.ledger.is_clean and len(self.ready()) < min(count, len(self._living())):
-            if time.monotonic() >= give_up:
+            if clock.now() >= give_up:
                 self._may_overtake = True
                 return
             time.sleep(_NAP_SECONDS)

@@ -16,7 +16,6 @@ from paradev.context import Context
 from paradev.recovery import streams
 from paradev.recovery.state import checked_count
 from paradev.recovery.torch_shards import TorchShards
-from paradev.recovery.transactions import family
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 
@@ -28,7 +27,7 @@ S = TypeVar("S")
 
 @contextlib.contextmanager
 def _collectives_barred(context: Context) -> Iterator[None]:
-    contexts = family(context)
+    contexts = context.family()
     for each in contexts:
         each.drain()
     try:
@@ -39,7 +38,7 @@ def _collectives_barred(context: Context) -> Iterator[None]:
                 "often"
             )
         yield
-        for each in family(context):
+        for each in context.family():
             each.drain()  # so that a collective in an async queue meets the bar too
     finally:
         for each in contexts:

@@ -14,6 +14,7 @@ from paradev.collectives.ledger import Manner
 from paradev.context import Context
 from paradev.recovery.agenda import Agenda
 from paradev.recovery.consensus import Decision
+from paradev.recovery.mail import Mail
 from paradev.recovery.membership import Membership, Purpose, manner_of_loss
 from paradev.recovery.outcome import Ballot, exhaustion_error, fatal_error
 from paradev.recovery.spares import Spares
@@ -35,6 +36,8 @@ class Transactions:
         agenda: Agenda,
     ) -> None:
         self.can_survive = mpi.is_running() and mpi.survives_deaths()
+        can_recover = self.can_survive or agenda.terms.has_checkpoint
+        self.mail = Mail(context, agenda, can_recover=can_recover)
         self._context, self._group, self._membership = (
             context,
             context.group,
@@ -46,12 +49,12 @@ class Transactions:
 
     def begin(self, step: int | None) -> None:
         self._label_calls(step)
-        # A split within the transaction may come about on some ranks only.
-        self._shared_parts = family(self._context)[1:]
+        self.mail.begin_transaction()
+        self._shared_parts = self._context.family()[1:]
 
     def sync(self) -> None:
         """Work that is still queued is part of the transaction, and so is its failure."""
-        for context in family(self._context):
+        for context in self._context.family():
             context.device.sync()
 
     def conclude(
@@ -62,6 +65,8 @@ class Transactions:
         if is_last_try or self._spares.waiting:
             ballot = ballot._replace(is_last_try=is_last_try, ready_spares=self._spares.ready())
         is_step = self._group.step is not None
+        if tally := self.mail.tally(is_exact=not is_step):
+            ballot = ballot._replace(tally=tally)
         try:
             decision, own_error = self._vote(ballot, error)
         finally:
@@ -72,7 +77,8 @@ class Transactions:
             if peer in decision.votes
         }
         fatal: BaseException | None = None
-        if len(ballots) == self._group.size and not any(b.failure for b in ballots.values()):
+        commits = len(ballots) == self._group.size and not any(b.failure for b in ballots.values())
+        if commits:
             self._retries = 0
             commit()
             for cast in ballots.values():
@@ -80,15 +86,25 @@ class Transactions:
                 self._agenda.is_over |= cast.got_sigterm or cast.wants_to_stop
         else:
             self._retries += 1
+            self._sort_new_parts(ballots)
             fatal = self._fatal_error(decision, ballots, label)
             if fatal and own_error:
                 fatal = own_error
+        tallies = [cast.tally for cast in ballots.values() if cast.tally]
+        self.mail.count(tallies, is_exact=not is_step, has_committed=commits)
         fatal = fatal or _write_error(ballots)
         newcomers = () if fatal else self._newcomers(ballots)
         if newcomers and is_step:
             # The user's code after the block comes first, and a newcomer would not run it.
             self._agenda.has_vacancy, newcomers = True, ()
-        self._renew(decision, newcomers)
+        if newcomers or not decision.is_smooth:
+            peers_before = self._group.peers
+            with contextlib.ExitStack() as stack:
+                for context in self._context.family():
+                    stack.enter_context(context.pairs.keeping_messages())
+                self._renew(decision, newcomers)
+            waiting = [key for cast in ballots.values() for key in cast.waiting_mail]
+            self.mail.follow_renewal(peers_before, waiting)
         if fatal:
             # What a failed peer made this rank raise meanwhile would only be clutter.
             fatal.__suppress_context__ |= fatal is not own_error
@@ -106,7 +122,9 @@ class Transactions:
 
         def on_trouble(cause: BaseException) -> Ballot:
             nonlocal own_error
-            failed = ballot.failed(cause, [context.group for context in family(self._context)])
+            failed = ballot.failed(cause, [context.group for context in self._context.family()])
+            new_parts = tuple(map(_identity, self._new_parts()))
+            failed = failed._replace(new_parts=new_parts, waiting_mail=self.mail.waiting())
             own_error = None if failed.is_retryable else cause
             self._abandon(cause)
             return failed
@@ -120,7 +138,7 @@ class Transactions:
 
     def _abandon(self, cause: BaseException) -> None:
         """Frees the peers so that they come to vote. Raises if this rank will not."""
-        group, contexts = self._group, family(self._context)
+        group, contexts = self._group, self._context.family()
         for context in contexts:
             self._membership_of(context).interrupt(Code.ABORTED, "gave up the step")
         has_death = any(peer in group.hub.dead for peer in group.peers)
@@ -148,6 +166,17 @@ class Transactions:
             return error
         return exhaustion_error(ballots, group.size, label, self._agenda.terms.max_retries)
 
+    def _new_parts(self) -> list[Context]:
+        return [part for part in self._context.family()[1:] if part not in self._shared_parts]
+
+    def _sort_new_parts(self, ballots: dict[int, Ballot]) -> None:
+        """Closes the devices that a failed transaction split off on some of their ranks only."""
+        held = {self._group.peers[rank]: cast.new_parts for rank, cast in ballots.items()}
+        for part in self._new_parts():
+            if any(_identity(part) not in held[peer] for peer in part.group.peers if peer in held):
+                part.end(None)
+        self._shared_parts = self._context.family()[1:]
+
     def _newcomers(self, ballots: dict[int, Ballot]) -> tuple[int, ...]:
         room = self._spares.full_size - len(ballots)
         if not room or self._agenda.is_over:
@@ -156,8 +185,6 @@ class Transactions:
         return tuple(sorted(ready.intersection(self._spares.waiting))[:room])
 
     def _renew(self, decision: Decision, newcomers: tuple[int, ...]) -> None:
-        if decision.is_smooth and not newcomers:
-            return
         spares, agenda = self._spares, self._agenda
         lost = self._membership.adopt(decision, newcomers)
         if newcomers:
@@ -172,14 +199,9 @@ class Transactions:
                 self._membership_of(part).shrink(tells_supervisor=False)
 
 
-def family(context: Context) -> list[Context]:
-    """A device and all that were split from it, if open, in an order that every rank shares."""
-    if context.group.closed_because:
-        return []
-    found = [context]
-    for child in context.children:
-        found += family(child)
-    return found
+def _identity(part: Context) -> tuple[int, int]:
+    """The same on all its ranks: the peer that was its first, and that one's address for it."""
+    return next(iter(part.group.addresses.items()))
 
 
 def _write_error(ballots: dict[int, Ballot]) -> StatusError | None:
