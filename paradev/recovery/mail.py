@@ -68,7 +68,7 @@ class Mail:
     def tally(self, *, is_exact: bool) -> Tally | None:
         """This rank's share, or None for the usual one. An exact one names the correspondents."""
         is_news = self._has_talked_between_blocks and not self._agenda.counts_mail
-        balances, peers = [], set[int]()
+        balances, peers = list[tuple[str | None, int]](), set[int]()
         for context in self._context.family():
             balances += context.pairs.balance.items()
             if is_exact and context.pairs.correspondents:
