@@ -13,8 +13,9 @@ import paradev
 
 ROWS, COLUMNS, TOLERANCE = 24, 16, 1e-2
 
-grid = MPI.COMM_WORLD.Create_cart([MPI.COMM_WORLD.size], periods=[False])
-above, below = grid.Shift(0, 1)  # MPI.PROC_NULL at the edges, which paradev skips
+grid = MPI.COMM_WORLD.Dup()
+above = grid.rank - 1 if grid.rank > 0 else MPI.PROC_NULL  # which paradev skips
+below = grid.rank + 1 if grid.rank < grid.size - 1 else MPI.PROC_NULL
 
 own_rows = np.array_split(np.arange(ROWS), grid.size)[grid.rank]
 plate = np.zeros((len(own_rows) + 2, COLUMNS + 2))  # with a halo all round

@@ -12,12 +12,16 @@ Flag = tuple[str, ...]
 # Both launchers take most names after one dash or two, so these have none.
 _SETTINGS = ("mca", "gmca", "omca", "prtemca", "pmixmca")
 _VARIABLES = ("x", "genv", "env")
-_ROUTES = ("prefix", "launch-agent", "tune", "launcher-exec", "iface", "rmk", "localhost")
+_ROUTES = (
+    *("prefix", "launch-agent", "tune", "launcher-exec", "iface", "rmk", "localhost"),
+    *("bootstrap", "bootstrap-exec", "bootstrap-exec-args"),
+)
 _TWO_VALUES = {*_SETTINGS, "genv", "env"}
 _ONE_VALUE = {
     *("x", *_ROUTES, "bind-to", "map-by", "rank-by", "cpu-list", "cpu-set", "cpus-per-proc"),
     *("N", "npernode", "npersocket", "ppn", "rankfile", "membind", "gpus-per-proc", "display"),
     *("with-ft", "runtime-options", "timeout", "tmpdir", "output", "genvlist", "envlist"),
+    *("perhost", "binding", "cpu-bind"),
 }
 _OURS_INSTEAD = {
     **dict.fromkeys(["np", "n", "c"], "use -n"),

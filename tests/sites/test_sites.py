@@ -11,7 +11,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
 MIRRORING, RECOVERY = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
-CLEAN_RUN, RUN_WITH_KILLS = re.findall(r"^    paradev run -n (\d+) (.*)", README, re.MULTILINE)
+CLEAN_RUN, RUN_WITH_KILLS = re.findall(r"^    paradev run -n (.*)", README, re.MULTILINE)
 
 # The README's loop with a checkpoint, which waits for SIGTERM if it comes to step 60.
 SAVING = """
@@ -88,15 +88,19 @@ def test_the_readmes_first_example(site, launcher):
 
 def test_the_readmes_commands_print_the_same_hash(site):
     shutil.copytree(ROOT / "mpirun_examples", site.folder / "mpirun_examples")
-    ranks, words = RUN_WITH_KILLS[0], shlex.split(RUN_WITH_KILLS[1])
-    if not site.survives_kills:
-        words = ["--restarts", "2", *words, "--checkpoint", "digits"]
-    clean = succeed(site.start_ranks(CLEAN_RUN[0], *shlex.split(CLEAN_RUN[1])))
-    killed = succeed(site.start_ranks(ranks, *words))
+    clean, killed = (shlex.split(command) for command in (CLEAN_RUN, RUN_WITH_KILLS))
+    if site.survives_kills:
+        clean = succeed(site.start_ranks(*clean))
+    else:
+        killed = [2, "--restarts", 1, "--fault", "kill:rank=1,step=290", killed[-1]]
+        killed += ["--checkpoint", "digits"]
+        clean = succeed(site.start("python", clean[-1]))
     [expected] = re.findall(r"weights: \w+", clean.stdout)
-    assert re.findall(r"weights: \w+", killed.stdout) == [expected], killed
-    assert killed.stderr.count("injecting kill") == 2, killed
-    assert killed.stderr.count("; restart ") == (0 if site.survives_kills else 2), killed
+    result = succeed(site.start_ranks(*killed))
+    assert re.findall(r"weights: \w+", result.stdout) == [expected], result
+    assert result.stdout.count("step 0: loss") == 1, result
+    assert result.stderr.count("injecting kill") == killed.count("--fault") > 0, result
+    assert result.stderr.count("; restart ") == killed.count("--restarts"), result
 
 
 def test_doctor_finds_only_what_is_so(site):
