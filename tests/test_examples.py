@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from jobs import start_program
+from jobs import run_script, start_program
 
 EXAMPLES = Path(__file__).parents[1] / "mpirun_examples"
 
@@ -92,4 +92,18 @@ def test_stencil(tmp_path):
         sweeps, change = sweeps + 1, np.abs(inner - plate[1:-1, 1:-1]).max()
         plate[1:-1, 1:-1] = inner
     expected = {"sweeps": sweeps, "mean temperature": inner.mean()}
-    assert printed(run_example(tmp_path, "stencil.py", 3)) == expected
+    result = run_example(tmp_path, "stencil.py", 3)
+    assert (printed(result), result.stderr) == (expected, "")
+
+
+def test_a_device_opens_on_a_cartesian_communicator(tmp_path):
+    source = """
+        import paradev
+        from mpi4py import MPI
+        grid = MPI.COMM_WORLD.Create_cart([2], periods=[False])
+        above, below = grid.Shift(0, 1)
+        with paradev.ParallelDevice(grid) as device:
+            print(device.send_recv(grid.rank + 5, dest=above, source=below))
+    """
+    result = run_script(tmp_path, source, 2)
+    assert (result.code, result.lines(0), result.lines(1)) == (0, ["6"], ["None"]), result
