@@ -74,7 +74,9 @@ class Context(Dispatcher):
         self.thread = _PerThread(self._own_queue, self.run_scopes)
         self._is_closing = False
         self.counts_failures = True
-        group.may_express = lambda: self.thread.queue.is_clear and not self.thread.task
+        group.may_express = lambda: (
+            self.thread.queue.is_clear and not self.thread.task and not group.spectator
+        )
         group.call_timeout = lambda: self.run_scopes.current.timeout or group.timeout
         group.is_cancelled = lambda: bool(self.thread.task and self.thread.task.is_cancelled())
         kernels.dispatchers.add(self)

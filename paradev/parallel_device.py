@@ -91,7 +91,7 @@ class ParallelDevice(Communicating):
         self._context = open_context(self, group, self._switches, options)
         self._context.options, self._context.placement = options, options.placement
         self._membership = Membership(self._context)
-        self._spares = Spares(group, self._membership, spare_count)
+        self._spares = Spares(group, self._context.wrap, self._membership, spare_count)
         if self._spares.is_spare:
             self._spares.sleep_until_steps_begin()
 

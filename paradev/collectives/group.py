@@ -77,6 +77,8 @@ class Group:
         self.call_timeout: Callable[[], float] = lambda: self.timeout
         """The deadline of the calling thread's calls, where they give none."""
         self.may_express: Callable[[], bool] = lambda: True
+        self.spectator: Callable[[Call, Any], Any] | None = None
+        """Sees the result of each collective, and gives the one to return."""
         self.is_lobby = False
         """The lobby only opens devices: threads take turns in it, and no deadline aborts it."""
         self.closed_because: str | None = None
@@ -213,6 +215,8 @@ class Group:
             else:
                 self.failures.check_stoppage()
                 result = body(call, *arguments)
+                if self.spectator:
+                    result = self.spectator(call, result)
             if probes.observer:
                 probes.reach(probes.Point.COLLECTIVE_END, self)
             return result

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -21,11 +20,9 @@ from paradev.collectives.reductions import checked_target
 from paradev.diagnostics.records import Category
 from paradev.status import DataLossError, InvalidArgumentError, error_for, status_of
 from paradev.transport import _native, mpi
-from paradev.transport.channel import bytes_of
 from paradev.transport.mailbox import Bytes
 from paradev.transport.waiting import wait_until
 
-_ALIGNMENT = 16
 _INLINE_BYTES = 2048
 
 
@@ -130,7 +127,7 @@ class Pairs:
         try:
             if timeout is not None:
                 checked_timeout(timeout)
-            body, manifest_start = _seal(x)
+            body, manifest_start = parcels.seal(x)
         except Exception as error:
             # The receiver is told, or it would take our next message for this one.
             group.tell(peer, Letter(stamp, name, 0, b"", status_of(error)))
@@ -161,12 +158,12 @@ class Pairs:
             if letter.refusal:
                 message = f"{label}: its send failed: {letter.refusal.message}"
                 raise error_for(letter.refusal.code, message, [rank])
-            value = _unseal(body, letter.manifest_start, self._wrap)
+            value = parcels.unseal(body, letter.manifest_start, self._wrap)
             span.describe(value)
         if out is None:
             return value
         try:
-            _copy_into(out, value)
+            copy_into(out, value)
         except InvalidArgumentError as error:
             with group.hub.lock:
                 self._inbox.put_back(key, letter, body)
@@ -255,32 +252,7 @@ def _quoted(name: object) -> str:
     return "" if name is None else f' "{name}"'
 
 
-def _padded(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
-
-
-def _seal(x: Any) -> tuple[Bytes, int]:
-    """A copy of the value as it is now, so that the sender may change it at once."""
-    skeleton, layouts, arrays = parcels.pack(x)
-    manifest = np.frombuffer(pickle.dumps((skeleton, layouts), 5), np.uint8)
-    body, start = np.empty(sum(_padded(a.nbytes) for a in arrays) + len(manifest), np.uint8), 0
-    for array in arrays:
-        body[start : start + array.nbytes] = bytes_of(array)
-        start += _padded(array.nbytes)
-    body[start:] = manifest
-    return body, start
-
-
-def _unseal(body: Bytes, manifest_start: int, wrap: Wrap) -> Any:
-    skeleton, layouts = pickle.loads(body[manifest_start:].data)
-    arrays, start = [], 0
-    for dtype, shape, _ in layouts:
-        arrays.append(np.ndarray(shape, dtype, body, start))
-        start += _padded(arrays[-1].nbytes)
-    return parcels.unpack(skeleton, layouts, arrays, wrap)
-
-
-def _copy_into(out: Any, value: Any) -> None:
+def copy_into(out: Any, value: Any) -> None:
     targets, sources = Nest(out), Nest(value)
     if targets.keys != sources.keys:
         raise InvalidArgumentError("out must have the same keys and nesting as the message")

@@ -11,12 +11,14 @@ import numpy as np
 
 from paradev.collectives.leaves import Kind, Wrap, as_array, contiguous, kind_of, restore, to_torch
 from paradev.status import InvalidArgumentError
-from paradev.transport.channel import Array
+from paradev.transport.channel import Array, bytes_of
+from paradev.transport.mailbox import Bytes
 
 Layout = tuple[Any, tuple[int, ...], int]
 """An array's dtype, shape and kind, in a form that is quick to pickle."""
 
 
+_ALIGNMENT = 16
 _NUMBERS = (np.inexact, np.integer, np.bool)
 _ARRAY = Kind.ARRAY.value
 
@@ -48,6 +50,32 @@ def unpack(skeleton: bytes | None, layouts: list[Layout], arrays: list[Array], w
         return arrays[0]
     leaves = [restore(a, Kind(layout[2]), wrap) for a, layout in zip(arrays, layouts, strict=True)]
     return _Unpacker(skeleton, leaves).load()
+
+
+def _padded(nbytes: int) -> int:
+    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+
+
+def seal(x: Any) -> tuple[Bytes, int]:
+    """A copy of the value as it is now in one buffer, and where its arrays end there."""
+    skeleton, layouts, arrays = pack(x)
+    manifest = np.frombuffer(pickle.dumps((skeleton, layouts), 5), np.uint8)
+    body, start = np.empty(sum(_padded(a.nbytes) for a in arrays) + len(manifest), np.uint8), 0
+    for array in arrays:
+        body[start : start + array.nbytes] = bytes_of(array)
+        body[start + array.nbytes : start + _padded(array.nbytes)] = 0
+        start += _padded(array.nbytes)
+    body[start:] = manifest
+    return body, start
+
+
+def unseal(body: Bytes, manifest_start: int, wrap: Wrap) -> Any:
+    skeleton, layouts = pickle.loads(body[manifest_start:].data)
+    arrays, start = [], 0
+    for dtype, shape, _ in layouts:
+        arrays.append(np.ndarray(shape, dtype, body, start))
+        start += _padded(arrays[-1].nbytes)
+    return unpack(skeleton, layouts, arrays, wrap)
 
 
 def _leaf(index: int) -> Any:

@@ -13,7 +13,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from paradev.collectives.group import Group
+from paradev.collectives.leaves import Wrap
 from paradev.recovery.membership import Membership
+from paradev.recovery.preamble import Preamble
 from paradev.transport import clock, launch
 
 _NAP_SECONDS = 0.01
@@ -38,13 +40,14 @@ class _Admission(NamedTuple):
 
 
 class Spares:
-    def __init__(self, group: Group, membership: Membership, count: int) -> None:
+    def __init__(self, group: Group, wrap: Wrap, membership: Membership, count: int) -> None:
         """The last `count` ranks of a newly opened group are spares."""
         self._group, self._membership = group, membership
         self.full_size = group.size - count
         self._members, self.waiting = group.peers[: self.full_size], group.peers[self.full_size :]
         self._ready: set[int] = set()
-        self._is_awake = self._may_overtake = False
+        self._wakers: set[int] = set()
+        self._may_overtake = False
         self._admission: _Admission | None = None
         self._epoch = 0
         group.handle(_WakeUp, self._on_wake_up)
@@ -52,6 +55,7 @@ class Spares:
         group.handle(_Admission, self._on_admission)
         if count:
             group.renew(0, [group.hub.own] if self.is_spare else self._members, 0)
+        self._preamble = Preamble(group, wrap, self.waiting)
 
     @property
     def is_spare(self) -> bool:
@@ -67,10 +71,16 @@ class Spares:
         return [peer for peer in self.waiting if peer not in self._group.ledger.departures]
 
     def sleep_until_steps_begin(self) -> None:
-        self._sleep(lambda: self._is_awake)
+        self._sleep(lambda: bool(self._wakers))
+        # Rank 0's word comes after its results of the collectives before the loop.
+        group, first, give_up = self._group, self._members[0], clock.now() + self._group.timeout
+        self._sleep(
+            lambda: first in {*self._wakers, *group.ledger.departures} or clock.now() > give_up
+        )
 
     def sleep_until_admitted(self) -> None:
         group = self._group
+        self._preamble.end()
         group.renew(0, [group.hub.own], 0)  # Forgets the calls that it made alone.
         self._membership.restart(0)
         for peer in group.addresses:
@@ -85,6 +95,7 @@ class Spares:
         launch.tell_supervisor("admitted")
 
     def wake(self) -> None:
+        self._preamble.end()
         for peer in self.waiting:
             self._group.tell(peer, _WakeUp())
 
@@ -116,7 +127,7 @@ class Spares:
             group.hub.receive()
 
     def _on_wake_up(self, peer: int, message: _WakeUp, body: object) -> None:
-        self._is_awake = True
+        self._wakers.add(peer)
 
     def _on_admission(self, peer: int, admission: _Admission, body: object) -> None:
         if admission.epoch > self._epoch and not self._admission:

@@ -1,0 +1,50 @@
+"""A spare gets the members' results of the collectives before the loop, or says that it has not."""
+
+from jobs import run_script
+
+FLAGS = "--spares=1", "--fault=kill:rank=0,step=2"
+
+
+def test_a_spare_joins_with_the_members_results(tmp_path):
+    source = """
+        import os
+        import numpy as np
+        import paradev
+
+        with paradev.ParallelDevice() as device:
+            limit = device.all_reduce([0.5, 0.1][device.rank], "min")
+            means = np.zeros(3)
+            for scale in 1, 10:  # The second would take the express path.
+                device.all_reduce(scale * np.arange(3.0) * (device.rank + 1), "mean", out=means)
+            token = device.broadcast(os.urandom(4).hex() if device.member == 0 else None)
+            noise = device.mirror(np.random.default_rng().random(5000))
+            count = device.all_reduce(len(range(10)[device.rank :: device.size]))
+            for step in device.steps(paradev.State({}), count=4):
+                with step:
+                    found = limit, means.tolist(), count, token, noise.numpy().sum()
+                    assert device.all_gather(found, parts=True) == [found] * 2
+            print(*found[:3])
+    """
+    result = run_script(tmp_path, source, 2, options=FLAGS)
+    assert result.code == 0, result
+    assert result.lines(1) == result.lines(2) == ["0.1 [0.0, 15.0, 30.0] 10"], result
+    assert "runs the script alone" not in result.stderr
+
+
+def test_a_spare_names_the_results_that_it_cannot_have(tmp_path):
+    source = """\
+        import paradev
+
+        with paradev.ParallelDevice() as device:
+            total = device.all_reduce(device.rank + 1)
+            part = device.split(0)
+            if device.size > 1:
+                top = device.all_reduce(device.rank, "max")
+            for step in device.steps(paradev.State({}), count=4):
+                with step:
+                    pass
+    """
+    result = run_script(tmp_path, source, 2, options=FLAGS)
+    assert result.code == 0, result
+    [warning] = [line for line in result.stderr.splitlines() if "runs the script alone" in line]
+    assert "all_reduce at script.py:4, split at script.py:5, all_reduce at script.py:7." in warning
