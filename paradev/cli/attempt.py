@@ -17,18 +17,21 @@ from paradev.cli.deputies import Deputies, Deputy
 from paradev.cli.discovery import Product
 from paradev.cli.fault_log import FaultLog
 from paradev.cli.hosts import place
+from paradev.cli.interfaces import avoid_shared_addresses
 from paradev.cli.interrupts import Interrupts
 from paradev.cli.plan import Site, plan_deputy, plan_keepers, plan_launcher
 from paradev.cli.relay import Relay
+from paradev.cli.shielding import shielded
 from paradev.cli.spec import JobResult, JobSpec, LaunchError
 from paradev.cli.supervisor import Supervisor
 from paradev.diagnostics.collector import Collector
-from paradev.standalone import channel, syscalls
+from paradev.standalone import cgroups, channel, signals
 from paradev.standalone.crew import Crew
-from paradev.standalone.news import News
+from paradev.standalone.news import TICK_SECONDS, News
 
 _SHARED_MEMORY = "/dev/shm"
 _LAUNCHER_EXIT_SECONDS = 1.0
+_GUARDIAN_EXIT_SECONDS = 30.0
 
 
 class Attempt:
@@ -50,25 +53,37 @@ class Attempt:
             spec, relay, interrupts, faults, trace, self._news, self._stack
         )
         self._stack.callback(trace.end_attempt)
-        self.deputies = Deputies(self._news, spec.host_timeout, first_spare=spec.ranks)
+        input_is_free = self._supervisor.debuggers.input_is_free
+        self.deputies = Deputies(self._news, spec.host_timeout, spec.ranks, input_is_free)
+        self._guardian_pids: set[int] = set()
+        self._deputy_folders: list[str] = []
+
+    @property
+    def spares_lost_at_start(self) -> int:
+        """If any, they alone kept the ranks from starting, and the job can do without them."""
+        return len(self._supervisor.policy.spares_in_the_way())
 
     def run(self) -> JobResult:
         supervisor, interrupts = self._supervisor, self._interrupts
         with contextlib.closing(self._news), self._stack, contextlib.closing(self.deputies):
+            self._stack.enter_context(signals.keeping_awake(self._guardian_pids))
             folder = self._private_folder(None)
             guardian = self._start_hosts(folder) if self._spec.hosts else self._start_here(folder)
-            code = None if guardian is None else self._supervise(guardian)
+            code = None if guardian is None else self._supervise(guardian, folder)
         if code is None:
             code = 128 + (interrupts.last or 0)
         outcomes, interrupted = supervisor.policy.outcomes(), interrupts.last is not None
         return JobResult(code, outcomes, self._number, interrupted, self._faults.unfired)
 
-    def _supervise(self, guardian: subprocess.Popen[bytes]) -> int | None:
+    def _supervise(self, guardian: subprocess.Popen[bytes], folder: str) -> int | None:
         """The job's exit code, or None if an interrupt came before its start."""
         policy, launcher_code = self._supervisor.policy, 0
-        pidfd = syscalls.pidfd_open(guardian.pid)
-        self._stack.callback(os.close, pidfd)
-        if started := self._supervisor.gather_keepers(pidfd):
+        if started := self._supervisor.gather_keepers(guardian.pid):
+            if self.spares_lost_at_start:
+                return 1
+            for launchers_folder in folder, *self._deputy_folders:
+                with contextlib.suppress(FileNotFoundError):  # Its launcher has ended already.
+                    Path(launchers_folder, channel.STARTED_FILE).touch()
             self._supervisor.run_ranks()
             # It may have ended the ranks itself, and have a reason and a code to give.
             if any(outcome.status is None for outcome in policy.outcomes()):
@@ -82,8 +97,8 @@ class Attempt:
     def _start_here(self, folder: str) -> subprocess.Popen[bytes]:
         has_shared_memory = os.access(_SHARED_MEMORY, os.W_OK)
         memory_folder = self._private_folder(_SHARED_MEMORY) if has_shared_memory else folder
-        site = Site(None, socket.gethostname(), len(os.sched_getaffinity(0)), folder, memory_folder)
-        plan = dataclasses.asdict(self._plan_keepers(site))
+        site = Site(None, socket.gethostname(), cgroups.usable_cores(), folder, memory_folder)
+        plan = dataclasses.asdict(self._plan_keepers(site)) | {"folders": [folder, memory_folder]}
         Path(folder, channel.PLAN_FILE).write_text(json.dumps(plan))
         listener = self._stack.enter_context(channel.listen(folder, self._spec.processes))
         guardian = self._start_launcher([site], folder, memory_folder)
@@ -101,6 +116,8 @@ class Attempt:
             )
         if not self._supervisor.wait_for_start(deputies.are_ready):
             return None
+        found = {deputy.host: deputy.addresses for deputy in deputies.all}
+        self._spec = avoid_shared_addresses(self._spec, self._launcher, found, self._relay.notice)
         sites = [deputy.site for deputy in deputies.all if deputy.site]
         return self._start_launcher(sites, folder, folder)
 
@@ -108,19 +125,22 @@ class Attempt:
         self, sites: Sequence[Site], folder: str, memory_folder: str
     ) -> subprocess.Popen[bytes]:
         plan = plan_launcher(self._spec, self._launcher, folder)
+        if self._spec.hosts:
+            plan = shielded(plan, self._launcher, folder)
         places = (word for site in sites for word in (site.hostname, site.folder))
         command = [*plan.command, *standalone.command_for("keeper", *places)]
-        guardian = self._start(
+        return self._start(
             standalone.command_for("guardian", folder, memory_folder, *command), plan.env
         )
-        # Leaving its block closes the guardian's stdin, and waits while it ends what remains.
-        return self._stack.enter_context(guardian)
 
     def _start_deputy(
         self, host: str, stdin: int, feed: int, stdout: int
     ) -> subprocess.Popen[bytes]:
-        folder, timeout = _make_folder(None), str(self._spec.host_timeout)
-        plan = plan_deputy(self._spec, self._launcher, host, folder)
+        folder, timeout = self._private_folder(None), str(self._spec.host_timeout)
+        self._deputy_folders.append(folder)
+        plan = shielded(
+            plan_deputy(self._spec, self._launcher, host, folder), self._launcher, folder
+        )
         command = [*plan.command, *standalone.command_for("deputy", timeout)]
         courier = standalone.command_for(
             "courier", folder, str(stdin), str(feed), timeout, *command
@@ -134,8 +154,9 @@ class Attempt:
         stdout: int | None = None,
         descriptors: Sequence[int] = (),
     ) -> subprocess.Popen[bytes]:
-        with open(self._relay.open_pipe(None, "stderr"), "wb") as output:
-            return subprocess.Popen(
+        pipe = self._relay.open_pipe(None, "stderr")
+        with open(pipe, "wb") as output, signals.blocked_for_children():
+            guardian = subprocess.Popen(
                 command,
                 env=env,
                 stdin=subprocess.PIPE,
@@ -145,15 +166,28 @@ class Attempt:
                 # Out of the terminal's reach, since mpirun answers Ctrl-C by killing every rank.
                 start_new_session=True,
             )
+        self._guardian_pids.add(guardian.pid)
+        self._stack.callback(self._dismiss, guardian)
+        return guardian
+
+    def _dismiss(self, guardian: subprocess.Popen[bytes]) -> None:
+        """Waits while it ends what remains, unless that is stuck in the kernel."""
+        assert guardian.stdin
+        guardian.stdin.close()
+        clock = self._news.clock
+        deadline = clock.awake() + _GUARDIAN_EXIT_SECONDS
+        while guardian.returncode is None and clock.awake() < deadline:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                guardian.wait(TICK_SECONDS / 8)
+        self._guardian_pids.remove(guardian.pid)
+        if guardian.returncode is None:
+            guardian.kill()
+            self._relay.notice("some of the job's processes do not end, even when killed")
 
     def _private_folder(self, parent: str | None) -> str:
-        folder = _make_folder(parent)
+        try:
+            folder = tempfile.mkdtemp(prefix="paradev-", dir=parent)
+        except OSError as error:
+            raise LaunchError(f"cannot make the job's temporary folder: {error}") from error
         self._stack.callback(shutil.rmtree, folder, ignore_errors=True)
         return folder
-
-
-def _make_folder(parent: str | None) -> str:
-    try:
-        return tempfile.mkdtemp(prefix="paradev-", dir=parent)
-    except OSError as error:
-        raise LaunchError(f"cannot make the job's temporary folder: {error}") from error

@@ -16,7 +16,7 @@ from paradev.cli.plan import KeeperPlan, Site
 from paradev.cli.relay import Relay
 from paradev.cli.spec import LaunchError
 from paradev.standalone.crew import Watcher
-from paradev.standalone.news import News
+from paradev.standalone.news import TICK_SECONDS, News
 from paradev.standalone.tunnel import Tunnel
 
 _CHUNK_BYTES = 1 << 14
@@ -45,6 +45,7 @@ class Deputy:
         """`start` gets both ends of the launcher's stdin, and its stdout, and gives a guardian."""
         self.host, self._plan, self._watcher = host, plan, watcher
         self.site: Site | None = None
+        self.addresses: list[list[str]] = []
         self.is_ready = self.is_tidy = False
         self.lost_because: str | None = None
         self.ranks: list[int] = []
@@ -70,6 +71,8 @@ class Deputy:
 
     def _hear(self, message: list[Any]) -> None:
         match message:
+            case ["addresses", found]:
+                self.addresses = found
             case ["hello", *facts]:
                 self.site = Site(self.host, *facts)
                 self.tunnel.send("plan", dataclasses.asdict(self._plan(self.site)))
@@ -80,13 +83,15 @@ class Deputy:
             case ["arrived", rank]:
                 self.ranks.append(rank)
                 self._watcher.arrived(rank)
+            case ["stopped", rank, is_stopped]:
+                self._watcher.stopped(rank, is_stopped)
             case ["vanished", rank]:
                 self._watcher.vanished(rank)
-            case ["ended", rank, status]:
+            case ["ended", rank, status, out_of_memory]:
                 while not self.tunnel.flush(f"events {rank}"):
                     self._watcher.read_events(rank)
                 self._ended.add(rank)
-                self._watcher.ended(rank, status)
+                self._watcher.ended(rank, status, out_of_memory)
             case ["tidy"]:
                 self.is_tidy = True
 
@@ -94,7 +99,10 @@ class Deputy:
 class Deputies:
     """To the supervisor, what a `Crew` is on one host."""
 
-    def __init__(self, news: News, timeout: float, first_spare: int) -> None:
+    def __init__(
+        self, news: News, timeout: float, first_spare: int, input_is_free: threading.Event
+    ) -> None:
+        self._input_is_free = input_is_free
         self.all: list[Deputy] = []
         self.fence = -math.inf
         """The time after which no rank runs on a lost host."""
@@ -137,19 +145,11 @@ class Deputies:
     def is_backed_up(self) -> bool:
         return any(deputy.tunnel.is_backed_up for deputy in self.all)
 
-    @property
-    def deadline(self) -> float:
-        """When `check` must be called even if nothing happens."""
-        heard = (deputy.tunnel.last_heard for deputy in self._present() if deputy.site)
-        return min(heard, default=math.inf) + self._timeout
-
     def check(self) -> None:
-        if time.monotonic() >= self.deadline:
-            self._news.handle(0)  # It may be this process that was stopped.
         for deputy in self._present():
             if deputy.tunnel.at_end:
                 deputy.lose("its connection ended" if deputy.site else "the launcher gave up")
-            elif deputy.site and time.monotonic() >= deputy.tunnel.last_heard + self._timeout:
+            elif deputy.site and deputy.tunnel.silence >= self._timeout:
                 deputy.lose(f"it has been silent for {self._timeout:g} s")
             else:
                 continue
@@ -162,7 +162,7 @@ class Deputies:
             deputy.tunnel.send("start", deputy.ranks, self._first_spare)
             for rank in deputy.ranks:
                 stdin, *outputs = streams[rank]
-                deputy.tunnel.carry({f"stdin {rank}": _through_a_pipe(stdin)})
+                deputy.tunnel.carry({f"stdin {rank}": _through_a_pipe(stdin, self._input_is_free)})
                 for name, pipe in zip(("stdout", "stderr", "events"), outputs, strict=True):
                     deputy.tunnel.deliver(f"{name} {rank}", pipe)
 
@@ -171,24 +171,31 @@ class Deputies:
             if rank in deputy.ranks:
                 deputy.tunnel.send("signal", rank, number)
 
+    def tell(self, pipe: str, line: str, rank: int | None = None) -> None:
+        for deputy in self._present():
+            if rank is None or rank in deputy.ranks:
+                deputy.tunnel.send("tell", pipe, line, rank)
+
+    def share_a_host(self, rank: int, other: int) -> bool:
+        return any(rank in deputy.ranks and other in deputy.ranks for deputy in self.all)
+
     def close(self) -> None:
         """A launcher that ends by itself leaves nothing on its host, so each gets a moment."""
         for deputy in self.all:
             deputy.tunnel.send("leave")
-        deadline = time.monotonic() + _LEAVE_SECONDS
-        while time.monotonic() < deadline and any(d.site and not d.tunnel.at_end for d in self.all):
-            self._news.handle(deadline)
+        clock = self._news.clock
+        deadline = clock.awake() + _LEAVE_SECONDS
+        while clock.awake() < deadline and any(d.site and not d.tunnel.at_end for d in self.all):
+            self._news.handle()
         for deputy in self.all:
             deputy.dismiss()
             deputy.tunnel.close()
-        for deputy in self.all:
-            deputy.guardian.wait()
 
     def _present(self) -> list[Deputy]:
         return [deputy for deputy in self.all if not deputy.lost_because]
 
 
-def _through_a_pipe(source: int) -> int:
+def _through_a_pipe(source: int, is_free: threading.Event) -> int:
     """A file cannot be waited for, and a terminal must not be made nonblocking."""
     reader, writer = os.pipe()
 
@@ -203,7 +210,12 @@ def _through_a_pipe(source: int) -> int:
             open(source, "rb", 0) as file,
             open(writer, "wb") as pipe,
         ):
-            while writer not in dict(poller.poll()) and (data := file.read(_CHUNK_BYTES)):
+            while writer not in dict(poller.poll()):
+                if not is_free.is_set():  # A debugger on another rank has the terminal.
+                    is_free.wait(TICK_SECONDS)
+                    continue
+                if not (data := file.read(_CHUNK_BYTES)):
+                    break
                 pipe.write(data)
                 pipe.flush()
 

@@ -5,6 +5,10 @@ import os
 import signal
 from collections.abc import Iterator
 
+from paradev.standalone.signals import STOP_REQUESTS, USER_SIGNALS
+
+_SENT = 0x80
+
 
 class Interrupts:
     """`send` may be called from any thread."""
@@ -26,16 +30,18 @@ class Interrupts:
 
     def send(self, number: int) -> None:
         self.last = number
-        os.write(self._writer, bytes([number]))
+        os.write(self._writer, bytes([number | _SENT]))
 
-    def receive(self) -> int:
-        number = os.read(self._reader, 1)[0]
-        return signal.SIGTERM if number == signal.SIGHUP else number
+    def receive(self) -> tuple[int, bool]:
+        """The signal for the ranks, and whether it asks them to stop."""
+        byte = os.read(self._reader, 1)[0]
+        number = byte & ~_SENT
+        return signal.SIGTERM if number == signal.SIGHUP else number, byte not in USER_SIGNALS
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Takes over INT, TERM and HUP. Only the main thread may."""
-        numbers = [signal.SIGINT, signal.SIGTERM]
+        """Takes over INT, TERM, HUP, USR1 and USR2. Only the main thread may."""
+        numbers = [signal.SIGINT, signal.SIGTERM, *USER_SIGNALS]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
             numbers.append(signal.SIGHUP)
         with contextlib.ExitStack() as stack:
@@ -46,4 +52,5 @@ class Interrupts:
             yield
 
     def _note(self, number: int, _frame: object) -> None:
-        self.last = number
+        if number in STOP_REQUESTS:
+            self.last = number

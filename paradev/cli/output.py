@@ -20,6 +20,9 @@ class Sink(Protocol):
     def traceback(self, ranks: Sequence[int], text: str) -> None:
         """An uncaught exception that was the same on these ranks."""
 
+    def dialogue(self, rank: int, text: str) -> None:
+        """What a debugger says. Text that ends without a newline is a prompt."""
+
     def notice(self, message: str) -> None:
         """The supervisor's own words."""
 
@@ -41,6 +44,11 @@ class Console:
     def traceback(self, ranks: Sequence[int], text: str) -> None:
         label = name_ranks(ranks).partition(" ")[2].replace(" ", "")
         self._write_labelled("stderr", label, _encode(text).splitlines(keepends=True))
+
+    def dialogue(self, rank: int, text: str) -> None:
+        if not text.endswith("\n") and not os.isatty(self._descriptors.get("stdout", -1)):
+            text += "\n"  # No echo of the answer will end the line.
+        self._write_labelled("stdout", str(rank), _encode(text).splitlines(keepends=True))
 
     def notice(self, message: str) -> None:
         self._write("stderr", _encode(f"paradev: {message}\n"))

@@ -3,11 +3,14 @@
 The supervisor reports what happens, and after each batch of news sends the signals that `advance`
 returns. A job is *running* until a failure or an interrupt starts the *grace* period. When that
 runs out the job is *ending*: the remaining ranks get TERM, and soon KILL.
+
+Each rule that `advance` runs is a condition with a timer, and acts once the condition has held for
+that long without a break.
 """
 
 import math
 import signal
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 from paradev.cli.spec import RankOutcome
@@ -15,7 +18,12 @@ from paradev.cli.spec import RankOutcome
 SECONDS_BEFORE_KILL = 1.0
 FINALIZE_SECONDS = 1.0
 STATUS_SECONDS = 5.0
-START_SECONDS = 5.0
+PATIENCE_SECONDS = 5.0
+"""The least time for which a rank may seem to hold up the others, however short the grace."""
+START_SECONDS = 120.0
+OPENING_SECONDS = 1800.0
+"""As a device's default timeout, for a script that starts MPI itself."""
+LONGEST_FINALIZE_SECONDS = 30.0
 
 
 @dataclass
@@ -28,12 +36,20 @@ class _Rank:
     traceback: str = ""
     resilient: bool = False
     starting: bool = False
+    """Inside MPI's own start-up."""
+    opening: bool = False
+    """It has begun to open its first device, and not succeeded."""
+    opening_seconds: float = OPENING_SECONDS
+    opened: bool = False
+    finished: bool = False
+    """Its script has succeeded, and it only waits for its peers."""
+    frozen: bool = False
     finalizing: bool = False
     reached_finalize: bool = False
     lost: bool = False
     condemned: bool = False
     out_of_reach: bool = False
-    """Its host was lost. Nothing tells its peers, who may wait until their own deadline."""
+    """Its host was lost. It may yet be running, so its peers wait until their own deadline."""
     in_reserve: bool = False
     """A spare that has not been admitted."""
 
@@ -45,6 +61,14 @@ class _Rank:
     def can_recover(self) -> bool:
         return self.resilient and not self.failure_code and not self.in_reserve
 
+    @property
+    def is_done(self) -> bool:
+        return self.finished or self.reached_finalize
+
+    @property
+    def is_member(self) -> bool:
+        return not self.lost and not self.in_reserve
+
 
 class Policy:
     def __init__(
@@ -52,20 +76,23 @@ class Policy:
     ) -> None:
         """`announce(message, ranks)` gets messages in which `{}` stands for the ranks."""
         self._ranks = [_Rank(in_reserve=rank >= size) for rank in range(size + spares)]
-        self._grace = grace
+        self._grace, self._patience = grace, max(grace, PATIENCE_SECONDS)
         self._announce = announce
         self._departures: list[int] = []
         self._signals: list[tuple[int, int]] = []
-        self._grace_ends = self._start_ends = self._finalize_ends = self._kill_time = math.inf
+        self._notices: list[str] = []
+        self._gone: set[int] = set()
+        self._timers: dict[str, float] = {}
+        self._now = 0.0
+        self._abort_code: int | None = None
+        self._dropped_spares: list[int] = []
         self.interrupted_by: int | None = None
 
     @property
     def deadline(self) -> float:
         """When `advance` must be called even if nothing happens."""
         statuses = (state.status_due for state in self._ranks)
-        return min(
-            self._grace_ends, self._start_ends, self._finalize_ends, self._kill_time, *statuses
-        )
+        return min([*self._timers.values(), *statuses])
 
     @property
     def finished(self) -> bool:
@@ -74,6 +101,7 @@ class Policy:
     def vanished(self, rank: int, now: float) -> None:
         """The process has gone. Its peers may fail of that before its status arrives."""
         self._note_departure(rank)
+        self._gone.add(rank)
         if self._ranks[rank].alive:
             self._ranks[rank].status_due = now + STATUS_SECONDS
 
@@ -87,7 +115,7 @@ class Policy:
             if not traceback:
                 self._announce(f"{{}} exited with code {code}", [rank])
 
-    def ended(self, rank: int, status: int | None) -> None:
+    def ended(self, rank: int, status: int | None, out_of_memory: str | None = None) -> None:
         state = self._ranks[rank]
         if not state.alive:
             return
@@ -99,6 +127,8 @@ class Policy:
             code, message = 1, "ended without a status"
         elif status < 0:
             code, message = 128 - status, f"died of {signal_name(-status)}"
+            if out_of_memory:
+                message += f", probably for lack of memory, which has run out in {out_of_memory}"
         else:
             code, message = status, f"exited with code {status}"
         if code != state.failure_code or status is None:
@@ -113,9 +143,22 @@ class Policy:
             state.alive, state.status_due, state.out_of_reach = False, math.inf, True
             state.failure_code = state.failure_code or int(not state.condemned)
             self._note_departure(rank)
+            self._notices.append(f"absent {rank}")
+
+    def never_arrived(self, spares: list[int]) -> None:
+        self._announce("the launcher did not start spare {}", spares)
+        self._dropped_spares = spares
+
+    def aborted(self, rank: int, code: int) -> None:
+        if self._abort_code is None:
+            self._abort_code = (code % 256 or 1) if code else 0
+            self._announce(f"{{}} called MPI_Abort with code {code}", [rank])
+            self._ranks[rank].failure_code = self._abort_code
+            self._condemn(self._present(), signal.SIGKILL)
 
     def recovered(self, reporter: int, lost: Iterable[int]) -> None:
-        if self._ranks[reporter].lost:  # An evicted rank that wakes has no say.
+        # An evicted rank that wakes has no say.
+        if self._ranks[reporter].lost or self._abort_code is not None:
             return
         news = [rank for rank in lost if rank != reporter and not self._ranks[rank].lost]
         for rank in news:
@@ -134,6 +177,18 @@ class Policy:
     def set_starting(self, rank: int, on: bool) -> None:
         self._ranks[rank].starting = on
 
+    def opening(self, rank: int, seconds: float) -> None:
+        self._ranks[rank].opening, self._ranks[rank].opening_seconds = True, seconds
+
+    def opened(self, rank: int) -> None:
+        self._ranks[rank].opening, self._ranks[rank].opened = False, True
+
+    def script_finished(self, rank: int) -> None:
+        self._ranks[rank].finished = True
+
+    def set_frozen(self, rank: int, on: bool) -> None:
+        self._ranks[rank].frozen = on
+
     def set_finalizing(self, rank: int, on: bool) -> None:
         self._ranks[rank].finalizing = on
         self._ranks[rank].reached_finalize = True
@@ -151,6 +206,10 @@ class Policy:
             self._announce("killing {}", self._present())
             self._condemn(self._present(), signal.SIGKILL)
 
+    def pass_on(self, number: int) -> None:
+        """For a signal whose meaning is the script's. A spare's script has not got that far."""
+        self._signals += [(r, number) for r in self._present() if not self._ranks[r].in_reserve]
+
     def resumed(self) -> None:
         """A controller has caught Ctrl-C and gone on, so the next one is a first again."""
         if self.interrupted_by == signal.SIGINT:
@@ -161,30 +220,49 @@ class Policy:
         for rank, state in enumerate(self._ranks):
             if now >= state.status_due:
                 self.ended(rank, None)
-        self._time_start(now)
-        running = [rank for rank in self._present() if not self._ranks[rank].condemned]
-        in_grace = bool(running) and self._must_stop(running)
-        stranded = bool(running) and self._wait_in_vain_to_finalize(running)
-        self._grace_ends = min(self._grace_ends, now + self._grace) if in_grace else math.inf
-        self._finalize_ends = (
-            min(self._finalize_ends, now + FINALIZE_SECONDS) if stranded else math.inf
-        )
-        if now >= self._kill_time:
-            self._kill_time = math.inf
-            self._condemn(self._present(), signal.SIGKILL)
-        elif now >= self.deadline:
-            if not stranded:
-                self._announce(f"ending {{}} after the grace period of {self._grace:g} s", running)
-            self._condemn(running, signal.SIGTERM)
-            self._grace_ends = self._finalize_ends = math.inf
-            self._kill_time = now + SECONDS_BEFORE_KILL
+        self._now = now
+        self._time_start()
+        self._time_exit()
+        self._time_grace()
         signals, self._signals = self._signals, []
         return signals
 
+    def take_notices(self) -> list[str]:
+        """The lines that every rank must be told. See `transport/notices.py`."""
+        dead = [f"dead {rank}" for rank in sorted(self._gone) if not self._ranks[rank].is_done]
+        notices, self._notices = [*dead, *self._notices], []
+        self._gone.clear()
+        return notices
+
+    def spares_in_the_way(self) -> list[int]:
+        """Those that were lost before the first device was open, if members need them for it.
+
+        MPI starts on all processes or on none, so the job must be launched again without them.
+        """
+        if self._dropped_spares or self.interrupted_by or self._abort_code is not None:
+            return self._dropped_spares
+        members = [state for state in self._ranks if state.is_member]
+        if any(state.failure_code and not state.opening for state in members):
+            return []
+        if not any(state.starting or state.opening for state in members):
+            return []
+        gave_up = all(s.opening for s in members) and any(s.failure_code for s in members)
+
+        def is_lost(spare: _Rank) -> bool:
+            if spare.opening and spare.traceback:  # It has the error that the members have.
+                return False
+            is_late = gave_up and not spare.opening
+            return not spare.alive or spare.frozen or bool(spare.failure_code) or is_late
+
+        spares = (r for r, state in enumerate(self._ranks) if state.in_reserve and not state.opened)
+        return [rank for rank in spares if is_lost(self._ranks[rank])]
+
     def exit_code(self, launcher_code: int) -> int:
+        if self._abort_code or self._dropped_spares:
+            return self._abort_code or 1
         for state in (self._ranks[rank] for rank in self._departures):
             if state.fails_job:
-                # After MPI_Abort only the launcher knows the code.
+                # Only a launcher that has killed the ranks knows why.
                 unexplained = state.status is None and not state.traceback
                 return (unexplained and launcher_code) or state.failure_code
         cut_short = any(s.condemned and not s.lost and not s.in_reserve for s in self._ranks)
@@ -203,22 +281,92 @@ class Policy:
         if rank not in self._departures:
             self._departures.append(rank)
 
-    def _time_start(self, now: float) -> None:
-        """MPI starts on all ranks together, so a start that goes on after one has left is stuck."""
+    def _running(self) -> dict[int, _Rank]:
+        return {r: self._ranks[r] for r in self._present() if not self._ranks[r].condemned}
+
+    def _has_lasted(self, timer: str, holds: object, seconds: float) -> bool:
+        if not holds:
+            self._timers.pop(timer, None)
+        elif self._now >= self._timers.setdefault(timer, self._now + seconds):
+            del self._timers[timer]
+            return True
+        return False
+
+    def _time_start(self) -> None:
+        """MPI starts on all ranks together, and has no deadline of its own."""
+        running = self._running()
+        waiting = [rank for rank, state in running.items() if state.starting and not state.frozen]
+        spares = self.spares_in_the_way() if running else []
+        if self._has_lasted("spares", spares, PATIENCE_SECONDS):
+            self._announce("spare {} did not get through the start", spares)
+            self._dropped_spares = spares
+            self._condemn(self._present(), signal.SIGKILL)
+        if spares or any(state.fails_job for state in self._ranks):
+            waiting = []
+
         gone = [rank for rank, state in enumerate(self._ranks) if not state.alive]
-        waiting = [
-            r for r in self._present() if self._ranks[r].starting and not self._ranks[r].condemned
-        ]
-        if not gone or not waiting or any(state.fails_job for state in self._ranks):
-            self._start_ends = math.inf
-            return
-        self._start_ends = min(self._start_ends, now + max(self._grace, START_SECONDS))
-        if now >= self._start_ends:
-            self._start_ends = math.inf
-            self._announce("{} left without starting MPI, which every rank must start", gone)
-            for state in (self._ranks[rank] for rank in gone):
-                state.failure_code, state.in_reserve = state.failure_code or 1, False
-            self._condemn(waiting, signal.SIGKILL)
+        if self._has_lasted("deserted start", waiting and gone, self._patience):
+            self._fail(gone, "{} left without starting MPI, which every rank must start", waiting)
+        frozen = [rank for rank, state in running.items() if state.frozen]
+        if self._has_lasted("frozen start", waiting and frozen, self._patience):
+            self._fail(frozen, "{} stayed stopped while the others were starting MPI", running)
+        seconds = max([START_SECONDS, *(running[rank].opening_seconds for rank in waiting)])
+        if self._has_lasted("start", waiting, seconds):
+            late = [rank for rank in running if rank not in waiting] or waiting
+            if all(running[rank].in_reserve for rank in late):
+                for rank in late:
+                    self.set_frozen(rank, True)
+            else:
+                self._fail(late, f"{{}} did not start MPI within {seconds:g} s", running)
+
+    def _time_exit(self) -> None:
+        """Ranks wait for each other at their end, also for one that will never get there."""
+        running = self._running()
+        members = {rank: state for rank, state in running.items() if state.is_member}
+        is_over = running and all(state.is_done for state in members.values())
+        if self._has_lasted("over", is_over, self._patience):
+            spares = [rank for rank, state in running.items() if state.in_reserve]
+            self._announce("ending spare {}, which the job no longer needs", spares)
+            self._condemn(spares, signal.SIGKILL)
+            # Members are freed and not killed, since exit handlers and open files are left.
+            self._signals += [(r, signal.SIGCONT) for r, state in members.items() if state.frozen]
+            self._notices += [f"absent {rank}" for rank in range(len(self._ranks))]
+
+        frozen = [rank for rank, state in members.items() if state.frozen and not state.is_done]
+        others = [s for rank, s in enumerate(self._ranks) if s.is_member and rank not in frozen]
+        are_left_alone = others and all(not state.alive or state.finalizing for state in others)
+        if self._has_lasted("frozen exit", frozen and are_left_alone, self._patience):
+            self._fail(frozen, "{} stayed frozen after the others had finished", frozen)
+
+        all_finalize = running and all(state.finalizing for state in running.values())
+        # MPI_Finalize can wait for ever for a rank that left without calling it.
+        deserted = any(not state.alive and not state.reached_finalize for state in self._ranks)
+        is_stranded = self._has_lasted("stranded", all_finalize and deserted, FINALIZE_SECONDS)
+        longest = self._patience + LONGEST_FINALIZE_SECONDS
+        if self._has_lasted("finalize", all_finalize, longest) or is_stranded:
+            self._condemn(running, signal.SIGTERM)
+
+    def _time_grace(self) -> None:
+        running = list(self._running())
+        if self._has_lasted("grace", running and self._must_stop(running), self._grace):
+            self._announce(f"ending {{}} after the grace period of {self._grace:g} s", running)
+            if self.interrupted_by is None and any(self._ranks[r].opened for r in running):
+                failed = [rank for rank, state in enumerate(self._ranks) if state.fails_job]
+                self._announce("to carry on without {}, call device.shrink()", failed)
+            self._condemn(running, signal.SIGTERM)
+        condemned = [rank for rank in self._present() if self._ranks[rank].condemned]
+        if self._has_lasted("kill", condemned, SECONDS_BEFORE_KILL):
+            self._condemn(condemned, signal.SIGKILL)
+            for rank in condemned:  # One that is stuck in the kernel does not even die of that.
+                self._ranks[rank].status_due = self._now + STATUS_SECONDS
+
+    def _fail(self, culprits: list[int], message: str, doomed: Collection[int]) -> None:
+        self._announce(message, culprits)
+        for rank in culprits:
+            state = self._ranks[rank]
+            state.failure_code, state.in_reserve = state.failure_code or 1, False
+            self._note_departure(rank)
+        self._condemn(doomed, signal.SIGKILL)
 
     def _must_stop(self, running: list[int]) -> bool:
         if self.interrupted_by is not None:
@@ -232,12 +380,7 @@ class Policy:
             return False
         return any(state.fails_job for state in self._ranks)
 
-    def _wait_in_vain_to_finalize(self, running: list[int]) -> bool:
-        """MPI_Finalize can wait for ever for a rank that left without calling it."""
-        deserted = any(not state.alive and not state.reached_finalize for state in self._ranks)
-        return deserted and all(self._ranks[rank].finalizing for rank in running)
-
-    def _condemn(self, ranks: list[int], number: int) -> None:
+    def _condemn(self, ranks: Collection[int], number: int) -> None:
         for rank in self._present():
             if rank in ranks:
                 self._ranks[rank].condemned = True

@@ -39,6 +39,9 @@ class Relay:
     def traceback(self, ranks: list[int], text: str) -> None:
         self._post(partial(self._after_earlier_output, partial(self._sink.traceback, ranks, text)))
 
+    def dialogue(self, rank: int, text: str) -> None:
+        self._post(partial(self._after_earlier_output, partial(self._sink.dialogue, rank, text)))
+
     def launcher_said(self, line: bytes) -> None:
         self._post(partial(self._call_sink, partial(self._sink.lines, None, "stderr", [line])))
 

@@ -10,20 +10,22 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 
+from paradev.cli.debugging import Debuggers
 from paradev.cli.deputies import Deputies
 from paradev.cli.fault_log import FaultLog
 from paradev.cli.interrupts import Interrupts
 from paradev.cli.pipes import LinePipe, unread_bytes
-from paradev.cli.policy import Policy
+from paradev.cli.policy import START_SECONDS, Policy
 from paradev.cli.relay import Relay
 from paradev.cli.reports import Reports
 from paradev.cli.spec import JobSpec, LaunchError
 from paradev.diagnostics.collector import Collector
+from paradev.standalone import family, signals, syscalls
 from paradev.standalone.crew import Crew
 from paradev.standalone.news import News
 
-_START_SECONDS = 120
 _TIDY_SECONDS = 5
+_LOOK_SECONDS = 0.5
 
 
 class Supervisor:
@@ -55,44 +57,69 @@ class Supervisor:
         self._traceback_pieces: list[list[str]] = [[] for _ in range(spec.processes)]
         self._line_pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
         self._guardian_ended = False
+        self._launcher_pids: list[int] = []
+        self._next_look = 0.0
+        self._launcher_was_told = False
+        self._passed_on: set[int] = set()
+        self._clock = news.clock
         self.policy = Policy(spec.ranks, spec.grace, self._reports.notice, spec.spares)
+        self.debuggers = Debuggers(spec.stdin, bool(spec.hosts), relay, self._tell_debugger)
 
     def wait_for_start(self, is_done: Callable[[bool], bool]) -> bool:
         """`is_done` is told when time is up, and must then raise. False after an interrupt."""
-        deadline = time.monotonic() + _START_SECONDS
-        self._news.watch(self._interrupts, lambda: None)
+        deadline = self._clock.awake() + START_SECONDS
+        self._news.watch(self._interrupts, self._on_idle_interrupt)
         while self._interrupts.last is None:
-            if is_done(time.monotonic() >= deadline):
-                return True
-            self._handle_news(deadline)
+            if is_done(self._clock.awake() >= deadline):
+                return self._interrupts.last is None
+            self._handle_news()
         self._news.ignore(self._interrupts)
         return False
 
-    def gather_keepers(self, guardian_pidfd: int) -> bool:
+    def gather_keepers(self, guardian_pid: int) -> bool:
         """Waits for every rank's keeper. Returns False if an interrupt came first."""
+        spec, spares_are_due = self._spec, math.inf
 
         def are_all_here(is_late: bool) -> bool:
+            nonlocal spares_are_due
             if isinstance(self.keepers, Deputies):
                 self.keepers.require_all()
-            if len(self._arrived) == self._spec.processes:
+            if not (missing := sorted(set(range(spec.processes)) - self._arrived)):
                 return True
-            progress = f"with {len(self._arrived)} of {self._spec.processes} ranks started"
+            if missing[0] >= spec.ranks:
+                spares_are_due = min(spares_are_due, self._clock.awake() + spec.host_timeout)
+                if is_late or self._guardian_ended or self._clock.awake() >= spares_are_due:
+                    self.policy.never_arrived(missing)
+                    self._reports.flush()
+                    return True
+            progress = f"with {len(self._arrived)} of {spec.processes} ranks started"
             if self._guardian_ended:
                 raise LaunchError(f"MPI's launcher ended {progress}")
             if is_late:
-                raise LaunchError(f"MPI's launcher is stuck after {_START_SECONDS} s, {progress}")
+                raise LaunchError(f"MPI's launcher is stuck after {START_SECONDS:g} s, {progress}")
             return False
 
-        self._news.watch(guardian_pidfd, partial(self._on_guardian_end, guardian_pidfd))
-        return self.wait_for_start(are_all_here)
+        pidfd = syscalls.pidfd_open(guardian_pid)
+        self._resources.callback(os.close, pidfd)
+        self._news.watch(pidfd, partial(self._on_guardian_end, pidfd))
+        are_here = self.wait_for_start(are_all_here)
+        self._launcher_pids = list(family.children_of(guardian_pid))
+        return are_here
 
     def run_ranks(self) -> None:
+        policy, clock = self.policy, self._clock
         self.keepers.start({rank: self._open_streams(rank) for rank in self._arrived})
         self._news.watch(self._interrupts, self._on_interrupt)
-        while not self.policy.finished:
-            self._handle_news(min(self.policy.deadline, self._reports.deadline))
-            for rank, number in self.policy.advance(time.monotonic()):
+        while not policy.finished:
+            self._handle_news(policy.deadline - clock.now())
+            self._heed_the_launchers_signals()
+            self.debuggers.read_input()
+            is_held = self.debuggers.are_active and policy.interrupted_by is None
+            clock.hold(self.debuggers, 1 if is_held else 0)
+            for rank, number in policy.advance(clock.now()):
                 self.keepers.signal(rank, number)
+            for notice in policy.take_notices():
+                self.keepers.tell("notices", notice)
             if time.monotonic() >= self._reports.deadline:
                 self._reports.flush()
         self._reports.flush()
@@ -102,13 +129,19 @@ class Supervisor:
     def arrived(self, rank: int) -> None:
         self._arrived.add(rank)
 
-    def vanished(self, rank: int) -> None:
-        self.policy.vanished(rank, time.monotonic())
+    def stopped(self, rank: int, is_stopped: bool) -> None:
+        self.policy.set_frozen(rank, is_stopped)
 
-    def ended(self, rank: int, status: int | None) -> None:
+    def vanished(self, rank: int) -> None:
+        self.policy.vanished(rank, self._clock.now())
         self.read_events(rank)
-        self.policy.ended(rank, status)
+        self.debuggers.leave(rank)
+
+    def ended(self, rank: int, status: int | None, out_of_memory: str | None) -> None:
+        self.read_events(rank)
+        self.policy.ended(rank, status, out_of_memory)
         self._trace.ended(rank, status)
+        self.debuggers.leave(rank)
 
     def lost_host(self, host: str, ranks: list[int], why: str) -> None:
         if self._events:  # Before the start it is a launch error.
@@ -116,28 +149,38 @@ class Supervisor:
             self.policy.out_of_reach(ranks, host)
             for rank in ranks:
                 self._trace.ended(rank, None)
+                self.debuggers.leave(rank)
 
     def _let_keepers_tidy(self) -> None:
         """A launcher that is shut down kills the ranks' children at once, finished or not."""
-        self._news.watch(self._interrupts, self._on_late_interrupt)
-        deadline = time.monotonic() + _TIDY_SECONDS
-        while not self.keepers.is_tidy and time.monotonic() < deadline:
-            self._handle_news(deadline)
+        self._news.watch(self._interrupts, self._on_idle_interrupt)
+        deadline = self._clock.awake() + _TIDY_SECONDS
+        while not self.keepers.is_tidy and self._clock.awake() < deadline:
+            self._handle_news()
         # Output from other hosts may be waiting for a slow reader.
         while isinstance(self.keepers, Deputies) and self.keepers.is_backed_up:
-            if self._interrupts.last and time.monotonic() >= deadline:
+            if self._interrupts.last and self._clock.awake() >= deadline:
                 break
-            self._handle_news(deadline if self._interrupts.last else math.inf)
+            self._handle_news()
 
-    def _on_late_interrupt(self) -> None:
+    def _on_idle_interrupt(self) -> None:
         self._interrupts.receive()
 
-    def _handle_news(self, deadline: float) -> None:
+    def _handle_news(self, seconds: float = math.inf) -> None:
+        self._news.handle(seconds)
         if isinstance(self.keepers, Deputies):
-            self._news.handle(min(deadline, self.keepers.deadline))
             self.keepers.check()
-        else:
-            self._news.handle(deadline)
+
+    def _heed_the_launchers_signals(self) -> None:
+        """The launcher is deaf, so a request to it to stop is taken as a TERM to us."""
+        if self._interrupts.last is None and self._clock.awake() >= self._next_look:
+            self._next_look = self._clock.awake() + _LOOK_SECONDS
+            if self._launcher_was_told:  # At the last look, so ours has had time to come.
+                self._interrupts.send(signal.SIGTERM)
+            self._launcher_was_told = any(map(signals.was_told_to_stop, self._launcher_pids))
+
+    def _tell_debugger(self, line: str, rank: int) -> None:
+        self.keepers.tell("debugger", line, rank)
 
     def _open_streams(self, rank: int) -> list[int]:
         stdin = self._spec.stdin if rank == 0 else None
@@ -176,7 +219,12 @@ class Supervisor:
     def _on_interrupt(self) -> None:
         if 0 in self._events:  # A controller may have got over the last one.
             self.read_events(0)
-        self.policy.interrupt(self._interrupts.receive())
+        number, asks_to_stop = self._interrupts.receive()
+        if asks_to_stop:
+            self.policy.interrupt(number)
+        else:
+            self._passed_on.add(number)
+            self.policy.pass_on(number)
         self._reports.flush()
 
     def _on_guardian_end(self, pidfd: int) -> None:
@@ -221,6 +269,27 @@ class Supervisor:
                 self.policy.set_starting(rank, on)
             case {"event": "finalizing", "on": bool(on)}:
                 self.policy.set_finalizing(rank, on)
+            case {"event": "opening", "seconds": int() | float() | None as seconds}:
+                self.policy.opening(rank, math.inf if seconds is None else seconds)
+            case {"event": "opened"}:
+                self.policy.opened(rank)
+            case {"event": "finished"}:
+                self.policy.script_finished(rank)
+            case {"event": "silent", "members": list(members)}:
+                for member in set(members) & self._arrived:
+                    # On another host it may be at work, behind a cut link.
+                    if isinstance(self.keepers, Crew) or self.keepers.share_a_host(rank, member):
+                        self.policy.set_frozen(member, True)
+            case {"event": "aborted", "code": int(code)}:
+                self.policy.aborted(rank, code)
+            case {"event": "unhandled", "number": int(number)} if number in self._passed_on:
+                self._interrupts.send(signal.SIGTERM)
+            case {"event": "debugging", "on": bool(on)}:
+                (self.debuggers.enter if on else self.debuggers.leave)(rank)
+            case {"event": "shown", "text": str(text)}:
+                self.debuggers.show(rank, text)
+            case {"event": "input"}:
+                self.debuggers.ask(rank)
             case {"event": "traceback", "text": str(piece)}:
                 self._traceback_pieces[rank].append(piece)
             case {"event": "failed", "code": int(code)}:

@@ -6,6 +6,7 @@ the user's modules.
 
 import atexit
 import builtins
+import ctypes
 import functools
 import json
 import os
@@ -15,7 +16,7 @@ import sys
 import traceback
 import types
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
 from typing import Any
 
 _RANK_PID = os.getpid()
@@ -23,12 +24,16 @@ _SUPERVISOR = int(os.environ["PARADEV_SUPERVISOR_FD"])
 _RUNTIME = "paradev.transport.lifetime"
 # Escaped, a piece stays below PIPE_BUF, so events from other threads cannot land inside it.
 _PIECE_LENGTH = 300
+_HERE = os.path.dirname(__file__)
 
 
 def main() -> None:
     # Registered before any handler of the script's, so that it runs after them all.
     atexit.register(_finalize_mpi)
-    sys.meta_path.insert(0, _MpiWatcher())
+    _take_over_aborts()
+    sys.meta_path.insert(0, _ImportWatcher())
+    for number in signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
+        signal.signal(number, _take_for_term)
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         _run(sys.argv[1:])
@@ -46,24 +51,50 @@ def main() -> None:
         _tell_runtime(None)
 
 
-class _MpiWatcher:
-    """Shows the supervisor the start of MPI, which waits for ever for a rank that has left."""
+def _take_for_term(number: int, frame: object) -> None:
+    """The signal would kill this rank, so a script that can save on TERM gets that instead."""
+    _send(event="unhandled", number=number)
+    is_blocked = signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, [])
+    if is_blocked or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        number = signal.SIGTERM
+    else:
+        signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+
+
+class _ImportWatcher:
+    """Steps in when the script loads MPI or the debugger."""
 
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
-        if name != "mpi4py.MPI":
+        if (load := {"mpi4py.MPI": _load_mpi, "pdb": _load_pdb}.get(name)) is None:
             return None
         for finder in sys.meta_path:
             if finder is not self and (spec := finder.find_spec(name, *where)):
                 loader: Any = spec.loader
-                loader.exec_module = functools.partial(self._load, loader.exec_module)
+                loader.exec_module = functools.partial(load, loader.exec_module)
                 return spec
         return None
 
-    def _load(self, execute: Callable[[Any], None], mpi: Any) -> None:
-        _start_mpi(execute, mpi)
-        if not mpi.Is_initialized():
-            mpi.Init = functools.partial(_start_mpi, mpi.Init)
-            mpi.Init_thread = functools.partial(_start_mpi, mpi.Init_thread)
+
+def _take_over_aborts() -> None:
+    """Libraries that are loaded from now on find the MPI_Abort of `transport/native/abort.c`."""
+    path = os.path.join(_HERE, os.pardir, "transport", f"_native{EXTENSION_SUFFIXES[0]}")
+    ctypes.CDLL(path, os.RTLD_GLOBAL)
+
+
+def _load_pdb(execute: Callable[[Any], None], pdb: Any) -> None:
+    execute(pdb)
+    prompt: Any = types.ModuleType("prompt")
+    SourceFileLoader("prompt", os.path.join(_HERE, "prompt.py")).exec_module(prompt)
+    prompt.take_over(pdb.Pdb, _send, _send_text)
+
+
+def _load_mpi(execute: Callable[[Any], None], mpi: Any) -> None:
+    """Shows the supervisor the start of MPI, which waits for ever for a rank that has left."""
+    _start_mpi(execute, mpi)
+    if not mpi.Is_initialized():
+        mpi.Init = functools.partial(_start_mpi, mpi.Init)
+        mpi.Init_thread = functools.partial(_start_mpi, mpi.Init_thread)
 
 
 def _start_mpi(start: Callable[..., object], *arguments: object, **options: object) -> object:
@@ -121,8 +152,7 @@ def _report_failure(exception: BaseException, code: int) -> None:
         text = "".join(traceback.format_exception(exception))
     else:
         sys.excepthook(type(exception), exception, exception.__traceback__)
-    for start in range(0, len(text), _PIECE_LENGTH):
-        _send(event="traceback", text=text[start : start + _PIECE_LENGTH])
+    _send_text("traceback", text)
     _send(event="failed", code=code)
 
 
@@ -139,6 +169,11 @@ def _finalize_mpi() -> None:
         _send(event="finalizing", on=True)
         mpi.Finalize()
         _send(event="finalizing", on=False)
+
+
+def _send_text(event: str, text: str) -> None:
+    for start in range(0, len(text), _PIECE_LENGTH):
+        _send(event=event, text=text[start : start + _PIECE_LENGTH])
 
 
 def _send(**event: object) -> None:

@@ -1,20 +1,27 @@
-"""The socket between the supervisor and a keeper. A message is one integer and some descriptors.
+"""The socket between the supervisor and a keeper. A message is a list, with some descriptors.
 
-1. The keeper sends its rank.
-2. Once all have, the supervisor sends 0, with the rank's stdin, stdout, stderr and event pipe.
-3. The keeper sends the rank's pid, with a pidfd.
-4. The keeper sends the rank's exit code, or minus its signal.
-5. The keeper sends 0 once the rank's own child processes have gone.
+    keeper      "hello", with its rank
+    supervisor  "start", once all have said so, with the rank's streams and pipes
+    keeper      "started", with a pidfd; then "stopped" at any time
+    supervisor  "pass on", with a signal, at any time
+    keeper      "ended", with the rank's exit code or minus its signal
+    keeper      "tidy", once the rank's own child processes have gone
 
 Output goes from the rank straight to the supervisor, so a killed keeper takes none with it.
 """
 
 import contextlib
+import json
 import os
 import socket
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 PLAN_FILE = "plan.json"
+STARTED_FILE = "started"
+"""It appears in a launcher's folder once its daemons have all reported."""
+PIPES_TO_A_RANK = ("notices", "debugger")
 
 
 def listen(folder: str, backlog: int) -> socket.socket:
@@ -32,21 +39,26 @@ def connect(folder: str) -> socket.socket:
     return connection
 
 
-def send(connection: socket.socket, value: int, *descriptors: int) -> None:
+def peer_pid(connection: socket.socket) -> int:
+    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return int(struct.unpack("3i", credentials)[0])
+
+
+def send(connection: socket.socket, *message: object, descriptors: Sequence[int] = ()) -> None:
     """A vanished peer is ignored here, and noticed by `receive`."""
     with contextlib.suppress(ConnectionError):
-        socket.send_fds(connection, [b"%d" % value], descriptors)
+        socket.send_fds(connection, [json.dumps(message).encode()], descriptors)
 
 
-def receive(connection: socket.socket) -> tuple[int, list[int]] | None:
+def receive(connection: socket.socket) -> tuple[list[Any], list[int]] | None:
     """The next message, or None if the peer has gone."""
     try:
-        data, descriptors, _, _ = socket.recv_fds(connection, 32, 4)
+        data, descriptors, _, _ = socket.recv_fds(connection, 256, 8)
     except ConnectionError:
         return None
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    return (int(data), descriptors) if data else None
+    return (json.loads(data), descriptors) if data else None
 
 
 @contextlib.contextmanager

@@ -8,19 +8,36 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Protocol
 
-from . import channel, syscalls
+from . import channel, signals, syscalls
 from .news import News
+
+# A script's handler of these must run once, even if the rank was signalled along with us.
+_THROUGH_THE_KEEPER = (signal.SIGINT, *signals.USER_SIGNALS)
 
 
 class Watcher(Protocol):
     def arrived(self, rank: int) -> None:
         """Its keeper is ready to start it."""
 
+    def stopped(self, rank: int, is_stopped: bool) -> None:
+        """A signal has stopped or continued its process."""
+
     def vanished(self, rank: int) -> None:
         """Its process has gone."""
 
-    def ended(self, rank: int, status: int | None) -> None:
-        """All that it wrote is in its pipes."""
+    def ended(self, rank: int, status: int | None, out_of_memory: str | None) -> None:
+        """All that it wrote is in its pipes. `out_of_memory` says where that ran out, if it did."""
+
+
+class _Hand:
+    """What the crew holds of one rank."""
+
+    def __init__(self, keeper: socket.socket) -> None:
+        self.keeper = keeper
+        self.pidfd: int | None = None
+        self.early_signals: list[int] = []
+        self.pipes: dict[str, int] = {}
+        self.has_ended = False
 
 
 class Crew:
@@ -29,9 +46,10 @@ class Crew:
     ) -> None:
         """Closing `resources` hangs up on the keepers, which then kill their ranks."""
         self._news, self._watcher, self._resources = news, watcher, resources
-        self._keepers: dict[int, socket.socket] = {}
-        self._pidfds: dict[int, int] = {}
+        self._hands: dict[int, _Hand] = {}
         self._untidy: set[int] = set()
+        self._keeper_pids: set[int] = set()
+        resources.enter_context(signals.keeping_awake(self._keeper_pids))
         news.watch(listener, partial(self._accept, listener))
 
     @property
@@ -41,46 +59,71 @@ class Crew:
 
     def start(self, streams: Mapping[int, Sequence[int]]) -> None:
         """Takes over each rank's stdin, stdout, stderr and event pipe."""
-        for rank, descriptors in streams.items():
-            channel.send(self._keepers[rank], 0, *descriptors)
+        for rank, given in streams.items():
+            hand, descriptors = self._hands[rank], list(given)
+            for name in channel.PIPES_TO_A_RANK:
+                reader, hand.pipes[name] = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+                self._resources.callback(os.close, hand.pipes[name])
+                descriptors.append(reader)
+            channel.send(hand.keeper, "start", descriptors=descriptors)
             for descriptor in descriptors:
                 os.close(descriptor)
-        for rank in streams:
-            self._adopt(rank)
+            self._untidy.add(rank)
+            self._news.watch(hand.keeper, partial(self._hear, rank))
 
     def signal(self, rank: int, number: int) -> None:
-        if rank in self._pidfds:
-            with contextlib.suppress(ProcessLookupError):
-                syscalls.pidfd_send_signal(self._pidfds[rank], number)
-                # A stopped process acts on no signal but KILL.
-                syscalls.pidfd_send_signal(self._pidfds[rank], signal.SIGCONT)
+        hand = self._hands[rank]
+        if hand.pidfd is None:
+            hand.early_signals.append(number)
+            return
+        with contextlib.suppress(ProcessLookupError):
+            if number in _THROUGH_THE_KEEPER:
+                channel.send(hand.keeper, "pass on", number)
+            else:
+                syscalls.pidfd_send_signal(hand.pidfd, number)
+            # A stopped process acts on no signal but KILL.
+            syscalls.pidfd_send_signal(hand.pidfd, signal.SIGCONT)
+
+    def tell(self, pipe: str, line: str, rank: int | None = None) -> None:
+        """Writes to one rank, or to all. A rank that does not read holds up nobody."""
+        for hand in self._hands.values() if rank is None else [self._hands[rank]]:
+            if pipe in hand.pipes and not hand.has_ended:
+                with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                    os.write(hand.pipes[pipe], f"{line}\n".encode())
 
     def _accept(self, listener: socket.socket) -> None:
         keeper = self._resources.enter_context(listener.accept()[0])
-        if hello := channel.receive(keeper):
-            self._keepers[hello[0]] = keeper
-            self._watcher.arrived(hello[0])
+        self._keeper_pids.add(pid := channel.peer_pid(keeper))
+        self._resources.callback(signals.wake, pid)
+        self._news.watch(keeper, partial(self._greet, _Hand(keeper)))
 
-    def _adopt(self, rank: int) -> None:
-        if (started := channel.receive(self._keepers[rank])) is None:
-            self._watcher.vanished(rank)
-            return
-        _pid, [pidfd] = started
-        self._resources.callback(os.close, pidfd)
-        self._pidfds[rank] = pidfd
-        self._untidy.add(rank)
-        self._news.watch(pidfd, partial(self._on_death, rank))
-        self._news.watch(self._keepers[rank], partial(self._on_status, rank))
+    def _greet(self, hand: _Hand) -> None:
+        self._news.ignore(hand.keeper)
+        match channel.receive(hand.keeper):
+            case ["hello", rank], _:
+                self._hands[rank] = hand
+                self._watcher.arrived(rank)
 
-    def _on_death(self, rank: int) -> None:
-        self._news.ignore(self._pidfds[rank])
+    def _hear(self, rank: int) -> None:
+        hand = self._hands[rank]
+        match channel.receive(hand.keeper):
+            case ["started"], [pidfd]:
+                hand.pidfd = pidfd
+                self._resources.callback(os.close, pidfd)
+                self._news.watch(pidfd, partial(self._on_death, rank, pidfd))
+                for number in hand.early_signals:
+                    self.signal(rank, number)
+            case ["stopped", is_stopped], _:
+                self._watcher.stopped(rank, is_stopped)
+            case ["ended", status, out_of_memory], _:
+                hand.has_ended = True
+                self._watcher.ended(rank, status, out_of_memory)
+            case _:  # It has tidied up, or died.
+                self._news.ignore(hand.keeper)
+                self._untidy.remove(rank)
+                if not hand.has_ended:
+                    self._watcher.ended(rank, None, None)
+
+    def _on_death(self, rank: int, pidfd: int) -> None:
+        self._news.ignore(pidfd)
         self._watcher.vanished(rank)
-
-    def _on_status(self, rank: int) -> None:
-        message = channel.receive(self._keepers[rank])
-        self._news.watch(self._keepers[rank], partial(self._on_tidy, rank))
-        self._watcher.ended(rank, message[0] if message else None)
-
-    def _on_tidy(self, rank: int) -> None:
-        self._news.ignore(self._keepers[rank])
-        self._untidy.remove(rank)

@@ -5,8 +5,8 @@ A launcher of its own starts it as a job of one, whose stdin and stdout every MP
     deputy      "hello", with what the supervisor must know of this host
     supervisor  "plan"
     deputy      "ready" or "refusal"; then "arrived" for each keeper
-    supervisor  "start"; then "signal" at any time
-    deputy      "vanished" and "ended" for each rank; then "tidy"
+    supervisor  "start"; then "signal" and "tell" at any time
+    deputy      "stopped" at any time; "vanished" and "ended" for each rank; then "tidy"
     supervisor  "leave"
 
 It kills its ranks when it has heard nothing for the timeout. So once that has passed, the
@@ -22,10 +22,9 @@ import signal
 import socket
 import sys
 import tempfile
-import time
 from typing import Any
 
-from . import channel, family
+from . import addresses, cgroups, channel, family, signals
 from .crew import Crew
 from .news import News
 from .tunnel import BEATS_PER_TIMEOUT, Tunnel
@@ -35,40 +34,46 @@ _MARK = "PARADEV_JOB_FOLDER"
 
 
 def main(timeout: str) -> None:
-    family.outlast_polite_signals()
-    # A launcher that loses touch kills its child's process group, and would leave no time to tidy.
-    if child := os.fork():
-        family.reap_until(child)
-        return
-    os.setsid()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with contextlib.ExitStack() as resources:
-        _Deputy(resources).serve(float(timeout))
+    signals.outlast_polite_signals()
+    with contextlib.ExitStack() as tidying:
+        folder = memory_folder = _private_folder(None, tidying)
+        if os.access(_SHARED_MEMORY, os.W_OK):
+            memory_folder = _private_folder(_SHARED_MEMORY, tidying)
+        # A keeper that the launcher kills cannot end what its rank has started.
+        tidying.callback(family.end_marked, _MARK, folder)
+        # A launcher that loses touch kills its child's process group, and would leave no time to
+        # tidy. Both halves tidy, so either may be killed.
+        if child := os.fork():
+            with signals.keeping_awake([child, os.getppid()]):
+                family.reap_until(child)
+            return
+        os.setsid()
+        family.signal_when_orphaned(signal.SIGCONT)
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        tidying.callback(signals.wake, os.getppid())
+        _Deputy(folder, memory_folder, tidying).serve(float(timeout))
     os._exit(0)  # The tunnel's thread may be blocked in a write.
 
 
 class _Deputy:
-    def __init__(self, resources: contextlib.ExitStack) -> None:
-        self._news = News()
+    def __init__(self, folder: str, memory_folder: str, resources: contextlib.ExitStack) -> None:
+        self._news, self._folder, self._memory_folder = News(), folder, memory_folder
         self._tunnel = Tunnel(self._news, 0, 1, self._obey, lambda noise: None, is_deputy=True)
-        self._folder = memory_folder = _private_folder(None, resources)
-        if os.access(_SHARED_MEMORY, os.W_OK):
-            memory_folder = _private_folder(_SHARED_MEMORY, resources)
-        # A keeper that the launcher kills cannot end what its rank has started.
-        resources.callback(family.end_marked, _MARK, self._folder)
         listener = resources.enter_context(channel.listen(self._folder, socket.SOMAXCONN))
         self._crew = Crew(listener, self._news, self, resources)
         self._pipes: dict[int, list[str]] = {}
-        cores = len(os.sched_getaffinity(0))
+        cores = cgroups.usable_cores()
+        self._tunnel.send("addresses", addresses.of_this_host())
         self._tunnel.send("hello", socket.gethostname(), cores, self._folder, memory_folder)
 
     def serve(self, timeout: float) -> None:
-        tunnel, next_beat = self._tunnel, 0.0
-        while not tunnel.at_end and time.monotonic() < tunnel.last_heard + timeout:
-            if time.monotonic() >= next_beat:
+        tunnel, clock, next_beat = self._tunnel, self._news.clock, 0.0
+        while not tunnel.at_end and tunnel.silence < timeout:
+            if clock.awake() >= next_beat:
                 tunnel.send("beat")
-                next_beat = time.monotonic() + timeout / BEATS_PER_TIMEOUT
-            self._news.handle(min(next_beat, tunnel.last_heard + timeout))
+                next_beat = clock.awake() + timeout / BEATS_PER_TIMEOUT
+            self._news.handle()
             if self._pipes and self._crew.is_tidy:
                 for names in self._pipes.values():
                     tunnel.pump(*names, to_the_end=True)
@@ -80,13 +85,17 @@ class _Deputy:
     def arrived(self, rank: int) -> None:
         self._tunnel.send("arrived", rank)
 
+    def stopped(self, rank: int, is_stopped: bool) -> None:
+        self._tunnel.pump(*self._pipes[rank])
+        self._tunnel.send("stopped", rank, is_stopped)
+
     def vanished(self, rank: int) -> None:
         self._tunnel.pump(*self._pipes.get(rank, ()))
         self._tunnel.send("vanished", rank)
 
-    def ended(self, rank: int, status: int | None) -> None:
+    def ended(self, rank: int, status: int | None, out_of_memory: str | None) -> None:
         self._tunnel.pump(*self._pipes[rank], to_the_end=True)
-        self._tunnel.send("ended", rank, status)
+        self._tunnel.send("ended", rank, status, out_of_memory)
 
     def _obey(self, message: list[Any]) -> None:
         match message:
@@ -96,6 +105,8 @@ class _Deputy:
                 self._crew.start({r: self._open_pipes(r, r >= first_spare) for r in ranks})
             case ["signal", rank, number]:
                 self._crew.signal(rank, number)
+            case ["tell", pipe, line, rank]:
+                self._crew.tell(pipe, line, rank)
             case ["leave"]:
                 self._tunnel.hang_up()
 
@@ -108,7 +119,7 @@ class _Deputy:
         if not os.path.isdir(env["TMPDIR"] or ""):
             env["TMPDIR"] = None
         with open(os.path.join(self._folder, channel.PLAN_FILE), "w") as file:
-            json.dump(plan, file)
+            json.dump(plan | {"folders": [self._folder, self._memory_folder]}, file)
         self._tunnel.send("ready")
 
     def _open_pipes(self, rank: int, is_spare: bool) -> list[int]:

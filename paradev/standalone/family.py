@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from . import syscalls
 
@@ -19,23 +19,19 @@ def adopt_orphans() -> None:
     syscalls.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def die_with_parent() -> None:
-    syscalls.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+def signal_when_orphaned(number: int) -> None:
+    syscalls.prctl(_PR_SET_PDEATHSIG, number)
 
 
-def outlast_polite_signals() -> None:
-    """Schedulers signal every process of a job; ranks must keep their time to save."""
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        # Children would inherit SIG_IGN, but not a handler.
-        signal.signal(number, lambda *_: None)
-
-
-def reap_until(pid: int) -> int:
+def reap_until(pid: int, on_stop: Callable[[bool], None] = lambda is_stopped: None) -> int:
     """Reaps children until `pid` ends. Returns its exit code, or minus its signal."""
     while True:
-        ended, status = os.wait()
-        if ended == pid:
+        child, status = os.waitpid(-1, os.WUNTRACED | os.WCONTINUED)
+        if child != pid:
+            continue
+        if os.WIFEXITED(status) or os.WIFSIGNALED(status):
             return os.waitstatus_to_exitcode(status)
+        on_stop(os.WIFSTOPPED(status))
 
 
 def end_descendants(patience: float = 0.0) -> None:
@@ -48,7 +44,7 @@ def end_descendants(patience: float = 0.0) -> None:
     kill_times: dict[int, float] = {}
     while _reap_and_see_if_any_remain():
         now = time.monotonic()
-        for pid in _children() if now >= start else ():
+        for pid in children_of(os.getpid()) if now >= start else ():
             if pid not in kill_times:
                 kill_times[pid] = now + _SECONDS_BEFORE_KILL
                 os.kill(pid, signal.SIGTERM)
@@ -71,6 +67,17 @@ def end_marked(variable: str, value: str) -> None:
                 syscalls.pidfd_send_signal(process.fileno(), signal.SIGKILL)
 
 
+def children_of(pid: int) -> Iterator[int]:
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        try:
+            with open(f"/proc/{name}/stat", "rb") as stat:
+                _state, parent, *_ = stat.read().rpartition(b")")[2].split()
+        except OSError:  # It has just ended, or is hidden from this user.
+            continue
+        if int(parent) == pid:
+            yield int(name)
+
+
 def _reap_and_see_if_any_remain() -> bool:
     try:
         while os.waitpid(-1, os.WNOHANG)[0]:
@@ -78,14 +85,3 @@ def _reap_and_see_if_any_remain() -> bool:
     except ChildProcessError:
         return False
     return True
-
-
-def _children() -> Iterator[int]:
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        try:
-            with open(f"/proc/{name}/stat", "rb") as stat:
-                _state, parent, *_ = stat.read().rpartition(b")")[2].split()
-        except OSError:  # It has just ended, or is hidden from this user.
-            continue
-        if int(parent) == os.getpid():
-            yield int(name)

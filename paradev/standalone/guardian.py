@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from . import family, syscalls
+from . import family, signals, syscalls
 
 
 def main(folder: str, memory_folder: str, *command: str) -> None:
@@ -22,16 +22,23 @@ def main(folder: str, memory_folder: str, *command: str) -> None:
 def guard(command: Sequence[str], stdin: int, folders: Sequence[str]) -> None:
     try:
         family.adopt_orphans()
-        family.outlast_polite_signals()
-        launcher = subprocess.Popen(command, stdin=stdin, preexec_fn=family.die_with_parent)
+        signals.outlast_polite_signals()
+        family.signal_when_orphaned(signal.SIGCONT)  # Nobody else would wake us to clean up.
+        launcher = subprocess.Popen(command, stdin=stdin, preexec_fn=_prepare_launcher)
         pidfd = syscalls.pidfd_open(launcher.pid)
         threading.Thread(target=_kill_when_dismissed, args=(pidfd,), daemon=True).start()
-        status = launcher.returncode = family.reap_until(launcher.pid)
+        with signals.keeping_awake([launcher.pid]):
+            status = launcher.returncode = family.reap_until(launcher.pid)
     finally:
         family.end_descendants()
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
     sys.exit(status if status >= 0 else 128 - status)
+
+
+def _prepare_launcher() -> None:
+    family.signal_when_orphaned(signal.SIGKILL)
+    signals.deafen()
 
 
 def _kill_when_dismissed(pidfd: int) -> None:

@@ -1,15 +1,18 @@
 """Waits for any of several descriptors, and calls its handler."""
 
 import selectors
-import time
 from collections.abc import Callable
 from typing import Any
 
-_LONGEST_WAIT_SECONDS = 3600
+from .clock import Clock
+
+TICK_SECONDS = 0.125
+"""The longest wait. The clock would take a much longer one for a suspension."""
 
 
 class News:
     def __init__(self) -> None:
+        self.clock = Clock()
         self._selector = selectors.DefaultSelector()
 
     def close(self) -> None:
@@ -24,8 +27,8 @@ class News:
         if source in self._selector.get_map():
             self._selector.unregister(source)
 
-    def handle(self, deadline: float) -> None:
-        timeout = min(deadline - time.monotonic(), _LONGEST_WAIT_SECONDS)
-        for key, _ in self._selector.select(timeout):
+    def handle(self, seconds: float = TICK_SECONDS) -> None:
+        """Returns within a tick, with or without news."""
+        for key, _ in self._selector.select(min(seconds, TICK_SECONDS)):
             if self._selector.get_map().get(key.fd) is key:  # An earlier handler may have left it.
                 key.data()

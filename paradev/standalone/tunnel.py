@@ -12,7 +12,6 @@ import os
 import queue
 import sys
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -43,7 +42,7 @@ class Tunnel:
         is_deputy: bool,
     ) -> None:
         """It takes over both descriptors, and those of the pipes that it is given."""
-        self.last_heard = time.monotonic()
+        self._last_heard = news.clock.awake()
         self.at_end = False
         self._news, self._incoming, self._is_deputy = news, incoming, is_deputy
         self._window = _WINDOW_BYTES if is_deputy else _INPUT_WINDOW_BYTES
@@ -56,6 +55,11 @@ class Tunnel:
         # A launcher that stops reading must stall no timer.
         threading.Thread(target=self._write, args=(outgoing,), daemon=True).start()
         news.watch(incoming, self._read)
+
+    @property
+    def silence(self) -> float:
+        """Seconds in which this process has run, and heard nothing."""
+        return self._news.clock.awake() - self._last_heard
 
     @property
     def is_backed_up(self) -> bool:
@@ -141,7 +145,7 @@ class Tunnel:
         if not (data := os.read(self._incoming, _READ_BYTES)):
             self.hang_up()
             return
-        self.last_heard = time.monotonic()
+        self._last_heard = self._news.clock.awake()
         if (data := data.replace(BEAT, b"")) and self._is_deputy:
             self.send("heard", len(data))
         *lines, self._partial = (self._partial + data).split(b"\n")

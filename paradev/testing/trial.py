@@ -155,6 +155,9 @@ class _Transcript:
     def traceback(self, ranks: Sequence[int], text: str) -> None:
         """It is in the rank's outcome."""
 
+    def dialogue(self, rank: int, text: str) -> None:
+        self.lines(rank, "stdout", text.encode().splitlines(keepends=True))
+
     def notice(self, message: str) -> None:
         if not message.startswith(("sent ", "killing ")):  # The referee's own doing.
             self.parts.append(f"paradev: {message}\n")

@@ -1,0 +1,93 @@
+"""Keeps a job's own processes alive and running, whatever is sent to all of them.
+
+Schedulers and systemd signal every process of a job. Ranks can save only while MPI's launcher and
+its daemons live, and those answer a signal by killing the ranks.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Collection, Iterator
+
+STOP_REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
+POLITE = (*STOP_REQUESTS, *USER_SIGNALS)
+
+_WAKING_SECONDS = 1.0
+
+
+def outlast_polite_signals() -> None:
+    for number in POLITE:
+        # Children would inherit SIG_IGN, but not a handler.
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, POLITE)
+
+
+@contextlib.contextmanager
+def blocked_for_children() -> Iterator[None]:
+    """A process that is started in the block is safe before it has set any handler."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, POLITE)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def deafen() -> None:
+    """Shields the program that this process is about to become.
+
+    Launchers set handlers of their own but keep the mask, and shells do the opposite. Open MPI
+    would also pass TSTP and CONT on to the ranks.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, [*POLITE, signal.SIGTSTP, signal.SIGCONT])
+    for number in POLITE:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def was_told_to_stop(pid: int) -> bool:
+    """Whether a deafened process has been sent a request to stop."""
+    pending = int(_status(pid).get("ShdPnd", "0"), 16)
+    return any(pending >> (number - 1) & 1 for number in STOP_REQUESTS)
+
+
+@contextlib.contextmanager
+def keeping_awake(pids: Collection[int]) -> Iterator[None]:
+    """Continues any of these processes that is stopped while this one runs. `pids` may change.
+
+    One must be seen stopped twice, since it may just have been the first of a suspended job.
+    """
+    is_over = threading.Event()
+
+    def watch() -> None:
+        stopped: set[int] = set()
+        while not is_over.wait(_WAKING_SECONDS):
+            before, stopped = stopped, set(filter(_is_stopped, list(pids)))
+            for pid in before & stopped:
+                wake(pid)
+
+    with blocked_for_children():  # Signals are for the main thread.
+        threading.Thread(target=watch, name="paradev-waking", daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+
+
+def wake(pid: int) -> None:
+    if _is_stopped(pid):
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGCONT)
+
+
+def _is_stopped(pid: int) -> bool:
+    return _status(pid).get("State", "").startswith("T")  # A debugger's stop is "t".
+
+
+def _status(pid: int) -> dict[str, str]:
+    """Empty once the process has gone."""
+    try:
+        with open(f"/proc/{pid}/status", errors="replace") as file:
+            return {name: text.strip() for name, _, text in (line.partition(":") for line in file)}
+    except OSError:
+        return {}

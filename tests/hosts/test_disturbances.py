@@ -1,0 +1,77 @@
+"""Signals, suspensions and kills that strike the launcher's own processes on several hosts."""
+
+import contextlib
+import signal
+import time
+
+import psutil
+import pytest
+from cli import saving
+from hosts.launching import assert_tidy, start, write
+from jobs import needs_mpich
+
+WAIT_FOR_GO = """
+    import os, time
+    print("waiting")
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    print("finished")
+"""
+
+
+def signal_all(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def everyone(network, job):
+    top = psutil.Process(job.pid)
+    remote = [process for host in network.hosts for process in network.processes(host)]
+    return [*remote, *top.children(recursive=True), top]
+
+
+def running(network, host, module):
+    """Those of the host's processes that run this module of the standalone package."""
+    code = f"from standalone.{module} import"
+    return [p for p in network.processes(host) if code in "".join(p.cmdline()[4:5])]
+
+
+@pytest.mark.parametrize("mpi", ["openmpi", pytest.param("mpich", marks=needs_mpich)])
+def test_term_to_every_process_of_every_host_saves(network, tmp_path, mpi):
+    options = ["--hosts", "host0,host1", "--grace", 120, "--restarts", 1]
+    with start(network, tmp_path, *options, saving.__file__, mpi=mpi) as job:
+        job.wait_for("waiting", 2)
+        signal_all(everyone(network, job), signal.SIGTERM)
+        job.wait_for("sent SIGTERM")
+        time.sleep(1.5)  # A launcher that had heard would have killed the ranks by now.
+        (tmp_path / "go").touch()
+        result = job.finish()
+    assert result.code == 143, result
+    assert [int(path.name.split("-")[1]) for path in (tmp_path / "checkpoints").iterdir()] == [6]
+    assert_tidy(network, *network.hosts)
+
+
+def test_a_suspension_is_no_silence_and_a_stopped_deputy_is_woken(network, tmp_path):
+    options = ["--hosts", "host0,host1", "--host-timeout", 6]
+    with start(network, tmp_path, *options, write(tmp_path, WAIT_FOR_GO)) as job:
+        job.wait_for("waiting", 2)
+        signal_all(processes := everyone(network, job), signal.SIGSTOP)
+        time.sleep(7)
+        _, deputy = running(network, "host1", "deputy")
+        signal_all([process for process in processes if process != deputy], signal.SIGCONT)
+        (tmp_path / "go").touch()
+        result = job.finish()
+    assert (result.code, result.stdout.count("finished"), result.stderr) == (0, 2, ""), result
+    assert_tidy(network, *network.hosts)
+
+
+def test_killed_deputies_leave_nothing_behind(network, tmp_path):
+    options = ["--hosts", "host0,host1", "--grace", 0]
+    with start(network, tmp_path, *options, write(tmp_path, WAIT_FOR_GO)) as job:
+        job.wait_for("waiting", 2)
+        both_halves, (_, inner_half) = (running(network, h, "deputy") for h in ("host0", "host1"))
+        signal_all([*both_halves, inner_half], signal.SIGKILL)
+        result = job.finish()
+    assert result.code == 1, result
+    assert_tidy(network, *network.hosts)
