@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import select
 import signal
+import time
 from collections.abc import Iterator
 
 from paradev.standalone.signals import STOP_REQUESTS, USER_SIGNALS
@@ -37,6 +39,13 @@ class Interrupts:
         byte = os.read(self._reader, 1)[0]
         number = byte & ~_SENT
         return signal.SIGTERM if number == signal.SIGHUP else number, byte not in USER_SIGNALS
+
+    def sleep(self, seconds: float) -> None:
+        """Ends early only on a request to stop."""
+        deadline = time.monotonic() + seconds
+        while self.last is None and (left := deadline - time.monotonic()) > 0:
+            if select.select([self], [], [], left)[0]:
+                self.receive()
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:

@@ -10,6 +10,9 @@ from functools import partial
 from paradev.cli.output import Sink, Stream
 from paradev.cli.pipes import LinePipe
 
+# Open MPI and its ssh both set the latter's process group, and it complains when it comes second.
+_HARMLESS_WARNING = b"Warning: setpgid("
+
 
 class Relay:
     def __init__(self, sink: Sink) -> None:
@@ -43,7 +46,7 @@ class Relay:
         self._post(partial(self._after_earlier_output, partial(self._sink.dialogue, rank, text)))
 
     def launcher_said(self, line: bytes) -> None:
-        self._post(partial(self._call_sink, partial(self._sink.lines, None, "stderr", [line])))
+        self._post(partial(self._deliver, None, "stderr", [line]))
 
     def drop_launcher_output(self) -> None:
         """What it has written so far is still delivered."""
@@ -84,7 +87,7 @@ class Relay:
         self._selector.register(pipe, selectors.EVENT_READ)
 
     def _remove(self, pipe: LinePipe) -> None:
-        self._deliver(pipe, pipe.take_rest())
+        self._deliver(*self._sources[pipe], pipe.take_rest())
         self._selector.unregister(pipe)
         del self._sources[pipe]
         pipe.close()
@@ -104,13 +107,15 @@ class Relay:
             self._read(pipe)
 
     def _read(self, pipe: LinePipe) -> None:
-        self._deliver(pipe, pipe.read_lines())
+        self._deliver(*self._sources[pipe], pipe.read_lines())
         if pipe.at_end:
             self._remove(pipe)
 
-    def _deliver(self, pipe: LinePipe, lines: list[bytes]) -> None:
+    def _deliver(self, rank: int | None, stream: Stream, lines: list[bytes]) -> None:
+        if rank is None:
+            lines = [line for line in lines if _HARMLESS_WARNING not in line]
         if lines:
-            self._call_sink(partial(self._sink.lines, *self._sources[pipe], lines))
+            self._call_sink(partial(self._sink.lines, rank, stream, lines))
 
     def _call_sink(self, call: Callable[[], None]) -> None:
         try:
