@@ -11,7 +11,8 @@ PRELUDE = """
             with contextlib.suppress(MPI.Exception):
                 world.Barrier()
 
-        peers = [os.pidfd_open(pid) for pid in world.allgather(os.getpid())]
+        from paradev.standalone.syscalls import pidfd_open
+        peers = [pidfd_open(pid) for pid in world.allgather(os.getpid())]
         meet()
 
         def wait_for_death(peer):

@@ -39,7 +39,8 @@ def test_a_spare_that_dies_in_reserve_harms_nobody(tmp_path):
             MPI.COMM_WORLD.ssend(os.getpid(), 0)
             MPI.COMM_WORLD.recv(source=0)
             os._exit(3)
-        spare = os.pidfd_open(MPI.COMM_WORLD.recv(source=1))
+        from paradev.standalone.syscalls import pidfd_open
+        spare = pidfd_open(MPI.COMM_WORLD.recv(source=1))
         MPI.COMM_WORLD.send(None, 1)
         select.select([spare], [], [])
         time.sleep(0.3)  # Well past the grace period.
