@@ -8,6 +8,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,17 @@ from paradev.context import Context
 from paradev.recovery.foreign import live_objects
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import InvalidArgumentError
+
+shards_are_even: ContextVar[bool | None] = ContextVar("shards_are_even", default=None)
+"""Within the function given to `step.sum`, whether all ranks call it equally often."""
+
+# Torch's classes that hold one rank's part, by a module that is loaded if they are in use.
+_SHARDED = {
+    "torch.distributed.fsdp": ("FSDPModule", "FullyShardedDataParallel"),
+    "torch.distributed.tensor": ("DTensor",),
+    "torch.distributed._shard.sharded_tensor": ("ShardedTensor",),
+    "torch.distributed.optim": ("ZeroRedundancyOptimizer",),
+}
 
 
 def modules_in(value: Any) -> list[Any]:
@@ -45,13 +57,40 @@ def check_optimizers(value: Any) -> None:
             )
 
 
+def refuse_sharded(value: Any, where: str) -> None:
+    kinds = [
+        kind
+        for module, names in _SHARDED.items()
+        for name in names
+        if (kind := getattr(sys.modules.get(module), name, None))
+    ]
+    if not kinds:
+        return
+    parts = [*live_objects(value), *modules_in(value)]
+    optimizers = [each for each in parts if isinstance(each, sys.modules["torch"].optim.Optimizer)]
+    parts += [p for module in modules_in(value) for p in module.parameters(recurse=False)]
+    parts += [p for each in optimizers for group in each.param_groups for p in group["params"]]
+    for kind in kinds:
+        if any(isinstance(part, kind) for part in parts):
+            raise InvalidArgumentError(
+                f"{where} holds a {kind.__name__}, which keeps only a part of its values on each "
+                "rank. A State needs the whole on every rank, since a lost rank would take its "
+                "part along. Give it the unsharded model, bare or in DistributedDataParallel, and "
+                "a plain optimiser. If those do not fit in memory, train without a State, save "
+                "with torch.distributed.checkpoint, and run `paradev run --restarts 3`."
+            )
+
+
+def global_generators() -> list[Any]:
+    torch = sys.modules["torch"]
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *on_gpus]
+
+
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seeds torch's default generators for the length of a block."""
-    torch = sys.modules["torch"]
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators += torch.cuda.default_generators
+    generators = global_generators()
     states = [generator.get_state() for generator in generators]
     try:
         for generator in generators:
@@ -63,80 +102,89 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class TorchShards:
-    """One sum's care of the gradients and buffers of the State's fields."""
+    """One sum's care of the gradients, buffers and flags of the State's fields."""
 
     def __init__(self, context: Context, fields: dict[str, Any], count: int) -> None:
-        self._context, self._tree = context, TreeSum(context, count)
-        self._parameters = [p for p in parameters_in(fields) if p.requires_grad]
-        self._buffers = [
-            (module, name, buffer, buffer.detach().clone())
-            for module in modules_in(fields)
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+        self._context, self._is_even = context, count % context.group.size == 0
+        modules, parameters = modules_in(fields), parameters_in(fields)
+        if not self._is_even:
+            _refuse_collective_layers(modules, count, context.group.size)
+        _start_scalers(fields, parameters)
+        # The function may thaw a parameter. The frozen are kept apart, so as not to add up zeros.
+        self._gradients = [
+            _Gradients(TreeSum(context, count), [p for p in parameters if p.requires_grad is flag])
+            for flag in (True, False)
         ]
-        self._changed_buffers: dict[int, Any] = {}
-        self._is_sparse: dict[int, bool] = {}
-        """For each parameter that has had a gradient."""
-        self._blank: list[int] = []
-        """Shards with no gradient. They wait, so that an evaluation adds up no zeros."""
+        self._settings = _Settings(modules, parameters)
+        self._changes: _Changes = {}, {}
+        self._is_needed = bool(modules or parameters)
 
     @contextlib.contextmanager
     def running(self, shard: int, seed: int) -> Iterator[None]:
-        earlier = self._swap_gradients([None] * len(self._parameters))
+        earlier = [each.swap() for each in self._gradients]
+        token = shards_are_even.set(self._is_even)
         try:
             with seeded(seed):
                 yield
         finally:
-            gradients = self._swap_gradients(earlier)
-            changed = self._reset_buffers()
+            shards_are_even.reset(token)
+            made = [each.swap(old) for each, old in zip(self._gradients, earlier, strict=True)]
+            changes = self._settings.reset()
         if shard == 0:
-            self._changed_buffers = changed
-        found = {i: g.is_sparse for i, g in enumerate(gradients) if g is not None}
-        _merge(self._is_sparse, found)
-        if found:
+            self._changes = changes
+        for each, gradients in zip(self._gradients, made, strict=True):
+            each.add(shard, gradients)
+
+    def finish(self) -> None:
+        """Adds the summed gradients to `.grad`, and keeps shard 0's settings. Collective."""
+        if not self._is_needed:
+            return
+        own = [each.is_sparse for each in self._gradients], self._changes
+        reports = self._context.device.all_gather(own, parts=True, name="step.sum")
+        self._settings.apply(reports[0][1])
+        for index, each in enumerate(self._gradients):
+            each.finish([is_sparse[index] for is_sparse, _ in reports])
+
+
+class _Gradients:
+    """The sum of some parameters' gradients over the shards."""
+
+    def __init__(self, tree: TreeSum, parameters: list[Any]) -> None:
+        self._tree, self._parameters = tree, parameters
+        self.is_sparse: dict[int, bool] = {}
+        """For each parameter that has had a gradient."""
+        self._blank: list[int] = []
+        """Shards with no gradient. They wait, so that an evaluation adds up no zeros."""
+
+    def swap(self, gradients: list[Any] | None = None) -> list[Any]:
+        taken = [parameter.grad for parameter in self._parameters]
+        for index, parameter in enumerate(self._parameters):
+            parameter.grad = gradients and gradients[index]
+        return taken
+
+    def add(self, shard: int, gradients: list[Any]) -> None:
+        if found := {i: g.is_sparse for i, g in enumerate(gradients) if g is not None}:
+            self._merge(found)
             self._add_blanks()
             self._add(shard, gradients)
         else:
             self._blank.append(shard)
 
-    def finish(self) -> None:
-        """Adds the summed gradients to `.grad`, and keeps shard 0's buffers. Collective."""
-        if not self._parameters and not self._buffers:
-            return
-        own = self._is_sparse, self._changed_buffers
-        reports = self._context.device.all_gather(own, parts=True, name="step.sum")
-        for index, value in reports[0][1].items():
-            module, name, buffer, _ = self._buffers[index]
-            if value is not None and (value.shape, value.dtype) == (buffer.shape, buffer.dtype):
-                buffer.data.copy_(value)
-            else:
-                setattr(module, name, value)
-        for is_sparse, _ in reports:
-            _merge(self._is_sparse, is_sparse)
-        if self._is_sparse:
+    def finish(self, everyones: list[dict[int, bool]]) -> None:
+        for found in everyones:
+            self._merge(found)
+        if self.is_sparse:
             self._add_blanks()
             totals = self._tree.total()
-            for index, is_sparse in self._is_sparse.items():
+            for index, is_sparse in self.is_sparse.items():
                 parameter = self._parameters[index]
                 total = as_gradient(totals[index], parameter, is_sparse=is_sparse)
                 parameter.grad = total if parameter.grad is None else total + parameter.grad
 
-    def _swap_gradients(self, gradients: list[Any]) -> list[Any]:
-        taken = [parameter.grad for parameter in self._parameters]
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
-            parameter.grad = gradient
-        return taken
-
-    def _reset_buffers(self) -> dict[int, Any]:
-        """Gives the values that they had come to, where those differ."""
-        changed = {}
-        for index, (module, name, buffer, start) in enumerate(self._buffers):
-            if (present := getattr(module, name)) is not buffer:
-                changed[index] = present if present is None else present.detach().clone()
-                setattr(module, name, buffer)
-            if buffer.is_sparse or not buffer.equal(start):
-                changed.setdefault(index, buffer.detach().clone())
-                buffer.data.copy_(start)
-        return changed
+    def _merge(self, found: dict[int, bool]) -> None:
+        """A sum is sparse if all its terms are."""
+        for index, flag in found.items():
+            self.is_sparse[index] = flag and self.is_sparse.get(index, True)
 
     def _add_blanks(self) -> None:
         for shard in self._blank:
@@ -144,13 +192,75 @@ class TorchShards:
         self._blank.clear()
 
     def _add(self, shard: int, gradients: list[Any]) -> None:
-        pairs = zip(self._parameters, gradients, strict=True)
-        dense = [p.new_zeros(()).expand(p.shape) if g is None else g.to_dense() for p, g in pairs]
+        dense = [
+            (p.new_zeros(()).expand(p.shape) if g is None else g.to_dense())
+            if p.is_floating_point() or p.is_complex()
+            else None
+            for p, g in zip(self._parameters, gradients, strict=True)
+        ]
         with np.errstate(all="ignore"):  # Torch's users expect infinities to pass in silence.
             self._tree.add(shard, lambda: dense)
 
 
-def _merge(is_sparse: dict[int, bool], more: dict[int, bool]) -> None:
-    """A sum is sparse if all its terms are."""
-    for index, flag in more.items():
-        is_sparse[index] = flag and is_sparse.get(index, True)
+_Changes = tuple[dict[int, Any], dict[int, bool]]
+"""The new values of buffers and of flags, by their places."""
+
+
+class _Settings:
+    """Buffers, `training` and `requires_grad`, as they were before the sum."""
+
+    def __init__(self, modules: list[Any], parameters: list[Any]) -> None:
+        self._buffers = [
+            (module, name, buffer, None if buffer is None else buffer.detach().clone())
+            for module in modules
+            for name, buffer in module._buffers.items()  # Torch lists none that are still None.
+        ]
+        self._flags = [(module, "training", module.training) for module in modules]
+        self._flags += [(each, "requires_grad", each.requires_grad) for each in parameters]
+
+    def reset(self) -> _Changes:
+        """Gives the values that they had come to, where those differ."""
+        buffers, flags = {}, {}
+        for index, (module, name, buffer, start) in enumerate(self._buffers):
+            if (present := getattr(module, name)) is not buffer:
+                buffers[index] = present if present is None else present.detach().clone()
+                setattr(module, name, buffer)
+            if buffer is not None and (buffer.is_sparse or not buffer.equal(start)):
+                buffers.setdefault(index, buffer.detach().clone())
+                buffer.data.copy_(start)
+        for index, (owner, name, flag) in enumerate(self._flags):
+            if getattr(owner, name) != flag:
+                flags[index] = not flag
+                setattr(owner, name, flag)
+        return buffers, flags
+
+    def apply(self, changes: _Changes) -> None:
+        buffers, flags = changes
+        for index, value in buffers.items():
+            module, name, buffer, _ = self._buffers[index]
+            are_tensors = value is not None and buffer is not None
+            if are_tensors and (value.shape, value.dtype) == (buffer.shape, buffer.dtype):
+                buffer.data.copy_(value)
+            else:
+                setattr(module, name, value)
+        for index, flag in flags.items():
+            owner, name, _ = self._flags[index]
+            setattr(owner, name, flag)
+
+
+def _refuse_collective_layers(modules: list[Any], count: int, size: int) -> None:
+    torch = sys.modules["torch"]
+    is_synced = any(isinstance(m, torch.nn.SyncBatchNorm) and m.training for m in modules)
+    if is_synced and torch.distributed.is_initialized():
+        raise InvalidArgumentError(
+            f"step.sum: the State holds a SyncBatchNorm, which needs every rank in each pass, but "
+            f"{count} shards do not divide among {size} ranks. Use a plain batch norm."
+        )
+
+
+def _start_scalers(fields: dict[str, Any], parameters: list[Any]) -> None:
+    """A GradScaler makes its scale at its first use, which a rank with no shard would miss."""
+    torch = sys.modules["torch"]
+    for found in live_objects(fields):
+        if isinstance(found, torch.amp.GradScaler) and parameters:
+            found.scale(torch.zeros((), device=parameters[0].device))
