@@ -1,13 +1,15 @@
 """Teaches `torch.distributed.init_process_group` the backend "paradev".
 
 Every `import torch` runs `install`, through an entry point. So this stands outside `paradev`,
-imports only the standard library, reads no file, and passes every other backend through untouched.
-Registering a backend here would change how torch picks a default among several.
+imports only the standard library, reads no file, and passes other backends through untouched,
+except on a spare. Registering a backend here would change how torch picks a default among several.
 """
 
 import functools
+import inspect
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 # The rank, the number of ranks, and the same on this host: Open MPI's names, MPICH's and srun's.
@@ -28,6 +30,10 @@ def install() -> None:
     @functools.wraps(original)
     def init_process_group(backend: Any = None, *arguments: Any, **options: Any) -> Any:
         if not (isinstance(backend, str) and backend.lower() == "paradev"):
+            if _is_spare():  # The members do not wait for it, so it makes a group of one.
+                given = inspect.signature(original).bind(backend, *arguments, **options).arguments
+                alone = {"rank": 0, "world_size": 1, "store": distributed.HashStore()}
+                return original(**given | alone | {"init_method": None})
             return original(backend, *arguments, **options)
         import importlib
 
@@ -40,16 +46,19 @@ def install() -> None:
     # `paradev run` stands in for torchrun, whose scripts read these before they start the group.
     # Other libraries take them for a request to go distributed, so no other launcher gets them yet.
     if "PARADEV_SUPERVISOR_FD" in os.environ:
-        export_ranks()
+        for name, value in launched_ranks().items():
+            os.environ.setdefault(name, value)
 
 
-def export_ranks() -> None:
-    """Sets the variables that torchrun would, unless they are set."""
-    for name, value in launched_ranks().items():
-        os.environ.setdefault(name, value)
+def _is_spare() -> bool:
+    # A rank's subprocess inherits the variable, but not the pipe.
+    pipe = Path(f"/proc/self/fd/{os.environ.get('PARADEV_SUPERVISOR_FD')}")
+    ranks = launched_ranks() if "PARADEV_SPARES" in os.environ and pipe.is_fifo() else {}
+    return bool(ranks) and int(ranks["RANK"]) >= int(ranks["WORLD_SIZE"])
 
 
 def launched_ranks() -> dict[str, str]:
+    """The variables that torchrun would set, if an MPI launcher has started this process."""
     for names in _LAUNCHERS:
         if names[0] in os.environ and names[1] in os.environ:
             pairs = zip(_TORCH_NAMES, names, strict=False)

@@ -14,7 +14,9 @@ import paradev_autoload
 from paradev.parallel_device import ParallelDevice
 from paradev.status import FailedPreconditionError
 from paradev.torch.process_group import NAME, ProcessGroup
+from paradev.transport import launch, torchrun
 
+_PLACE = {"RANK", "WORLD_SIZE"}
 _WITHOUT_SPAWN = 'replace `spawn(main, ...)` with `main(int(os.environ["RANK"]), ...)`.'
 
 
@@ -28,13 +30,14 @@ def init_process_group(original: Callable[..., None], *arguments: Any, **options
             'the backend "paradev" cannot start in a process that a rank has spawned. The launcher '
             f"has made the ranks already: {_WITHOUT_SPAWN}"
         )
-    paradev_autoload.export_ranks()
+    torchrun.check_world()
+    _export_ranks()
     timeout = given.get("timeout") or dist.default_pg_timeout
     device = ParallelDevice(timeout=timeout.total_seconds())
     try:
-        _check_launch(device, given)
-        for name, value in ("RANK", device.rank), ("WORLD_SIZE", device.size):
-            os.environ[name] = str(value)
+        if not device._spares.is_spare:  # Until it joins, a spare is alone, whatever it asks for.
+            _check_launch(device, given)
+            os.environ.update(RANK=str(device.rank), WORLD_SIZE=str(device.size))
         if device.size == 1:
             os.environ.setdefault("LOCAL_RANK", "0")
         dist.Backend.register_backend(
@@ -48,14 +51,32 @@ def init_process_group(original: Callable[..., None], *arguments: Any, **options
         raise
 
 
+def _export_ranks() -> None:
+    """Leaves what the script or its wrapper has set, but not what the launcher was started with."""
+    ours, inherited = paradev_autoload.launched_ranks(), torchrun.environment_at_start(os.getppid())
+    is_foreign = any(os.environ.get(k, ours[k]) != ours[k] for k in ours.keys() & _PLACE)
+    for name, value in ours.items():
+        if is_foreign or os.environ.get(name) in (None, inherited.get(name)):
+            os.environ[name] = value
+
+
 def _check_launch(device: ParallelDevice, given: dict[str, Any]) -> None:
     rank, size = given.get("rank", -1), given.get("world_size", -1)
-    rank = int(os.environ.get("RANK", device.rank)) if rank == -1 else rank
-    size = int(os.environ.get("WORLD_SIZE", device.size)) if size == -1 else size
-    if (rank, size) != (device.rank, device.size):
-        raise FailedPreconditionError(
-            f'the backend "paradev" was asked for rank {rank} of {size}, but to MPI this process '
-            f"is rank {device.rank} of {device.size}. It needs ranks that MPI has started, which "
-            f"those of torchrun and torch.multiprocessing are not. Run `paradev run -n {size} "
-            f"SCRIPT` or `mpirun -n {size} python SCRIPT`, and {_WITHOUT_SPAWN}"
-        )
+    is_launched, own = launch.is_launched(), (device.rank, device.size)
+    variables = {} if is_launched else dict(os.environ)
+    rank = int(variables.get("RANK", device.rank)) if rank == -1 else rank
+    size = int(variables.get("WORLD_SIZE", device.size)) if size == -1 else size
+    if (rank, size) == own:
+        return
+    remedy = (
+        "The launcher has numbered the ranks, so leave out rank= and world_size=. If the script "
+        "takes them from RANK and WORLD_SIZE, those were inherited: unset them before the launch."
+        if is_launched
+        else "It needs ranks that MPI has started, which those of torchrun, "
+        f"torch.multiprocessing and a pod are not. Run `paradev run -n {size} SCRIPT` or "
+        f"`mpirun -n {size} python SCRIPT`, and {_WITHOUT_SPAWN}"
+    )
+    raise FailedPreconditionError(
+        f'the backend "paradev" was asked for rank {rank} of {size}, but to MPI this process is '
+        f"rank {device.rank} of {device.size}. {remedy}"
+    )
