@@ -6,6 +6,7 @@ are told as a batch is yielded, since a DataLoader's sampler runs ahead of its u
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
 import zlib
@@ -18,8 +19,10 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 
 from paradev.collectives.moves import row_bounds
 from paradev.parallel_device import ParallelDevice
+from paradev.recovery.streams import derived_seed
 from paradev.status import InvalidArgumentError
 from paradev.torch.dealer import Deal, Dealer
+from paradev.torch.randomness import OwnStreams, all_seeded
 
 
 class _Parts:
@@ -39,7 +42,14 @@ class ShardedLoader:
     """
 
     def __init__(
-        self, device: ParallelDevice, dealer: Dealer, loader: Any, *, fill: bool, least: int
+        self,
+        device: ParallelDevice,
+        dealer: Dealer,
+        streams: OwnStreams,
+        loader: Any,
+        *,
+        fill: bool,
+        least: int,
     ) -> None:
         if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
             raise InvalidArgumentError(
@@ -60,6 +70,7 @@ class ShardedLoader:
         self._loader, self._parts, self._inner = loader, _Parts(), copy.copy(loader)
         # A DataLoader refuses assignment, and a new one would lose a subclass's ways.
         vars(self._inner).update(batch_sampler=self._parts, in_order=True, _iterator=None)
+        self._streams = streams
         self._seed: int | None = None
         self.dataset, self.batch_size = loader.dataset, loader.batch_size
         self.sampler, self.batch_sampler = loader.sampler, loader.batch_sampler
@@ -70,7 +81,12 @@ class ShardedLoader:
     def __iter__(self) -> Iterator[Any]:
         device, size = self._device, 0
         _check_same_dataset(device, self.dataset)
-        seed, batches = device.broadcast(self._draw() if device.rank == 0 else None, name="epoch")
+        before = torch.get_rng_state()
+        drawn = (
+            (*self._draw(), not before.equal(torch.get_rng_state())) if device.rank == 0 else None
+        )
+        seed, batches, has_drawn = device.broadcast(drawn, name="epoch")
+        self._streams.compare_seeds(device, parts_ways=has_drawn)
         # Workers add their ids to a seed that is drawn from this, so no two ranks' coincide.
         self._inner.generator = torch.Generator().manual_seed(seed + device.member)
         with self._dealer.looping() as announce:
@@ -82,7 +98,16 @@ class ShardedLoader:
                 counts = [b - a for a, b in itertools.pairwise(self._bounds(batch))]
                 announce(Deal(number, counts, counts[device.rank]))
                 if counts[device.rank] or self._fill:
-                    yield next(loaded)
+                    with self._seeding(seed, number):
+                        part = next(loaded)
+                    self._streams.begin_batch()
+                    yield part
+
+    def _seeding(self, seed: int, number: int) -> contextlib.AbstractContextManager[None]:
+        """Or the ranks would augment their examples alike. Workers have seeds of their own."""
+        if self._loader.num_workers or self._device.size == 1:
+            return contextlib.nullcontext()
+        return all_seeded(derived_seed(seed, self._device.member, number))
 
     def _draw(self) -> tuple[int, list[list[Any]]]:
         """Draws as the loader itself would, so that a seeded script shuffles as it did alone."""
@@ -119,9 +144,12 @@ def _check_same_dataset(device: ParallelDevice, dataset: Any) -> None:
             )
 
 
-def in_lockstep(device: ParallelDevice, dealer: Dealer, batches: Iterable[Any]) -> Iterator[Any]:
+def in_lockstep(
+    device: ParallelDevice, dealer: Dealer, streams: OwnStreams, batches: Iterable[Any]
+) -> Iterator[Any]:
     sized = ((batch, _examples_in(batch)) for batch in batches if batch is not None)
     filled = (pair for pair in sized if pair[1])  # An empty batch must not pass for the end.
+    streams.compare_seeds(device)
     with dealer.looping() as announce:
         for number in itertools.count():
             batch, own = next(filled, (None, 0))
@@ -133,6 +161,7 @@ def in_lockstep(device: ParallelDevice, dealer: Dealer, batches: Iterable[Any]) 
                 filler = device.broadcast(batch if device.rank == lender else None, lender)
                 batch = batch if own else filler
             announce(Deal(number, counts, own))
+            streams.begin_batch()
             yield batch
 
 

@@ -57,15 +57,25 @@ def plan_buckets(slots: Iterable[Slot]) -> list[list[Slot]]:
 
 
 class Averaging:
-    """This rank's gradients count `scale` times in a mean over the ranks."""
+    """This rank's gradients count `scale` times in a mean over the ranks.
+
+    The numbers of `probe` are averaged too, into `probe_means`.
+    """
 
     def __init__(
-        self, device: ParallelDevice, buckets: list[list[Slot]], scale: float, name: str
+        self,
+        device: ParallelDevice,
+        buckets: list[list[Slot]],
+        scale: float,
+        name: str,
+        probe: tuple[int, int],
     ) -> None:
         self._device, self._buckets, self._scale = device, buckets, scale
         self._average = functools.partial(device.all_reduce, op="mean", name=name)
         self._places = {slot: i for i, slot in enumerate(s for b in buckets for s in b)}
-        self._usage = np.zeros((len(self._places), 3), np.float32)
+        self._usage = np.zeros((len(self._places) + 1, 3), np.float32)
+        self._usage[-1, :2] = self.probe = probe
+        self.probe_means: list[float] = []
         self._awaited = [set(bucket) for bucket in buckets]
         self._bucket_of = {slot: i for i, bucket in enumerate(buckets) for slot in bucket}
         self._means: dict[Slot, Array] = {}
@@ -99,7 +109,8 @@ class Averaging:
             raise failure
         self._average(inputs, out=outputs)
         late = []
-        for slot, (is_dense, is_sparse, is_late) in zip(self._places, usage.tolist(), strict=True):
+        *rows, self.probe_means = usage.tolist()
+        for slot, (is_dense, is_sparse, is_late) in zip(self._places, rows, strict=True):
             if is_dense or is_sparse:
                 mean = to_torch(self._means[slot])
                 mean = as_gradient(mean, slot.parameter, is_sparse=not is_dense)

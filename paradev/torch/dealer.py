@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import torch
+
 
 class Deal(NamedTuple):
     """How many examples of a batch each rank has."""
@@ -22,6 +24,9 @@ class Deal(NamedTuple):
 class Dealer:
     def __init__(self) -> None:
         self.deal: Deal | None = None
+        self._has_unused_weights = False
+        """Whether a batch was dealt unevenly, in a loop that has had no backward pass so far."""
+        self._passes = 0
         self._open_loops: dict[object, Deal] = {}
         self._settlers: list[weakref.WeakMethod[Callable[[], None]]] = []
 
@@ -29,10 +34,16 @@ class Dealer:
         """`settle` is a method that averages what has accumulated, while its weights still hold."""
         self._settlers = [*(each for each in self._settlers if each()), weakref.WeakMethod(settle)]
 
+    def note_pass(self) -> bool:
+        """Says whether its batch seems to have been stored, and so to have lost its weights."""
+        was_stored = self._has_unused_weights and self.deal is None
+        self._passes, self._has_unused_weights = self._passes + 1, False
+        return was_stored
+
     @contextlib.contextmanager
     def looping(self) -> Iterator[Callable[[Deal], None]]:
         """Gives the function that all ranks call with each batch."""
-        loop = object()
+        loop, passes = object(), self._passes
 
         def announce(deal: Deal) -> None:
             try:
@@ -40,6 +51,8 @@ class Dealer:
                     self._settle()
             finally:
                 self.deal = self._open_loops[loop] = deal
+                if self._passes == passes and _weights(deal) and torch.is_grad_enabled():
+                    self._has_unused_weights = True
 
         try:
             yield announce

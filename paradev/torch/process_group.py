@@ -6,7 +6,9 @@ background. Other collectives have finished when they return.
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import timedelta
@@ -19,13 +21,14 @@ import torch.distributed as dist
 from paradev.collectives.leaves import Kind, as_array
 from paradev.parallel_device import ParallelDevice
 from paradev.status import Code, InvalidArgumentError, UnimplementedError
-from paradev.torch import work
+from paradev.torch import background, work
 from paradev.torch.work import Done, Receiving
 
 NAME = "paradev"
 
 # A reduction cannot write over its input, so it goes by way of a scratch array that stays cached.
 _PIECE_BYTES = 2 * 2**20
+_DDP_CHECK = "_verify_param_shape_across_processes"
 _OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _BITWISE_OPS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
@@ -132,7 +135,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         )
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Done:
-        return _filled(outputs[0], self.device.all_gather(inputs[0].detach(), parts=True))
+        with contextlib.ExitStack() as stack:
+            if self.device._group.spectator and sys._getframe(1).f_code.co_name == _DDP_CHECK:
+                stack.enter_context(background.unseen_by_spares(self.device))
+            return _filled(outputs[0], self.device.all_gather(inputs[0].detach(), parts=True))
 
     def all_gather_single(self, output: Any, given: Any, opts: Any = None) -> Done:
         self.device.barrier(name=f"all_gather of {_form(given)}")  # Ours would take uneven parts.

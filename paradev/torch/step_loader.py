@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import itertools
-import random
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
@@ -16,8 +18,10 @@ from paradev.collectives.moves import row_bounds
 from paradev.recovery import streams
 from paradev.recovery.state import checked_count
 from paradev.recovery.step import Step
-from paradev.recovery.torch_shards import seeded
 from paradev.status import InvalidArgumentError
+from paradev.torch.randomness import all_seeded
+
+_NOTICES = {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 
 
 class _Order(NamedTuple):
@@ -85,6 +89,7 @@ class StepLoader:
         if place.rank >= min(self._sizes):  # It would search for ever for a shard of its own.
             return iter(())
         options = {**self._options, "in_order": True, "generator": torch.Generator()}
+        options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
         sampler = _own_orders(place, self._sizes)
         loader: Iterable[Any] = DataLoader(
             self._reader, None, sampler=sampler, collate_fn=_as_is, **options
@@ -117,24 +122,25 @@ class _Reader:
         self._dataset, self._collate = dataset, collate
 
     def __getitem__(self, order: _Order) -> Any:
-        with _all_seeded(order.seed):
+        with all_seeded(order.seed):
             if read_many := getattr(self._dataset, "__getitems__", None):
                 return self._collate(read_many(order.rows))
             return self._collate([self._dataset[row] for row in order.rows])
 
 
-@contextlib.contextmanager
-def _all_seeded(seed: int) -> Iterator[None]:
-    """Augmentations draw from any of three global generators."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        with seeded(seed):
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
+    """A scheduler signals every process. Were a worker to die of it, the last step would fail."""
+    rank: Any = multiprocessing.parent_process()
+
+    def obey_only_the_rank() -> None:
+        while signal.sigwaitinfo(_NOTICES).si_pid != rank.pid:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, _NOTICES)
+    threading.Thread(target=obey_only_the_rank, daemon=True).start()
+    if users_own:
+        users_own(number)
 
 
 def _orders(seed: int, step: int, sizes: tuple[int, int, int]) -> list[_Order]:

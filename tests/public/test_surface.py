@@ -8,7 +8,14 @@ from public.surface import describe, parameters
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 # What the next release adds. The surface grows only on purpose.
-ADDED = set()
+ADDED = {
+    "paradev.torch.DataParallel.examples",
+    "paradev.torch.StepStream",
+    "paradev.torch.StepStream.__init__",
+    "paradev.torch.StepStream.load_state_dict",
+    "paradev.torch.StepStream.state_dict",
+    "paradev.torch.StepStream.take",
+}
 
 _POSITIONAL = "POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD"
 _VARIABLE = "VAR_POSITIONAL", "VAR_KEYWORD"

@@ -1,0 +1,174 @@
+"""Iterables in a State, whose open iterators do not follow them when they are loaded.
+
+`load_state_dict` of a torchdata loader or a Hugging Face dataset only says where the next `iter()`
+starts. A program that opens a new iterator after each recovery is right, and one that reads on from
+the old one skips or repeats batches. So a recovery notes the iterators that are open, and the next
+step may commit only if they have gone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import inspect
+import io
+import logging
+import sys
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from paradev.recovery.fingerprints import fingerprint
+from paradev.recovery.foreign import live_objects
+from paradev.recovery.state import Store
+from paradev.status import FailedPreconditionError
+
+_REMEDY = (
+    "Put `stream = paradev.torch.StepStream(source)` in the State in its place, and call "
+    "`stream.take(step)` inside `with step:`."
+)
+# What may lie between an iterator and its source: attributes, closures and bound methods.
+_LINKS = (dict, tuple, types.CellType, types.FunctionType, types.MethodType)
+_MOST_LINKS = 4
+
+_Watches = dict[int, tuple[str, Callable[[], bool]]]
+"""By the id of an iterator, its source's name and whether it is still open."""
+
+
+class OpenIterators:
+    """One State's. It outlasts a loop, since the next may follow a step that was undone."""
+
+    def __init__(self) -> None:
+        self._sources: list[tuple[str, Any]] = []
+        self._stale: _Watches = {}
+        self._starts: dict[str, int] = {}
+        self._undone: dict[str, set[int]] = {}
+        """The positions at which each source may be, if it was not read since the rollback."""
+        self._warned: set[str] = set()
+
+    def begin_loop(self, store: Store, *, speaks: bool) -> None:
+        self._sources = _sources_in(store)
+        for name, source in self._sources:
+            is_safe = isinstance(source, Iterator) and not _iterators_within(source)
+            if speaks and not is_safe and name not in self._warned:
+                self._warned.add(name)
+                logging.getLogger("paradev").warning(
+                    "paradev: %s is iterable, and an iterator that is open over it does not follow "
+                    "a rollback or a resume, which will then raise. %s",
+                    *(name, _REMEDY),
+                )
+
+    def begin_step(self) -> None:
+        self._starts = self._positions()
+        undone, self._undone = self._undone, {}
+        for name, positions in undone.items():
+            if name in self._starts and self._starts[name] not in positions:
+                raise FailedPreconditionError(
+                    f"{name} was read outside `with step:`, so the batch of the step that was "
+                    f"undone would be skipped. {_REMEDY}"
+                )
+
+    def check_step(self) -> None:
+        if any(is_open() for _, is_open in self._stale.values()):
+            gc.collect()  # A loader's iterator may refer to itself.
+            for name, is_open in self._stale.values():
+                if is_open():
+                    raise FailedPreconditionError(
+                        f"{name} was given the position of a rollback, a checkpoint or another "
+                        "rank, but an iterator over it has been open since before, which would "
+                        f"skip or repeat batches. {_REMEDY}"
+                    )
+        self._stale = {}
+
+    @contextlib.contextmanager
+    def undoing(self, store: Store) -> Iterator[None]:
+        self._sources = _sources_in(store)
+        self._stale |= self._open_now()
+        yield
+        self._undone = {
+            name: {position, self._starts[name]}
+            for name, position in self._positions().items()
+            if name in self._starts
+        }
+
+    @contextlib.contextmanager
+    def copying(self, store: Store) -> Iterator[None]:
+        step, found = store.step, self._open_now()
+        yield
+        if store.step != step:
+            self._stale |= found
+            self._undone = {}
+
+    def _positions(self) -> dict[str, int]:
+        return {name: fingerprint(source.state_dict()) for name, source in self._sources}
+
+    def _open_now(self) -> _Watches:
+        return {
+            id(iterator): (name, _watch(iterator))
+            for name, source in self._sources
+            for iterator in _iterators_within(source) + _iterators_over(source)
+            if _has_begun(iterator)
+        }
+
+
+def _sources_in(store: Store) -> list[tuple[str, Any]]:
+    torch = sys.modules.get("torch")
+    containers = (Mapping, Sequence, *((torch.nn.Module, torch.Tensor) if torch else ()))
+    sources: dict[str, Any] = {}
+    for field, value in (store.fields | store.per_rank).items():
+        for found in live_objects(value):
+            if isinstance(found, Iterable | Iterator) and not isinstance(found, containers):
+                name = f"state.{field} ({type(found).__name__})"
+                sources[f"{name} #{len(sources)}" if name in sources else name] = found
+    return list(sources.items())
+
+
+def _iterators_within(source: Any) -> list[Any]:
+    """Files are left out, since loading may seek in them."""
+    held = getattr(source, "__dict__", {}).values()
+    return [each for each in held if _is_iterator(each) and not isinstance(each, io.IOBase)]
+
+
+def _iterators_over(source: Any) -> list[Any]:
+    """Those that refer to it. One that is its own iterator is read directly by any wrapper."""
+    if isinstance(source, Iterator):
+        return []
+    found: list[Any] = []
+    level, seen = [source], {id(source)}
+    for _ in range(_MOST_LINKS):
+        referrers = [each for each in gc.get_referrers(*level) if id(each) not in seen]
+        seen.update(map(id, referrers))
+        found += filter(_is_iterator, referrers)
+        # A module's variables lead to all its functions, and so to generators that never read it.
+        level = [
+            each
+            for each in referrers
+            if type(each) in _LINKS and not (type(each) is dict and "__builtins__" in each)
+        ]
+    return [each for each in found if not _is_ours(each)]
+
+
+def _is_iterator(value: Any) -> bool:
+    return hasattr(type(value), "__next__")
+
+
+def _is_ours(iterator: Any) -> bool:
+    """Such as the loop itself, or one that is going through the State's fields."""
+    if inspect.isgenerator(iterator):
+        return iterator.gi_running
+    return type(iterator).__name__.startswith(("dict_", "tuple_"))
+
+
+def _has_begun(iterator: Any) -> bool:
+    """A generator that has not been started will look up the position when it is."""
+    return not inspect.isgenerator(iterator) or iterator.gi_suspended
+
+
+def _watch(iterator: Any) -> Callable[[], bool]:
+    """Gives a function that says whether the program could still read from it."""
+    try:
+        reference = weakref.ref(iterator)
+    except TypeError:  # as for `map` and `islice`
+        return lambda: sys.getrefcount(iterator) > 2
+    return lambda: (alive := reference()) is not None and _has_begun(alive)

@@ -1,0 +1,208 @@
+"""Standing in for DistributedDataParallel, while a State holds the parameters that it wraps.
+
+DDP's reducer needs the same ranks to make the same passes, and cannot go on after one has failed.
+`step.sum` deals passes unequally, and a loop loses and gains ranks. So in a loop a wrapper only
+calls its module. `step.sum` adds the gradients as for any model, and other passes are averaged over
+the loop's device. The wrapper's process group is not used, so its backend does not matter.
+
+A State may hold the inner module alone, which does not know its wrapper. That is why the class is
+patched, and a wrapper is recognised by its parameters.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from paradev.parallel_device import ParallelDevice
+from paradev.recovery.torch_shards import parameters_in, shards_are_even
+from paradev.status import FailedPreconditionError, UnimplementedError
+from paradev.torch.averager import Averager
+from paradev.torch.dealer import Dealer
+
+_NOT_HELD = "trains parameters that are not among the State's fields"
+
+_tenures = WeakIdKeyDictionary()  # by parameter, that of the last loop that held it
+_stand_ins: weakref.WeakKeyDictionary[Any, _StandIn] = weakref.WeakKeyDictionary()  # by wrapper
+_own_pre_forward = DistributedDataParallel._pre_forward
+_own_post_forward = DistributedDataParallel._post_forward
+
+
+class _Tenure:
+    """One loop's hold on its State's parameters."""
+
+    def __init__(self, device: ParallelDevice) -> None:
+        self.device, self.is_running = device, True
+
+    def is_whole(self) -> bool:
+        """Whether the job has the ranks that it began with, which are those of torch's groups."""
+        root = self.device._context
+        while root.parent:
+            root = root.parent
+        return root.group.peers == list(range(root.device._spares.full_size))
+
+
+@contextlib.contextmanager
+def standing_in(device: ParallelDevice, fields: dict[str, Any]) -> Iterator[None]:
+    """For the length of a loop, and after it if the wrappers' own ranks are no longer all there."""
+    DistributedDataParallel._pre_forward = torch._disable_dynamo(_pre_forward)
+    DistributedDataParallel._post_forward = torch._disable_dynamo(_post_forward)
+    tenure = _Tenure(device)
+    _tenures.update((parameter, tenure) for parameter in parameters_in(fields))
+    try:
+        yield
+    finally:
+        tenure.is_running = False
+
+
+def _pre_forward(wrapper: Any, /, *inputs: Any, **options: Any) -> Any:
+    stand_in = _stand_ins.get(wrapper) or _stand_ins.setdefault(wrapper, _StandIn())
+    stand_in.is_acting = stand_in.takes_pass(wrapper)
+    if not stand_in.is_acting:
+        return _own_pre_forward(wrapper, *inputs, **options)
+    if wrapper.device_ids:
+        [inputs], [options] = wrapper.to_kwargs(inputs, options, wrapper.device_ids[0])
+    return inputs, options
+
+
+def _post_forward(wrapper: Any, output: Any) -> Any:
+    return output if _stand_ins[wrapper].is_acting else _own_post_forward(wrapper, output)
+
+
+class _StandIn:
+    """One wrapper's. All ranks choose alike, whichever of them have called it before."""
+
+    def __init__(self) -> None:
+        self.is_acting = False
+        self._tenure: _Tenure | None = None
+        self._averager: Averager | None = None
+        self._handles = WeakIdKeyDictionary()
+        self._needs_new_reducer = self._has_warned = False
+        self._hook: str | None = None
+
+    def takes_pass(self, wrapper: Any) -> bool:
+        tenure = self._find_tenure(wrapper)
+        if (is_even := shards_are_even.get()) is not None:
+            return self._takes_shard(wrapper, tenure, is_even=is_even)
+        if not tenure:
+            return False
+        is_whole = tenure.is_whole()
+        if feature := self._hook or _own_way(wrapper):
+            if not is_whole:
+                raise FailedPreconditionError(
+                    f"a DistributedDataParallel with {feature} needs its own process group, and "
+                    "the job's ranks have changed. Make the wrapper without that."
+                )
+            self._warn(
+                wrapper,
+                f"with {feature} reduces over its own process group, so the loss of a rank will "
+                "end the job. To survive that, make the wrapper without it.",
+            )
+        elif tenure.is_running or not is_whole:
+            averager = self._take_over(wrapper, tenure)
+            if torch.is_grad_enabled():
+                averager.is_accumulating = not wrapper.require_backward_grad_sync
+            return True
+        if self._needs_new_reducer and not self._hook and torch.is_grad_enabled():
+            self._needs_new_reducer = False
+            self._stop_averaging()
+            _renew_reducer(wrapper)
+        return False
+
+    def _takes_shard(self, wrapper: Any, tenure: _Tenure | None, *, is_even: bool) -> bool:
+        if not torch.is_grad_enabled():
+            return True
+        if tenure and tenure.is_running and not (feature := _own_way(wrapper)):
+            if self._hook:
+                self._warn(wrapper, f"has {self._hook}, which step.sum does not call.")
+            else:
+                self._take_over(wrapper, tenure)
+            return True
+        cause = f"has {feature}" if tenure and tenure.is_running else _NOT_HELD
+        if not is_even:
+            raise UnimplementedError(
+                f"step.sum: a DistributedDataParallel {cause}, so it reduces for itself and needs "
+                "all ranks in each pass, but the shards do not divide among them. Put its model "
+                "among the State's fields, and wrap it with the default options."
+            )
+        self._warn(
+            wrapper,
+            f"{cause}, so it reduces for itself, and cannot go on after the loss of a rank. Put "
+            "its model among the State's fields, and wrap it with the default options.",
+        )
+        return False
+
+    def _find_tenure(self, wrapper: Any) -> _Tenure | None:
+        if self._tenure and self._tenure.is_running:
+            return self._tenure
+        found = {_tenures.get(p) for p in wrapper.module.parameters() if p.requires_grad}
+        tenure = found.pop() if len(found) == 1 else None
+        # A loop over a part of the ranks cannot stand in for a wrapper that spans others.
+        if tenure and tenure.device._context.parent and tenure.is_whole():
+            tenure = tenure if wrapper.process_group.size() == tenure.device.size else None
+        if tenure is not self._tenure:
+            self._stop_averaging()
+            self._tenure, self._hook = tenure, _hook_of(wrapper)
+            self._needs_new_reducer |= bool(tenure)
+        return self._tenure
+
+    def _take_over(self, wrapper: Any, tenure: _Tenure) -> Averager:
+        if not self._averager:
+            wrapper._remove_autograd_hooks()
+
+            def rest() -> None:
+                """As with DDP, a pass is averaged only if its forward went through the wrapper."""
+                averager.is_accumulating = True
+
+            averager = self._averager = Averager(
+                wrapper.module, tenure.device, Dealer(), self._handles, rest
+            )
+            rest()
+        return self._averager
+
+    def _stop_averaging(self) -> None:
+        self._averager = None
+        while self._handles:
+            self._handles.popitem()[1].remove()
+
+    def _warn(self, wrapper: Any, message: str) -> None:
+        if not self._has_warned and wrapper.process_group.rank() == 0:
+            logging.getLogger("paradev").warning("paradev: a DistributedDataParallel %s", message)
+        self._has_warned = True
+
+
+def _hook_of(wrapper: Any) -> str | None:
+    has_hook = wrapper.logger and wrapper._get_ddp_logging_data().get("comm_hook")
+    return "a communication hook" if has_hook or hasattr(wrapper, "buffer_hook") else None
+
+
+def _own_way(wrapper: Any) -> str | None:
+    """What makes the wrapper do more than to average, so that it cannot be left out."""
+    features = {
+        "mixed_precision": wrapper.mixed_precision,
+        "delay_all_reduce_named_params": wrapper._delay_all_reduce_params,
+        "join": wrapper._join_config.enable,
+        "the Python reducer": wrapper._use_python_reducer,
+        "an optimiser in its backward pass": any(
+            hasattr(parameter, "_in_backward_optimizers")
+            for parameter in wrapper._module_parameters
+        ),
+    }
+    return next((name for name, is_used in features.items() if is_used), None)
+
+
+def _renew_reducer(wrapper: Any) -> None:
+    """The old one has lost its hooks on the ranks that called the wrapper in the loop."""
+    is_static, wrapper.static_graph = wrapper.static_graph, False
+    parameters, are_sparse = wrapper._build_params_for_reducer()
+    wrapper._remove_autograd_hooks()
+    wrapper._ddp_init_helper(parameters, are_sparse, {}, is_static)
+    if is_static:
+        wrapper._set_static_graph()

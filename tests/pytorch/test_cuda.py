@@ -1,0 +1,96 @@
+"""Two ranks on one GPU. The same checks run on the CPU, so that they stay in order without one."""
+
+import pytest
+import torch
+from jobs import MPI, run_script
+
+SOURCE = """
+import copy, signal, sys
+import torch
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.data import DataLoader
+import paradev, paradev.torch
+
+place = torch.device(sys.argv[1])
+torch.set_num_threads(1)
+device = paradev.ParallelDevice()
+rank = device.rank
+
+def same(found, expected):
+    assert_close(found, expected, rtol=0, atol=0)  # which compares the devices too
+
+for dtype in torch.float32, torch.bfloat16, torch.int64:
+    parts = [(torch.arange(12).view(3, 4) * (r + 2)).to(place, dtype).T for r in range(2)]
+    x = parts[rank]
+    same(device.all_reduce({"x": x})["x"], parts[0] + parts[1])
+    same(device.all_gather(x), torch.cat(parts))
+    same(device.broadcast(x if rank == 1 else None, 1), parts[1])
+    same(device.reduce_scatter(x), (parts[0] + parts[1]).chunk(2)[rank])
+    same(device.all_to_all(x), torch.cat([part.chunk(2)[rank] for part in parts]))
+    same(device.send_recv(x, dest=1 - rank, source=1 - rank), parts[1 - rank])
+print("collectives")
+
+torch.manual_seed(0)
+rows = torch.randn(17, 4, dtype=torch.double)
+model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4)).to(place, torch.double)
+alone, loader = copy.deepcopy(model), DataLoader(rows, 5)
+sharded = paradev.torch.DataParallel(model, device).shard(loader)
+for net, batches in (alone, loader), (model, sharded):
+    optimizer = torch.optim.Adam(net.parameters(), 0.05)
+    for x in batches:
+        optimizer.zero_grad()
+        (net(x.to(place)) - x.to(place)).square().mean().backward()
+        optimizer.step()
+assert_close(model.state_dict(), alone.state_dict())
+torch.manual_seed(0)
+dropout = nn.Sequential(nn.Linear(4, 64), nn.Dropout()).to(place)
+paradev.torch.DataParallel(dropout, device)
+masks = device.all_gather(torch.stack([dropout(torch.ones(4, device=place)) == 0 for _ in "ab"]))
+assert len({tuple(mask.tolist()) for mask in masks}) == 4
+print("data parallel")
+
+def train(device, count, seed=0, kill_at=None, **options):
+    torch.manual_seed(seed)
+    layers = nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3), nn.Linear(8, 4)
+    model = nn.Sequential(*layers).to(place)
+    optimizer = torch.optim.AdamW(model.parameters(), 0.05)
+    own = torch.Generator(place).manual_seed(seed)
+    shared = torch.cuda.default_generators[0] if place.type == "cuda" else torch.default_generator
+    fields = {"model": model, "optimizer": optimizer, "generators": [own, shared]}
+    state = paradev.State(fields | {"total": torch.zeros((), device=place)}, **options)
+
+    def backward(x):
+        loss = (model(x) - x).square().sum()
+        loss.backward()
+        return loss
+
+    tried = []
+    for step in device.steps(state, count):
+        with step:
+            tried.append(step.number)
+            x = torch.randn(12, 4, generator=own, device=place)
+            state.total += step.sum(backward, x.chunk(3)) * torch.rand((), device=place)
+            optimizer.step()
+            if (device.member, step.number) == (0, kill_at):
+                signal.raise_signal(signal.SIGKILL)
+    return [model.state_dict(), optimizer.state_dict()["state"], state.total], tried
+
+with device.split(rank) as one:
+    clean, _ = train(one, 6)
+train(device, 2, checkpoint="saved")
+found, tried = train(device, 6, seed=1, kill_at=3, checkpoint="saved")
+same(found, clean)
+print("tried", tried)
+"""
+
+
+@pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
+@pytest.mark.parametrize("place", ["cpu", "cuda"])
+def test_collectives_data_parallel_and_a_state_that_is_resumed_and_rolled_back(tmp_path, place):
+    if place == "cuda" and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor"}
+    result = run_script(tmp_path, SOURCE, 2, env=env, args=[place])
+    assert result.code == 0, result
+    assert result.lines(1) == ["collectives", "data parallel", "tried [2, 3, 3, 4, 5]"], result
