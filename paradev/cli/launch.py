@@ -3,12 +3,11 @@
 import contextlib
 import dataclasses
 import resource
-import select
 import shlex
 import time
 from collections.abc import Callable, Collection
 
-from paradev.cli import hosts, launcher_flags
+from paradev.cli import hosts, launcher_flags, slurm
 from paradev.cli.attempt import Attempt
 from paradev.cli.discovery import Product, find_launcher
 from paradev.cli.fault_log import FaultLog
@@ -23,6 +22,12 @@ from paradev.diagnostics.collector import Collector
 _DESCRIPTORS_PER_RANK = 12
 _DESCRIPTORS_PER_HOST = 4
 _OUTPUT_WAIT_SECONDS = 1.0
+_SCHEDULER_VARIABLES = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "FLUX_JOB_ID"}
+# A scheduler sets these on each host, to the devices that the job has there.
+_DEVICE_VARIABLES = {
+    *("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"),
+    *("GPU_DEVICE_ORDINAL", "ZE_AFFINITY_MASK"),
+}
 
 
 def launch(
@@ -37,7 +42,8 @@ def launch(
         faults, is_drawn = resolve(spec.faults, spec.processes)
     except ValueError as error:
         raise LaunchError(str(error)) from None
-    launcher = find_launcher(spec.launcher, spec.env)
+    launcher = find_launcher(spec.launcher, spec.env, spec.launcher_flags)
+    spec = slurm.within_allocation(spec, launcher)
     if spec.spares and not is_fault_tolerant(launcher):
         raise LaunchError(f"--spares is of no use: {_advise_restarts(spec, faults, launcher)}")
     _allow_descriptors(spec.processes, min(spec.processes, len(spec.hosts)))
@@ -64,6 +70,9 @@ def launch(
 
 def _settled(spec: JobSpec) -> JobSpec:
     flags, env = launcher_flags.take_variables(spec.launcher_flags, outside_any_job(spec.env))
+    if env.keys() & _SCHEDULER_VARIABLES:
+        _, chosen = launcher_flags.take_variables(spec.launcher_flags, {})
+        spec = dataclasses.replace(spec, host_variables=_DEVICE_VARIABLES - chosen.keys())
     slots = []
     if spec.hosts:
         oversubscribe = launcher_flags.has(flags, "oversubscribe")
@@ -84,13 +93,18 @@ def _try_until_done(
 ) -> JobResult:
     attempt = Attempt(spec, launcher, 0, relay, interrupts, faults, trace)
     result = attempt.run()
-    while result.code and not interrupts.last and result.attempt < spec.restarts:
-        lost = attempt.deputies.lost
+    while result.code and not interrupts.last:
+        lost, lost_spares = attempt.deputies.lost, attempt.spares_lost_at_start
+        if not lost_spares and result.attempt >= spec.restarts:
+            break
         if lost and all(host.name in lost for host in spec.hosts):
             relay.notice("no host is left to restart the job on")
             break
-        number = result.attempt + 1
-        if attempt.deputies.has_started or not lost:
+        number = result.attempt + (not lost_spares)
+        if lost_spares:  # No device was open, so this costs no restart.
+            spec = dataclasses.replace(spec, spares=spec.spares - lost_spares)
+            relay.notice(f"a spare was lost at the start; relaunching with --spares {spec.spares}")
+        elif attempt.deputies.has_started or not lost:
             relay.notice(
                 f"the job failed with code {result.code}; restart {number} of {spec.restarts}"
             )
@@ -99,7 +113,7 @@ def _try_until_done(
             relay.notice(f"restarting with {_describe_placement(spec)}")
         if (wait := attempt.deputies.fence - time.monotonic()) > 0:
             relay.notice(f"waiting {wait:.0f} s, until no rank can be running on a lost host")
-            select.select([interrupts], [], [], wait)
+            interrupts.sleep(wait)
         attempt = Attempt(spec, launcher, number, relay, interrupts, faults, trace)
         try:
             result = attempt.run()

@@ -3,11 +3,12 @@
 import argparse
 import os
 import re
+import shutil
 import sys
 from collections.abc import Sequence
 from typing import Any
 
-from paradev.cli import hosts, launcher_flags
+from paradev.cli import hosts, launcher_flags, slurm
 from paradev.cli.interrupts import Interrupts
 from paradev.cli.launch import launch
 from paradev.cli.output import Console
@@ -29,7 +30,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         dest="ranks",
         type=int,
         metavar="N",
-        help="the number of ranks (default with hosts: their slots, less the spares)",
+        help="the number of ranks (default: the hosts' slots or Slurm's tasks, less the spares)",
     )
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--hosts", metavar="HOSTS", help="hosts and their slots, such as a:2,b:2")
@@ -106,6 +107,7 @@ def _accept_launcher_flags(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     where = _hosts(options)
+    slurm.widen_to_step(os.environ)
     spec = JobSpec(
         program=_program(options),
         ranks=_ranks(options, where),
@@ -135,7 +137,23 @@ def execute(options: argparse.Namespace) -> int:
 def _hosts(options: argparse.Namespace) -> list[Host]:
     if options.hostfile is not None:
         return hosts.read_hostfile(options.hostfile)
-    return [] if options.hosts is None else hosts.parse_hosts(options.hosts)
+    return _allocated(options) if options.hosts is None else hosts.parse_hosts(options.hosts)
+
+
+def _allocated(options: argparse.Namespace) -> list[Host]:
+    nodes = slurm.allocated_hosts(os.environ)
+    if not hosts.are_all_here(nodes) and not shutil.which("srun"):
+        problem = (
+            "srun is not on PATH, so the other nodes of this Slurm allocation are out of reach"
+        )
+        if options.ranks is None:
+            raise LaunchError(f"{problem}. Put it there, or give -n to run on this host alone")
+        print(f"paradev: {problem}; running on this host alone", file=sys.stderr)
+        return []
+    if not nodes or options.ranks is None:
+        return nodes
+    # Many a script asks Slurm for one task with many cores, and then for as many ranks.
+    return hosts.with_slots_for(options.ranks + options.spares, nodes, oversubscribe=True)
 
 
 def _ranks(options: argparse.Namespace, where: list[Host]) -> int:

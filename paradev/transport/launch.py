@@ -14,6 +14,8 @@ _SIZE_VARIABLES = {
 }
 # Launchers that do not say how many ranks they started still leave one of these.
 _RANK_VARIABLES = ("PMIX_RANK", "PMI_RANK", "PMI_PORT", "PALS_RANKID", "ALPS_APP_PE")
+# Unlike those, srun sets none of these.
+_MPIRUN_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "MPI_LOCALNRANKS")
 # Escaping at most doubles a piece of a line.
 _PIECE_LENGTH = select.PIPE_BUF // 2 - 64
 
@@ -22,6 +24,8 @@ _long_lines = itertools.count()
 
 def launched_size() -> tuple[str, int] | None:
     """The launcher that started this process and its number of ranks, if it says."""
+    if is_interactive_step():
+        return None
     for variable, launcher in _SIZE_VARIABLES.items():
         if os.environ.get(variable, "").isdigit():
             return launcher, int(os.environ[variable])
@@ -29,7 +33,19 @@ def launched_size() -> tuple[str, int] | None:
 
 
 def is_launched() -> bool:
+    if is_interactive_step():
+        return False
     return launched_size() is not None or any(name in os.environ for name in _RANK_VARIABLES)
+
+
+def is_interactive_step() -> bool:
+    """Whether this was typed into the shell of `srun --pty`, whose variables describe the shell."""
+    if "SLURM_PTY_PORT" not in os.environ or any(name in os.environ for name in _MPIRUN_VARIABLES):
+        return False
+    try:  # A shell at a prompt gives each command a process group. A task's script does not.
+        return os.getpgid(int(os.environ["SLURM_TASK_PID"])) != os.getpgrp()
+    except (KeyError, ValueError, OSError):  # A container may hide the shell.
+        return True
 
 
 def is_supervised() -> bool:

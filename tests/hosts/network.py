@@ -48,19 +48,25 @@ needs_hosts = pytest.mark.skipif(bool(why_unavailable()), reason=why_unavailable
 
 
 class Network:
-    """`env` holds the variables with which mpirun, or `paradev run`, finds `agent`."""
+    """`env` holds the variables with which mpirun, or `paradev run`, finds `agent`.
 
-    def __init__(self, count):
+    `mounts` is a shell script, whose mounts every machine sees and nothing else does.
+    """
+
+    def __init__(self, count, mounts=":"):
+        self._mounts = mounts
         self.hosts = [f"host{index}" for index in range(count)]
         self._addresses = {
             name: f"{_SUBNET}.{index + 1}" for index, name in enumerate([FRONT, *self.hosts])
         }
         self._first_processes = {}
+        self._daemons = set()
 
     def __enter__(self):
         with contextlib.ExitStack() as self._stack:
             self._folder = Path(tempfile.mkdtemp(prefix="hosts-", dir="/tmp"))
             self._stack.callback(shutil.rmtree, self._folder)
+            self._folder.chmod(0o755)
             self.tmpdir = self._folder / "tmp"
             """The same path on every machine, and a different folder on each."""
             self.tmpdir.mkdir()
@@ -89,6 +95,12 @@ class Network:
         script = f'exec {enter} env -C "$PWD" TMPDIR={self.tmpdir} "$@"'
         return ["sh", "-c", script, "sh"]
 
+    def run(self, machine, script):
+        """Runs a shell script there. A daemon that it starts on a host ends with the host."""
+        subprocess.run(
+            [*self.on(machine), "sh", "-ec", script], check=True, stdin=subprocess.DEVNULL
+        )
+
     def slots(self, ranks):
         """[2, 0, 1] gives "host0:2,host2:1"."""
         return ",".join(f"{host}:{n}" for host, n in zip(self.hosts, ranks, strict=False) if n)
@@ -106,9 +118,14 @@ class Network:
         ]
 
     def processes(self, host):
-        """What runs there, apart from the host's own first process."""
+        """What runs there, apart from the host's own first process and its daemons."""
         first = self._first_processes[host]
-        return first.children(recursive=True) if first.is_running() else []
+        found = first.children(recursive=True) if first.is_running() else []
+        return [process for process in found if process not in self._daemons]
+
+    def note_daemons(self):
+        """What runs now is part of its host from now on."""
+        self._daemons |= {process for host in self.hosts for process in self.processes(host)}
 
     def files(self, machine):
         """What is in its TMPDIR and /dev/shm."""
@@ -170,7 +187,7 @@ class Network:
             f"mount -t tmpfs tmp {self.tmpdir}; mount -t tmpfs shm /dev/shm; ip link set lo up; "
             'echo "$0" >/proc/sys/kernel/hostname; exec "$@"'
         )
-        wait = f"mount --bind {names} /etc/hosts; echo ready; exec cat"
+        wait = f"{self._mounts}\nmount --bind {names} /etc/hosts; echo ready; exec cat"
         unshare = ["unshare", "--net", "--uts", "--mount"]
         front = self._hold([*unshare, "sh", "-ec", boot, FRONT, "sh", "-ec", wait])
         self._first_processes[FRONT] = front

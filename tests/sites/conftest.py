@@ -1,4 +1,5 @@
 import pytest
+from sites.cluster import Slurm, Ssh
 from sites.site import Site
 
 SITES = {
@@ -6,6 +7,8 @@ SITES = {
     "openmpi4": Site("openmpi4", "Open MPI 4.1.", as_root=True),
     "mpich": Site("mpich", "MPICH 5."),
     "intel": Site("intel", "Intel MPI 2021."),
+    "ssh": Ssh("openmpi5", "Open MPI 5.", survives_kills=True),
+    "slurm": Slurm("openmpi5", "Open MPI 5.", survives_kills=True),
 }
 
 

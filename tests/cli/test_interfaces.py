@@ -1,0 +1,37 @@
+"""Which interfaces MPI is kept off. tests/sites runs hosts with a real docker0."""
+
+import pytest
+
+from paradev.cli.discovery import OPEN_MPI, Product
+from paradev.cli.interfaces import avoid_shared_addresses
+from paradev.cli.spec import JobSpec, LaunchError
+
+DOCKER = ("docker0", "172.17.0.1/255.255.0.0")
+A, B = ("eth0", "10.0.0.1/255.0.0.0"), ("eno1", "10.0.0.2/255.0.0.0")
+
+
+def avoid(a, b, **options):
+    notices, spec = [], JobSpec(["-m", "train"], 2, **{"env": {}, **options})
+    launcher = Product(OPEN_MPI, (5, 0), "mpirun")
+    spec = avoid_shared_addresses(spec, launcher, {"a": a, "b": b}, notices.append)
+    return spec.env.get("OMPI_MCA_btl_tcp_if_exclude"), notices
+
+
+def test_hosts_with_addresses_of_their_own_are_left_alone():
+    assert avoid([A], [B]) == (None, [])
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"env": {"OMPI_MCA_btl_tcp_if_include": "eth0"}},
+        {"launcher_flags": [("--mca", "btl_tcp_if_exclude", "virbr0")]},
+    ],
+)
+def test_the_users_choice_stands(choice):
+    assert avoid([A, DOCKER], [B, DOCKER], **choice) == (None, [])
+
+
+def test_a_host_with_no_address_of_its_own_is_named():
+    with pytest.raises(LaunchError, match=r"172.17.0.1, and b has no interface but docker0"):
+        avoid([A, DOCKER], [DOCKER])

@@ -1,0 +1,47 @@
+"""What only real ssh between hosts shows. Both hosts have a docker0 with the same address."""
+
+import re
+
+import pytest
+from sites.cluster import DOCKER_ADDRESS, Ssh
+
+REDUCING = """
+import os, signal, sys, paradev
+with paradev.ParallelDevice() as device:
+    print("sum", device.all_reduce(device.rank + 1), "SSH_CONNECTION" in os.environ)
+    device.barrier()
+    if "kill" in sys.argv:
+        if device.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        device.all_reduce(1)
+"""
+
+
+@pytest.fixture
+def ssh(request):
+    with Ssh(getattr(request, "param", "openmpi5"), vendor=None) as ssh:
+        (ssh.folder / "reducing.py").write_text(REDUCING)
+        yield ssh
+        ssh.assert_tidy()
+
+
+def run(ssh, *words):
+    with ssh.start_ranks(2, *words) as job:
+        return job.finish()
+
+
+@pytest.mark.parametrize("ssh", ["debian", "mpich", "intel"], indirect=True)
+def test_a_kill_on_another_host_ends_the_job_without_the_grace_period(ssh):
+    result = run(ssh, "--grace", 86_400, "reducing.py", "kill")
+    assert result.lines(0) == result.lines(1) == ["sum 3 True"], result
+    assert result.code == 137, result
+    assert "paradev: rank 1 died of SIGKILL" in result.stderr, result
+    assert re.search(r"\[0\] .*UnavailableError", result.stderr), result
+    assert "stopped" not in result.stderr, result
+
+
+def test_an_interface_with_the_same_address_on_both_hosts_is_left_out(ssh):
+    result = run(ssh, "reducing.py")
+    assert (result.code, result.lines(0), result.lines(1)) == (0, ["sum 3 True"], ["sum 3 True"])
+    clash = f"host0 and host1 both have the address {DOCKER_ADDRESS}"
+    assert result.stderr == f"paradev: leaving out the interface docker0: {clash}\n"
