@@ -25,11 +25,10 @@ from paradev.cli.shielding import shielded
 from paradev.cli.spec import JobResult, JobSpec, LaunchError
 from paradev.cli.supervisor import Supervisor
 from paradev.diagnostics.collector import Collector
-from paradev.standalone import cgroups, channel, signals
+from paradev.standalone import cgroups, channel, segments, signals
 from paradev.standalone.crew import Crew
 from paradev.standalone.news import TICK_SECONDS, News
 
-_SHARED_MEMORY = "/dev/shm"
 _LAUNCHER_EXIT_SECONDS = 1.0
 _GUARDIAN_EXIT_SECONDS = 30.0
 
@@ -95,8 +94,11 @@ class Attempt:
         return policy.exit_code(0 if self.deputies.lost else max(launcher_code, 0))
 
     def _start_here(self, folder: str) -> subprocess.Popen[bytes]:
-        has_shared_memory = os.access(_SHARED_MEMORY, os.W_OK)
-        memory_folder = self._private_folder(_SHARED_MEMORY) if has_shared_memory else folder
+        self._stack.enter_context(segments.removing_leftovers())  # The guardian may be killed.
+        has_shared_memory = os.access(segments.SHARED_MEMORY, os.W_OK)
+        memory_folder = (
+            self._private_folder(segments.SHARED_MEMORY) if has_shared_memory else folder
+        )
         site = Site(None, socket.gethostname(), cgroups.usable_cores(), folder, memory_folder)
         plan = dataclasses.asdict(self._plan_keepers(site)) | {"folders": [folder, memory_folder]}
         Path(folder, channel.PLAN_FILE).write_text(json.dumps(plan))

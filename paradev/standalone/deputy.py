@@ -24,12 +24,11 @@ import sys
 import tempfile
 from typing import Any
 
-from . import addresses, cgroups, channel, family, signals
+from . import addresses, cgroups, channel, family, segments, signals
 from .crew import Crew
 from .news import News
 from .tunnel import BEATS_PER_TIMEOUT, Tunnel
 
-_SHARED_MEMORY = "/dev/shm"
 _MARK = "PARADEV_JOB_FOLDER"
 
 
@@ -37,8 +36,9 @@ def main(timeout: str) -> None:
     signals.outlast_polite_signals()
     with contextlib.ExitStack() as tidying:
         folder = memory_folder = _private_folder(None, tidying)
-        if os.access(_SHARED_MEMORY, os.W_OK):
-            memory_folder = _private_folder(_SHARED_MEMORY, tidying)
+        if os.access(segments.SHARED_MEMORY, os.W_OK):
+            memory_folder = _private_folder(segments.SHARED_MEMORY, tidying)
+        tidying.enter_context(segments.removing_leftovers())
         # A keeper that the launcher kills cannot end what its rank has started.
         tidying.callback(family.end_marked, _MARK, folder)
         # A launcher that loses touch kills its child's process group, and would leave no time to

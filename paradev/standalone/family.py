@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import time
 from collections.abc import Callable, Iterator
@@ -11,6 +12,7 @@ from . import syscalls
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_BEFORE_KILL = 1.0
+_DYING_MILLISECONDS = 100
 _POLL_SECONDS = 0.005
 
 
@@ -65,6 +67,9 @@ def end_marked(variable: str, value: str) -> None:
         ):
             if mark in environment.read().split(b"\0"):
                 syscalls.pidfd_send_signal(process.fileno(), signal.SIGKILL)
+                poller = select.poll()
+                poller.register(process, select.POLLIN)
+                poller.poll(_DYING_MILLISECONDS)
 
 
 def children_of(pid: int) -> Iterator[int]:

@@ -12,11 +12,12 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from . import family, signals, syscalls
+from . import family, segments, signals, syscalls
 
 
 def main(folder: str, memory_folder: str, *command: str) -> None:
-    guard(command, subprocess.DEVNULL, [folder, memory_folder])
+    with segments.removing_leftovers():
+        guard(command, subprocess.DEVNULL, [folder, memory_folder])
 
 
 def guard(command: Sequence[str], stdin: int, folders: Sequence[str]) -> None:
