@@ -108,7 +108,10 @@ def _start_mpi(start: Callable[..., object], *arguments: object, **options: obje
 def _run(arguments: list[str]) -> None:
     # runpy's public functions would put this file back as __main__ before exit handlers ran.
     module = sys.modules["__main__"] = types.ModuleType("__main__")
-    vars(module).update(__builtins__=builtins, __annotations__={})
+    # This file was started as a script too, so it has those of them that this Python gives one.
+    optional: dict[str, Any] = {"__annotations__": {}, "__cached__": None}
+    vars(module).update({name: optional[name] for name in optional.keys() & globals().keys()})
+    vars(module).update(__builtins__=builtins)
     sys.orig_argv[1:] = arguments
     if arguments[0] == "-m":
         sys.argv[:] = ["-m", *arguments[2:]]
@@ -119,7 +122,7 @@ def _run(arguments: list[str]) -> None:
         sys.argv[:] = arguments
         _search_first(os.path.dirname(os.path.realpath(path)))
         loader = SourceFileLoader("__main__", path)
-        vars(module).update(__file__=path, __cached__=None, __loader__=loader)
+        vars(module).update(__file__=path, __loader__=loader)
         exec(compile(loader.get_data(path), path, "exec"), vars(module))
 
 

@@ -59,10 +59,13 @@ class _Terminal(io.TextIOBase):
             self._send(event="debugging", on=True)
             stack.callback(self._send, event="debugging", on=False)
             self._has_own_input = _answer()
-            for owner in sys, debugger:
-                for name in "stdin", "stdout":
-                    stack.callback(setattr, owner, name, getattr(owner, name))
-                    setattr(owner, name, self)
+            changes: list[tuple[Any, str, object]] = [
+                (owner, name, self) for owner in (sys, debugger) for name in ("stdin", "stdout")
+            ]
+            changes.append((debugger, "pyrepl_input", None))  # Python 3.15's editor needs a tty.
+            for owner, name, value in changes:
+                stack.callback(setattr, owner, name, getattr(owner, name, None))
+                setattr(owner, name, value)
             yield
 
     def write(self, text: str) -> int:
