@@ -7,6 +7,8 @@ On several hosts, a deputy on each takes the supervisor's place for the keepers 
 
     supervisor ─ courier ─ mpirun ┄ deputy
 
+All of them outlast the signals that ask a job to stop, and wake each other: see `signals.py`.
+
 They use the standard library alone and are loaded apart from paradev, so that they start fast.
 Hence the imports in this package are relative.
 """

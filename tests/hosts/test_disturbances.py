@@ -1,7 +1,8 @@
-"""Signals, suspensions and kills that strike the launcher's own processes on several hosts."""
+"""Signals, suspensions, kills and breakpoints in a job on several hosts."""
 
 import contextlib
 import signal
+import subprocess
 import time
 
 import psutil
@@ -75,3 +76,22 @@ def test_killed_deputies_leave_nothing_behind(network, tmp_path):
         result = job.finish()
     assert result.code == 1, result
     assert_tidy(network, *network.hosts)
+
+
+def test_a_breakpoint_on_another_host_gets_the_input_and_hands_it_back(network, tmp_path):
+    source = """
+        from mpi4py import MPI
+        value = 20
+        if MPI.COMM_WORLD.rank:
+            breakpoint()
+        print("value", MPI.COMM_WORLD.bcast(value, 1))
+        if not MPI.COMM_WORLD.rank:
+            print("read", input())
+    """
+    words = ["--hosts", "host0,host1", write(tmp_path, source)]
+    with start(network, tmp_path, *words, stdin=subprocess.PIPE) as job:
+        with job.process.stdin as keyboard:
+            job.wait_for("[1] (Pdb) ")
+            keyboard.write(b"value += 1\ncontinue\nfor rank 0\n")
+        result = job.finish()
+    assert (result.code, result.lines(0)) == (0, ["value 21", "read for rank 0"]), result
