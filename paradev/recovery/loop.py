@@ -15,6 +15,7 @@ from paradev.diagnostics import tracing
 from paradev.recovery.agenda import Agenda, Task, Terms
 from paradev.recovery.membership import Membership
 from paradev.recovery.outcome import Ballot
+from paradev.recovery.outsiders import Outsiders
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares
 from paradev.recovery.state import Store
@@ -44,6 +45,7 @@ class Loop:
         self._transactions = Transactions(context, membership_of, spares, self._agenda)
         self._mail = self._transactions.mail
         self._replicas = Replicas(context, store, self._agenda, spares.is_spare)
+        self._outsiders = Outsiders(context, store)
         self._got_sigterm = False
 
     def run(self, count: int | None, min_ranks: int | None) -> Iterator[Step]:
@@ -54,7 +56,7 @@ class Loop:
         else:
             self._check_request(min_ranks)
         self._spares.wake()
-        with self._running():
+        with self._running(), self._outsiders.watching():
             while (task := agenda.next_task(self.store.step, self._group.size)) is not Task.FINISH:
                 if task is Task.STEP:
                     step = Step(self)
@@ -72,6 +74,7 @@ class Loop:
         self._span = tracing.step(self.store.step)
         self._transactions.begin(self.store.step)
         self.store.mark()
+        self._outsiders.begin_step()
         probes.reach(probes.Point.STEP, self._group)
 
     def end_step(self, error: BaseException | None) -> None:
@@ -79,6 +82,7 @@ class Loop:
         if error is None:
             try:
                 self._transactions.sync()
+                self._outsiders.check_step()
                 store.freeze()
             except Exception as late:
                 error = late
@@ -99,7 +103,8 @@ class Loop:
             self._span.end(store.step == number)
             if store.step == number:
                 self._mail.undo_turn(is_over=False)
-                store.roll_back()
+                with self._outsiders.undoing():
+                    store.roll_back()
             self._mail.end_block()
             store.unmark()
 
@@ -148,7 +153,8 @@ class Loop:
 
     def _do_between_steps(self, task: Task) -> None:
         if task is Task.COPY:
-            self._attempt("copying the state", self._replicas.copy)
+            with self._outsiders.copying():
+                self._attempt("copying the state", self._replicas.copy)
         elif task is Task.ADMIT:
             self._attempt("admitting a spare", self._await_spares)
         elif task is Task.COUNT_MAIL:

@@ -99,6 +99,14 @@ class Spares:
         for peer in self.waiting:
             self._group.tell(peer, _WakeUp())
 
+    def release(self) -> None:
+        """Lets the spares go on to the opening of another device, whose spares they become."""
+        if self.is_spare:
+            self._preamble.end()
+        else:
+            self.wake()
+        self.waiting = []
+
     def wait_for(self, count: int, seconds: float) -> None:
         """Gives spares that are still running the script some time to reach the steps."""
         group, give_up = self._group, clock.now() + seconds
