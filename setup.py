@@ -1,4 +1,4 @@
-"""Builds the native extension. Everything else is in pyproject.toml."""
+"""Builds the native extensions. Everything else is in pyproject.toml."""
 
 from glob import glob
 
@@ -14,6 +14,12 @@ setup(
             include_dirs=[numpy.get_include()],
             # Without contraction, every processor rounds each sum the same way.
             extra_compile_args=["-O3", "-ffp-contract=off", "-fvisibility=hidden"],
-        )
+        ),
+        Extension(
+            "paradev.recovery._shadows",
+            sources=["paradev/recovery/native/shadows.c"],
+            include_dirs=[numpy.get_include()],
+            extra_compile_args=["-O3"],
+        ),
     ]
 )

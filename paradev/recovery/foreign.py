@@ -6,6 +6,7 @@ and gives them their earlier contents back. Torch is imported only for a stored 
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -13,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Handle, Kind, Wrap, as_array, kind_of, to_torch
-from paradev.recovery.checkpoints.namedtuples import is_namedtuple
+from paradev.collectives.leaves import Handle, Kind, as_array, kind_of, to_torch
+from paradev.recovery import generators
+from paradev.recovery.checkpoints.layouts import faithful_copy
 from paradev.recovery.checkpoints.stand_ins import (
     ForParallelTensor,
     ForStateDict,
@@ -22,17 +24,19 @@ from paradev.recovery.checkpoints.stand_ins import (
     ForTorchTensor,
     StandIn,
 )
-from paradev.status import FailedPreconditionError
-
-_DICTS = (dict, OrderedDict)
+from paradev.recovery.containers import are_atoms, is_container, mapped
 
 
 def is_live(value: Any) -> bool:
     """Whether it is one of torch's objects that a State can hold, or follows their protocol."""
     if (torch := sys.modules.get("torch")) is None or isinstance(value, type):
         return False
-    has_protocol = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return has_protocol or isinstance(value, torch.Generator) or kind_of(value) is Kind.TORCH
+    is_known = isinstance(value, torch.Generator) or kind_of(value) is Kind.TORCH
+    return is_known or has_state_dict(value)
+
+
+def has_state_dict(value: Any) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def has_identity(live: Any) -> bool:
@@ -42,103 +46,100 @@ def has_identity(live: Any) -> bool:
     return not is_bare or bool(live.requires_grad)
 
 
+def is_value(live: Any) -> bool:
+    """Whether it is a tensor that a recovery makes anew."""
+    is_tensor = isinstance(live, sys.modules["torch"].Tensor)
+    return is_tensor and not (has_identity(live) and live.is_leaf)
+
+
+def has_memory(tensor: Any) -> bool:
+    """Whether its items lie at addresses, as those of a subclass or a lazy device may not."""
+    torch = sys.modules["torch"]
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and kind_of(tensor) is Kind.TORCH
+    return is_plain and bool(tensor.is_cpu or tensor.is_cuda)
+
+
 def live_objects(value: Any) -> Iterator[Any]:
-    if type(value) in _DICTS or isinstance(value, list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+    if is_container(value):
+        items = value.values() if isinstance(value, dict) else value
+        for item in () if are_atoms(items) else items:
             yield from live_objects(item)
     elif is_live(value):
         yield value
 
 
-def to_plain(value: Any, *, copies: bool, is_borrowed: bool = False) -> Any:
-    """`value` with stand-ins, or itself if it needs none. Without `copies` they hold views.
+def stand_in(live: Any, *, copies: bool) -> StandIn:
+    """Without `copies` it holds views."""
+    if kind_of(live) is Kind.TORCH:
+        array = as_array(live, Kind.TORCH)
+        return ForTorchTensor(faithful_copy(array) if copies and live.is_cpu else array)
+    if isinstance(live, sys.modules["torch"].Generator):
+        return ForTorchGenerator(live.get_state().numpy())
+    return ForStateDict(borrow(live.state_dict(), copies=copies))
 
-    What `is_borrowed` from a state dict may change later, so nothing of it is kept.
-    """
-    if type(value) in _DICTS or (is_borrowed and isinstance(value, dict)):
-        items = [to_plain(item, copies=copies, is_borrowed=is_borrowed) for item in value.values()]
-        if is_borrowed:
-            return dict(zip(value, items, strict=True))
-        is_same = _are_same(items, value.values())
-        return value if is_same else type(value)(zip(value, items, strict=True))
-    if type(value) in (list, tuple) or is_namedtuple(value):
-        items = [to_plain(item, copies=copies, is_borrowed=is_borrowed) for item in value]
-        return value if not is_borrowed and _are_same(items, value) else _like(value, items)
+
+def borrow(value: Any, *, copies: bool) -> Any:
+    """The plain form of what belongs to a torch object, and may change. It has new containers."""
+    if isinstance(value, dict):
+        return {key: borrow(item, copies=copies) for key, item in value.items()}
+    if is_container(value):
+        found = mapped(value, lambda _, item: borrow(item, copies=copies))
+        return copy.copy(found) if found is value else found
     if isinstance(value, Handle):
         return ForParallelTensor(value.numpy())
-    if is_borrowed and copies and type(value) is np.ndarray:
-        return value.copy()
-    if not is_live(value):
-        return value
-    if kind_of(value) is Kind.TORCH:
-        array = as_array(value, Kind.TORCH)
-        return ForTorchTensor(array.copy() if copies and value.is_cpu else array)
-    if isinstance(value, sys.modules["torch"].Generator):
-        return ForTorchGenerator(value.get_state().numpy())
-    return ForStateDict(to_plain(value.state_dict(), copies=copies, is_borrowed=True))
-
-
-def from_plain(old: Any, new: Any, wrap: Wrap, where: str) -> Any:
-    """`new` without stand-ins. Their contents go into the objects that `old` has in their place."""
-    if old is new:
-        return new
-    if isinstance(new, ForParallelTensor):
-        return wrap(np.array(new.content))
-    if isinstance(new, ForTorchTensor):
-        is_tensor, array = kind_of(old) is Kind.TORCH, new.content
-        if not (is_tensor and has_identity(old)):
-            return to_torch(array.copy(), old if is_tensor else None)
-        if (str(old.dtype), old.shape) != (f"torch.{array.dtype}", array.shape):
-            raise _misfit(where, old, f"it is {array.dtype}{list(array.shape)} there")
-    if isinstance(new, StandIn):
-        try:
-            load(old, new)
-        except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise _misfit(where, old, str(error)) from error
-        return old
-    if type(new) in _DICTS:
-        olds = old if isinstance(old, dict) else {}
-        items = [from_plain(olds.get(k), item, wrap, f"{where}[{k!r}]") for k, item in new.items()]
-        return new if _are_same(items, new.values()) else type(new)(zip(new, items, strict=True))
-    if isinstance(new, list | tuple):
-        olds = dict(enumerate(old)) if isinstance(old, list | tuple) else {}
-        items = [from_plain(olds.get(i), item, wrap, f"{where}[{i}]") for i, item in enumerate(new)]
-        return new if _are_same(items, new) else _like(new, items)
-    return new
+    if is_live(value):
+        return stand_in(value, copies=copies)
+    return _copied(value) if copies else value
 
 
 def load(target: Any, saved: StandIn) -> None:
+    torch = sys.modules["torch"]
     if isinstance(saved, ForTorchTensor):
-        target.data.copy_(to_torch(saved.content.copy()))
+        fill(target, to_torch(saved.content.copy()))
     elif isinstance(saved, ForTorchGenerator):
         target.set_state(to_torch(saved.content.copy()))
     else:
-        content = _revived(target.state_dict(), saved.content)
+        content = revived(target.state_dict(), saved.content)
         target.load_state_dict(content)
-        if isinstance(target, sys.modules["torch"].optim.Optimizer):
+        if isinstance(target, torch.optim.Optimizer):
             _restore_forms(target, content)
+        elif isinstance(target, torch.amp.GradScaler) and target.is_enabled():
+            target._per_optimizer_states.clear()  # It would refuse to unscale or step again.
 
 
-def _revived(present: Any, saved: Any) -> Any:
+def fill(tensor: Any, values: Any) -> None:
+    """Torch refuses to write to an expanded tensor, whose items along an axis are all one."""
+    once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+    tensor.data[once].copy_(values[once])
+
+
+def revived(present: Any, saved: Any) -> Any:
     """A state dict that shares nothing with `saved`, in the kinds of dict that `present` has."""
     if isinstance(saved, ForTorchTensor):
-        return to_torch(saved.content.copy())
+        return to_torch(faithful_copy(saved.content))
     if isinstance(saved, dict):
         olds = present if isinstance(present, dict) else {}
-        items: Any = {key: _revived(olds.get(key), item) for key, item in saved.items()}
+        items: Any = {key: revived(olds.get(key), item) for key, item in saved.items()}
         if isinstance(present, Counter | OrderedDict):
             items = type(present)(items)
             vars(items).update(vars(present))  # A module keeps its layers' versions there.
         return items
     if isinstance(saved, list | tuple):
         olds = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
-        return _like(saved, [_revived(olds.get(i), item) for i, item in enumerate(saved)])
-    return saved.copy() if type(saved) is np.ndarray else saved
+        parts = [revived(olds.get(i), item) for i, item in enumerate(saved)]
+        return parts if isinstance(saved, list) else tuple.__new__(type(saved), parts)
+    return _copied(saved)
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is np.ndarray:
+        return faithful_copy(value)
+    return copy.deepcopy(value) if generators.is_part(value) else value
 
 
 def _restore_forms(optimizer: Any, content: dict[str, Any]) -> None:
     """Loading casts state to its parameter's dtype, which changes bits. And a fused step takes
-    it to have its parameter's layout, which stand-ins do not keep."""
+    it to have its parameter's layout, which the files of early releases do not hold."""
     for group, saved_group in zip(optimizer.param_groups, content["param_groups"], strict=True):
         for parameter, index in zip(group["params"], saved_group["params"], strict=True):
             for key, saved in content["state"].get(index, {}).items():
@@ -148,18 +149,3 @@ def _restore_forms(optimizer: Any, content: dict[str, Any]) -> None:
                     if saved.shape == parameter.shape and not parameter.is_contiguous():
                         blank = sys.modules["torch"].empty_like(parameter, dtype=saved.dtype)
                         state[key] = blank.copy_(saved)
-
-
-def _misfit(where: str, old: Any, reason: str) -> FailedPreconditionError:
-    return FailedPreconditionError(
-        f"{where} ({type(old).__name__}) does not fit the job's state, from its checkpoint or "
-        f"from another rank: {reason}"
-    )
-
-
-def _are_same(items: list[Any], originals: Any) -> bool:
-    return all(item is original for item, original in zip(items, originals, strict=True))
-
-
-def _like(sequence: Any, items: list[Any]) -> Any:
-    return items if isinstance(sequence, list) else tuple.__new__(type(sequence), items)

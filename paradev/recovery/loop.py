@@ -58,6 +58,7 @@ class Loop:
         self._spares.wake()
         with self._running(), self._outsiders.watching():
             while (task := agenda.next_task(self.store.step, self._group.size)) is not Task.FINISH:
+                self._replicas.note_members()
                 if task is Task.STEP:
                     step = Step(self)
                     self._mail.begin_turn()
@@ -154,7 +155,7 @@ class Loop:
     def _do_between_steps(self, task: Task) -> None:
         if task is Task.COPY:
             with self._outsiders.copying():
-                self._attempt("copying the state", self._replicas.copy)
+                self._attempt("copying the state", lambda: self._replicas.copy(self._mail))
         elif task is Task.ADMIT:
             self._attempt("admitting a spare", self._await_spares)
         elif task is Task.COUNT_MAIL:

@@ -7,9 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from paradev.context import Context
+from paradev.recovery import foreign, forms, resume
 from paradev.recovery.agenda import Agenda, Terms
-from paradev.recovery.checkpoints import BackgroundWriter, Snapshot, digest
-from paradev.recovery.foreign import to_plain
+from paradev.recovery.checkpoints import BackgroundWriter, Encoded, Snapshot, digest, encode
+from paradev.recovery.flatten import Flat, Flattener
+from paradev.recovery.mail import Mail
+from paradev.recovery.notices import name_path
+from paradev.recovery.outsets import Outset, compare_outsets, outset_of
+from paradev.recovery.revive import Reviver
 from paradev.recovery.state import Store
 from paradev.status import (
     DataLossError,
@@ -26,13 +31,19 @@ class _Standing(NamedTuple):
     has_state: bool
     is_newcomer: bool
     terms: Terms
+    outset: Outset | None
 
 
 @dataclass(frozen=True)
 class _Offer:
-    snapshot: Snapshot
-    digest: str
+    step: int
+    seed: int
     agenda: Agenda
+    members: tuple[int, ...]
+    deals: bool
+    """Whether each rank's saved `per_rank` values follow."""
+    fields: Encoded | None = None
+    digest: str = ""
 
 
 class Replicas:
@@ -40,69 +51,148 @@ class Replicas:
 
     def __init__(self, context: Context, store: Store, agenda: Agenda, is_newcomer: bool) -> None:
         self._device, self._store, self._agenda = context.device, store, agenda
-        self._wrap = context.wrap
+        self._wrap, self._group = context.wrap, context.group
         self._is_newcomer = is_newcomer
         self._has_state = False
         """Whether this rank's copy has committed, and so may be a source."""
         self._writer = store.checkpoints and BackgroundWriter(store.checkpoints)
+        self._noted_peers: list[int] = []
+        self._has_begun = False
+        self._outset: Outset | None = None
 
-    def copy(self) -> Callable[[], None]:
+    def note_members(self) -> None:
+        """Call it before each task, so that a loss is told when it happens."""
+        if self._group.peers == self._noted_peers:
+            return
+        store, self._noted_peers = self._store, list(self._group.peers)
+        store.notices.is_first_rank = self._device.rank == 0 and not self._is_newcomer
+        if store.per_rank and not store.roster.members and not self._is_newcomer:
+            store.roster.members = tuple(sorted(self._members()))
+        store.roster.note_losses(self._members(), store.step)
+
+    def _members(self) -> list[int]:
+        return [self._group.hub.peers[peer].member for peer in self._group.peers]
+
+    def copy(self, mail: Mail) -> Callable[[], None]:
         """Fetches and verifies the job's state, for the ranks that lack it."""
         device, store, agenda = self._device, self._store, self._agenda
-        own = _Standing(self._has_state, self._is_newcomer, agenda.terms)
-        standings = device.all_gather(own, parts=True, name="state")
-        _check_terms(standings)
-        source = next((rank for rank, found in enumerate(standings) if found.has_state), 0)
-        offer: Any = self._offer() if device.rank == source else None
+        self.note_members()
+        source = self._find_source()
+        offer: Any = None
+        saved, flat = None, Flat({}, {})
+        if device.rank == source:
+            offer, flat, saved = self._offer()
         if device.size > 1:
             received = device.broadcast(offer, source, name="state")
             offer = offer or received
-        snapshot = offer.snapshot
-        own_fields = snapshot.per_rank.get(device.member) or store.per_rank
-        if not self._has_state:
-            if device.rank != source and digest(snapshot.fields) != offer.digest:
+        if not self._has_state and device.rank != source:
+            flat = Flat(*offer.fields.decode(store.template()))
+            if digest(flat.values) != offer.digest:
                 raise DataLossError(f"the state that rank {device.rank} got is not what was sent")
-            theirs, ours = [snapshot.fields, own_fields], [store.fields, store.per_rank]
-            if list(map(set, theirs)) != list(map(set, ours)):
+            if flat.values.keys() != store.fields.keys():
                 raise FailedPreconditionError(
-                    f"the job's state, from its checkpoint or from rank {source}, has "
-                    f"{_field_names(*theirs)}, but this State has {_field_names(*ours)}"
+                    f"rank {source} has {resume.describe(flat.values, ())}, but the State of rank "
+                    f"{device.rank} has {resume.describe(store.fields, ())}"
                 )
+        parts = [flat, *self._deal(saved, source)] if offer.deals else [flat]
+        values = {}
+        if not self._has_state and (device.rank != source or saved or not store.is_plain):
             # Here, so that a model which does not fit fails the copy on every rank.
-            revived = store.revive(snapshot.fields, own_fields, self._wrap)
+            reviver = Reviver(parts, store.origins, self._wrap, sets_traits=not store.has_started)
+            values = reviver.revive(store.fields | store.per_rank)
 
         def install() -> None:
             if not self._has_state:
-                store.install(*revived)
-                store.step, store.seed, store.has_started = snapshot.step, snapshot.seed, True
+                store.install(values, offer.step, offer.seed, flat.notes)
+                store.roster.members = offer.members
                 vars(agenda).update(vars(offer.agenda))
                 agenda.reach(store.step)
+                mail.lose(flat.notes.get("unreceived", ()), "when the checkpoint was saved")
+            if self._is_newcomer:  # The others have told of the loss that it makes up for.
+                store.roster.note_losses(self._members(), store.step)
             self._has_state, self._is_newcomer, agenda.needs_copy = True, False, False
+            store.notices.is_first_rank = device.rank == 0
 
         return install
 
-    def _offer(self) -> _Offer:
-        store, agenda, snapshot = self._store, self._agenda, None
+    def _find_source(self) -> int:
+        device, store = self._device, self._store
+        if not self._has_begun:  # Once, since a try that fails may have loaded torch's objects.
+            store.begin()
+            if device.size > 1 and not self._is_newcomer:
+                self._outset = outset_of(store)
+            self._has_begun = True
+        outset = None if self._has_state else self._outset
+        own = _Standing(self._has_state, self._is_newcomer, self._agenda.terms, outset)
+        standings = device.all_gather(own, parts=True, name="state")
+        _check_terms(standings)
+        outsets = {rank: found.outset for rank, found in enumerate(standings) if found.outset}
+        compare_outsets(outsets, store.notices)
+        return next((rank for rank, found in enumerate(standings) if found.has_state), 0)
+
+    def _offer(self) -> tuple[_Offer, Flat, Snapshot | None]:
+        """Also gives the fields that it holds, and the checkpoint that they come from."""
+        store, agenda, saved = self._store, self._agenda, None
+        is_alone = self._device.size == 1
         if store.checkpoints and not store.has_started:
-            snapshot = store.checkpoints.load_latest(template=(store.fields, store.per_rank))
-        if snapshot is None:
-            if self._is_newcomer:
-                raise DataLossError(
-                    "every rank that held the state was lost before a spare had it, and there is "
-                    "no checkpoint"
-                )
+            if self._is_newcomer and store.per_rank:  # It is all that is left of the job.
+                store.roster.members = tuple(sorted(self._members()))
+            store.notices.is_first_rank = True
+            saved = resume.load(store, store.checkpoints)
+        if saved:
+            step, seed, flat = saved.step, saved.seed, Flat(saved.fields, saved.notes)
+        elif self._is_newcomer:
+            raise DataLossError(
+                "every rank that held the state was lost before a spare had it, and there is "
+                "no checkpoint"
+            )
+        else:
             store.freeze()
-            snapshot = Snapshot(store.step, store.seed, to_plain(store.fields, copies=False), {})
+            step, seed, flat = store.step, store.seed, Flat({}, {})
+            if not (is_alone and store.is_plain):
+                flat = Flattener(store.origins).flatten(store.fields)
+            flat.notes.update(store.history())
+        flat.notes["is_resumed"] = bool(saved)
         if not self._has_state:
-            agenda = replace(agenda, saved_step=snapshot.step, durable_step=snapshot.step)
-        return _Offer(snapshot, digest(snapshot.fields) if self._device.size > 1 else "", agenda)
+            agenda = replace(agenda, saved_step=step, durable_step=step)
+        offer = _Offer(step, seed, agenda, store.roster.members, bool(saved and saved.per_rank))
+        if not is_alone:
+            offer = replace(offer, fields=encode(tuple(flat), "state"), digest=digest(flat.values))
+        return offer, flat, saved
+
+    def _deal(self, saved: Snapshot | None, source: int) -> list[Flat]:
+        """This rank's saved `per_rank` values, if there are any. It gets no other rank's."""
+        device, store, hands = self._device, self._store, None
+        if saved:
+            hands = [
+                encode((saved.per_rank.get(each, {}), saved.member_notes.get(each, {})), "per_rank")
+                for each in self._members()
+            ]
+        hand = device.scatter(hands, source, parts=True, name="per_rank")
+        values, notes = hand.decode(store.template())
+        found = forms.misfits(store.own_forms, notes.get("forms"), values)
+        everyones = device.gather(found, source, parts=True, name="per_rank")
+        if saved and saved.per_rank.keys() == set(self._members()):  # Or it has been told why.
+            resume.warn_of_misfits(store, next(filter(None, everyones), []))
+        if not values:
+            return []
+        return [Flat(values, notes or {"ties": resume.guess_ties(store.per_rank, values)})]
 
     def compare_and_save(self, *, must_be_durable: bool) -> Callable[[], None]:
-        self._store.freeze()
-        if self._device.size > 1:
-            self._compare()
-        if self._writer:
-            self._save(self._writer, must_be_durable)
+        store, is_first = self._store, self._device.rank == 0
+        self.note_members()
+        store.freeze()
+        store.look_for_writes()
+        if self._device.size > 1 or self._writer:
+            keeps = bool(self._writer) and is_first  # What it is given must outlast the next step.
+            copies_arrays = keeps and store.copies_arrays
+            flattener = Flattener(store.origins, copies=keeps, copies_arrays=copies_arrays)
+            flat = flattener.flatten(store.fields)
+            if self._device.size > 1:
+                self._compare(flat.values)
+            if self._writer:
+                self._save(self._writer, flat, flattener.flatten(store.per_rank), must_be_durable)
+            self._warn_of_strays(flattener)
 
         def commit() -> None:
             self._agenda.saved_step = self._store.step
@@ -111,20 +201,46 @@ class Replicas:
 
         return commit
 
-    def _save(self, writer: BackgroundWriter, must_be_durable: bool) -> None:
-        device, store = self._device, self._store
-        own = store.per_rank and {device.member: to_plain(store.per_rank, copies=False)}
-        gathered = device.gather(own, parts=True, name="checkpoint")
+    def _save(self, writer: BackgroundWriter, flat: Flat, own: Flat, must_be_durable: bool) -> None:
+        device, store, agenda, parts = self._device, self._store, self._agenda, None
+        if own.values:
+            notes = own.notes | {"forms": store.own_forms}
+            member = device.member
+            parts = encode(own.values, "per_rank", member), encode(notes, "member_notes", member)
+        gathered = device.gather(parts, parts=True, name="checkpoint")
         if device.rank == 0:
-            per_rank = {member: fields for part in gathered for member, fields in part.items()}
-            fields = to_plain(store.fields, copies=True)
-            writer.submit(Snapshot(store.step, store.seed, fields, per_rank))
+            held = [pair for pair in zip(self._members(), gathered, strict=True) if pair[1]]
+            run = {
+                "ended": agenda.is_over and not agenda.is_terminating,
+                "unreceived": [*agenda.unreceived, *agenda.lost_mail],
+            }
+            snapshot = Snapshot(
+                store.step,
+                store.seed,
+                flat.values,
+                per_rank={member: values for member, (values, _) in held},
+                notes=flat.notes | store.history() | run,
+                member_notes={member: notes for member, (_, notes) in held},
+                short_of=store.roster.short_of(self._members()),
+            )
+            writer.submit(snapshot)
             if must_be_durable:
                 writer.wait()
 
-    def _compare(self) -> None:
+    def _warn_of_strays(self, flattener: Flattener) -> None:
+        origins = self._store.origins
+        for path, live in flattener.objects.items():
+            is_placed = origins.path_of(live) or type(origins.objects.get(path)) is type(live)
+            if not is_placed and foreign.has_state_dict(live):
+                self._store.notices.warn(
+                    "stray",
+                    f"{name_path(path)} is a {type(live).__name__} that a step made, so a spare or "
+                    "a resume will have none to load it into, and will fail. Give State(...) one "
+                    "in that place.",
+                )
+
+    def _compare(self, fields: dict[str, Any]) -> None:
         store = self._store
-        fields = to_plain(store.fields, copies=False)
         own = {name: digest(value) for name, value in fields.items()}
         hashes = self._device.all_gather(own, parts=True, name="state hash")
         usual = max(hashes, key=hashes.count)
@@ -164,9 +280,3 @@ def _check_terms(standings: list[_Standing]) -> None:
             "\n".join(["steps: ranks disagree on the arguments of steps or State", *lines]),
             [rank for ranks in ranks_by_terms.values() if ranks is not usual for rank in ranks],
         )
-
-
-def _field_names(fields: dict[str, Any], per_rank: dict[str, Any]) -> str:
-    return f"the fields {sorted(fields)}" + (
-        f" and per_rank {sorted(per_rank)}" if per_rank else ""
-    )

@@ -7,21 +7,30 @@ import copy
 import numbers
 import os
 import sys
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
-from paradev.collectives.leaves import Handle, Wrap
-from paradev.recovery import foreign, torch_shards
+from paradev.recovery import containers, foreign, generators, torch_shards
 from paradev.recovery.checkpoints import CheckpointStore, check_storable
-from paradev.recovery.checkpoints.stand_ins import StandIn
-from paradev.status import InvalidArgumentError
+from paradev.recovery.checkpoints.namedtuples import defined_classes
+from paradev.recovery.flatten import Flattener
+from paradev.recovery.forms import Forms, forms_of
+from paradev.recovery.journal import Journal, Unstorable
+from paradev.recovery.notices import Notices, name_fields, name_path
+from paradev.recovery.origins import Origins
+from paradev.recovery.revive import overwrite
+from paradev.recovery.roster import Roster
+from paradev.status import DataLossError, InvalidArgumentError
 
-_CONTAINERS = (dict, OrderedDict, list)
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
-_LIVE = object()  # In a journal, for the contents of one of torch's objects, which cost a copy.
+# A program that writes to read-only arrays mostly does so from the start, so its first steps are
+# watched closely. The second is the first with arrays that a step has made.
+_WATCHED_STEPS = 2
+_WATCHED_ARRAYS = 1000
+_MOST_SHARDINGS = 16
+_WRITES = (
+    "though a State's arrays are read-only. `ufunc.at`, as in np.add.at, gets past that flag, and "
+    "so do torch.from_numpy and a view made earlier. Change a copy, and assign that to the field."
+)
 
 
 def checked_count(value: object, name: str, least: int) -> int:
@@ -40,56 +49,145 @@ class Store:
         self.step = 0
         self.has_started = False
         """Whether a loop has used it, so that it is at least as new as any checkpoint."""
-        self._journal: list[tuple[Any, Any]] = []
+        self.notices = Notices()
+        self.roster = Roster(self.per_rank, self.notices)
+        self.origins = Origins({})
+        self.forms: Forms = {}
+        self.own_forms: Forms = {}
+        """Those with which the run began, for the fields and for `per_rank`."""
+        self.parted: list[str] = []
+        """For each object that was given for two fields, where."""
+        self.shardings: list[tuple[int, int, int]] = []
+        """The different arguments that `step.shards` has had, while they are few."""
+        self._resumed_shardings: tuple[int, list[tuple[int, int, int]]] = -1, []
+        self._journals = Journal(self.fields), Journal(self.per_rank)
+        self._marks = 0
+        self._damaged: list[str] = []
+
+    def begin(self) -> None:
+        """Takes stock, before a loop gives the ranks one state."""
+        objects = self.freeze()
+        for journal in self._journals:
+            journal.written_fields(_WATCHED_ARRAYS)  # No step depends on what went before.
+        if self.has_started:
+            return
+        stock = Flattener(None)
+        if objects:
+            stock.flatten(self.fields | self.per_rank)
+        self.origins = Origins(stock.objects)
+        self.forms, self.own_forms = forms_of(self.fields), forms_of(self.per_rank)
+        if self.parted:
+            self.notices.warn(
+                "parted",
+                f"State was given one object for {'; '.join(self.parted)}, and each field has a "
+                "copy of its own. To keep them one, assign one to the other once the State is "
+                "made. If they should be apart, give each its own.",
+            )
 
     def mark(self) -> None:
         """Makes the present values those to which `roll_back` returns."""
-        journal, fields = self.freeze(), [self.fields, self.per_rank]
-        if any(content is _LIVE for _, content in journal):
-            for parameter in torch_shards.parameters_in(fields):
-                parameter.grad = None  # Or a step's result would depend on whether it is a retry.
-            journal = [
-                (target, foreign.to_plain(target, copies=True) if content is _LIVE else content)
-                for target, content in journal
-            ]
-            journal += [(module, module.training) for module in torch_shards.modules_in(fields)]
-        self._journal = journal
+        self._marks += 1
+        with self._checking():
+            for journal in self._journals:
+                journal.mark(is_thorough=self._marks <= _WATCHED_STEPS)
 
     def unmark(self) -> None:
-        self._journal = []
+        for journal in self._journals:
+            journal.unmark()
+        if self._marks <= _WATCHED_STEPS:
+            self.look_for_writes(_WATCHED_ARRAYS)
 
-    def freeze(self) -> list[tuple[Any, Any]]:
-        """Makes every array read-only, and gives what it takes to undo changes to the rest."""
-        journal: list[tuple[Any, Any]] = []
-        try:
-            _freeze(self.fields, journal)
-            _freeze(self.per_rank, journal)
-        except (_Unstorable, RecursionError):
-            for name, value in (self.fields | self.per_rank).items():
-                _check(value, name)
-            raise
-        return journal
+    def freeze(self) -> list[Any]:
+        """Makes every array read-only, and gives the torch objects."""
+        with self._checking():
+            return [live for journal in self._journals for live in journal.freeze()]
+
+    def live_fields(self) -> list[Any]:
+        """The torch objects among the fields, found without a walk in Python."""
+        with self._checking():
+            return self._journals[0].objects()
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the fields are sure to hold nothing of torch's or of a device."""
+        return not self.live_fields() and not self._journals[0].has_had_handles
+
+    @property
+    def copies_arrays(self) -> bool:
+        return any(journal.copies_arrays for journal in self._journals)
 
     def roll_back(self) -> None:
         """In place, so that the user's references to containers and generators stay good."""
-        for target, content in self._journal:
-            if isinstance(content, StandIn):
-                foreign.load(target, content)
-            elif isinstance(content, bool):
-                target.training = content
-            else:
-                _refill(target, content)
+        for journal in self._journals:
+            journal.roll_back()
+            if not journal.copies_arrays:
+                self._damaged += journal.written_fields()
+        if self._damaged:
+            self.notices.warn("damaged", self._damage(), is_own=True)
 
-    def revive(self, fields: dict[str, Any], per_rank: dict[str, Any], wrap: Wrap) -> list[Any]:
-        """Both without stand-ins, for `install`. Torch's objects take their contents at once."""
-        return [
-            {k: foreign.from_plain(old[k], item, wrap, f"state.{k}") for k, item in new.items()}
-            for old, new in ((self.fields, fields), (self.per_rank, per_rank))
-        ]
+    def look_for_writes(self, limit: int | None = None) -> None:
+        """If arrays are written to, it warns, and from then on copies them in each step."""
+        for journal in self._journals:
+            if not journal.copies_arrays and (names := journal.written_fields(limit)):
+                journal.copies_arrays = True
+                self.notices.warn(
+                    "written",
+                    f"an array of {name_fields(names)} was changed in place, {_WRITES} Until then "
+                    "each step copies every array, so that it can be undone.",
+                )
 
-    def install(self, fields: dict[str, Any], per_rank: dict[str, Any]) -> None:
-        _overwrite([self.fields, self.per_rank], [fields, per_rank], set())
+    def note_shards(self, length: int, batch_size: int, count: int) -> None:
+        """Warns if the first step after a resume divides its data as no saved step did."""
+        sharding, (step, saved) = (length, batch_size, count), self._resumed_shardings
+        if sharding in self.shardings:
+            return
+        if step == self.step and 0 < len(saved) < _MOST_SHARDINGS:
+            before = " or ".join(f"step.shards{each}" for each in saved)
+            self.notices.warn(
+                "shards",
+                f"the run resumes with step.shards{sharding}, but was saved with {before}. With "
+                "another length or batch_size, its epoch skips some rows and repeats others, and "
+                "another count changes the bits of its sums. Pass the same, or use another "
+                "checkpoint folder.",
+            )
+        if len(self.shardings) < _MOST_SHARDINGS:
+            self.shardings.append(sharding)
+
+    def template(self) -> Any:
+        """Where to find the classes of stored namedtuples, the likeliest last."""
+        return defined_classes(), self.fields, self.per_rank
+
+    def history(self) -> dict[str, Any]:
+        """What a checkpoint or a newcomer must know of the run, beyond its values."""
+        return {"forms": self.forms, "shardings": self.shardings}
+
+    def install(self, values: dict[str, Any], step: int, seed: int, notes: dict[str, Any]) -> None:
+        """What is not among `values` stays as it is."""
+        for name, value in overwrite(self.fields | self.per_rank, values).items():
+            (self.fields if name in self.fields else self.per_rank)[name] = value
+        self.step, self.seed, self.forms = step, seed, notes["forms"]
+        self.shardings = notes.get("shardings", [])
+        if not self.has_started and notes["is_resumed"]:
+            self._resumed_shardings = step, list(self.shardings)
+        self.has_started = True
         self.freeze()
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[None]:
+        if self._damaged:
+            raise DataLossError(self._damage())
+        try:
+            yield
+        except (Unstorable, RecursionError):
+            for name, value in (self.fields | self.per_rank).items():
+                _check(value, name)
+            raise
+
+    def _damage(self) -> str:
+        return (
+            f"a step cannot be undone: an array of {name_fields(dict.fromkeys(self._damaged))} was "
+            f"changed in place, {_WRITES}"
+        )
 
 
 class State:
@@ -99,7 +197,7 @@ class State:
     `per_rank` are each rank's own. With a `checkpoint` folder or URL, the loop resumes from it,
     saves every `save_every` steps and at its end, and keeps the newest `keep` files.
 
-    Values are copied, but for torch's parameters, generators, modules, optimisers and schedulers.
+    Each is copied, but for torch's parameters, generators, modules, optimisers and schedulers.
     """
 
     __slots__ = ("_store",)
@@ -133,11 +231,14 @@ class State:
                     raise InvalidArgumentError(f"{name!r} cannot be the name of a field")
                 if name in store.fields:
                     raise InvalidArgumentError(f"{name!r} is in both fields and per_rank")
+                if "torch" in sys.modules:
+                    torch_shards.refuse_sharded(value, f"state.{name}")
                 _check(value, name)
                 kept = filter(foreign.has_identity, foreign.live_objects(value))
                 target[name] = copy.deepcopy(value, {id(found): found for found in kept})
         if "torch" in sys.modules:
             torch_shards.check_optimizers([store.fields, store.per_rank])
+        store.parted = _parted({**fields, **(per_rank or {})})
         store.freeze()
         object.__setattr__(self, "_store", store)
 
@@ -166,72 +267,27 @@ class State:
         raise AttributeError(f"the state has no field {name!r}. Give it to State(...) first.")
 
 
-class _Unstorable(Exception):
-    pass
-
-
 def _check(value: Any, name: str) -> None:
     with contextlib.suppress(RecursionError):  # The check below says where.
-        value = foreign.to_plain(value, copies=False)
+        value = Flattener(Origins({})).plain(value, (name,))
     check_storable(value, f"state.{name}")
 
 
-def _freeze(value: Any, journal: list[tuple[Any, Any]]) -> Any:
-    kind = type(value)
-    if kind is np.ndarray and not value.dtype.hasobject:
-        base = value.base
-        if base is not None and not (
-            type(base) is np.ndarray and base.base is None and not base.flags.writeable
-        ):
-            value = value.copy()  # It could be changed through its base.
-        value.setflags(write=False)
-    elif kind in _CONTAINERS:
-        for key, item in enumerate(value) if kind is list else value.items():
-            if type(item) is np.ndarray and item.base is None and not item.dtype.hasobject:
-                item.setflags(write=False)  # The common case, spared a call.
-            elif type(item) not in _ATOMS and (frozen := _freeze(item, journal)) is not item:
-                value[key] = frozen
-        journal.append((value, value.copy()))
-    elif kind is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
-        items = [_freeze(item, journal) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            return tuple.__new__(kind, items)
-    elif kind is np.random.Generator:
-        journal.append((value, value.bit_generator.state))
-    elif kind not in _ATOMS and not isinstance(value, np.generic | Handle):
-        if not foreign.is_live(value):
-            raise _Unstorable
-        journal.append((value, _LIVE))
-    return value
+def _parted(given: dict[str, Any]) -> list[str]:
+    """Where copying each field apart makes two of something that can change."""
+    stock = Flattener(None)
+    if len(given) > 1:
+        stock.flatten(given)
+    return [
+        f"{name_path(first)} and {name_path(path)}"
+        for path, first in stock.ties.items()
+        if path[0] != first[0] and _is_copied_and_mutable(stock.tied[path])
+    ][:3]
 
 
-def _refill(target: Any, content: Any) -> None:
-    if isinstance(target, np.random.Generator):
-        target.bit_generator.state = content
-    elif isinstance(target, list):
-        target[:] = content
-    else:
-        target.clear()
-        target.update(content)
-
-
-def _overwrite(old: Any, new: Any, used: set[int]) -> Any:
-    """`new`, in the containers and generators of `old` where they match.
-
-    One that `old` holds twice is `used` once, since `new` may have different values there.
-    """
-    if type(old) is not type(new) or old is new or id(old) in used:
-        return new
-    used.add(id(old))
-    if isinstance(new, dict):
-        content: Any = {key: _overwrite(old.get(key), item, used) for key, item in new.items()}
-    elif isinstance(new, list):
-        content = [_overwrite(a, b, used) for a, b in zip(old, new, strict=False)] + new[len(old) :]
-    elif isinstance(new, np.random.Generator) and type(old.bit_generator) is type(
-        new.bit_generator
-    ):
-        content = new.bit_generator.state
-    else:
-        return new
-    _refill(old, content)
-    return old
+def _is_copied_and_mutable(value: Any) -> bool:
+    if isinstance(value, tuple):
+        return any(map(_is_copied_and_mutable, value))
+    if foreign.is_live(value):
+        return not foreign.has_identity(value)
+    return containers.is_container(value) or generators.is_part(value)

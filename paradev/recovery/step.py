@@ -84,6 +84,7 @@ class Step:
         length = checked_count(length, "length", 1)
         batch_size = checked_count(batch_size, "batch_size", 1)
         count = checked_count(count, "count", 1)
+        self._loop.store.note_shards(length, batch_size, count)
         return streams.shards(self._seed, self._number, length, batch_size, count)
 
     def sum(self, function: Callable[[S], Any], shards: Iterable[S]) -> Any:
@@ -102,8 +103,10 @@ class Step:
             raise InvalidArgumentError("step.sum needs at least one shard")
         tree, outer = TreeSum(context, len(shards)), (self._branch, self._rng)
         self._sums += 1
-        fields, uses_torch = self._loop.store.fields, "torch" in sys.modules
-        torch_shards = TorchShards(context, fields, len(shards)) if uses_torch else None
+        torch_shards = None
+        if "torch" in sys.modules:
+            fields = {"objects": self._loop.store.live_fields()}
+            torch_shards = TorchShards(context, fields, len(shards))
         try:
             with _collectives_barred(context):
                 for index in tree.own_shards():

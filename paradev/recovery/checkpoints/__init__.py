@@ -3,7 +3,15 @@
 from paradev.recovery.checkpoints.background import BackgroundWriter
 from paradev.recovery.checkpoints.digests import digest
 from paradev.recovery.checkpoints.nests import check_storable
-from paradev.recovery.checkpoints.snapshot import Snapshot
+from paradev.recovery.checkpoints.snapshot import Encoded, Snapshot, encode
 from paradev.recovery.checkpoints.store import CheckpointStore
 
-__all__ = ["BackgroundWriter", "CheckpointStore", "Snapshot", "check_storable", "digest"]
+__all__ = [
+    "BackgroundWriter",
+    "CheckpointStore",
+    "Encoded",
+    "Snapshot",
+    "check_storable",
+    "digest",
+    "encode",
+]

@@ -18,6 +18,13 @@ def byte_chunks(array: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
         yield from _split(np.atleast_1d(array).view(f"V{array.itemsize}"))
 
 
+def flat_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """All the pieces as one. It is a view if `array` is C-contiguous."""
+    if not array.nbytes:
+        return np.empty(0, np.uint8)
+    return np.atleast_1d(array).view(f"V{array.itemsize}").ravel().view(np.uint8)
+
+
 def _split(items: NDArray[Any]) -> Iterator[NDArray[np.uint8]]:
     row_bytes = items.nbytes // len(items)
     if row_bytes > CHUNK_BYTES and items.ndim > 1:

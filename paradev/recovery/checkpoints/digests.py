@@ -22,7 +22,7 @@ def digest(nest: Any) -> str:
 
 def _hash_array(path: KeyPath, array: NDArray[Any]) -> str:
     hasher = xxhash.xxh3_128()
-    padding = _padding(array.dtype)
+    padding = _padding(array.dtype) if array.size else None
     for chunk in byte_chunks(array):
         if padding is not None:
             chunk = np.where(padding, np.uint8(0), chunk.reshape(-1, array.itemsize))

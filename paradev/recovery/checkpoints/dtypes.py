@@ -1,10 +1,13 @@
 """numpy dtypes as JSON, and back."""
 
+import re
 from typing import Any
 
 import numpy as np
 
 from paradev.recovery.checkpoints.errors import NewerFormatError, UnstorableError
+
+_TYPE_STRING = re.compile(r"[<>|][a-zA-Z][0-9]{0,19}(\[\w{1,24}\])?")
 
 
 def describe_dtype(dtype: np.dtype[Any]) -> Any:
@@ -38,6 +41,8 @@ def build_dtype(description: Any) -> np.dtype[Any]:
     dtype: np.dtype[Any]
     match description:
         case str():
+            if not _TYPE_STRING.fullmatch(description):  # numpy would parse a whole program.
+                raise ValueError(f"{description!r:.80} is no type string")
             dtype = np.dtype(description)
         case {"base": base, "shape": shape}:
             dtype = np.dtype((build_dtype(base), tuple(shape)))
@@ -53,7 +58,7 @@ def build_dtype(description: Any) -> np.dtype[Any]:
         case {"ml_dtypes": name, "byteorder": byteorder}:
             dtype = _ml_dtype(name, byteorder)
         case _:
-            raise NewerFormatError(f"it holds the unknown dtype {description}")
+            raise NewerFormatError(f"it holds the unknown dtype {description!s:.200}")
     if dtype.hasobject:
         raise ValueError("bytes from a file must never be taken for pointers")
     return dtype

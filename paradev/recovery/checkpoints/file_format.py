@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from paradev.recovery.checkpoints.chunks import CHUNK_BYTES, byte_chunks
 from paradev.recovery.checkpoints.errors import DamagedFileError, ForeignFileError, NewerFormatError
+from paradev.recovery.checkpoints.limits import excess_of
 from paradev.recovery.checkpoints.nests import Decoder
 from paradev.recovery.checkpoints.snapshot import EncodedSnapshot, Snapshot
 from paradev.status import InvalidArgumentError
@@ -31,6 +32,7 @@ _HEADER_CHECKSUM_DIGITS = 32
 _MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _CHECKSUM_NAME = "__checksum__"
 _CHECKSUM_BYTES = 16
+_MAX_MEMBERS = 2**20
 
 _SAFETENSORS_DTYPES = {
     "bool": "BOOL",
@@ -73,6 +75,8 @@ def _build_header(snapshot: EncodedSnapshot, arrays: dict[str, NDArray[Any]]) ->
             "version": str(VERSION),
             "step": str(snapshot.step),
             "tree": snapshot.tree,
+            "notes": snapshot.notes,
+            "short_of": " ".join(map(str, snapshot.short_of)),
         }
     }
     offset = 0
@@ -87,10 +91,12 @@ def _build_header(snapshot: EncodedSnapshot, arrays: dict[str, NDArray[Any]]) ->
     rest = json.dumps(entries, separators=(",", ":")).encode().removeprefix(_MAGIC)
     rest += b" " * (-(len(_MAGIC) + _HEADER_CHECKSUM_DIGITS + len(rest)) % 8)
     header = _MAGIC + xxhash.xxh3_128_hexdigest(rest).encode() + rest
+    excess = excess_of(header) or excess_of((snapshot.tree + snapshot.notes).encode())
     if len(header) > _MAX_HEADER_BYTES:
+        excess = f"{len(header)} bytes, and the limit is {_MAX_HEADER_BYTES}"
+    if excess:
         raise InvalidArgumentError(
-            f"cannot store step {snapshot.step}: its structure and Python values take "
-            f"{len(header)} bytes, and the limit is {_MAX_HEADER_BYTES}\n"
+            f"cannot store step {snapshot.step}: its structure and Python values take {excess}\n"
             "Keep long lists of numbers as numpy arrays, and long text as bytes."
         )
     return len(header).to_bytes(_LENGTH_BYTES, "little") + header
@@ -99,6 +105,8 @@ def _build_header(snapshot: EncodedSnapshot, arrays: dict[str, NDArray[Any]]) ->
 @dataclass(frozen=True)
 class _Header:
     tree: str
+    notes: str
+    short_of: tuple[int, ...]
     sizes: dict[str, int]  # of the arrays, in file order
 
 
@@ -118,13 +126,25 @@ class CheckpointReader:
         with _malformed_as_damage():
             self._header = self._parse_header(text, data_bytes=self._size - file.tell())
 
+    @property
+    def short_of(self) -> tuple[int, ...]:
+        return self._header.short_of
+
     def load(self, template: Any = None) -> Snapshot:
+        with _malformed_as_damage():
+            tree, notes = json.loads(self._header.tree), json.loads(self._header.notes)
         buffers = {name: self._read(size) for name, size in self._header.sizes.items()}
         self._compare_checksum()
         decoder = Decoder(buffers, template)
         with _malformed_as_damage():
-            tree = json.loads(self._header.tree)
-            return Snapshot(self._step, **{part: decoder.decode(tree[part]) for part in tree})
+            parts = {part: decoder.decode(node) for part, node in (tree | notes).items()}
+            snapshot = Snapshot(self._step, short_of=self.short_of, **parts)
+            nests = [*snapshot.per_rank.values(), *snapshot.member_notes.values()]
+            if not all(
+                isinstance(nest, dict) for nest in (snapshot.fields, snapshot.notes, *nests)
+            ):
+                raise TypeError("fields must be in a dict")
+            return snapshot
 
     def verify(self) -> None:
         """Checks every byte, keeping none."""
@@ -147,6 +167,7 @@ class CheckpointReader:
         return _MAGIC + rest
 
     def _parse_header(self, text: bytes, data_bytes: int) -> _Header:
+        _refuse_excess(text)
         entries = json.loads(text)
         metadata = entries.pop("__metadata__")
         if int(metadata["version"]) > VERSION:
@@ -155,18 +176,21 @@ class CheckpointReader:
             )
         if int(metadata["step"]) != self._step:
             raise ForeignFileError(f"it holds step {metadata['step']}, not that of its name")
+        tree, notes = metadata["tree"], metadata.get("notes", "{}")
+        _refuse_excess((tree + notes).encode())
         del entries[_CHECKSUM_NAME]
         sizes = {}
         offset = 0
         for name, entry in entries.items():
             start, end = map(int, entry["data_offsets"])
             if not offset == start <= end:
-                raise DamagedFileError(f"its tensor {name!r} is out of place")
+                raise DamagedFileError(f"its tensor {name!r:.200} is out of place")
             sizes[name], offset = end - start, end
         if data_bytes != offset + _CHECKSUM_BYTES:
             expected = self._size - data_bytes + offset + _CHECKSUM_BYTES
             raise DamagedFileError(f"it has {self._size} bytes and should have {expected}")
-        return _Header(metadata["tree"], sizes)
+        short_of = tuple(map(int, metadata.get("short_of", "").split(maxsplit=_MAX_MEMBERS)))
+        return _Header(tree, notes, short_of, sizes)
 
     def _read(self, size: int) -> NDArray[np.uint8]:
         buffer = np.empty(size, np.uint8)
@@ -184,6 +208,11 @@ class CheckpointReader:
             raise DamagedFileError("its data does not match its checksum")
 
 
+def _refuse_excess(text: bytes) -> None:
+    if excess := excess_of(text):
+        raise DamagedFileError(f"its header holds {excess}")
+
+
 @contextmanager
 def _malformed_as_damage() -> Iterator[None]:
     """A checksum shows that a file is unchanged, not that its writer kept to the format."""
@@ -197,4 +226,4 @@ def _malformed_as_damage() -> Iterator[None]:
         TypeError,
         ValueError,
     ) as error:
-        raise DamagedFileError(f"its header is malformed: {error!r}") from error
+        raise DamagedFileError(f"its header is malformed: {error!r:.300}") from error

@@ -9,14 +9,14 @@ from __future__ import annotations
 import json
 import struct
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paradev.recovery.checkpoints import stand_ins
+from paradev.recovery.checkpoints import columns, layouts, stand_ins
 from paradev.recovery.checkpoints.dtypes import build_dtype, describe_dtype
 from paradev.recovery.checkpoints.errors import NewerFormatError, UnstorableError
 from paradev.recovery.checkpoints.namedtuples import is_namedtuple, namedtuple_classes, stand_in
@@ -25,6 +25,9 @@ from paradev.status import InvalidArgumentError
 KeyPath = tuple[Any, ...]
 
 _MAX_DEPTH = 100
+# Making these takes time that grows faster than their size in a file.
+_MAX_SEED_WORDS = 1024
+_MAX_STAND_IN_FIELDS = 10_000
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
 
@@ -48,6 +51,10 @@ class Encoder:
             if len(path) > _MAX_DEPTH:
                 raise UnstorableError(f"it contains itself, or lies over {_MAX_DEPTH} levels deep")
             kind = _kind_of(value)
+            if kind.type in _COMPACT_FORMS and len(value) >= columns.LEAST_LENGTH:
+                node = _COMPACT_FORMS[kind.type](self, value, path)
+                if node:
+                    return node
             return [kind.name, kind.encode(self, value, path)]
         except UnstorableError as error:
             where = path[0] + "".join(f"[{key!r}]" for key in path[1:])
@@ -60,17 +67,21 @@ class Encoder:
 
 
 class Decoder:
-    """Rebuilds values over `buffers`, with the namedtuple classes that `template` holds."""
+    """Rebuilds values from `buffers`, with the namedtuple classes that `template` holds.
 
-    def __init__(self, buffers: Mapping[str, NDArray[np.uint8]], template: Any = None) -> None:
+    It takes each buffer out as it goes, so a small file cannot ask for many copies of one.
+    """
+
+    def __init__(self, buffers: dict[str, NDArray[np.uint8]], template: Any = None) -> None:
         self.buffers = buffers
+        self.stand_ins: set[tuple[str, tuple[str, ...]]] = set()
         self.classes = {(cls.__name__, cls._fields): cls for cls in namedtuple_classes(template)}
 
     def decode(self, node: list[Any]) -> Any:
         name, payload = node
-        if name not in _KINDS_BY_NAME:
-            raise NewerFormatError(f"it holds a value of the unknown kind {name!r}")
-        return _KINDS_BY_NAME[name].decode(self, payload)
+        if name not in _DECODERS:
+            raise NewerFormatError(f"it holds a value of the unknown kind {name!r:.80}")
+        return _DECODERS[name](self, payload)
 
 
 class _Kind(NamedTuple):
@@ -139,20 +150,29 @@ def _encode_bytes(encoder: Encoder, value: bytes, path: KeyPath) -> str:
 
 
 def _decode_bytes(decoder: Decoder, name: str) -> bytes:
-    return decoder.buffers[name].tobytes()
+    return decoder.buffers.pop(name).tobytes()
 
 
 def _encode_array(encoder: Encoder, array: NDArray[Any], path: KeyPath) -> Any:
-    return {
+    payload = {
         "dtype": describe_dtype(array.dtype),
         "shape": list(array.shape),
         "data": encoder.set_aside(path, array),
     }
+    if not encoder.canonical and (strides := layouts.unusual_strides(array)):
+        payload["strides"] = strides
+    return payload
 
 
 def _decode_array(decoder: Decoder, payload: Any) -> NDArray[Any]:
     dtype = build_dtype(payload["dtype"])
-    return np.ndarray(payload["shape"], dtype, buffer=decoder.buffers[payload["data"]])
+    buffer = decoder.buffers.pop(payload["data"])
+    array: NDArray[Any] = np.ndarray(payload["shape"], dtype, buffer)
+    if array.nbytes != buffer.nbytes:
+        raise ValueError(f"an array of {array.nbytes} bytes has a tensor of {buffer.nbytes}")
+    if not array.nbytes:  # Items of no size may be too many to visit.
+        return np.ndarray(array.shape, dtype)
+    return layouts.copy_with(array, payload.get("strides"))
 
 
 def _encode_scalar(encoder: Encoder, scalar: np.generic, path: KeyPath) -> Any:
@@ -170,9 +190,11 @@ def _encode_generator(encoder: Encoder, generator: np.random.Generator, path: Ke
     if not any(type(bits) is getattr(np.random, name) for name in _BIT_GENERATORS):
         raise UnstorableError(f"its bit generator, {type(bits).__name__}, is not one of numpy's")
     parts: dict[str, Any] = {"state": bits.state}
-    # `spawn` draws on the seed sequence. It is not compared, since `jumped` makes a random one.
-    if isinstance(bits.seed_seq, np.random.SeedSequence) and not encoder.canonical:
-        parts["seed_sequence"] = bits.seed_seq.state
+    if isinstance(seeds := bits.seed_seq, np.random.SeedSequence):  # `spawn` draws on it.
+        if _words(seeds.state) > _MAX_SEED_WORDS:
+            raise UnstorableError(f"its seed sequence has over {_MAX_SEED_WORDS} words")
+        # Its entropy is not compared, since `jumped` makes that up.
+        parts["seed_sequence"] = seeds.n_children_spawned if encoder.canonical else seeds.state
     return _encode_items(encoder, parts, path)
 
 
@@ -181,14 +203,75 @@ def _decode_generator(decoder: Decoder, payload: Any) -> np.random.Generator:
     name = parts["state"]["bit_generator"]
     if name not in _BIT_GENERATORS:
         raise NewerFormatError(f"it holds the unknown bit generator {name!r}")
-    seeds = np.random.SeedSequence(**parts.get("seed_sequence", {"entropy": 0}))
-    bits = getattr(np.random, name)(seeds)
-    bits.state = parts["state"]
+    seeds = None
+    if arguments := parts.get("seed_sequence"):
+        if _words(arguments) > _MAX_SEED_WORDS:
+            raise ValueError(f"a seed sequence has over {_MAX_SEED_WORDS} words")
+        seeds = np.random.SeedSequence(**arguments)
+    bits = getattr(np.random, name)(0)
+    bits.__setstate__((parts["state"], seeds))
     return np.random.Generator(bits)
 
 
-def _encode_sequence(encoder: Encoder, values: Iterable[Any], path: KeyPath) -> Any:
+def _words(seeds: Mapping[str, Any]) -> int:
+    """The size of a seed sequence's pool, or of its longest integer."""
+
+    def longest(value: Any) -> int:
+        if isinstance(value, list | tuple):
+            return max(map(longest, value), default=0)
+        return value.bit_length() // 32 if isinstance(value, int) else 0
+
+    return max(int(seeds["pool_size"]), longest(list(seeds.values())))
+
+
+def _encode_sequence(encoder: Encoder, values: Sequence[Any], path: KeyPath) -> Any:
     return [encoder.encode(value, (*path, index)) for index, value in enumerate(values)]
+
+
+def _compact_sequence(encoder: Encoder, values: Sequence[Any], path: KeyPath) -> list[Any] | None:
+    node: list[Any]
+    if (array := columns.as_array(values)) is not None:
+        name = "scalars" if isinstance(values[0], np.generic) else "numbers"
+        node = [name, _encode_array(encoder, array, path)]
+    elif (row := columns.transposed(values, any_order=encoder.canonical)) is not None:
+        node = ["rows", encoder.encode(row, path)]
+    else:
+        return None
+    return ["as_tuple", node] if type(values) is tuple else node
+
+
+def _compact_dict(encoder: Encoder, mapping: dict[Any, Any], path: KeyPath) -> list[Any] | None:
+    if set(map(type, mapping)) not in ({int}, {str}):
+        return None
+    keys = sorted(mapping) if encoder.canonical else list(mapping)
+    values = _compact_sequence(encoder, list(map(mapping.__getitem__, keys)), (*path, "<values>"))
+    return values and ["table", [encoder.encode(keys, (*path, "<keys>")), values]]
+
+
+def _decode_column(decoder: Decoder, payload: Any) -> NDArray[Any]:
+    array = _decode_array(decoder, payload)
+    if array.ndim != 1 or array.dtype.kind not in "biufc":
+        raise ValueError("a list of numbers must be a flat array of them")
+    return array
+
+
+def _decode_rows(decoder: Decoder, node: Any) -> list[Any]:
+    row = decoder.decode(node)
+    cells = row.values() if type(row) is dict else row
+    if not all(type(column) is list and columns.are_cells(column) for column in cells):
+        raise ValueError("a column must be a list of numbers or strings")
+    return columns.rows_of(row)
+
+
+def _decode_list(decoder: Decoder, node: Any) -> list[Any]:
+    if type(values := decoder.decode(node)) is not list:
+        raise ValueError(f"a list is needed in place of a {type(values).__name__}")
+    return values
+
+
+def _decode_table(decoder: Decoder, nodes: Any) -> dict[Any, Any]:
+    keys, values = (_decode_list(decoder, node) for node in nodes)
+    return dict(zip(keys, values, strict=True))
 
 
 def _encode_items(encoder: Encoder, mapping: Mapping[Any, Any], path: KeyPath) -> Any:
@@ -214,8 +297,14 @@ def _encode_namedtuple(encoder: Encoder, value: Any, path: KeyPath) -> Any:
 def _decode_namedtuple(decoder: Decoder, payload: Any) -> Any:
     fields = tuple(field for field, _ in payload["fields"])
     values = tuple(decoder.decode(node) for _, node in payload["fields"])
-    cls = decoder.classes.get((payload["name"], fields))
-    return stand_in(payload["name"], fields, values) if cls is None else cls._make(values)
+    key = payload["name"], fields
+    if cls := decoder.classes.get(key):
+        return tuple.__new__(cls, values)
+    if key not in decoder.stand_ins:
+        decoder.stand_ins.add(key)
+        if sum(len(names) + 1 for _, names in decoder.stand_ins) > _MAX_STAND_IN_FIELDS:
+            raise ValueError(f"its unknown namedtuples have over {_MAX_STAND_IN_FIELDS} fields")
+    return stand_in(*key, values)
 
 
 _KINDS = (
@@ -248,5 +337,18 @@ _KINDS = (
     _standing_in("torch_generator", stand_ins.ForTorchGenerator),
     _standing_in("state_dict", stand_ins.ForStateDict),
 )
+_COMPACT_FORMS: dict[type | None, Callable[[Encoder, Any, KeyPath], list[Any] | None]] = {
+    list: _compact_sequence,
+    tuple: _compact_sequence,
+    dict: _compact_dict,
+}
+_DECODERS: dict[str, Callable[[Decoder, Any], Any]] = {
+    **{kind.name: kind.decode for kind in _KINDS},
+    "numbers": lambda decoder, payload: _decode_column(decoder, payload).tolist(),
+    "scalars": lambda decoder, payload: list(_decode_column(decoder, payload)),
+    "rows": _decode_rows,
+    "as_tuple": lambda decoder, node: tuple(_decode_list(decoder, node)),
+    "table": _decode_table,
+}
 _KINDS_BY_NAME = {kind.name: kind for kind in _KINDS}
 _KINDS_BY_TYPE = {kind.type: kind for kind in _KINDS}

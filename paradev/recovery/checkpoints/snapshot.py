@@ -1,40 +1,59 @@
-"""What a checkpoint holds, and its form on the way to a file."""
+"""What a checkpoint holds, and its form on the way to a file or to another rank."""
 
 import json
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
-from paradev.recovery.checkpoints.nests import Encoder, KeyPath
+from paradev.recovery.checkpoints.chunks import flat_bytes
+from paradev.recovery.checkpoints.nests import Decoder, Encoder, KeyPath
 from paradev.status import InvalidArgumentError
 
 
 @dataclass(frozen=True)
+class Encoded:
+    """A nest as JSON. It shares only its arrays with the original, whose other parts may change."""
+
+    tree: str
+    arrays: dict[str, NDArray[Any]]
+
+    def decode(self, template: Any = None) -> Any:
+        buffers = {name: flat_bytes(array) for name, array in self.arrays.items()}
+        return Decoder(buffers, template).decode(json.loads(self.tree))
+
+
+@dataclass(frozen=True)
 class Snapshot:
-    """A job's state at one step. `per_rank` is keyed by member id."""
+    """A job's state at one step.
+
+    `per_rank` and `member_notes` are keyed by member id. To be saved, their values may be `Encoded`
+    already, under the paths `("per_rank", member)` and `("member_notes", member)`.
+    """
 
     step: int
     seed: int
     fields: dict[str, Any]
-    per_rank: dict[int, dict[str, Any]]
+    per_rank: dict[int, Any]
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What is known of the fields and the run, beyond the values. Early releases wrote none."""
+    member_notes: dict[int, Any] = field(default_factory=dict)
+    short_of: tuple[int, ...] = ()
+    """If `per_rank` lacks members that the run has lost, all those that it began with."""
 
 
 @dataclass(frozen=True)
 class EncodedSnapshot:
-    """A snapshot that shares only its arrays with the original, whose other parts may change."""
-
     step: int
     tree: str
+    notes: str
+    short_of: tuple[int, ...]
     arrays: dict[str, NDArray[Any]]
 
 
-def encode_snapshot(snapshot: Snapshot) -> EncodedSnapshot:
-    if type(snapshot.step) is not int or snapshot.step < 0:
-        raise InvalidArgumentError(
-            f"a checkpoint's step must be an int of 0 or more, not {snapshot.step!r}"
-        )
+def encode(value: Any, *path: Any) -> Encoded:
+    """The names of the arrays begin with `path`."""
     arrays: dict[str, NDArray[Any]] = {}
     uses: Counter[str] = Counter()
 
@@ -47,9 +66,31 @@ def encode_snapshot(snapshot: Snapshot) -> EncodedSnapshot:
         arrays[name] = array
         return name
 
-    encoder = Encoder(set_aside)
-    tree = {
-        part: encoder.encode(getattr(snapshot, part), (part,))
-        for part in ("seed", "fields", "per_rank")
-    }
-    return EncodedSnapshot(snapshot.step, json.dumps(tree, separators=(",", ":")), arrays)
+    return Encoded(
+        json.dumps(Encoder(set_aside).encode(value, path), separators=(",", ":")), arrays
+    )
+
+
+def encode_snapshot(snapshot: Snapshot) -> EncodedSnapshot:
+    if type(snapshot.step) is not int or snapshot.step < 0:
+        raise InvalidArgumentError(
+            f"a checkpoint's step must be an int of 0 or more, not {snapshot.step!r}"
+        )
+    arrays: dict[str, NDArray[Any]] = {}
+
+    def node(value: Any, *path: Any) -> str:
+        encoded = value if isinstance(value, Encoded) else encode(value, *path)
+        arrays.update(encoded.arrays)
+        return encoded.tree
+
+    def by_member(part: str) -> str:
+        items = getattr(snapshot, part).items()
+        pairs = (f"[{node(member, part)},{node(value, part, member)}]" for member, value in items)
+        return f'["dict",[{",".join(pairs)}]]'
+
+    seed, fields = node(snapshot.seed, "seed"), node(snapshot.fields, "fields")
+    tree = f'{{"seed":{seed},"fields":{fields},"per_rank":{by_member("per_rank")}}}'
+    notes = (
+        f'{{"notes":{node(snapshot.notes, "notes")},"member_notes":{by_member("member_notes")}}}'
+    )
+    return EncodedSnapshot(snapshot.step, tree, notes, snapshot.short_of, arrays)

@@ -4,6 +4,9 @@ No name is used twice: it holds the step and a stamp that rises with each save. 
 never stale, a save replaces nobody's file, and what was learned about a file stays true. A file
 is deleted only in favour of whole ones that sort after it, so jobs that share a folder need no
 lock to leave the newest whole checkpoint alone.
+
+A whole file may still be *short*: saved after a member was lost, and so without its `per_rank`
+values. The newest file that is not short is always kept.
 """
 
 import logging
@@ -51,6 +54,7 @@ class CheckpointStore:
         self._folder = folder_at(location)
         self._keep = keep
         self._known_whole: dict[_File, bool] = {}
+        self._known_short: dict[str, bool] = {}
 
     def save(self, snapshot: Snapshot) -> None:
         """Returns once `snapshot` is durable and older checkpoints are pruned."""
@@ -65,12 +69,17 @@ class CheckpointStore:
                 size = file.tell()
         try:
             with storage_errors(f"prune the checkpoints in {location}"):
-                self._prune(name, size)
+                self._prune(name, size, bool(snapshot.short_of))
         except StatusError as error:
             _log.warning("saved step %d, but %s", snapshot.step, error)
 
-    def load_latest(self, template: Any = None) -> Snapshot | None:
-        """The newest whole checkpoint, or None if there are no checkpoint files.
+    @property
+    def location(self) -> str:
+        return self._folder.location
+
+    def load_latest(self, template: Any = None, *, may_be_short: bool = True) -> Snapshot | None:
+        """The newest whole checkpoint, or None if there are no checkpoint files, or only short ones
+        that are not wanted.
 
         A namedtuple gets the class with its name and fields from the nest `template`.
         """
@@ -78,8 +87,8 @@ class CheckpointStore:
             for _ in range(_LOAD_ATTEMPTS - 1):
                 # A file that vanishes was pruned by another job, which has saved a newer one.
                 with suppress(FileNotFoundError):
-                    return self._load_newest_whole(template)
-            return self._load_newest_whole(template)
+                    return self._load_newest_whole(template, may_be_short)
+            return self._load_newest_whole(template, may_be_short)
 
     def _newest_first(self) -> list[_File]:
         try:
@@ -99,13 +108,17 @@ class CheckpointStore:
         stamp = max([time.time_ns() // 1000, *taken])
         return f"step-{step:010}-{stamp:016}.safetensors"
 
-    def _load_newest_whole(self, template: Any) -> Snapshot | None:
+    def _load_newest_whole(self, template: Any, may_be_short: bool) -> Snapshot | None:
         location = self._folder.location
         skipped = ""
         for file in self._newest_first():
             try:
                 with self._folder.open(file.name, cached=True) as stream:
-                    snapshot = CheckpointReader(stream, file.step).load(template)
+                    reader = CheckpointReader(stream, file.step)
+                    self._known_short[file.name] = bool(reader.short_of)
+                    if reader.short_of and not may_be_short:
+                        continue
+                    snapshot = reader.load(template)
             except DamagedFileError as error:
                 self._known_whole[file] = False
                 skipped += f"\n  {file.name}: {error}"
@@ -124,14 +137,14 @@ class CheckpointStore:
                     skipped,
                 )
             return snapshot
-        if skipped:
+        if skipped and may_be_short:
             raise DataLossError(
                 f"no checkpoint in {location} is whole:{skipped}\n"
                 "Restore one from a backup, or move these files away to start afresh."
             )
         return None
 
-    def _prune(self, saved_name: str, saved_size: int) -> None:
+    def _prune(self, saved_name: str, saved_size: int, is_short: bool) -> None:
         files = self._newest_first()
         self._known_whole = {
             file: self._known_whole[file] for file in files if file in self._known_whole
@@ -139,10 +152,16 @@ class CheckpointStore:
         self._known_whole |= {
             file: file.size == saved_size for file in files if file.name == saved_name
         }
+        shorts = self._known_short | {saved_name: is_short}
+        self._known_short = {file.name: shorts[file.name] for file in files if file.name in shorts}
         kept_steps: set[int] = set()
+        has_full = False
         for file in files:
             with suppress(FileNotFoundError):  # another job pruned it first
-                if len(kept_steps) < self._keep and file.step not in kept_steps:
+                if not has_full and self._is_whole(file) and not self._known_short[file.name]:
+                    has_full = True
+                    kept_steps.add(file.step)
+                elif len(kept_steps) < self._keep and file.step not in kept_steps:
                     if self._is_whole(file):
                         kept_steps.add(file.step)
                 elif file.name != saved_name and self._is_ours(file):
@@ -152,7 +171,9 @@ class CheckpointStore:
         if file not in self._known_whole:
             try:
                 with self._folder.open(file.name, cached=False) as stream:
-                    CheckpointReader(stream, file.step).verify()
+                    reader = CheckpointReader(stream, file.step)
+                    reader.verify()
+                self._known_short[file.name] = bool(reader.short_of)
                 self._known_whole[file] = True
             except (DamagedFileError, NewerFormatError):
                 self._known_whole[file] = False

@@ -1,0 +1,17 @@
+from collections.abc import Callable
+from typing import Any
+
+def scan(
+    shadow: tuple[Any, list[Any], dict[int, Any]],
+    admit: Callable[[Any], Any] | None,
+    handle: type,
+    records: bool,
+    /,
+) -> tuple[list[Any], list[Any]]:
+    """Makes the nest's new arrays read-only, and if it `records` brings the shadow up to date.
+
+    `admit` gets each new value that is not plainly fixed, a list or a dict, and gives what shall
+    stand in its place. Without it, the scan only looks. The results are all the values that can
+    change and are no containers, and the new arrays and instances of `handle`. After an error, a
+    shadow that it recorded is useless.
+    """

@@ -1,0 +1,57 @@
+"""A numpy generator is three objects, each of which others may share: itself, a bit generator that
+draws, and a seed sequence that spawns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+
+def capture(generator: np.random.Generator) -> Callable[[], None]:
+    """Gives what returns it to its present state, in place."""
+    bits: Any = generator.bit_generator
+    state, spawned = bits.state, getattr(bits.seed_seq, "n_children_spawned", None)
+
+    def undo() -> None:
+        bits.state = state
+        if type(seeds := bits.seed_seq) is np.random.SeedSequence:
+            _set(seeds, seeds.state | {"n_children_spawned": spawned})
+
+    return undo
+
+
+def assemble(generator: np.random.Generator, share: Callable[[str, Any], Any]) -> Any:
+    """`generator`, made of whatever `share` gives for each of its parts by name."""
+    own: Any = generator.bit_generator
+    bits = share("<bits>", own)
+    if bits is not own:
+        return np.random.Generator(bits)
+    if (
+        bits.seed_seq is not None
+        and (seeds := share("<seeds>", bits.seed_seq)) is not bits.seed_seq
+    ):
+        bits.__setstate__((bits.state, seeds))
+    return generator
+
+
+def overwrite(old: Any, new: Any, adopt: Callable[[Any, Any], Any]) -> Any:
+    """The like of `new`, which is `old` if that can be. `adopt` does the same for its parts."""
+    if isinstance(new, np.random.Generator):
+        bits = adopt(old.bit_generator, new.bit_generator)
+        return old if bits is old.bit_generator else np.random.Generator(bits)
+    if isinstance(new, np.random.SeedSequence):
+        _set(old, new.state)
+    else:
+        old.__setstate__((new.state, adopt(old.seed_seq, new.seed_seq)))
+    return old
+
+
+def is_part(value: Any) -> bool:
+    """Whether it is one of the three. Asking imports nothing."""
+    return type(value).__module__.startswith("numpy.random.")
+
+
+def _set(seeds: Any, state: Any) -> None:
+    seeds.__init__(**state)  # Its attributes are read-only.

@@ -1,0 +1,179 @@
+"""Undoing a step's changes to a dict of fields, in place.
+
+Arrays are made read-only, so they need no copy. Containers have a shadow that lasts from step to
+step (native/shadows.c). What else can change is captured anew at each mark.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from paradev.collectives.leaves import Handle
+from paradev.recovery import _shadows, containers, foreign, generators, torch_undo
+from paradev.recovery.checkpoints.namedtuples import is_namedtuple
+from paradev.recovery.seals import Seals
+from paradev.transport.channel import Array
+
+_Shadow = tuple[Any, list[Any], dict[int, Any]]
+
+
+class Unstorable(Exception):
+    """The nest holds a value whose changes could not be undone."""
+
+
+class Journal:
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields = fields
+        self.has_had_handles = False
+        self.copies_arrays = False
+        """For a program that writes to read-only arrays."""
+        self._shadow: _Shadow = fields, [], {}
+        self._seals = Seals()
+        self._undos: list[Callable[[], None]] | None = None
+
+    def freeze(self) -> list[Any]:
+        """Makes every array read-only, and gives the torch objects. A mark stays as it is."""
+        return _live(self._scan(is_thorough=True))
+
+    def objects(self) -> list[Any]:
+        """The torch objects. Unlike `freeze`, it changes and refuses nothing."""
+        mutables, _ = _shadows.scan(self._shadow, None, Handle, False)
+        return list(filter(foreign.is_live, _live(mutables)))
+
+    def mark(self, *, is_thorough: bool) -> None:
+        """Makes the present values those to which `roll_back` returns."""
+        self._undos = None
+        mutables = self._scan(is_thorough)
+        undos = [_capture(each) for each in mutables if isinstance(each, _numpy_mutables())]
+        if len(undos) < len(mutables):
+            undos += torch_undo.capture(_live(mutables))
+        if self.copies_arrays:
+            undos += map(_capture_array, _arrays_in(self._shadow))
+        self._undos = undos
+
+    def unmark(self) -> None:
+        self._undos = None
+
+    def roll_back(self) -> None:
+        if self._undos is not None:
+            _restore(self._shadow)
+            for undo in self._undos:
+                undo()
+
+    def written_fields(self, limit: int | None = None) -> list[str]:
+        """Those with an array that has changed since it came, or since this was last asked."""
+        if not (broken := self._seals.broken(limit)):
+            return []
+        _, items, nested = self._shadow
+        return [
+            items[at - 1]
+            for at in range(1, len(items), 2)
+            if not broken.isdisjoint(map(id, _arrays_in(nested.get(at) or (None, [items[at]], {}))))
+        ]
+
+    def _scan(self, is_thorough: bool) -> list[Any]:
+        records = self._undos is None
+        try:
+            mutables, arrivals = _shadows.scan(self._shadow, _Admission(), Handle, records)
+        except BaseException:
+            if records:
+                self._shadow = self.fields, [], {}
+            raise
+        if records:
+            arrays = [each for each in arrivals if type(each) is np.ndarray]
+            self.has_had_handles |= len(arrays) < len(arrivals)
+            self._seals.add(arrays, is_thorough=is_thorough)
+        return mutables
+
+
+class _Admission:
+    """Gives what stands in a State for a value. A view that is met twice gets one copy."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, tuple[Any, Any]] = {}
+
+    def __call__(self, value: Any) -> Any:
+        if type(value) is tuple or is_namedtuple(value):
+            return containers.mapped(value, self._in_tuple)
+        if type(value) not in (np.ndarray, np.void, np.record):
+            if type(value) is not np.random.Generator and not foreign.is_live(value):
+                raise Unstorable
+            return value
+        if value.dtype.hasobject:
+            raise Unstorable
+        if value.base is not None and not _is_safe_view(value):
+            if id(value) not in self._copies:
+                self._copies[id(value)] = value, value.copy("K")
+            value = self._copies[id(value)][1]
+        if type(value) is np.ndarray:
+            value.setflags(write=False)
+        return value
+
+    def _in_tuple(self, index: int, item: Any) -> Any:
+        """A tuple cannot take a copy later, when the scan comes to its items."""
+        return self(item) if isinstance(item, tuple | np.ndarray | np.void) else item
+
+
+def _is_safe_view(view: Any) -> bool:
+    """Whether it cannot change through its base, and behaves as the copy that a recovery makes."""
+    base = view.base
+    is_fixed = type(base) is np.ndarray and base.base is None and not base.flags.writeable
+    return is_fixed and type(view) is np.ndarray and view.flags.c_contiguous and view.flags.aligned
+
+
+def _numpy_mutables() -> tuple[type, ...]:
+    return np.random.Generator, np.void
+
+
+def _live(mutables: list[Any]) -> list[Any]:
+    found = {id(each): each for each in mutables if not isinstance(each, _numpy_mutables())}
+    return list(found.values())
+
+
+def _capture(value: Any) -> Callable[[], None]:
+    if not isinstance(value, np.void):
+        return generators.capture(value)
+    saved = value.copy()
+
+    def undo() -> None:
+        for name in value.dtype.names or ():
+            value[name] = saved[name]
+
+    return undo
+
+
+def _capture_array(array: Array) -> Callable[[], None]:
+    owner: Any = array if array.base is None else array.base
+    saved = owner.copy("K")
+
+    def undo() -> None:
+        owner.setflags(write=True)
+        owner[...] = saved
+        owner.setflags(write=False)
+
+    return undo
+
+
+def _arrays_in(shadow: Any) -> Iterator[Array]:
+    if type(shadow) is tuple:
+        _, items, nested = shadow
+        for at, item in enumerate(items):
+            if type(item) is np.ndarray:
+                yield item
+            elif at in nested or isinstance(item, tuple):
+                yield from _arrays_in(nested.get(at, (item, item, {})))
+
+
+def _restore(shadow: _Shadow) -> None:
+    container, items, nested = shadow
+    if isinstance(container, list):
+        container[:] = items
+    elif isinstance(container, dict):
+        container.clear()
+        container.update(zip(items[::2], items[1::2], strict=True))
+    for inner in nested.values():
+        if type(inner) is tuple:
+            _restore(inner)

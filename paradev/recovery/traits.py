@@ -1,0 +1,149 @@
+"""What a module or a parameter has beyond its state dict.
+
+That is `training` and other plain attributes, buffers that are not persistent, the forms of those
+that are, and each parameter's `requires_grad` and layout. A trait's key is the name of a submodule,
+the sort of trait, and its name.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from typing import Any
+
+import numpy as np
+
+from paradev.collectives.leaves import Kind, kind_of
+from paradev.recovery import containers, foreign
+from paradev.recovery.checkpoints import digest
+
+Key = tuple[str, str, str]
+Traits = dict[Key, Any]
+Changes = dict[Key, tuple[Any, ...]]
+"""Each new value in a tuple, which is empty for a trait that is gone."""
+
+_ATTRIBUTE, _BUFFER, _PARAMETER, _OPAQUE = "attribute", "buffer", "parameter", "opaque"
+# Their attributes describe one rank's part in the exchange of gradients.
+_WRAPPERS = ("torch.nn.parallel.", "torch.distributed.", "paradev.")
+
+
+def of(live: Any) -> Traits:
+    """It shares nothing with `live`."""
+    torch = sys.modules["torch"]
+    if isinstance(live, torch.Tensor):
+        return {("", _PARAMETER, ""): (live.requires_grad, live.stride())} if live.is_leaf else {}
+    found: Traits = {}
+    for prefix, module in live.named_modules() if isinstance(live, torch.nn.Module) else ():
+        own = {name: item for name, item in vars(module).items() if name not in _machinery()}
+        if _is_wrapper(module.__class__):
+            own = {"training": module.training}
+        for name, buffer in module._buffers.items():
+            if name in module._non_persistent_buffers_set:
+                own[name] = buffer
+            elif buffer is None:
+                found[prefix, _BUFFER, name] = None
+            elif not torch.nn.parameter.is_lazy(buffer):
+                form = tuple(buffer.shape), str(buffer.dtype), buffer.device.type
+                found[prefix, _BUFFER, name] = form
+        for name, value in own.items():
+            if containers.is_atom(value):
+                found[prefix, _ATTRIBUTE, name] = value, None
+            elif _is_plain(value, may_leave_cpu=True):
+                place = value.device.type if isinstance(value, torch.Tensor) else None
+                found[prefix, _ATTRIBUTE, name] = foreign.borrow(value, copies=True), place
+            else:
+                found[prefix, _OPAQUE, name] = None
+        for name, parameter in module._parameters.items():
+            if kind_of(parameter) is Kind.TORCH and not torch.nn.parameter.is_lazy(parameter):
+                found[prefix, _PARAMETER, name] = parameter.requires_grad, parameter.stride()
+    return found
+
+
+def hashes(traits: Traits) -> dict[Key, str]:
+    return {key: digest(value) for key, value in traits.items()}
+
+
+def changes(before: dict[Key, str], traits: Traits) -> Changes:
+    """Only what a run has changed is carried, so a script may begin otherwise when it resumes."""
+    found = _differences(before, traits)
+    # An attribute may say that something exists, such as a cache, which cannot be carried along.
+    unsafe = {prefix for (prefix, sort, _), value in found.items() if sort == _OPAQUE and value}
+    return {
+        (prefix, sort, name): value
+        for (prefix, sort, name), value in found.items()
+        if sort != _ATTRIBUTE or prefix not in unsafe or name == "training"
+    }
+
+
+def restore(live: Any, traits: Traits) -> None:
+    found = _differences(hashes(of(live)), traits)
+    for prefix, sort, name in list(found):
+        if sort == _OPAQUE and (prefix, sort, name) in traits:
+            found.pop((prefix, _ATTRIBUTE, name), None)
+    apply(live, found)
+
+
+def apply(live: Any, found: Changes) -> None:
+    torch = sys.modules["torch"]
+    modules = dict(live.named_modules()) if isinstance(live, torch.nn.Module) else {}
+    for (prefix, sort, name), change in found.items():
+        module = modules.get(prefix)
+        if sort == _PARAMETER and change:
+            parameter = module._parameters.get(name) if module is not None else live
+            if isinstance(parameter, torch.Tensor) and not torch.nn.parameter.is_lazy(parameter):
+                _set_parameter(parameter, *change[0])
+        elif module is None or sort in (_PARAMETER, _OPAQUE):
+            continue
+        elif not change:
+            with contextlib.suppress(AttributeError):
+                delattr(module, name)
+        elif sort == _BUFFER:
+            module.register_buffer(name, change[0] and _blank(*change[0]))
+        else:
+            value, place = foreign.revived(None, change[0][0]), change[0][1]
+            setattr(module, name, value.to(place) if place else value)
+
+
+def _differences(before: dict[Key, str], traits: Traits) -> Changes:
+    gone: Changes = {key: () for key in before if key not in traits}
+    return gone | {key: (item,) for key, item in traits.items() if digest(item) != before.get(key)}
+
+
+def _set_parameter(parameter: Any, requires_grad: bool, strides: tuple[int, ...]) -> None:
+    if parameter.requires_grad != requires_grad:
+        parameter.requires_grad_(requires_grad)
+    if parameter.stride() != strides and len(strides) == parameter.ndim and 0 not in strides:
+        data = parameter.data
+        parameter.data = data.new_empty_strided(data.shape, strides).copy_(data)
+
+
+def _blank(shape: tuple[int, ...], dtype: str, place: str) -> Any:
+    """The state dict fills it."""
+    torch = sys.modules["torch"]
+    return torch.empty(shape, dtype=getattr(torch, dtype.removeprefix("torch.")), device=place)
+
+
+def _is_plain(value: Any, *, may_leave_cpu: bool = False, depth: int = 0) -> bool:
+    if type(value) in (list, tuple, dict):
+        items = [*value, *value.values()] if type(value) is dict else value
+        return containers.are_atoms(items) or (
+            depth < 8 and all(_is_plain(item, depth=depth + 1) for item in items)
+        )
+    if type(value) is np.ndarray or isinstance(value, np.generic):
+        return not value.dtype.hasobject
+    if type(value) is sys.modules["torch"].Tensor:
+        is_trained = value.requires_grad and value.is_leaf
+        return foreign.has_memory(value) and not is_trained and (may_leave_cpu or value.is_cpu)
+    return containers.is_atom(value) or type(value) is np.random.Generator
+
+
+@functools.cache
+def _is_wrapper(cls: type) -> bool:
+    return any(base.__module__.startswith(_WRAPPERS) for base in cls.__mro__)
+
+
+@functools.cache
+def _machinery() -> frozenset[str]:
+    names = vars(sys.modules["torch"].nn.Module()).keys() - {"training"}
+    return frozenset(names | {"_compiled_call_impl"})
