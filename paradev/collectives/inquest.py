@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from paradev.diagnostics import flight, rings, stacks, tracing
 from paradev.diagnostics.flight import History
-from paradev.status import StatusError, name_ranks
+from paradev.status import StatusError, UnavailableError, name_ranks
 from paradev.transport import clock
 
 if TYPE_CHECKING:
@@ -46,6 +46,8 @@ class Inquest:
         self._peers: list[int] = []
         self._failed_at: int | None = None
         self._marked: BaseException | None = None
+        self.expects_losses = False
+        """Whether a loop will retry after a loss, whose record each rank would take in vain."""
         rings.own()
         stacks.appoint_witness()
         tracing.serve(group.hub)
@@ -68,7 +70,7 @@ class Inquest:
     def explain(self, error: StatusError, record: str = "") -> None:
         """Adds the flight record to an abort's or a departure's error, as a note."""
         self.mark(error)
-        if not record:
+        if not record and not (self.expects_losses and isinstance(error, UnavailableError)):
             if error.ranks not in self._records:
                 self._records[error.ranks] = self.record(error.ranks)
             record = self._records[error.ranks]

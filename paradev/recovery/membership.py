@@ -52,7 +52,14 @@ class Vote(NamedTuple):
 
 class _Envelope(NamedTuple):
     serial: int
-    message: Message
+    is_promise: bool
+    pickled: bytes
+    """A decision holds every rank's vote, and goes from all to all. So it is pickled once for all
+    its receivers, who unpickle only the first that they get."""
+
+
+def _sealed(serial: int, message: Message) -> _Envelope:
+    return _Envelope(serial, isinstance(message, Promise), pickle.dumps(message, 5))
 
 
 class Membership:
@@ -64,7 +71,7 @@ class Membership:
         # An agreement waits for every vote, so it ends on no rank before it has begun on all.
         # Its beginning bounds the peers' truce, so it is on a clock that never stands still.
         self._last_began, self._last_ended = self._group.made_at, clock.now()
-        self._mail: defaultdict[int, list[tuple[int, Message]]] = defaultdict(list)
+        self._mail: defaultdict[int, list[tuple[int, _Envelope]]] = defaultdict(list)
         self._group.handle(_Envelope, self._on_envelope)
 
     def agree(self, flag: Any) -> bool:
@@ -181,8 +188,13 @@ class Membership:
         group, serial = self._group, self.serial
         group.check_open()
 
+        last_sent: tuple[Message, _Envelope] | None = None
+
         def send(peer: int, message: Message) -> None:
-            group.tell(peer, _Envelope(serial, message))
+            nonlocal last_sent
+            if not last_sent or last_sent[0] is not message:
+                last_sent = message, _sealed(serial, message)
+            group.tell(peer, last_sent[1])
 
         consensus = Consensus(list(group.peers), group.hub.own, vote, accepted, send)
         patience, dead = _Patience(), set[int]()
@@ -200,8 +212,9 @@ class Membership:
             with group.hub.lock:
                 group.hub.poll()
                 # Mail first: peers may have decided and then left, and their decision stands.
-                for peer, message in self._mail.pop(serial, ()):
-                    consensus.receive(peer, message)
+                for peer, envelope in self._mail.pop(serial, ()):
+                    if not consensus.decision:
+                        consensus.receive(peer, pickle.loads(envelope.pickled))
                 note_deaths()
                 consensus.exclude(group.ledger.departures, set())
             return consensus.decision is not None
@@ -254,16 +267,15 @@ class Membership:
         with self._group.hub.lock:
             self._last, self.serial = decision, self.serial + 1
             self._last_began, self._last_ended = began, clock.now()
-            for peer, message in self._mail.pop(self.serial - 1, ()):
-                self._on_envelope(peer, _Envelope(self.serial - 1, message), None)
+            for peer, envelope in self._mail.pop(self.serial - 1, ()):
+                self._on_envelope(peer, envelope, None)
         return decision
 
     def _on_envelope(self, peer: int, envelope: _Envelope, body: object) -> None:
-        serial, message = envelope
-        if serial >= self.serial:
-            self._mail[serial].append((peer, message))
-        elif serial == self.serial - 1 and self._last and isinstance(message, Promise):
-            self._group.tell(peer, _Envelope(serial, self._last))
+        if envelope.serial >= self.serial:
+            self._mail[envelope.serial].append((peer, envelope))
+        elif envelope.serial == self.serial - 1 and self._last and envelope.is_promise:
+            self._group.tell(peer, _sealed(envelope.serial, self._last))
 
 
 class _Patience:

@@ -8,7 +8,7 @@ from paradev.collectives.group import Group
 from paradev.collectives.inbox import Key
 from paradev.collectives.ledger import Abort
 from paradev.recovery.mail import Tally
-from paradev.status import Code, Status, StatusError, error_for, name_ranks, status_of
+from paradev.status import Code, Status, StatusError, clipped, error_for, name_ranks, status_of
 
 _PEER_CODES = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED)
 
@@ -36,12 +36,15 @@ class Ballot(NamedTuple):
         # Only errors that the runtime makes for several ranks have statuses.
         shared = error if isinstance(error, StatusError) and error.statuses else None
         is_on_request = any(map(_was_aborted_on_request, groups))
-        status = status_of(error)
+        is_retryable = bool(shared and shared.code in _PEER_CODES and not is_on_request)
+        # After a loss every rank's failure goes to every other, and nobody reads its traceback.
+        status = Status(shared.code, clipped(shared.message)) if shared and is_retryable else None
+        status = status or status_of(error)
         if not isinstance(error, StatusError):
             status = Status(Code.ABORTED, status.message, status.traceback)
         return self._replace(
             failure=status,
-            is_retryable=bool(shared and shared.code in _PEER_CODES and not is_on_request),
+            is_retryable=is_retryable,
             is_own=not shared or any(group.rank in shared.ranks for group in groups[:1]),
         )
 

@@ -49,6 +49,7 @@ class Transactions:
 
     def begin(self, step: int | None) -> None:
         self._label_calls(step)
+        self._group.failures.inquest.expects_losses = self.can_survive
         self.mail.begin_transaction()
         self._shared_parts = self._context.family()[1:]
 
@@ -71,6 +72,7 @@ class Transactions:
             decision, own_error = self._vote(ballot, error)
         finally:
             self._label_calls(None)
+            self._group.failures.inquest.expects_losses = False
         ballots: dict[int, Ballot] = {
             rank: decision.votes[peer].content or _PLAIN_YES
             for rank, peer in enumerate(self._group.peers)
