@@ -1,5 +1,6 @@
 """Tests against SeaweedFS. Only test_s3.py runs them, with a private network and dummy keys."""
 
+import json
 import os
 import socket
 import subprocess
@@ -24,14 +25,26 @@ SERVER = [
     *("weed", "server", "-s3", "-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"),
     *("-master.telemetry=false", "-master.peers=none", "-master.volumeSizeLimitMB=1024"),
     *("-volume.max=16", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"),
-    *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock"),
+    *("-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-s3.config=keys.json"),
     *(f"-{part}.port={port}" for part, port in PORTS.items()),
+]
+
+
+def identity(key, *actions):
+    keys = {"accessKey": key, "secretKey": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    return {"name": key, "credentials": [keys], "actions": actions}
+
+
+IDENTITIES = [
+    identity(os.environ["AWS_ACCESS_KEY_ID"], "Admin"),
+    identity("team", "Read:bucket/team/*", "Write:bucket/team/*", "List:bucket/team*"),
 ]
 
 
 @pytest.fixture(scope="module")
 def s3(tmp_path_factory):
     log = tmp_path_factory.mktemp("server") / "log"
+    log.with_name("keys.json").write_text(json.dumps({"identities": IDENTITIES}))
     try:
         with (
             log.open("wb") as output,
@@ -115,3 +128,33 @@ def test_wrong_keys_are_an_error_and_not_an_empty_folder(url, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another-dummy")
     with pytest.raises(PermissionDeniedError):
         CheckpointStore(url).load_latest()
+
+
+def test_keys_that_are_limited_to_a_prefix_save_there_and_nowhere_else(s3, monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "team")
+    with pytest.raises(PermissionError):
+        fsspec.filesystem("s3", skip_instance_cache=True).ls("bucket")
+    for url in "s3://bucket/team", "s3://bucket/team/runs/a":
+        store = CheckpointStore(url, keep=1)
+        assert store.load_latest() is None
+        for step in 1, 2:
+            store.save(snapshot_at(step))
+        assert_same(CheckpointStore(url).load_latest(), snapshot_at(2))
+        assert len(s3.ls(url)) == 1
+    with pytest.raises(PermissionDeniedError):
+        CheckpointStore("s3://bucket/other").save(snapshot_at(1))
+
+
+def test_a_missing_bucket_is_made(s3):
+    CheckpointStore("s3://fresh/run").save(snapshot_at(1))
+    assert len(s3.ls("fresh/run")) == 1
+
+
+@pytest.mark.parametrize("cache", ["", "blockcache::", "simplecache::", "filecache::"])
+def test_marks_in_a_key_stand_for_themselves(cache, url):
+    names = ["1", "[1]", "*", "?", "?a=1", "#1", "%31"]
+    for seed, name in enumerate(names):
+        for step in 1, 2:
+            CheckpointStore(cache + url + name, keep=1).save(snapshot_at(step, seed))
+    for seed, name in enumerate(names):
+        assert_same(CheckpointStore(cache + url + name).load_latest(), snapshot_at(2, seed))

@@ -1,12 +1,20 @@
 """What the store needs of a place to keep files, and the choice of one by its URL."""
 
 import os
+import re
 from contextlib import AbstractContextManager
+from pathlib import PurePath
 from typing import BinaryIO, Protocol
 
 from paradev.recovery.checkpoints.local_folder import LocalFolder
-from paradev.recovery.checkpoints.remote_folder import RemoteFolder
+from paradev.recovery.checkpoints.remote_folder import RemoteFolder, RenamingFolder
 from paradev.status import FailedPreconditionError, InvalidArgumentError
+
+# Only what opens like one of these is a URL. Anything else is a path, whatever it holds.
+_CACHES = "(?:(?:blockcache|simplecache|filecache|cached)::)*"
+_SCHEME = r"[A-Za-z][\w+.-]*"
+_REMOTE_URL = re.compile(rf"(?:{_SCHEME}::)*(?!file://|local://){_SCHEME}://")
+_LOCAL_OPENING = re.compile(rf"{_CACHES}(?:(?:file|local):(?://|(?=/)))?")
 
 
 class Folder(Protocol):
@@ -28,14 +36,24 @@ class Folder(Protocol):
 
 
 def folder_at(location: str | os.PathLike[str]) -> Folder:
-    from fsspec.core import split_protocol, url_to_fs
-    from fsspec.implementations.cached import CachingFileSystem
-    from fsspec.implementations.local import LocalFileSystem
-
     if not isinstance(location, str | os.PathLike) or not location:
         raise InvalidArgumentError(f"checkpoint must be a path or a URL, not {location!r}")
-    url = os.fspath(location)
-    protocol = split_protocol(url.rpartition("::")[2])[0] or "file"
+    name = os.fsdecode(location)
+    if _REMOTE_URL.match(name):
+        return _remote_folder(name)
+    if not isinstance(location, PurePath):
+        name = _LOCAL_OPENING.sub("", name, count=1)
+    return LocalFolder(os.path.join(os.getcwd(), os.path.expanduser(name)))
+
+
+def _remote_folder(url: str) -> Folder:
+    from fsspec.core import split_protocol, url_to_fs
+    from fsspec.implementations.arrow import ArrowFSWrapper
+    from fsspec.implementations.cached import CachingFileSystem
+
+    protocol = split_protocol(url.rpartition("::")[2])[0]
+    if not protocol:
+        raise _misread(url, "::", "a link in a chain of URLs")
     try:
         # A transaction covers every write through an instance, so the origin's is not shared.
         filesystem, path = url_to_fs(url, **{protocol: {"skip_instance_cache": True}})
@@ -46,6 +64,16 @@ def folder_at(location: str | os.PathLike[str]) -> Folder:
     origin = filesystem
     while isinstance(origin, CachingFileSystem):
         origin = origin.fs
-    if isinstance(origin, LocalFileSystem):
-        return LocalFolder(path)
-    return RemoteFolder(origin, filesystem, path)
+    for mark in "?#":
+        bare, options = url.partition(mark)[0], origin._get_kwargs_from_urls
+        if bare != url and mark not in path and options(bare) == options(url):
+            raise _misread(url, mark, "the end of the path, and ignores the rest")
+    kind = RenamingFolder if isinstance(origin, ArrowFSWrapper) else RemoteFolder
+    return kind(origin, filesystem, path)
+
+
+def _misread(url: str, mark: str, meaning: str) -> InvalidArgumentError:
+    return InvalidArgumentError(
+        f"cannot keep checkpoints in {url}: fsspec takes {mark!r} for {meaning}, so runs could "
+        "come to share a folder. Choose a name without it."
+    )
