@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from paradev.parallel_device import ParallelDevice
 
 _SUSPICIOUS_COUNT = 32
+_SUSPICIOUS_COST = 50_000  # A few milliseconds.
 
 
 @overload
@@ -65,6 +66,7 @@ class Function:
         self._python, self._context = python, context
         self._label = Op(name, python, None)
         self._has_collectives = False
+        self._warnings: set[str] = set()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._call(args, kwargs, self._context)
@@ -103,16 +105,32 @@ class Function:
         return trace.call(arguments.tensors)
 
     def _trace(self, arguments: Arguments, traces: Traces) -> Trace:
+        changed = traces.what_changed(arguments) if traces.made + 1 == _SUSPICIOUS_COUNT else ""
         trace = traces.add(arguments, Trace(self._python, self.name, arguments))
         self._has_collectives |= trace.compiled.communicates
-        if traces.made == _SUSPICIOUS_COUNT:
-            logging.getLogger("paradev").warning(
-                "paradev: %s has been traced %d times. Each new Python value among its arguments, "
-                "and each change of a variable that it reads, costs a trace. Pass what changes as "
-                "a tensor or a numpy value.",
-                *(self.name, traces.made),
+        if trace.unknowable:
+            self._warn_once(
+                f"reads {trace.unknowable}, so it is traced again at every call. Read that "
+                "outside, and pass the value as a tensor or a numpy value."
+            )
+        elif traces.made == _SUSPICIOUS_COUNT:
+            self._warn_once(
+                f"has been traced {traces.made} times{changed and f', now since {changed} changed'}"
+                ". Each new Python value among its arguments, and each change of a variable that "
+                "it reads, costs a trace. Pass what changes as a tensor or a numpy value."
+            )
+        if trace.guards.cost > _SUSPICIOUS_COST:
+            self._warn_once(
+                "reads large values from outside, which every call checks for changes. The largest "
+                f"is {trace.guards.costliest().name}. Make it a tensor, a tuple or a "
+                "read-only array."
             )
         return trace
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            logging.getLogger("paradev").warning("paradev: %s %s", self.name, text)
 
     def _fail(self, context: Dispatcher, error: Exception) -> NoReturn:
         """Peers that needed no new trace may already be waiting inside the op."""

@@ -1,123 +1,309 @@
 """What a function reads besides its arguments, and a trace would freeze without a word.
 
-The search follows the names in the function's code through closures, globals and attributes, and
-into the user's other functions. It cannot be complete, and is bounded.
+A `Watch` says which code runs. From that code's globals and closures and from the arguments, the
+search follows every attribute that any of it names, and every item. So it may guard a value that
+was not read, which costs a needless trace, but it needs to know nothing of where code lives.
+
+One search runs along with the trace, always a step ahead of the code, to find what the code changes
+itself. A second, at the end, gives the guards.
 """
 
 from __future__ import annotations
 
+import array
+import contextlib
+import contextvars
 import functools
+import gc
+import importlib.util
+import io
 import operator
 import os
 import pickle
 import random
+import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterable
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from paradev.collectives.leaves import Kind, kind_of
+from paradev.graph import guards
+from paradev.graph.guards import ATOMS, MISSING, Guard, attempt
+from paradev.graph.mentions import mentions_in
+from paradev.graph.watching import Origin, Watch, origin_of
 from paradev.status import FailedPreconditionError
 from paradev.tensor import ParallelTensor
 
-_MOST_PLACES = 2000
-_PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_LIBRARIES = (_PACKAGE + os.sep, os.path.dirname(os.__file__), os.path.dirname(np.__path__[0]))
-
-Binding = tuple[Callable[[], Any], Any]
-"""A way to read a variable, an attribute or an item, and what it held."""
+_CONTAINERS = (dict, list, set, deque)
+_INERT = (*ATOMS, ParallelTensor, np.dtype, np.ufunc, types.CodeType, io.IOBase)
+# These are native, and lead to the values that they were made of.
+_WRAPPERS = (
+    *(types.MethodType, types.MethodWrapperType, types.MappingProxyType, functools.partial),
+    *(property, staticmethod, classmethod, slice, type(functools.cache(len))),
+    *(type({}.keys()), type({}.values()), type({}.items())),
+)
+_SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+# Code that has one of these can reach attributes that it does not name.
+_REFLECTION = {"getattr", "hasattr", "vars", "dir", "globals", "eval", "asdict", "astuple"}
+_REFLECTION |= {"__dict__", "__getattribute__", "attrgetter", "methodcaller", "getmembers"}
 
 
 class Surroundings:
     def __init__(self, roots: Iterable[Any]) -> None:
-        self._bindings: list[Binding] = []
-        self._generators: list[Callable[[], Any]] = []
-        self._names: dict[str, None] = {}
-        self._pending, seen = deque(roots), set[Any]()
-        objects: list[Any] = []
-        while self._pending and len(seen) < _MOST_PLACES:
-            value = self._pending.popleft()
-            if id(value) not in seen:
-                seen.add(id(value))
-                objects.append(value)
-                self._visit(value)
-            if not self._pending:  # Code that was found later may name more of their attributes.
-                for holder in objects:
-                    self._visit_attributes(holder, seen)
-        self._states = [pickle.dumps(read()) for read in self._generators]
+        self._roots = list(roots)
+        self._codes: list[tuple[types.CodeType, dict[str, Any] | None]] = []
+        self._before = _Search(self._roots)
+        self._watch = Watch()
 
-    def after_trace(self, name: str) -> list[Binding]:
-        """The bindings that the trace rests on. One that it changed itself is not among them."""
-        if self._states != [pickle.dumps(read()) for read in self._generators]:
+    def watching(self) -> contextlib.AbstractContextManager[None]:
+        return self._watch.watching(self._on_code)
+
+    def after_trace(self, name: str) -> tuple[list[Guard], str]:
+        """What the trace rests on, and anything else that it read, which no guard can check."""
+        if not all(guard.holds() for guard in self._before.generators):
             raise frozen_draws(name)
-        return [binding for binding in self._bindings if still_hold([binding])]
+        after = _Search(self._roots)
+        for code, namespace in self._codes:
+            after.add_code(code, namespace)
+        after.finish()
+        changed = [guard for guard in after.relevant(self._before) if not guard.holds()]
+        return changed[:1] + after.relevant(after), self._watch.unknowable or after.unknowable
 
-    def _visit(self, value: Any) -> None:
-        if isinstance(value, types.FunctionType):
+    def _on_code(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
+        self._codes.append((code, namespace))
+        self._before.add_code(code, namespace)
+
+
+class _Holder:
+    """An object, a class or a module, and the names for which it has been searched."""
+
+    def __init__(self, value: Any) -> None:
+        self.value, self.searched = value, set[str]()
+        kind = type(value)
+        is_module = isinstance(value, types.ModuleType)
+        self.origin = origin_of(vars(value)) if is_module else _origin_of_class(value)
+        self.is_namespace = is_module or isinstance(value, type)
+        has_dict = kind.__dictoffset__ and (self.is_namespace or self.origin is not Origin.PARADEV)
+        own = attempt(lambda: object.__getattribute__(value, "__dict__")) if has_dict else {}
+        self.own: Any = vars(value) if self.is_namespace else own if isinstance(own, dict) else {}
+        self.is_native = not self.is_namespace and not (has_dict or hasattr(kind, "__getattr__"))
+
+
+class _Search:
+    def __init__(self, roots: list[Any]) -> None:
+        self.generators: list[Guard] = []
+        self.unknowable = ""
+        self._guards: list[Guard] = []
+        self._pending: deque[tuple[str, Any]] = deque(("an argument", root) for root in roots)
+        self._seen: dict[Any, Any] = {}
+        self._holders: list[_Holder] = []
+        self._names, self._assigned = set[str](), set[str]()
+        self._read, self._only_written = set[str](), set[str]()
+        self._reflects = False
+        self._imports: list[tuple[str, Any]] = []
+        self._ran: dict[int, types.CodeType] = {}
+        self._functions: defaultdict[int, list[types.FunctionType]] = defaultdict(list)
+
+    def add_code(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
+        found = mentions_in(code)
+        self._read |= found.read
+        self._only_written |= found.only_written
+        reflected, count = self._reflects, len(self._names) + len(self._assigned)
+        self._names |= found.attributes
+        self._assigned |= found.assigned
+        if "environ" in found.globals:  # as in os.getenv, whose globals are not searched
+            self._pending.append(("environ", os.environ))
+        if namespace is not None:
+            self._reflects |= not _REFLECTION.isdisjoint(found.attributes | found.globals)
+            self._imports += [(name, namespace.get("__package__")) for name in found.imports]
+            names = found.globals
+            if not names.isdisjoint(("globals", "eval")):
+                names |= found.attributes.intersection(namespace)
+                self._pending.append(("globals()", namespace))
+            for name in names:
+                if self._is_new((id(namespace), name), namespace):
+                    self._bind(name, functools.partial(namespace.get, name, MISSING))
+            if "random" in found.attributes | found.globals:
+                self._add_generator(np.random.get_state)
+            self._ran[id(code)] = code
+            for function in self._functions.get(id(code), ()):
+                self._visit_closure(function)
+        if reflected != self._reflects or count != len(self._names) + len(self._assigned):
+            for holder in self._holders:
+                self._visit_attributes(holder)
+        self._run()
+
+    def finish(self) -> None:
+        """Adds what can be found only once the code has run."""
+        for name, package in self._imports:
+            with contextlib.suppress(ImportError):
+                name = importlib.util.resolve_name(name, package)
+                self._pending += [(n, sys.modules.get(n)) for n in (name, name.partition(".")[0])]
+        self._run()
+        # A closure that nothing here leads to, such as a registered rule, has only shown its code.
+        inner = {id(constant) for code in self._ran.values() for constant in code.co_consts}
+        known = inner | self._functions.keys()
+        if strays := [c for key, c in self._ran.items() if c.co_freevars and key not in known]:
+            found = gc.get_referrers(*strays)
+            self._pending += [("", f) for f in found if isinstance(f, types.FunctionType)]
+            self._run()
+        for holder in self._holders:
+            if holder.origin is Origin.USER and self._reflects:
+                self._guards.append(Guard("", functools.partial(len, holder.own), len(holder.own)))
+            elif holder.origin is Origin.USER:
+                read = functools.partial(holder.own.keys().isdisjoint, self._absent_from(holder))
+                self._guards.append(Guard("", read, True))
+
+    def relevant(self, search: _Search) -> list[Guard]:
+        """Its guards, but for counters and logs, which are written and never read."""
+        idle = self._only_written - self._read
+        return [
+            guard
+            for guard in search._guards
+            if guard.name not in idle
+            or not (guard.name in self._assigned or _is_passive(guard.value))
+        ]
+
+    def _absent_from(self, holder: _Holder) -> frozenset[str]:
+        return frozenset((self._names & self._read).difference(holder.own))
+
+    def _is_new(self, key: Any, kept: Any) -> bool:
+        """`kept` keeps the ids in the key from being used again."""
+        is_new = key not in self._seen
+        self._seen[key] = kept
+        return is_new
+
+    def _run(self) -> None:
+        while self._pending:
+            name, value = self._pending.popleft()
+            if not issubclass(type(value), _INERT) and value is not MISSING:
+                self._visit(name, value)
+
+    def _bind(self, name: str, read: Callable[[], Any]) -> None:
+        self._guards.append(Guard(name, read, value := attempt(read)))
+        self._pending.append((name, value))
+
+    def _visit(self, name: str, value: Any) -> None:
+        kind = type(value)
+        if self._is_new((id(value), name), value):
+            self._visit_contents(name, value)
+        if kind in (*_CONTAINERS, tuple, np.ndarray) or not self._is_new(id(value), value):
+            return
+        if kind is types.FunctionType:
             self._visit_function(value)
-        elif isinstance(value, types.MethodType | types.BuiltinMethodType):
-            self._pending += [getattr(value, "__func__", None), value.__self__]
-        elif isinstance(value, functools.partial):
-            self._pending += [value.func, *value.args, *value.keywords.values()]
-        elif isinstance(value, dict | list | tuple):
-            keys = list(value) if isinstance(value, dict) else range(len(value))
-            for key in keys[:_MOST_PLACES]:
-                read = functools.partial(operator.getitem, value, key)
-                self._bind(read, counts_numbers=isinstance(value, dict))
+        elif kind is types.BuiltinFunctionType:
+            if not isinstance(value.__self__, types.ModuleType):
+                self._pending.append((name, value.__self__))
         elif state := _state_reader(value):
-            self._generators.append(state)
-        elif not isinstance(value, type):
-            self._pending.append(_own(value).get("__wrapped__"))
-            self._pending += [type(value).__call__] if callable(value) else []
+            self._add_generator(state)
+        elif kind in _WRAPPERS:
+            parts = gc.get_referents(value)
+            self._pending += [(name, x) for x in parts if not isinstance(x, type)]
+        elif kind is weakref.ref or kind is contextvars.ContextVar:
+            self._bind(name, value if kind is weakref.ref else value.get)
+        elif kind is operator.attrgetter or kind is operator.methodcaller:
+            self._reflects = True
+            for holder in self._holders:
+                self._visit_attributes(holder)
+        else:
+            self._visit_object(name, value)
+
+    def _visit_contents(self, name: str, value: Any) -> None:
+        kind = type(value)
+        is_array = issubclass(kind, np.ndarray)
+        if issubclass(kind, (*_CONTAINERS, tuple, frozenset)) or (
+            is_array and value.dtype.hasobject
+        ):
+            items = guards.items_of(value)
+            if not issubclass(kind, tuple | frozenset):
+                self._guards.append(guards.of_items(name, value, items))
+            self._pending += [(name, x) for x in items if not issubclass(type(x), _INERT)]
+        elif is_array or issubclass(kind, bytearray | array.array | memoryview) or _is_torch(value):
+            self._guards.append(guards.of_memory(name, value))
+        elif hasattr(kind, "__next__") and _origin_of_class(value) is not Origin.USER:
+            self.unknowable = f"the iterator {name}"
 
     def _visit_function(self, function: types.FunctionType) -> None:
-        is_library = function.__code__.co_filename.startswith(_LIBRARIES)
-        for cell in function.__closure__ or ():
-            read = functools.partial(getattr, cell, "cell_contents")
-            if not is_library:
-                self._bind(read)
-            elif callable(held := _read(read)):  # a wrapper, such as that of paradev.grad
-                self._pending.append(held)
-        if is_library:
+        self._pending.append(("__wrapped__", vars(function).get("__wrapped__")))
+        if origin_of(function.__globals__) is not Origin.USER:
+            # It may be a wrapper, such as that of paradev.grad.
+            for cell in function.__closure__ or ():
+                if callable(held := attempt(lambda cell=cell: cell.cell_contents)):  # type: ignore[misc]
+                    self._pending.append((function.__name__, held))
             return
-        names = _names_in(function.__code__)
-        self._names.update(dict.fromkeys(names))
+        self._functions[id(function.__code__)].append(function)
+        if id(function.__code__) in self._ran:
+            self._visit_closure(function)
+
+    def _visit_closure(self, function: types.FunctionType) -> None:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if self._is_new(id(cell), cell):
+                self._bind(name, functools.partial(getattr, cell, "cell_contents"))
+        for part in "__defaults__", "__kwdefaults__":
+            self._pending.append((f"a default of {code.co_name}", getattr(function, part)))
+        if vars(function):
+            self._holders.append(holder := _Holder(function))
+            self._visit_attributes(holder)
+
+    def _visit_object(self, name: str, value: Any) -> None:
+        holder = _Holder(value)
+        if isinstance(value, type):
+            if holder.origin is not Origin.USER:
+                return
+            self._pending += [(name, base) for base in value.__bases__]
+            # Operators reach these without naming them.
+            self._pending += [(n, x) for n, x in holder.own.items() if _is_special(n, x)]
+        elif not holder.is_namespace:
+            self._pending.append((name, type(value)))
+            if holder.origin is Origin.PARADEV and callable(value):
+                self._pending.append((name, getattr(value, "__wrapped__", None)))
+        elif holder.own.get("__name__") == "torch":
+            self._add_generator(_state_reader(value.default_generator))
+        self._holders.append(holder)
+        self._visit_attributes(holder)
+
+    def _visit_attributes(self, holder: _Holder) -> None:
+        value, own, kind = holder.value, holder.own, type(holder.value)
+        is_users = holder.origin is Origin.USER
+        names = self._names | self._assigned if is_users else self._names
+        if self._reflects and (is_users or not holder.is_namespace):
+            everything = dir(value) if holder.origin is Origin.PARADEV else [*own, *_slots_of(kind)]
+            names = names | {n for n in everything if _is_data(n, own.get(n), holder)}
+        names = names - holder.searched
+        holder.searched |= names
         for name in names:
-            if name in function.__globals__:
-                self._bind(functools.partial(function.__globals__.__getitem__, name))
-        if "random" in names:
-            self._generators += [np.random.get_state, random.getstate]
+            if holder.is_namespace and not is_users:
+                if isinstance(found := own.get(name), (*ATOMS, *_CONTAINERS)) and name in own:
+                    self._bind(name, functools.partial(own.get, name, MISSING))
+                else:
+                    self._pending.append((name, found))
+            elif name in own or (is_users and name in self._assigned and not holder.is_native):
+                self._bind(name, functools.partial(own.get, name, MISSING))
+            if not holder.is_namespace and name not in own and not name.startswith("__"):
+                is_slot = isinstance(getattr(kind, name, None), _SLOTS)
+                is_public = holder.origin is Origin.PARADEV and not name.startswith("_")
+                if is_public or (
+                    holder.origin is not Origin.PARADEV and (is_slot or holder.is_native)
+                ):
+                    self._visit_computed(name, value)
 
-    def _visit_attributes(self, holder: Any, seen: set[Any]) -> None:
-        if isinstance(holder, types.ModuleType | types.FunctionType):
-            return
-        own = _own(holder)
-        for name in self._names if own else ():
-            method = getattr(type(holder), name, None)
-            if (name in own or method is not None) and (id(holder), name) not in seen:
-                seen.add((id(holder), name))
-                self._pending.append(method.fget if isinstance(method, property) else method)
-                self._bind(functools.partial(own.get, name))
+    def _visit_computed(self, name: str, holder: Any) -> None:
+        """An attribute that lies in no dict. One that is made anew at each read tells nothing."""
+        with contextlib.suppress(TypeError):
+            holder = weakref.proxy(holder)  # A trace does not keep its `self` alive.
+        read = functools.partial(getattr, holder, name, MISSING)
+        found = attempt(read)
+        if found is not MISSING and guards.is_same(attempt(read), found):
+            self._bind(name, read)
 
-    def _bind(self, read: Callable[[], Any], counts_numbers: bool = True) -> None:
-        value = _read(read)
-        is_number = isinstance(value, int | float | np.generic)
-        if isinstance(value, ParallelTensor | np.ndarray) or (is_number and counts_numbers):
-            self._bindings.append((read, value))
-        elif not (is_number or value is None or isinstance(value, str | types.ModuleType)):
-            if isinstance(value, dict | list | tuple) and _holds_values(value):
-                self._bindings.append((read, value))
-            if not type(value).__module__.startswith("paradev") or callable(value):
-                self._pending.append(value)
-
-
-def still_hold(bindings: list[Binding]) -> bool:
-    for read, value in bindings:
-        found = _read(read)
-        if found is not value and (type(value) not in (int, float) or repr(found) != repr(value)):
-            return False
-    return True
+    def _add_generator(self, state: Any) -> None:
+        if self._is_new(state, state):
+            self.generators.append(Guard("", lambda: pickle.dumps(state()), pickle.dumps(state())))
 
 
 def frozen_draws(name: str) -> FailedPreconditionError:
@@ -128,35 +314,43 @@ def frozen_draws(name: str) -> FailedPreconditionError:
     )
 
 
-def _read(read: Callable[[], Any]) -> Any:
-    try:
-        return read()
-    except (LookupError, ValueError):  # It has been deleted, or was never set.
-        return None
+def _origin_of_class(value: Any) -> Origin:
+    kind = value if isinstance(value, type) else type(value)
+    module = sys.modules.get(kind.__module__)
+    return origin_of(vars(module)) if module else Origin.USER
 
 
-def _own(value: Any) -> dict[str, Any]:
-    found = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
-    return found if isinstance(found, dict) else {}
+def _is_passive(value: Any) -> bool:
+    return value is MISSING or issubclass(type(value), (*_INERT, *_CONTAINERS, np.ndarray))
 
 
-def _holds_values(nest: Any, depth: int = 4) -> bool:
-    if isinstance(nest, dict | list | tuple):
-        items = nest.values() if isinstance(nest, dict) else nest
-        return depth > 0 and any(_holds_values(item, depth - 1) for item in items)
-    return isinstance(nest, ParallelTensor | np.ndarray | float)
+def _is_torch(value: Any) -> bool:
+    return kind_of(value) is Kind.TORCH
 
 
-def _names_in(code: types.CodeType) -> list[str]:
-    inner = [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return list(dict.fromkeys([*code.co_names, *(n for each in inner for n in _names_in(each))]))
+def _is_special(name: str, value: Any) -> bool:
+    return name.startswith("__") and type(value) is types.FunctionType
+
+
+def _is_data(name: Any, value: Any, holder: _Holder) -> bool:
+    """Following every module and class that a module has would lead through the whole process."""
+    is_far = holder.is_namespace and issubclass(type(value), types.ModuleType | type)
+    return isinstance(name, str) and not name.startswith("__") and not is_far
+
+
+def _slots_of(kind: type) -> Iterator[str]:
+    for base in kind.__mro__:
+        yield from (n for n, x in vars(base).items() if type(x) is types.MemberDescriptorType)
 
 
 def _state_reader(value: Any) -> Callable[[], Any] | None:
-    if type(value) is random.Random:
-        return value.getstate
-    if type(value).__module__.startswith("numpy.random"):
-        if isinstance(value, np.random.Generator):
-            return lambda: value.bit_generator.state
+    kind = type(value)
+    if issubclass(kind, random.Random) and kind is not random.SystemRandom:
+        return value.getstate  # type: ignore[no-any-return]
+    if str(kind.__module__).startswith("numpy.random"):
+        if issubclass(kind, np.random.Generator):
+            return lambda: (value.bit_generator.state, value.bit_generator.seed_seq)
         return getattr(value, "get_state", None)
+    if (kind.__module__, kind.__name__) == ("torch._C", "Generator"):
+        return lambda: value.get_state().numpy()
     return None

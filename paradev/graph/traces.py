@@ -11,9 +11,10 @@ import numpy as np
 
 from paradev.context import Context
 from paradev.graph.compiled import Compiled
+from paradev.graph.guards import Guard, Guards
 from paradev.graph.nodes import Body, Operand
 from paradev.graph.signature import Arguments, ByIdentity, flattener
-from paradev.graph.surroundings import Binding, Surroundings, still_hold
+from paradev.graph.surroundings import Surroundings
 from paradev.graph.tracer import Tracer, component_shapes
 from paradev.status import InvalidArgumentError
 from paradev.tensor import ParallelTensor
@@ -26,7 +27,9 @@ class Recording(NamedTuple):
     spec: Any
     leaves: list[Any]
     """Of the result, with an `Operand` for each of the body's outputs."""
-    bindings: list[Binding]
+    guards: list[Guard]
+    unknowable: str
+    """Something that the code read, and that no guard can check."""
 
 
 def record(python: Callable[..., Any], arguments: Arguments, tracer: Tracer) -> Recording:
@@ -37,13 +40,15 @@ def record(python: Callable[..., Any], arguments: Arguments, tracer: Tracer) -> 
     args, kwargs = arguments.spec.unflatten(leaves)
     outputs: list[str] = []
     with tracer.recording():
-        results, spec = flattener()(python(*args, **kwargs))
+        with surroundings.watching():
+            result = python(*args, **kwargs)
+        results, spec = flattener()(result)
         for index, leaf in enumerate(results):
             if isinstance(leaf, ParallelTensor):
                 results[index] = Operand(len(outputs))
                 outputs.append(str(tracer.reference(leaf)))
     body = Body(list(tracer.nodes), dict(tracer.inputs), outputs)
-    return Recording(body, spec, results, surroundings.after_trace(tracer.name))
+    return Recording(body, spec, results, *surroundings.after_trace(tracer.name))
 
 
 class Trace:
@@ -63,8 +68,11 @@ class Trace:
 
         ranks = range(1 if isinstance(context, Context) else context.device.size)
         bodies = [for_rank(rank) for rank in ranks]
-        _, self._spec, self._leaves, self.bindings = traced[0][2]
-        if any(repr(recording[1:3]) != repr(traced[0][2][1:3]) for _, _, recording in traced[1:]):
+        recordings = [recording for _, _, recording in traced]
+        self._spec, self._leaves = recordings[0].spec, recordings[0].leaves
+        self.guards = Guards(guard for recording in recordings for guard in recording.guards)
+        self.unknowable = max(recording.unknowable for recording in recordings)
+        if any(repr(recording[1:3]) != repr(recordings[0][1:3]) for recording in recordings[1:]):
             raise InvalidArgumentError(
                 f"{name} was traced for each rank's shapes, and returned other Python values on "
                 "each. Return such a number as a tensor, as in device.tensor(len(x))."
@@ -78,6 +86,9 @@ class Trace:
 
     def fits(self, tensors: Sequence[ParallelTensor]) -> bool:
         return all(component_shapes(tensors[place]) == shapes for place, shapes in self._shapes)
+
+    def is_fresh(self) -> bool:
+        return not self.unknowable and self.guards.hold()
 
     def call(self, tensors: list[ParallelTensor]) -> Any:
         outputs = self.compiled(tensors + self._captured)
@@ -106,9 +117,15 @@ class Traces:
 
     def find(self, arguments: Arguments) -> Trace | None:
         for trace in self._by_key.get(arguments.key, ()):
-            if trace.fits(arguments.tensors) and still_hold(trace.bindings):
+            if trace.fits(arguments.tensors) and trace.is_fresh():
                 return trace
         return None
+
+    def what_changed(self, arguments: Arguments) -> str:
+        """The name of a variable for which these arguments need a new trace, if that is why."""
+        older = [t for t in self._by_key.get(arguments.key, ()) if t.fits(arguments.tensors)]
+        broken = older and older[0].guards.first_broken()
+        return broken.name if broken else ""
 
     def add(self, arguments: Arguments, trace: Trace) -> Trace:
         """Drops the traces that are stale or that another thread has just made, and the oldest."""
@@ -119,7 +136,7 @@ class Traces:
             owners.pop(key, None)
 
         older = by_key.get(key, [])
-        kept = [t for t in older if still_hold(t.bindings) and not t.fits(arguments.tensors)]
+        kept = [t for t in older if not t.fits(arguments.tensors) and t.is_fresh()]
         with self._lock:
             self.made += 1
             by_key.pop(key, None)

@@ -1,0 +1,115 @@
+"""Checks, made at every call, that what a trace has frozen is still so."""
+
+from __future__ import annotations
+
+import functools
+import mmap
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from paradev.collectives.leaves import as_array, kind_of
+from paradev.graph.nodes import identity
+
+ATOMS = (int, float, complex, str, bytes, range, np.number, np.bool_, type(None))
+MISSING = object()
+_BYTES_PER_CHECK = 512  # A hash of that many costs about as much as looking at one variable.
+
+
+class Guard(NamedTuple):
+    name: str
+    """Of the variable or attribute through which the code gets there."""
+    read: Callable[[], Any]
+    value: Any
+    cost: int = 1
+
+    def holds(self) -> bool:
+        return is_same(attempt(self.read), self.value)
+
+
+class Guards:
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self._guards = list(guards)
+        self._reads = [guard.read for guard in self._guards]
+        self._values = [guard.value for guard in self._guards]
+
+    @property
+    def cost(self) -> int:
+        """Of checking them, in looks at one variable."""
+        return sum(guard.cost for guard in self._guards)
+
+    def costliest(self) -> Guard:
+        return max(self._guards, key=lambda guard: guard.cost)
+
+    def hold(self) -> bool:
+        try:
+            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+                return True
+        except Exception:  # It has been deleted, or has changed size under another thread.
+            pass
+        return self.first_broken() is None
+
+    def first_broken(self) -> Guard | None:
+        return next((guard for guard in self._guards if not guard.holds()), None)
+
+
+def attempt(read: Callable[[], Any]) -> Any:
+    try:
+        return read()
+    except Exception:
+        return MISSING
+
+
+def is_same(found: Any, value: Any) -> bool:
+    return found is value or (
+        isinstance(value, ATOMS)
+        and type(found) is type(value)
+        and identity(found) == identity(value)
+    )
+
+
+def items_of(container: Any) -> list[Any]:
+    """With a dict's keys."""
+    if isinstance(container, dict):
+        return [*container, *dict.values(container)]
+    return list(container.flat if isinstance(container, np.ndarray) else container)
+
+
+def of_items(name: str, container: Any, items: list[Any]) -> Guard:
+    return Guard(name, functools.partial(_has_items, container, items), True, len(items))
+
+
+def of_memory(name: str, value: Any) -> Guard:
+    """For an array, a torch tensor or a buffer."""
+    if _is_read_only(value):
+        return Guard(name, functools.partial(_is_read_only, value), True)
+    read = functools.partial(_has_digest, value, _digest(value))
+    return Guard(name, read, True, as_array(value, kind_of(value)).nbytes // _BYTES_PER_CHECK)
+
+
+def _is_read_only(value: Any) -> bool:
+    """With all that it is a view of."""
+    while isinstance(value, np.ndarray) and not value.flags.writeable:
+        if value.base is None or isinstance(value.base, bytes | mmap.mmap):
+            return True
+        value = value.base
+    return False
+
+
+def _has_items(container: Any, items: list[Any]) -> bool:
+    found = items_of(container)
+    return len(found) == len(items) and (
+        all(map(operator.is_, found, items)) or all(map(is_same, found, items))
+    )
+
+
+def _has_digest(value: Any, digest: Any) -> bool:
+    return bool(_digest(value) == digest)
+
+
+def _digest(value: Any) -> Any:
+    array = value if type(value) is np.ndarray else as_array(value, kind_of(value))
+    return array.shape, array.dtype, xxhash.xxh3_128_digest(array.ravel("K").view(np.uint8))

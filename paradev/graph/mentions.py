@@ -1,0 +1,76 @@
+"""The names in a piece of code, sorted by what its bytecode does with them."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+from typing import NamedTuple
+
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
+_ADDERS = frozenset(["append", "appendleft", "extend", "add"])
+
+
+class Mentions(NamedTuple):
+    attributes: frozenset[str]
+    """With the strings that could be given to `getattr`."""
+    globals: frozenset[str]
+    assigned: frozenset[str]
+    """Attributes that it sets."""
+    only_written: frozenset[str]
+    """Those that it only sets or updates, as in `calls += 1` or `self.log.append(x)`."""
+    read: frozenset[str]
+    imports: tuple[str, ...]
+    """With their leading dots."""
+
+
+@functools.lru_cache(4096)
+def mentions_in(code: types.CodeType) -> Mentions:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    attributes = [step for step in steps if step.opname in _ATTRIBUTE_LOADS]
+    globals_ = [step for step in steps if step.opname in _GLOBAL_LOADS]
+    loads = [*attributes, *globals_, *(step for step in steps if step.opname == "LOAD_DEREF")]
+    # Every link of `self.counts["a"] += 1` begins at the column at which the whole target does.
+    targets = {_start(step) for step in steps if step.opname in _STORES}
+    targets |= {
+        _start(step)
+        for index, step in enumerate(steps)
+        if step.opname in _ATTRIBUTE_LOADS and step.argval in _ADDERS and _is_dropped(steps, index)
+    }
+    stores = [step for step in steps if step.opname in _STORES and step.argval]
+    kept_lines = {_start(step)[0] for step in steps if step.opname.startswith("STORE_FAST")}
+    written = {
+        (line, step.argval)
+        for step in (*loads, *stores)
+        for line, column in [_start(step)]
+        if column is not None and (line, column) in targets and line not in kept_lines
+    }
+    strings = {text for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
+    read = strings | {s.argval for s in loads if (_start(s)[0], s.argval) not in written}
+    return Mentions(
+        frozenset(strings | {step.argval for step in attributes}),
+        frozenset(step.argval for step in globals_),
+        frozenset(step.argval for step in steps if step.opname == "STORE_ATTR"),
+        frozenset(name for _, name in written) - read,
+        frozenset(read),
+        tuple(
+            "." * steps[index - 2].argval + step.argval
+            for index, step in enumerate(steps)
+            if step.opname == "IMPORT_NAME"
+        ),
+    )
+
+
+def _start(step: dis.Instruction) -> tuple[int | None, int | None]:
+    place = step.positions or dis.Positions()
+    return place.lineno, place.col_offset
+
+
+def _is_dropped(steps: list[dis.Instruction], index: int) -> bool:
+    """Whether the result of calling the method that this step loads goes unused."""
+    for later in range(index + 1, len(steps) - 1):
+        if steps[later].opname == "CALL" and _start(steps[later]) == _start(steps[index]):
+            return steps[later + 1].opname == "POP_TOP"
+    return False
