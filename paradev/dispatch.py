@@ -25,7 +25,7 @@ from paradev.diagnostics import tracing
 from paradev.executor.cancellation import CancellationToken
 from paradev.executor.pending import FinishedOp, PendingOp
 from paradev.ops import registry
-from paradev.ops.interpreters import Use, active
+from paradev.ops.interpreters import Use, active, onlookers
 from paradev.ops.registry import Kernel, Op
 from paradev.status import InvalidArgumentError, StatusError
 from paradev.tasks import NUMPY_REFUSALS
@@ -60,8 +60,13 @@ class Dispatcher(abc.ABC):
     def apply(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         """Runs an op as the executor's switches say. Operators and numpy's functions come here."""
         if active.stack:
-            return self._interpret(op, inputs, attrs, self.run_eagerly)
-        return self.run_eagerly(op, inputs, attrs)
+            result = self._interpret(op, inputs, attrs, self.run_eagerly)
+        else:
+            result = self.run_eagerly(op, inputs, attrs)
+        if onlookers:
+            for onlooker in onlookers[:]:
+                onlooker(op, inputs, result)
+        return result
 
     def apply_named(self, name: str, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         return self.apply(registry.find(name), inputs, attrs)

@@ -18,6 +18,7 @@ from paradev.executor.cancellation import CancellationToken
 from paradev.executor.op_queue import Node
 from paradev.executor.pending import PendingOp
 from paradev.ops import kernels
+from paradev.ops.attributes import KeptAttrs
 from paradev.ops.registry import Op
 from paradev.ops.running import NUMPY_REFUSALS as NUMPY_REFUSALS
 from paradev.ops.running import refusal as refusal
@@ -97,6 +98,8 @@ class Task(Node):
     node_name = ""
     _is_cancelled = False
     _variables: contextvars.Context | None = None
+    _queued: KeptAttrs | None = None
+    """Set if the op runs later, and has objects among its attrs."""
 
     def __init__(
         self,
@@ -130,7 +133,8 @@ class Task(Node):
         """For an op that runs later, and must see its attrs and `np.errstate` as they are now."""
         self.origin, self._variables = origin, contextvars.copy_context()
         if self.attrs:
-            self.attrs = _snapshot(self.attrs)
+            queued = KeptAttrs(self.op.name, self.attrs)
+            self.attrs, self._queued = queued.attrs, queued if queued.objects else None
 
     @property
     def inner_origin(self) -> Origin | None:
@@ -184,9 +188,14 @@ class Task(Node):
     def _let_go(self) -> None:
         """Outputs refer to their task, which must not keep a whole chain of values alive."""
         self.inputs, self.outputs, self.attrs, self._variables = (), [], {}, None
+        self._queued = None
 
     def _run(self) -> list[Array]:
         group = self.context.group
+        if queued := self._queued:
+            self._queued = None
+            with queued.lent() as self.attrs:
+                return self._run()
         if self.op.is_collective:
             return self._run_collective()
         if self.takes_number and not group.failures.is_aborted():
@@ -299,13 +308,3 @@ class LocalOp(PendingOp):
     def cancel(self) -> None:
         self._task.cancel()
         self._task.context.group.channel.interrupt()
-
-
-def _snapshot(value: Any) -> Any:
-    if isinstance(value, np.ndarray | set | bytearray):
-        return value.copy()
-    if type(value) is dict:
-        return {key: _snapshot(item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)([_snapshot(item) for item in value])
-    return value.clone() if kind_of(value) is Kind.TORCH else value

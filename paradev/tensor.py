@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 _NO_ATTRS: dict[str, Any] = {}
 _PROPERTIES = (np.shape, np.ndim, np.size)
+_RARE_OPTIONS = frozenset(["out", "dtype", "casting", "order", "subok", "shape", "device", "copy"])
 
 
 def _unary(name: str) -> Callable[[ParallelTensor], ParallelTensor]:
@@ -200,6 +203,8 @@ class ParallelTensor(Handle):
     def __repr__(self) -> str:
         if self._value is not None:
             shown = f"{np.array2string(self._value, separator=', ')}, dtype={self.dtype}"
+            if not 0 < self._value.size <= np.get_printoptions()["threshold"]:
+                shown += f", shape={self._value.shape}"  # The elements do not show it.
         else:
             shown = "pending" if self._producer.error is None else "failed"
         return f"ParallelTensor({shown}, rank={self._context.device.rank})"
@@ -231,6 +236,8 @@ class ParallelTensor(Handle):
         return self._context.apply(registry.numpy_functions[ufunc][0], inputs, attrs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if kwargs and not _RARE_OPTIONS.isdisjoint(kwargs):
+            kwargs = _without_defaults(function, kwargs)
         if function not in registry.numpy_functions:
             if function in _PROPERTIES:
                 return function(self._wait(), *args[1:], **kwargs)
@@ -261,6 +268,30 @@ class StandIn(ParallelTensor):
 
     def __repr__(self) -> str:
         return f"StandIn({self._value!r})"
+
+
+def _without_defaults(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Wrappers such as `np.row_stack` spell out defaults, also of options that an op lacks."""
+    defaults = _defaults_of(function)
+    return {
+        name: value
+        for name, value in kwargs.items()
+        if not (
+            name in defaults and type(value) is type(defaults[name]) and value == defaults[name]
+        )
+    }
+
+
+@functools.cache
+def _defaults_of(function: Any) -> dict[str, Any]:
+    op, _ = registry.numpy_functions.get(function, (None, None))
+    if op and not op.is_builtin:  # A user's kernel may have other defaults.
+        return {}
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # Older numpy gives none for its native functions.
+        return {}
+    return {name: parameters[name].default for name in _RARE_OPTIONS.intersection(parameters)}
 
 
 def _no_op(name: str, *, can_be_added: bool) -> UnimplementedError:

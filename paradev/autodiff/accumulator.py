@@ -49,7 +49,9 @@ class ForwardAccumulator(Differentiator):
             tangent = self._tangent(y)
             return np.zeros_like(y) if tangent is None and y is not None else tangent
 
-        return open_nest(value, "the value to differentiate").map(tangent_or_zeros)
+        nest = open_nest(value, "the value to differentiate")
+        self._check_escapes(nest.leaves)
+        return nest.map(tangent_or_zeros)
 
     def _tangent(self, x: Any) -> Tensor | None:
         entry = self._followed.get(id(x))

@@ -8,20 +8,22 @@ A trace cannot hold a vote, and takes the answer to be yes.
 from __future__ import annotations
 
 import abc
-import copy
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from paradev import calls, packing
 from paradev.autodiff.conveying import DERIVATIVES
+from paradev.autodiff.escapes import Escapes, KernelWatch
 from paradev.autodiff.flattening import flattened, leaves_of, with_stand_ins
 from paradev.collectives.nests import Nest
 from paradev.context import Context
 from paradev.dispatch import Dispatcher, known_dtype
 from paradev.ops import interpreters
-from paradev.ops.derivatives import CONSTANT, Applied, Derivative, Tensor
+from paradev.ops.attributes import KeptAttrs, snapshot
+from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor
 from paradev.ops.interpreters import Use, active
 from paradev.ops.reads import Follower
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnimplementedError
@@ -32,6 +34,7 @@ class Differentiator(Follower):
     _followed: dict[int, Any]
     """By the `id` of each tensor that may depend on a watched one."""
     _is_entered = False
+    _escapes: Escapes | None = None
 
     def __enter__(self) -> Self:
         if self._is_entered:
@@ -39,12 +42,22 @@ class Differentiator(Follower):
                 f"this {type(self).__name__} is already in use. Make one for each block and thread."
             )
         self._is_entered = True
+        followed = self._followed
+        self._escapes = Escapes(lambda x: id(x) in followed)
+        interpreters.onlookers.append(self._escapes)
         interpreters.push(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
+        assert self._escapes
         interpreters.remove(self)
+        interpreters.onlookers.remove(self._escapes)
+        self._escapes.stop()
         self._is_entered = False
+
+    def _check_escapes(self, values: Sequence[Any]) -> None:
+        if self._escapes and self._escapes.has_any:
+            self._escapes.check(leaves_of(tuple(values)))
 
     @abc.abstractmethod
     def _follow(
@@ -61,6 +74,7 @@ class Differentiator(Follower):
         derivative = op.derivative
         if derivative is CONSTANT:
             return use.proceed()
+        self._check_escapes(use.inputs)
         for name, value in use.attrs.items():
             if id(value) in followed:
                 self.check_read(value, f"passing it as {name}= to {op.name}")
@@ -68,12 +82,16 @@ class Differentiator(Follower):
             return self._interpret_nest(use)
         if op is calls.RUN:
             return _Guard(self).around(use)
+        if op.is_users:
+            use = interpreters.under(KernelWatch(op, lambda x: id(x) in followed), use)
         result = use.proceed()
         if not followed.keys().isdisjoint(map(id, use.inputs)) or (
             derivative and derivative.communicates and ranks_may_differ(use.context)
         ):
             outputs = (result,) if op.output_count == 1 else result or ()
-            applied = Applied(use.context, use.inputs, outputs, use.attrs and _frozen(use.attrs))
+            applied = Applied(use.context, use.inputs, outputs, use.attrs)
+            if use.attrs and derivative:
+                derivative = _with_attrs_kept(op.name, derivative, applied)
             self._follow(op.name, derivative, applied, False)
         return result
 
@@ -91,6 +109,8 @@ class Differentiator(Follower):
         if op is packing.UNPACK:
             result = with_stand_ins(result)
         if applied := flattened(use, result):
+            if use.attrs.get("weight") is not None:
+                applied.attrs = {**use.attrs, "weight": snapshot(use.attrs["weight"])}
             self._follow(op.name, DERIVATIVES.get(op, op.derivative), applied, is_certain)
         return result
 
@@ -102,16 +122,7 @@ class _Guard(Follower):
         self._differentiator = differentiator
 
     def around(self, use: Use) -> Any:
-        run = use.run
-
-        def guarded(*arguments: Any) -> Any:
-            interpreters.push(self)
-            try:
-                return run(*arguments)
-            finally:
-                interpreters.remove(self)
-
-        return self.interpret(dataclasses.replace(use, run=guarded))
+        return self.interpret(interpreters.under(self, use))
 
     def interpret(self, use: Use) -> Any:
         if use.op.derivative is not CONSTANT:
@@ -123,15 +134,18 @@ class _Guard(Follower):
         self._differentiator.check_read(tensor, "using it in device.run")
 
 
-def _frozen(attrs: dict[str, Any]) -> dict[str, Any]:
-    """The caller may change a list or an array before the rule runs."""
-    for value in attrs.values():
-        if isinstance(value, list | np.ndarray):
-            return {
-                name: copy.copy(value) if isinstance(value, list | np.ndarray) else value
-                for name, value in attrs.items()
-            }
-    return attrs
+def _with_attrs_kept(name: str, derivative: Derivative, applied: Applied) -> Derivative:
+    """The caller may change an attribute before the reverse rule runs."""
+    kept = KeptAttrs(name, applied.attrs)
+    applied.attrs = kept.attrs
+    if not kept.objects:
+        return derivative
+
+    def reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
+        with kept.lent() as attrs:
+            return derivative.reverse(dataclasses.replace(applied, attrs=attrs), cotangents, needed)
+
+    return dataclasses.replace(derivative, reverse=reverse)
 
 
 def open_nest(value: Any, what: str) -> Nest:

@@ -132,6 +132,7 @@ class GradientTape(Differentiator):
 
     def _seeds(self, target: Any, given: Any) -> list[tuple[Tensor, Tensor]]:
         leaves = open_nest(target, "the value to differentiate").leaves
+        self._check_escapes(leaves)
         if given is None:
             targets = [y for y in leaves if id(y) in self._followed]
             return [(y, np.ones_like(self._on_every_rank(y))) for y in targets]

@@ -16,6 +16,7 @@ from paradev.autodiff.plain import as_tensor
 from paradev.autodiff.tape import GradientTape
 from paradev.collectives.nests import Nest
 from paradev.ops import registry
+from paradev.ops.attributes import snapshot
 from paradev.ops.derivatives import Applied, Changes, Derivative
 from paradev.status import InvalidArgumentError
 from paradev.tensor import ParallelTensor
@@ -146,7 +147,9 @@ def custom_gradient(gradient: Function) -> Callable[[Function], Function]:
 
 def _custom(name: str, gradient: Function, nest: Nest, kwargs: dict[str, Any]) -> Derivative:
     places = [index for index, x in enumerate(nest.leaves) if isinstance(x, ParallelTensor)]
+    # The caller may change an array before the rule runs. An object may be the rule's own notes.
     nest.leaves = [None if isinstance(x, ParallelTensor) else x for x in nest.leaves]
+    nest.leaves, kwargs = snapshot((nest.leaves, kwargs), lambda x: x)
 
     def reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
         leaves, tensors = list(nest.leaves), applied.inputs[1:]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import itertools
+import logging
 import math
 from typing import Any
 
 import numpy as np
 
 from paradev.collectives.call import Call, checked_rank
+from paradev.collectives.description import call_site
 from paradev.collectives.leaves import (
     Kind,
     Wrap,
@@ -86,6 +88,8 @@ class _Reduction:
             if kind is Kind.OBJECT:
                 what = object_name(leaf)
                 raise InvalidArgumentError(f"cannot reduce {self.nest.name(index)}: it is {what}")
+            if type(leaf) is int and _may_wrap(leaf, op, call.group.size):
+                _warn_of_wrapping(op)
             array = as_array(leaf, kind)
             self.dtypes.append(result_dtype(array.dtype, op))
             self.inputs.append(self._widen(array, self.dtypes[-1]))
@@ -159,6 +163,23 @@ class _Reduction:
             checked_target(nest.leaves[index], dtype, array.shape)
             for index, dtype, array in zip(self.indices, self.dtypes, self.inputs, strict=True)
         ]
+
+
+def _may_wrap(value: int, op: str, size: int) -> bool:
+    """Unless this holds on some rank, the result fits 64 bits whatever the others pass."""
+    if op == "prod":
+        return abs(value) > 1 and bool(abs(value) ** min(size, 63) >= 2**63)
+    return op == "sum" and abs(value) * size >= 2**63
+
+
+@functools.cache
+def _warn_of_wrapping(op: str) -> None:
+    logging.getLogger("paradev").warning(
+        "paradev: the %s of Python integers is taken in 64 bits, and one at %s is large enough for "
+        "it to wrap. For the exact result, reduce the list from all_gather(x, parts=True). If "
+        "wrapping is meant or cannot happen, pass np.int64(x).",
+        *(op, call_site()),
+    )
 
 
 def _chosen(streams: Streams, choices: list[bool]) -> Streams:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from types import MethodType
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import numpy as np
 from paradev import calls
 from paradev.controller import requests
 from paradev.controller.lanes import Request, Stream
-from paradev.status import InvalidArgumentError
+from paradev.status import InvalidArgumentError, StatusError
 from paradev.tensor import ParallelTensor
 from paradev.transport.channel import Array
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from paradev.controller.context import ControllerContext
 
 _EACH = "device.unpack(t) gives each of them."
+_REPR_SECONDS = 0.5
 
 
 class RemoteTensor(ParallelTensor):
@@ -75,10 +77,30 @@ class RemoteTensor(ParallelTensor):
         return int(self._common("length", [shape[0] for _, shape in self._components()]))
 
     def __repr__(self) -> str:
-        """It never waits."""
+        """The shapes show that `sum()` is each component's, and not that of what was sharded."""
+        shapes = self._shapes_at_hand()
         dtype = "" if self._dtype is None else f"dtype={self._dtype}, "
-        state = "failed, " if getattr(self, "_serial", 0) >= self._stream.failed_at else ""
-        return f"ParallelTensor({state}{dtype}on {len(self._context.members)} ranks)"
+        state = "failed, " if self._has_failed() else "" if shapes else "pending, "
+        listed = f", shapes {_listed(shapes)}" if shapes else ""
+        return f"ParallelTensor({state}{dtype}on {len(self._context.members)} ranks{listed})"
+
+    def _has_failed(self) -> bool:
+        return getattr(self, "_serial", 0) >= self._stream.failed_at
+
+    def _shapes_at_hand(self) -> list[Any]:
+        """It waits only a moment, raises nothing, and leaves any failure to be raised later."""
+        context, lane = self._context, self._stream.lane
+        members, session = context.members, context.session
+        is_usable = not (context.closed_because or session.closed_because or self._has_failed())
+        is_usable &= session.dead.isdisjoint(members) and lane.unfinished < lane.limit
+        if self._forms is None and is_usable and hasattr(self, "_serial"):
+            with contextlib.suppress(StatusError):
+                request = lane.request("repr", "describe", (self._number,), kept=self)
+                requests.wait(request, _REPR_SECONDS, has_deadline=False, outlasts_deaths=True)
+                if request.replies.keys() >= set(members):
+                    self._forms = dict(request.replies)
+        forms = [self._forms[member] for member in members] if self._forms else []
+        return [form[1] if isinstance(form, tuple) else form for form in forms]
 
     def _components(self) -> list[tuple[Any, tuple[int, ...]]]:
         """The dtype and shape of each."""
@@ -99,8 +121,11 @@ class RemoteTensor(ParallelTensor):
 
     def _common(self, what: str, found: list[Any]) -> Any:
         if len(set(found)) != 1:
-            shown = ", ".join(map(str, found[:8])) + (", ..." if len(found) > 8 else "")
             raise InvalidArgumentError(
-                f"the components of this tensor differ in {what} ({shown}). {_EACH}"
+                f"the components of this tensor differ in {what} ({_listed(found)}). {_EACH}"
             )
         return found[0]
+
+
+def _listed(found: list[Any]) -> str:
+    return ", ".join(map(str, found[:8])) + (", ..." if len(found) > 8 else "")

@@ -10,8 +10,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from paradev import calls, packing
 from paradev.collectives.call import checked_rank
 from paradev.collectives.description import call_site
@@ -25,6 +23,7 @@ from paradev.graph.nodes import Input, Node, Operand, mapped, plain
 from paradev.graph.shapes import Shape, Shapes
 from paradev.graph.symbols import Number, Symbol
 from paradev.ops import registry
+from paradev.ops.attributes import Likeness, snapshot
 from paradev.ops.interpreters import Use, active, refuse_in_trace
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError, NotFoundError
@@ -50,6 +49,8 @@ class Tracer:
         """The same for those whose tensor only lends its shape."""
         self.measured: set[int] = set()
         """The places of the tensors on whose shapes the trace rests."""
+        self.objects: list[Likeness] = []
+        """The attrs that nodes hold as they are, and what those were like when they were passed."""
         self.uses_rank = False
         self.shapes = Shapes(self, self._shape_of_input)
         self.replaying: Node | None = None
@@ -105,7 +106,7 @@ class Tracer:
             if isinstance(value, ParallelTensor):
                 operands.append(self.reference(value))
                 return Operand(len(operands) - 1)
-            return value.copy("K") if isinstance(value, np.ndarray) else value
+            return snapshot(value, self._note_object)
 
         kept = attrs if op is primitives.constant else mapped(dict(attrs), lift)
         name = self._new_name(name or op.name)
@@ -113,6 +114,10 @@ class Tracer:
         outputs = output_names(name, len(dtypes))
         node = Node(name, op, (*names, *operands), kept, outputs, dtypes, site, len(operands))
         return self.append(node)
+
+    def _note_object(self, value: Any) -> Any:
+        self.objects.append(Likeness(value))
+        return value
 
     def output_dtypes(self, op: Op, inputs: Sequence[Input], attrs: Mapping[str, Any]) -> Any:
         dtypes = [self.dtype_of(x) for x in inputs]

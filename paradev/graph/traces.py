@@ -16,7 +16,7 @@ from paradev.graph.nodes import Body, Operand
 from paradev.graph.signature import Arguments, ByIdentity, flattener
 from paradev.graph.surroundings import Surroundings
 from paradev.graph.tracer import Tracer, component_shapes
-from paradev.status import InvalidArgumentError
+from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.tensor import ParallelTensor
 
 _MOST_TRACES = 256
@@ -48,7 +48,17 @@ def record(python: Callable[..., Any], arguments: Arguments, tracer: Tracer) -> 
                 results[index] = Operand(len(outputs))
                 outputs.append(str(tracer.reference(leaf)))
     body = Body(list(tracer.nodes), dict(tracer.inputs), outputs)
-    return Recording(body, spec, results, *surroundings.after_trace(tracer.name))
+    guards, unknowable = surroundings.after_trace(tracer.name)
+    for passed in tracer.objects:
+        name = f"an op's {type(passed.value).__name__} attribute"
+        if not passed.holds():
+            raise FailedPreconditionError(
+                f"{tracer.name} changes {name} after passing it, and a graph would see only its "
+                "last value. Pass a new object each time, or a dict."
+            )
+        if not isinstance(tracer.context, Context):  # The workers have a copy.
+            guards.append(Guard(name, passed.holds, True))
+    return Recording(body, spec, results, guards, unknowable)
 
 
 class Trace:

@@ -1,6 +1,16 @@
 """The op registry, and the families of built-in ops, which register themselves on import."""
 
-from paradev.ops import collective, elementwise, indexing, linalg, linear, reductions, rows, shapes
+from paradev.ops import (
+    collective,
+    elementwise,
+    indexing,
+    linalg,
+    linear,
+    products,
+    reductions,
+    rows,
+    shapes,
+)
 
 __all__ = [
     "collective",
@@ -8,6 +18,7 @@ __all__ = [
     "indexing",
     "linalg",
     "linear",
+    "products",
     "reductions",
     "rows",
     "shapes",

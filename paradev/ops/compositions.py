@@ -65,16 +65,28 @@ def sort(a: Tensor, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 @_composed(np.linalg.norm)
 def norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
     """The Euclidean norm, and other orders of a vector or along one axis."""
-    sizes = abs(x * 1.0)
-    if ord is None or ord == "fro":
-        return np.sqrt(np.square(sizes).sum(axis, keepdims=keepdims))
-    if not (isinstance(axis, numbers.Integral) or (axis is None and x.ndim == 1)):
+    is_euclidean = ord is None or ord == "fro"
+    if not (is_euclidean or isinstance(axis, numbers.Integral) or (axis is None and x.ndim == 1)):
         raise TypeError("ord= needs a vector or one axis=: the only matrix norm here is 'fro'")
+    if is_euclidean or ord == 2:
+        # The kink of `abs` would hide the second derivative at an element that is 0.
+        squares = np.square(abs(x) if x.dtype.kind == "c" else x * 1.0)
+        return _flat_at_zero(np.sqrt, squares.sum(axis, keepdims=keepdims))
+    sizes = abs(x * 1.0)
     if ord in (np.inf, -np.inf):
         return (sizes.max if ord > 0 else sizes.min)(axis, keepdims=keepdims)
     if ord == 0:
         return np.sign(sizes).sum(axis, keepdims=keepdims)
-    return (sizes**ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+    if ord < 0:
+        return (sizes**ord).sum(axis, keepdims=keepdims) ** (1 / ord)
+    powers = _flat_at_zero(lambda size: size**ord, sizes)
+    return _flat_at_zero(lambda whole: whole ** (1 / ord), powers.sum(axis, keepdims=keepdims))
+
+
+def _flat_at_zero(root: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """A power's slope at 0 may be infinite, and would make that of the norm NaN."""
+    is_zero = x == 0
+    return np.where(is_zero, 0, root(np.where(is_zero, 1, x)))
 
 
 def _call(name: str, *inputs: Any) -> Tensor:

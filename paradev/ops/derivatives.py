@@ -140,6 +140,12 @@ def _may_broadcast(inputs: Sequence[Tensor]) -> bool:
     return len(inputs) > 1 and len([x for x in inputs if isinstance(x, Handle)]) > 1
 
 
+def over_nonzero(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """The quotient, or 0 where the denominator is 0. Its own derivatives are 0 there too."""
+    is_zero = denominator == 0
+    return np.where(is_zero, 0, numerator / np.where(is_zero, 1, denominator))
+
+
 def total(terms: Changes) -> Tensor | None:
     present = [term for term in terms if term is not None]
     return functools.reduce(operator.add, present) if present else None

@@ -16,6 +16,7 @@ from paradev.ops.derivatives import (
     Derivative,
     Tensor,
     is_real,
+    over_nonzero,
     pointwise,
 )
 from paradev.ops.registry import Op, add, builtin, promoted, same_dtype
@@ -64,6 +65,12 @@ def _by_share(d: Tensor, own: Tensor, other: Tensor, y: Tensor) -> Tensor:
     return d * np.exp(-np.logaddexp(0, other - own))
 
 
+def _by_angle(a: Tensor, b: Tensor) -> Tensor:
+    """`a / (a * a + b * b)`, though those squares may overflow or vanish."""
+    radius = np.hypot(a, b)
+    return over_nonzero(over_nonzero(a, radius), radius)
+
+
 for _name in _STEPWISE.split():
     add_ufunc(getattr(np, _name), CONSTANT)
 
@@ -75,12 +82,14 @@ _smooth(np.remainder, lambda d, a, b, y: d, lambda d, a, b, y: -d * (a // b))
 _smooth(np.power, _by_base, _by_exponent)
 _smooth(np.maximum, _by_winner, lambda d, a, b, y: _by_winner(d, b, a, y))
 _smooth(np.minimum, _by_winner, lambda d, a, b, y: _by_winner(d, b, a, y))
-_smooth(np.hypot, lambda d, a, b, y: d * a / y, lambda d, a, b, y: d * b / y)
+_smooth(
+    np.hypot, lambda d, a, b, y: d * over_nonzero(a, y), lambda d, a, b, y: d * over_nonzero(b, y)
+)
 _smooth(np.logaddexp, _by_share, lambda d, a, b, y: _by_share(d, b, a, y))
 _smooth(
     np.arctan2,
-    lambda d, a, b, y: d * b / (a * a + b * b),
-    lambda d, a, b, y: -d * a / (a * a + b * b),
+    lambda d, a, b, y: d * _by_angle(b, a),
+    lambda d, a, b, y: -d * _by_angle(a, b),
 )
 _smooth(np.negative, lambda d, x, y: -d)
 _smooth(np.positive, lambda d, x, y: d)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
 from paradev.ops.registry import Op
@@ -57,6 +57,8 @@ class _Active(threading.local):
 
 
 active = _Active()
+onlookers: list[Callable[[Op, Sequence[Any], Any], None]] = []
+"""Each is shown the op, inputs and result of the compute ops of all threads."""
 
 
 def push(interpreter: Interpreter) -> None:
@@ -65,6 +67,19 @@ def push(interpreter: Interpreter) -> None:
 
 def remove(interpreter: Interpreter) -> None:
     active.stack = tuple(other for other in active.stack if other is not interpreter)
+
+
+def under(interpreter: Interpreter, use: Use) -> Use:
+    """The same use, with the interpreter active while the op itself runs."""
+
+    def run(*arguments: Any) -> Any:
+        push(interpreter)
+        try:
+            return use.run(*arguments)
+        finally:
+            remove(interpreter)
+
+    return replace(use, run=run)
 
 
 def refuse_in_trace(what: str) -> None:

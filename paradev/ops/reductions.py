@@ -17,6 +17,7 @@ from paradev.ops.derivatives import (
     Tensor,
     is_real,
     linear,
+    over_nonzero,
     widened,
 )
 from paradev.ops.registry import Kernel, builtin, same_dtype
@@ -33,16 +34,6 @@ def shares_of_extreme(x: Tensor, extreme: Tensor, reduce: Reducer) -> Tensor:
     """The slopes of a maximum or minimum. A tie is shared."""
     is_extreme = x == extreme
     return is_extreme / reduce(is_extreme, "sum")
-
-
-def product_of_others(x: Tensor, reduce: Reducer) -> Tensor:
-    """The slopes of a product, without dividing by a zero."""
-    is_zero = x == 0
-    nonzero, zeros = np.where(is_zero, 1, x), np.where(is_zero, x, 0)
-    other_zeros = reduce(is_zero, "sum") - is_zero
-    # Where one other factor is zero so is the slope, but not its own derivative.
-    factor = np.where(other_zeros == 1, reduce(zeros, "sum") - zeros, other_zeros == 0)
-    return reduce(nonzero, "prod") / nonzero * factor
 
 
 def _spread(applied: Applied, y: Tensor, is_mean: bool = False) -> Tensor:
@@ -110,7 +101,14 @@ def _of_variance(applied: Applied, x: Tensor, reduce: Reducer) -> Tensor:
 
 
 def _of_deviation(applied: Applied, x: Tensor, reduce: Reducer) -> Tensor:
-    return _of_variance(applied, x, reduce) / (2 * _kept(applied, *applied.outputs))
+    """0 where there is no spread, which is the kink's subgradient."""
+    # The mean of equal values may be rounded, and only a second centring gives them exact zeros.
+    slopes = _of_variance(applied, x - reduce(x, "mean"), reduce)
+    return over_nonzero(slopes, 2 * _kept(applied, *applied.outputs))
+
+
+def _of_product(applied: Applied, x: Tensor, reduce: Reducer) -> Tensor:
+    return applied.call("prod_slopes", x, axis=applied.attrs.get("axis"))
 
 
 def _plain(function: Reduction) -> Kernel:
@@ -161,7 +159,7 @@ _add(np.max, _plain, _EXTREME)
 _add(np.min, _plain, _EXTREME)
 _add(np.sum, _with_dtype, linear("sum", lambda applied, g, x, **_: _spread(applied, g)))
 _add(np.mean, _with_dtype, linear("mean", lambda applied, g, x, **_: _spread(applied, g, True)))
-_add(np.prod, _with_dtype, _sloped(lambda applied, x, reduce: product_of_others(x, reduce)))
+_add(np.prod, _with_dtype, _sloped(_of_product))
 _add(np.var, _with_ddof, _sloped(_of_variance))
 _add(np.std, _with_ddof, _sloped(_of_deviation))
 

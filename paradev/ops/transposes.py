@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from paradev.ops.derivatives import Applied, Changes, Derivative, Tensor, filled, total
-from paradev.ops.reductions import product_of_others, shares_of_extreme
+from paradev.ops.reductions import shares_of_extreme
 
 Leaves = Sequence[Tensor]
 
@@ -98,15 +98,11 @@ def _slopes(applied: AppliedToNest, changes: Leaves) -> Leaves:
         return [np.where(share == 0, 0, d) * share for d in changes]
     if op == "mean":
         return [d / applied.device.size for d in changes]
-    return [
-        d
-        * (
-            product_of_others(x, reduce)
-            if op == "prod"
-            else shares_of_extreme(x, reduce(x, op), reduce)
-        )
-        for d, x in zip(changes, applied.inputs, strict=True)
-    ]
+    pairs = zip(changes, applied.inputs, strict=True)
+    if op != "prod":
+        return [d * shares_of_extreme(x, reduce(x, op), reduce) for d, x in pairs]
+    factors = [(d, applied.collect("all_gather", x[None])) for d, x in pairs]
+    return [d * applied.call("prod_slopes", x, axis=0)[applied.ranks()] for d, x in factors]
 
 
 def reduction(kind: str, spread: str) -> Derivative:

@@ -60,6 +60,8 @@ for name in "sum", "mean", "prod", "max", "min", "var", "std", "logsumexp":
 by_name("std", CUBE, axis=-1, ddof=1)
 by_name("sum", ())
 local("prod", lambda x: (x * np.eye(3) - np.triu(np.ones((3, 3)), 1) * x).prod(1), (3, 3))
+by_name("prod_slopes", CUBE, axis=(2, 0))
+by_name("prod_slopes", M, M, M, axis=None)
 by_name("cumsum", M)
 by_name("cumsum", CUBE, axis=1)
 
