@@ -112,4 +112,4 @@ def _has_digest(value: Any, digest: Any) -> bool:
 
 def _digest(value: Any) -> Any:
     array = value if type(value) is np.ndarray else as_array(value, kind_of(value))
-    return array.shape, array.dtype, xxhash.xxh3_128_digest(array.ravel("K").view(np.uint8))
+    return array.shape, array.dtype, xxhash.xxh3_128_digest(array.ravel("K").view(np.uint8).data)

@@ -41,7 +41,7 @@ from paradev.tensor import ParallelTensor
 _CONTAINERS = (dict, list, set, deque)
 _INERT = (*ATOMS, ParallelTensor, np.dtype, np.ufunc, types.CodeType, io.IOBase)
 # These are native, and lead to the values that they were made of.
-_WRAPPERS = (
+_WRAPPERS: tuple[type, ...] = (
     *(types.MethodType, types.MethodWrapperType, types.MappingProxyType, functools.partial),
     *(property, staticmethod, classmethod, slice, type(functools.cache(len))),
     *(type({}.keys()), type({}.values()), type({}.items())),
