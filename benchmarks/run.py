@@ -140,6 +140,7 @@ TABLES: dict[str, Callable[[], None]] = {
     "recovery": recovery,
     "steps": steps,
     "checkpoint": partial(script, "Checkpoints", "checkpoint.py"),
+    "readers": partial(script, "File readers", "readers.py"),
     "hosts": partial(script, "Several hosts", "hosts.py"),
     "controller": partial(script, "A controller", "controller.py"),
     "gradients": partial(script, "Gradients", "gradients.py"),

@@ -12,6 +12,7 @@ _KINDS = ("kill", "crash", "raise", "exit", "hang", "freeze", "delay")
 _DEATHS = ("kill", "crash", "exit")
 _FIRST = {"step": 0, "collective": 1, "transfer": 1, "recovery": 1}
 _KEYS = ("rank", *_FIRST, "seconds", "seed")
+_MOST_FAULTS = 1000  # They travel in one variable, for which Linux takes 128 KiB.
 
 
 @dataclass(frozen=True, repr=False)
@@ -74,11 +75,14 @@ def stalls_for_ever(fault: Fault) -> bool:
 def resolve(specs: Iterable[Fault | str], members: int) -> tuple[list[Fault], bool]:
     """The faults for a job of that many members, and whether any was drawn at random."""
     faults: list[Fault] = []
+    spent: set[int] = set()
     is_drawn = False
     for spec in [specs] if isinstance(specs, Fault | str) else specs:
+        if len(faults) == _MOST_FAULTS:
+            raise ValueError(f"a job may have {_MOST_FAULTS:,} faults at most")
         try:
             if isinstance(spec, str):
-                fault, has_choice = _parse(spec, members, faults)
+                fault, has_choice = _parse(spec, members, len(faults), spent)
                 is_drawn |= has_choice
             elif isinstance(spec, Fault):
                 fault = spec
@@ -87,18 +91,19 @@ def resolve(specs: Iterable[Fault | str], members: int) -> tuple[list[Fault], bo
             if fault.rank >= members:
                 raise ValueError(f"the job's ranks are 0 to {members - 1}")
         except ValueError as error:
-            raise ValueError(f"bad fault '{spec}': {error}") from None
+            raise ValueError(f"bad fault '{spec!s:.200}': {error!s:.300}") from None
         faults.append(fault)
+        if kills(fault) or stalls_for_ever(fault):
+            spent.add(fault.rank)
     return faults, is_drawn
 
 
-def _parse(spec: str, members: int, earlier: list[Fault]) -> tuple[Fault, bool]:
+def _parse(spec: str, members: int, place: int, spent: set[int]) -> tuple[Fault, bool]:
     kind, _, rest = spec.partition(":")
     texts = _split(rest)
     seed = texts.pop("seed", None)
     # Its place in the list keeps two faults with one seed from drawing alike.
-    chance = random.Random(None if seed is None else f"{seed} {len(earlier)}")
-    spent = {fault.rank for fault in earlier if kills(fault) or stalls_for_ever(fault)}
+    chance = random.Random(None if seed is None else f"{seed} {place}")
     settings: dict[str, Any] = {}
     has_choice = kind == "random"
     for key, text in sorted(texts.items()):

@@ -1,5 +1,6 @@
 """Lists of hosts as users write them, and the placing of ranks on them."""
 
+import os
 import re
 import socket
 from collections.abc import Iterable, Sequence
@@ -7,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from paradev.cli.spec import Host, LaunchError
 
 _LARGEST_FILE_BYTES = 1 << 20
+_MOST_LINES = 50_000
 # It becomes an argument of ssh, and must not pass for an option there.
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 _SLOTS = ("slots", "cpu", "count")
@@ -18,30 +20,35 @@ def parse_hosts(text: str) -> list[Host]:
     try:
         return _merged(_host(*entry.strip().split(":", 1)) for entry in text.split(","))
     except ValueError as error:
-        raise LaunchError(f"--hosts {text!r}: {error}. Write it like a:2,b:2") from None
+        raise LaunchError(f"--hosts {text!r:.200}: {error}. Write it like a:2,b:2") from None
 
 
 def read_hostfile(path: str) -> list[Host]:
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
+        with open(os.path.expanduser(path), encoding="utf-8-sig", errors="replace") as file:
             text = file.read(_LARGEST_FILE_BYTES + 1)
     except OSError as error:
         raise LaunchError(f"cannot read the hostfile {path}: {error.strerror}") from None
     if len(text) > _LARGEST_FILE_BYTES:
         raise LaunchError(f"the hostfile {path} is larger than 1 MiB")
-    hosts = []
-    for number, line in enumerate(text.split("\n"), 1):
-        if entry := re.sub(r"\s*([=:])\s*", r"\1", line.partition("#")[0]).split():
+    lines = text.split("\n")
+    distinct = dict.fromkeys(lines)  # A node file repeats each host for every core.
+    if len(distinct) > _MOST_LINES:
+        raise LaunchError(f"the hostfile {path} has more than {_MOST_LINES:,} different lines")
+    hosts = {}
+    for line in distinct:
+        words = " ".join(line.partition("#")[0].split())
+        if entry := re.sub(" ?([=:]) ?", r"\1", words).split():
             try:
-                hosts.append(_host_of_line(*entry))
+                hosts[line] = _host_of_line(*entry)
             except ValueError as error:
                 raise LaunchError(
-                    f"{path}, line {number}: {error}. A line reads `name`, `name slots=4` or "
-                    "`name:4`, in UTF-8"
+                    f"{path}, line {lines.index(line) + 1}: {error}. A line reads `name`, "
+                    "`name slots=4` or `name:4`, in UTF-8"
                 ) from None
     if not hosts:
         raise LaunchError(f"the hostfile {path} names no host")
-    return _merged(hosts)
+    return _merged(hosts[line] for line in lines if line in hosts)
 
 
 def total_slots(hosts: Iterable[Host]) -> int:

@@ -11,9 +11,9 @@ SUMMARY = "write one HTML page that shows where a traced job spent its time"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("trace", type=Path, metavar="FILE", help="from `paradev run --trace FILE`")
+    parser.add_argument("trace", type=_path, metavar="FILE", help="from `paradev run --trace FILE`")
     parser.add_argument(
-        "-o", "--output", type=Path, metavar="PAGE", help="default: FILE with the suffix .html"
+        "-o", "--output", type=_path, metavar="PAGE", help="default: FILE with the suffix .html"
     )
     parser.set_defaults(execute=execute)
 
@@ -22,7 +22,7 @@ def trace_environment(file: str | None) -> dict[str, str]:
     """What `paradev run --trace FILE` adds to the job's environment."""
     if file is None:
         return {}
-    path = Path(file).absolute()
+    path = _path(file).absolute()
     try:
         is_trace = not path.exists() or not path.stat().st_size or looks_like_trace(path)
         if not is_trace:  # as when FILE is forgotten, and the script stands in its place
@@ -52,3 +52,8 @@ def execute(options: argparse.Namespace) -> int:
     note = ", which ends where the trace is cut short" if trace.is_cut_short else ""
     print(f"wrote {target}{note}")
     return 0
+
+
+def _path(name: str) -> Path:
+    """A shell leaves the `~` of `--trace=~/t.json` as it is."""
+    return Path(os.path.expanduser(name))

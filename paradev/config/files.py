@@ -84,5 +84,5 @@ def _unpack(value: str) -> Config:
         options = plain["options"] | {"placement": Placement(plain["options"]["placement"])}
         jobs = tuple((name, count) for name, count in plain["jobs"] or ())
         return Config(DeviceOptions(**options), Layout(jobs) if jobs else None)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
         raise InvalidArgumentError(f"the packed value is damaged: {error!r}") from None

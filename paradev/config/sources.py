@@ -10,7 +10,9 @@ from paradev.status import InvalidArgumentError, NotFoundError
 
 _LIMIT_BYTES = 16 << 20
 # Any text that sets a field has one of these.
-_TEXT_MARKS = re.compile(r"[:{<#\n]|^\s*$")
+_TEXT_MARKS = re.compile(r"[:{<#\n]|\A\s*+\Z")
+# Such a word may parse, as a comment or an unknown field, but it is meant as a file.
+_FILE_NAME = re.compile(r"""(?=[^\s"'{<]++\Z)(?:#|.*/|.*\.[A-Za-z]\w*+\Z)""")
 
 
 class Source(NamedTuple):
@@ -21,7 +23,7 @@ class Source(NamedTuple):
 
 def read(source: object, title: str) -> Source:
     """`title` names the message that is expected."""
-    if isinstance(source, str) and _TEXT_MARKS.search(source) and not os.path.exists(source):
+    if isinstance(source, str) and _is_text(source):
         found = Source(source.encode(errors="surrogateescape"))
     elif isinstance(source, str | os.PathLike):
         found = _read_file(os.fsdecode(source), title)
@@ -36,11 +38,18 @@ def read(source: object, title: str) -> Source:
     return found
 
 
+def _is_text(source: str) -> bool:
+    could_be = _TEXT_MARKS.search(source) and not _FILE_NAME.match(source)
+    return bool(could_be) and not os.path.exists(os.path.expanduser(source))
+
+
 def _read_file(path: str, title: str) -> Source:
     try:
-        with open(path, "rb") as file:  # A pipe or a device has no size to ask for.
+        with open(
+            os.path.expanduser(path), "rb"
+        ) as file:  # A pipe or a device has no size to ask for.
             return Source(file.read(_LIMIT_BYTES + 1), f" in {path}")
     except FileNotFoundError:
-        raise NotFoundError(f"there is no file {path!r} to read a {title} from") from None
+        raise NotFoundError(f"there is no file {path!r:.300} to read a {title} from") from None
     except (OSError, ValueError) as error:
         raise InvalidArgumentError(f"cannot read a {title} from a file: {error!s:.300}") from None

@@ -69,11 +69,13 @@ class Timeline:
 
     def add(self, shipment: Shipment) -> None:
         stream = self._stream_of(shipment.source)
-        stream.latest = max(stream.latest, shipment.source.now)
+        found = list(records.LAYOUT.iter_unpack(shipment.data))
+        # Several may tell of a death, each when it noticed, and only the first was prompt.
+        moments = [max(r[:3]) for r in found] if stream.has_ended else [shipment.source.now]
+        stream.latest = max([stream.latest, *moments])
         stream.thread_names.update(shipment.threads)
         stream.marks += shipment.marks
         stream.has_ended |= shipment.is_last
-        found = list(records.LAYOUT.iter_unpack(shipment.data))
         if (lost := shipment.first - stream.received) > 0:
             text = f"{lost} ops came faster than they could be written, and are left out"
             stream.marks.append(Mark("gap", "gap", text, found[0][0] if found else stream.latest))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ _HEAD = '{"otherData":{"paradev_trace":%d},"displayTimeUnit":"ms","traceEvents":
 _FOOT = b"\n]}\n"
 _BATCH_BYTES = 1 << 18
 _LONGEST_HEAD = 4096
+_LONGEST_LINE = 1 << 20
 
 
 class TraceError(Exception):
@@ -27,7 +29,8 @@ class TraceError(Exception):
 
 def trace_path(env: Mapping[str, str]) -> tuple[Path, bool]:
     """Where a trace goes, and whether the environment asks for one of the whole job."""
-    return Path(env.get(VARIABLE) or "paradev-trace.json").absolute(), bool(env.get(VARIABLE))
+    path = os.path.expanduser(env.get(VARIABLE) or "paradev-trace.json")
+    return Path(path).absolute(), bool(env.get(VARIABLE))
 
 
 def looks_like_trace(path: Path) -> bool:
@@ -69,8 +72,11 @@ class TraceReader:
             with self._path.open(encoding="utf-8-sig", errors="replace") as file:
                 self._check_head(file.readline(_LONGEST_HEAD))
                 self.is_cut_short = True
-                while lines := file.readlines(_BATCH_BYTES):
-                    yield self._parse(lines)
+                while text := file.read(_BATCH_BYTES):
+                    rest = file.readline(_LONGEST_LINE)
+                    if len(rest) == _LONGEST_LINE:
+                        raise TraceError(f"{self._path} is damaged: it has a line of over 1 MiB")
+                    yield self._parse(text + rest)
         except OSError as error:
             raise TraceError(f"cannot read {self._path}: {error.strerror}") from None
 
@@ -88,15 +94,14 @@ class TraceReader:
                 f"version {VERSION}. Upgrade paradev to read it."
             )
 
-    def _parse(self, lines: list[str]) -> list[Any]:
-        lines = [line for line in lines if not line.isspace()]
-        if lines and lines[-1].strip() == "]}":
-            self.is_cut_short = False
-            lines.pop()
-        elif lines and not lines[-1].endswith("\n"):
-            lines.pop()
+    def _parse(self, text: str) -> list[Any]:
+        whole, _, last = text.rstrip().rpartition("\n")
+        if last.strip() == "]}":
+            self.is_cut_short, text = False, whole
+        elif "\n" not in text[len(text.rstrip()) :]:
+            text = whole
         try:
-            events: list[Any] = json.loads(f"[{''.join(lines).rstrip().removesuffix(',')}]")
+            events: list[Any] = json.loads(f"[{text.rstrip().removesuffix(',')}]")
         except (ValueError, RecursionError):
             raise TraceError(f"{self._path} is damaged: some of its lines are not JSON") from None
         return events

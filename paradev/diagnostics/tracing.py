@@ -24,7 +24,7 @@ from paradev.status import status_of
 from paradev.transport import _native, launch, lifetime
 from paradev.transport.hub import Hub
 
-_SHIPPING_SECONDS = 0.1
+_SHIPPING_SECONDS, _LOOKS_FOR_DEATHS = 0.1, 10
 _LONGEST_TEXT, _MOST_MARKS = 2000, 1000
 
 
@@ -73,7 +73,11 @@ class _Tracer:
 
     def _keep_shipping(self) -> None:
         while not self._has_ended:
-            time.sleep(_SHIPPING_SECONDS)
+            # A neighbour's death is dated when its remains are shipped, so that must be soon.
+            looks = _LOOKS_FOR_DEATHS if self.scopes else 1
+            for _ in range(looks):
+                if len(self.hub.dead) == len(self._buried):
+                    time.sleep(_SHIPPING_SECONDS / looks)
             self._ship()
 
     def _ship(self, *, is_needed: bool = False, is_last: bool = False) -> None:
@@ -179,6 +183,16 @@ def mark(category: str, title: str, text: str, since: int | None = None) -> None
         now = time.monotonic_ns()
         times = (now, 0) if since is None else (since, now)
         _tracer.marks.append(Mark(category, title, text[:_LONGEST_TEXT], *times))
+
+
+@contextlib.contextmanager
+def asleep() -> Iterator[None]:
+    """Marks the time in which a spare waits to be needed."""
+    since = time.monotonic_ns()
+    try:
+        yield
+    finally:
+        mark("spare", "asleep", "", since)
 
 
 def _key(thread: threading.Thread) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from pathlib import Path
+import re
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,12 @@ MOST_BYTES = 2**30
 MOST_NODES = 1_000_000
 _FORMAT = "paradev.graph"
 _OPENING = schema.Export(format=_FORMAT).SerializeToString()
+_VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
+# The opening, the version and the checksum, and then the tag and the length of the library.
+_HEAD = re.compile(
+    rb"(%b(?:\x10%b)?(?:\x19.{8})?)(?:\x22(%b))?" % (re.escape(_OPENING), _VARINT, _VARINT), re.S
+)
+_CHUNK_BYTES = 2**20
 
 
 def dump(graph: Graph) -> bytes:
@@ -59,7 +65,10 @@ def essence(graph: Graph) -> bytes:
 
 
 def load(device: Any, source: Any) -> Graph:
-    library = _opened(_read(source))
+    try:
+        library = _opened(_read(source))
+    except MemoryError:
+        raise ResourceExhaustedError("there is not enough memory to read this graph") from None
     _check_node_count(sum(len(each.nodes) for each in (library.graph, *library.functions)))
     graph = _decode_graph(device, library.graph)
     for function in library.functions:
@@ -114,38 +123,46 @@ def _encode_graph(graph: Graph, nodes: list[Node]) -> schema.Graph:
     return message
 
 
-def _read(source: Any) -> bytes:
+def _read(source: Any) -> memoryview:
     if isinstance(source, bytes | bytearray | memoryview):
         _check_size(memoryview(source).nbytes)
-        return bytes(source)
+        return memoryview(bytes(source))
     if not isinstance(source, str | os.PathLike):
         raise InvalidArgumentError(f"a graph is loaded from bytes or a path, not {source!r:.80}")
     try:
-        with Path(source).open("rb") as file:
+        with open(os.path.expanduser(source), "rb") as file:
             _check_size(os.fstat(file.fileno()).st_size)
-            opening = file.read(len(_OPENING))
-            return opening + (file.read(MOST_BYTES) if opening == _OPENING else b"")
+            data = bytearray(file.read(len(_OPENING)))
+            # In pieces, since a read reserves all that it asks for, and a pipe has no size.
+            while data.startswith(_OPENING) and (chunk := file.read(_CHUNK_BYTES)):
+                data += chunk
+                _check_size(len(data))
+            return memoryview(data)
     except OSError as error:
         kind = NotFoundError if isinstance(error, FileNotFoundError) else InvalidArgumentError
         raise kind(f"cannot read a graph: {error}") from None
 
 
-def _opened(data: bytes) -> schema.Library:
-    if not data.startswith(_OPENING):
+def _opened(data: memoryview) -> schema.Library:
+    """The library is checked where it lies, since protobuf would copy it twice."""
+    if not (head := _HEAD.match(data)):
         raise InvalidArgumentError(
-            f"this is not a graph that paradev exported: it begins with {data[:15]!r}"
+            f"this is not a graph that paradev exported: it begins with {bytes(data[:15])!r}"
         )
     try:
-        whole = schema.Export.FromString(data)
+        whole = schema.Export.FromString(head[1])
         if whole.version > VERSION:
             raise UnimplementedError(
                 f"the graph has format version {whole.version}, and this paradev reads up to "
                 f"{VERSION}. Upgrade paradev."
             )
-        library = whole.library
+        length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(head[2] or b""))
+        library = data[head.end() :]
+        if len(library) != length:
+            raise DecodeError(f"it should hold {length:,} bytes, and holds {len(library):,}")
         if not whole.version or xxhash.xxh3_64_intdigest(library) != whole.checksum:
             raise DecodeError("its checksum does not match")
-        return schema.Library.FromString(library)
+        return schema.Library.FromString(library)  # type: ignore[arg-type]
     except DecodeError as error:
         raise DataLossError(f"the exported graph is damaged or cut short: {error}") from None
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
-_ADDERS = frozenset(["append", "appendleft", "extend", "add"])
+_ADDERS = ("append", "appendleft", "extend")
 
 
 class Mentions(NamedTuple):
@@ -34,11 +34,7 @@ def mentions_in(code: types.CodeType) -> Mentions:
     loads = [*attributes, *globals_, *(step for step in steps if step.opname == "LOAD_DEREF")]
     # Every link of `self.counts["a"] += 1` begins at the column at which the whole target does.
     targets = {_start(step) for step in steps if step.opname in _STORES}
-    targets |= {
-        _start(step)
-        for index, step in enumerate(steps)
-        if step.opname in _ATTRIBUTE_LOADS and step.argval in _ADDERS and _is_dropped(steps, index)
-    }
+    targets |= {_start(step) for step in attributes if step.argval in _ADDERS}
     stores = [step for step in steps if step.opname in _STORES and step.argval]
     kept_lines = {_start(step)[0] for step in steps if step.opname.startswith("STORE_FAST")}
     written = {
@@ -66,11 +62,3 @@ def mentions_in(code: types.CodeType) -> Mentions:
 def _start(step: dis.Instruction) -> tuple[int | None, int | None]:
     place = step.positions or dis.Positions()
     return place.lineno, place.col_offset
-
-
-def _is_dropped(steps: list[dis.Instruction], index: int) -> bool:
-    """Whether the result of calling the method that this step loads goes unused."""
-    for later in range(index + 1, len(steps) - 1):
-        if steps[later].opname == "CALL" and _start(steps[later]) == _start(steps[index]):
-            return steps[later + 1].opname == "POP_TOP"
-    return False

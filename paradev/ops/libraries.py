@@ -81,7 +81,7 @@ def resolved(source: object) -> str:
     if isinstance(source, os.PathLike) or (
         isinstance(source, str) and (source.endswith((".py", ".so")) or os.sep in source)
     ):
-        return str(Path(source).expanduser().resolve())
+        return str(Path(os.path.expanduser(source)).resolve())
     if isinstance(source, str):
         name = _entry_points(_LIBRARIES).get(source, source)
         if all(part.isidentifier() for part in name.replace(":", ".", 1).split(".")):

@@ -19,7 +19,7 @@ _MOST_COSTS = 12
 class RankTime(NamedTuple):
     rank: int
     lives: list[tuple[float, float]]
-    """From its first op to its last, in each attempt."""
+    """From its first op to its last, in each attempt, but for a spare's sleep."""
     compute: float
     waiting: float
     transfer: float
@@ -55,15 +55,19 @@ class Incident(NamedTuple):
 
 def rank_times(trace: Trace) -> list[RankTime]:
     waits, found = trace.table("waiting"), []
+    blamed, places = np.unique(waits[:, NUMBER], return_inverse=True)
+    caused = dict(zip(blamed.tolist(), np.bincount(places, _lengths(waits)).tolist(), strict=True))
+    restarts = defaultdict(list)
+    for mark in trace.marks:
+        if mark.category == "restart":
+            restarts[mark.rank].append(mark.time)
     for rank in sorted({rank for rank, _, _ in trace.lanes}):
-        restarts = [m.time for m in trace.marks if m.rank == rank and m.category == "restart"]
-        lives = _lives(trace.table(rank=rank), restarts)
+        lives = _awake(_lives(trace.table(rank=rank), restarts[rank]), trace.naps.get(rank, []))
         own_waits = trace.table("waiting", rank)
         waiting = _covered(own_waits)
         busy = _covered(np.concatenate([own_waits, trace.table("transfer", rank)]))
         compute = max(sum(end - start for start, end in lives) - busy, 0.0)
-        caused = float(_lengths(waits[waits[:, NUMBER] == rank]).sum())
-        found.append(RankTime(rank, lives, compute, waiting, busy - waiting, caused))
+        found.append(RankTime(rank, lives, compute, waiting, busy - waiting, caused.get(rank, 0)))
     return found
 
 
@@ -77,18 +81,20 @@ def straggler(times: list[RankTime]) -> RankTime | None:
 
 def costs(trace: Trace) -> list[Cost]:
     """Of collectives and pairs, by name."""
-    count, row_names = len(trace.labels), _row_names({label.name for label in trace.labels})
+    row_names = _row_names({label.name for label in trace.labels})
     found: dict[str, Cost] = {}
     calls: defaultdict[str, Counter[int]] = defaultdict(Counter)
     with_data: Counter[str] = Counter()
     for rank in {rank for rank, _, _ in trace.lanes}:
         ops, waits = trace.table("op", rank), trace.table("waiting", rank)
-        made = np.bincount(ops[:, LABEL].astype(int), minlength=count)
-        time, waiting = (
-            np.bincount(t[:, LABEL].astype(int), _lengths(t), count) for t in (ops, waits)
-        )
+        # Only this rank's labels, since there may be as many labels as calls.
+        labels, places = np.unique(np.append(ops[:, LABEL], waits[:, LABEL]), return_inverse=True)
+        of_ops, of_waits, count = places[: len(ops)], places[len(ops) :], len(labels)
+        made = np.bincount(of_ops, minlength=count)
+        time = np.bincount(of_ops, _lengths(ops), count)
+        waiting = np.bincount(of_waits, _lengths(waits), count)
         for index in np.flatnonzero(made):
-            label = trace.labels[index]
+            label = trace.labels[int(labels[index])]
             name = row_names[label.name]
             if label.category != "op":
                 cost = found.setdefault(name, Cost(name))
@@ -107,14 +113,15 @@ def costs(trace: Trace) -> list[Cost]:
 def incidents(trace: Trace) -> list[Incident]:
     """What several ranks marked alike is told once."""
     found: list[Incident] = []
-    latest: dict[tuple[str, str], Incident] = {}
+    latest: dict[tuple[str, str], tuple[Incident, set[int]]] = {}
     for time, rank, category, title, text, duration in trace.marks:
-        same = latest.get((title, text))
-        if same and rank not in same.ranks:
+        same, ranks = latest.get((title, text), (None, set()))
+        if same and rank not in ranks:
             same.ranks.append(rank)
+            ranks.add(rank)
         else:
-            latest[title, text] = Incident(time + duration, category, title, text, duration, [rank])
-            found.append(latest[title, text])
+            found.append(Incident(time + duration, category, title, text, duration, [rank]))
+            latest[title, text] = found[-1], {rank}
     return sorted(found)
 
 
@@ -138,6 +145,19 @@ def _covered(table: Table) -> float:
 
 
 def _lives(table: Table, restarts: list[float]) -> list[tuple[float, float]]:
-    attempts = np.searchsorted(restarts, table[:, END])
-    parts = [table[attempts == attempt] for attempt in np.unique(attempts)]
-    return [(float(part[:, START].min()), float(part[:, END].max())) for part in parts]
+    table = table[np.argsort(table[:, END])]
+    parts = np.split(table, np.searchsorted(table[:, END], restarts, side="right"))
+    return [(float(p[:, START].min()), float(p[:, END].max())) for p in parts if len(p)]
+
+
+def _awake(
+    lives: list[tuple[float, float]], naps: list[tuple[float, float]]
+) -> list[tuple[float, float]]:
+    found, later = [], sorted(naps, reverse=True)
+    for start, end in lives:
+        while later and later[-1][0] < end:
+            asleep, awake = later.pop()
+            found += [(start, asleep)] if start < asleep else []
+            start = max(start, awake)
+        found += [(start, end)] if start <= end else []
+    return found

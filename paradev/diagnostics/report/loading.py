@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from array import array
 from collections import defaultdict
@@ -49,12 +50,20 @@ class Trace:
     """By rank, thread and lane, in order of start. A wait or a transfer has the label of its op,
     and the number of a wait is the rank that it was for."""
     marks: list[Mark] = field(default_factory=list)
+    naps: dict[int, list[tuple[float, float]]] = field(default_factory=dict)
+    """When each spare slept."""
     is_cut_short: bool = False
 
+    @functools.cached_property
+    def _by_rank(self) -> dict[int, list[tuple[int, int, str]]]:
+        found = defaultdict(list)
+        for key in self.lanes:
+            found[key[0]].append(key)
+        return found
+
     def table(self, lane: str | None = None, rank: int | None = None) -> Table:
-        found = [
-            t for (r, _, n), t in self.lanes.items() if lane in (None, n) and rank in (None, r)
-        ]
+        keys = self.lanes if rank is None else self._by_rank[rank]
+        found = [self.lanes[key] for key in keys if lane in (None, key[2])]
         return np.concatenate([np.empty((0, 4)), *found])
 
 
@@ -70,6 +79,7 @@ def load(path: Path) -> Trace:
         why = "is cut off before its first op" if reader.is_cut_short else "holds no op"
         raise TraceError(f"{path} {why}. A rank is traced from when it opens a device.")
     times = [trace.table(), np.array([(mark.time, mark.duration) for mark in trace.marks])]
+    times += map(np.array, trace.naps.values())
     if not all((np.abs(found) < 2**63).all() for found in times):
         raise TraceError(f"{path} is damaged: some of its times are out of range")
     trace.is_cut_short = reader.is_cut_short
@@ -100,6 +110,9 @@ class _Loader:
                 words = category, str(event["name"]), str(args["text"])
                 mark = Mark(float(event["ts"]), rank, *words, float(event.get("dur", 0)))
                 self._trace.marks.append(mark)
+            elif category == "spare":
+                start = float(event["ts"])
+                self._trace.naps.setdefault(rank, []).append((start, start + float(event["dur"])))
             elif event["name"] == "process_name":
                 self._trace.hosts[rank] = args["name"].partition(" on ")[2]
             elif event["name"] == "thread_name":
