@@ -17,7 +17,10 @@ class FaultLog:
 
     def for_ranks(self) -> str | None:
         """The value of PARADEV_FAULTS."""
-        pending = [(index, vars(fault)) for index, fault in self._pending.items()]
+        pending = [
+            (index, {key: value for key, value in vars(fault).items() if value is not None})
+            for index, fault in self._pending.items()
+        ]
         return json.dumps(pending) if pending else None
 
     def fired(self, index: int) -> None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from paradev.collectives.group import Group
 from paradev.collectives.leaves import Wrap
+from paradev.diagnostics import tracing
 from paradev.recovery.membership import Membership
 from paradev.recovery.preamble import Preamble
 from paradev.transport import clock, launch
@@ -125,6 +126,7 @@ class Spares:
         for peer in audience:
             group.tell(peer, _Admission(*state, self.waiting))
 
+    @tracing.asleep()
     def _sleep(self, is_wanted: Callable[[], bool]) -> None:
         group = self._group
         while not is_wanted():

@@ -10,6 +10,7 @@ import pytest
 import paradev
 from paradev import InvalidArgumentError, NotFoundError, ServerDef
 from paradev.cli import faults, hosts
+from paradev.cli.fault_log import FaultLog
 from paradev.cli.spec import Host, LaunchError
 from paradev.config import files
 from paradev.diagnostics.report.loading import load
@@ -102,8 +103,6 @@ def test_a_trace_with_an_endless_line_is_refused(tmp_path):
 
 
 def test_as_many_faults_as_are_allowed_fit_one_variable():
-    from paradev.cli.fault_log import FaultLog
-
     spec = "delay:rank=1023,collective=100000000,seconds=0.125"
     most, _ = faults.resolve([spec] * 1000, 1024)
     assert len(FaultLog(most, print).for_ranks()) < 2**17

@@ -45,8 +45,8 @@ def test_a_real_spare_is_asleep_while_the_others_take_steps(tmp_path):
     result = run_script(tmp_path, source, 2, options=options)
     assert result.code == 0, result
     trace = load(tmp_path / "t.json")
-    (first, woken), (ready, admitted) = trace.naps.pop(2)
-    assert not trace.naps
+    (first, woken), *_, (ready, admitted) = trace.naps[2]
+    assert list(trace.naps) == [2]
     assert first < woken <= ready < admitted < trace.table("step", 2)[:, 0].min()
     lives = rank_times(trace)[2].lives
     assert all(end <= ready or start >= admitted for start, end in lives)
