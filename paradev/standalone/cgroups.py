@@ -32,10 +32,14 @@ def cpu_quotas() -> Iterator[Quota]:
                 yield Quota(folder.stat().st_ino, int(allowed) / int(period))
 
 
-def folders(controller: str) -> list[Path]:
-    """The folder of our group in that controller's hierarchy, then its ancestors that we see."""
+def folders(controller: str, pid: int | None = None) -> list[Path]:
+    """The folder of our group in that controller's hierarchy, then its ancestors that we see.
+
+    With `pid`, the group is that process's.
+    """
+    process = _PROCESS if pid is None else _PROCESS.with_name(str(pid))
     groups = {}
-    for line in _text(_PROCESS / "cgroup").split("\n")[:-1]:
+    for line in _text(process / "cgroup").split("\n")[:-1]:
         _, controllers, path = line.split(":", 2)
         groups.update(dict.fromkeys(controllers.split(","), PurePosixPath(path)))
     # A controller belongs to version 2, which has no name here, unless version 1 has taken it.
