@@ -242,14 +242,15 @@ class Policy:
         if self._dropped_spares or self.interrupted_by or self._abort_code is not None:
             return self._dropped_spares
         members = [state for state in self._ranks if state.is_member]
-        if any(state.failure_code and not state.opening for state in members):
+        if any(s.failure_code and not (s.opening and s.traceback) for s in members):
             return []
         if not any(state.starting or state.opening for state in members):
             return []
         gave_up = all(s.opening for s in members) and any(s.failure_code for s in members)
 
         def is_lost(spare: _Rank) -> bool:
-            if spare.opening and spare.traceback:  # It has the error that the members have.
+            # With a traceback, it has the error that the members have.
+            if spare.condemned or (spare.opening and spare.traceback):
                 return False
             is_late = gave_up and not spare.opening
             return not spare.alive or spare.frozen or bool(spare.failure_code) or is_late
@@ -297,11 +298,12 @@ class Policy:
         running = self._running()
         waiting = [rank for rank, state in running.items() if state.starting and not state.frozen]
         spares = self.spares_in_the_way() if running else []
-        if self._has_lasted("spares", spares, PATIENCE_SECONDS):
+        has_failed = any(state.fails_job for state in self._ranks)
+        if self._has_lasted("spares", spares, PATIENCE_SECONDS) or (spares and has_failed):
             self._announce("spare {} did not get through the start", spares)
             self._dropped_spares = spares
             self._condemn(self._present(), signal.SIGKILL)
-        if spares or any(state.fails_job for state in self._ranks):
+        if spares or has_failed:
             waiting = []
 
         gone = [rank for rank, state in enumerate(self._ranks) if not state.alive]

@@ -16,7 +16,6 @@ import os
 import socket
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 PLAN_FILE = "plan.json"
 STARTED_FILE = "started"
@@ -50,7 +49,7 @@ def send(connection: socket.socket, *message: object, descriptors: Sequence[int]
         socket.send_fds(connection, [json.dumps(message).encode()], descriptors)
 
 
-def receive(connection: socket.socket) -> tuple[list[Any], list[int]] | None:
+def receive(connection: socket.socket) -> tuple[list[object], list[int]] | None:
     """The next message, or None if the peer has gone."""
     try:
         data, descriptors, _, _ = socket.recv_fds(connection, 256, 8)

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Protocol
 
 from . import channel, signals, syscalls
+from .memory import MemoryKills
 from .news import News
 
 # A script's handler of these must run once, even if the rank was signalled along with us.
@@ -32,8 +33,8 @@ class Watcher(Protocol):
 class _Hand:
     """What the crew holds of one rank."""
 
-    def __init__(self, keeper: socket.socket) -> None:
-        self.keeper = keeper
+    def __init__(self, keeper: socket.socket, keeper_pid: int) -> None:
+        self.keeper, self.memory_kills = keeper, MemoryKills(keeper_pid)
         self.pidfd: int | None = None
         self.early_signals: list[int] = []
         self.pipes: dict[str, int] = {}
@@ -95,12 +96,12 @@ class Crew:
         keeper = self._resources.enter_context(listener.accept()[0])
         self._keeper_pids.add(pid := channel.peer_pid(keeper))
         self._resources.callback(signals.wake, pid)
-        self._news.watch(keeper, partial(self._greet, _Hand(keeper)))
+        self._news.watch(keeper, partial(self._greet, _Hand(keeper, pid)))
 
     def _greet(self, hand: _Hand) -> None:
         self._news.ignore(hand.keeper)
         match channel.receive(hand.keeper):
-            case ["hello", rank], _:
+            case ["hello", int(rank)], _:
                 self._hands[rank] = hand
                 self._watcher.arrived(rank)
 
@@ -113,9 +114,11 @@ class Crew:
                 self._news.watch(pidfd, partial(self._on_death, rank, pidfd))
                 for number in hand.early_signals:
                     self.signal(rank, number)
-            case ["stopped", is_stopped], _:
+            case ["stopped", bool(is_stopped)], _:
                 self._watcher.stopped(rank, is_stopped)
-            case ["ended", status, out_of_memory], _:
+            case ["ended", int(status)], _:
+                was_killed = status == -signal.SIGKILL
+                out_of_memory = hand.memory_kills.since_then() if was_killed else None
                 hand.has_ended = True
                 self._watcher.ended(rank, status, out_of_memory)
             case _:  # It has tidied up, or died.

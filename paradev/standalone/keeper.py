@@ -3,20 +3,23 @@
 Open MPI announces an exit with 0 to the surviving ranks, but not an exit with any other code.
 """
 
+from __future__ import annotations
+
 import contextlib
 import json
 import os
-import shutil
 import signal
 import socket
 import subprocess
 import threading
 import time
 from functools import partial
-from typing import Any
 
 from . import channel, family, signals, syscalls
-from .memory import MemoryKills
+
+TYPE_CHECKING = False  # Importing typing would slow the start of every rank.
+if TYPE_CHECKING:
+    from typing import Any
 
 # Time for a helper such as `tee` to finish once its rank has ended.
 _HELPER_PATIENCE_SECONDS = 0.2
@@ -44,7 +47,6 @@ def main(*places: str) -> None:
 
 
 def _keep(supervisor: socket.socket, plan: dict[str, Any], descriptors: list[int]) -> None:
-    memory_kills = MemoryKills()
     rank = _start_rank(plan["command"], plan["env"], descriptors)
     heard: dict[int, float] = {}
     for number in signals.POLITE:
@@ -58,14 +60,15 @@ def _keep(supervisor: socket.socket, plan: dict[str, Any], descriptors: list[int
     with signals.keeping_awake([os.getppid()]):  # MPI cannot start or end without its daemon.
         on_stop = partial(channel.send, supervisor, "stopped")
         status = rank.returncode = family.reap_until(rank.pid, on_stop)
-        out_of_memory = memory_kills.since_then() if status == -signal.SIGKILL else None
-        channel.send(supervisor, "ended", status, out_of_memory)
+        channel.send(supervisor, "ended", status)
         family.end_descendants(_HELPER_PATIENCE_SECONDS)
         channel.send(supervisor, "tidy")
         if not plan["fault_tolerant"]:
             # Were we to leave, the launcher would kill the survivors before they saw an error.
             is_alone.wait()
     if is_alone.is_set():  # All who would tidy may have been killed.
+        import shutil  # Every rank would pay for it at the start.
+
         for folder in plan["folders"]:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -105,6 +108,7 @@ def _obey(
     """Passes signals on, unless they went to every process. Kills the rank when left alone."""
     while request := channel.receive(supervisor):
         _, number = request[0]
+        assert isinstance(number, int)
         time.sleep(_LATE_SIGNAL_SECONDS)
         if time.monotonic() > heard.pop(number, -_EARLY_SIGNAL_SECONDS) + _EARLY_SIGNAL_SECONDS:
             _signal(pidfd, number)

@@ -10,8 +10,9 @@ _COUNTERS = ("memory.events", "memory.oom_control")  # Version 2's, then version
 
 
 class MemoryKills:
-    def __init__(self) -> None:
-        groups = cgroups.folders("memory")[:1]
+    def __init__(self, pid: int) -> None:
+        """Counts for the children of that process."""
+        groups = cgroups.folders("memory", pid)[:1]
         self._counters = {group / name: "its cgroup" for group in groups for name in _COUNTERS}
         self._counters[Path("/proc/vmstat")] = "its host"
         self._before = self._count()[0]

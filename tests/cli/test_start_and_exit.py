@@ -59,6 +59,15 @@ def test_a_failed_opening_is_the_spares_fault_only_if_it_died(policy, spare_rais
     assert policy.spares_in_the_way() == dropped
 
 
+def test_a_member_that_is_killed_at_the_start_is_no_fault_of_the_spares(policy):
+    for rank in range(3):
+        policy.opening(rank, 60)
+    end(policy, 0)
+    assert signals_after(policy, GRACE) == [(1, SIGTERM), (SPARE, SIGTERM)]
+    end(policy, 1, SPARE, status=-SIGTERM)
+    assert (policy.spares_in_the_way(), policy.exit_code(0)) == ([], 137)
+
+
 def test_a_rank_that_freezes_at_the_start_fails_the_job(policy):
     policy.set_starting(0, True)
     policy.set_frozen(1, True)
