@@ -46,6 +46,7 @@ def main(timeout: str) -> None:
         if child := os.fork():
             with signals.keeping_awake([child, os.getppid()]):
                 family.reap_until(child)
+            signals.wake(os.getppid())
             return
         os.setsid()
         family.signal_when_orphaned(signal.SIGCONT)

@@ -67,6 +67,18 @@ def test_a_suspension_is_no_silence_and_a_stopped_deputy_is_woken(network, tmp_p
     assert_tidy(network, *network.hosts)
 
 
+def test_stopped_daemons_do_not_outlast_the_job(network, tmp_path):
+    with start(network, tmp_path, "--hosts", "host0", write(tmp_path, WAIT_FOR_GO)) as job:
+        job.wait_for("waiting")
+        daemons = [process for process in network.processes("host0") if process.name() == "prted"]
+        assert daemons
+        signal_all(daemons, signal.SIGSTOP)
+        (tmp_path / "go").touch()
+        result = job.finish()
+    assert result.code == 0, result
+    assert_tidy(network, "host0")
+
+
 def test_killed_deputies_leave_nothing_behind(network, tmp_path):
     options = ["--hosts", "host0,host1", "--grace", 0]
     with start(network, tmp_path, *options, write(tmp_path, WAIT_FOR_GO)) as job:
