@@ -75,7 +75,8 @@ class Context(Dispatcher):
         self._is_closing = False
         self.counts_failures = True
         group.may_express = lambda: (
-            self.thread.queue.is_clear and not self.thread.task and not group.spectator
+            self.thread.queue.is_clear
+            and not (self.thread.task or self.thread.barred_because or group.spectator)
         )
         group.call_timeout = lambda: self.run_scopes.current.timeout or group.timeout
         group.is_cancelled = lambda: bool(self.thread.task and self.thread.task.is_cancelled())
@@ -157,6 +158,9 @@ class Context(Dispatcher):
         takes_number = reports_for_all and not is_in_kernel
         try:
             op = op if isinstance(op, Op) else registry.find(op)
+            if op.is_collective and self.thread.barred_because:
+                takes_number = False
+                raise FailedPreconditionError(self.thread.barred_because)
             takes_number = takes_number or op.is_collective
             if not is_in_kernel:
                 queue.check_usable()

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from paradev.status import FailedPreconditionError
+from paradev.transport.shielding import Lock
 
 
 class Resources:
@@ -38,7 +38,7 @@ class StepScopes:
     def __init__(self) -> None:
         self.step_id: int | None = None
         self.resources = Resources()
-        self._lock = threading.Lock()
+        self._lock = Lock()
         self._depth = self._count = 0
 
     def start(self) -> int:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paradev.collectives.description import Description, call_site
 from paradev.collectives.nests import describe_leaves
+from paradev.standalone import clock
 from paradev.status import InvalidArgumentError
-from paradev.transport import _native, clock
+from paradev.transport import _native
 from paradev.transport.channel import Array, Streams
 
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from paradev.collectives import verdicts
+from paradev.collectives import going_on, verdicts
 from paradev.collectives.call import Call, Watch
 from paradev.collectives.inquest import Inquest
-from paradev.collectives.ledger import Abort, Departure, Noticed, Report, Reset
+from paradev.collectives.ledger import Abort, Departure, Manner, Noticed, Report, Reset
 from paradev.collectives.roll_call import RollCall
+from paradev.standalone import clock
 from paradev.status import (
     CancelledError,
     Code,
@@ -21,7 +22,8 @@ from paradev.status import (
     name_ranks,
     status_of,
 )
-from paradev.transport import _native, clock
+from paradev.transport import _native
+from paradev.transport.shielding import shield
 from paradev.transport.waiting import wait_until
 
 if TYPE_CHECKING:
@@ -158,6 +160,14 @@ class Failures:
         self.inquest.mark(failure)
         return failure
 
+    def ensure_report(self, error: BaseException, call: Call) -> None:
+        """A signal handler's exception can get past `conclude`, and peers must not wait for it."""
+        group, number = self._group, self._group.sequence.number
+        if self._concluded is None and not group.closed_because:
+            group.channel.abandon()
+            if not (group.hub.own in group.ledger.reports(number) or group.ledger.stoppage(number)):
+                self.report(call, status_of(error), is_final=True)
+
     def _exchange_reports(self, error: BaseException | None, call: Call) -> BaseException:
         """Tells this rank's side, hears the others', and gives the error that all agree on."""
         if error is not None:
@@ -228,6 +238,10 @@ class Failures:
         places = {r: self._places.setdefault(group.peers[r], group.place_of(r)) for r in gone}
         error = verdicts.departure_error(gone, places, group.size, label)
         self.inquest.explain(error)
+        lost = [
+            peer for peer in culprits if group.ledger.departures[peer].manner is not Manner.LEFT
+        ]
+        going_on.note_losses(group.hub.peers[peer].member for peer in lost)
         return error
 
     def _settle_culprits(self) -> tuple[int, ...]:
@@ -259,9 +273,12 @@ class Failures:
     def reset(self, timeout: float) -> None:
         """Waits for every rank to do the same, then begins a new epoch."""
         group, ledger = self._group, self._group.ledger
-        if not group.sequence.take("reset_collectives", None, timeout):
-            raise self.overlap("reset_collectives")
+        is_taken = False
         try:
+            with group.hub.lock:
+                is_taken = group.sequence.take("reset_collectives", None, timeout)
+            if not is_taken:
+                raise self.overlap("reset_collectives")
             self.latest_local_abort = None
             reason = f"rank {group.rank} called reset_collectives(), which every rank must do"
             self.abort(Status(Code.FAILED_PRECONDITION, reason), [group.rank], is_weak=True)
@@ -276,7 +293,9 @@ class Failures:
             if failure:
                 raise self.stoppage_error(failure, "reset_collectives")
         finally:
-            group.release()
+            with shield:
+                if is_taken:
+                    group.release()
 
     def _await_resets(self, watch: Watch) -> Abort | None:
         """Gives the deadline or this rank's own abort, if either comes first."""

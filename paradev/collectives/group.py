@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from paradev.collectives import probes
+from paradev.collectives import going_on, probes
 from paradev.collectives.call import Call, Origin, Watch, checked_timeout
 from paradev.collectives.description import label
 from paradev.collectives.failures import Failures, Interruption
@@ -46,9 +46,10 @@ from paradev.transport import _native, lifetime
 from paradev.transport.channel import Channel, SoloChannel
 from paradev.transport.channels import Channels
 from paradev.transport.hub import Died, Hub, Listener
-from paradev.transport.mailbox import Bytes
+from paradev.transport.mailbox import Body, Bytes, Undelivered
 from paradev.transport.placement import Placement
-from paradev.transport.waiting import nap_after
+from paradev.transport.shielding import shield
+from paradev.transport.waiting import nap_after, wait_until
 
 T = TypeVar("T")
 
@@ -68,7 +69,8 @@ class Group:
         self.express: Channel = self.channel
         self._channels = Channels(hub, self.sequence, self.check, self._lose)
         self._handlers: dict[type, Listener] = dict.fromkeys(_NEWS, self._record)
-        self._unhandled: list[tuple[int, Any, Bytes | None]] = []
+        self._handlers[Undelivered] = self._on_undelivered
+        self._unhandled: list[tuple[int, Any, Body]] = []
         self.failed_ops = 0
         """Since the last collective, counting those that peers have not heard of."""
         self.step: int | None = None
@@ -88,6 +90,7 @@ class Group:
         self._call: Call | None = None
         self._watch: Watch | None = None
         self._is_in_kernel = False
+        going_on.groups[self] = None
         self.address = self.addresses[hub.own] = hub.listen(self._on_message)
 
     def connect(self, addresses: dict[int, int], segment: _native.Segment | None) -> None:
@@ -100,15 +103,39 @@ class Group:
                 self._on_message(peer, Died(), None)
 
     def renew(self, epoch: int, peers: list[int], number: int) -> None:
-        """Begins an epoch with these ranks, whose calls go on from `number`."""
-        with self.hub.lock:
-            self.peers, self.rank, self.size = peers, peers.index(self.hub.own), len(peers)
-            self.ledger.renew(epoch, peers)
-            self.failures.renew()
-            self._thread_names = ThreadNames()
-            self.sequence.number, self.failed_ops, self.sequence.express_thread = number, 0, 0
-            self.placement = self._channels.place(peers, reduces=not self.is_lobby)
-            self.channel = self.express = self._channels.open(peers, self.placement)
+        """Begins an epoch with these ranks, whose calls go on from `number`.
+
+        A call that another thread has running, and that an abort is ending, is waited for: its
+        transfer must not see the segment's seats change.
+        """
+        watch = Watch("", self.timeout)
+
+        def has_renewed() -> bool:
+            with self.hub.lock:
+                self.stop_express()
+                if self.sequence.holder and not self.is_inside_call:
+                    return False
+                self._begin_epoch(epoch, peers, number)
+                return True
+
+        def check() -> None:
+            if watch.waited > watch.timeout:
+                reason = "another thread's op on the device did not end while its ranks changed"
+                self.depart(error := FailedPreconditionError(reason))
+                raise error
+
+        wait_until(has_renewed, check)
+
+    def _begin_epoch(self, epoch: int, peers: list[int], number: int) -> None:
+        if going_on.losses:  # Whoever drops a rank also decides what to tell the supervisor.
+            going_on.losses -= {self.hub.peers[peer].member for peer in self.peers}
+        self.peers, self.rank, self.size = peers, peers.index(self.hub.own), len(peers)
+        self.ledger.renew(epoch, peers)
+        self.failures.renew()
+        self._thread_names = ThreadNames()
+        self.sequence.number, self.failed_ops = number, 0
+        self.placement = self._channels.place(peers, reduces=not self.is_lobby)
+        self.channel = self.express = self._channels.open(peers, self.placement)
 
     @property
     def transport(self) -> str:
@@ -143,7 +170,9 @@ class Group:
 
     def hand_over(self) -> None:
         """The calling thread takes the opener's place. For one who orders the threads' calls."""
-        self._opener = threading.get_ident()
+        if self._opener != threading.get_ident():
+            self._opener = threading.get_ident()
+            self.stop_express()
 
     @property
     def is_inside_call(self) -> bool:
@@ -184,13 +213,21 @@ class Group:
                 self.sequence.end_inner()
                 self._call, self._watch, self._is_in_kernel = None, None, True
         try:
-            if not self.sequence.take(kind, name, timeout):
+            with self.hub.lock:  # A renewal may be under way.
+                is_taken = self.sequence.take(kind, name, timeout)
+            if not is_taken:
                 raise self.failures.overlap(kind)
             self._add_history(call, origin)
             return self._attempt(call, body, arguments, is_op=is_op)
+        except BaseException as error:
+            with self.hub.lock:
+                if self.is_inside_call:
+                    self.failures.ensure_report(error, call)
+            raise
         finally:
-            if self.is_inside_call:
-                self.release()
+            with shield:
+                if self.is_inside_call:
+                    self.release()
 
     def _attempt(
         self,
@@ -219,6 +256,8 @@ class Group:
                     result = self.spectator(call, result)
             if probes.observer:
                 probes.reach(probes.Point.COLLECTIVE_END, self)
+            if going_on.losses and not self.is_lobby:
+                going_on.note_success()
             return result
         except BaseException as error:
             self._call, self._is_in_kernel = call, False
@@ -251,19 +290,26 @@ class Group:
         call.subject, call.op, call.has_free_rows, call.is_final = x, op, op is None, True
         try:
             return self._conclude(error, call)
+        except BaseException as interrupt:
+            with self.hub.lock:
+                self.failures.ensure_report(interrupt, call)
+            raise
         finally:
-            self.release()
+            with shield:
+                self.release()
 
     def skip(self, kind: str, error: BaseException, site: str) -> None:
         """Posts a failure in place of the next collective, and waits for nobody."""
-        if not self.closed_because and self.sequence.take(kind, None, None):
-            try:
-                call = Call(self, kind, None, None)
-                call.site = site
-                self.failures.report(call, status_of(error), is_final=True)
-            finally:
-                self.failed_ops = 0
-                self.release()
+        status = status_of(error)
+        with self.hub.lock:
+            if not self.closed_because and self.sequence.take(kind, None, None):
+                try:
+                    call = Call(self, kind, None, None)
+                    call.site = site
+                    self.failures.report(call, status, is_final=True)
+                finally:
+                    self.failed_ops = 0
+                    self.release()
 
     def watch(self) -> Watch:
         sequence = self.sequence
@@ -328,17 +374,20 @@ class Group:
         is_knock_on = isinstance(ending, UnavailableError | AbortedError) and bool(ending.ranks)
         with self.hub.lock:
             self.close("the device is closed")
+            for peer in () if self.is_lobby else self.peers:
+                self.hub.deadlines[peer] = max(self.timeout, self.hub.deadlines.get(peer, 0))
             for peer in self.addresses:
                 self.tell(peer, Departure(manner, self.finished, status, is_knock_on))
 
     def close(self, reason: str) -> None:
         """Makes the group unusable without a word to anybody."""
-        self.closed_because = reason
-        self.stop_express()
-        self.channel.interrupt()
-        self.hub.forget(self.address)
-        if not self.sequence.holder:
-            self._free_channel()
+        with self.hub.lock:
+            self.closed_because = reason
+            self.stop_express()
+            self.channel.interrupt()
+            self.hub.forget(self.address)
+            if not self.sequence.holder:
+                self._free_channel()
 
     def disown(self) -> None:
         """In a forked child, where no lock or MPI call is safe."""
@@ -362,22 +411,28 @@ class Group:
         """Ends the call whose number this thread holds."""
         self._call, self._watch, self._is_in_kernel = None, None, False
         self.failures.end_call()
-        # Let go before waiting for the lock, where Ctrl-C could strike.
-        number, self.sequence.holder = self.sequence.number, 0
         thread = threading.get_ident()
         with self.hub.lock:
+            number, self.sequence.holder = self.sequence.number, 0
             self.ledger.forget_reports_before(number + 1)
             if self.closed_because:
-                if not self.sequence.holder:
-                    self._free_channel()
+                self._free_channel()
             elif thread == self._opener and self.ledger.is_clean and self.may_express():
-                self.sequence.express_thread = 0 if self.failed_ops or probes.observer else thread
+                is_watched = self.failed_ops or probes.observer or going_on.losses
+                self.sequence.express_thread = 0 if is_watched or self.barred_because else thread
 
-    def _on_message(self, peer: int, message: Any, body: Bytes | None) -> None:
+    def _on_message(self, peer: int, message: Any, body: Body) -> None:
         if handler := self._handlers.get(type(message)):
             handler(peer, message, body)
         else:
             self._unhandled.append((peer, message, body))
+
+    def _on_undelivered(self, peer: int, loss: Undelivered, body: object) -> None:
+        """Nothing says what the message was, so no call may go on as if none were missing."""
+        status, sender = loss.status, self.hub.peers[peer].member
+        text = f"rank {self.rank} could not read a message of member {sender}: {status.message}"
+        code = Code.INTERNAL if status.code is Code.UNKNOWN else status.code
+        self.failures.abort(Status(code, text, status.traceback), [self.rank])
 
     def _record(self, peer: int, news: Any, body: object) -> None:
         self.ledger.record(peer, DEATH if isinstance(news, Died) else news)

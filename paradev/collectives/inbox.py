@@ -46,12 +46,13 @@ class Inbox:
         return key in self._queues and self._queues[key][0][0].stamp[0] <= epoch
 
     def take(self, key: Key) -> tuple[Letter, Bytes]:
-        letter, body = self._queues[key].popleft()
+        letter, body = self._queues[key][0]
+        if self._mark and letter.stamp < self._mark:
+            # The receiver's arrays are views of the body, and may be written to.
+            self._taken.append((key, letter, body.copy()))
+        self._queues[key].popleft()
         if not self._queues[key]:
             del self._queues[key]
-        if self._mark and letter.stamp < self._mark:
-            self._taken.append((key, letter, body))
-            body = body.copy()  # The receiver's arrays are views of it, and may be written to.
         return letter, body
 
     def put_back(self, key: Key, letter: Letter, body: Bytes) -> None:

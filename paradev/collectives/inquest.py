@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from paradev.diagnostics import flight, rings, stacks, tracing
 from paradev.diagnostics.flight import History
+from paradev.standalone import clock
 from paradev.status import StatusError, UnavailableError, name_ranks
-from paradev.transport import clock
 
 if TYPE_CHECKING:
     from paradev.collectives.group import Group
@@ -162,8 +162,15 @@ class Inquest:
         }
 
     def _answer(self, peer: int, question: _Question, body: object) -> None:
-        hub = self._group.hub
         self._hearsay |= {p: History(history.lines) for p, history in question.histories.items()}
+        # Getting stacks means reading source files, and waiting for a silent neighbour's dump.
+        if question.wants_stack or question.silent:
+            self._group.hub.defer(lambda: self._testify(peer, question))
+        else:
+            self._testify(peer, question)
+
+    def _testify(self, peer: int, question: _Question) -> None:
+        hub = self._group.hub
         if peer not in hub.neighbours:
             histories = self._read_host(question.silent)
         else:
@@ -171,7 +178,9 @@ class Inquest:
             histories = {hub.own: own} if own else {}
         if question.wants_stack and hub.own in histories:
             histories[hub.own] = histories[hub.own]._replace(stack=stacks.of_this_process())
-        self._group.tell(peer, _Answer(question.serial, histories))
+        with hub.lock:
+            if not self._group.closed_because:
+                self._group.tell(peer, _Answer(question.serial, histories))
 
     def _note(self, peer: int, answer: _Answer, body: object) -> None:
         self._answers.get(answer.serial, {})[peer] = answer.histories

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from paradev.collectives.segments import share_segment
 from paradev.collectives.threads import OPENING_THREAD, ThreadNames
 from paradev.transport import launch, lifetime
 from paradev.transport.hub import Hub
+
+_has_opened = False
 
 
 class Wish(NamedTuple):
@@ -31,19 +34,26 @@ class _Lobby:
     """The group of all a hub's peers, in which they open devices. It lasts as long as the hub."""
 
     def __init__(self, hub: Hub, timeout: float) -> None:
-        self.turn, self.thread_names = threading.Lock(), ThreadNames()
+        self.turn, self.thread_names = threading.RLock(), ThreadNames()
         self.group = Group(hub, timeout)
         self.group.is_lobby = True
         self.group.connect(dict.fromkeys(range(hub.size), self.group.address), None)
         self._spares = launch.spares() if hub.wire and hub.wire.is_world else 0
+        self.is_first = True
+        self.release_spares: Callable[[], None] | None = None
 
-    def dismiss_spares(self) -> int:
-        """Spares belong to the first device. They would sleep through the opening of another."""
-        group, count, self._spares = self.group, self._spares, 0
-        if count:
-            members = group.peers[:-count]
+    def allot_spares(self) -> int:
+        """Spares belong to the first device, unless it releases them.
+
+        They would sleep through the opening of another.
+        """
+        group, release, self.release_spares = self.group, self.release_spares, None
+        if release:
+            release()
+        elif self._spares and not self.is_first:
+            members, self._spares = group.peers[: -self._spares], 0
             group.renew(0, members if group.hub.own in members else [group.hub.own], group.finished)
-        return count
+        return self._spares
 
     def end(self, ending: BaseException | None) -> None:
         self.group.depart(ending)
@@ -54,6 +64,10 @@ def open_group(comm: object, timeout: float, wish: Callable[[], Wish]) -> tuple[
 
     `wish` may raise for a bad argument, which every rank then hears of.
     """
+    global _has_opened
+    is_first, _has_opened = comm is None and not _has_opened, True
+    if is_first:  # The supervisor gives MPI's own start-up this deadline.
+        launch.tell_supervisor("opening", seconds=timeout if timeout < math.inf else None)
     hub = lifetime.hub_for(comm, timeout)
     with hub.lock:
         if not isinstance(hub.lobby, _Lobby):
@@ -67,10 +81,19 @@ def open_group(comm: object, timeout: float, wish: Callable[[], Wish]) -> tuple[
         return split(call, wish)
 
     with lobby.turn:
+        spares = lobby.allot_spares()
         group = lobby.group.run("ParallelDevice", open_device, timeout=timeout)
-        spares = lobby.dismiss_spares()
+        lobby.is_first = False
     assert group
+    if comm is None:
+        launch.tell_supervisor("opened")
     return group, spares
+
+
+def offer_spares(group: Group, release: Callable[[], None] | None) -> None:
+    """Has the next device that is opened call `release` and take the spares. None withdraws."""
+    if isinstance(group.hub.lobby, _Lobby):
+        group.hub.lobby.release_spares = release
 
 
 def split(call: Call, make_wish: Callable[[], Wish]) -> Group | None:

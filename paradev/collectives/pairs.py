@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives import parcels
+from paradev.collectives import going_on, parcels
 from paradev.collectives.call import Watch, checked_rank, checked_timeout
 from paradev.collectives.failures import Interruption
 from paradev.collectives.group import Group
@@ -18,9 +18,9 @@ from paradev.collectives.leaves import Kind, Wrap, as_array, kind_of, object_nam
 from paradev.collectives.nests import Nest
 from paradev.collectives.reductions import checked_target
 from paradev.diagnostics.records import Category
-from paradev.status import DataLossError, InvalidArgumentError, error_for, status_of
+from paradev.status import DataLossError, InvalidArgumentError, Status, error_for, status_of
 from paradev.transport import _native, mpi
-from paradev.transport.mailbox import Bytes
+from paradev.transport.mailbox import Body, Bytes
 from paradev.transport.waiting import wait_until
 
 _INLINE_BYTES = 2048
@@ -112,6 +112,8 @@ class Pairs:
         _check_name(name)
         with _native.Span(Category.SEND, "send", name, self._member(rank), x):
             self._post(x, rank, name, timeout)
+        if going_on.losses:
+            going_on.note_success()
 
     def _post(self, x: Any, rank: int, name: str | None, timeout: Any) -> None:
         group = self._group
@@ -123,19 +125,23 @@ class Pairs:
             raise group.failures.stoppage_error(stoppage, label)
         if peer in group.ledger.departures:
             raise group.failures.departure_error((peer,), label)
-        self._count(peer, name, +1)
         try:
             if timeout is not None:
                 checked_timeout(timeout)
             body, manifest_start = parcels.seal(x)
         except Exception as error:
             # The receiver is told, or it would take our next message for this one.
-            group.tell(peer, Letter(stamp, name, 0, b"", status_of(error)))
+            self._mail(peer, Letter(stamp, name, 0, b"", status_of(error)))
             raise
         if len(body) <= _INLINE_BYTES:
-            group.tell(peer, Letter(stamp, name, manifest_start, body.tobytes()))
+            self._mail(peer, Letter(stamp, name, manifest_start, body.tobytes()))
         else:
-            group.tell(peer, Letter(stamp, name, manifest_start, None), body)
+            self._mail(peer, Letter(stamp, name, manifest_start, None), body)
+
+    def _mail(self, peer: int, letter: Letter, body: Bytes | None = None) -> None:
+        with self._group.hub.lock:
+            self._group.tell(peer, letter, body)
+            self._count(peer, letter.name, +1)
 
     def receive(self, source: Any, out: Any, name: Any, timeout: Any) -> Any:
         group = self._group
@@ -151,26 +157,51 @@ class Pairs:
             self._follow_epoch()
         if name in self.lost:
             raise DataLossError(f"{label}: {self.lost[name]}", [group.rank])
-        with _native.Span(Category.RECEIVE, "recv", name, self._member(rank), None) as span:
-            letter, body = self._take(key, rank, watch)
-            self._count(*key, -1)
-            span.arrive()
-            if letter.refusal:
-                message = f"{label}: its send failed: {letter.refusal.message}"
-                raise error_for(letter.refusal.code, message, [rank])
-            value = parcels.unseal(body, letter.manifest_start, self._wrap)
-            span.describe(value)
-        if out is None:
-            return value
+        taken: list[tuple[Letter, Bytes]] = []
+        flaw = None
         try:
-            copy_into(out, value)
-        except InvalidArgumentError as error:
-            with group.hub.lock:
-                self._inbox.put_back(key, letter, body)
-            self._count(*key, +1)
-            message = f"{label}: {error.message}. The message is still there to be received."
-            raise InvalidArgumentError(message, [group.rank]) from None
-        return out
+            with _native.Span(Category.RECEIVE, "recv", name, self._member(rank), None) as span:
+                self._take(key, rank, watch, taken)
+                span.arrive()
+                value, flaw = self._open(*taken[0], rank, label)
+                if flaw is not None:
+                    raise flaw
+                span.describe(value)
+            if out is not None:
+                try:
+                    copy_into(out, value)
+                except InvalidArgumentError as error:
+                    advice = "The message is still there to be received."
+                    message = f"{label}: {error.message}. {advice}"
+                    raise InvalidArgumentError(message, [group.rank]) from None
+            if going_on.losses:
+                going_on.note_success()
+            return value if out is None else out
+        except BaseException as error:
+            with group.hub.lock:  # Only its own flaw uses a message up. Ctrl-C, say, does not.
+                if taken and error is not flaw:
+                    self._inbox.put_back(key, *taken[0])
+                    self._count(*key, +1)
+            raise
+
+    def _open(
+        self, letter: Letter, body: Bytes, rank: int, label: str
+    ) -> tuple[Any, Exception | None]:
+        """The value, or else the error that the message stands for."""
+        if refusal := letter.refusal:
+            what = "its send failed"
+            if letter.inline_body is None:
+                what, rank = "the message was dropped", self._group.rank
+            return None, error_for(refusal.code, f"{label}: {what}: {refusal.message}", [rank])
+        try:
+            return parcels.unseal(body, letter.manifest_start, self._wrap), None
+        except Exception as error:
+            try:  # A signal handler's exception does not come twice.
+                parcels.unseal(body, letter.manifest_start, self._wrap)
+            except Exception:
+                error.add_note(f"{label}: the message could not be read, and was dropped")
+                return None, error
+            raise
 
     def _count(self, peer: int, name: str | None, change: int) -> None:
         with self._group.hub.lock:
@@ -183,8 +214,8 @@ class Pairs:
     def _member(self, rank: int) -> int:
         return self._group.hub.peers[self._group.peers[rank]].member
 
-    def _take(self, key: Key, rank: int, watch: Watch) -> tuple[Letter, Bytes]:
-        group, ledger, taken = self._group, self._group.ledger, []
+    def _take(self, key: Key, rank: int, watch: Watch, taken: list[tuple[Letter, Bytes]]) -> None:
+        group, ledger = self._group, self._group.ledger
 
         def has_arrived() -> bool:
             with group.hub.lock:
@@ -192,6 +223,7 @@ class Pairs:
                     group.hub.receive()
                 if self._inbox.has(key, ledger.epoch):
                     taken.append(self._inbox.take(key))
+                    self._count(*key, -1)
             return bool(taken)
 
         def check() -> None:
@@ -218,9 +250,10 @@ class Pairs:
         if group.failures.has_raised and (known := ledger.pair_stoppage()):
             raise group.failures.stoppage_error(known, watch.label)
         wait_until(has_arrived, check)
-        return taken[0]
 
-    def _file(self, peer: int, letter: Letter, body: Bytes | None) -> None:
+    def _file(self, peer: int, letter: Letter, body: Body) -> None:
+        if isinstance(body, Status):  # It keeps its place, so that later ones pair as they should.
+            letter, body = letter._replace(refusal=body), None
         if body is None:
             body = np.frombuffer(bytearray(letter.inline_body or b""), np.uint8)
         self._follow_epoch()

@@ -7,7 +7,7 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from paradev.collectives.description import label
-from paradev.transport import clock
+from paradev.standalone import clock
 
 if TYPE_CHECKING:
     from paradev.collectives.group import Group

@@ -13,7 +13,6 @@ from paradev.collectives.call import checked_rank, checked_timeout
 from paradev.config import layout
 from paradev.controller import protocol, requests, running
 from paradev.controller.context import ControllerContext
-from paradev.controller.interrupting import Shield
 from paradev.controller.protocol import ALWAYS, NUMBERED
 from paradev.controller.session import Session
 from paradev.controller.worker import Greeting
@@ -124,9 +123,8 @@ class ControllerDevice(ParallelDevice):
     def peer_states(self) -> list[Status]:
         context = self._context
         context.check_open()
-        with Shield():
-            context.session.link.nap(0)
-            context.session.link.poll()
+        context.session.link.nap(0)
+        context.session.link.poll()
         return [
             Status(Code.UNAVAILABLE, f"rank {rank} ({task}) died")
             if context.members[rank] in context.session.dead
@@ -201,8 +199,7 @@ class ControllerDevice(ParallelDevice):
         context = self._context
         context.check_open()
         status, context.is_aborted = abort_status(code, message), True
-        with Shield():
-            context.session.tell(context.members, protocol.ABORT, context.number, status)
+        context.session.tell(context.members, protocol.ABORT, context.number, status)
 
     def reset_collectives(self, *, timeout: float | None = None) -> None:
         self._recover(
@@ -288,7 +285,7 @@ class ControllerDevice(ParallelDevice):
 
     def _close_lanes(self) -> None:
         context = self._context
-        with Shield(), context.session.lock:
+        with context.session.lock:
             if context.closed_because:  # by another thread
                 return
             for lane in context.lanes:

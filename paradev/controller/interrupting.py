@@ -1,14 +1,12 @@
-"""Ctrl-C on both sides: held back while a controller's books are open, and passed on to workers."""
+"""Passes a controller's Ctrl-C on to the user's code that a worker runs."""
 
 from __future__ import annotations
 
 import ctypes
 import os
-import signal
 import sys
 import threading
 from types import CodeType, FrameType
-from typing import Any
 
 from paradev import calls
 from paradev.controller import plugins
@@ -23,47 +21,6 @@ _DOORS = (
     plugins._Sent.__call__.__code__,
     *(each for each in tracing.timed.__code__.co_consts if isinstance(each, CodeType)),
 )
-
-_outermost: Shield | None = None
-
-
-class Shield:
-    """A block in which Ctrl-C strikes only at `admit`, or else at the end.
-
-    The handler is swapped each time, since Jupyter installs its own for every cell. A shield inside
-    another is part of it.
-    """
-
-    __slots__ = ("_frames", "_previous")
-
-    def __enter__(self) -> Shield:
-        global _outermost
-        self._frames: list[FrameType | None] = []
-        self._previous: Any = None
-        if threading.current_thread() is threading.main_thread():
-            if _outermost:
-                return _outermost
-            self._previous = signal.signal(signal.SIGINT, self._note) or signal.SIG_DFL
-            _outermost = self
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        global _outermost
-        if self._previous is not None:
-            _outermost = None
-            signal.signal(signal.SIGINT, self._previous)
-            self.admit()
-
-    def admit(self) -> None:
-        if self._frames:
-            frame, self._frames = self._frames[0], []
-            if callable(self._previous):
-                self._previous(signal.SIGINT, frame)
-            elif self._previous == signal.SIG_DFL:
-                raise KeyboardInterrupt
-
-    def _note(self, number: int, frame: FrameType | None) -> None:
-        self._frames.append(frame)
 
 
 def is_ours(frame: FrameType) -> bool:

@@ -1,7 +1,7 @@
 """A lane on the controller: instructions that are numbered, batched, sent and acknowledged.
 
 Ctrl-C may strike anywhere in `enqueue`, where one append is the only change that counts. Whatever
-takes several steps happens under a shield.
+takes several steps happens under the shield, as under the lock.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from typing import TYPE_CHECKING, Any
 from paradev.collectives.call import Watch
 from paradev.collectives.description import call_site
 from paradev.controller import errors, protocol
-from paradev.controller.interrupting import Shield
 from paradev.controller.protocol import ALWAYS, REPLIES, Failure, Instruction
 from paradev.executor.cancellation import CancellationToken
 from paradev.status import DeadlineExceededError, name_ranks
 from paradev.transport.channel import Array
+from paradev.transport.shielding import shield
 
 if TYPE_CHECKING:
     from paradev.controller.context import ControllerContext
@@ -126,7 +126,7 @@ class Lane:
             if freed:  # Freeing twice does no harm.
                 del self._freed[: len(freed)]
         if len(batch) >= _BATCH:
-            with Shield():
+            with shield:
                 self.flush()
         elif len(batch) == 1 and not mode & REPLIES:
             self._session.wake.put(None)
@@ -146,7 +146,7 @@ class Lane:
         if not mode & ALWAYS:
             self._session.note_resumption()
             self.make_room()
-        with Shield(), self._session.lock:
+        with self._session.lock:
             if arrays:
                 self.flush()
             request = Request(self.stream, what, token)
@@ -164,7 +164,7 @@ class Lane:
             self.wait_for(self.serial)
             self._heavy_bytes = 0
         self._heavy_bytes += max(sum(a.nbytes for a in part) for part in arrays.values())
-        with Shield(), self._session.lock:
+        with self._session.lock:
             self.flush()
             self._append(what, call_site(), ("receive", (outputs, None), 0, None), None)
             self.flush(arrays)
@@ -200,7 +200,7 @@ class Lane:
 
     def abandon(self) -> None:
         """Cancels all that is queued. Later ops do not share its fate."""
-        with Shield(), self._session.lock:
+        with self._session.lock:
             if self.unfinished:
                 for request in list(self._requests.values()):
                     request.is_cancelled = True
@@ -213,7 +213,7 @@ class Lane:
         self._origins.clear()
 
     def reopen(self) -> None:
-        with Shield(), self._session.lock:
+        with self._session.lock:
             self._append("sync", "", ("reopen", (), ALWAYS, None), None)
             self.stream = Stream(self)
             self._streams.append(self.stream)
@@ -249,9 +249,9 @@ class Lane:
                 self._check_deadline(serial, watch)
 
         try:
-            with Shield() as shield:
+            with shield:
                 self.flush()
-                self._session.wait(ready, check, shield)
+                self._session.wait(ready, check)
         except (KeyboardInterrupt, DeadlineExceededError):
             self.abandon()
             raise

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
 from paradev.collectives.parcels import dtype_code
+from paradev.status import Status, error_for
 from paradev.transport.channel import Array, bytes_of
 from paradev.transport.hub import Died, Hub
-from paradev.transport.mailbox import Bytes
+from paradev.transport.mailbox import Body, Undelivered
 
 Receiver = Callable[[int, bytes | None, list[Array]], None]
 """Takes a member, and its message with the arrays beside it. None means that it is gone."""
@@ -21,6 +23,27 @@ CONTROLLER = -1
 """The member that a worker sends to."""
 
 _LONGEST_NAP = 5e-3
+
+
+class LostArrays(list[Array]):
+    """Stands for arrays that could not be received, and fails whatever needs them."""
+
+    def __init__(self, status: Status) -> None:
+        self._status = status
+
+    def _fail(self, *index: object) -> NoReturn:
+        status = self._status
+        raise error_for(status.code, f"an array could not be received: {status.message}")
+
+    __iter__ = __getitem__ = _fail
+
+
+def warn_of_severance(member: int, reason: object) -> None:
+    """After a message that is lost, the two ends would no longer understand each other."""
+    sender = "the controller" if member == CONTROLLER else f"rank {member}"
+    logging.getLogger("paradev").error(
+        "paradev could not take in a message from %s, and treats it as dead: %s", sender, reason
+    )
 
 
 class Link(Protocol):
@@ -49,12 +72,16 @@ class HubLinks:
         self._arrays: defaultdict[int, list[Array]] = defaultdict(list)
         self.address = hub.listen(self._on_message)
 
-    def _on_message(self, peer: int, message: Any, body: Bytes | None) -> None:
-        if isinstance(message, Died):
+    def _on_message(self, peer: int, message: Any, body: Body) -> None:
+        if isinstance(message, Undelivered):
+            warn_of_severance(CONTROLLER if self.hub.own else peer, message.status.message)
+        if isinstance(message, Died | Undelivered):
             if self.hub.own == 0:
                 self.to_workers.receiver(peer, None, [])
             elif peer == 0:
                 self.to_controller.receiver(CONTROLLER, None, [])
+        elif isinstance(body, Status):
+            self._arrays[peer] = LostArrays(body)
         elif body is not None:
             self._arrays[peer].append(np.ndarray(message[1], message[0], body))
         elif message[0]:

@@ -7,12 +7,12 @@ from typing import Any
 
 from paradev.collectives.call import checked_timeout
 from paradev.controller import errors
-from paradev.controller.interrupting import Shield
 from paradev.controller.lanes import Request
 from paradev.controller.protocol import ALWAYS
 from paradev.executor.pending import PendingOp
+from paradev.standalone import clock
 from paradev.status import Code, DeadlineExceededError, StatusError
-from paradev.transport import clock
+from paradev.transport.shielding import shield
 
 # How long a failure waits for word from ranks that were cancelled because of it.
 _STRAGGLER_SECONDS = 2.0
@@ -102,5 +102,5 @@ class RemoteOp(PendingOp):
         return self._result
 
     def cancel(self) -> None:
-        with Shield():
+        with shield:
             self._request.stream.lane.cancel(self._request)

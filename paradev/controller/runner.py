@@ -36,6 +36,7 @@ from paradev.status import (
     Status,
 )
 from paradev.transport.channel import Array
+from paradev.transport.shielding import Lock
 
 if TYPE_CHECKING:
     from paradev.controller.worker import Worker
@@ -70,7 +71,7 @@ class Runner:
         self._cancelled: deque[range] = deque()
         self._done = self._heard_number = 0
         self._is_inside_run = False
-        self._run_lock = threading.Lock()  # taken before the hub's
+        self._run_lock = Lock()  # taken before the hub's
         self._members = context.group.peers
 
     def serve(self) -> None:
@@ -165,6 +166,8 @@ class Runner:
         if mode & NUMBERED:
             group.hand_over()
         thread.barred_because = _ALONE if mode & ALONE else None
+        if mode & ALONE:
+            group.stop_express()
         try:
             if not mode & ALWAYS:
                 if self.poison:

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 from paradev import calls
 from paradev.collectives.nests import Nest
 from paradev.controller import requests
-from paradev.controller.interrupting import Shield
 from paradev.controller.lanes import Lane, Request
 from paradev.controller.protocol import ALWAYS, NUMBERED
 from paradev.controller.tensors import RemoteTensor
 from paradev.transport.channel import Array
+from paradev.transport.shielding import shield
 
 if TYPE_CHECKING:
     from paradev.controller.context import ControllerContext
@@ -41,7 +41,7 @@ def run(context: ControllerContext, arguments: Any, function: Any, what: str = "
             context.turns.holds.add(request)
         return request
 
-    with Shield():  # Wherever Ctrl-C strikes, a function that has started is cancelled.
+    with shield:  # Wherever Ctrl-C strikes, a function that has started is cancelled.
         request = context.turns.take(lane, send, may_go_alone=not queue.is_pipelined)
         try:
             forms = requests.replies(request, outlasts_deaths=True)

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from paradev.controller import protocol
-from paradev.controller.interrupting import Shield
 from paradev.controller.links import Link
 from paradev.controller.pickling import pickled
 from paradev.diagnostics.flight import Onlooker
@@ -22,6 +21,7 @@ from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.transport import launch
 from paradev.transport.channel import Array
+from paradev.transport.shielding import Lock, shield
 from paradev.transport.waiting import nap_after
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ class Session:
     def __init__(self, link: Link) -> None:
         """Give the link `receive`."""
         self.link = link
-        self.lock = threading.RLock()
+        self.lock = Lock()
         """Orders what is sent. It is taken before the link's lock, and never by a receiver."""
         self.dead: set[int] = set()
         self.greetings: dict[int, Any] = {}
@@ -65,7 +65,6 @@ class Session:
             launch.tell_supervisor("resumed")
 
     def tell(self, members: Iterable[int], *message: Any) -> None:
-        """The caller holds a shield."""
         data = pickle.dumps(message, 5)
         with self.lock:
             for member in members:
@@ -82,7 +81,7 @@ class Session:
             definition = pickled(op, f"the op {op.name}")
         except InvalidArgumentError as error:
             definition = error.message  # A worker may have registered it for itself.
-        with Shield(), self.lock:
+        with self.lock:
             if op not in self._ops:
                 self._ops[op] = next(self._op_numbers), set()
                 weakref.finalize(op, self._forgotten.append, self._ops[op]).atexit = False
@@ -91,10 +90,9 @@ class Session:
             holders.update(members)
         return number
 
-    def wait(
-        self, ready: Callable[[], object], check: Callable[[], object], shield: Shield
-    ) -> None:
-        """Once the wait is no longer brief, `check` gets to end it by raising."""
+    def wait(self, ready: Callable[[], object], check: Callable[[], object]) -> None:
+        """Once the wait is no longer brief, `check` gets to end it by raising. The caller holds
+        the shield."""
         poll, start = self.link.poll, time.monotonic()
         while not ready():
             if poll():
@@ -120,7 +118,7 @@ class Session:
 
     def stop(self, members: Iterable[int]) -> None:
         if not self.closed_because:
-            with Shield(), self.lock:
+            with self.lock:
                 self.closed_because = "the device is closed"
                 self.tell(members, protocol.STOP)
             self.wake.put(None)

@@ -5,24 +5,27 @@ Nothing here blocks, so a worker that is stopped in the middle of a message hold
 
 from __future__ import annotations
 
+import math
 import os
 import pickle
 import select
 import socket
 import struct
-import threading
 from collections import deque
 from collections.abc import Generator, Sequence
 
 import numpy as np
 
 from paradev.collectives.parcels import dtype_code
-from paradev.controller.links import Receiver
+from paradev.controller.links import LostArrays, Receiver, warn_of_severance
 from paradev.transport.channel import Array, bytes_of
+from paradev.transport.mailbox import no_room_for
+from paradev.transport.shielding import Lock
 
 _HEADER = struct.Struct("qq")  # the lengths of the message, and of its arrays' layouts
 _CREDENTIALS = struct.Struct("iII")
 _BUFFER_BYTES = 4 << 20
+_SINK = memoryview(bytearray(1 << 16))
 
 
 def is_own_user(connection: socket.socket) -> bool:
@@ -67,6 +70,9 @@ class _Connection:
             pass
         except ConnectionError:
             self.arrived.append((None, []))
+        except Exception as error:
+            warn_of_severance(self.member, repr(error))
+            self.arrived.append((None, []))
 
     def _parse(self) -> Generator[memoryview]:
         """Yields each place that is to be filled next."""
@@ -77,8 +83,14 @@ class _Connection:
             text = memoryview(bytearray(length + layout_length))
             yield text
             layouts = pickle.loads(text[length:]) if layout_length else ()
-            arrays = [np.empty(shape, dtype) for dtype, shape in layouts]
-            yield from [bytes_of(array).data for array in arrays]
+            try:
+                arrays = [np.empty(shape, dtype) for dtype, shape in layouts]
+            except MemoryError:
+                total = sum(math.prod(shape) * np.dtype(code).itemsize for code, shape in layouts)
+                arrays = LostArrays(no_room_for(total))
+                yield from (_SINK[: total - start] for start in range(0, total, len(_SINK)))
+            else:
+                yield from [bytes_of(array).data for array in arrays]
             self.arrived.append((text[:length].tobytes(), arrays))
             del arrays  # or they would live until the next message
 
@@ -88,7 +100,7 @@ class SocketLink:
         self.receiver: Receiver = lambda member, message, arrays: None
         self._connections = {member: _Connection(member, s) for member, s in sockets.items()}
         self._by_descriptor = {c.socket.fileno(): c for c in self._connections.values()}
-        self._lock = threading.RLock()
+        self._lock = Lock()
         self._writing: set[_Connection] = set()
         self._poller = select.poll()
         for descriptor in self._by_descriptor:
@@ -120,7 +132,7 @@ class SocketLink:
                     message, arrays = connection.arrived.popleft()
                     if message is None:
                         self._drop(connection)
-                    self.receiver(connection.member, message, arrays)
+                    self._deliver(connection, message, arrays)
             return bool(events)
 
     def nap(self, seconds: float) -> None:
@@ -139,6 +151,16 @@ class SocketLink:
         with self._lock:
             for connection in list(self._connections.values()):
                 self._drop(connection)
+
+    def _deliver(self, connection: _Connection, message: bytes | None, arrays: list[Array]) -> None:
+        try:
+            self.receiver(connection.member, message, arrays)
+        except Exception as error:
+            if message is None:
+                raise
+            warn_of_severance(connection.member, repr(error))
+            self._drop(connection)
+            self.receiver(connection.member, None, [])
 
     def _drop(self, connection: _Connection) -> None:
         self._poller.unregister(connection.socket)

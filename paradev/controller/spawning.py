@@ -16,13 +16,13 @@ from typing import IO, Any
 
 from paradev.controller import sockets
 from paradev.controller.device import ControllerDevice
-from paradev.controller.interrupting import Shield
 from paradev.controller.pickling import pickled
 from paradev.controller.protocol import Failure
 from paradev.controller.session import Session
 from paradev.controller.sockets import SocketLink
 from paradev.diagnostics.flight import Onlooker
 from paradev.parallel_device import ParallelDevice
+from paradev.standalone import clock
 from paradev.status import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -31,7 +31,8 @@ from paradev.status import (
     error_for,
     name_ranks,
 )
-from paradev.transport import clock, launch, lifetime
+from paradev.transport import launch, lifetime
+from paradev.transport.shielding import shield
 
 _MODULE = "paradev.controller.spawned"
 _STARTING_SECONDS = 300.0
@@ -77,7 +78,7 @@ def spawn(n: int, **options: Any) -> ParallelDevice:
         stack.callback(session.stop, members)
         greeting = _greet(session, members, request, job)
         session.onlooker = Onlooker(greeting.pids)
-        with Shield():
+        with shield:
             ending = stack.pop_all()
             number = next(session.device_numbers)
             device = ControllerDevice(session, number, members, greeting, ending.close)
@@ -173,12 +174,10 @@ def _greet(session: Session, members: list[int], request: bytes, job: _Job) -> A
     def lost() -> set[int]:
         return session.dead.copy().difference(session.greetings)
 
-    with Shield() as shield:
+    with shield:
         for member in members:
             session.link.send(member, request)
-        session.wait(
-            lambda: len(session.greetings) == len(members) or lost(), job.check_starting, shield
-        )
+        session.wait(lambda: len(session.greetings) == len(members) or lost(), job.check_starting)
     if failures := {m: g for m, g in session.greetings.copy().items() if isinstance(g, Failure)}:
         lead = failures[min(failures)].status
         raise error_for(lead.code, lead.message)

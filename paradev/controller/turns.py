@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from paradev.controller.lanes import Lane
 from paradev.controller.protocol import ALONE, NUMBERED
+from paradev.transport.shielding import shield
 
 T = TypeVar("T")
 
@@ -49,6 +50,7 @@ class Turns:
             other.wait_for(serial)
             if self.holds:
                 time.sleep(_NAP_SECONDS)
+                shield.admit()
 
     def follow(self, send: Callable[[Lane], T]) -> T:
         """Queues on the lane that has the turn, and so waits for no rank, which may be lost."""

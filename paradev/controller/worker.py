@@ -23,8 +23,9 @@ from paradev.controller.runner import Runner, Values
 from paradev.ops import registry
 from paradev.ops.registry import Op
 from paradev.parallel_device import ParallelDevice
+from paradev.standalone import clock
 from paradev.status import InvalidArgumentError, NotFoundError
-from paradev.transport import clock, launch
+from paradev.transport import launch
 from paradev.transport.channel import Array
 
 _TICK_SECONDS = 0.05

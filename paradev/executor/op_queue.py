@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable
 from types import TracebackType
 
 from paradev.config.settings import ExecutorSettings
+from paradev.standalone import clock
 from paradev.status import FailedPreconditionError
-from paradev.transport import clock
+from paradev.transport.shielding import Lock
 
 _CHECK_SECONDS = 0.02
+_LONGEST_NAP = 0.1
 
 
 class Node:
@@ -41,9 +45,11 @@ class Node:
             return True
         if self._queue.is_own_thread():
             raise FailedPreconditionError("a kernel cannot wait for an op that is queued behind it")
-        limit = -1 if timeout is None or timeout >= threading.TIMEOUT_MAX else timeout
-        if self._unfinished.acquire(timeout=limit):
-            self._unfinished.release()
+        give_up = math.inf if timeout is None else clock.awake() + timeout
+        # In naps, for the clock, and since Ctrl-C can leave the lock with another waiter.
+        while not self.is_done and (left := give_up - clock.awake()) > 0:
+            if self._unfinished.acquire(timeout=min(left, _LONGEST_NAP)):
+                self._unfinished.release()
         return self.is_done
 
     def raise_error(self) -> None:
@@ -67,8 +73,8 @@ class OpQueue:
         self.is_direct = self._is_direct_when_idle = self.streaming and not self.is_async
         """Whether the caller can simply run an op, with nothing to wait for or to tell."""
         self._limit = settings.in_flight_limit
-        self._lock = threading.Lock()
-        self._room = threading.Condition(self._lock)
+        self._lock = Lock()
+        self._line: deque[Node] = deque()  # the unfinished ops
         self._nodes: queue.SimpleQueue[Node | None] = queue.SimpleQueue()
         self._last: Node | None = None
         self._thread: threading.Thread | None = None
@@ -94,18 +100,25 @@ class OpQueue:
     def put(self, node: Node, *, waits_for_room: bool = True) -> None:
         node._queue, node._unfinished = self, threading.Lock()
         node._unfinished.acquire()
+        while oldest := self._append(node, self._limit if waits_for_room else 0):
+            oldest.wait(_LONGEST_NAP)
+
+    def _append(self, node: Node, limit: int) -> Node | None:
+        """If there is no room, it gives the op to wait for."""
         with self._lock:
-            while waits_for_room and 0 < self._limit <= self.unfinished and not self.is_stopped:
-                self._room.wait()
             if self.is_stopped:
                 raise _stopped_error()
+            if 0 < limit <= self.unfinished:
+                return self._line[0]
             if not self._thread:
                 thread = threading.Thread(target=self._serve, name="paradev-executor", daemon=True)
                 thread.start()
                 self._thread = thread
             self.is_direct, self._last = False, node
             self.unfinished += 1
+            self._line.append(node)
             self._nodes.put(node)
+            return None
 
     def drain(self, check: Callable[[float], None] | None = None) -> None:
         """Waits for the ops queued so far. `check` is told for how long, and may raise."""
@@ -135,7 +148,6 @@ class OpQueue:
         """Takes no more ops. Those in the queue still run."""
         with self._lock:
             self.abandon()
-            self._room.notify_all()
 
     def abandon(self) -> None:
         """`stop` for when nobody can enqueue. It takes no lock, so a finaliser may call it."""
@@ -178,10 +190,9 @@ class OpQueue:
                 if self.is_async and node.poisons_queue:
                     self.poison = node
             self.unfinished -= 1
+            self._line.popleft()
             if not self.unfinished:
                 self.is_direct, self._last = self._is_direct_when_idle, None
-            if self._limit:
-                self._room.notify_all()
             node.is_done = True
         # Last of all, so that a joiner finds the queue as this op leaves it.
         node._unfinished.release()

@@ -14,6 +14,7 @@ from paradev.collectives.call import Call
 from paradev.collectives.ledger import Abort, Manner
 from paradev.context import Context
 from paradev.recovery.consensus import Consensus, Decision, Message, Promise
+from paradev.standalone import clock
 from paradev.status import (
     AbortedError,
     Code,
@@ -24,7 +25,7 @@ from paradev.status import (
     UnavailableError,
     name_ranks,
 )
-from paradev.transport import clock, launch
+from paradev.transport import launch
 from paradev.transport.waiting import wait_until
 
 # What a rank that has already missed a deadline still gets, to cast its vote.

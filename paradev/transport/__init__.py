@@ -1,1 +1,3 @@
 """How bytes get from rank to rank: through MPI, or through shared memory."""
+
+from paradev.standalone import clock as clock

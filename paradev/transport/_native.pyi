@@ -60,8 +60,40 @@ class Span:
     def __enter__(self) -> Span: ...
     def __exit__(self, *exception: object) -> None: ...
 
-def exit_after(seconds: int, code: int, /) -> None:
-    """Ends the process then, whoever holds the GIL. It may be called once."""
+@final
+class Shield:
+    """See `paradev.transport.shielding`."""
+
+    @property
+    def is_up(self) -> bool:
+        """Whether the calling thread is in a block."""
+    def admit(self) -> None:
+        """Runs the handlers that wait."""
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+@final
+class Lock:
+    """Reentrant, and its block is shielded. No signal ends a wait for it."""
+
+    def __enter__(self) -> None: ...
+    def __exit__(self, *exception: object) -> None: ...
+
+@final
+class Pulse:
+    """A thread that restarts persistent receives as they complete, and needs no GIL.
+
+    It takes the addresses of `MPI_Start`, of `MPI_Test` and of the requests, which are active.
+    """
+
+    def __new__(cls, start: int, test: int, requests: list[int], /) -> Pulse: ...
+    def stop(self) -> None: ...
+
+def exit_after(seconds: float, code: int, words: str, /) -> None:
+    """Prints the words and ends the process then, whoever holds the GIL, unless called again."""
+
+def exit_after_python(seconds: float, code: int, words: str, /) -> None:
+    """The same, from when the interpreter has shut down, and before mpi4py finalises MPI."""
 
 def cancel_exit() -> None: ...
 def record_into(rings: Any, /) -> None: ...

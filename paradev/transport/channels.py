@@ -64,5 +64,6 @@ class Channels:
 
     def close(self) -> None:
         if self._link:
-            self._link.close()
+            with self._hub.lock:
+                self._link.close()
         self._segment = self._link = None

@@ -8,19 +8,30 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from paradev.status import DeadlineExceededError, UnavailableError, name_ranks
-from paradev.transport import clock, mpi
-from paradev.transport.mailbox import Bytes, Mailbox
+from paradev.standalone import clock
+from paradev.status import DeadlineExceededError, UnavailableError, name_ranks, status_of
+from paradev.transport import mpi
+from paradev.transport.mailbox import PING_TAG, Body, Bytes, Mailbox, Undelivered
 from paradev.transport.peers import Lifelines, Peer, cores_per_rank, this_process
+from paradev.transport.shielding import Lock
 from paradev.transport.waiting import wait_until
 
-Listener = Callable[[int, Any, Bytes | None], None]
+Listener = Callable[[int, Any, Any], None]
+"""Takes a peer, a message and its `Body`. If it raises, it gets `Undelivered` next."""
 
 _OWN_ADDRESS = -1
+_WARNING_SECONDS = 60.0
+_NO_CONTACT = (
+    "Opening is collective: every rank must do it. If all have, MPI cannot connect their hosts, as "
+    "when a firewall is in the way, or when each has an interface such as docker0 with the same "
+    "address. Name the right one in OMPI_MCA_btl_tcp_if_include, or your MPI's like of it."
+)
 
 
 class Lobby(Protocol):
@@ -31,6 +42,12 @@ class Lobby(Protocol):
 
 class Died(NamedTuple):
     """Every listener gets this when a peer's process has ended."""
+
+
+class _Greeting(NamedTuple):
+    process: Peer
+    piece_bytes: tuple[int, int]
+    """The largest that it may be sent, if the peers span hosts and if they do not."""
 
 
 class _Farewell(NamedTuple):
@@ -45,7 +62,7 @@ class _Hold(NamedTuple):
 class Hub:
     def __init__(self) -> None:
         """This process alone, which needs no MPI. `connect` adds the others."""
-        self.lock = threading.RLock()
+        self.lock = Lock()
         """Listeners run under it, so it also guards their state. No other lock is taken inside."""
         self.peers = {0: this_process(0)}
         self.neighbours = dict(self.peers)
@@ -57,12 +74,18 @@ class Hub:
         self.needs_polling = threading.Event()
         self.is_closed = False
         self._written_off: set[int] = set()
+        self.silent: set[int] = set()
+        """The peers on which this process has given up."""
+        self.deadlines: dict[int, float] = {}
+        """By peer, the longest timeout of a device in which it was a rank to the end."""
+        self._chores: deque[Callable[[], None]] = deque()
+        self._piece_limits: list[tuple[int, int]] = []
         self.lobby: Lobby | None = None
         self.services: dict[type, Listener] = {}
         """By type of message, those for the process as a whole. See `ask_service`."""
         self._listeners: dict[int, Listener] = {}
         self._addresses = itertools.count()
-        self._early: list[tuple[int, Any, Bytes | None]] = []
+        self._early: list[tuple[int, int, Any, Body]] = []
         self._lifelines = Lifelines()
         self._orphans: list[tuple[int, mpi.Request]] = []
         self._graveyard: list[mpi.Request] = []
@@ -73,19 +96,24 @@ class Hub:
     def connect(self, comm: mpi.Communicator, timeout: float) -> None:
         """Collective over `comm`."""
         self.peers, self.size = {}, comm.size
-        deadline = clock.now() + timeout
+        began, warning_due = clock.now(), _WARNING_SECONDS
 
         def check() -> None:
+            nonlocal warning_due
             if self.dead - self.peers.keys():
                 lost = self.dead - self.peers.keys()
                 raise UnavailableError(f"{name_ranks(lost)} died while opening the device", lost)
-            if clock.now() > deadline:
+            if (waited := clock.now() - began) > min(timeout, warning_due):
                 missing = set(range(self.size)) - self.peers.keys()
                 who = name_ranks(missing) if self.peers else "some rank of the communicator"
-                raise DeadlineExceededError(
-                    f"{who} did not open the device within {timeout:g} s. Opening is collective: "
-                    "every rank must do it."
+                limit, warning_due = min(timeout, warning_due), timeout
+                complaint = (
+                    f"{who} did not open the device within {limit:g} s, or cannot be reached. "
+                    f"{_NO_CONTACT}"
                 )
+                if waited > timeout:
+                    raise DeadlineExceededError(complaint)
+                logging.getLogger("paradev").warning("paradev: %s", complaint)
 
         def wait_for(request: mpi.Request) -> None:
             self._graveyard.append(request)
@@ -98,8 +126,9 @@ class Hub:
         self.own = self.wire.rank
         self._mailbox = Mailbox(self.wire, self._deliver)
         self.peers[self.own] = this_process(self.wire.launch_rank)
+        limits = self.wire.piece_bytes(one_host=False), self.wire.piece_bytes(one_host=True)
         for peer in range(self.size):
-            self._mailbox.send(peer, (_OWN_ADDRESS, self.peers[self.own]))
+            self.send(peer, _OWN_ADDRESS, _Greeting(self.peers[self.own], limits))
 
         def knows_everyone() -> bool:
             self.poll()
@@ -110,8 +139,11 @@ class Hub:
         self.neighbours = {i: peer for i, peer in self.peers.items() if peer.machine == machine}
         kernel = self.peers[self.own].kernel
         self.is_crowded = cores_per_rank([p for p in self.peers.values() if p.kernel == kernel]) < 1
-        self.piece_bytes = self.wire.piece_bytes(one_host=len(self.neighbours) == self.size)
+        # Both ends must cut data alike, and MPI's settings may differ between hosts.
+        is_one_host = len(self.neighbours) == self.size
+        self.piece_bytes = min(limits[is_one_host] for limits in self._piece_limits)
         self._mailbox.piece_bytes = self.piece_bytes
+        self.wire.answer_pings(PING_TAG)
 
     def listen(self, listener: Listener) -> int:
         """Gives a new address. The first is 0 on every rank, and gets what came before it."""
@@ -139,9 +171,9 @@ class Hub:
     def send(self, peer: int, address: int, message: Any, body: Bytes | None = None) -> None:
         with self.lock:
             if peer == self.own:
-                self._deliver(peer, (address, message), body)
+                self._deliver(peer, address, message, body)
             elif self._mailbox:
-                self._mailbox.send(peer, (address, message), body)
+                self._mailbox.send(peer, address, message, body)
                 if self._mailbox.is_busy:
                     self.needs_polling.set()
 
@@ -154,6 +186,20 @@ class Hub:
         """Stops the clock of every peer for so long, or lets it go on if that is 0."""
         for peer in range(self.size):
             self.ask_service(peer, _Hold(seconds))
+
+    def ping(self, peer: int) -> mpi.Request:
+        assert self.wire
+        return self.wire.ping(peer, PING_TAG)
+
+    def defer(self, chore: Callable[[], None]) -> None:
+        """Leaves to the progress thread what a listener must not do under the lock."""
+        with self.lock:
+            self._chores.append(chore)
+            self.needs_polling.set()
+
+    def do_chores(self) -> None:
+        while self._chores:
+            self._chores.popleft()()
 
     def receive(self) -> bool:
         """Delivers what has arrived."""
@@ -186,12 +232,21 @@ class Hub:
             self._lifelines.forget(peer)
             self._graveyard += [request for owner, request in self._orphans if owner == peer]
             self._orphans = [orphan for orphan in self._orphans if orphan[0] != peer]
-            for listener in list(self._listeners.values()):
-                listener(peer, Died(), None)
+            for address in list(self._listeners):
+                self._deliver(peer, address, Died(), None)
 
     def write_off(self, peer: int) -> None:
         """Stops expecting a farewell from a peer that is silent, and may or may not be dead."""
         self._written_off.add(peer)
+
+    def give_up_on(self, peer: int) -> None:
+        """Also stops waiting for what is under way, and rules out finalising MPI."""
+        with self.lock:
+            if self._mailbox and peer not in self.silent:
+                self.silent.add(peer)
+                self.write_off(peer)
+                self._mailbox.cut(peer)
+                self._all_can_finalise = False
 
     def kill(self, peer: int) -> bool:
         """Ends a peer on this host. False if it is on another."""
@@ -213,13 +268,15 @@ class Hub:
                 for peer in range(self.size):
                     self.send(peer, _OWN_ADDRESS, _Farewell(failed, can_finalise))
 
+    def awaited(self) -> set[int]:
+        """The peers to or from which a message can still be under way."""
+        with self.lock:
+            staying = self.peers.keys() - self.dead - self.farewells.keys() - self._written_off
+            return staying | self._mailbox.busy_peers() if self._mailbox else staying
+
     @property
     def is_deserted(self) -> bool:
-        """Whether no message can be under way any more."""
-        return (
-            len(self.dead.union(self.farewells, self._written_off)) == self.size
-            and not self.is_busy
-        )
+        return not self.awaited()
 
     @property
     def has_lost_a_peer(self) -> bool:
@@ -238,12 +295,22 @@ class Hub:
             for peer in range(self.size):
                 self._lifelines.forget(peer)
             if self._mailbox and self.wire:
+                self.wire.stop_answering(self.dead)
                 self._mailbox.close()
-                if self.is_deserted and not self.dead and not self._orphans:
+                if self.is_deserted and not (self.dead or self.silent or self._orphans):
                     self.wire.free()
 
-    def _deliver(self, peer: int, addressed: tuple[int, Any], body: Bytes | None) -> None:
-        address, message = addressed
+    def _deliver(self, peer: int, address: int, message: Any, body: Body) -> None:
+        """A failure concerns the listener, and not the thread that happens to be polling."""
+        try:
+            self._hand_over(peer, address, message, body)
+        except Exception as error:
+            if address in self._listeners and not isinstance(message, Undelivered):
+                self._deliver(peer, address, Undelivered(status_of(error)), None)
+            else:
+                logging.getLogger("paradev").exception("paradev could not handle a message")
+
+    def _hand_over(self, peer: int, address: int, message: Any, body: Body) -> None:
         if listener := self._listeners.get(address):
             listener(peer, message, body)
         elif service := self.services.get(type(message)):
@@ -253,12 +320,15 @@ class Hub:
             self._all_can_finalise &= message.can_finalise
         elif isinstance(message, _Hold):
             clock.hold((id(self), peer), message.seconds)
-        elif isinstance(message, Peer):
-            self.peers[peer] = message
-            if message.machine == self.peers[self.own].machine:
-                self._lifelines.watch(peer, message.pid)
+        elif isinstance(message, _Greeting):
+            self.peers[peer] = process = message.process
+            self._piece_limits.append(message.piece_bytes)
+            if peer != self.own and process.machine == self.peers[self.own].machine:
+                self._lifelines.watch(peer, process.pid)
         elif address == 0 and self.own not in self.farewells:
-            self._early.append((peer, addressed, body))
+            self._early.append((peer, address, message, body))
+        elif address == _OWN_ADDRESS and isinstance(message, Undelivered):
+            logging.getLogger("paradev").error("paradev lost a message: %s", message.status.message)
 
 
 def _is_over(request: mpi.Request) -> bool:

@@ -8,22 +8,26 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import functools
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Protocol
 
+from paradev.standalone import clock
 from paradev.status import FailedPreconditionError
-from paradev.transport import _native, clock, early_failure, launch, mpi
+from paradev.transport import _native, early_failure, launch, leaving, mpi, torchrun
 from paradev.transport.hub import Hub
+from paradev.transport.notices import Notices
 from paradev.transport.peers import share_blas_threads
 from paradev.transport.progress import ProgressThread
+from paradev.transport.shielding import shield
 
 _FINALISE_SECONDS = 30
+_STUCK = "paradev: MPI_Finalize did not return, since some rank is lost, stopped or out of reach\n"
 # A hold lapses unless it is renewed, so a holder that is frozen or cut off holds up nobody.
 _HOLD_SECONDS, _RENEWAL_SECONDS = 5.0, 1.0
 
@@ -35,9 +39,10 @@ class Resident(Protocol):
     def disown(self) -> None: ...
 
 
-_opening = threading.Lock()
+# These are reentrant since on Python 3.14 Ctrl-C can leave a lock with the thread that took it.
+_opening = threading.RLock()
+_first_use: dict[int | None, threading.RLock] = {}
 _hubs: dict[int | None, Hub] = {}  # by the handle of the user's communicator
-_first_use: dict[int | None, threading.Lock] = {}
 _half_open: list[Hub] = []  # MPI may yet write to their buffers, and finalising would wait
 _retiring: list[Hub] = []  # those whose communicator the user has freed
 _residents: dict[Resident, None] = {}
@@ -47,6 +52,7 @@ _script: FrameType | None = None
 _pid: int | None = None  # of the process in which the hubs were made
 _holds: set[object] = set()
 _renewal_due = 0.0
+_is_user_finalising = False
 
 
 def hub_for(comm: object, timeout: float) -> Hub:
@@ -54,6 +60,8 @@ def hub_for(comm: object, timeout: float) -> Hub:
     global _progress
     if is_forked():
         raise FailedPreconditionError("a forked child of a rank cannot open a device")
+    if comm is None:
+        torchrun.check_world()
     parent = None
     with _opening:
         if comm is not None:
@@ -63,10 +71,10 @@ def hub_for(comm: object, timeout: float) -> Hub:
             parent = world if parent is None else parent
         _install_hooks()
         if parent is not None and not _progress:
-            _progress = ProgressThread(_poll_hubs)
+            _progress = ProgressThread(functools.partial(_poll_hubs, Notices()))
             mpi.when_finalising(_leave_mpi)
     key = None if parent is None else parent.handle
-    with _first_use.setdefault(key, threading.Lock()):
+    with _first_use.setdefault(key, threading.RLock()):
         if key not in _hubs:
             _hubs[key] = _connect(parent, key, timeout)
         return _hubs[key]
@@ -155,11 +163,19 @@ def _all_hubs() -> list[Hub]:
     return [*_hubs.values(), *_retiring]
 
 
-def _poll_hubs() -> bool:
+def _poll_hubs(notices: Notices) -> bool:
+    global _is_user_finalising
+    if _is_user_finalising:  # This thread gets the GIL back only once that has returned.
+        if not mpi.is_running():
+            _is_user_finalising = False
+            _native.cancel_exit()
+        return True
     if clock.awake() > _renewal_due and _holds:  # The reading also keeps the clock going.
         _tell_of_holds()
+    notices.pass_on(_all_hubs())
     for hub in _all_hubs():
         hub.poll()
+        hub.do_chores()
     for hub in _retiring[:]:
         if hub.listener_count <= 1:  # Only the group through which devices are opened is left.
             hub.say_farewell(failed=False)
@@ -190,41 +206,57 @@ def _end_residents() -> bool:
     for resident in reversed(list(_residents)):
         try:
             resident.end(_ending)
-        except Exception:
+        except BaseException:  # After Ctrl-C too, the peers must hear of the end.
             traceback.print_exc()
             found_error = True
     return found_error
 
 
-def _leave_hubs(failed: bool) -> bool:
+def _leave_hubs(hubs: list[Hub], failed: bool) -> bool:
     """Says farewell and waits for the peers' own. True if it is safe to finalise."""
-    hubs = [hub for hub in _all_hubs() if not hub.is_closed]
-    _flush()  # Once we have said farewell, a failed peer's exit may get this process killed.
-    for hub in hubs:
-        if hub.lobby:
-            hub.lobby.end(_ending)
-        hub.say_farewell(failed, can_finalise=not _half_open)
-    start = clock.now()
-    with contextlib.suppress(KeyboardInterrupt):
-        while not all(hub.is_deserted for hub in hubs):
-            waited = clock.now() - start
-            in_trouble = failed or any(hub.has_lost_a_peer for hub in hubs)
-            if in_trouble and waited > launch.grace_seconds():
-                break
-            time.sleep(min(waited / 8, 0.02))
+    try:
+        with shield:
+            _flush()  # Once we have said farewell, a failed peer's exit may get us killed.
             for hub in hubs:
-                hub.poll()
-    is_safe = not _half_open and all(hub.is_safe_to_finalise for hub in hubs)
-    for hub in hubs:
-        hub.close()
+                if hub.lobby:
+                    hub.lobby.end(_ending)
+                hub.say_farewell(failed, can_finalise=not _half_open)
+        leaving.await_farewells(hubs, failed=failed)
+    except (KeyboardInterrupt, SystemExit):
+        pass
+    except Exception:  # from another signal's handler
+        traceback.print_exc()
+    with shield:
+        is_safe = not _half_open and all(hub.is_safe_to_finalise for hub in hubs)
+        for hub in hubs:
+            if hub.silent and not launch.is_supervised() and mpi.survives_deaths():
+                for peer in hub.silent:
+                    hub.kill(peer)  # Such a launcher would wait for it.
+            hub.close()
     return is_safe
+
+
+def _open_hubs() -> list[Hub]:
+    return [hub for hub in _all_hubs() if not hub.is_closed]
+
+
+def _spans_the_world(hubs: list[Hub]) -> bool:
+    """If not, ranks outside our communicators may be stuck, or at work for a long time yet."""
+    return any(hub.wire and hub.wire.is_world for hub in hubs)
 
 
 def _leave_mpi() -> None:
     """The user is finalising MPI, and nothing of ours may touch it afterwards."""
+    global _is_user_finalising
+    if not (hubs := _open_hubs()):
+        return
     _infer_ending(sys.exception())  # as in a `finally` block
     _end_residents()
-    _leave_hubs(failed=False)
+    _leave_hubs(hubs, failed=False)
+    if _progress and _spans_the_world(hubs):
+        _native.exit_after(_FINALISE_SECONDS, 1, _STUCK)
+        _is_user_finalising = True
+        _progress.wake.set()
 
 
 def _infer_ending(in_flight: BaseException | None) -> None:
@@ -243,33 +275,61 @@ def _uncaught_exception() -> BaseException | None:
 
 @atexit.register
 def _at_exit() -> None:
-    if is_forked():
-        return
+    global _ending, _script
+    try:
+        if not is_forked():
+            _end_process()
+    finally:
+        # Their frames would keep the script's globals from being finalised, and its files flushed.
+        _ending = _script = None
+
+
+def _end_process() -> None:
     _infer_ending(None)
     found_error = _end_residents()
     failed = found_error or is_failure(_ending)
     if _progress and mpi.is_running():
-        has_world = any(hub.wire and hub.wire.is_world for hub in _all_hubs())
-        # Ranks outside our communicators may be stuck, or at work for a long time yet.
-        is_safe = _leave_hubs(failed) and (has_world or not failed)
-        if is_safe and (mpi.must_finalise() or found_error):
-            if has_world:
-                _native.exit_after(_FINALISE_SECONDS, _exit_code(failed))
-            mpi.finalise()
-            _native.cancel_exit()
-        elif not is_safe and not mpi.must_finalise():
-            if failed and not mpi.survives_deaths():
-                mpi.abort_instead_of_finalising()
-            else:
-                os._exit(_exit_code(failed))
+        _end_mpi(failed, found_error)
     elif failed and launch.is_launched() and mpi.is_running() and not mpi.must_finalise():
         mpi.abort_instead_of_finalising()  # Peers may be waiting to open their first device.
     elif is_failure(_ending) and launch.is_launched() and not mpi.is_running():
         _flush()
         early_failure.meet_peers()
     if found_error:
+        _exit_with(1)
+
+
+def _end_mpi(failed: bool, found_error: bool) -> None:
+    hubs, code = _open_hubs(), _exit_code(failed)
+    has_world = _spans_the_world(_all_hubs())
+    if not failed:
         _flush()
-        os._exit(1)  # An exit handler has no other way to change the exit code.
+        launch.tell_supervisor("finished")
+    is_safe = _leave_hubs(hubs, failed) and (has_world or not failed)
+    if is_safe and (mpi.must_finalise() or found_error):
+        if has_world:
+            _native.exit_after(_FINALISE_SECONDS, code, _STUCK)
+        mpi.finalise()
+        _native.cancel_exit()
+    elif is_safe:
+        if has_world:  # Peers may first run exit handlers of their own.
+            deadlines = [seconds for hub in hubs for seconds in hub.deadlines.values()]
+            _native.exit_after_python(max([_FINALISE_SECONDS, *deadlines]), code, _STUCK)
+    elif not launch.is_supervised() and any(hub.silent - hub.farewells.keys() for hub in hubs):
+        _exit_with(code or 1)  # Nobody else may know that a rank has not finished.
+    elif not mpi.must_finalise():
+        if failed and not mpi.survives_deaths():
+            mpi.abort_instead_of_finalising()
+        else:
+            _exit_with(code)
+
+
+def _exit_with(code: int) -> None:
+    """Lets Python shut down, but not mpi4py finalise MPI. An exit handler has no other way to
+    change the exit code."""
+    _flush()
+    _native.exit_after_python(0, code, "")
+    _native.exit_after(_FINALISE_SECONDS, code, "")  # Later handlers may wait for a lost rank.
 
 
 def _exit_code(failed: bool) -> int:

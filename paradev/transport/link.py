@@ -3,6 +3,9 @@
 MPI only ever touches frames, never a user's array, so a call can be abandoned at any point. Each
 frame bears its call's number and fingerprint, and frames match in order for each pair of peers.
 What an abandoned call leaves behind is dropped by the next one that hears from that peer.
+
+A request that was posted and then forgotten would swallow a frame, and MPI would use its buffer
+after it was freed. So requests change hands only under the shield.
 """
 
 from __future__ import annotations
@@ -20,6 +23,7 @@ from paradev.transport import _native, mpi
 from paradev.transport.channel import Array, bytes_of
 from paradev.transport.hub import Hub
 from paradev.transport.mailbox import FIRST_FREE_TAG
+from paradev.transport.shielding import shield
 from paradev.transport.waiting import wait_until
 
 _HEADER = struct.Struct("QQQ")  # The call's number, its fingerprint, and the bytes still to come.
@@ -53,6 +57,7 @@ class Link:
         self._receives: dict[int, deque[tuple[mpi.Request, memoryview]]] = defaultdict(deque)
         self.blank = self._spare()
         """The frame whose payload `send` sends next."""
+        self._is_blank_taken = False
         self._number = self._fingerprint = 0
         self._idle_since, self._is_interrupted = 0.0, False
 
@@ -60,6 +65,8 @@ class Link:
         """Frames cannot be withdrawn, so a late rank could complete a call that its peers have
         given up. It looks for their word first."""
         self._number, self._fingerprint = self._sequence.number, fingerprint
+        if self._is_blank_taken:  # An exception has cut a send short.
+            self.blank, self._is_blank_taken = self._spare(), False
         if self._is_interrupted or time.monotonic() - self._idle_since > _LATE_SECONDS:
             self._is_interrupted = False
             self._check()
@@ -68,18 +75,19 @@ class Link:
         frame, sends = self.blank, self._sends
         _HEADER.pack_into(frame, 0, self._number, self._fingerprint, to_come)
         try:
-            sends.append(
-                (peer, self._wire.send(peer, self._tags[peer], frame[: _START + nbytes]), frame)
-            )
-            while sends:
-                peer, request, frame = sends[0]
-                if not mpi.is_done(request):
-                    break
-                sends.popleft()
-                self._spares.append(frame)
+            with shield:
+                self._is_blank_taken = True
+                request = self._wire.send(peer, self._tags[peer], frame[: _START + nbytes])
+                sends.append((peer, request, frame))
+                while sends:
+                    peer, request, frame = sends[0]
+                    if not mpi.is_done(request):
+                        break
+                    sends.popleft()
+                    self._spares.append(frame)
         except mpi.LinkError:
             self._lose(peer)
-        self.blank = self._spare()
+        self.blank, self._is_blank_taken = self._spare(), False
 
     def expect(self, peer: int, count: int) -> None:
         """Makes room for frames ahead of time, which spares MPI a copy."""
@@ -87,7 +95,8 @@ class Link:
         try:
             while len(receives) < count:
                 frame = self._spare()
-                receives.append((self._wire.receive(peer, self._own_tag, frame), frame))
+                with shield:
+                    receives.append((self._wire.receive(peer, self._own_tag, frame), frame))
         except mpi.LinkError:
             self._lose(peer)
 
@@ -158,9 +167,9 @@ class Link:
 
     def abandon(self) -> None:
         """The receives stay posted, for whatever comes next."""
-        while self._sends:
-            self._hub.adopt(*self._sends.popleft()[:2])
-        self.blank = self._spare()  # MPI may have the old one.
+        with shield:
+            while self._sends:
+                self._hub.adopt(*self._sends.popleft()[:2])
 
     def interrupt(self) -> None:
         self._is_interrupted = True

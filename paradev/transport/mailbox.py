@@ -1,42 +1,81 @@
 """Ordered messages of any size between ranks, which never make the sender wait.
 
-A message is a pickled envelope, for which each peer has a receive posted at all times. A large one
-continues in a body, which is received in pieces before that peer's next envelope.
+A message is pickled into an envelope, for which each peer has a receive posted at all times. A
+large one continues in a body, which is received in pieces before that peer's next envelope.
+
+The hub's lock keeps signal handlers out, but memory can run short anywhere. So each step is noted
+before it is taken, and the next poll takes up what an exception has cut short. A body for which
+there is no room is received into a sink, and its receiver is told.
 """
 
 from __future__ import annotations
 
 import contextlib
 import pickle
+import struct
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paradev.status import Code, Status, status_of
 from paradev.transport import mpi
 
 Bytes = NDArray[np.uint8]
+Body = Bytes | Status | None
+"""A status stands for a body that could not be received, and says why."""
 
-_ENVELOPE_TAG, _BODY_TAG = 0, 1
-FIRST_FREE_TAG = 2
+_ENVELOPE_TAG, _BODY_TAG, PING_TAG, FIRST_FREE_TAG = range(4)
 _ENVELOPE_BYTES = 32 << 10
+# The address, the bytes of the body or -1, those of each piece, and whether it holds the message.
+_HEADER = struct.Struct("=iqi?")
+
+
+class Undelivered(NamedTuple):
+    """Comes in place of a message that could not be read or handled."""
+
+    status: Status
+
+
+class _Transfer:
+    """Pieces on their way to or from one peer, each with its tag."""
+
+    def __init__(self, post: Callable[[int, int, Any], mpi.Request], peer: int) -> None:
+        self.peer, self._post = peer, post
+        self.unposted: deque[tuple[int, Any]] = deque()
+        self._posted: deque[mpi.Request] = deque()
+
+    def advance(self) -> bool:
+        """Whether all are through."""
+        unposted, posted = self.unposted, self._posted
+        while unposted:
+            tag, piece = unposted[0]
+            posted.append(self._post(self.peer, tag, piece))
+            unposted.popleft()
+        while posted and mpi.is_done(posted[0]):
+            posted.popleft()
+        return not posted
 
 
 class Mailbox:
     """Not thread-safe: the hub's lock covers it."""
 
-    def __init__(self, wire: mpi.Wire, deliver: Callable[[int, Any, Bytes | None], None]) -> None:
+    def __init__(self, wire: mpi.Wire, deliver: Callable[[int, int, Any, Body], None]) -> None:
+        """`deliver` takes a peer, an address, a message and its body, and must not raise."""
         self._wire = wire
         self._deliver = deliver
         self.piece_bytes = wire.piece_bytes(one_host=False)
         self.broken: set[int] = set()
         """Peers whose link MPI has failed."""
         self._buffers = [np.empty(_ENVELOPE_BYTES, np.uint8) for _ in range(wire.size)]
+        self._sink = np.empty(mpi.LARGEST_PIECE_BYTES, np.uint8)
         self._envelopes = [wire.null_request] * wire.size
-        self._bodies: dict[int, tuple[Any, Bytes, deque[mpi.Request]]] = {}
-        self._sends: dict[int, deque[mpi.Request]] = {}
+        self._unopened = -1  # the peer whose envelope has come, until it has been dealt with
+        self._bodies: dict[int, tuple[_Transfer, Bytes | Status]] = {}
+        self._outboxes = [_Transfer(wire.send, peer) for peer in range(wire.size)]
+        self._sending: set[int] = set()
         # MPI may still touch the buffer of an unfinished request, so each is kept for good.
         self._unfinished: list[Any] = []
         self._cut = {wire.rank}
@@ -45,53 +84,55 @@ class Mailbox:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._sends or self._bodies)
+        return bool(self._sending or self._bodies)
 
-    def send(self, peer: int, message: Any, body: Bytes | None = None) -> None:
+    def busy_peers(self) -> set[int]:
+        return self._sending.union(self._bodies)
+
+    def send(self, peer: int, address: int, message: Any, body: Bytes | None = None) -> None:
         """`body` must not change afterwards. A message with a body must itself be small."""
         if peer in self._cut:
             return
-        envelope = pickle.dumps((message, -1 if body is None else len(body)), 5)
-        if len(envelope) > _ENVELOPE_BYTES:
-            body = np.frombuffer(envelope, np.uint8)
-            envelope = pickle.dumps((None, len(body)), 5)
-        requests = self._sends.setdefault(peer, deque())
-        try:
-            requests.append(self._wire.send(peer, _ENVELOPE_TAG, envelope))
-            for piece in () if body is None else self._pieces(body):
-                requests.append(self._wire.send(peer, _BODY_TAG, piece))
-        except mpi.LinkError:
-            self.broken.add(peer)
-        if self._drained(peer, requests):
-            self._sends.pop(peer, None)
+        data, size = pickle.dumps(message, 5), self.piece_bytes
+        is_long = body is None and _HEADER.size + len(data) > min(size, _ENVELOPE_BYTES)
+        if is_long:
+            data, body = b"", np.frombuffer(data, np.uint8)
+        header = _HEADER.pack(address, -1 if body is None else len(body), size, is_long)
+        pieces: list[tuple[int, Any]] = [(_ENVELOPE_TAG, header + data)]
+        if body is not None:
+            pieces += self._pieces(body, len(body), size)
+        self._sending.add(peer)
+        self._outboxes[peer].unposted += pieces
+        if self._advance(self._outboxes[peer]):
+            self._sending.discard(peer)
 
     def poll(self) -> bool:
         """Delivers all that has arrived, and says whether there was anything."""
         delivered = False
-        while (peer := self._next_envelope()) >= 0:
-            self._open(peer)
+        while self._unopened >= 0 or self._find_envelope():
+            self._open(self._unopened)
             delivered = True
-        if self._sends or self._bodies:
-            for peer, requests in list(self._sends.items()):
-                if self._drained(peer, requests):
-                    del self._sends[peer]
-            for peer, (message, body, requests) in list(self._bodies.items()):
-                if self._drained(peer, requests):
-                    del self._bodies[peer]
+        if self._sending or self._bodies:
+            for peer in list(self._sending):
+                if self._advance(self._outboxes[peer]):
+                    self._sending.discard(peer)
+            for peer, (transfer, body) in list(self._bodies.items()):
+                if self._advance(transfer):
+                    address, message, rest = self._read(peer, body)
                     self._listen(peer)
-                    if message is None:
-                        self._deliver(peer, pickle.loads(body.data)[0], None)
-                    else:
-                        self._deliver(peer, message, body)
+                    del self._bodies[peer]
+                    self._deliver(peer, address, message, rest)
                     delivered = True
         return delivered
 
     def cut(self, peer: int) -> None:
-        """Stops all traffic with a dead peer, without touching its requests again."""
+        """Stops all traffic with a peer that is lost, without touching its requests again."""
         self._cut.add(peer)
         self._unfinished += self._envelopes[peer], self._bodies.pop(peer, None)
-        self._unfinished.append(self._sends.pop(peer, None))
+        self._sending.discard(peer)
         self._envelopes[peer] = self._wire.null_request
+        if self._unopened == peer:
+            self._unopened = -1
 
     def close(self) -> None:
         for peer, request in enumerate(self._envelopes):
@@ -101,9 +142,9 @@ class Mailbox:
                     mpi.is_done(request)
             self.cut(peer)
 
-    def _pieces(self, body: Bytes) -> list[Bytes]:
-        size = self.piece_bytes if len(body) > _ENVELOPE_BYTES else _ENVELOPE_BYTES
-        return [body[start : start + size] for start in range(0, len(body), size)]
+    def _pieces(self, body: Bytes | Status, length: int, size: int) -> Iterator[tuple[int, Bytes]]:
+        for start in range(0, length, size):
+            yield _BODY_TAG, self._sink if isinstance(body, Status) else body[start : start + size]
 
     def _listen(self, peer: int) -> None:
         if peer not in self._cut:
@@ -112,9 +153,9 @@ class Mailbox:
             except mpi.LinkError:
                 self.broken.add(peer)
 
-    def _next_envelope(self) -> int:
+    def _find_envelope(self) -> bool:
         try:
-            return self._wire.first_done(self._envelopes)
+            self._unopened = self._wire.first_done(self._envelopes)
         except mpi.LinkError:
             # MPI has freed the request that failed, and does not say which it was.
             self.broken.update(self._wire.failed_peers())
@@ -123,28 +164,47 @@ class Mailbox:
                 for peer, request in enumerate(self._envelopes)
                 if not request and peer not in self._cut and peer not in self._bodies
             )
-            return -1
+        return self._unopened >= 0
 
     def _open(self, peer: int) -> None:
-        message, body_bytes = pickle.loads(self._buffers[peer].data)
-        if body_bytes < 0:
+        address, length, size, _ = _HEADER.unpack_from(self._buffers[peer].data)
+        if length < 0:
+            message = _unpickled(self._buffers[peer].data[_HEADER.size :])
             self._listen(peer)
-            self._deliver(peer, message, None)
+            self._unopened = -1
+            self._deliver(peer, address, message, None)
             return
-        body = np.empty(body_bytes, np.uint8)
-        requests: deque[mpi.Request] = deque()
-        self._bodies[peer] = message, body, requests
+        body: Bytes | Status
         try:
-            requests.extend(
-                self._wire.receive(peer, _BODY_TAG, part) for part in self._pieces(body)
-            )
-        except mpi.LinkError:
-            self.broken.add(peer)
+            body = np.empty(length, np.uint8)
+        except MemoryError:
+            body = no_room_for(length)
+        transfer = _Transfer(self._wire.receive, peer)
+        transfer.unposted += self._pieces(body, length, size)
+        self._bodies[peer], self._unopened = (transfer, body), -1
 
-    def _drained(self, peer: int, requests: deque[mpi.Request]) -> bool:
+    def _read(self, peer: int, body: Bytes | Status) -> tuple[int, Any, Body]:
+        """The address, message and body, once the body is through."""
+        address, _, _, is_long = _HEADER.unpack_from(envelope := self._buffers[peer].data)
+        if not is_long:
+            return address, _unpickled(envelope[_HEADER.size :]), body
+        message = Undelivered(body) if isinstance(body, Status) else _unpickled(body.data)
+        return address, message, None
+
+    def _advance(self, transfer: _Transfer) -> bool:
         try:
-            while requests and mpi.is_done(requests[0]):
-                requests.popleft()
+            return transfer.peer not in self.broken and transfer.advance()
         except mpi.LinkError:
-            self.broken.add(peer)
-        return not requests and peer not in self.broken
+            self.broken.add(transfer.peer)
+            return False
+
+
+def no_room_for(length: int) -> Status:
+    return Status(Code.RESOURCE_EXHAUSTED, f"there was no memory for its {length:,} bytes")
+
+
+def _unpickled(data: memoryview) -> Any:
+    try:
+        return pickle.loads(data)
+    except Exception as error:
+        return Undelivered(status_of(error))

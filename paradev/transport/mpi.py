@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
+import ctypes
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from paradev.status import FailedPreconditionError, InvalidArgumentError
-from paradev.transport import launch
+from paradev.transport import _native, launch
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -16,9 +17,9 @@ if TYPE_CHECKING:
 Communicator: TypeAlias = "MPI.Intracomm"
 Request: TypeAlias = "MPI.Request"
 
-_PIECE_BYTES = 1 << 20
+LARGEST_PIECE_BYTES = 1 << 20
 # Open MPI deadlocks survivors when a peer dies inside a TCP message above the eager limit.
-_EAGER_PIECE_BYTES = 63_488
+_USUAL_EAGER_LIMIT, _ROOM_FOR_HEADERS, _SMALLEST_PIECE_BYTES = 1 << 16, 2048, 1024
 
 _started_here = False
 
@@ -44,8 +45,25 @@ def library_name() -> str:
 
 def survives_deaths() -> bool:
     """Whether this job's launcher lets the other ranks live when one is killed."""
-    switch = os.environ.get("OMPI_MCA_mpi_ft_enable", "0")
-    return library_name().startswith("Open MPI") and switch.lower() in ("1", "true")
+    return bool(_open_mpi_setting("mpi_ft_enable", ctypes.c_bool))
+
+
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(_loaded().__file__)
+
+
+def _open_mpi_setting(name: str, kind: type[ctypes.c_bool | ctypes.c_size_t]) -> int | None:
+    """The value in force, be it from a flag, a variable or a file. None unless its part is in use.
+
+    MPI's own interface for this would load every component, which takes longer than MPI's start.
+    """
+    if not library_name().startswith("Open MPI"):
+        return None
+    library, index, value = _library(), ctypes.c_int(), ctypes.c_void_p()
+    if library.mca_base_var_find_by_name(name.encode(), ctypes.byref(index)):
+        return None
+    library.mca_base_var_get_value(index, ctypes.byref(value), None, None)
+    return kind.from_address(value.value).value if value.value else None
 
 
 def start() -> Communicator:
@@ -163,13 +181,17 @@ class Wire:
             raise LinkError(str(error)) from error
         wait_for(request)
         self._comm.Set_errhandler(self._mpi.ERRORS_RETURN)
+        self._pulse: _native.Pulse | None = None
+        self._ears: dict[int, MPI.Prequest] = {}
 
     def piece_bytes(self, one_host: bool) -> int:
         """The largest message that is safe to send."""
-        layers = os.environ.get("OMPI_MCA_btl", "sm")
-        has_shared_memory = ("sm" in layers.lstrip("^").split(",")) != layers.startswith("^")
-        over_tcp = not (one_host and has_shared_memory)
-        return _EAGER_PIECE_BYTES if over_tcp and survives_deaths() else _PIECE_BYTES
+        has_shared_memory = _open_mpi_setting("btl_sm_eager_limit", ctypes.c_size_t) is not None
+        if not survives_deaths() or (one_host and has_shared_memory):
+            return LARGEST_PIECE_BYTES
+        limit = _open_mpi_setting("btl_tcp_eager_limit", ctypes.c_size_t) or _USUAL_EAGER_LIMIT
+        whole = (limit - _ROOM_FOR_HEADERS) // _SMALLEST_PIECE_BYTES * _SMALLEST_PIECE_BYTES
+        return min(max(whole, _SMALLEST_PIECE_BYTES), LARGEST_PIECE_BYTES)
 
     def send(self, peer: int, tag: int, data: Any) -> Request:
         try:
@@ -182,6 +204,39 @@ class Wire:
             return self._comm.Irecv(into, peer, tag)
         except self._mpi.Exception as error:
             raise LinkError(str(error)) from error
+
+    def ping(self, peer: int, tag: int) -> Request:
+        """Done when the peer has taken it in."""
+        try:
+            return self._comm.Issend(b"", peer, tag)
+        except self._mpi.Exception as error:
+            raise LinkError(str(error)) from error
+
+    def answer_pings(self, tag: int) -> None:
+        """From now on, whoever holds the GIL."""
+        for peer in range(self.size):
+            if peer != self.rank:
+                with contextlib.suppress(self._mpi.Exception):  # It has died.
+                    ear = self._comm.Recv_init(bytearray(), peer, tag)
+                    ear.Start()
+                    self._ears[peer] = ear
+        library = _library()
+        start, test = (
+            ctypes.cast(function, ctypes.c_void_p).value or 0
+            for function in (library.MPI_Start, library.MPI_Test)
+        )
+        ears = list(map(self._mpi._addressof, self._ears.values()))
+        self._pulse = _native.Pulse(start, test, ears)
+
+    def stop_answering(self, dead: set[int]) -> None:
+        if self._pulse:
+            self._pulse.stop()
+        for peer, ear in self._ears.items():
+            if peer not in dead:
+                with contextlib.suppress(self._mpi.Exception):
+                    ear.Cancel()
+                    ear.Test()
+                    ear.Free()
 
     def first_done(self, requests: list[Request]) -> int:
         """The index of a request that has completed, or less than 0."""

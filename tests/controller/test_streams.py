@@ -159,11 +159,18 @@ def test_a_second_thread_cannot_slip_collectives_into_a_run(device, tmp_path):
         with device.executor_scope(executor):
             return device.run(function).item()
 
+    assert run(lambda own: own.all_reduce(np.ones(1))) == 3  # This opens the express path.
     with ThreadPoolExecutor() as pool:
         first = pool.submit(run, lambda own: own.all_reduce(gated(0, gate=gate)))
         wait_until(lambda: arrivals(gate) == 3)
-        with pytest.raises(paradev.FailedPreconditionError, match="its own device"):
-            run(lambda own: own.all_reduce(100))
+        for slip in (
+            lambda own: own.all_reduce(np.full(1, 100.0)),
+            lambda own: own.all_gather(np.ones(1)),
+            lambda own: own.all_reduce(100),
+            lambda own: own.execute("all_reduce", own.tensor(100)),
+        ):
+            with pytest.raises(paradev.FailedPreconditionError, match="its own device"):
+                run(slip)
         gate.touch()
         assert first.result() == 3
 

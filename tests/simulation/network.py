@@ -57,9 +57,12 @@ class Network:
         times += self._notices[rank].values()
         return min([when for when in times if when > after], default=math.inf)
 
+    def is_cut(self, source, dest):
+        return (source in self._side) != (dest in self._side) and self._world.now < self._heals_at
+
     def _arrival(self, source, dest):
-        is_cut = (source in self._side) != (dest in self._side)
-        return max(self._world.now, self._heals_at if is_cut else 0) + self._world.delay()
+        start = self._heals_at if self.is_cut(source, dest) else self._world.now
+        return start + self._world.delay()
 
 
 class Done:
@@ -102,6 +105,20 @@ class Receive:
             self.is_cancelled = True
 
 
+class Ping:
+    """Done once the peer is running and within reach, whatever its script is doing."""
+
+    def __init__(self, process, peer):
+        self._world, self._source, self._peer = process.world, process.member, peer
+
+    def test(self):
+        network, peer = self._world.network, self._world.processes[self._peer]
+        if self._peer in network.known_dead(self._source):
+            raise LinkError("the peer has died")
+        is_running = not peer.fate and peer.frozen_until <= self._world.now
+        return is_running and peer.answers_pings and not network.is_cut(self._source, self._peer)
+
+
 class Wire:
     """Stands in for `paradev.transport.mpi.Wire`."""
 
@@ -125,6 +142,16 @@ class Wire:
 
     def receive(self, peer, tag, into):
         return self._network.post(peer, self.rank, tag, into)
+
+    def ping(self, peer, tag):
+        self._process.before_sending()
+        return Ping(self._process, peer)
+
+    def answer_pings(self, tag):
+        self._process.answers_pings = True
+
+    def stop_answering(self, dead):
+        self._process.answers_pings = False
 
     def first_done(self, requests):
         self._network.match(self.rank)

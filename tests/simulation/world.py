@@ -17,7 +17,8 @@ from typing import NamedTuple
 import paradev
 from paradev.collectives import opening
 from paradev.collectives.threads import ThreadNames
-from paradev.transport import clock, hub, launch, lifetime, mpi, shared_memory
+from paradev.standalone import clock
+from paradev.transport import hub, launch, lifetime, mpi, shared_memory
 from paradev.transport.peers import Peer
 from simulation.network import Lifelines, Network, Wire
 
@@ -55,6 +56,7 @@ class Freeze(NamedTuple):
     after_a_death: bool = False
 
     def strike(self, process):
+        process.frozen_until = process.world.now + self.seconds
         process.pause(self.seconds, self.seconds)
 
 
@@ -79,6 +81,7 @@ class Process:
         self.fate = None
         """One of "finished", "raised", "killed", "evicted" and "hung"."""
         self.error = self.hub = self.clock = None
+        self.answers_pings, self.frozen_until = False, 0.0
         self.notes = []
         self.traffic = []
         """The peer and the length of each message that it has sent."""
@@ -152,8 +155,13 @@ class Process:
         end = self.world.now + seconds
         while self.world.now < end:
             self.sleep(0, min(end - self.world.now + 1e-9, _TICK_SECONDS))
-            self.clock.now()
-            self.hub.poll()
+            self.make_progress()
+
+    def make_progress(self):
+        """Stands in for the progress thread."""
+        self.clock.now()
+        self.hub.poll()
+        self.hub.do_chores()
 
     def main(self, script):
         _local.process = self
@@ -258,7 +266,7 @@ def install(monkeypatch):
 
     def sleep(process, seconds):
         process.sleep(seconds, _IDLE_SECONDS)
-        process.hub.poll()  # for the progress thread
+        process.make_progress()
 
     def hub_for(process, comm, timeout):
         process.hub = hub.Hub()

@@ -1,10 +1,8 @@
 /* The module, and its functions that need no segment. */
 #define OWNS_ARRAY_API
 #include "levels.h"
-
-#include <errno.h>
-#include <pthread.h>
-#include <unistd.h>
+#include "shield.h"
+#include "watchers.h"
 
 PyObject *MismatchError;
 
@@ -45,40 +43,11 @@ static PyObject *overlap(PyObject *module, PyObject *args) {
     return answer < 0 ? NULL : PyBool_FromLong(answer);
 }
 
-/* A watchdog that needs no GIL, which mpi4py holds throughout MPI_Finalize. */
-static struct {
-    unsigned seconds;
-    int code;
-    _Atomic int is_armed;
-} watchdog;
-
-static void *watch(void *unused) {
-    for (unsigned left = watchdog.seconds; left;) left = sleep(left);
-    if (watchdog.is_armed) _exit(watchdog.code);
-    return NULL;
-}
-
-static PyObject *exit_after(PyObject *module, PyObject *args) {
-    if (!PyArg_ParseTuple(args, "Ii", &watchdog.seconds, &watchdog.code)) return NULL;
-    pthread_t thread;
-    watchdog.is_armed = 1;
-    if ((errno = pthread_create(&thread, NULL, watch, NULL))) return PyErr_SetFromErrno(PyExc_OSError);
-    pthread_detach(thread);
-    Py_RETURN_NONE;
-}
-
-static PyObject *cancel_exit(PyObject *module, PyObject *unused) {
-    watchdog.is_armed = 0;
-    Py_RETURN_NONE;
-}
-
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "paradev.transport._native",
     .m_size = -1,
     .m_methods = (PyMethodDef[]){
-        {"cancel_exit", cancel_exit, METH_NOARGS, NULL},
-        {"exit_after", exit_after, METH_VARARGS, NULL},
         {"fingerprint", _PyCFunction_CAST(fingerprint), METH_FASTCALL, NULL},
         {"has_kernel", has_kernel, METH_VARARGS, NULL},
         {"overlap", overlap, METH_VARARGS, NULL},
@@ -92,6 +61,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
     if (module && (PyModule_AddType(module, &SequenceType) || PyModule_AddType(module, &SegmentType) ||
                    PyModule_AddType(module, &ReducerType) || PyModule_AddIntMacro(module, FRAME_HEADER_BYTES) ||
+                   PyModule_AddType(module, &ShieldType) || PyModule_AddType(module, &LockType) || add_watchers(module) ||
                    add_recorder(module) || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                    PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region))))
         Py_CLEAR(module);

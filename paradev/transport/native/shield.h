@@ -1,0 +1,5 @@
+#pragma once
+
+#include <Python.h>
+
+extern PyTypeObject ShieldType, LockType;

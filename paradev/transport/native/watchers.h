@@ -1,0 +1,5 @@
+#pragma once
+
+#include <Python.h>
+
+int add_watchers(PyObject *module);
