@@ -27,10 +27,11 @@ class Scenario(NamedTuple):
     spares: int = 0
     timeout: float = 30.0
     transport: str = "mpi"
+    world_type: type = World
 
     def run(self, seed, faults=()):
         runs["runs of the runtime"] += 1
-        world = World(self.hosts, self.spares, self.timeout, seed, faults, self.transport)
+        world = self.world_type(self.hosts, self.spares, self.timeout, seed, faults, self.transport)
         world.run(self.script)
         return world
 
