@@ -127,7 +127,7 @@ def _parse_text(tokens: Tokens, kinds: Kinds) -> Parsed:
         paths = dict.fromkeys(_field_paths(tokens.words))
         outermost = {path[0] for path in paths}
         kind = max(kinds, key=lambda k: len(outermost.intersection(k.DESCRIPTOR.fields_by_name)))
-        message = text_format.ParseLines(tokens.words, kind(), allow_unknown_field=True)
+        message = text_format.Parse("\n".join(tokens.words), kind(), allow_unknown_field=True)
     except text_format.ParseError as error:
         raise text_format.ParseError(tokens.located(str(error))) from None
     unknown: dict[str, str] = {}
