@@ -33,7 +33,7 @@ class Escapes:
             self.has_any = True
 
     def stop(self) -> None:
-        """Lets go of the followed tensors."""
+        """Lets go of the differentiator, since a cycle would delay freeing its tensors."""
         self._is_followed = lambda x: False
 
     def check(self, values: Sequence[Any]) -> None:

@@ -42,8 +42,7 @@ class Differentiator(Follower):
                 f"this {type(self).__name__} is already in use. Make one for each block and thread."
             )
         self._is_entered = True
-        followed = self._followed
-        self._escapes = Escapes(lambda x: id(x) in followed)
+        self._escapes = Escapes(lambda x: id(x) in self._followed)
         interpreters.onlookers.append(self._escapes)
         interpreters.push(self)
         return self

@@ -17,6 +17,7 @@ from paradev.controller.pickling import pickled
 from paradev.controller.protocol import ALWAYS, DEVICE
 from paradev.controller.queues import RemoteQueue
 from paradev.controller.requests import RemoteOp
+from paradev.controller.sent_kernels import SentKernels
 from paradev.controller.session import Session
 from paradev.controller.tensors import RemoteTensor
 from paradev.controller.turns import Turns
@@ -69,6 +70,7 @@ class ControllerContext(Dispatcher):
         self.is_aborted = False
         self.thread = _PerThread(self.own_queue)
         self._kernels_sent: dict[Lane, int] = {}
+        self._sent_kernels = SentKernels()
         kernels.dispatchers.add(self)
         self.turns = Turns(self.lanes[0])
         self.borrowers: dict[Lane, int] = {}
@@ -254,6 +256,8 @@ class ControllerContext(Dispatcher):
         inputs = self.place_all(op, inputs)
         dtypes = self.checked_dtypes(op, inputs, attrs) or [None] * op.output_count
         encoded = [(x,) if type(x) in WEAK_SCALARS else self.number_on(lane, x) for x in inputs]
+        if not op.is_builtin:
+            self._sent_kernels.check(op)
         key = op.name if op.is_builtin else self.session.key_of(op, self.members)
         outputs = [RemoteTensor(self, lane.stream, dtype) for dtype in dtypes]
         data, kept = self.pickle(lane, attrs, f"an attribute of {op.name}") if attrs else (b"", [])

@@ -13,6 +13,7 @@ from paradev.graph.nodes import Body
 from paradev.graph.program import Program
 from paradev.ops import kernels
 from paradev.ops.device_types import DeviceType
+from paradev.ops.registry import Op
 from paradev.tasks import KernelContext
 
 
@@ -40,6 +41,9 @@ class GraphKernel:
             context, given
         )
         return results[0] if len(results) == 1 else results
+
+    def ops(self) -> set[Op]:
+        return {node._op for body in self._bodies for node in body.nodes}
 
     def program(
         self, place: int = 0, is_fused: bool = False, plugin: DeviceType | None = None

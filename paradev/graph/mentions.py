@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import re
 import types
 from typing import NamedTuple
 
@@ -11,6 +12,12 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
 _ADDERS = ("append", "appendleft", "extend")
+_REFLECTION = {"getattr", "hasattr", "vars", "dir", "globals", "eval", "asdict", "astuple"}
+_REFLECTION |= {"__dict__", "__getattribute__", "attrgetter", "methodcaller", "getmembers"}
+# What follows `getattr` in `getattr(self.a, "b", None)`, which names its attribute after all.
+_LITERAL_ARGUMENTS = re.compile(
+    r"LOAD_(FAST\w*|DEREF|GLOBAL) (LOAD_ATTR )*LOAD_CONST (LOAD_(CONST|SMALL_INT) )?(PRE)?CALL\b"
+)
 
 
 class Mentions(NamedTuple):
@@ -24,6 +31,8 @@ class Mentions(NamedTuple):
     read: frozenset[str]
     imports: tuple[str, ...]
     """With their leading dots."""
+    reflects: bool
+    """Whether it can reach attributes that it does not name."""
 
 
 @functools.lru_cache(4096)
@@ -56,7 +65,16 @@ def mentions_in(code: types.CodeType) -> Mentions:
             for index, step in enumerate(steps)
             if step.opname == "IMPORT_NAME"
         ),
+        any(_reflects(steps, index) for index in range(len(steps))),
     )
+
+
+def _reflects(steps: list[dis.Instruction], index: int) -> bool:
+    step = steps[index]
+    if step.opname not in (*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS) or step.argval not in _REFLECTION:
+        return False
+    following = " ".join(later.opname for later in steps[index + 1 : index + 10])
+    return not (step.argval in ("getattr", "hasattr") and _LITERAL_ARGUMENTS.match(following))
 
 
 def _start(step: dis.Instruction) -> tuple[int | None, int | None]:

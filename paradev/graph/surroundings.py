@@ -47,9 +47,6 @@ _WRAPPERS: tuple[type, ...] = (
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-# Code that has one of these can reach attributes that it does not name.
-_REFLECTION = {"getattr", "hasattr", "vars", "dir", "globals", "eval", "asdict", "astuple"}
-_REFLECTION |= {"__dict__", "__getattribute__", "attrgetter", "methodcaller", "getmembers"}
 
 
 class Surroundings:
@@ -76,6 +73,13 @@ class Surroundings:
     def _on_code(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
         self._codes.append((code, namespace))
         self._before.add_code(code, namespace)
+
+
+def guards_of_copies(functions: Iterable[Any]) -> list[Guard]:
+    """For functions that run elsewhere. One that cannot be imported takes its variables along."""
+    search = _Search(list(functions))
+    search.add_copied_code()
+    return search.relevant(search)
 
 
 class _Holder:
@@ -118,7 +122,7 @@ class _Search:
         if "environ" in found.globals:  # as in os.getenv, whose globals are not searched
             self._pending.append(("environ", os.environ))
         if namespace is not None:
-            self._reflects |= not _REFLECTION.isdisjoint(found.attributes | found.globals)
+            self._reflects |= found.reflects
             self._imports += [(name, namespace.get("__package__")) for name in found.imports]
             names = found.globals
             if not names.isdisjoint(("globals", "eval")):
@@ -136,6 +140,18 @@ class _Search:
             for holder in self._holders:
                 self._visit_attributes(holder)
         self._run()
+
+    def add_copied_code(self) -> None:
+        self._run()
+        while copied := [
+            function
+            for key, (function, *_) in self._functions.items()
+            if key not in self._ran
+            and (function.__module__ == "__main__" or "<" in function.__qualname__)
+        ]:
+            for function in copied:
+                for code in _with_inner(function.__code__):
+                    self.add_code(code, function.__globals__)
 
     def finish(self) -> None:
         """Adds what can be found only once the code has run."""
@@ -318,6 +334,13 @@ def _origin_of_class(value: Any) -> Origin:
     kind = value if isinstance(value, type) else type(value)
     module = sys.modules.get(kind.__module__)
     return origin_of(vars(module)) if module else Origin.USER
+
+
+def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _with_inner(constant)
 
 
 def _is_passive(value: Any) -> bool:

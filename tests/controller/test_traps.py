@@ -27,7 +27,9 @@ def big_sums(device):
     return types.SimpleNamespace(safe=safe, quiet=quiet, exact=exact, warned=warned)
 
 
-def test_shapes_attributes_and_big_integers():
+def test_shapes_attributes_variables_and_big_integers(caplog):
+    rate = 2
+    paradev.register_op("scale_by_variable")(lambda x: x * rate)
     with paradev.spawn(2, timeout=60) as device:
         x = device.shard(np.ones(9))
         assert repr(x) == "ParallelTensor(dtype=float64, on 2 ranks, shapes (5,), (4,))"
@@ -48,6 +50,12 @@ def test_shapes_attributes_and_big_integers():
         options.by = 3
         results = early[0].join(), early[1], traced(x)
         assert [result.max().item() for result in results] == [2, 2, 3]
+
+        traced = paradev.function(lambda x: device.execute("scale_by_variable", x), name="outer")
+        for rate in 2, 2, 3, 4:
+            device.execute("scale_by_variable", x), traced(x)
+            assert len(caplog.messages) == 2 * (rate != 2)
+        assert "rate has changed since the op scale_by_variable was sent" in caplog.messages[0]
 
         for found in device.unpack(device.run(big_sums)):
             assert (found.safe, found.quiet, found.exact) == ((2**63 - 2, 2**62), True, 2**71 + 1)

@@ -106,6 +106,7 @@ CASES = {
         lambda h, x: x * getattr(h, f"w{len(x) - 1}"),
         attribute("w1"),
     ),
+    "optional": (Plain, lambda h, x: x * getattr(h, "bias", 1), attribute("bias")),
     "hasattr": (Plain, lambda h, x: x * hasattr(h, "b" * len(x)), attribute("bb")),
     "asdict": (Slotted, lambda h, x: x * sum(dataclasses.asdict(h).values()), attribute("rate")),
     "attrgetter": (
@@ -250,7 +251,7 @@ def test_counters_logs_and_prints_cost_no_trace(device, caplog, capsys):
         print("tracing")
         logging.getLogger("model").warning("tracing")
         with np.errstate(all="ignore"):
-            return model(x)
+            return model(x) * getattr(model, "gain", 1)
 
     for epoch in range(3):
         model.epoch = epoch
