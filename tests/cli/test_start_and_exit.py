@@ -41,6 +41,19 @@ def test_a_spare_that_dies_at_the_start_costs_no_restart(tmp_path):
     assert (result.code, result.lines(0)) == (0, ["1 0 0"]), result
 
 
+def test_a_frozen_spare_does_not_hold_a_finished_job(tmp_path):
+    source = """
+        import os, signal, paradev
+        with paradev.ParallelDevice() as device:
+            [spare] = [peer for peer in device._group.hub.peers.values() if peer.member == 1]
+            os.kill(spare.pid, signal.SIGSTOP)
+            results = open("results", "w")
+            results.write("never closed")
+    """
+    result = run_script(tmp_path, source, 1, mpi="openmpi", options=["--spares", 1, "--grace", 0])
+    assert (result.code, (tmp_path / "results").read_text()) == (0, "never closed"), result
+
+
 def test_a_spare_that_freezes_at_the_start_is_dropped(policy):
     policy.set_starting(0, True)
     policy.set_frozen(SPARE, True)

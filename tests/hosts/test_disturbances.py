@@ -79,6 +79,24 @@ def test_stopped_daemons_do_not_outlast_the_job(network, tmp_path):
     assert_tidy(network, "host0")
 
 
+def test_a_spare_behind_a_cut_link_does_not_hold_a_finished_job(network, tmp_path):
+    source = """
+        import os, time, paradev
+        with paradev.ParallelDevice():
+            print("waiting")
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+    """
+    options = ["--hosts", "host0,host1", "--spares", 1, "--grace", 0]
+    with start(network, tmp_path, *options, write(tmp_path, source)) as job:
+        job.wait_for("waiting")
+        network.partition(["host0"], ["host1"])
+        (tmp_path / "go").touch()
+        result = job.finish()
+    assert result.code == 0, result
+    assert_tidy(network, *network.hosts)
+
+
 def test_killed_deputies_leave_nothing_behind(network, tmp_path):
     options = ["--hosts", "host0,host1", "--grace", 0]
     with start(network, tmp_path, *options, write(tmp_path, WAIT_FOR_GO)) as job:
