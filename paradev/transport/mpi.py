@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from paradev.status import FailedPreconditionError, InvalidArgumentError
-from paradev.transport import _native, launch
+from paradev.transport import _native, launch, offspring
 
 if TYPE_CHECKING:
     from mpi4py import MPI
@@ -71,6 +71,7 @@ def start() -> Communicator:
     global _started_here
     import mpi4py
 
+    offspring.take_our_place(is_running())
     if not _loaded():
         mpi4py.rc.finalize = False
         _started_here = True
