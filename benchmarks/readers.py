@@ -123,6 +123,12 @@ def read_packed(path: Path) -> object:
     return files._unpack(path.read_text())
 
 
+def graph_reader() -> Callable[[Path], object]:
+    device = paradev.ParallelDevice()
+    paradev.Graph.load(device, paradev.Graph(device).export())  # for its imports
+    return partial(paradev.Graph.load, device)
+
+
 class Reader(NamedTuple):
     opened: Callable[[], Callable[[Path], object]]
     """Does what is not to be timed, and gives the function that reads."""
@@ -152,11 +158,11 @@ READERS = {
             "15 MiB of spaces": text(lambda: " " * 15 * MIB + "?"),
             "15 MiB of comments": text(lambda: "#\n" * 7 * MIB + "?"),
             "900,000 unknown fields": text(lambda: "".join(f"f{n}: 1\n" for n in range(900_000))),
-            "a bad end to 66,000 fields": text(
-                lambda: "".join(f"f{n}:1 " for n in range(66_000)) + "?"
+            "a bad end to 33,000 fields": text(
+                lambda: "".join(f"f{n}:1 " for n in range(33_000)) + "?"
             ),
-            "a bad end to 22,000 tasks": text(lambda: f"{server(22_000)} port: x"),
-            "a string of 2 MiB of escapes": text(lambda: 'job_name: "' + r"\x1" * 690_000 + '" ?'),
+            "a bad end to 11,000 tasks": text(lambda: f"{server(11_000)} port: x"),
+            "a string of 1 MiB of escapes": text(lambda: 'job_name: "' + r"\x1" * 345_000 + '" ?'),
             "4 GiB": data(bytes, 2**32),
         },
     ),
@@ -164,9 +170,9 @@ READERS = {
         lambda: files.load,
         *("tasks", 1000, lambda path, n: path.write_bytes(server(n).SerializeToString())),
         {
-            "a million unknown fields": data(lambda: b"\x78\x01" * MIB),
-            "a million jobs": data(
-                lambda: paradev.ServerDef(cluster={"job": [{}] * 10**6}).SerializeToString()
+            "500,000 unknown fields": data(lambda: b"\x78\x01" * 500_000),
+            "500,000 jobs": data(
+                lambda: paradev.ServerDef(cluster={"job": [{}] * 500_000}).SerializeToString()
             ),
             "15 MiB": data(lambda: b"\x78\x01" * 7 * MIB),
         },
@@ -177,7 +183,7 @@ READERS = {
         {"nested 90,000 deep": text(lambda: packed("[" * 90_000))},
     ),
     "exported graph": Reader(
-        lambda: partial(paradev.Graph.load, paradev.ParallelDevice()),
+        graph_reader,
         *("nodes", 1000, lambda path, n: path.write_bytes(chain(n))),
         {
             "1,000,001 nodes": data(lambda: empty_nodes(1_000_001)),

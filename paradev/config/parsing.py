@@ -65,7 +65,7 @@ def parse(source: object, kinds: Kinds) -> Parsed:
 
 def _check_size(data: bytes, what: str) -> None:
     if len(data) > MOST_BYTES:
-        raise InvalidArgumentError(f"the {what} is no text, and over the limit of 2 MiB for bytes")
+        raise InvalidArgumentError(f"the {what} is no text, and over the limit of 1 MiB for bytes")
 
 
 def _convert(message: Message, kinds: Kinds) -> Parsed:

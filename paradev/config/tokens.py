@@ -11,8 +11,8 @@ import re
 
 from paradev.status import InvalidArgumentError
 
-MOST_BYTES = 2 << 20
-_MOST_TOKENS = 200_000
+MOST_BYTES = 1 << 20
+_MOST_TOKENS = 100_000
 _TOKEN = re.compile(
     r"""\s*+ (?:\#[^\n]*+\s*+)*+
     ( [\w.+-]++ | "(?:[^"\\\n]++|\\.)*+"? | '(?:[^'\\\n]++|\\.)*+'? | \S | \Z )""",
@@ -34,7 +34,7 @@ class Tokens:
                 "cluster that is so large as bytes."
             )
         if sum(map(len, self.words)) > MOST_BYTES:
-            raise InvalidArgumentError(f"{what} is over the limit of 2 MiB of names and values")
+            raise InvalidArgumentError(f"{what} is over the limit of 1 MiB of names and values")
 
     def located(self, problem: str) -> str:
         """protobuf's `3:7 : ...`, with the place that this has in the user's text."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import io
 import os
 import re
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -39,7 +40,7 @@ _VARINT = rb"[\x80-\xff]{0,9}[\x00-\x7f]"
 _HEAD = re.compile(
     rb"(%b(?:\x10%b)?(?:\x19.{8})?)(?:\x22(%b))?" % (re.escape(_OPENING), _VARINT, _VARINT), re.S
 )
-_CHUNK_BYTES = 2**20
+_LONGEST_HEAD, _CHUNK_BYTES = 64, 2**18
 
 
 def dump(graph: Graph) -> bytes:
@@ -66,7 +67,7 @@ def essence(graph: Graph) -> bytes:
 
 def load(device: Any, source: Any) -> Graph:
     try:
-        library = _opened(_read(source))
+        library = _read(source)
     except MemoryError:
         raise ResourceExhaustedError("there is not enough memory to read this graph") from None
     _check_node_count(sum(len(each.nodes) for each in (library.graph, *library.functions)))
@@ -123,31 +124,36 @@ def _encode_graph(graph: Graph, nodes: list[Node]) -> schema.Graph:
     return message
 
 
-def _read(source: Any) -> memoryview:
+def _read(source: Any) -> schema.Library:
     if isinstance(source, bytes | bytearray | memoryview):
         _check_size(memoryview(source).nbytes)
-        return memoryview(bytes(source))
+        return _opened(io.BytesIO(bytes(source)))
     if not isinstance(source, str | os.PathLike):
         raise InvalidArgumentError(f"a graph is loaded from bytes or a path, not {source!r:.80}")
     try:
         with open(os.path.expanduser(source), "rb") as file:
-            _check_size(os.fstat(file.fileno()).st_size)
-            data = bytearray(file.read(len(_OPENING)))
-            # In pieces, since a read reserves all that it asks for, and a pipe has no size.
-            while data.startswith(_OPENING) and (chunk := file.read(_CHUNK_BYTES)):
-                data += chunk
-                _check_size(len(data))
-            return memoryview(data)
+            return _opened(file if file.seekable() else _drained(file))
     except OSError as error:
         kind = NotFoundError if isinstance(error, FileNotFoundError) else InvalidArgumentError
         raise kind(f"cannot read a graph: {error}") from None
 
 
-def _opened(data: memoryview) -> schema.Library:
-    """The library is checked where it lies, since protobuf would copy it twice."""
-    if not (head := _HEAD.match(data)):
+def _drained(pipe: BinaryIO) -> BinaryIO:
+    """In pieces, since a read reserves all that it asks for."""
+    file = io.BytesIO()
+    is_export = file.write(opening := pipe.read(len(_OPENING))) and opening == _OPENING
+    while is_export and file.write(pipe.read(_CHUNK_BYTES)):
+        _check_size(file.tell())
+    return file
+
+
+def _opened(file: BinaryIO) -> schema.Library:
+    """The library is checked before it is held, so that a damaged one costs no memory."""
+    _check_size(size := file.seek(0, io.SEEK_END))
+    file.seek(0)
+    if not (head := _HEAD.match(opening := file.read(_LONGEST_HEAD))):
         raise InvalidArgumentError(
-            f"this is not a graph that paradev exported: it begins with {bytes(data[:15])!r}"
+            f"this is not a graph that paradev exported: it begins with {opening[:15]!r}"
         )
     try:
         whole = schema.Export.FromString(head[1])
@@ -157,12 +163,15 @@ def _opened(data: memoryview) -> schema.Library:
                 f"{VERSION}. Upgrade paradev."
             )
         length = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(head[2] or b""))
-        library = data[head.end() :]
-        if len(library) != length:
-            raise DecodeError(f"it should hold {length:,} bytes, and holds {len(library):,}")
-        if not whole.version or xxhash.xxh3_64_intdigest(library) != whole.checksum:
+        if (held := size - file.seek(head.end())) != length:
+            raise DecodeError(f"it should hold {length:,} bytes, and holds {held:,}")
+        hasher = xxhash.xxh3_64()
+        while chunk := file.read(_CHUNK_BYTES):
+            hasher.update(chunk)
+        if not whole.version or hasher.intdigest() != whole.checksum:
             raise DecodeError("its checksum does not match")
-        return schema.Library.FromString(library)  # type: ignore[arg-type]
+        file.seek(head.end())
+        return schema.Library.FromString(file.read(length))
     except DecodeError as error:
         raise DataLossError(f"the exported graph is damaged or cut short: {error}") from None
 

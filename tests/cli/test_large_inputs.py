@@ -52,9 +52,9 @@ def test_spaces_and_comments_in_a_config_cost_no_memory_and_keep_the_place_of_an
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: "a: 1\n" * 70_000, "200,000 names, values and marks"),
-        (lambda: f"job_name: '{'a' * 3 * MIB}'", "2 MiB of names and values"),
-        (lambda: b"\x78\x01" * 2 * MIB, "2 MiB for bytes"),
+        (lambda: "a: 1\n" * 70_000, "100,000 names, values and marks"),
+        (lambda: f"job_name: '{'a' * 3 * MIB}'", "1 MiB of names and values"),
+        (lambda: b"\x78\x01" * 2 * MIB, "1 MiB for bytes"),
         (lambda: b"\x78\x01" * 30_000, "20,000 jobs and unknown fields"),
         (lambda: ServerDef(cluster={"job": [{}] * 30_000}), "20,000 jobs and unknown fields"),
         (lambda: '{"operationTimeoutInMs": 5}', "looks like JSON"),
