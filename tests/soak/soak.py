@@ -1,226 +1,112 @@
-"""Kills ranks of real jobs at random moments, and compares each result with a clean run's."""
+"""Strikes real jobs at random moments, and judges how each of them ends.
+
+--kills sends SIGKILL to ranks inside their loop, until few are left. --faults draws from all of
+expectations.py, at any moment from start-up to exit.
+"""
 
 import argparse
-import contextlib
+import concurrent.futures as futures
 import itertools
-import json
+import logging
 import os
 import random
-import signal
+import shlex
 import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import psutil
-import workload
-
-import paradev
-
 sys.path.insert(0, str(Path(__file__).parents[1]))
-import jobs
-from hosts import launching
-from hosts.network import Network
+import endings
+import kills
+from hosts.network import why_unavailable
 
-# Of every three jobs one is over TCP. "mpi" is over Open MPI's own shared memory.
-TRANSPORTS = ("tcp", "auto", "mpi", "tcp", "auto", "auto")
-FAILURES = HANG, WRONG_HASH, CRASH, LEFTOVER = (
-    "hangs",
-    "differing hashes",
-    "crashed survivors",
-    "leftovers",
-)
-START_SECONDS, RECOVERY_SECONDS = 180, 60
-MIB = 1 << 20
+SOAKS = {"kills": kills, "faults": endings}
 
 
-class JobFailure(Exception):
-    """Its arguments are one of FAILURES and what was seen."""
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    amount = parser.add_mutually_exclusive_group()
+    amount.add_argument("--kills", type=int, default=500, help="run jobs until so many have hit")
+    amount.add_argument("--faults", type=int, help="the same, for faults of every kind")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    parser.add_argument("--job", type=int, help="repeat only this job of the seed, until it fails")
+    parser.add_argument("--jobs", type=int, default=1, help="run so many jobs at once")
+    parser.add_argument(
+        "--transport",
+        choices=[*sorted(set(kills.TRANSPORTS)), "hosts"],
+        help="use only this one; hosts needs root",
+    )
+    parser.add_argument(
+        "--only",
+        metavar="PATTERN",
+        help="one fault a job, whose name matches this regular expression: 'TERM to keeper at end'",
+    )
+    parser.add_argument(
+        "--deadline",
+        type=float,
+        default=5,
+        help="the timeout, grace period and host timeout of the jobs of --faults, in seconds",
+    )
+    options = parser.parse_args()
+    if options.transport == "hosts" and why_unavailable():
+        parser.error(why_unavailable())
+    if options.faults is not None and not endings.last_faults(options):
+        parser.error(f"no fault that can be made here matches {options.only!r}")
+    options.unit = "kills" if options.faults is None else "faults"
+    return options
 
 
-class Trial:
-    """One job. The seed fixes its plan, its victims and the pauses between its kills."""
-
-    def __init__(self, seed, index, transport, folder):
-        self.chance = chance = random.Random(f"{seed} {index}")
-        self.folder, self.transport = folder, transport
-        self.ranks, self.spares = chance.choice([(8, 0), (8, 0), (7, 0), (6, 0), (7, 1), (6, 2)])
-        self.kills = self.ranks + self.spares - chance.choice([1, 1, 2])
-        sizes = [4, 100, 4 << 10, 70 << 10, MIB, 3 * MIB]
-        is_tcp = transport in ("tcp", "hosts")
-        self.plan = {
-            "transport": "auto" if transport in ("auto", "hosts") else "mpi",
-            "all_reduce_bytes": 4 * MIB if is_tcp else chance.choice([*sizes, 6 * MIB]),
-            "sum_bytes": chance.choice(sizes[:4] if is_tcp else sizes),
-            "save_every": chance.choice([2, 5, 100]),
-            "checkpoint": chance.choice([None, None, str(folder / "checkpoints")]),
-            "stop_file": str(folder / "stop"),
-        }
-        self.victims, self.pids = [], {}
-
-    def _start(self):
-        return jobs.start_program(
-            self.folder,
-            [workload.__file__, json.dumps(self.plan)],
-            self.ranks,
-            env={"OMPI_MCA_btl": "self,tcp" if self.transport == "tcp" else None},
-            options=["--spares", self.spares],
-            mpi="openmpi",
-        )
-
-    def run(self):
-        self.job = self._start()
-        try:
-            with self.job:
-                self._await_steps(START_SECONDS)
-                while len(self.victims) < self.kills:
-                    self._strike()
-                    self._await_steps(RECOVERY_SECONDS)
-                Path(self.plan["stop_file"]).touch()
-                self._await(lambda: self.job.process.poll() is not None, RECOVERY_SECONDS)
-                self._check(self.job.finish())
-        except AssertionError as error:  # The harness's check on leaving.
-            raise JobFailure(LEFTOVER, str(error).splitlines()[0]) from None
-
-    def _strike(self):
-        """Kills one member, or two so close together that the second dies during recovery."""
-        chance, stepping = self.chance, self._stepping()
-        room = min(len(stepping) - 1, self.kills - len(self.victims))
-        members = chance.sample(sorted(stepping), min(room, chance.choice([1, 1, 2])))
-        pauses = chance.uniform(0, 0.12), 10 ** chance.uniform(-4, -1.2)
-        for member, pause in zip(members, pauses, strict=False):
-            time.sleep(pause)
-            try:
-                assert stepping[member] > 1
-                process = psutil.Process(stepping[member])
-                if process.status() == psutil.STATUS_ZOMBIE:
-                    raise psutil.NoSuchProcess(process.pid)
-                process.kill()
-            except psutil.NoSuchProcess:
-                raise JobFailure(CRASH, f"member {member} died by itself") from None
-            self.victims.append(member)
-
-    def _events(self, word):
-        parts = (line.partition(f"] {word} ") for line in list(self.job.stdout))
-        return [json.loads(rest) for _, found, rest in parts if found]
-
-    def _stepping(self):
-        """The pids of the members that have committed a step. None leaves before the stop file."""
-        return {m: pid for m, pid, _ in self._events("stepping") if m not in self.victims}
-
-    def _await_steps(self, seconds):
-        """Until all that should be members have committed a step together."""
-        size = min(self.ranks, self.ranks + self.spares - len(self.victims))
-
-        def has_recovered():
-            if self.job.process.poll() is not None:
-                raise JobFailure(CRASH, f"the job ended with code {self.job.process.returncode}")
-            views = Counter(tuple(members) for _, _, members in self._events("stepping"))
-            whole = [v for v, n in views.items() if n == len(v) and not {*v} & {*self.victims}]
-            if whole and len(whole[-1]) < size and not self.spares:
-                raise JobFailure(CRASH, f"only the members {whole[-1]} are left")
-            return any(len(view) == size for view in whole)
-
-        self._await(has_recovered, seconds)
-
-    def _await(self, condition, seconds):
-        deadline = time.monotonic() + seconds
-        while not condition():
-            if time.monotonic() > deadline:
-                alive = {process.pid for process in self.job.processes()}
-                if gone := [m for m, pid in self._stepping().items() if pid not in alive]:
-                    raise JobFailure(CRASH, f"the members {gone} ended, and the rest wait")
-                for pid in self._stepping().values():
-                    self.job.signal(signal.SIGUSR1, pid)
-                with contextlib.suppress(AssertionError):
-                    self.job.wait_for("in <module>", len(self._stepping()), timeout=2)
-                raise JobFailure(HANG, f"no progress in {seconds} s")
-            time.sleep(0.005)
-
-    def _check(self, result):
-        finished = {member: tuple(outcome) for member, *outcome in self._events("finished")}
-        if result.code or finished.keys() != self._stepping().keys():
-            raise JobFailure(CRASH, f"code {result.code}, and only {sorted(finished)} finished")
-        count, _ = max(finished.values())
-        with paradev.ParallelDevice() as device:
-            clean = workload.train(device, self.plan | {"checkpoint": None}, count)
-        if set(finished.values()) != {clean}:
-            raise JobFailure(WRONG_HASH, f"a clean run gives {clean}, but the job {finished}")
-
-
-class TrialAcrossHosts(Trial):
-    def run(self):
-        with Network(3) as self.network:
-            super().run()
-
-    def _start(self):
-        slots = [1, 1, 1]
-        for _ in range(self.ranks + self.spares - len(slots)):
-            slots[self.chance.randrange(len(slots))] += 1
-        options = ["--hosts", self.network.slots(slots), "--spares", self.spares]
-        program = [workload.__file__, json.dumps(self.plan)]
-        return launching.start(self.network, self.folder, *options, *program)
-
-    def _stepping(self):
-        """A rank knows only its pid on its own host."""
-        stepping = super()._stepping()
-        if stepping.keys() - self.pids.keys():
-            for process in self.job.processes():
-                with contextlib.suppress(psutil.Error, KeyError):
-                    self.pids.setdefault(int(process.environ()["PARADEV_MEMBER"]), process.pid)
-        if gone := stepping.keys() - self.pids.keys():
-            raise JobFailure(CRASH, f"the members {gone} died by themselves")
-        return {member: self.pids[member] for member in stepping}
-
-
-def run_job(seed, index, transport):
-    """Gives what to add to the transport's counts."""
+def run_job(options, index):
+    # A second run has one rank, and would warn of that each time.
+    logging.getLogger("paradev").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="soak-") as folder:
-        make = TrialAcrossHosts if transport == "hosts" else Trial
-        trial, counts = make(seed, index, transport, Path(folder)), Counter(jobs=1)
-        try:
-            trial.run()
-        except JobFailure as failure:
-            kind, seen = failure.args
-            counts[kind] += 1
-            print(f"job {index} failed ({kind}): {seen}, after killing {trial.victims}")
-            print(f"{trial.ranks} ranks, {trial.spares} spares, {trial.plan}")
-            print("".join(trial.job.stderr), end="")
-            options = f"--seed {seed} --job {index} --transport {transport}"
-            print(f"replay it with: python {sys.argv[0]} {options}", flush=True)
-        return counts + Counter(kills=len(trial.victims))
+        rows, report = SOAKS[options.unit].run_job(options, index, Path(folder))
+    if report:
+        settings = vars(options) | {"job": index}
+        names = options.unit, "seed", "job", "transport", "only", "deadline"
+        flags = [f"--{name}={settings[name]}" for name in names if settings[name] is not None]
+        replay = shlex.join(["python", sys.argv[0], *flags])
+        report = f"job {index} failed {report}replay it with: {replay}"
+    return rows, report
+
+
+def run_jobs(options):
+    """Gives the rows of the table, and whether all went well."""
+    unit = options.unit
+    indices = itertools.count() if options.job is None else itertools.repeat(options.job)
+    table, running, hits, is_sound, is_hopeless = defaultdict(Counter), set(), 0, True, False
+    with futures.ProcessPoolExecutor(options.jobs) as pool:
+        while True:
+            wanted = 0 if is_hopeless else getattr(options, unit) - hits
+            while len(running) < min(options.jobs, wanted):
+                running.add(pool.submit(run_job, options, next(indices)))
+            if not running:
+                return table, is_sound
+            done, running = futures.wait(running, return_when=futures.FIRST_COMPLETED)
+            for rows, report in (future.result() for future in done):
+                for name, counts in rows.items():
+                    table[name] += counts
+                hits += (found := sum(counts[unit] for counts in rows.values()))
+                if report:
+                    print(report, flush=True)
+                    is_sound = False
+                    is_hopeless |= options.job is not None or not (found or hits)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=500, help="run jobs until so many have hit")
-    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
-    parser.add_argument("--job", type=int, help="repeat only this job of the seed, up to --kills")
-    parser.add_argument(
-        "--transport",
-        choices=[*sorted(set(TRANSPORTS)), "hosts"],
-        help="use only this one; hosts needs root",
-    )
-    arguments = parser.parse_args()
-
-    print(f"seed {arguments.seed}", flush=True)
-    start, counts, total = time.monotonic(), defaultdict(Counter), Counter()
-    for index in itertools.count() if arguments.job is None else itertools.repeat(arguments.job):
-        transport = arguments.transport or TRANSPORTS[index % len(TRANSPORTS)]
-        found = run_job(arguments.seed, index, transport)
-        counts[transport] += found
-        total += found
-        is_hopeless = not found["kills"] or (arguments.job is not None and set(found) & {*FAILURES})
-        if total["kills"] >= arguments.kills or is_hopeless:
-            break
-
-    columns = ("jobs", "kills", *FAILURES)
-    print("transport", *columns, sep="  ")
-    for name, row in (*sorted(counts.items()), ("all", total)):
-        print(f"{name:9}", *(f"{row[column]:{len(column)}}" for column in columns), sep="  ")
+    options = parse_options()
+    title, *columns = SOAKS[options.unit].COLUMNS
+    print(f"seed {options.seed}", flush=True)
+    start = time.monotonic()
+    table, is_sound = run_jobs(options)
+    width = max(map(len, [title, *table]))
+    print(f"{title:{width}}", *columns, sep="  ")
+    for name, row in (*sorted(table.items()), ("all", sum(table.values(), Counter()))):
+        print(f"{name:{width}}", *(f"{row[column]:{len(column)}}" for column in columns), sep="  ")
     print(f"in {time.monotonic() - start:.0f} s")
-    return any(total[kind] for kind in FAILURES)
+    return not is_sound
 
 
 if __name__ == "__main__":
