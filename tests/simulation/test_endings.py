@@ -29,6 +29,7 @@ def exchange_and_work(device, process):
     right, left = (device.rank + 1) % device.size, (device.rank - 1) % device.size
     for length in LENGTHS:
         device.send(np.arange(length) + device.rank, right)
+    process.note("sent", process.sent)
     received = []
     while len(received) < len(LENGTHS):
         try:
@@ -86,15 +87,30 @@ def test_every_rank_ends(kind):
     sweep(kind, stride=1 if kind == "signal" else 3)
 
 
+def interrupt_receives():
+    [(sent,)] = SCENARIO.verify(0).processes[0].noted("sent")
+    worlds = [SCENARIO.verify(0, [Signal(0, sent - 1, calls, Alarm)]) for calls in range(0, 240, 9)]
+    assert sum(bool(world.processes[0].noted("caught")) for world in worlds) > 10
+
+
+def test_a_receive_can_be_interrupted_anywhere_and_repeated():
+    interrupt_receives()
+
+
+def test_an_interrupted_receive_that_loses_its_message_is_caught(monkeypatch):
+    monkeypatch.setattr(Inbox, "put_back", lambda *message: None)
+    with pytest.raises(Violation, match=r"^member \d (got wrong data|failed for no)"):
+        interrupt_receives()
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "flaw", "kind", "complaint"),
     [
         (leaving._Vigil, "_is_silent", lambda vigil, peer: False, "cut", "hung"),
         (Wire, "answer_pings", lambda wire, tag: None, "kill", "(gave up on|failed for no)"),
         (clock, "_LONGEST_TICK_SECONDS", math.inf, "suspension", "(gave up on|failed for no)"),
-        (Inbox, "put_back", lambda *message: None, "signal", "(got wrong data|failed for no)"),
     ],
-    ids=["no deadline at exit", "no pulse", "a clock that never stops", "a message that is lost"],
+    ids=["no deadline at exit", "no pulse", "a clock that never stops"],
 )
 def test_sabotage_is_caught(monkeypatch, owner, name, flaw, kind, complaint):
     monkeypatch.setattr(owner, name, flaw)
