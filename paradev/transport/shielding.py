@@ -6,8 +6,9 @@ outermost block ends, which raises what they raise. So a block must be brief, or
 `signal.signal` would fail there. `native/shield.c` says how it works.
 """
 
-from paradev.transport._native import Lock, Shield
+from typing import TypeAlias
 
-__all__ = ["Lock", "shield"]
+from paradev.transport import _native
 
-shield = Shield()
+Lock: TypeAlias = _native.Lock
+shield = _native.Shield()
