@@ -16,10 +16,10 @@ setup(
             extra_compile_args=["-O3", "-ffp-contract=off", "-fvisibility=hidden"],
         ),
         Extension(
-            "paradev.recovery._shadows",
-            sources=["paradev/recovery/native/shadows.c"],
+            "paradev.recovery._scans",
+            sources=sorted(glob("paradev/recovery/native/*.c")),
             include_dirs=[numpy.get_include()],
-            extra_compile_args=["-O3"],
+            extra_compile_args=["-O3", "-fvisibility=hidden"],
         ),
     ]
 )

@@ -60,7 +60,7 @@ def has_memory(tensor: Any) -> bool:
 
 
 def live_objects(value: Any) -> Iterator[Any]:
-    if is_container(value):
+    if is_container(value) and "torch" in sys.modules:
         items = value.values() if isinstance(value, dict) else value
         for item in () if are_atoms(items) else items:
             yield from live_objects(item)

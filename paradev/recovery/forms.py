@@ -6,6 +6,7 @@ saved one began, nor as it ended.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -37,10 +38,8 @@ def misfits(own: Forms, saved_start: Forms | None, saved: dict[str, Any]) -> lis
     for path, form in own.items():
         if path[0] in found or path[0] not in saved or form == "None":
             continue
-        value = saved
-        for key in path:
-            value = containers.item_of(value, key)
-        present = _form(value)
+        value = functools.reduce(containers.item_of, path, saved)
+        present = "nothing" if value is None else _form(value)
         if saved_start is None:  # Lists, and arrays that begin empty, are there to grow.
             is_amiss = "[" in form and "[" in present and "[0" not in form
         else:

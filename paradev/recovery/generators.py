@@ -38,14 +38,15 @@ def assemble(generator: np.random.Generator, share: Callable[[str, Any], Any]) -
 
 def overwrite(old: Any, new: Any, adopt: Callable[[Any, Any], Any]) -> Any:
     """The like of `new`, which is `old` if that can be. `adopt` does the same for its parts."""
+    target = new if old is None else old
     if isinstance(new, np.random.Generator):
-        bits = adopt(old.bit_generator, new.bit_generator)
-        return old if bits is old.bit_generator else np.random.Generator(bits)
-    if isinstance(new, np.random.SeedSequence):
-        _set(old, new.state)
-    else:
-        old.__setstate__((new.state, adopt(old.seed_seq, new.seed_seq)))
-    return old
+        bits = adopt(old and old.bit_generator, new.bit_generator)
+        return target if bits is target.bit_generator else np.random.Generator(bits)
+    if isinstance(new, np.random.BitGenerator):
+        target.__setstate__((new.state, adopt(old and old.seed_seq, new.seed_seq)))
+    elif isinstance(new, np.random.SeedSequence):
+        _set(target, new.state)
+    return target
 
 
 def is_part(value: Any) -> bool:

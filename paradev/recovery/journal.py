@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from paradev.collectives.leaves import Handle
-from paradev.recovery import _shadows, containers, foreign, generators, torch_undo
+from paradev.recovery import _scans, containers, foreign, generators, torch_undo
 from paradev.recovery.checkpoints.namedtuples import is_namedtuple
 from paradev.recovery.seals import Seals
 from paradev.transport.channel import Array
@@ -40,7 +40,7 @@ class Journal:
 
     def objects(self) -> list[Any]:
         """The torch objects. Unlike `freeze`, it changes and refuses nothing."""
-        mutables, _ = _shadows.scan(self._shadow, None, Handle, False)
+        mutables, _ = _scans.scan(self._shadow, None, Handle, False)
         return list(filter(foreign.is_live, _live(mutables)))
 
     def mark(self, *, is_thorough: bool) -> None:
@@ -77,7 +77,7 @@ class Journal:
     def _scan(self, is_thorough: bool) -> list[Any]:
         records = self._undos is None
         try:
-            mutables, arrivals = _shadows.scan(self._shadow, _Admission(), Handle, records)
+            mutables, arrivals = _scans.scan(self._shadow, _Admission(), Handle, records)
         except BaseException:
             if records:
                 self._shadow = self.fields, [], {}

@@ -94,10 +94,11 @@ class Replicas:
                     f"rank {source} has {resume.describe(flat.values, ())}, but the State of rank "
                     f"{device.rank} has {resume.describe(store.fields, ())}"
                 )
-        parts = [flat, *self._deal(saved, source)] if offer.deals else [flat]
+        own = self._deal(saved, source) if offer.deals else []
         values = {}
         if not self._has_state and (device.rank != source or saved or not store.is_plain):
             # Here, so that a model which does not fit fails the copy on every rank.
+            parts = [flat, *(own or self._tied_per_rank())]
             reviver = Reviver(parts, store.origins, self._wrap, sets_traits=not store.has_started)
             values = reviver.revive(store.fields | store.per_rank)
 
@@ -177,6 +178,17 @@ class Replicas:
         if not values:
             return []
         return [Flat(values, notes or {"ties": resume.guess_ties(store.per_rank, values)})]
+
+    def _tied_per_rank(self) -> list[Flat]:
+        """This rank's present values, if they share something with fields that are made anew."""
+        store = self._store
+        if not store.per_rank or (store.is_plain and not store.has_started):
+            return []  # Containers and generators are filled in place.
+        flattener = Flattener(store.origins)
+        flattener.flatten(store.fields)
+        own = flattener.flatten(store.per_rank)
+        ends = [*own.notes["ties"].values(), *(at for o in own.notes["overlaps"] for at, _, _ in o)]
+        return [own] if any(path[0] in store.fields for path in ends) else []
 
     def compare_and_save(self, *, must_be_durable: bool) -> Callable[[], None]:
         store, is_first = self._store, self._device.rank == 0

@@ -142,12 +142,8 @@ def overwrite(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
                         new, lambda key, item: adopt(containers.item_of(old, key), item)
                     ),
                 )
-            elif old is not None and old is not new:
-                done[id(new)] = generators.overwrite(old, new, adopt)
-            elif isinstance(new, np.random.Generator):
-                done[id(new)] = generators.assemble(new, lambda _, part: adopt(None, part))
             else:
-                done[id(new)] = new
+                done[id(new)] = generators.overwrite(old, new, adopt)
         return done[id(new)]
 
     return {name: adopt(old[name], value) for name, value in new.items()}

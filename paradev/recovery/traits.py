@@ -26,6 +26,9 @@ Changes = dict[Key, tuple[Any, ...]]
 _ATTRIBUTE, _BUFFER, _PARAMETER, _OPAQUE = "attribute", "buffer", "parameter", "opaque"
 # Their attributes describe one rank's part in the exchange of gradients.
 _WRAPPERS = ("torch.nn.parallel.", "torch.distributed.", "paradev.")
+# A larger attribute is a data set rather than state, and a copy in each step would be felt.
+_MOST_BYTES, _MOST_PARTS, _MOST_LEVELS = 2**24, 1000, 8
+_UNKNOWN_TO_NUMPY = ("torch.complex32", "torch.float4", "torch.bits")
 
 
 def of(live: Any) -> Traits:
@@ -35,9 +38,9 @@ def of(live: Any) -> Traits:
         return {("", _PARAMETER, ""): (live.requires_grad, live.stride())} if live.is_leaf else {}
     found: Traits = {}
     for prefix, module in live.named_modules() if isinstance(live, torch.nn.Module) else ():
-        own = {name: item for name, item in vars(module).items() if name not in _machinery()}
-        if _is_wrapper(module.__class__):
-            own = {"training": module.training}
+        own = {} if _is_wrapper(module.__class__) else vars(module)
+        own = {name: item for name, item in own.items() if name not in _machinery()}
+        own["training"] = getattr(module, "training", None)  # A scripted module keeps it elsewhere.
         for name, buffer in module._buffers.items():
             if name in module._non_persistent_buffers_set:
                 own[name] = buffer
@@ -126,15 +129,20 @@ def _blank(shape: tuple[int, ...], dtype: str, place: str) -> Any:
 
 def _is_plain(value: Any, *, may_leave_cpu: bool = False, depth: int = 0) -> bool:
     if type(value) in (list, tuple, dict):
-        items = [*value, *value.values()] if type(value) is dict else value
+        if type(value) is dict and not containers.are_atoms(value):
+            return False
+        items = value.values() if type(value) is dict else value
+        is_modest = depth < _MOST_LEVELS and len(items) <= _MOST_PARTS
         return containers.are_atoms(items) or (
-            depth < 8 and all(_is_plain(item, depth=depth + 1) for item in items)
+            is_modest and all(_is_plain(item, depth=depth + 1) for item in items)
         )
     if type(value) is np.ndarray or isinstance(value, np.generic):
-        return not value.dtype.hasobject
+        return not value.dtype.hasobject and value.nbytes <= _MOST_BYTES
     if type(value) is sys.modules["torch"].Tensor:
-        is_trained = value.requires_grad and value.is_leaf
-        return foreign.has_memory(value) and not is_trained and (may_leave_cpu or value.is_cpu)
+        if not foreign.has_memory(value) or (value.requires_grad and value.is_leaf):
+            return False
+        is_readable = not str(value.dtype).startswith(_UNKNOWN_TO_NUMPY)
+        return is_readable and value.nbytes <= _MOST_BYTES and (may_leave_cpu or value.is_cpu)
     return containers.is_atom(value) or type(value) is np.random.Generator
 
 
@@ -145,5 +153,4 @@ def _is_wrapper(cls: type) -> bool:
 
 @functools.cache
 def _machinery() -> frozenset[str]:
-    names = vars(sys.modules["torch"].nn.Module()).keys() - {"training"}
-    return frozenset(names | {"_compiled_call_impl"})
+    return frozenset({*vars(sys.modules["torch"].nn.Module()), "_compiled_call_impl"})

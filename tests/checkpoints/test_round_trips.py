@@ -183,3 +183,35 @@ def test_a_cycle_is_refused():
     cycle["again"] = cycle
     with pytest.raises(InvalidArgumentError, match="contains itself"):
         check_storable(cycle)
+
+
+LONG = {
+    "floats": lambda n: [-0.0, AWKWARD["nan with a payload"], n / 3][n % 3],
+    "ints": lambda n: n - 2**63,
+    "an int too large": lambda n: 2**63 - 5 + n,
+    "ints and bools": lambda n: n if n else False,
+    "numpy scalars": np.float16,
+    "tuples": lambda n: (n, str(n), None),
+    "namedtuples": lambda n: Moments(n / 2, np.int16(n)),
+    "dicts": lambda n: {"b": n, "a": n % 2 == 0},
+    "dicts in two orders": lambda n: {"b": n, "a": 0} if n else {"a": 0, "b": n},
+    "uneven lists": lambda n: [n] * (1 + (n == 9)),
+}
+
+
+@pytest.mark.parametrize("name", LONG)
+def test_long_runs_come_back_exactly(name, tmp_path):
+    values = [LONG[name](n) for n in range(1100)]
+    nest = [values, tuple(values), {-n: value for n, value in enumerate(values)}]
+    loaded = round_trip(nest, tmp_path, Moments(0, 0))
+    assert_same(loaded, nest)
+    assert digest(loaded) == digest([*nest[:2], dict(reversed(nest[2].items()))])
+    assert digest(values) != digest([*values[:-1], values[-2]])
+
+
+def test_strides_come_back_but_for_the_width_of_vast_gaps(tmp_path):
+    views = [GRID.transpose(1, 2, 0), GRID[::-1, 1:, ::2], np.broadcast_to(GRID, (2, 4, 5, 6))]
+    corner = np.arange(1e6).reshape(1000, 1000)[:2, 2::-1]
+    loaded = round_trip([*views, corner], tmp_path)
+    assert_same(loaded, [*views, corner])
+    assert [each.strides for each in loaded] == [*(view.strides for view in views), (32, -8)]

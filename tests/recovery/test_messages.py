@@ -1,6 +1,7 @@
 """Pair messages that are under way between steps pair up as in a clean run, or recv raises."""
 
 import json
+import re
 
 import pytest
 from jobs import run_script
@@ -52,6 +53,20 @@ def test_messages_outlast_the_loss_of_ranks_that_they_do_not_concern(tmp_path):
     for rank in 0, 1:
         assert json.loads(*result.lines(rank)) == expected(1 - rank, 6)
     assert result.stderr.count("is under way between two steps") == 1, result
+
+
+def test_a_resume_refuses_to_mispair_what_was_under_way_at_the_save(tmp_path):
+    def launch(count):
+        return run_script(tmp_path, SCRIPT, 2, args=[str(count), "run"])
+
+    assert launch(2).code == 0
+    finished = launch(2)
+    assert (finished.code, json.loads(*finished.lines(0))) == (0, expected(1, 2)), finished
+    resumed = launch(4)
+    assert resumed.code, resumed
+    assert re.search(r"DataLossError: recv .* when the checkpoint was saved", resumed.stderr), (
+        resumed
+    )
 
 
 @pytest.mark.parametrize("sends", ["in the block", "after the block"])

@@ -91,7 +91,7 @@ def _build_header(snapshot: EncodedSnapshot, arrays: dict[str, NDArray[Any]]) ->
     rest = json.dumps(entries, separators=(",", ":")).encode().removeprefix(_MAGIC)
     rest += b" " * (-(len(_MAGIC) + _HEADER_CHECKSUM_DIGITS + len(rest)) % 8)
     header = _MAGIC + xxhash.xxh3_128_hexdigest(rest).encode() + rest
-    excess = excess_of(header) or excess_of((snapshot.tree + snapshot.notes).encode())
+    excess = excess_of(header)
     if len(header) > _MAX_HEADER_BYTES:
         excess = f"{len(header)} bytes, and the limit is {_MAX_HEADER_BYTES}"
     if excess:
@@ -160,14 +160,15 @@ class CheckpointReader:
         length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
         if not len(_MAGIC) <= length <= min(_MAX_HEADER_BYTES, self._size - _LENGTH_BYTES):
             raise DamagedFileError(f"it has {self._size} bytes and claims a header of {length}")
-        rest = self._read(length - len(_MAGIC)).tobytes()
-        stored = rest[:_HEADER_CHECKSUM_DIGITS]
+        rest = self._read(length - len(_MAGIC)).data
+        stored = bytes(rest[:_HEADER_CHECKSUM_DIGITS])
         if stored != xxhash.xxh3_128_hexdigest(rest[_HEADER_CHECKSUM_DIGITS:]).encode():
             raise DamagedFileError("its header does not match its checksum")
         return _MAGIC + rest
 
     def _parse_header(self, text: bytes, data_bytes: int) -> _Header:
-        _refuse_excess(text)
+        if excess := excess_of(text):
+            raise DamagedFileError(f"its header holds {excess}")
         entries = json.loads(text)
         metadata = entries.pop("__metadata__")
         if int(metadata["version"]) > VERSION:
@@ -177,7 +178,6 @@ class CheckpointReader:
         if int(metadata["step"]) != self._step:
             raise ForeignFileError(f"it holds step {metadata['step']}, not that of its name")
         tree, notes = metadata["tree"], metadata.get("notes", "{}")
-        _refuse_excess((tree + notes).encode())
         del entries[_CHECKSUM_NAME]
         sizes = {}
         offset = 0
@@ -206,11 +206,6 @@ class CheckpointReader:
     def _compare_checksum(self) -> None:
         if self._file.read(_CHECKSUM_BYTES) != self._hasher.digest():
             raise DamagedFileError("its data does not match its checksum")
-
-
-def _refuse_excess(text: bytes) -> None:
-    if excess := excess_of(text):
-        raise DamagedFileError(f"its header holds {excess}")
 
 
 @contextmanager

@@ -263,14 +263,20 @@ static PyObject *scan_nest(PyObject *module, PyObject *args) {
     return answer;
 }
 
+PyObject *count_punctuation(PyObject *module, PyObject *argument);
+
 static PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
-    .m_name = "paradev.recovery._shadows",
+    .m_name = "paradev.recovery._scans",
     .m_size = -1,
-    .m_methods = (PyMethodDef[]){{"scan", scan_nest, METH_VARARGS, NULL}, {0}},
+    .m_methods = (PyMethodDef[]){
+        {"count_punctuation", count_punctuation, METH_O, NULL},
+        {"scan", scan_nest, METH_VARARGS, NULL},
+        {0},
+    },
 };
 
-PyMODINIT_FUNC PyInit__shadows(void) {
+PyMODINIT_FUNC PyInit__scans(void) {
     import_array();
     return PyModule_Create(&definition);
 }

@@ -15,3 +15,6 @@ def scan(
     change and are no containers, and the new arrays and instances of `handle`. After an error, a
     shadow that it recorded is useless.
     """
+
+def count_punctuation(header: bytes, /) -> int:
+    """The commas and opening brackets of JSON, and of the JSON in its strings."""
