@@ -82,6 +82,8 @@ class Policy:
         self._signals: list[tuple[int, int]] = []
         self._notices: list[str] = []
         self._gone: set[int] = set()
+        self._passed_on: set[int] = set()
+        self._unhandled: set[int] = set()
         self._timers: dict[str, float] = {}
         self._now = 0.0
         self._abort_code: int | None = None
@@ -208,7 +210,18 @@ class Policy:
 
     def pass_on(self, number: int) -> None:
         """For a signal whose meaning is the script's. A spare's script has not got that far."""
+        self._passed_on.add(number)
         self._signals += [(r, number) for r in self._present() if not self._ranks[r].in_reserve]
+
+    def unhandled(self, rank: int, number: int) -> None:
+        """A signal to every process may reach the rank before it reaches the supervisor."""
+        if not self._ranks[rank].in_reserve:
+            self._unhandled.add(number)
+
+    @property
+    def has_passed_on_in_vain(self) -> bool:
+        """Whether the script has no handler for such a signal, which then counts as TERM."""
+        return bool(self._passed_on & self._unhandled)
 
     def resumed(self) -> None:
         """A controller has caught Ctrl-C and gone on, so the next one is a first again."""

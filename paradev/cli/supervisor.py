@@ -60,7 +60,6 @@ class Supervisor:
         self._launcher_pids: list[int] = []
         self._next_look = 0.0
         self._launcher_was_told = False
-        self._passed_on: set[int] = set()
         self._clock = news.clock
         self.policy = Policy(spec.ranks, spec.grace, self._reports.notice, spec.spares)
         self.debuggers = Debuggers(spec.stdin, bool(spec.hosts), relay, self._tell_debugger)
@@ -113,6 +112,8 @@ class Supervisor:
         while not policy.finished:
             self._handle_news(policy.deadline - clock.now())
             self._heed_the_launchers_signals()
+            if policy.has_passed_on_in_vain and self._interrupts.last is None:
+                self._interrupts.send(signal.SIGTERM)
             self.debuggers.read_input()
             is_held = self.debuggers.are_active and policy.interrupted_by is None
             clock.hold(self.debuggers, 1 if is_held else 0)
@@ -223,7 +224,6 @@ class Supervisor:
         if asks_to_stop:
             self.policy.interrupt(number)
         else:
-            self._passed_on.add(number)
             self.policy.pass_on(number)
         self._reports.flush()
 
@@ -282,8 +282,8 @@ class Supervisor:
                         self.policy.set_frozen(member, True)
             case {"event": "aborted", "code": int(code)}:
                 self.policy.aborted(rank, code)
-            case {"event": "unhandled", "number": int(number)} if number in self._passed_on:
-                self._interrupts.send(signal.SIGTERM)
+            case {"event": "unhandled", "number": int(number)}:
+                self.policy.unhandled(rank, number)
             case {"event": "debugging", "on": bool(on)}:
                 (self.debuggers.enter if on else self.debuggers.leave)(rank)
             case {"event": "shown", "text": str(text)}:

@@ -8,6 +8,8 @@ import pytest
 from cli import saving
 from jobs import needs_mpich, start_program, start_script
 
+from paradev.cli.policy import Policy
+
 
 def signal_all(job, number):
     for process in reversed(job.processes()):
@@ -33,6 +35,16 @@ def test_the_running_step_is_committed_and_saved(tmp_path, mpi, name):
         result = job.finish()
     assert result.code == 143, result
     assert [int(path.name.split("-")[1]) for path in (tmp_path / "checkpoints").iterdir()] == [6]
+
+
+def test_a_member_may_miss_its_handler_before_the_supervisor_has_the_signal():
+    policy = Policy(1, 10, lambda message, ranks: None, spares=1)
+    policy.unhandled(1, signal.SIGUSR2)
+    policy.pass_on(signal.SIGUSR2)
+    policy.unhandled(0, signal.SIGUSR1)
+    assert not policy.has_passed_on_in_vain
+    policy.pass_on(signal.SIGUSR1)
+    assert policy.has_passed_on_in_vain
 
 
 def test_a_scripts_handler_runs_once_for_each_signal(tmp_path):
