@@ -14,7 +14,6 @@ from jobs import HANG_SECONDS
 from sites.site import NOBODY, Site, installed
 
 NODES = ["host0", "host1"]
-DOCKER_ADDRESS = "172.17.0.1"
 
 
 class Cluster(Site):
@@ -58,8 +57,6 @@ class Cluster(Site):
 
 
 class Ssh(Cluster):
-    """Each host also has a docker0, with the same address."""
-
     def configure_daemons(self):
         # The network's stand-in for sshd has port 22.
         common = ["Port 2222", "AddressFamily inet"]
@@ -83,9 +80,7 @@ class Ssh(Cluster):
 
     def start_daemons(self):
         for host in NODES:
-            script = f"""
-                ip link add docker0 up type bridge; ip addr add {DOCKER_ADDRESS}/16 dev docker0
-                ip link add container up master docker0 type veth; ip link set veth0 up
+            script = """
                 mkdir -p /run/sshd; env -i /usr/sbin/sshd -o "SetEnv TMPDIR=$TMPDIR"
                 until ss -Hltn sport 2222 | grep -q .; do sleep 0.01; done
             """
@@ -95,14 +90,19 @@ class Ssh(Cluster):
         return super().start_ranks(ranks, "--hosts", ",".join(NODES), *words)
 
     def start_with_mpirun(self, ranks, *program):
-        flags = ["--host", ",".join(NODES), "--mca", "btl_tcp_if_include", "eth0", "-x", "PATH"]
+        flags = ["--host", ",".join(NODES), "-x", "PATH"]
         return super().start_with_mpirun(ranks, *flags, "-x", "MPI4PY_LIBMPI", *program)
 
 
 class Slurm(Cluster):
-    """Each node claims 8 cores, and 2 GPUs that are empty devices. A third host controls them."""
+    """Each node claims 8 cores, and 2 GPUs that are empty devices. host2 controls them."""
 
     machines = len(NODES) + 1
+
+    def __init__(self, *arguments, nodes=NODES, **options):
+        """`nodes` may include the controller, host2."""
+        super().__init__(*arguments, **options)
+        self._nodes = nodes
 
     def configure_daemons(self):
         self.configure(
@@ -129,7 +129,7 @@ class Slurm(Cluster):
             "KillWait=120",
             "ReturnToService=2",
             "GresTypes=gpu",
-            "NodeName=host[0-1] Sockets=1 CoresPerSocket=8 Gres=gpu:2",
+            f"NodeName={','.join(self._nodes)} Sockets=1 CoresPerSocket=8 Gres=gpu:2",
             "PartitionName=all Nodes=ALL Default=yes",
         )
         self.configure("slurm/gres.conf", "Name=gpu File=/run/gpu[0-1] Flags=nvidia_gpu_env")
@@ -145,7 +145,7 @@ class Slurm(Cluster):
             env -i /usr/sbin/slurmctld
         """
         self.network.run("host2", script)
-        for node in NODES:
+        for node in self._nodes:
             self.network.run(node, "env -i /usr/sbin/slurmd")
         self.wait_until("idle", "sinfo", "--format=%T")
 

@@ -10,7 +10,7 @@ from cli import saving
 from sites.cluster import NODES, Ssh
 
 
-@pytest.mark.parametrize("mpi", ["openmpi5", "debian", "mpich"])
+@pytest.mark.parametrize("mpi", ["openmpi5", "debian", "mpich", "intel"])
 def test_term_to_every_process_saves(mpi):
     with Ssh(mpi, vendor=None) as ssh:
         script = shutil.copy(saving.__file__, ssh.folder)

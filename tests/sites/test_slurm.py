@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from jobs import HANG_SECONDS
-from sites.cluster import Slurm
+from sites.cluster import NODES, Slurm
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "slurm.md").read_text()
 SUPERVISED, PLAIN_SRUN = re.findall(r"```sh\n(.*?)```", MANUAL, re.DOTALL)
@@ -24,7 +24,8 @@ with paradev.ParallelDevice() as device:
 @pytest.fixture
 def slurm(request):
     """Each test has its own, since some break it."""
-    with Slurm(getattr(request, "param", "openmpi5"), vendor=None) as slurm:
+    mpi, _, spare = getattr(request, "param", "openmpi5").partition("+")
+    with Slurm(mpi, vendor=None, nodes=[*NODES, *spare.split()]) as slurm:
         shutil.copy(Path(__file__).with_name("counting.py"), slurm.folder / "train.py")
         (slurm.folder / "facts.py").write_text(FACTS)
         yield slurm
@@ -71,8 +72,8 @@ class Batch:
         return step
 
 
-def on_both_nodes(step):
-    return [(step, host, 4) for host in ("host0", "host0", "host1", "host1")]
+def on_both_nodes(step, first="host0", second="host1"):
+    return [(step, host, 4) for host in (first, first, second, second)]
 
 
 def facts(output):
@@ -110,17 +111,18 @@ def test_the_batch_script_restarts_after_a_node_fails(slurm):
     slurm.assert_tidy(["host0"])
 
 
+@pytest.mark.parametrize("slurm", ["openmpi5+host2"], indirect=True)
 def test_the_batch_script_is_queued_again_when_its_own_node_fails(slurm):
-    job = Batch(slurm, SUPERVISED, "--nodes=1-2", env={"SAVE_EVERY": 2})
+    job = Batch(slurm, SUPERVISED, env={"SAVE_EVERY": 2})
     job.wait_for("under way", 4)
     slurm.power_off("host0")
-    job.wait_for("under way", 6)
+    job.wait_for("under way", 8)
     (slurm.folder / "finish").touch()
     assert job.finish() == ("COMPLETED", "0"), job.output
-    *first, (step, *place), again = job.beginnings()
-    assert (first, place, again) == (on_both_nodes(0), ["host1", 2], (step, "host1", 2))
-    assert job.last_step(2) > step > 0
-    slurm.assert_tidy(["host1"])
+    step = job.beginnings()[-1][0]
+    assert job.beginnings() == on_both_nodes(0) + on_both_nodes(step, "host1", "host2")
+    assert job.last_step(4) > step > 0
+    slurm.assert_tidy(["host1", "host2"])
 
 
 @pytest.mark.parametrize("slurm", ["debian"], indirect=True)
@@ -130,8 +132,8 @@ def test_the_script_without_the_supervisor_saves_at_sigterm(slurm):
     slurm.ask("scancel", "--signal=TERM", job.number)
     job.finish()
     assert job.beginnings() == on_both_nodes(0), job.output
-    assert "ended at" in job.output
-    assert list((slurm.folder / "saved").iterdir())
+    # The first rank to exit may have srun kill the others before they print.
+    assert job.last_step(1) > 0
 
 
 @pytest.mark.parametrize("slurm", ["openmpi5", "debian", "mpich", "intel"], indirect=True)

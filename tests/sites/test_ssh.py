@@ -3,8 +3,13 @@
 import re
 
 import pytest
-from sites.cluster import DOCKER_ADDRESS, Ssh
+from sites.cluster import NODES, Ssh
 
+DOCKER_ADDRESS = "172.17.0.1"
+DOCKER = f"""
+ip link add docker0 up type bridge; ip addr add {DOCKER_ADDRESS}/16 dev docker0
+ip link add container up master docker0 type veth; ip link set veth0 up
+"""
 REDUCING = """
 import os, signal, sys, paradev
 with paradev.ParallelDevice() as device:
@@ -21,6 +26,8 @@ with paradev.ParallelDevice() as device:
 def ssh(request):
     with Ssh(getattr(request, "param", "openmpi5"), vendor=None) as ssh:
         (ssh.folder / "reducing.py").write_text(REDUCING)
+        for host in NODES:
+            ssh.network.run(host, DOCKER)
         yield ssh
         ssh.assert_tidy()
 
