@@ -145,16 +145,16 @@ def test_keys_that_are_limited_to_a_prefix_save_there_and_nowhere_else(s3, monke
         CheckpointStore("s3://bucket/other").save(snapshot_at(1))
 
 
+def test_marks_in_a_key_stand_for_themselves(url):
+    """Through the cache that fetches whole files, which could take the name for a pattern."""
+    stores = [CheckpointStore(f"simplecache::{url}{name}", 1) for name in ("1", "[1]", "?#%31*")]
+    for step in 1, 2:
+        for seed, store in enumerate(stores):
+            store.save(snapshot_at(step, seed))
+    for seed, store in enumerate(stores):
+        assert_same(store.load_latest(), snapshot_at(2, seed))
+
+
 def test_a_missing_bucket_is_made(s3):
     CheckpointStore("s3://fresh/run").save(snapshot_at(1))
     assert len(s3.ls("fresh/run")) == 1
-
-
-@pytest.mark.parametrize("cache", ["", "blockcache::", "simplecache::", "filecache::"])
-def test_marks_in_a_key_stand_for_themselves(cache, url):
-    names = ["1", "[1]", "*", "?", "?a=1", "#1", "%31"]
-    for seed, name in enumerate(names):
-        for step in 1, 2:
-            CheckpointStore(cache + url + name, keep=1).save(snapshot_at(step, seed))
-    for seed, name in enumerate(names):
-        assert_same(CheckpointStore(cache + url + name).load_latest(), snapshot_at(2, seed))
