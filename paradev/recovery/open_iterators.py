@@ -12,7 +12,6 @@ import contextlib
 import gc
 import inspect
 import io
-import logging
 import sys
 import types
 import weakref
@@ -45,27 +44,30 @@ class OpenIterators:
         self._starts: dict[str, int] = {}
         self._undone: dict[str, set[int]] = {}
         """The positions at which each source may be, if it was not read since the rollback."""
-        self._warned: set[str] = set()
+        self._lagging: dict[str, int] = {}
+        """For a source whose state dict does not show what was loaded, the step that reads it."""
+        self._lost: str | None = None
+        """A source whose lagging state dict has been taken for its position."""
 
-    def begin_loop(self, store: Store, *, speaks: bool) -> None:
+    def begin_loop(self, store: Store) -> None:
         self._sources = _sources_in(store)
         for name, source in self._sources:
-            is_safe = isinstance(source, Iterator) and not _iterators_within(source)
-            if speaks and not is_safe and name not in self._warned:
-                self._warned.add(name)
-                logging.getLogger("paradev").warning(
-                    "paradev: %s is iterable, and an iterator that is open over it does not follow "
-                    "a rollback or a resume, which will then raise. %s",
-                    *(name, _REMEDY),
+            if not isinstance(source, Iterator) or _iterators_within(source):
+                store.notices.warn(
+                    ("iterable", name),
+                    f"{name} is iterable, and an iterator that is open over it does not follow a "
+                    f"rollback or a resume, which will then raise. {_REMEDY}",
                 )
 
     def begin_step(self) -> None:
+        if self._lost:
+            raise _lost_position(self._lost)
         self._starts = self._positions()
         undone, self._undone = self._undone, {}
         for name, positions in undone.items():
             if name in self._starts and self._starts[name] not in positions:
                 raise FailedPreconditionError(
-                    f"{name} was read outside `with step:`, so the batch of the step that was "
+                    f"{name} has moved outside `with step:`, so the batch of the step that was "
                     f"undone would be skipped. {_REMEDY}"
                 )
 
@@ -85,20 +87,31 @@ class OpenIterators:
     def undoing(self, store: Store) -> Iterator[None]:
         self._sources = _sources_in(store)
         self._stale |= self._open_now()
+        self._lost = self._lost or self._lagging_at(store.step)
         yield
-        self._undone = {
-            name: {position, self._starts[name]}
-            for name, position in self._positions().items()
-            if name in self._starts
-        }
+        for name, position in self._positions().items():
+            start = self._starts.get(name, position)
+            self._undone[name] = {position, start}
+            if position != start:
+                self._lagging[name] = store.step
 
     @contextlib.contextmanager
     def copying(self, store: Store) -> Iterator[None]:
-        step, found = store.step, self._open_now()
+        step, found, before = store.step, self._open_now(), self._positions()
+        self._lost = self._lost or self._lagging_at(step)
         yield
         if store.step != step:
             self._stale |= found
             self._undone = {}
+            after = self._positions()
+            self._lagging = {name: store.step for name in after if after[name] == before[name]}
+
+    def check_save(self, store: Store) -> None:
+        if name := self._lost or self._lagging_at(store.step):
+            raise _lost_position(name)
+
+    def _lagging_at(self, step: int) -> str | None:
+        return next((name for name, until in self._lagging.items() if until == step), None)
 
     def _positions(self) -> dict[str, int]:
         return {name: fingerprint(source.state_dict()) for name, source in self._sources}
@@ -110,6 +123,13 @@ class OpenIterators:
             for iterator in _iterators_within(source) + _iterators_over(source)
             if _has_begun(iterator)
         }
+
+
+def _lost_position(name: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"{name} does not show a position that it was given until it is read again, so a second "
+        f"recovery or a save before that would skip or repeat batches. {_REMEDY}"
+    )
 
 
 def _sources_in(store: Store) -> list[tuple[str, Any]]:

@@ -7,7 +7,6 @@ DistributedDataParallel wrappers. A loop tells this class of each step and recov
 from __future__ import annotations
 
 import contextlib
-import logging
 import sys
 import weakref
 from collections.abc import Iterator
@@ -35,7 +34,7 @@ class Outsiders:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """For the length of a loop."""
-        self._iterators.begin_loop(self._store, speaks=self._context.group.rank == 0)
+        self._iterators.begin_loop(self._store)
         with contextlib.ExitStack() as stack:
             if self._torch:
                 optimizers = sys.modules["torch.optim.optimizer"]
@@ -46,7 +45,9 @@ class Outsiders:
                 ):
                     from paradev.torch import ddp
 
-                    stack.enter_context(ddp.standing_in(self._context.device, self._store.fields))
+                    stack.enter_context(
+                        ddp.standing_in(self._context.device, self._store.live_fields())
+                    )
             yield
 
     def begin_step(self) -> None:
@@ -79,6 +80,10 @@ class Outsiders:
         """Goes around the copy of the job's state, which may load a checkpoint."""
         return self._iterators.copying(self._store)
 
+    def check_save(self) -> None:
+        """Raises if a checkpoint made now would resume at another place."""
+        self._iterators.check_save(self._store)
+
     def _on_update(self, optimizer: Any, *_: object) -> None:
         group = self._context.group
         if group.step is None or group.barred_because or optimizer in self._judged:
@@ -100,9 +105,7 @@ class Outsiders:
         return any(found is value for found in live_objects(fields))
 
     def _warn(self, message: str, subject: str) -> None:
-        if self._context.group.rank == 0:
-            log = logging.getLogger("paradev")
-            log.warning("paradev: step %d " + message, self._store.step, subject)
+        self._store.notices.warn(message, f"step {self._store.step} {message % subject}")
 
 
 def _name_of(generator: Any) -> str:

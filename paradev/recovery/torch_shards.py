@@ -6,7 +6,9 @@ Only for a process that has imported torch.
 from __future__ import annotations
 
 import contextlib
+import logging
 import sys
+import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -21,6 +23,8 @@ from paradev.status import InvalidArgumentError
 
 shards_are_even: ContextVar[bool | None] = ContextVar("shards_are_even", default=None)
 """Within the function given to `step.sum`, whether all ranks call it equally often."""
+
+_counting: weakref.WeakSet[Any] = weakref.WeakSet()  # modules that have been warned of
 
 # Torch's classes that hold one rank's part, by a module that is loaded if they are in use.
 _SHARDED = {
@@ -118,6 +122,7 @@ class TorchShards:
         self._settings = _Settings(modules, parameters)
         self._changes: _Changes = {}, {}
         self._is_needed = bool(modules or parameters)
+        self._numbers = {m: _numbers_of(m) for m in modules} if context.group.rank == 0 else {}
 
     @contextlib.contextmanager
     def running(self, shard: int, seed: int) -> Iterator[None]:
@@ -139,6 +144,7 @@ class TorchShards:
         """Adds the summed gradients to `.grad`, and keeps shard 0's settings. Collective."""
         if not self._is_needed:
             return
+        _warn_of_changed_numbers(self._numbers)
         own = [each.is_sparse for each in self._gradients], self._changes
         reports = self._context.device.all_gather(own, parts=True, name="step.sum")
         self._settings.apply(reports[0][1])
@@ -246,6 +252,24 @@ class _Settings:
         for index, flag in flags.items():
             owner, name, _ = self._flags[index]
             setattr(owner, name, flag)
+
+
+def _numbers_of(module: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(module).items() if type(value) in (int, float)}
+
+
+def _warn_of_changed_numbers(before: dict[Any, dict[str, Any]]) -> None:
+    """They are not reset as buffers are, since they may describe a cache that stays."""
+    for module, numbers in before.items():
+        if (now := _numbers_of(module)) != numbers and module not in _counting:
+            _counting.add(module)
+            logging.getLogger("paradev").warning(
+                "paradev: the function given to step.sum changed %s.%s, which so depends on the "
+                "shards that a rank has run. If results depend on it, change it outside the "
+                "function, or make it a buffer.",
+                type(module).__name__,
+                min(name for name, _ in now.items() ^ numbers.items()),
+            )
 
 
 def _refuse_collective_layers(modules: list[Any], count: int, size: int) -> None:

@@ -48,7 +48,7 @@ class DataParallel:
         self._streams.compare_seeds(device)
         if device.size > 1:
             self._streams.attach(model)
-        self._is_first_pass = True
+        self._is_first_pass, self._has_drawn = True, False
 
     @property
     def examples(self) -> int:
@@ -92,7 +92,9 @@ class DataParallel:
         found = self._averager.pitfalls
         if self._dealer.note_pass():
             found.warn(pitfalls.STORED)
-        if self._streams.has_drawn_alike() and self._dealer.deal:
+        # A loader of the script's own draws a seed for each epoch, so once proves nothing there.
+        had_drawn, self._has_drawn = self._has_drawn, self._streams.has_drawn_alike()
+        if self._has_drawn and (self._dealer.deal or had_drawn):
             found.warn(pitfalls.DRAWS)
         if self._is_first_pass:
             self._is_first_pass = False

@@ -21,6 +21,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from paradev.collectives import opening
 from paradev.parallel_device import ParallelDevice
 from paradev.recovery.torch_shards import parameters_in, shards_are_even
 from paradev.status import FailedPreconditionError, UnimplementedError
@@ -50,10 +51,11 @@ class _Tenure:
 
 
 @contextlib.contextmanager
-def standing_in(device: ParallelDevice, fields: dict[str, Any]) -> Iterator[None]:
+def standing_in(device: ParallelDevice, fields: list[Any]) -> Iterator[None]:
     """For the length of a loop, and after it if the wrappers' own ranks are no longer all there."""
     DistributedDataParallel._pre_forward = torch._disable_dynamo(_pre_forward)
     DistributedDataParallel._post_forward = torch._disable_dynamo(_post_forward)
+    opening.offer_spares(device._group, None)  # This loop may be using them.
     tenure = _Tenure(device)
     _tenures.update((parameter, tenure) for parameter in parameters_in(fields))
     try:

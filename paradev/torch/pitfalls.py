@@ -26,8 +26,9 @@ BATCH_NORM = (
     "ranks. With step.sum it does not."
 )
 DRAWS = (
-    "every rank drew the same random numbers outside the model. If they are for each example, as "
-    "noise is, call `torch.manual_seed(seed + device.rank)` before the loop."
+    "every rank drew the same random numbers outside the model, or in a compiled one. If they are "
+    "for each example, as noise and dropout are, call `torch.manual_seed(seed + device.rank)` "
+    "before the loop."
 )
 STORED = (
     "a backward pass ran after the loop that dealt its batch, so uneven parts and fillers count as "

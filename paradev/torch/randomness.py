@@ -49,7 +49,7 @@ class OwnStreams:
         """Those of the global generators, when the ranks last compared them."""
         self._alike: list[int] = []
         """The places of those that some ranks had in common."""
-        self._checksum: int | None = None
+        self._checksum = 0
         self._has_drawn = False
 
     def compare_seeds(self, device: ParallelDevice, *, parts_ways: bool = False) -> None:
@@ -68,6 +68,7 @@ class OwnStreams:
             if device.rank:
                 torch.default_generator.manual_seed(_own_seed(device))
         self._seeds = _seeds()
+        self.begin_batch()
 
     def attach(self, model: Any) -> None:
         """Unlike a hook, what this sets is left out of the model's copies, pickles and scripts."""
@@ -82,9 +83,10 @@ class OwnStreams:
         self._checksum, self._has_drawn = self._checksum_of_alike(), False
 
     def has_drawn_alike(self) -> bool:
-        """Whether the script has drawn from a shared stream since it was given its batch."""
+        """Whether the script has drawn from a shared stream since its batch or its last pass."""
         self._note_draws()
-        has_drawn, self._checksum, self._has_drawn = self._has_drawn, None, False
+        has_drawn = self._has_drawn
+        self.begin_batch()
         return has_drawn and _seeds() == self._seeds
 
     def is_needed(self) -> bool:
@@ -92,7 +94,7 @@ class OwnStreams:
         if not group or group.size == 1 or group.barred_because or group.closed_because:
             return False
         is_capturing = len(seeds) > 1 and torch.cuda.is_current_stream_capturing()
-        if is_capturing or seeds[0] >> 32 == _MARK:
+        if is_capturing or torch._C._are_functorch_transforms_active() or seeds[0] >> 32 == _MARK:
             return False
         return bool(self._alike) or seeds != self._seeds
 
@@ -105,12 +107,10 @@ class OwnStreams:
             has_drawn = _checksum() != start
         if has_drawn:  # Or the next stream would be the same.
             torch.rand((), device="cpu")
-        if self._checksum is not None:
-            self._checksum = self._checksum_of_alike()
+        self._checksum = self._checksum_of_alike()
 
     def _note_draws(self) -> None:
-        if self._checksum is not None:
-            self._has_drawn |= self._checksum != self._checksum_of_alike()
+        self._has_drawn |= self._checksum != self._checksum_of_alike()
 
     def _checksum_of_alike(self) -> int:
         generators = global_generators()

@@ -11,6 +11,7 @@ from typing import Any
 import torch.distributed as dist
 
 import paradev_autoload
+from paradev.collectives import opening
 from paradev.parallel_device import ParallelDevice
 from paradev.status import FailedPreconditionError
 from paradev.torch.process_group import NAME, ProcessGroup
@@ -38,6 +39,8 @@ def init_process_group(original: Callable[..., None], *arguments: Any, **options
         if not device._spares.is_spare:  # Until it joins, a spare is alone, whatever it asks for.
             _check_launch(device, given)
             os.environ.update(RANK=str(device.rank), WORLD_SIZE=str(device.size))
+        if device._spares.waiting:  # A script that opens a device next will take its steps there.
+            opening.offer_spares(device._group, device._spares.release)
         if device.size == 1:
             os.environ.setdefault("LOCAL_RANK", "0")
         dist.Backend.register_backend(

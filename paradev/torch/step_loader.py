@@ -68,6 +68,9 @@ class StepLoader:
             checked_count(batch_size, "batch_size", 1),
             checked_count(count, "count", 1),
         )
+        if options.get("num_workers") and multiprocessing.get_start_method(allow_none=True) is None:
+            # Under Python 3.14's default, each new worker would import the script again.
+            options.setdefault("multiprocessing_context", "fork")
         self._reader, self._options = _Reader(dataset, collate_fn), options
         self._stream: Iterator[Any] = iter(())
         self._next: _Place | None = None
@@ -75,6 +78,7 @@ class StepLoader:
     def shards(self, step: Step) -> Shards:
         """This step's batch in up to `count` parts, for `step.sum`."""
         group = step._loop.context.group
+        step._loop.store.note_shards(*self._sizes)
         place = _Place(step._seed, step.number, group.rank, group.size)
         orders = _orders(place.seed, place.step, self._sizes)
         if place != self._next:  # a retry, a shrink or a resume

@@ -8,7 +8,6 @@ compared, and if it differs the source is read from its start.
 from __future__ import annotations
 
 import copy
-import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -44,7 +43,7 @@ class StepStream:
         self._position = {"taken": 0, "start": self._state(), "before_last": None, "last": None}
         self._iterator: Iterator[Any] | None = None
         self._branch: tuple[int, ...] | None = None
-        self._has_warned = False
+        self._epoch: int | None = None
 
     def take(self, step: Step, count: int = 1) -> list[Any]:
         """The next `count` items, or as many as are left. Call it inside `with step:`."""
@@ -58,7 +57,10 @@ class StepStream:
             self._branch = self._branch_in(step)
         # It stays None if reading fails, since the source may have moved.
         iterator, self._iterator = self._iterator, None
-        if iterator is None:
+        # A source that was loaded may write its state differently. So after a recovery all ranks
+        # load theirs, or their States would differ.
+        last_epoch, self._epoch = self._epoch, step._loop.context.group.ledger.epoch
+        if iterator is None or (self._has_state and self._epoch != last_epoch):
             iterator = self._reopen(step)
         items = []
         for _ in range(count):
@@ -84,7 +86,7 @@ class StepStream:
 
     def _branch_in(self, step: Step) -> tuple[int, ...]:
         store = step._loop.store
-        if any(found is self for found in live_objects(store.fields)):
+        if any(found is self for found in store.live_fields()):
             return ()
         if any(found is self for found in live_objects(store.per_rank)):
             return (step._loop.context.device.member,)
@@ -99,12 +101,12 @@ class StepStream:
             iterator = self._open(step, position["before_last"])
             if self._gives_the_last(step, iterator):
                 return iterator
-        if taken > 1 and not self._has_warned and step._loop.context.group.rank == 0:
-            self._has_warned = True
-            logging.getLogger("paradev").warning(
-                "paradev: the stream's %s has no state dict that brings it back to item %d, as "
-                "when it has a shuffle buffer, so it is read again from its start.",
-                *(type(self._source).__name__, taken),
+        if taken > 1:
+            step._loop.store.notices.warn(
+                ("stream", id(self)),
+                f"the stream's {type(self._source).__name__} has no state dict that brings it back "
+                f"to item {taken}, as when it has a shuffle buffer, so it is read again from its "
+                "start.",
             )
         iterator = self._open(step, position["start"])
         for number in range(taken - 1):

@@ -101,7 +101,7 @@ def test_the_manual_runs_under_mpirun(tmp_path):
     assert "import paradev" not in blocks[0]
     result = run_script(tmp_path, "\n".join(blocks), 2, "mpirun")
     assert result.code == 0, result
-    for line in "local rank 0 of 2", "local rank 1 of 2", "epoch 2", "step 19":
+    for line in "local rank 0 of 2", "local rank 1 of 2", "epoch 2", "step 19", "streamed 100":
         assert line in result.stdout, result
 
 

@@ -45,6 +45,7 @@ def test_a_model_draws_differently_on_each_rank_and_the_script_alike(device, is_
     model(ROWS[: device.rank + 1])
     draw = torch.rand(3)
     assert_close(draw, device.broadcast(draw))
+    assert torch.func.grad(lambda x: model(x).sum())(ROWS).shape == ROWS.shape
     assert b"paradev" not in pickle.dumps(model)
 
 
@@ -105,6 +106,16 @@ def test_equal_noise_that_the_script_may_rely_on_is_warned_of(
     assert_warned_once(device, caplog, "")
     for x in parallel.lockstep([ROWS] * 2):
         model(x + torch.randn_like(x)).mean().backward()
+    assert_warned_once(device, caplog, text)
+
+
+@pytest.mark.parametrize(("spread", "text"), [(torch.randn, "manual_seed"), (torch.zeros, "")])
+def test_equal_noise_is_told_from_a_loaders_draws_in_any_loop(device, caplog, spread, text):
+    model = nn.Linear(4, 4)
+    DataParallel(model, device)
+    for _ in range(2):
+        for x in DataLoader(ROWS, 4):
+            model(x + spread(4)).mean().backward()
     assert_warned_once(device, caplog, text)
 
 
