@@ -141,6 +141,8 @@ def _hosts(options: argparse.Namespace) -> list[Host]:
 
 
 def _allocated(options: argparse.Namespace) -> list[Host]:
+    if options.module and options.module[0].startswith("paradev."):
+        return []  # The workers of spawn and the trial of doctor belong on their caller's host.
     nodes = slurm.allocated_hosts(os.environ)
     if not hosts.are_all_here(nodes) and not shutil.which("srun"):
         problem = (
