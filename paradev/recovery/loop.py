@@ -62,7 +62,11 @@ class Loop:
                 if task is Task.STEP:
                     step = Step(self)
                     self._mail.begin_turn()
-                    yield step
+                    try:
+                        yield step
+                    except GeneratorExit:
+                        self._warn_of_unsaved_steps(step)
+                        raise
                     step._check_entered()
                     if not step.committed:
                         self._mail.undo_turn(is_over=True)
@@ -108,6 +112,17 @@ class Loop:
                     store.roll_back()
             self._mail.end_block()
             store.unmark()
+
+    def _warn_of_unsaved_steps(self, last: Step) -> None:
+        """A save takes every rank, and the others may not have left the loop."""
+        store, saved = self.store, self._agenda.saved_step
+        has_failed = last._is_entered and not last.committed  # Its error says enough.
+        if store.checkpoints and store.step != saved and not has_failed:
+            store.notices.warn(
+                "left",
+                f"the loop was left after {store.step} steps, and only {saved} are saved. Unlike "
+                "`break`, step.stop() ends it with a save.",
+            )
 
     def _check_request(self, min_ranks: int | None) -> None:
         size = self._group.size
@@ -166,10 +181,11 @@ class Loop:
                 f"min_ranks is {self._agenda.terms.min_ranks}"
             )
         else:
-            self._attempt(
-                "checking and saving the state",
-                lambda: self._replicas.compare_and_save(must_be_durable=task is Task.SAVE_DURABLY),
-            )
+            self._attempt("checking and saving the state", lambda: self._save(task))
+
+    def _save(self, task: Task) -> Commit:
+        self._outsiders.check_save()
+        return self._replicas.compare_and_save(must_be_durable=task is Task.SAVE_DURABLY)
 
     def _await_spares(self) -> Commit:
         group, spares = self._group, self._spares

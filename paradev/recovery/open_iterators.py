@@ -106,8 +106,9 @@ class OpenIterators:
             after = self._positions()
             self._lagging = {name: store.step for name in after if after[name] == before[name]}
 
-    def check_save(self, store: Store) -> None:
-        if name := self._lost or self._lagging_at(store.step):
+    def check_save(self) -> None:
+        lagging = (name for name, positions in self._undone.items() if len(positions) > 1)
+        if name := self._lost or next(lagging, None):
             raise _lost_position(name)
 
     def _lagging_at(self, step: int) -> str | None:

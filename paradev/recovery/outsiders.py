@@ -82,7 +82,8 @@ class Outsiders:
 
     def check_save(self) -> None:
         """Raises if a checkpoint made now would resume at another place."""
-        self._iterators.check_save(self._store)
+        if self._store.checkpoints:
+            self._iterators.check_save()
 
     def _on_update(self, optimizer: Any, *_: object) -> None:
         group = self._context.group

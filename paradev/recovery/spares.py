@@ -17,7 +17,8 @@ from paradev.collectives.leaves import Wrap
 from paradev.diagnostics import tracing
 from paradev.recovery.membership import Membership
 from paradev.recovery.preamble import Preamble
-from paradev.transport import clock, launch
+from paradev.standalone import clock
+from paradev.transport import launch
 
 _NAP_SECONDS = 0.01
 

@@ -1,3 +1,1 @@
 """How bytes get from rank to rank: through MPI, or through shared memory."""
-
-from paradev.standalone import clock as clock

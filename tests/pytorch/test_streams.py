@@ -8,6 +8,7 @@ import signal
 
 import pytest
 import torch
+from jobs import MPI, run_script
 from pytorch.sources import Cursor, Loader, Numbers, Shuffled
 from torch.utils.data import DataLoader
 
@@ -170,6 +171,33 @@ def test_a_state_dict_that_lags_behind_a_rollback_is_not_trusted(device):
     read(device, state, 3, lambda _: [next(iter(state.source))], fail_at=0)
     with pytest.raises(paradev.FailedPreconditionError, match="does not show a position"):
         read(device, state, 3, lambda _: [next(iter(state.source))])
+
+
+GIVES_UP = """
+import signal, torch, paradev
+
+class Lagging:
+    position = 0
+    def __iter__(self): return self
+    def __next__(self): self.position += 1
+    def state_dict(self): return {"position": self.position}
+    def load_state_dict(self, state): pass
+
+state = paradev.State({"source": Lagging()}, checkpoint="saved")
+with paradev.ParallelDevice() as device:
+    for step in device.steps(state, 5, min_ranks=2):
+        with step:
+            next(state.source)
+            if (device.member, step.number) == (1, 2):
+                signal.raise_signal(signal.SIGKILL)
+"""
+
+
+@pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
+def test_a_state_dict_that_lags_is_not_saved(tmp_path):
+    result = run_script(tmp_path, GIVES_UP, 2)
+    assert "does not show a position" in result.stderr, result
+    assert not list(tmp_path.glob("saved/step-*"))
 
 
 def test_a_generator_that_has_not_begun_and_a_source_that_rewinds_are_let_be(device, tmp_path):

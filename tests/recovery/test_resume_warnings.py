@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from recovery.alone import take_steps, warnings_in
 
-from paradev import State
+from paradev import ParallelDevice, State
 from paradev.recovery.checkpoints import CheckpointStore, Snapshot
 
 
@@ -107,3 +107,22 @@ def test_the_saved_sample_with_notes_resumes(tmp_path):
     assert (state.w.strides, state.w.tolist()) == ((32, 8, 96), expected.w.tolist())
     assert repr(state.nest) == repr(expected.nest)
     assert state.own is state.nest[0]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_told"), [(3, None, True), (None, 2, True), (2, None, False)]
+)
+def test_a_break_tells_of_the_steps_that_it_leaves_unsaved(
+    tmp_path, caplog, before, after, is_told
+):
+    state = State({"n": 0}, checkpoint=tmp_path, save_every=2)
+    with ParallelDevice() as device:
+        for step in device.steps(state):
+            if step.number == before:
+                break
+            with step:
+                state.n += 1
+            if step.number == after:
+                break
+    told = ["left after 3 steps, and only 2 are saved" in text for text in warnings_in(caplog)]
+    assert told == [True] * is_told
