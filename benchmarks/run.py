@@ -101,14 +101,35 @@ def failures() -> None:
 def recovery() -> None:
     in_place, relaunched = [], []
     for trial in range(TRIALS):
-        in_place.append(seconds_to_notice(["-n", "4"], "killed_step.py", trial % 4))
+        program = "killed_step.py", trial % 4
+        in_place.append(seconds_to_notice(["-n", "4"], *program))
         with tempfile.TemporaryDirectory() as folder:
             options = ["-n", "4", "--restarts", "1"]
-            relaunched.append(seconds_to_notice(options, "killed_step.py", trial % 4, folder))
+            relaunched.append(seconds_to_notice(options, *program, f"--checkpoint={folder}"))
     rows = [spread("in place", in_place), spread("by a relaunch", relaunched)]
     table("From a kill to the next committed step, 4 ranks", ["Recovery", "Median", "Worst"], rows)
     ratio = statistics.median(relaunched) / statistics.median(in_place)
     print(f"\nIn place is {ratio:.0f} times as fast.")
+
+
+def growth() -> None:
+    def healing(options: list[str], *arguments: str) -> float:
+        runs = (seconds_to_notice(options, "killed_step.py", 1, *arguments) for _ in range(3))
+        return statistics.median(runs)
+
+    results = measure("Open MPI", 2, "growth.py")
+    for name, options in ("a recovery", []), ("a recovery by a spare", ["--spares", "1"]):
+        results[f"{name}, 100 arrays of 80 kB"] = {
+            size: healing(["-n", "2", *options], f"--arrays={count}")
+            for size, count in (("usual", 100), ("tenfold", 1000))
+        }
+    rows = (
+        [name, duration(t["usual"]), duration(t["tenfold"]), f"{t['tenfold'] / t['usual']:.1f}"]
+        for name, t in results.items()
+    )
+    table("Growth with the state, 2 ranks", ["Work", "As named", "Ten times that", "Ratio"], rows)
+    rows = ([str(ranks), duration(healing(["-n", str(ranks)]))] for ranks in (6, 16, 64))
+    table("From a kill to the next committed step", ["Ranks", "Median"], rows)
 
 
 def steps() -> None:
@@ -138,6 +159,7 @@ TABLES: dict[str, Callable[[], None]] = {
     "failures": failures,
     "memory": lambda: mebibytes("Memory, 2 ranks", measure("Open MPI", 2, "memory.py")),
     "recovery": recovery,
+    "growth": growth,
     "steps": steps,
     "checkpoint": partial(script, "Checkpoints", "checkpoint.py"),
     "readers": partial(script, "File readers", "readers.py"),
