@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -p no:anyio -p no:hypothesispytest
 NATIVE := $(wildcard paradev/*/native/*)
 
-.PHONY: venv demo test test-all test-mpich sites test-sites lint protos bench soak clean
+.PHONY: venv demo test test-slow test-mpich sites test-sites lint protos bench soak clean
 
 venv: $(VENV)/installed
 
@@ -27,8 +27,8 @@ PARALLEL := -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations 10
 test: venv
 	PARADEV_TEST_REPEATS=no $(RUN) $(PYTEST) $(PARALLEL)
 
-test-all: venv
-	$(RUN) $(PYTEST) $(PARALLEL)
+test-slow: venv
+	PARADEV_TEST_REPEATS=only $(RUN) $(PYTEST) $(PARALLEL)
 
 # Needs Debian's mpich package.
 test-mpich: venv
@@ -58,8 +58,10 @@ bench: venv
 	$(RUN) python benchmarks/run.py $(ONLY)
 
 KILLS ?= 500
+FAULTS ?= 300
 soak: venv
 	$(RUN) python tests/soak/soak.py --kills $(KILLS)
+	$(RUN) python tests/soak/soak.py --faults $(FAULTS) --jobs 2
 
 clean:
-	rm -rf $(VENV) build *.egg-info paradev/transport/*.so
+	rm -rf $(VENV) build *.egg-info paradev/*/*.so

@@ -34,10 +34,11 @@ def pytest_collection_modifyitems(config, items):
         return next(matches, len(_LONGEST_FIRST))
 
     items.sort(key=place)
-    if os.environ.get("PARADEV_TEST_REPEATS") == "no":
-        repeats = [item for item in items if any(part in item.nodeid for part in REPEATS)]
-        config.hook.pytest_deselected(items=repeats)
-        items[:] = [item for item in items if item not in repeats]
+    if choice := os.environ.get("PARADEV_TEST_REPEATS"):
+        repeats = {item for item in items if any(part in item.nodeid for part in REPEATS)}
+        unwanted = {"no": repeats, "only": set(items) - repeats}[choice]
+        config.hook.pytest_deselected(items=list(unwanted))
+        items[:] = [item for item in items if item not in unwanted]
 
 
 def pytest_sessionfinish(session):

@@ -1,6 +1,6 @@
 """Slow tests that repeat another with a second MPI, transport, launcher or number of ranks.
 
-`make test` leaves them out, and `make test-all` runs them. Each entry is a part of a test's id.
+`make test` leaves them out, and `make test-slow` runs them. Each entry is a part of a test's id.
 """
 
 REPEATS = (
