@@ -82,8 +82,9 @@ class Job:
         if _can_mount():  # Files of other jobs on the machine must not count as this one's.
             self.shared_memory = Path(tempfile.mkdtemp(prefix="job-", dir=_SHARED_MEMORY))
             command = [*_WITH_OWN_SHARED_MEMORY, self.shared_memory, *command]
-        # A shell starts a background command, such as this suite, with Ctrl-C ignored.
-        command = ["/usr/bin/env", "--default-signal=INT", *command]
+        # A shell starts a background command, such as this suite, with Ctrl-C ignored, and nohup
+        # does the same for HUP.
+        command = ["/usr/bin/env", "--default-signal=INT,HUP", *command]
         self._shared_memory_before = set(self.shared_memory.iterdir())
         self._changed = threading.Condition()
         self._open_streams = 2

@@ -8,28 +8,29 @@ import pytest
 import paradev
 
 
-@paradev.register_op("scale_by_options")
-def scale(x, *, options):
-    return x * options.by
+def big_sums():
+    """Workers cannot import this module, and a local function is sent whole."""
 
+    def run(device):
+        import logging.handlers
 
-def big_sums(device):
-    import logging.handlers
+        handler = logging.handlers.BufferingHandler(100)
+        logging.getLogger("paradev").addHandler(handler)
+        safe = device.all_reduce([2**62 - 1, np.int64(2**62)])[0], device.all_reduce(2**31, "prod")
+        quiet = not handler.buffer
+        for _ in range(2):
+            device.all_reduce({"count": 2**62}), device.all_reduce(2**32, "prod")
+        exact = sum(device.all_gather(2**70 + device.rank, parts=True))
+        warned = [record.getMessage() for record in handler.buffer]
+        return types.SimpleNamespace(safe=safe, quiet=quiet, exact=exact, warned=warned)
 
-    handler = logging.handlers.BufferingHandler(100)
-    logging.getLogger("paradev").addHandler(handler)
-    safe = device.all_reduce([2**62 - 1, np.int64(2**62)])[0], device.all_reduce(2**31, "prod")
-    quiet = not handler.buffer
-    for _ in range(2):
-        device.all_reduce({"count": 2**62}), device.all_reduce(2**32, "prod")
-    exact = sum(device.all_gather(2**70 + device.rank, parts=True))
-    warned = [record.getMessage() for record in handler.buffer]
-    return types.SimpleNamespace(safe=safe, quiet=quiet, exact=exact, warned=warned)
+    return run
 
 
 def test_shapes_attributes_variables_and_big_integers(caplog):
     rate = 2
     paradev.register_op("scale_by_variable")(lambda x: x * rate)
+    paradev.register_op("scale_by_options")(lambda x, *, options: x * options.by)
     with paradev.spawn(2, timeout=60) as device:
         x = device.shard(np.ones(9))
         assert repr(x) == "ParallelTensor(dtype=float64, on 2 ranks, shapes (5,), (4,))"
@@ -57,6 +58,6 @@ def test_shapes_attributes_variables_and_big_integers(caplog):
             assert len(caplog.messages) == 2 * (rate != 2)
         assert "rate has changed since the op scale_by_variable was sent" in caplog.messages[0]
 
-        for found in device.unpack(device.run(big_sums)):
+        for found in device.unpack(device.run(big_sums())):
             assert (found.safe, found.quiet, found.exact) == ((2**63 - 2, 2**62), True, 2**71 + 1)
             assert [text.split()[2] for text in found.warned] == ["sum", "prod"]

@@ -43,18 +43,22 @@ def wrapper(tmp_path_factory):
         pytest.skip("needs gcc and its libasan")
     root = tmp_path_factory.mktemp("sanitized")
     ignored = shutil.ignore_patterns("*.so")
-    transport = shutil.copytree(Path(paradev.__file__).parent, root / "paradev", ignore=ignored)
-    transport /= "transport"
+    package = shutil.copytree(Path(paradev.__file__).parent, root / "paradev", ignore=ignored)
     includes = [f"-I{sysconfig.get_path('include')}", f"-I{np.get_include()}"]
 
     def build(source):
         gcc(*FLAGS, *includes, "-g1", "-O1", "-fPIC", "-c", source, "-o", source.with_suffix(".o"))
         return source.with_suffix(".o")
 
-    with ThreadPoolExecutor() as pool:
-        objects = list(pool.map(build, transport.glob("native/*.c")))
-    library = transport / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}"
-    gcc(*FLAGS, "-shared", *objects, "-o", library)
+    def link(folder, name):
+        with ThreadPoolExecutor() as pool:
+            objects = list(pool.map(build, folder.glob("native/*.c")))
+        library = folder / f"{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
+        gcc(*FLAGS, "-shared", *objects, "-o", library)
+        return library
+
+    library = link(package / "transport", "_native")
+    link(package / "recovery", "_scans")
     environment = {
         # The runtime looks for C++'s `throw` as it starts, and optree will need it later.
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",
@@ -78,9 +82,19 @@ def test_sanitizers_find_nothing(tmp_path, wrapper, ranks, names):
     assert_all_pass(tmp_path, ranks, *files, *options, wrapper=[wrapper])
 
 
+def run_in_one_process(tmp_path, wrapper, *arguments):
+    options = ["--capture=no", "-p", "no:cacheprovider"]
+    command = [sys.executable, wrapper, "-m", "pytest", *arguments, *options]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def test_sanitizers_find_nothing_across_hosts(tmp_path, wrapper):
     file = FOLDER.parent / "simulation" / "test_placements.py"
-    options = ["-k", "abba or abcdefb", "--capture=no", "-p", "no:cacheprovider"]
-    command = [sys.executable, wrapper, "-m", "pytest", file, *options]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=900, cwd=tmp_path)
-    assert (done.returncode, "4 passed" in done.stdout) == (0, True), done.stdout + done.stderr
+    assert "4 passed" in run_in_one_process(tmp_path, wrapper, file, "-k", "abba or abcdefb")
+
+
+def test_sanitizers_find_nothing_in_a_rollback(tmp_path, wrapper):
+    file = FOLDER.parent / "recovery" / "test_journal.py"
+    assert " passed" in run_in_one_process(tmp_path, wrapper, file)

@@ -6,6 +6,7 @@ import json
 import types
 
 import pytest
+import threadpoolctl
 from jobs import start_program
 from recovery import random_states
 from recovery.random_states import Trial
@@ -81,7 +82,8 @@ def test_kills_a_spare_and_a_resume_on_other_ranks_change_nothing(tmp_path, seed
         arguments = {"seed": seed, "fields": 12, "with_torch": with_torch, "checkpoint": "run"}
         arguments |= {"count": count, "deaths": deaths}
         program = [random_states.__file__, json.dumps(arguments)]
-        with start_program(tmp_path, program, ranks, env=ONE_THREAD, options=flags) as job:
+        env = {"OMP_NUM_THREADS": 1, "TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor"}
+        with start_program(tmp_path, program, ranks, env=env, options=flags) as job:
             result = job.finish()
         assert result.code == 0, result
 
@@ -91,12 +93,11 @@ def test_kills_a_spare_and_a_resume_on_other_ranks_change_nothing(tmp_path, seed
 
     steps_by_member = {0: [0, 1, 6, 7], 1: [0, 1, 2, 3, 6, 7], 2: [2, 3, 4, 5, 6, 7]}
     for member, numbers in steps_by_member.items():
-        clean = run(Trial(seed, 12, member=member, with_torch=with_torch))
+        trial = Trial(seed, 12, member=member, with_torch=with_torch)
+        with threadpoolctl.threadpool_limits(1):  # As the ranks had, since it changes torch's sums.
+            clean = run(trial)
         for number in numbers:
             found = json.loads((tmp_path / f"member-{member}-step-{number}.json").read_text())
             if member == 2 or number >= 6:  # Its own values did not see the earlier steps.
                 del found["own0"], clean[number]["own0"]
             assert found == clean[number], (member, number)
-
-
-ONE_THREAD = {"OMP_NUM_THREADS": 1}
