@@ -56,6 +56,7 @@ class Loop:
         else:
             self._check_request(min_ranks)
         self._spares.wake()
+        self._replicas.note_members()  # One rank gives the warnings, from the first on.
         with self._running(), self._outsiders.watching():
             while (task := agenda.next_task(self.store.step, self._group.size)) is not Task.FINISH:
                 self._replicas.note_members()
