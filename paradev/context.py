@@ -10,7 +10,6 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from paradev.collectives.call import Call, Origin
-from paradev.collectives.description import call_site
 from paradev.collectives.group import Group
 from paradev.collectives.pairs import Pairs
 from paradev.config.run_scopes import RunScopes
@@ -29,11 +28,12 @@ from paradev.executor.op_queue import Node, OpQueue
 from paradev.ops import kernels, registry
 from paradev.ops.interpreters import active, refuse_in_trace
 from paradev.ops.registry import Op
-from paradev.ops.running import Target
+from paradev.ops.running import NUMPY_REFUSALS, Target, refusal
 from paradev.preparing import collective_task, compute_task, holds_only_tensors
+from paradev.process.frames import call_site
 from paradev.status import Code, FailedPreconditionError, Status
 from paradev.step_scopes import Resources, StepScopes
-from paradev.tasks import NUMPY_REFUSALS, LocalOp, Placeholder, Task, refusal
+from paradev.tasks import LocalOp, Placeholder, Task
 from paradev.tensor import ParallelTensor
 from paradev.transport import lifetime
 from paradev.transport.channel import Array

@@ -16,7 +16,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from paradev.collectives.description import call_site
 from paradev.collectives.leaves import Handle, Kind, as_array, kind_of
 from paradev.collectives.nests import Nest
 from paradev.config.run_scopes import RunScopes
@@ -27,8 +26,9 @@ from paradev.executor.pending import FinishedOp, PendingOp
 from paradev.ops import registry
 from paradev.ops.interpreters import Use, active, onlookers
 from paradev.ops.registry import Kernel, Op
+from paradev.ops.running import NUMPY_REFUSALS
+from paradev.process.frames import call_site
 from paradev.status import InvalidArgumentError, StatusError
-from paradev.tasks import NUMPY_REFUSALS
 from paradev.tensor import ParallelTensor
 from paradev.transport.channel import Array
 

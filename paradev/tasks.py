@@ -20,8 +20,7 @@ from paradev.executor.pending import PendingOp
 from paradev.ops import kernels
 from paradev.ops.attributes import KeptAttrs
 from paradev.ops.registry import Op
-from paradev.ops.running import NUMPY_REFUSALS as NUMPY_REFUSALS
-from paradev.ops.running import refusal as refusal
+from paradev.ops.running import NUMPY_REFUSALS, refusal
 from paradev.status import (
     CancelledError,
     DeadlineExceededError,

@@ -14,8 +14,8 @@ from paradev import packing
 from paradev.dispatch import Dispatcher, PerThread, array_of
 from paradev.ops.interpreters import active
 from paradev.ops.registry import Op
+from paradev.ops.running import NUMPY_REFUSALS, refusal
 from paradev.status import InvalidArgumentError
-from paradev.tasks import NUMPY_REFUSALS, refusal
 from paradev.tensor import ParallelTensor, StandIn
 
 

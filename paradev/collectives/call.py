@@ -7,8 +7,9 @@ import numbers
 import pickle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from paradev.collectives.description import Description, call_site
+from paradev.collectives.description import Description
 from paradev.collectives.nests import describe_leaves
+from paradev.process.frames import call_site
 from paradev.standalone import clock
 from paradev.status import InvalidArgumentError
 from paradev.transport import _native

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import os
-import sys
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paradev.status import name_ranks
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SHOWN_LEAVES = 4
 _LEAF_TOPICS = ("keys", "dtype", "row shape")
 
@@ -57,14 +54,6 @@ class Description(NamedTuple):
 
 def label(kind: str | None, number: int, name: object) -> str:
     return f"{kind} #{number}" + ("" if name is None else f' "{name}"')
-
-
-def call_site() -> str:
-    """The innermost line of the user's code."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename.rpartition(os.sep)[2]}:{frame.f_lineno}" if frame else ""
 
 
 def table(rows: Mapping[int, tuple[str, str]]) -> str:

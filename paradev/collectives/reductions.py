@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 
 from paradev.collectives.call import Call, checked_rank
-from paradev.collectives.description import call_site
 from paradev.collectives.leaves import (
     Kind,
     Wrap,
@@ -23,6 +22,7 @@ from paradev.collectives.leaves import (
 )
 from paradev.collectives.moves import split_rows
 from paradev.collectives.nests import Nest
+from paradev.process.frames import call_site
 from paradev.status import InvalidArgumentError
 from paradev.transport import _native
 from paradev.transport.channel import Array, Streams

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import sys
 import threading
 from types import CodeType, FrameType
@@ -11,9 +10,9 @@ from types import CodeType, FrameType
 from paradev import calls
 from paradev.controller import plugins
 from paradev.diagnostics import tracing
+from paradev.process.frames import is_ours
 from paradev.tasks import Task
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DOORS = (
     calls.invoke.__code__,
     Task._run_kernel.__code__,
@@ -23,13 +22,9 @@ _DOORS = (
 )
 
 
-def is_ours(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_PACKAGE)
-
-
 def is_in_user_code(frame: FrameType | None) -> bool:
     """Whether an exception here would leave a function or a kernel, and nothing of ours."""
-    while frame and not is_ours(frame):
+    while frame and not is_ours(frame.f_code.co_filename):
         frame = frame.f_back
     return frame is not None and frame.f_code in _DOORS
 

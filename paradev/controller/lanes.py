@@ -14,10 +14,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from paradev.collectives.call import Watch
-from paradev.collectives.description import call_site
 from paradev.controller import errors, protocol
 from paradev.controller.protocol import ALWAYS, REPLIES, Failure, Instruction
 from paradev.executor.cancellation import CancellationToken
+from paradev.process.frames import call_site
 from paradev.status import DeadlineExceededError, name_ranks
 from paradev.transport.channel import Array
 from paradev.transport.shielding import shield

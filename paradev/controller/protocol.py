@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from paradev.controller.interrupting import is_ours
+from paradev.process.frames import is_ours
 from paradev.status import Status, StatusError, status_of
 
 # To a worker.
@@ -56,7 +56,7 @@ class Failure(NamedTuple):
 
 def failure_of(error: BaseException, is_lasting: bool = False) -> Failure:
     trace = error.__traceback__
-    while trace and is_ours(trace.tb_frame):  # The worker's own frames would bury the user's.
+    while trace and is_ours(trace.tb_frame.f_code.co_filename):  # They would bury the user's.
         trace = trace.tb_next
     error.__traceback__ = trace
     if isinstance(error, StatusError):

@@ -21,12 +21,12 @@ import traceback
 from pathlib import Path
 
 from paradev.diagnostics import rings
+from paradev.process.frames import is_ours
 from paradev.standalone import syscalls
 from paradev.transport import _native
 
 Frame = tuple[str, int, str]
 
-_PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _SIGNAL = signal.SIGURG
 _SHOWN_FRAMES, _SHOWN_THREADS = 8, 4
 _FRESH_SECONDS, _PATIENCE_SECONDS, _POLL_SECONDS = 0.3, 0.4, 0.01
@@ -120,7 +120,7 @@ def _format(stacks: dict[str, list[Frame]]) -> str:
     """`stacks` begin at the innermost frame. Threads that run only our code are left out."""
     shown = []
     for name, frames in stacks.items():
-        theirs = [frame for frame in frames if not frame[0].startswith(_PACKAGE)]
+        theirs = [frame for frame in frames if not is_ours(frame[0])]
         if any(path != threading.__file__ for path, _, _ in theirs):
             summary = [(*frame, None) for frame in reversed(theirs[:_SHOWN_FRAMES])]
             lines = traceback.StackSummary.from_list(summary).format()

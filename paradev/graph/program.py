@@ -18,8 +18,8 @@ from paradev.graph import collectives, primitives
 from paradev.graph.nodes import Body, Node, sources, split_inputs
 from paradev.graph.shapes import where
 from paradev.ops.registry import Kernel
+from paradev.ops.running import NUMPY_REFUSALS, refusal
 from paradev.status import StatusError, error_for
-from paradev.tasks import NUMPY_REFUSALS, refusal
 
 # Within the package, so that it is never taken for the user's line.
 _FILENAME = os.path.join(os.path.dirname(__file__), "<program>")

@@ -19,8 +19,8 @@ from paradev.graph import collectives, primitives
 from paradev.graph.nodes import Node, sources, split_inputs
 from paradev.graph.symbols import Number, Symbol
 from paradev.ops.definitions import OpDef
+from paradev.ops.running import NUMPY_REFUSALS, refusal
 from paradev.status import InvalidArgumentError
-from paradev.tasks import NUMPY_REFUSALS, refusal
 
 if TYPE_CHECKING:
     from paradev.graph.tracer import Tracer

@@ -12,7 +12,6 @@ from typing import Any
 
 from paradev import calls, packing
 from paradev.collectives.call import checked_rank
-from paradev.collectives.description import call_site
 from paradev.collectives.leaves import Kind, kind_of, object_name
 from paradev.collectives.moves import row_bounds
 from paradev.collectives.nests import Nest
@@ -26,6 +25,7 @@ from paradev.ops import registry
 from paradev.ops.attributes import Likeness, snapshot
 from paradev.ops.interpreters import Use, active, refuse_in_trace
 from paradev.ops.registry import Op
+from paradev.process.frames import call_site
 from paradev.status import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from paradev.tensor import ParallelTensor
 

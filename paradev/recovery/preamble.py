@@ -16,10 +16,10 @@ import xxhash
 
 from paradev.collectives import parcels
 from paradev.collectives.call import Call
-from paradev.collectives.description import call_site
 from paradev.collectives.group import Group
 from paradev.collectives.leaves import Wrap
 from paradev.collectives.pairs import copy_into
+from paradev.process.frames import call_site
 from paradev.status import InvalidArgumentError
 from paradev.transport.mailbox import Bytes
 
