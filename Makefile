@@ -6,7 +6,7 @@ RUN := PATH="$(BIN):$$PATH" scripts/isolated
 unexport PYTHONDONTWRITEBYTECODE
 # Each rank of a marked test would load these plugins too.
 PYTEST := pytest -p no:anyio -p no:hypothesispytest
-NATIVE := $(wildcard paradev/*/native/*)
+NATIVE := $(wildcard paradev/native/*.[ch] paradev/native/*/*.c)
 
 .PHONY: venv demo test test-slow test-mpich sites test-sites lint protos bench soak clean
 

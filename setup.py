@@ -8,16 +8,16 @@ from setuptools import Extension, setup
 setup(
     ext_modules=[
         Extension(
-            "paradev.transport._native",
-            sources=sorted(glob("paradev/transport/native/*.c")),
-            depends=sorted(glob("paradev/transport/native/*.h")),
+            "paradev.native._native",
+            sources=sorted(glob("paradev/native/*.c")),
+            depends=sorted(glob("paradev/native/*.h")),
             include_dirs=[numpy.get_include()],
             # Without contraction, every processor rounds each sum the same way.
             extra_compile_args=["-O3", "-ffp-contract=off", "-fvisibility=hidden"],
         ),
         Extension(
-            "paradev.recovery._scans",
-            sources=sorted(glob("paradev/recovery/native/*.c")),
+            "paradev.native._scans",
+            sources=sorted(glob("paradev/native/scans/*.c")),
             include_dirs=[numpy.get_include()],
             extra_compile_args=["-O3", "-fvisibility=hidden"],
         ),

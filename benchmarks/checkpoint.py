@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from paradev.recovery.checkpoints import CheckpointStore, Snapshot
+from paradev.checkpoints import CheckpointStore, Snapshot
 
 MIB = 2**20
 TARGET_RATIO = 1.5

@@ -22,14 +22,14 @@ import numpy as np
 import xxhash
 
 import paradev
-from paradev.cli import faults, hosts
-from paradev.cli.spec import LaunchError
+from paradev.checkpoints import CheckpointStore, Snapshot
 from paradev.config import files
 from paradev.diagnostics import events
 from paradev.diagnostics.report import loading, page
 from paradev.diagnostics.trace_file import TraceError, TraceWriter
 from paradev.graph import schema_pb2 as schema
-from paradev.recovery.checkpoints import CheckpointStore, Snapshot
+from paradev.launcher import faults, hosts
+from paradev.launcher.spec import LaunchError
 
 MIB, CAP = 2**20, 2 * 2**30
 TARGET_SECONDS = 2

@@ -7,16 +7,18 @@ from paradev.autodiff.accumulator import ForwardAccumulator
 from paradev.autodiff.tape import GradientTape
 from paradev.autodiff.transforms import custom_gradient, grad, jvp, stop_gradient, value_and_grad
 from paradev.config.settings import Placement
-from paradev.executor.cancellation import CancellationToken
+from paradev.core.cancellation import CancellationToken
+from paradev.core.pending import PendingOp
+from paradev.core.tensor import ParallelTensor
 from paradev.executor.local import Executor
-from paradev.executor.pending import PendingOp
-from paradev.ops.defining import define_op
+from paradev.executor.tasks import KernelContext
+from paradev.ops.builtin.functions import logsumexp, normal_like, scatter_add, uniform_like
 from paradev.ops.definitions import Attr
 from paradev.ops.device_types import register_device
-from paradev.ops.functions import logsumexp, normal_like, scatter_add, uniform_like
 from paradev.ops.kernels import register_kernel
-from paradev.ops.libraries import load_library
-from paradev.ops.listings import list_kernels, list_ops
+from paradev.ops.plugins.defining import define_op
+from paradev.ops.plugins.libraries import load_library
+from paradev.ops.plugins.listings import list_kernels, list_ops
 from paradev.ops.registry import register_op
 from paradev.parallel_device import CacheStats, ParallelDevice, join_cluster
 from paradev.recovery.state import State
@@ -42,8 +44,6 @@ from paradev.status import (
     UnimplementedError,
     UnknownError,
 )
-from paradev.tasks import KernelContext
-from paradev.tensor import ParallelTensor
 
 if TYPE_CHECKING:
     from paradev.config.messages import (

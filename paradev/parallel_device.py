@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Self
 
-from paradev import calls, packing
 from paradev.cluster import joining
 from paradev.cluster.roster import Roster
 from paradev.cluster.terms import Terms
@@ -21,14 +20,15 @@ from paradev.communicating import Communicating
 from paradev.config import settings
 from paradev.config.layout import TaskId, rank_named
 from paradev.config.settings import DeviceOptions, Placement
-from paradev.context import Context
-from paradev.executor.cancellation import CancellationToken
+from paradev.core.cancellation import CancellationToken
+from paradev.core.interpreters import refuse_in_trace
+from paradev.core.pending import PendingOp
+from paradev.executor import calls, packing
+from paradev.executor.context import Context
 from paradev.executor.local import Executor
-from paradev.executor.pending import PendingOp
-from paradev.ops import agreeing
-from paradev.ops.interpreters import refuse_in_trace
-from paradev.ops.libraries import Library
-from paradev.plugin_context import open_context
+from paradev.executor.plugin_context import open_context
+from paradev.ops.plugins import agreeing
+from paradev.ops.plugins.libraries import Library
 from paradev.recovery.loop import Loop
 from paradev.recovery.membership import Membership
 from paradev.recovery.spares import Spares

@@ -10,7 +10,7 @@ import psutil
 import paradev
 from paradev.cli.programs.timing import WORLD, contest, report
 from paradev.diagnostics.records import Category
-from paradev.transport._native import Span
+from paradev.native._native import Span
 
 # Longer than the interval at which a trace is shipped, so that its writing counts where it belongs.
 SETTLING_SECONDS = 0.25

@@ -18,9 +18,9 @@ from paradev.autodiff.following import (
     paired,
 )
 from paradev.autodiff.tape import GradientTape
+from paradev.core.tensor import ParallelTensor
 from paradev.ops.derivatives import Applied, Changes, Derivative, Tensor
 from paradev.status import InvalidArgumentError
-from paradev.tensor import ParallelTensor
 
 
 class ForwardAccumulator(Differentiator):

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from paradev import packing
 from paradev.autodiff.plain import as_tensor, here
-from paradev.context import Context
-from paradev.dispatch import Dispatcher
+from paradev.core.dispatch import Dispatcher
+from paradev.core.tensor import ParallelTensor
+from paradev.executor import packing
+from paradev.executor.context import Context
+from paradev.ops.builtin.indexing import INDEX_INPUT
+from paradev.ops.builtin.transposes import AppliedToNest, Leaves, items, joined, on_nests
 from paradev.ops.derivatives import Changes, Derivative, Tensor, total
-from paradev.ops.indexing import INDEX_INPUT
-from paradev.ops.transposes import AppliedToNest, Leaves, items, joined, on_nests
-from paradev.tensor import ParallelTensor
 
 
 def is_controller(context: Dispatcher) -> bool:

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from paradev.autodiff.flattening import can_vary, leaves_of
+from paradev.core.interpreters import Use
+from paradev.core.reads import Follower
 from paradev.ops.derivatives import CONSTANT
-from paradev.ops.interpreters import Use
-from paradev.ops.reads import Follower
 from paradev.ops.registry import Op
 
 _warned: set[str] = set()

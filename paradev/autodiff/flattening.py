@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from paradev import packing
 from paradev.autodiff.plain import as_tensor
-from paradev.collectives.nests import Nest
-from paradev.dispatch import known_dtype
+from paradev.core.dispatch import known_dtype
+from paradev.core.interpreters import Use
+from paradev.core.tensor import ParallelTensor
+from paradev.executor import packing
+from paradev.ops.builtin.transposes import AppliedToNest, joined
 from paradev.ops.derivatives import is_real
-from paradev.ops.interpreters import Use
-from paradev.ops.transposes import AppliedToNest, joined
 from paradev.status import InvalidArgumentError
-from paradev.tensor import ParallelTensor
+from paradev.values.nests import Nest
 
 Items = list[list[Any]]
 

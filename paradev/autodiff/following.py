@@ -14,20 +14,20 @@ from typing import Any, Self
 
 import numpy as np
 
-from paradev import calls, packing
 from paradev.autodiff.conveying import DERIVATIVES
 from paradev.autodiff.escapes import Escapes, KernelWatch
 from paradev.autodiff.flattening import flattened, leaves_of, with_stand_ins
-from paradev.collectives.nests import Nest
-from paradev.context import Context
-from paradev.dispatch import Dispatcher, known_dtype
-from paradev.ops import interpreters
+from paradev.core import interpreters
+from paradev.core.dispatch import Dispatcher, known_dtype
+from paradev.core.interpreters import Use, active
+from paradev.core.reads import Follower
+from paradev.core.tensor import StandIn
+from paradev.executor import calls, packing
+from paradev.executor.context import Context
 from paradev.ops.attributes import KeptAttrs, snapshot
 from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor
-from paradev.ops.interpreters import Use, active
-from paradev.ops.reads import Follower
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnimplementedError
-from paradev.tensor import StandIn
+from paradev.values.nests import Nest
 
 
 class Differentiator(Follower):

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from paradev import packing
-from paradev.dispatch import Dispatcher, PerThread, array_of
-from paradev.ops.interpreters import active
+from paradev.core.dispatch import Dispatcher, PerThread, array_of
+from paradev.core.interpreters import active
+from paradev.core.tensor import ParallelTensor, StandIn
+from paradev.executor import packing
 from paradev.ops.registry import Op
 from paradev.ops.running import NUMPY_REFUSALS, refusal
 from paradev.status import InvalidArgumentError
-from paradev.tensor import ParallelTensor, StandIn
 
 
 class _Here(Dispatcher):

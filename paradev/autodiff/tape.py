@@ -20,12 +20,12 @@ from paradev.autodiff.following import (
     released,
 )
 from paradev.autodiff.plain import as_tensor
-from paradev.collectives.nests import Nest
-from paradev.ops import interpreters
+from paradev.core import interpreters
+from paradev.core.tensor import ParallelTensor
+from paradev.ops.builtin.transposes import AppliedToNest
 from paradev.ops.derivatives import Applied, Derivative, Tensor
-from paradev.ops.transposes import AppliedToNest
 from paradev.status import FailedPreconditionError, InvalidArgumentError
-from paradev.tensor import ParallelTensor
+from paradev.values.nests import Nest
 
 
 class _Record(NamedTuple):

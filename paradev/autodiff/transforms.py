@@ -14,12 +14,12 @@ from paradev.autodiff.flattening import can_vary, leaves_of
 from paradev.autodiff.following import all_released, is_complex, is_followed, open_nest, released
 from paradev.autodiff.plain import as_tensor
 from paradev.autodiff.tape import GradientTape
-from paradev.collectives.nests import Nest
+from paradev.core.tensor import ParallelTensor
 from paradev.ops import registry
 from paradev.ops.attributes import snapshot
 from paradev.ops.derivatives import Applied, Changes, Derivative
 from paradev.status import InvalidArgumentError
-from paradev.tensor import ParallelTensor
+from paradev.values.nests import Nest
 
 Function = Callable[..., Any]
 

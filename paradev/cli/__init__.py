@@ -1,1 +1,1 @@
-"""The `paradev` command, and the supervisor behind `paradev run`."""
+"""The subcommands of `paradev`."""

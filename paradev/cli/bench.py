@@ -5,14 +5,14 @@ import json
 import os
 from collections.abc import Sequence
 
-from paradev.cli.discovery import OPEN_MPI, find_launcher
-from paradev.cli.interrupts import Interrupts
-from paradev.cli.launch import launch
-from paradev.cli.output import Console, Stream
-from paradev.cli.plan import outside_any_job
-from paradev.cli.spec import JobSpec, LaunchError
 from paradev.diagnostics.trace_file import VARIABLE
-from paradev.standalone import cgroups
+from paradev.launcher.discovery import OPEN_MPI, find_launcher
+from paradev.launcher.interrupts import Interrupts
+from paradev.launcher.launch import launch
+from paradev.launcher.output import Console, Stream
+from paradev.launcher.plan import outside_any_job
+from paradev.launcher.spec import JobSpec, LaunchError
+from paradev.process import cgroups
 
 SUMMARY = "time all-reduce beside raw MPI on this machine"
 

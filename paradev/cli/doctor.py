@@ -11,11 +11,11 @@ import textwrap
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from paradev.cli.discovery import Product, find_launcher, load_library
-from paradev.cli.plan import is_fault_tolerant, outside_any_job
-from paradev.cli.spec import LaunchError
 from paradev.diagnostics.trace_file import VARIABLE
-from paradev.standalone import cgroups
+from paradev.launcher.discovery import Product, find_launcher, load_library
+from paradev.launcher.plan import is_fault_tolerant, outside_any_job
+from paradev.launcher.spec import LaunchError
+from paradev.process import cgroups
 from paradev.transport import shared_memory
 from paradev.transport.peers import BLAS_VARIABLES
 

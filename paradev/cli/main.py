@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from paradev.cli import bench, doctor, report, run
-from paradev.cli.spec import LaunchError
+from paradev.launcher.spec import LaunchError
 
 
 class _PrintVersion(argparse.Action):

@@ -4,8 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
-from paradev.cli.spec import LaunchError
 from paradev.diagnostics.trace_file import VARIABLE, TraceError, looks_like_trace
+from paradev.launcher.spec import LaunchError
 
 SUMMARY = "write one HTML page that shows where a traced job spent its time"
 

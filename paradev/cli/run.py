@@ -8,12 +8,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from paradev.cli import hosts, launcher_flags, slurm
-from paradev.cli.interrupts import Interrupts
-from paradev.cli.launch import launch
-from paradev.cli.output import Console
 from paradev.cli.report import trace_environment
-from paradev.cli.spec import DEFAULT_GRACE, DEFAULT_HOST_TIMEOUT, Host, JobSpec, LaunchError
+from paradev.launcher import hosts, launcher_flags, slurm
+from paradev.launcher.interrupts import Interrupts
+from paradev.launcher.launch import launch
+from paradev.launcher.output import Console
+from paradev.launcher.spec import DEFAULT_GRACE, DEFAULT_HOST_TIMEOUT, Host, JobSpec, LaunchError
 from paradev.status import StatusError
 
 SUMMARY = "run a script on several ranks, of this host or of many"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from paradev.collectives.call import checked_rank
+from paradev.collectives.failures.ledger import Manner
 from paradev.collectives.group import Group
-from paradev.collectives.ledger import Manner
 from paradev.config import layout
 from paradev.config.layout import TaskId
 from paradev.status import Code, Status

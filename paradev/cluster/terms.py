@@ -11,7 +11,8 @@ from paradev.collectives.group import Group
 from paradev.config import files, settings
 from paradev.config.layout import Layout, TaskId
 from paradev.config.settings import Config, DeviceOptions
-from paradev.ops import device_types, kernels, libraries
+from paradev.ops import device_types, kernels
+from paradev.ops.plugins import libraries
 from paradev.status import InvalidArgumentError, StatusError
 from paradev.transport.peers import BLAS_VARIABLES
 

@@ -8,12 +8,13 @@ import pickle
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from paradev.collectives.description import Description
-from paradev.collectives.nests import describe_leaves
+from paradev.native import _native
+from paradev.process import clock
 from paradev.process.frames import call_site
-from paradev.standalone import clock
 from paradev.status import InvalidArgumentError
-from paradev.transport import _native
-from paradev.transport.channel import Array, Streams
+from paradev.transport.channel import Streams
+from paradev.values.arrays import Array
+from paradev.values.nests import describe_leaves
 
 if TYPE_CHECKING:
     from paradev.collectives.group import Group

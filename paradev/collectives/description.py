@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from paradev.status import name_ranks
+from paradev.values.nests import Leaf
 
 _SHOWN_LEAVES = 4
 _LEAF_TOPICS = ("keys", "dtype", "row shape")
@@ -22,16 +23,6 @@ _ADVICE = {
     "shape": "Every rank must pass the same shape. To join uneven parts, use all_gather.",
     "row shape": "The parts may differ only in the length of axis 0.",
 }
-
-
-class Leaf(NamedTuple):
-    dtype: str
-    shape: tuple[int, ...]
-    is_object: bool = False
-    """Then `dtype` is the name of its type, in which ranks are free to differ."""
-
-    def __str__(self) -> str:
-        return self.dtype if self.is_object else f"{self.dtype}{list(self.shape)}"
 
 
 class Description(NamedTuple):

@@ -15,11 +15,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from paradev.collectives import going_on, probes
+from paradev.collectives import probes
 from paradev.collectives.call import Call, Origin, Watch, checked_timeout
 from paradev.collectives.description import label
-from paradev.collectives.failures import Failures, Interruption
-from paradev.collectives.ledger import (
+from paradev.collectives.failures import going_on
+from paradev.collectives.failures.ledger import (
     DEATH,
     Abort,
     Casualty,
@@ -30,7 +30,11 @@ from paradev.collectives.ledger import (
     Report,
     Reset,
 )
+from paradev.collectives.failures.reporting import Failures, Interruption
 from paradev.collectives.threads import ThreadNames
+from paradev.native import _native
+from paradev.process.shielding import shield
+from paradev.process.waiting import nap_after, wait_until
 from paradev.status import (
     AbortedError,
     CancelledError,
@@ -42,14 +46,13 @@ from paradev.status import (
     UnavailableError,
     status_of,
 )
-from paradev.transport import _native, lifetime
+from paradev.transport import lifetime
 from paradev.transport.channel import Channel, SoloChannel
 from paradev.transport.channels import Channels
 from paradev.transport.hub import Died, Hub, Listener
-from paradev.transport.mailbox import Body, Bytes, Undelivered
+from paradev.transport.mailbox import Body, Undelivered
 from paradev.transport.placement import Placement
-from paradev.transport.shielding import shield
-from paradev.transport.waiting import nap_after, wait_until
+from paradev.values.arrays import Bytes
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from collections import deque
 from typing import NamedTuple
 
 from paradev.status import Status
-from paradev.transport.mailbox import Bytes
+from paradev.values.arrays import Bytes
 
 Stamp = tuple[int, int]
 """When a message was sent: the device's epoch, and the turns that a loop has begun in it."""

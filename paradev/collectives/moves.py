@@ -12,9 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives import parcels
 from paradev.collectives.call import Call, checked_rank
-from paradev.collectives.leaves import (
+from paradev.native import _native
+from paradev.status import InvalidArgumentError
+from paradev.transport.channel import Streams
+from paradev.values import parcels
+from paradev.values.arrays import Array
+from paradev.values.leaves import (
     Kind,
     Wrap,
     as_array,
@@ -24,10 +28,7 @@ from paradev.collectives.leaves import (
     object_name,
     restore,
 )
-from paradev.collectives.nests import Nest
-from paradev.status import InvalidArgumentError
-from paradev.transport import _native
-from paradev.transport.channel import Array, Streams
+from paradev.values.nests import Nest
 
 _ARRAY_KINDS = (Kind.ARRAY, Kind.TENSOR, Kind.TORCH)
 

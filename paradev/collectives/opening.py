@@ -11,7 +11,8 @@ from paradev.collectives.call import Call
 from paradev.collectives.group import Group
 from paradev.collectives.segments import share_segment
 from paradev.collectives.threads import OPENING_THREAD, ThreadNames
-from paradev.transport import launch, lifetime
+from paradev.process import launch
+from paradev.transport import lifetime
 from paradev.transport.hub import Hub
 
 _has_opened = False

@@ -9,19 +9,22 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives import going_on, parcels
 from paradev.collectives.call import Watch, checked_rank, checked_timeout
-from paradev.collectives.failures import Interruption
+from paradev.collectives.failures import going_on
+from paradev.collectives.failures.reporting import Interruption
 from paradev.collectives.group import Group
 from paradev.collectives.inbox import Inbox, Key, Letter
-from paradev.collectives.leaves import Kind, Wrap, as_array, kind_of, object_name
-from paradev.collectives.nests import Nest
 from paradev.collectives.reductions import checked_target
 from paradev.diagnostics.records import Category
+from paradev.native import _native
+from paradev.process.waiting import wait_until
 from paradev.status import DataLossError, InvalidArgumentError, Status, error_for, status_of
-from paradev.transport import _native, mpi
-from paradev.transport.mailbox import Body, Bytes
-from paradev.transport.waiting import wait_until
+from paradev.transport import mpi
+from paradev.transport.mailbox import Body
+from paradev.values import parcels
+from paradev.values.arrays import Bytes
+from paradev.values.leaves import Kind, Wrap, as_array, kind_of, object_name
+from paradev.values.nests import Nest
 
 _INLINE_BYTES = 2048
 

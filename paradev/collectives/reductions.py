@@ -11,21 +11,14 @@ from typing import Any
 import numpy as np
 
 from paradev.collectives.call import Call, checked_rank
-from paradev.collectives.leaves import (
-    Kind,
-    Wrap,
-    as_array,
-    contiguous,
-    kind_of,
-    object_name,
-    restore,
-)
 from paradev.collectives.moves import split_rows
-from paradev.collectives.nests import Nest
+from paradev.native import _native
 from paradev.process.frames import call_site
 from paradev.status import InvalidArgumentError
-from paradev.transport import _native
-from paradev.transport.channel import Array, Streams
+from paradev.transport.channel import Streams
+from paradev.values.arrays import Array
+from paradev.values.leaves import Kind, Wrap, as_array, contiguous, kind_of, object_name, restore
+from paradev.values.nests import Nest
 
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,

@@ -6,7 +6,8 @@ import os
 
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
-from paradev.transport import _native, shared_memory
+from paradev.native import _native
+from paradev.transport import shared_memory
 
 
 def share_segment(call: Call, child: Group, ranks: list[int]) -> _native.Segment | None:

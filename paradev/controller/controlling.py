@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
-from paradev.controller.device import ControllerDevice
+from paradev.controller.client.device import ControllerDevice
+from paradev.controller.client.session import Session
 from paradev.controller.links import HubLinks
-from paradev.controller.session import Session
-from paradev.controller.worker import Worker, greeting, vital_thread
+from paradev.controller.worker.server import Worker, greeting, vital_thread
 from paradev.diagnostics.flight import Onlooker
 from paradev.parallel_device import ParallelDevice
+from paradev.process import launch
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnavailableError
-from paradev.transport import launch
 
 T = TypeVar("T")
 

@@ -10,11 +10,11 @@ from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
-from paradev.collectives.parcels import dtype_code
 from paradev.status import Status, error_for
-from paradev.transport.channel import Array, bytes_of
 from paradev.transport.hub import Died, Hub
 from paradev.transport.mailbox import Body, Undelivered
+from paradev.values.arrays import Array, bytes_of
+from paradev.values.parcels import dtype_code
 
 Receiver = Callable[[int, bytes | None, list[Array]], None]
 """Takes a member, and its message with the arrays beside it. None means that it is gone."""

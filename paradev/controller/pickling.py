@@ -13,7 +13,7 @@ import cloudpickle
 import numpy as np
 
 from paradev.status import InvalidArgumentError
-from paradev.transport.channel import Array
+from paradev.values.arrays import Array
 
 _INLINE_BYTES = 16 << 10
 

@@ -16,11 +16,11 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from paradev.collectives.parcels import dtype_code
 from paradev.controller.links import LostArrays, Receiver, warn_of_severance
-from paradev.transport.channel import Array, bytes_of
+from paradev.process.shielding import Lock
 from paradev.transport.mailbox import no_room_for
-from paradev.transport.shielding import Lock
+from paradev.values.arrays import Array, bytes_of
+from paradev.values.parcels import dtype_code
 
 _HEADER = struct.Struct("qq")  # the lengths of the message, and of its arrays' layouts
 _CREDENTIALS = struct.Struct("iII")

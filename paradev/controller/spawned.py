@@ -13,9 +13,9 @@ import threading
 from paradev.controller import protocol, sockets
 from paradev.controller.links import CONTROLLER
 from paradev.controller.sockets import SocketLink
-from paradev.controller.worker import Worker, greeting
+from paradev.controller.worker.server import Worker, greeting
 from paradev.parallel_device import ParallelDevice
-from paradev.standalone import syscalls
+from paradev.process import syscalls
 
 # Workers leave by themselves when their controller has gone, unless they are stuck.
 _ORPHAN_SECONDS = 3.0

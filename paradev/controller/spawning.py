@@ -15,14 +15,15 @@ from collections import deque
 from typing import IO, Any
 
 from paradev.controller import sockets
-from paradev.controller.device import ControllerDevice
+from paradev.controller.client.device import ControllerDevice
+from paradev.controller.client.session import Session
 from paradev.controller.pickling import pickled
 from paradev.controller.protocol import Failure
-from paradev.controller.session import Session
 from paradev.controller.sockets import SocketLink
 from paradev.diagnostics.flight import Onlooker
 from paradev.parallel_device import ParallelDevice
-from paradev.standalone import clock
+from paradev.process import clock, launch
+from paradev.process.shielding import shield
 from paradev.status import (
     DeadlineExceededError,
     FailedPreconditionError,
@@ -31,8 +32,7 @@ from paradev.status import (
     error_for,
     name_ranks,
 )
-from paradev.transport import launch, lifetime
-from paradev.transport.shielding import shield
+from paradev.transport import lifetime
 
 _MODULE = "paradev.controller.spawned"
 _STARTING_SECONDS = 300.0

@@ -1,4 +1,4 @@
-"""One op of one rank, as transport/native/recorder.h lays it out."""
+"""One op of one rank, as native/recorder.h lays it out."""
 
 from __future__ import annotations
 

@@ -13,8 +13,8 @@ import struct
 from pathlib import Path
 
 from paradev.diagnostics.records import LAYOUT
-from paradev.standalone import syscalls
-from paradev.transport import _native
+from paradev.native import _native
+from paradev.process import syscalls
 
 FLIGHT_RECORDS, TRACE_RECORDS = 256, 1 << 15
 _FLIGHT = 128

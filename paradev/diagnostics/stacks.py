@@ -21,9 +21,9 @@ import traceback
 from pathlib import Path
 
 from paradev.diagnostics import rings
+from paradev.native import _native
+from paradev.process import syscalls
 from paradev.process.frames import is_ours
-from paradev.standalone import syscalls
-from paradev.transport import _native
 
 Frame = tuple[str, int, str]
 

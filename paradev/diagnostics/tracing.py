@@ -20,8 +20,10 @@ from paradev.diagnostics.records import LAYOUT, Category
 from paradev.diagnostics.shipments import Mark, Shipment
 from paradev.diagnostics.timeline import Timeline
 from paradev.diagnostics.trace_file import VARIABLE, TraceWriter, trace_path
+from paradev.native import _native
+from paradev.process import launch
 from paradev.status import status_of
-from paradev.transport import _native, launch, lifetime
+from paradev.transport import lifetime
 from paradev.transport.hub import Hub
 
 _SHIPPING_SECONDS, _LOOKS_FOR_DEATHS = 0.1, 10

@@ -10,9 +10,9 @@ from collections.abc import Callable
 from types import TracebackType
 
 from paradev.config.settings import ExecutorSettings
-from paradev.standalone import clock
+from paradev.process import clock
+from paradev.process.shielding import Lock
 from paradev.status import FailedPreconditionError
-from paradev.transport.shielding import Lock
 
 _CHECK_SECONDS = 0.02
 _LONGEST_NAP = 0.1

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.nests import Nest
-from paradev.context import Context
-from paradev.dispatch import without_options
+from paradev.core.dispatch import without_options
+from paradev.executor.context import Context
 from paradev.graph.nodes import Node, fill, split_inputs
 from paradev.graph.primitives import is_weak, python_type
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
+from paradev.values.nests import Nest
 
 
 def arguments(attrs: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:

@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 
 from paradev.autodiff.following import is_followed
-from paradev.context import Context
+from paradev.core.dispatch import Dispatcher
+from paradev.core.interpreters import Use, active
+from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
-from paradev.dispatch import Dispatcher
+from paradev.executor.context import Context
 from paradev.graph import passes, xla
 from paradev.graph.kernel import DtypeRule, GraphKernel
 from paradev.graph.nodes import Body, may_communicate
 from paradev.ops import kernels
 from paradev.ops.derivatives import Derivative
-from paradev.ops.interpreters import Use, active
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
-from paradev.tensor import ParallelTensor
 
 _NO_ATTRS: dict[str, Any] = {}
 

@@ -12,12 +12,12 @@ from typing import Any
 
 from paradev.autodiff.accumulator import ForwardAccumulator
 from paradev.autodiff.tape import GradientTape
+from paradev.core.interpreters import active
 from paradev.graph import passes, primitives
 from paradev.graph.function import Function
 from paradev.graph.nodes import Body
 from paradev.graph.replay import replay
 from paradev.ops.derivatives import Applied, Changes, Derivative
-from paradev.ops.interpreters import active
 
 
 def derive(name: str, bodies: Sequence[Body], communicates: bool) -> tuple[list[Body], Derivative]:

@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 from google.protobuf.message import DecodeError
 
-from paradev.context import Context
-from paradev.dispatch import WEAK_SCALARS
+from paradev.core.dispatch import WEAK_SCALARS
+from paradev.executor.context import Context
 from paradev.graph import primitives
 from paradev.graph import schema_pb2 as schema
 from paradev.graph.graph import Graph

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn, overload
 
 from paradev.collectives.call import Call
-from paradev.context import Context
-from paradev.dispatch import Dispatcher
+from paradev.core.dispatch import Dispatcher
+from paradev.core.interpreters import active
+from paradev.executor.context import Context
 from paradev.graph.graph import Graph, context_of
 from paradev.graph.signature import Arguments
 from paradev.graph.tracer import Tracer
 from paradev.graph.traces import Trace, Traces, record
-from paradev.ops.interpreters import active
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
 

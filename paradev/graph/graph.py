@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from paradev.collectives.nests import Nest
-from paradev.dispatch import Dispatcher
+from paradev.core.dispatch import Dispatcher
+from paradev.core.interpreters import active
+from paradev.core.tensor import ParallelTensor
 from paradev.graph import fusion, passes, primitives, slicing
 from paradev.graph.compiled import Compiled
 from paradev.graph.nodes import Body, Node, Operand, plain
@@ -21,10 +22,9 @@ from paradev.graph.slicing import Interface
 from paradev.graph.symbols import Symbol
 from paradev.graph.tracer import Tracer
 from paradev.graph.traces import Recording, result_leaf
-from paradev.ops.interpreters import active
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError
-from paradev.tensor import ParallelTensor
+from paradev.values.nests import Nest
 
 if TYPE_CHECKING:
     from paradev.parallel_device import ParallelDevice

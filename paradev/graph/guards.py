@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from paradev.collectives.leaves import as_array, kind_of
 from paradev.graph.nodes import identity
+from paradev.values.leaves import as_array, kind_of
 
 ATOMS = (int, float, complex, str, bytes, range, np.number, np.bool_, type(None))
 MISSING = object()

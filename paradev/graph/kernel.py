@@ -6,7 +6,8 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from paradev.context import Context
+from paradev.executor.context import Context
+from paradev.executor.tasks import KernelContext
 from paradev.graph import fusion, xla
 from paradev.graph.dispatched import DispatchedProgram, keeps_numpys_kernels
 from paradev.graph.nodes import Body
@@ -14,7 +15,6 @@ from paradev.graph.program import Program
 from paradev.ops import kernels
 from paradev.ops.device_types import DeviceType
 from paradev.ops.registry import Op
-from paradev.tasks import KernelContext
 
 
 class GraphKernel:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev.context import Context
+from paradev.executor.context import Context
 from paradev.graph import collectives, primitives
 from paradev.graph.nodes import Body, Node, sources, split_inputs
 from paradev.graph.shapes import where

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Kind, kind_of
-from paradev.dispatch import Dispatcher, dispatchers
+from paradev.core.dispatch import Dispatcher, dispatchers
+from paradev.core.tensor import ParallelTensor, StandIn
 from paradev.graph.nodes import identity
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError, StatusError
-from paradev.tensor import ParallelTensor, StandIn
+from paradev.values.leaves import Kind, kind_of
 
 _PLAIN_KINDS = (Kind.ARRAY, Kind.NUMPY_SCALAR, Kind.TORCH, Kind.TENSOR)
 _NAMESPACE = "paradev.function"

@@ -6,11 +6,11 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from paradev.collectives.nests import Nest, show_path
 from paradev.graph import primitives
 from paradev.graph.nodes import Body, Node, Operand, has_effects, identity, sources
 from paradev.graph.tracer import Tracer
 from paradev.status import InvalidArgumentError
+from paradev.values.nests import Nest, show_path
 
 
 class Interface(NamedTuple):

@@ -30,13 +30,13 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Kind, kind_of
+from paradev.core.tensor import ParallelTensor
 from paradev.graph import guards
 from paradev.graph.guards import ATOMS, MISSING, Guard, attempt
 from paradev.graph.mentions import mentions_in
 from paradev.graph.watching import Origin, Watch, origin_of
 from paradev.status import FailedPreconditionError
-from paradev.tensor import ParallelTensor
+from paradev.values.leaves import Kind, kind_of
 
 _CONTAINERS = (dict, list, set, deque)
 _INERT = (*ATOMS, ParallelTensor, np.dtype, np.ufunc, types.CodeType, io.IOBase)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
+from paradev.core.interpreters import active
+from paradev.core.tensor import ParallelTensor
 from paradev.graph import primitives
-from paradev.ops.interpreters import active
 from paradev.status import FailedPreconditionError
-from paradev.tensor import ParallelTensor
 
 if TYPE_CHECKING:
-    from paradev.dispatch import Dispatcher
+    from paradev.core.dispatch import Dispatcher
     from paradev.graph.tracer import Tracer
 
 

@@ -10,24 +10,24 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from paradev import calls, packing
 from paradev.collectives.call import checked_rank
-from paradev.collectives.leaves import Kind, kind_of, object_name
 from paradev.collectives.moves import row_bounds
-from paradev.collectives.nests import Nest
-from paradev.context import Context
-from paradev.dispatch import WEAK_SCALARS, Dispatcher, array_of, dispatchers, known_dtype
+from paradev.core.dispatch import WEAK_SCALARS, Dispatcher, array_of, dispatchers, known_dtype
+from paradev.core.interpreters import Use, active, refuse_in_trace
+from paradev.core.tensor import ParallelTensor
+from paradev.executor import calls, packing
+from paradev.executor.context import Context
 from paradev.graph import collectives, primitives
 from paradev.graph.nodes import Input, Node, Operand, mapped, plain
 from paradev.graph.shapes import Shape, Shapes
 from paradev.graph.symbols import Number, Symbol
 from paradev.ops import registry
 from paradev.ops.attributes import Likeness, snapshot
-from paradev.ops.interpreters import Use, active, refuse_in_trace
 from paradev.ops.registry import Op
 from paradev.process.frames import call_site
 from paradev.status import FailedPreconditionError, InvalidArgumentError, NotFoundError
-from paradev.tensor import ParallelTensor
+from paradev.values.leaves import Kind, kind_of, object_name
+from paradev.values.nests import Nest
 
 _PACKING = (packing.TENSOR, packing.MIRROR, packing.SHARD, packing.PACK)
 

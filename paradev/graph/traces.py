@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paradev.context import Context
+from paradev.core.tensor import ParallelTensor
+from paradev.executor.context import Context
 from paradev.graph.compiled import Compiled
 from paradev.graph.guards import Guard, Guards
 from paradev.graph.nodes import Body, Operand
@@ -17,7 +18,6 @@ from paradev.graph.signature import Arguments, ByIdentity, flattener
 from paradev.graph.surroundings import Surroundings
 from paradev.graph.tracer import Tracer, component_shapes
 from paradev.status import FailedPreconditionError, InvalidArgumentError
-from paradev.tensor import ParallelTensor
 
 _MOST_TRACES = 256
 

@@ -1,6 +1,6 @@
 """The op registry, and the families of built-in ops, which register themselves on import."""
 
-from paradev.ops import (
+from paradev.ops.builtin import (
     collective,
     elementwise,
     indexing,

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Handle, Kind, kind_of
+from paradev.values.leaves import Handle, Kind, kind_of
 
 _UNCHANGING = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_, np.dtype)
 # A copy of one of these would not do for the original.

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Handle
 from paradev.status import InvalidArgumentError
+from paradev.values.leaves import Handle
 
 if TYPE_CHECKING:
-    from paradev.dispatch import Dispatcher
+    from paradev.core.dispatch import Dispatcher
 
 Tensor = Any
 """A `ParallelTensor` of any kind. Among an op's inputs it may be a Python scalar."""

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import contiguous
 from paradev.ops import journal
 from paradev.ops.kernels import checked_device_type, register_kernel
 from paradev.ops.registry import CPU
 from paradev.status import AlreadyExistsError, FailedPreconditionError, InternalError
-from paradev.transport.channel import Array
+from paradev.values.arrays import Array
+from paradev.values.leaves import contiguous
 
 MAJOR, MINOR = 1, 0
 _REQUIRED = ("allocate", "copy_to_device", "copy_to_host", "describe")

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from paradev.collectives.leaves import as_array, kind_of
 from paradev.ops import kernels
 from paradev.ops.device_types import Buffer, DeviceType, on_host, read_only
 from paradev.ops.registry import CPU, Op, find
 from paradev.status import InternalError, InvalidArgumentError, NotFoundError
+from paradev.values.leaves import as_array, kind_of
 
 NUMPY_REFUSALS = (ValueError, TypeError, IndexError, OverflowError)
 

@@ -7,7 +7,7 @@ import pickle
 import zlib
 from typing import Any
 
-from paradev.collectives.leaves import Kind, as_array, kind_of
+from paradev.values.leaves import Kind, as_array, kind_of
 
 
 class _Pickler(pickle.Pickler):

@@ -15,12 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paradev.collectives.leaves import Handle
-from paradev.recovery import containers, foreign, generators, overlaps
-from paradev.recovery.checkpoints.layouts import faithful_copy
-from paradev.recovery.checkpoints.stand_ins import ForParallelTensor
+from paradev.checkpoints.layouts import faithful_copy
+from paradev.checkpoints.stand_ins import ForParallelTensor
+from paradev.recovery import foreign, generators, overlaps
 from paradev.recovery.notices import KeyPath
 from paradev.recovery.origins import Origins
+from paradev.values import containers
+from paradev.values.leaves import Handle
 
 
 class Flat(NamedTuple):

@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Handle, Kind, as_array, kind_of, to_torch
-from paradev.recovery import generators
-from paradev.recovery.checkpoints.layouts import faithful_copy
-from paradev.recovery.checkpoints.stand_ins import (
+from paradev.checkpoints.layouts import faithful_copy
+from paradev.checkpoints.stand_ins import (
     ForParallelTensor,
     ForStateDict,
     ForTorchGenerator,
     ForTorchTensor,
     StandIn,
 )
-from paradev.recovery.containers import are_atoms, is_container, mapped
+from paradev.recovery import generators
+from paradev.values.containers import are_atoms, is_container, mapped
+from paradev.values.leaves import Handle, Kind, as_array, kind_of, to_torch
 
 
 def is_live(value: Any) -> bool:

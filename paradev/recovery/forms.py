@@ -13,10 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Handle, Kind, kind_of
-from paradev.recovery import containers, foreign
-from paradev.recovery.checkpoints.stand_ins import ForParallelTensor, ForTorchTensor, StandIn
+from paradev.checkpoints.stand_ins import ForParallelTensor, ForTorchTensor, StandIn
+from paradev.recovery import foreign
 from paradev.recovery.notices import KeyPath, name_path
+from paradev.values import containers
+from paradev.values.leaves import Handle, Kind, kind_of
 
 Forms = dict[KeyPath, str]
 

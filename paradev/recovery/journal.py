@@ -1,7 +1,7 @@
 """Undoing a step's changes to a dict of fields, in place.
 
 Arrays are made read-only, so they need no copy. Containers have a shadow that lasts from step to
-step (native/shadows.c). What else can change is captured anew at each mark.
+step (native/scans/shadows.c). What else can change is captured anew at each mark.
 """
 
 from __future__ import annotations
@@ -11,11 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Handle
-from paradev.recovery import _scans, containers, foreign, generators, torch_undo
-from paradev.recovery.checkpoints.namedtuples import is_namedtuple
+from paradev.native import _scans
+from paradev.recovery import foreign, generators, torch_undo
 from paradev.recovery.seals import Seals
-from paradev.transport.channel import Array
+from paradev.values import containers
+from paradev.values.arrays import Array
+from paradev.values.leaves import Handle
+from paradev.values.namedtuples import is_namedtuple
 
 _Shadow = tuple[Any, list[Any], dict[int, Any]]
 

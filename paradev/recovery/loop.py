@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from paradev.collectives import probes
-from paradev.context import Context
 from paradev.diagnostics import tracing
+from paradev.executor.context import Context
+from paradev.process import launch
 from paradev.recovery.agenda import Agenda, Task, Terms
 from paradev.recovery.membership import Membership
 from paradev.recovery.outcome import Ballot
@@ -22,7 +23,6 @@ from paradev.recovery.state import Store
 from paradev.recovery.step import Step
 from paradev.recovery.transactions import Commit, Transactions
 from paradev.status import FailedPreconditionError, UnavailableError
-from paradev.transport import launch
 
 # How long a job that can go on without a spare waits for one that is still starting.
 _SPARE_SECONDS = 5.0

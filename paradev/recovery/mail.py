@@ -15,7 +15,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from paradev.collectives.inbox import Key
-from paradev.context import Context
+from paradev.executor.context import Context
 from paradev.recovery.agenda import Agenda
 
 _LOSS = "when a rank was lost"

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, NoReturn
 
 from paradev.collectives import probes
 from paradev.collectives.call import Call
-from paradev.collectives.ledger import Abort, Manner
-from paradev.context import Context
+from paradev.collectives.failures.ledger import Abort, Manner
+from paradev.executor.context import Context
+from paradev.process import clock, launch
+from paradev.process.waiting import wait_until
 from paradev.recovery.consensus import Consensus, Decision, Message, Promise
-from paradev.standalone import clock
 from paradev.status import (
     AbortedError,
     Code,
@@ -25,8 +26,6 @@ from paradev.status import (
     UnavailableError,
     name_ranks,
 )
-from paradev.transport import launch
-from paradev.transport.waiting import wait_until
 
 # What a rank that has already missed a deadline still gets, to cast its vote.
 _LAST_CHANCE_SECONDS = 1.0

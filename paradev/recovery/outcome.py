@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from paradev.collectives.failures.ledger import Abort
 from paradev.collectives.group import Group
 from paradev.collectives.inbox import Key
-from paradev.collectives.ledger import Abort
 from paradev.recovery.mail import Tally
 from paradev.status import Code, Status, StatusError, clipped, error_for, name_ranks, status_of
 

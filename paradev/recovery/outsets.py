@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from paradev.recovery import containers, foreign
-from paradev.recovery.checkpoints import digest
+from paradev.checkpoints import digest
+from paradev.recovery import foreign
 from paradev.recovery.flatten import Flattener
 from paradev.recovery.notices import KeyPath, Notices, name_path
 from paradev.recovery.state import Store
 from paradev.status import InvalidArgumentError, name_ranks
+from paradev.values import containers
 
 
 class Outset(NamedTuple):

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from paradev.context import Context
+from paradev.executor.context import Context
 from paradev.recovery import torch_shards
 from paradev.recovery.foreign import live_objects
 from paradev.recovery.open_iterators import OpenIterators

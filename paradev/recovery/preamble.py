@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from paradev.collectives import parcels
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
-from paradev.collectives.leaves import Wrap
 from paradev.collectives.pairs import copy_into
 from paradev.process.frames import call_site
 from paradev.status import InvalidArgumentError
-from paradev.transport.mailbox import Bytes
+from paradev.values import parcels
+from paradev.values.arrays import Bytes
+from paradev.values.leaves import Wrap
 
 # These bound what a sleeping spare holds, also for a script that never begins a loop.
 _MOST_CALLS = 1000

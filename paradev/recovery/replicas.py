@@ -6,10 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from paradev.context import Context
+from paradev.checkpoints import BackgroundWriter, Encoded, Snapshot, digest, encode
+from paradev.executor.context import Context
 from paradev.recovery import foreign, forms, resume
 from paradev.recovery.agenda import Agenda, Terms
-from paradev.recovery.checkpoints import BackgroundWriter, Encoded, Snapshot, digest, encode
 from paradev.recovery.flatten import Flat, Flattener
 from paradev.recovery.mail import Mail
 from paradev.recovery.notices import name_path

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from paradev.checkpoints import CheckpointStore, Snapshot, digest
 from paradev.recovery import forms
-from paradev.recovery.checkpoints import CheckpointStore, Snapshot, digest
-from paradev.recovery.containers import item_of
 from paradev.recovery.flatten import Flattener
 from paradev.recovery.notices import KeyPath, name_fields
 from paradev.recovery.state import Store
 from paradev.status import FailedPreconditionError
+from paradev.values.containers import item_of
 
 
 def load(store: Store, checkpoints: CheckpointStore) -> Snapshot | None:

@@ -13,19 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Kind, Wrap, kind_of, to_torch
-from paradev.recovery import containers, foreign, generators, overlaps, traits
-from paradev.recovery.checkpoints.layouts import faithful_copy
-from paradev.recovery.checkpoints.stand_ins import (
+from paradev.checkpoints.layouts import faithful_copy
+from paradev.checkpoints.stand_ins import (
     ForParallelTensor,
     ForTorchGenerator,
     ForTorchTensor,
     StandIn,
 )
+from paradev.recovery import foreign, generators, overlaps, traits
 from paradev.recovery.flatten import Flat
 from paradev.recovery.notices import KeyPath, name_path
 from paradev.recovery.origins import Origins
 from paradev.status import FailedPreconditionError
+from paradev.values import containers
+from paradev.values.leaves import Kind, Wrap, kind_of, to_torch
 
 
 class Reviver:

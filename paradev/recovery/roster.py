@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from paradev.recovery.checkpoints import Snapshot
+from paradev.checkpoints import Snapshot
 from paradev.recovery.notices import Notices, name_fields
 from paradev.status import name_ranks
 

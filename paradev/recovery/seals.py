@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from paradev.transport.channel import Array
+from paradev.values.arrays import Array
 
 # Most new arrays are replaced in the next step, and hashing them all would slow every commit.
 _BUDGET_BYTES = 2**20

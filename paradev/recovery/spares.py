@@ -13,12 +13,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from paradev.collectives.group import Group
-from paradev.collectives.leaves import Wrap
 from paradev.diagnostics import tracing
+from paradev.process import clock, launch
 from paradev.recovery.membership import Membership
 from paradev.recovery.preamble import Preamble
-from paradev.standalone import clock
-from paradev.transport import launch
+from paradev.values.leaves import Wrap
 
 _NAP_SECONDS = 0.01
 

@@ -10,9 +10,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from paradev.recovery import containers, foreign, generators, torch_shards
-from paradev.recovery.checkpoints import CheckpointStore, check_storable
-from paradev.recovery.checkpoints.namedtuples import defined_classes
+from paradev.checkpoints import CheckpointStore, check_storable
+from paradev.recovery import foreign, generators, torch_shards
 from paradev.recovery.flatten import Flattener
 from paradev.recovery.forms import Forms, forms_of
 from paradev.recovery.journal import Journal, Unstorable
@@ -21,6 +20,8 @@ from paradev.recovery.origins import Origins
 from paradev.recovery.revive import overwrite
 from paradev.recovery.roster import Roster
 from paradev.status import DataLossError, InvalidArgumentError
+from paradev.values import containers
+from paradev.values.namedtuples import defined_classes
 
 # A program that writes to read-only arrays mostly does so from the start, so its first steps are
 # watched closely. The second is the first with arrays that a step has made.

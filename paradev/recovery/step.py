@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from paradev.context import Context
+from paradev.executor.context import Context
 from paradev.recovery import streams
 from paradev.recovery.state import checked_count
 from paradev.recovery.torch_shards import TorchShards

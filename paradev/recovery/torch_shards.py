@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import as_gradient
-from paradev.context import Context
+from paradev.executor.context import Context
 from paradev.recovery.foreign import live_objects
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import InvalidArgumentError
+from paradev.values.leaves import as_gradient
 
 shards_are_even: ContextVar[bool | None] = ContextVar("shards_are_even", default=None)
 """Within the function given to `step.sum`, whether all ranks call it equally often."""

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Kind, kind_of
-from paradev.recovery import containers, foreign
-from paradev.recovery.checkpoints import digest
+from paradev.checkpoints import digest
+from paradev.recovery import foreign
+from paradev.values import containers
+from paradev.values.leaves import Kind, kind_of
 
 Key = tuple[str, str, str]
 Traits = dict[Key, Any]

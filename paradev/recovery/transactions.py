@@ -9,9 +9,9 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable
 
-from paradev.collectives import verdicts
-from paradev.collectives.ledger import Manner
-from paradev.context import Context
+from paradev.collectives.failures import verdicts
+from paradev.collectives.failures.ledger import Manner
+from paradev.executor.context import Context
 from paradev.recovery.agenda import Agenda
 from paradev.recovery.consensus import Decision
 from paradev.recovery.mail import Mail

@@ -15,11 +15,11 @@ import numpy as np
 
 from paradev.collectives import moves, reductions
 from paradev.collectives.call import Call
-from paradev.collectives.leaves import Kind, Wrap, as_array, kind_of, restore
-from paradev.collectives.nests import Nest
-from paradev.context import Context
+from paradev.executor.context import Context
 from paradev.status import InvalidArgumentError
-from paradev.transport.channel import Array
+from paradev.values.arrays import Array
+from paradev.values.leaves import Kind, Wrap, as_array, kind_of, restore
+from paradev.values.nests import Nest
 
 
 class _Subtree(NamedTuple):

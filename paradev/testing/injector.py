@@ -9,11 +9,11 @@ import subprocess
 import threading
 import time
 
-from paradev.cli.faults import Fault
 from paradev.collectives.group import Group
 from paradev.collectives.probes import Point
-from paradev.standalone import command_for, syscalls
-from paradev.transport import launch
+from paradev.launcher.faults import Fault
+from paradev.launcher.helpers import command_for
+from paradev.process import launch, syscalls
 
 # A channel's first check may come before it has sent anything.
 _CHECKS_TO_BE_INSIDE = 2

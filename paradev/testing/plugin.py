@@ -15,12 +15,12 @@ from typing import TypeVar
 
 import pytest
 
-from paradev.cli.faults import Fault, resolve
-from paradev.cli.spec import LaunchError
+from paradev.launcher.faults import Fault, resolve
+from paradev.launcher.spec import LaunchError
 from paradev.parallel_device import ParallelDevice
+from paradev.process.launch import is_launched
 from paradev.testing.rank_session import ASSIGNMENT_FILE, ERROR, RankSession, without_runner_frames
 from paradev.testing.trial import Findings, check_limits, run_trial
-from paradev.transport.launch import is_launched
 
 T = TypeVar("T")
 

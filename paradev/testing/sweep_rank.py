@@ -4,10 +4,10 @@ import pickle
 import sys
 from pathlib import Path
 
+from paradev.checkpoints import digest
 from paradev.collectives import probes
 from paradev.collectives.group import Group
 from paradev.parallel_device import ParallelDevice
-from paradev.recovery.checkpoints import digest
 from paradev.testing.verdicts import Desk, Verdict
 
 _SHOWN_LENGTH = 200

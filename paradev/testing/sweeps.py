@@ -8,9 +8,9 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from paradev.cli.faults import Fault
+from paradev.launcher.faults import Fault
 from paradev.parallel_device import ParallelDevice
-from paradev.standalone import syscalls
+from paradev.process import syscalls
 from paradev.status import name_ranks
 from paradev.testing.trial import Findings, check_limits, run_trial
 

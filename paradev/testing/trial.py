@@ -13,19 +13,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from paradev.cli.faults import Fault, kills, stalls_for_ever
-from paradev.cli.interrupts import Interrupts
-from paradev.cli.launch import launch
-from paradev.cli.output import Stream
-from paradev.cli.policy import signal_name
-from paradev.cli.spec import JobSpec, RankOutcome
+from paradev.launcher.faults import Fault, kills, stalls_for_ever
+from paradev.launcher.interrupts import Interrupts
+from paradev.launcher.launch import launch
+from paradev.launcher.output import Stream
+from paradev.launcher.policy import signal_name
+from paradev.launcher.spec import JobSpec, RankOutcome
 from paradev.status import name_ranks
 from paradev.testing.verdicts import SHOW_STACK, Desk, Verdict
 
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.02
 _STACK_SECONDS = 5.0
-_RUNNER_FRAME = re.compile(r"/(_pytest|pluggy|pytest)/|<frozen runpy>|standalone/bootstrap\.py")
+_RUNNER_FRAME = re.compile(r"/(_pytest|pluggy|pytest)/|<frozen runpy>|helpers/bootstrap\.py")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from paradev.executor.pending import PendingOp
+from paradev.core.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
 from paradev.status import Code, StatusError
 from paradev.torch import background

@@ -14,11 +14,11 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.leaves import Kind, as_array, as_gradient, contiguous, to_torch
-from paradev.executor.pending import PendingOp
+from paradev.core.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
 from paradev.torch import background
-from paradev.transport.channel import Array
+from paradev.values.arrays import Array
+from paradev.values.leaves import Kind, as_array, as_gradient, contiguous, to_torch
 
 # Each bucket costs a hand-over between threads, and the last overlaps with nothing.
 BUCKET_BYTES = 8 * 2**20

@@ -18,11 +18,11 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from paradev.collectives.leaves import Kind, as_array
 from paradev.parallel_device import ParallelDevice
 from paradev.status import Code, InvalidArgumentError, UnimplementedError
 from paradev.torch import background, work
 from paradev.torch.work import Done, Receiving
+from paradev.values.leaves import Kind, as_array
 
 NAME = "paradev"
 

@@ -13,9 +13,9 @@ import torch.distributed as dist
 import paradev_autoload
 from paradev.collectives import opening
 from paradev.parallel_device import ParallelDevice
+from paradev.process import launch, torchrun
 from paradev.status import FailedPreconditionError
 from paradev.torch.process_group import NAME, ProcessGroup
-from paradev.transport import launch, torchrun
 
 _PLACE = {"RANK", "WORLD_SIZE"}
 _WITHOUT_SPAWN = 'replace `spawn(main, ...)` with `main(int(os.environ["RANK"]), ...)`.'

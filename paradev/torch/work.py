@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from paradev.executor.pending import PendingOp
+from paradev.core.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
 from paradev.torch import background
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 import zlib
 from collections import Counter
 
-from paradev.transport import launch, mpi
+from paradev.process import launch
+from paradev.transport import mpi
 
 _meetings: Counter[int] = Counter()  # by communicator, so that old signatures do not count
 

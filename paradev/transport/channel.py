@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+from paradev.values.arrays import Array, bytes_of
 
-Array = NDArray[Any]
 Streams = list[list[Array]]
 
 
@@ -52,11 +50,6 @@ class Channel(Protocol):
 
     def has_entered(self, rank: int) -> bool:
         """Whether a rank is known to have reached the current call."""
-
-
-def bytes_of(array: Array) -> NDArray[np.uint8]:
-    """A C-contiguous array of any fixed-size dtype, as a view of its bytes."""
-    return array.reshape(-1).view(np.uint8) if array.nbytes else np.empty(0, np.uint8)
 
 
 def copy_own(inputs: list[Array], outputs: list[Array]) -> None:

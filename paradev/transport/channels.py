@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NoReturn
 
-from paradev.transport import _native
+from paradev.native import _native
 from paradev.transport.channel import Channel, SoloChannel
 from paradev.transport.hub import Hub
 from paradev.transport.link import Link

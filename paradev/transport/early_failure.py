@@ -10,8 +10,9 @@ import faulthandler
 import os
 from pathlib import Path
 
+from paradev.process import launch
 from paradev.status import FailedPreconditionError
-from paradev.transport import launch, mpi
+from paradev.transport import mpi
 
 # The parents of ranks: Open MPI 5's on the first host and on the others, and MPICH's.
 _LAUNCHERS = {"prterun", "prted", "hydra_pmi_proxy"}

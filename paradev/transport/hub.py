@@ -14,13 +14,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from paradev.standalone import clock
+from paradev.process import clock
+from paradev.process.shielding import Lock
+from paradev.process.waiting import wait_until
 from paradev.status import DeadlineExceededError, UnavailableError, name_ranks, status_of
 from paradev.transport import mpi
-from paradev.transport.mailbox import PING_TAG, Body, Bytes, Mailbox, Undelivered
+from paradev.transport.mailbox import PING_TAG, Body, Mailbox, Undelivered
 from paradev.transport.peers import Lifelines, Peer, cores_per_rank, this_process
-from paradev.transport.shielding import Lock
-from paradev.transport.waiting import wait_until
+from paradev.values.arrays import Bytes
 
 Listener = Callable[[int, Any, Any], None]
 """Takes a peer, a message and its `Body`. If it raises, it gets `Undelivered` next."""

@@ -9,9 +9,9 @@ from __future__ import annotations
 import logging
 import time
 
-from paradev.standalone import clock
+from paradev.process import clock, launch
 from paradev.status import name_ranks
-from paradev.transport import launch, mpi
+from paradev.transport import mpi
 from paradev.transport.hub import Hub
 
 _PING_SECONDS = 1.0

@@ -17,14 +17,15 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Protocol
 
-from paradev.standalone import clock
+from paradev.native import _native
+from paradev.process import clock, launch, torchrun
+from paradev.process.shielding import shield
 from paradev.status import FailedPreconditionError
-from paradev.transport import _native, early_failure, launch, leaving, mpi, torchrun
+from paradev.transport import early_failure, leaving, mpi
 from paradev.transport.hub import Hub
 from paradev.transport.notices import Notices
 from paradev.transport.peers import share_blas_threads
 from paradev.transport.progress import ProgressThread
-from paradev.transport.shielding import shield
 
 _FINALISE_SECONDS = 30
 _STUCK = "paradev: MPI_Finalize did not return, since some rank is lost, stopped or out of reach\n"

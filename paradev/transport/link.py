@@ -19,12 +19,13 @@ from typing import NoReturn
 
 import numpy as np
 
-from paradev.transport import _native, mpi
-from paradev.transport.channel import Array, bytes_of
+from paradev.native import _native
+from paradev.process.shielding import shield
+from paradev.process.waiting import wait_until
+from paradev.transport import mpi
 from paradev.transport.hub import Hub
 from paradev.transport.mailbox import FIRST_FREE_TAG
-from paradev.transport.shielding import shield
-from paradev.transport.waiting import wait_until
+from paradev.values.arrays import Array, bytes_of
 
 _HEADER = struct.Struct("QQQ")  # The call's number, its fingerprint, and the bytes still to come.
 _START = _native.FRAME_HEADER_BYTES

@@ -18,12 +18,11 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from paradev.status import Code, Status, status_of
 from paradev.transport import mpi
+from paradev.values.arrays import Bytes
 
-Bytes = NDArray[np.uint8]
 Body = Bytes | Status | None
 """A status stands for a body that could not be received, and says why."""
 

@@ -8,8 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from paradev.native import _native
+from paradev.process import launch, offspring
 from paradev.status import FailedPreconditionError, InvalidArgumentError
-from paradev.transport import _native, launch, offspring
 
 if TYPE_CHECKING:
     from mpi4py import MPI

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 
-from paradev.transport import launch
+from paradev.process import launch
 from paradev.transport.hub import Hub
 
 

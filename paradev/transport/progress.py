@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from paradev.transport.waiting import nap_after
+from paradev.process.waiting import nap_after
 
 # A thread that waits for a peer polls for itself, so nothing urgent depends on this.
 _IDLE_SECONDS = 0.05

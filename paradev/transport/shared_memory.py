@@ -10,8 +10,8 @@ import logging
 import os
 from collections.abc import Callable
 
-from paradev.standalone import syscalls
-from paradev.transport import _native
+from paradev.native import _native
+from paradev.process import syscalls
 
 _has_warned = False
 

@@ -12,11 +12,12 @@ from __future__ import annotations
 import struct
 from typing import Any
 
-from paradev.transport import _native
-from paradev.transport.channel import Array, Streams, copy_own
+from paradev.native import _native
+from paradev.transport.channel import Streams, copy_own
 from paradev.transport.link import Link
 from paradev.transport.placement import Placement, Route
 from paradev.transport.shared_memory import SharedMemoryChannel
+from paradev.values.arrays import Array
 
 _ENTRY = struct.Struct("QQ")  # A rank, and the length of its data.
 _MOST_LANES = 8  # More ranks of a host would not fill its network any better.

@@ -4,7 +4,7 @@ import numpy as np
 import optree
 
 import paradev
-from paradev.ops import interpreters
+from paradev.core import interpreters
 
 STEP = 1e-6
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from checkpoints.support import assert_same, files_in, snapshot_at, steps_in
 
-from paradev.recovery.checkpoints import BackgroundWriter, CheckpointStore, file_format
+from paradev.checkpoints import BackgroundWriter, CheckpointStore, file_format
 from paradev.status import PermissionDeniedError, ResourceExhaustedError
 
 

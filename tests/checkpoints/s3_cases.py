@@ -12,7 +12,7 @@ import fsspec
 import pytest
 from checkpoints.support import DEADLINE, assert_same, child, job, next_line, snapshot_at
 
-from paradev.recovery.checkpoints import BackgroundWriter, CheckpointStore, file_format
+from paradev.checkpoints import BackgroundWriter, CheckpointStore, file_format
 from paradev.status import PermissionDeniedError, ResourceExhaustedError
 
 # fsspec's block cache never closes the file that it maps.

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from paradev.recovery.checkpoints import Snapshot
+from paradev.checkpoints import Snapshot
 
 TESTS = Path(__file__).parents[1]
 DEADLINE = 60

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from checkpoints.support import DEADLINE, assert_same, snapshot_at, steps_in
 
-from paradev.recovery.checkpoints import BackgroundWriter, CheckpointStore, Snapshot
+from paradev.checkpoints import BackgroundWriter, CheckpointStore, Snapshot
 from paradev.status import DeadlineExceededError, FailedPreconditionError, InvalidArgumentError
 
 

@@ -3,7 +3,7 @@ from collections import OrderedDict
 import numpy as np
 import pytest
 
-from paradev.recovery.checkpoints import digest
+from paradev.checkpoints import digest
 
 
 def test_layout_and_order_of_keys_do_not_matter():

@@ -10,8 +10,8 @@ import pytest
 from checkpoints.support import assert_same, files_in, rewrite_header, snapshot_at
 from safetensors import safe_open
 
-from paradev.recovery.checkpoints import CheckpointStore, Snapshot, file_format
-from paradev.recovery.checkpoints.errors import DamagedFileError
+from paradev.checkpoints import CheckpointStore, Snapshot, file_format
+from paradev.checkpoints.errors import DamagedFileError
 from paradev.status import DataLossError, InvalidArgumentError
 
 Moments = namedtuple("Moments", "mean variance")

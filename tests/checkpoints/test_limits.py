@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 import xxhash
 
-from paradev.recovery.checkpoints import CheckpointStore, Snapshot, file_format, limits
-from paradev.recovery.checkpoints.errors import DamagedFileError
+from paradev.checkpoints import CheckpointStore, Snapshot, file_format, limits
+from paradev.checkpoints.errors import DamagedFileError
 from paradev.status import InvalidArgumentError
 
 

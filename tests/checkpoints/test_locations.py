@@ -9,8 +9,8 @@ from checkpoints.support import assert_same, snapshot_at, steps_in
 from fsspec.implementations.arrow import ArrowFSWrapper
 
 from paradev import InvalidArgumentError, PermissionDeniedError
-from paradev.recovery.checkpoints import CheckpointStore
-from paradev.recovery.checkpoints.folders import folder_at
+from paradev.checkpoints import CheckpointStore
+from paradev.checkpoints.folders import folder_at
 
 NAMES = ["net", "net::v1", "net::v2", "s3::net", "local:net", "file:net", "ne[t]"]
 NAMES += ["ne*", "ne?", "net?a=1", "net#1", "ne%74", "net~", "~net of nobody", " net", "{net}"]

@@ -13,7 +13,7 @@ from checkpoints.support import (
     steps_in,
 )
 
-from paradev.recovery.checkpoints import CheckpointStore
+from paradev.checkpoints import CheckpointStore
 
 
 def test_a_writer_killed_inside_a_save_leaves_the_last_checkpoint(tmp_path, caplog):
@@ -76,8 +76,8 @@ def test_a_disk_that_takes_no_more_gives_a_fitting_error(name, options, tmp_path
 
 
 def test_importing_loads_no_heavy_library():
-    script = "import sys, paradev.recovery.checkpoints; print(*sys.modules)"
+    script = "import sys, paradev.checkpoints; print(*sys.modules)"
     with child(sys.executable, "-c", script) as process:
         modules = set(process.communicate(timeout=DEADLINE)[0].decode().split())
-    assert "paradev.recovery.checkpoints" in modules
+    assert "paradev.checkpoints" in modules
     assert not modules & {"fsspec", "safetensors", "torch", "mpi4py.MPI"}

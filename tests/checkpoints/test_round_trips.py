@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from paradev.recovery.checkpoints import CheckpointStore, Snapshot, check_storable, chunks, digest
+from paradev.checkpoints import CheckpointStore, Snapshot, check_storable, chunks, digest
 from paradev.status import InvalidArgumentError
 
 Moments = namedtuple("Moments", "mean variance")

@@ -16,8 +16,8 @@ from checkpoints.support import (
 )
 from safetensors.numpy import save_file
 
-from paradev.recovery.checkpoints import CheckpointStore
-from paradev.recovery.checkpoints.local_folder import LocalFolder
+from paradev.checkpoints import CheckpointStore
+from paradev.checkpoints.local_folder import LocalFolder
 from paradev.status import (
     DataLossError,
     FailedPreconditionError,

@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from paradev.cli import run, slurm
-from paradev.cli.discovery import OPEN_MPI, Product
+from paradev.cli import run
 from paradev.cli.main import main
-from paradev.cli.spec import Host, JobResult, JobSpec, LaunchError
+from paradev.launcher import slurm
+from paradev.launcher.discovery import OPEN_MPI, Product
+from paradev.launcher.spec import Host, JobResult, JobSpec, LaunchError
 
 LAUNCHER = Product(OPEN_MPI, (5, 0), "mpirun")
 

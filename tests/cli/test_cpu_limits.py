@@ -5,8 +5,8 @@ import os
 import pytest
 import threadpoolctl
 
-from paradev.standalone import cgroups
-from paradev.standalone.cgroups import Quota
+from paradev.process import cgroups
+from paradev.process.cgroups import Quota
 from paradev.transport import peers
 
 VERSION_1 = "cgroup cgroup rw,cpu,cpuacct"

@@ -8,7 +8,7 @@ import pytest
 from cli import saving
 from jobs import needs_mpich, start_program, start_script
 
-from paradev.cli.policy import Policy
+from paradev.launcher.policy import Policy
 
 
 def signal_all(job, number):

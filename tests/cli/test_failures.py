@@ -11,7 +11,7 @@ PRELUDE = """
             with contextlib.suppress(MPI.Exception):
                 world.Barrier()
 
-        from paradev.standalone.syscalls import pidfd_open
+        from paradev.process.syscalls import pidfd_open
         peers = [pidfd_open(pid) for pid in world.allgather(os.getpid())]
         meet()
 

@@ -9,11 +9,12 @@ from pathlib import Path
 import pytest
 from jobs import run_script
 
-from paradev.cli import hosts, run
-from paradev.cli.launcher_flags import take_variables
+from paradev.cli import run
 from paradev.cli.main import main
-from paradev.cli.policy import Policy
-from paradev.cli.spec import Host, LaunchError
+from paradev.launcher import hosts
+from paradev.launcher.launcher_flags import take_variables
+from paradev.launcher.policy import Policy
+from paradev.launcher.spec import Host, LaunchError
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "hosts.md").read_text()
 
@@ -115,7 +116,9 @@ def test_flags_before_the_script_are_ours_or_the_launchers():
 def test_mistakes_are_refused_before_anything_starts(tmp_path, monkeypatch, capsys, words, message):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "stdin", None)
-    monkeypatch.setattr("paradev.cli.launch.find_launcher", lambda *_: pytest.fail("it started"))
+    monkeypatch.setattr(
+        "paradev.launcher.launch.find_launcher", lambda *_: pytest.fail("it started")
+    )
     (tmp_path / "ok.py").touch()
     (tmp_path / "bad.textproto").write_text("operation_timeout_in_ms: {")
     with pytest.raises(SystemExit, match="2"):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from paradev.cli.discovery import OPEN_MPI, Product
-from paradev.cli.interfaces import avoid_shared_addresses
-from paradev.cli.spec import JobSpec, LaunchError
+from paradev.launcher.discovery import OPEN_MPI, Product
+from paradev.launcher.interfaces import avoid_shared_addresses
+from paradev.launcher.spec import JobSpec, LaunchError
 
 DOCKER = ("docker0", "172.17.0.1/255.255.0.0")
 A, B = ("eth0", "10.0.0.1/255.0.0.0"), ("eno1", "10.0.0.2/255.0.0.0")

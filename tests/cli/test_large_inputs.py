@@ -9,12 +9,12 @@ import pytest
 
 import paradev
 from paradev import InvalidArgumentError, NotFoundError, ServerDef
-from paradev.cli import faults, hosts
-from paradev.cli.fault_log import FaultLog
-from paradev.cli.spec import Host, LaunchError
 from paradev.config import files
 from paradev.diagnostics.report.loading import load
 from paradev.diagnostics.trace_file import TraceError, TraceWriter
+from paradev.launcher import faults, hosts
+from paradev.launcher.fault_log import FaultLog
+from paradev.launcher.spec import Host, LaunchError
 
 MIB = 2**20
 

@@ -3,7 +3,7 @@ import os
 import pytest
 from jobs import PARADEV, Job, run_script
 
-from paradev.standalone import cgroups
+from paradev.process import cgroups
 
 
 @pytest.fixture

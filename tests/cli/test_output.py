@@ -3,9 +3,9 @@ import signal
 
 from jobs import PARADEV, Job, mpi_environment, run_script, start_script
 
-from paradev.cli.launch import launch
-from paradev.cli.pipes import LinePipe
-from paradev.cli.spec import JobSpec
+from paradev.launcher.launch import launch
+from paradev.launcher.pipes import LinePipe
+from paradev.launcher.spec import JobSpec
 
 
 def test_lines_stay_whole_and_one_traceback_stands_for_all(tmp_path, mpi):

@@ -5,7 +5,7 @@ from signal import SIGINT, SIGKILL, SIGTERM
 
 import pytest
 
-from paradev.cli.policy import FINALIZE_SECONDS, SECONDS_BEFORE_KILL, STATUS_SECONDS, Policy
+from paradev.launcher.policy import FINALIZE_SECONDS, SECONDS_BEFORE_KILL, STATUS_SECONDS, Policy
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@ import math
 
 from jobs import needs_mpich, run_script
 
-from paradev.cli.policy import Policy
+from paradev.launcher.policy import Policy
 
 PRELUDE = """
         import fcntl, os, select, termios, time
@@ -39,7 +39,7 @@ def test_a_spare_that_dies_in_reserve_harms_nobody(tmp_path):
             MPI.COMM_WORLD.ssend(os.getpid(), 0)
             MPI.COMM_WORLD.recv(source=0)
             os._exit(3)
-        from paradev.standalone.syscalls import pidfd_open
+        from paradev.process.syscalls import pidfd_open
         spare = pidfd_open(MPI.COMM_WORLD.recv(source=1))
         MPI.COMM_WORLD.send(None, 1)
         select.select([spare], [], [])

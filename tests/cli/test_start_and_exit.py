@@ -6,7 +6,7 @@ from signal import SIGCONT, SIGKILL, SIGTERM
 import pytest
 from jobs import run_script
 
-from paradev.cli.policy import PATIENCE_SECONDS, START_SECONDS, STATUS_SECONDS, Policy
+from paradev.launcher.policy import PATIENCE_SECONDS, START_SECONDS, STATUS_SECONDS, Policy
 
 GRACE = 10
 SPARE = 2

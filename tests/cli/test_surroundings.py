@@ -4,9 +4,9 @@ import jobs
 import pytest
 from jobs import run_script
 
-from paradev.cli.discovery import INTEL_MPI, MPICH, Product
-from paradev.cli.plan import outside_any_job, plan_launcher
-from paradev.cli.spec import Host, JobSpec
+from paradev.launcher.discovery import INTEL_MPI, MPICH, Product
+from paradev.launcher.plan import outside_any_job, plan_launcher
+from paradev.launcher.spec import Host, JobSpec
 
 SUM = """
     import paradev

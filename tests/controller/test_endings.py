@@ -209,7 +209,7 @@ def test_a_rank_spawns_from_a_thread_and_workers_with_broken_threads_die(tmp_pat
         assert device.run(mine.size).item() == 2
 
         def break_new_lanes(own):
-            sys.modules["paradev.controller.runner"].Runner.serve = None
+            sys.modules["paradev.controller.worker.runner"].Runner.serve = None
 
         device.run(break_new_lanes)
         for call in device.barrier, device.shrink:

@@ -163,7 +163,7 @@ def test_ctrl_c_is_neither_lost_nor_harmful_wherever_it_strikes(device, streamin
 
 def test_tapes_and_functions_work_and_a_dropped_function_is_forgotten(device):
     def count_ops(own):
-        from paradev.controller.worker import Worker
+        from paradev.controller.worker.server import Worker
 
         [worker] = [each for each in gc.get_objects() if type(each) is Worker]
         return len(worker.ops.definitions)

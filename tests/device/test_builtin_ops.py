@@ -11,7 +11,8 @@ from device.support import assert_same, fails, held_until
 from optree import tree_leaves
 
 import paradev
-from paradev.ops import compositions, registry
+from paradev.ops import registry
+from paradev.ops.builtin import compositions
 
 DTYPES = ["?", "i1", "u1", "i4", "i8", "u8", "f2", "f4", "f8", "c8", "c16", ml_dtypes.bfloat16]
 SHAPES = [(), (0,), (1,), (3,), (1, 3), (3, 3), (3, 3), (0, 3), (2, 3, 3)]

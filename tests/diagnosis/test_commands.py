@@ -70,7 +70,7 @@ def test_a_lack_of_shared_memory_is_a_problem(monkeypatch):
     def refuse(name):
         raise OSError(errno.EPERM, "not permitted")
 
-    monkeypatch.setattr("paradev.standalone.syscalls.memfd_create", refuse)
+    monkeypatch.setattr("paradev.process.syscalls.memfd_create", refuse)
     assert "memfd_create" in doctor.check_shared_memory().fix
 
 

@@ -8,7 +8,7 @@ from paradev.diagnostics.records import LAYOUT, Category, unpack
 from paradev.diagnostics.shipments import Shipment
 from paradev.diagnostics.timeline import Timeline
 from paradev.diagnostics.trace_file import TraceWriter
-from paradev.transport import _native
+from paradev.native import _native
 
 SECOND = 10**9
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 import paradev
-from paradev.collectives.nests import Nest
+from paradev.values.nests import Nest
 
 OPTIMISE_ALL = "graph_options { rewrite_options { min_graph_nodes: -1 } }"
 XLA = "graph_options { optimizer_options { global_jit_level: ON_1 } }"

@@ -33,8 +33,8 @@ def everyone(network, job):
 
 
 def running(network, host, module):
-    """Those of the host's processes that run this module of the standalone package."""
-    code = f"from standalone.{module} import"
+    """Those of the host's processes that run this module of the launcher's helpers."""
+    code = f"helpers.{module} import"
     return [p for p in network.processes(host) if code in "".join(p.cmdline()[4:5])]
 
 

@@ -18,7 +18,7 @@ from paradev.transport.peers import BLAS_VARIABLES
 TOUR = """
     import glob, hashlib, json, os, socket, sys, threading
     from mpi4py import MPI
-    from paradev.transport.launch import tell_supervisor
+    from paradev.process.launch import tell_supervisor
 
     rank = MPI.COMM_WORLD.rank
     print(json.dumps({

@@ -23,7 +23,7 @@ os.environ.update({environment!r})
 main = '''
 import sys, pytest
 code = pytest.main()
-assert sys.modules["paradev.transport._native"].__file__ == {library!r}
+assert sys.modules["paradev.native._native"].__file__ == {library!r}
 sys.exit(code)
 '''
 os.execv(sys.executable, [sys.executable, "-c", main, *sys.argv[3:]])
@@ -52,13 +52,13 @@ def wrapper(tmp_path_factory):
 
     def link(folder, name):
         with ThreadPoolExecutor() as pool:
-            objects = list(pool.map(build, folder.glob("native/*.c")))
-        library = folder / f"{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
+            objects = list(pool.map(build, folder.glob("*.c")))
+        library = package / "native" / f"{name}{sysconfig.get_config_var('EXT_SUFFIX')}"
         gcc(*FLAGS, "-shared", *objects, "-o", library)
         return library
 
-    library = link(package / "transport", "_native")
-    link(package / "recovery", "_scans")
+    library = link(package / "native", "_native")
+    link(package / "native" / "scans", "_scans")
     environment = {
         # The runtime looks for C++'s `throw` as it starts, and optree will need it later.
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",

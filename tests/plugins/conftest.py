@@ -1,7 +1,8 @@
 import pytest
 
 import paradev
-from paradev.ops import journal, libraries
+from paradev.ops import journal
+from paradev.ops.plugins import libraries
 
 
 @pytest.fixture(autouse=True)

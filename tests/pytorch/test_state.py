@@ -185,7 +185,7 @@ def test_the_saved_sample_loads(device):
 def test_steps_and_checkpoints_do_not_import_torch():
     script = f"""if True:
         import sys, paradev
-        from paradev.recovery.checkpoints import CheckpointStore
+        from paradev.checkpoints import CheckpointStore
         assert CheckpointStore({str(SAMPLE)!r}).load_latest().step == 1
         for step in paradev.ParallelDevice().steps(paradev.State({{"a": [1]}}), 1):
             with step:

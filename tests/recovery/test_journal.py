@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import paradev
-from paradev.recovery.checkpoints import digest, encode
+from paradev.checkpoints import digest, encode
 
 ITEMS = {
     "floats": lambda n: n / 2,

@@ -7,7 +7,7 @@ from jobs import MPI, run_script
 from recovery.alone import take_steps, warnings_in
 
 from paradev import State
-from paradev.recovery.checkpoints import CheckpointStore, Snapshot
+from paradev.checkpoints import CheckpointStore, Snapshot
 
 needs_survival = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
 

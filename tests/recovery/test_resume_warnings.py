@@ -8,7 +8,7 @@ import pytest
 from recovery.alone import take_steps, warnings_in
 
 from paradev import ParallelDevice, State
-from paradev.recovery.checkpoints import CheckpointStore, Snapshot
+from paradev.checkpoints import CheckpointStore, Snapshot
 
 
 @pytest.mark.parametrize("part", ["fields", "per_rank"])

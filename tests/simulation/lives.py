@@ -6,8 +6,8 @@ import sys
 from typing import NamedTuple
 
 import paradev
+from paradev.process.shielding import shield
 from paradev.transport import lifetime
-from paradev.transport.shielding import shield
 from simulation.world import Process, World
 
 _PACKAGE = os.path.dirname(paradev.__file__) + os.sep

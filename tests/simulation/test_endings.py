@@ -7,7 +7,7 @@ import pytest
 
 from paradev import StatusError
 from paradev.collectives.inbox import Inbox
-from paradev.standalone import clock
+from paradev.process import clock
 from paradev.transport import leaving
 from simulation.lives import Alarm, Shortage, Signal, Suspension, WholeLives
 from simulation.network import Wire

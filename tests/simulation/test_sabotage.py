@@ -5,8 +5,8 @@ import math
 import pytest
 
 from paradev.collectives.call import Call
+from paradev.collectives.failures.ledger import Abort
 from paradev.collectives.group import Group
-from paradev.collectives.ledger import Abort
 from paradev.recovery.consensus import Consensus
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares

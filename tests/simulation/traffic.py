@@ -13,8 +13,9 @@ import pytest
 from paradev.collectives import moves, reductions
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
-from paradev.standalone.syscalls import memfd_create
-from paradev.transport import _native, hub, shared_memory
+from paradev.native import _native
+from paradev.process.syscalls import memfd_create
+from paradev.transport import hub, shared_memory
 from paradev.transport.peers import Peer
 from simulation import world
 from simulation.network import Wire

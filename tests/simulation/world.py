@@ -17,8 +17,8 @@ from typing import NamedTuple
 import paradev
 from paradev.collectives import opening
 from paradev.collectives.threads import ThreadNames
-from paradev.standalone import clock
-from paradev.transport import hub, launch, lifetime, mpi, shared_memory
+from paradev.process import clock, launch
+from paradev.transport import hub, lifetime, mpi, shared_memory
 from paradev.transport.peers import Peer
 from simulation.network import Lifelines, Network, Wire
 

@@ -121,7 +121,7 @@ class Stage:
 
 def _role(process):
     words = process.cmdline()
-    if module := _standalone_module(words):
+    if module := _helper_module(words):
         # A child has its parent's words until it starts its program. A deputy has two halves.
         is_itself = module == "deputy" or process.parent().cmdline() != words
         return module if is_itself else None
@@ -130,11 +130,11 @@ def _role(process):
     if words and os.path.basename(words[0]) == "prted":
         return "daemon" if process.parent().cmdline() != words else None
     if process.name() in ("mpirun", "prterun", "prte"):
-        return _LAUNCHERS.get(_standalone_module(process.parent().cmdline()))
+        return _LAUNCHERS.get(_helper_module(process.parent().cmdline()))
 
 
-def _standalone_module(words):
-    found = re.search(r"from standalone\.(\w+) import", "".join(words[4:5]))
+def _helper_module(words):
+    found = re.search(r"helpers\.(\w+) import", "".join(words[4:5]))
     return found[1] if found and words[1:4] == ["-S", "-P", "-c"] else None
 
 

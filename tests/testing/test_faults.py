@@ -3,8 +3,8 @@ import re
 import pytest
 from jobs import needs_mpich, run_script
 
-from paradev.cli.faults import resolve
 from paradev.cli.main import main
+from paradev.launcher.faults import resolve
 from paradev.testing import Fault
 
 BARRIERS = """

@@ -9,7 +9,7 @@ from graph.support import assert_close, data, traces
 
 import paradev
 from paradev.controller import protocol
-from paradev.controller.lanes import Lane
+from paradev.controller.client.lanes import Lane
 
 
 def test_a_function_is_sent_once_and_its_calls_wait_for_nothing(device):

@@ -1,0 +1,224 @@
+"""The bytes of a checkpoint file. docs/checkpoints.md specifies them.
+
+The file is valid safetensors, but is written here: that library can neither stream to an open
+file nor hash on the way. There are two checksums. The header has its own, so that a flipped bit
+is never taken for a newer version, nor a damaged size for memory to allocate. The whole file's
+comes last, so that saving is one pass, to a store that cannot seek.
+"""
+
+import io
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from paradev.checkpoints.chunks import CHUNK_BYTES, byte_chunks
+from paradev.checkpoints.errors import DamagedFileError, ForeignFileError, NewerFormatError
+from paradev.checkpoints.limits import excess_of
+from paradev.checkpoints.nests import Decoder
+from paradev.checkpoints.snapshot import EncodedSnapshot, Snapshot
+from paradev.status import InvalidArgumentError
+
+VERSION = 1
+
+_LENGTH_BYTES = 8
+_MAGIC = b'{"__metadata__":{"format":"paradev-checkpoint","header_checksum":"'
+_HEADER_CHECKSUM_DIGITS = 32
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_CHECKSUM_NAME = "__checksum__"
+_CHECKSUM_BYTES = 16
+_MAX_MEMBERS = 2**20
+
+_SAFETENSORS_DTYPES = {
+    "bool": "BOOL",
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e5m2": "F8_E5M2",
+    "complex64": "C64",
+}
+
+
+def write_checkpoint(file: BinaryIO, snapshot: EncodedSnapshot) -> None:
+    # safetensors allows no gaps, so only this order aligns each tensor for readers that map it.
+    arrays = dict(sorted(snapshot.arrays.items(), key=lambda item: -_alignment(item[1])))
+    header = _build_header(snapshot, arrays)
+    hasher = xxhash.xxh3_128(header)
+    file.write(header)
+    for array in arrays.values():
+        for chunk in byte_chunks(array):
+            hasher.update(chunk.data)
+            file.write(chunk.data)
+    file.write(hasher.digest())
+
+
+def _alignment(array: NDArray[Any]) -> int:
+    return array.itemsize if _safetensors_dtype(array) else 1
+
+
+def _safetensors_dtype(array: NDArray[Any]) -> str | None:
+    return None if array.dtype.str[0] == ">" else _SAFETENSORS_DTYPES.get(array.dtype.name)
+
+
+def _build_header(snapshot: EncodedSnapshot, arrays: dict[str, NDArray[Any]]) -> bytes:
+    entries: dict[str, Any] = {
+        "__metadata__": {
+            "format": "paradev-checkpoint",
+            "header_checksum": "",
+            "version": str(VERSION),
+            "step": str(snapshot.step),
+            "tree": snapshot.tree,
+            "notes": snapshot.notes,
+            "short_of": " ".join(map(str, snapshot.short_of)),
+        }
+    }
+    offset = 0
+    for name, array in {**arrays, _CHECKSUM_NAME: np.empty(_CHECKSUM_BYTES, np.uint8)}.items():
+        dtype = _safetensors_dtype(array)
+        entries[name] = {
+            "dtype": dtype or "U8",
+            "shape": array.shape if dtype else [array.nbytes],
+            "data_offsets": [offset, offset + array.nbytes],
+        }
+        offset += array.nbytes
+    rest = json.dumps(entries, separators=(",", ":")).encode().removeprefix(_MAGIC)
+    rest += b" " * (-(len(_MAGIC) + _HEADER_CHECKSUM_DIGITS + len(rest)) % 8)
+    header = _MAGIC + xxhash.xxh3_128_hexdigest(rest).encode() + rest
+    excess = excess_of(header)
+    if len(header) > _MAX_HEADER_BYTES:
+        excess = f"{len(header)} bytes, and the limit is {_MAX_HEADER_BYTES}"
+    if excess:
+        raise InvalidArgumentError(
+            f"cannot store step {snapshot.step}: its structure and Python values take {excess}\n"
+            "Keep long lists of numbers as numpy arrays, and long text as bytes."
+        )
+    return len(header).to_bytes(_LENGTH_BYTES, "little") + header
+
+
+@dataclass(frozen=True)
+class _Header:
+    tree: str
+    notes: str
+    short_of: tuple[int, ...]
+    sizes: dict[str, int]  # of the arrays, in file order
+
+
+class CheckpointReader:
+    """One pass over the file of `step`: the header on creation, then `load` or `verify`.
+
+    Each raises DamagedFileError or NewerFormatError for a file that it cannot use.
+    """
+
+    def __init__(self, file: BinaryIO, step: int) -> None:
+        self._file = file
+        self._step = step
+        self._size = file.seek(0, io.SEEK_END)
+        file.seek(0)
+        self._hasher = xxhash.xxh3_128()
+        text = self._read_header()
+        with _malformed_as_damage():
+            self._header = self._parse_header(text, data_bytes=self._size - file.tell())
+
+    @property
+    def short_of(self) -> tuple[int, ...]:
+        return self._header.short_of
+
+    def load(self, template: Any = None) -> Snapshot:
+        with _malformed_as_damage():
+            tree, notes = json.loads(self._header.tree), json.loads(self._header.notes)
+        buffers = {name: self._read(size) for name, size in self._header.sizes.items()}
+        self._compare_checksum()
+        decoder = Decoder(buffers, template)
+        with _malformed_as_damage():
+            parts = {part: decoder.decode(node) for part, node in (tree | notes).items()}
+            snapshot = Snapshot(self._step, short_of=self.short_of, **parts)
+            nests = [*snapshot.per_rank.values(), *snapshot.member_notes.values()]
+            if not all(
+                isinstance(nest, dict) for nest in (snapshot.fields, snapshot.notes, *nests)
+            ):
+                raise TypeError("fields must be in a dict")
+            return snapshot
+
+    def verify(self) -> None:
+        """Checks every byte, keeping none."""
+        total = sum(self._header.sizes.values())
+        for start in range(0, total, CHUNK_BYTES):
+            self._read(min(CHUNK_BYTES, total - start))
+        self._compare_checksum()
+
+    def _read_header(self) -> bytes:
+        opening = self._read(min(self._size, _LENGTH_BYTES + len(_MAGIC))).tobytes()
+        if not _MAGIC.startswith(opening[_LENGTH_BYTES:]):
+            raise ForeignFileError("it is not a paradev checkpoint")
+        length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
+        if not len(_MAGIC) <= length <= min(_MAX_HEADER_BYTES, self._size - _LENGTH_BYTES):
+            raise DamagedFileError(f"it has {self._size} bytes and claims a header of {length}")
+        rest = self._read(length - len(_MAGIC)).data
+        stored = bytes(rest[:_HEADER_CHECKSUM_DIGITS])
+        if stored != xxhash.xxh3_128_hexdigest(rest[_HEADER_CHECKSUM_DIGITS:]).encode():
+            raise DamagedFileError("its header does not match its checksum")
+        return _MAGIC + rest
+
+    def _parse_header(self, text: bytes, data_bytes: int) -> _Header:
+        if excess := excess_of(text):
+            raise DamagedFileError(f"its header holds {excess}")
+        entries = json.loads(text)
+        metadata = entries.pop("__metadata__")
+        if int(metadata["version"]) > VERSION:
+            raise NewerFormatError(
+                f"it has format version {metadata['version']}, and this release reads {VERSION}"
+            )
+        if int(metadata["step"]) != self._step:
+            raise ForeignFileError(f"it holds step {metadata['step']}, not that of its name")
+        tree, notes = metadata["tree"], metadata.get("notes", "{}")
+        del entries[_CHECKSUM_NAME]
+        sizes = {}
+        offset = 0
+        for name, entry in entries.items():
+            start, end = map(int, entry["data_offsets"])
+            if not offset == start <= end:
+                raise DamagedFileError(f"its tensor {name!r:.200} is out of place")
+            sizes[name], offset = end - start, end
+        if data_bytes != offset + _CHECKSUM_BYTES:
+            expected = self._size - data_bytes + offset + _CHECKSUM_BYTES
+            raise DamagedFileError(f"it has {self._size} bytes and should have {expected}")
+        short_of = tuple(map(int, metadata.get("short_of", "").split(maxsplit=_MAX_MEMBERS)))
+        return _Header(tree, notes, short_of, sizes)
+
+    def _read(self, size: int) -> NDArray[np.uint8]:
+        buffer = np.empty(size, np.uint8)
+        unfilled = buffer.data
+        while unfilled:
+            count = self._file.readinto(unfilled[:CHUNK_BYTES])  # type: ignore[attr-defined]
+            if not count:
+                raise DamagedFileError("it was cut short while being read")
+            self._hasher.update(unfilled[:count])
+            unfilled = unfilled[count:]
+        return buffer
+
+    def _compare_checksum(self) -> None:
+        if self._file.read(_CHECKSUM_BYTES) != self._hasher.digest():
+            raise DamagedFileError("its data does not match its checksum")
+
+
+@contextmanager
+def _malformed_as_damage() -> Iterator[None]:
+    """A checksum shows that a file is unchanged, not that its writer kept to the format."""
+    try:
+        yield
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise DamagedFileError(f"its header is malformed: {error!r:.300}") from error

@@ -1,0 +1,1 @@
+"""The controller's side: it turns ops into instructions, and waits for replies."""

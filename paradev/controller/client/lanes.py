@@ -1,0 +1,334 @@
+"""A lane on the controller: instructions that are numbered, batched, sent and acknowledged.
+
+Ctrl-C may strike anywhere in `enqueue`, where one append is the only change that counts. Whatever
+takes several steps happens under the shield, as under the lock.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+import pickle
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from paradev.collectives.call import Watch
+from paradev.controller import protocol
+from paradev.controller.client import errors
+from paradev.controller.protocol import ALWAYS, REPLIES, Failure, Instruction
+from paradev.core.cancellation import CancellationToken
+from paradev.process.frames import call_site
+from paradev.process.shielding import shield
+from paradev.status import DeadlineExceededError, name_ranks
+from paradev.values.arrays import Array
+
+if TYPE_CHECKING:
+    from paradev.controller.client.context import ControllerContext
+
+_BATCH = 256
+# Without an in-flight limit, these still bound the memory that queued ops hold.
+_WINDOW = 8192
+_WINDOW_BYTES = 256 << 20
+# Workers name the cause of a stall better, so their own deadline comes first.
+_DEFERRING_SECONDS = 1.5
+_SYNC = "It also failed the ops queued behind it, and will until device.sync() has raised it."
+
+
+class Stream:
+    """A lane's instructions from one reported failure to the next."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane, self.first = lane, lane.serial + 1
+        self.failed_at: float = math.inf
+        self.failures: dict[int, Failure] = {}
+        self.origin = ("the op", "")
+        self._members: list[int] = []
+        self.was_raised = False
+
+    def settle(self, serial: int) -> None:
+        """Waits for an instruction, and raises the failure that it met or was dropped behind."""
+        if serial > self.lane.finished:
+            self.lane.wait_for(serial)
+        if serial >= self.failed_at:
+            self.raise_failure()
+
+    def raise_failure(self) -> None:
+        """A new error each time: one that was kept would keep its frames' tensors alive."""
+        self._members = self._members or self.lane.context.members
+        self.was_raised = True
+        raise errors.merged(self.failures, self._members, *self.origin, _SYNC)
+
+
+class Request:
+    """An instruction to which every worker replies."""
+
+    def __init__(self, stream: Stream, what: str, token: CancellationToken | None) -> None:
+        self.stream, self.what, self.site, self.token = stream, what, call_site(), token
+        self.serial = self.mode = 0
+        self.replies: dict[int, Any] = {}
+        self.arrays: dict[int, list[Array]] = {}
+        self.failures: dict[int, Failure] = {}
+        self.is_cancelled = False
+
+
+class Lane:
+    def __init__(self, context: ControllerContext, limit: int) -> None:
+        self.context, self._session = context, context.session
+        self.number = next(self._session.lane_numbers)
+        self.limit = limit or _WINDOW
+        self.finished = 0
+        """The last serial that is over on every member."""
+        self._freed: list[int] = []
+        self.free = self._freed.append
+        self.patience = 0.0
+        """The longest timeout that an unfinished collective was given."""
+        self._sent = self._heavy_bytes = 0
+        self._batch: list[Instruction] = []
+        self._acknowledged: dict[int, int] = dict.fromkeys(context.members, 0)
+        self._heard = 0
+        self._requests: dict[int, Request] = {}
+        self._origins: deque[tuple[int, str, str, Any]] = deque()
+        self.stream = Stream(self)
+        self._streams = deque([self.stream])
+        self._session.lanes[self.number] = self
+
+    @property
+    def serial(self) -> int:
+        """Of the last instruction."""
+        return self._sent + len(self._batch)
+
+    @property
+    def unfinished(self) -> int:
+        return self.serial - self.finished
+
+    def make_room(self) -> None:
+        while self._sent + len(self._batch) - self.finished >= self.limit:
+            self.wait_for(self.serial - self.limit * 7 // 8)
+
+    def is_past(self, serial: int) -> bool:
+        """Whether every member that lives is."""
+        return serial <= self.finished or self._session.dead.issuperset(self.lagging(serial))
+
+    def recycle(self, limit: int) -> None:
+        self.limit = limit or _WINDOW
+        self.reopen()
+
+    def enqueue(self, what: str, deed: str, arguments: Any, mode: int = 0, kept: Any = None) -> int:
+        """Gives the serial. `kept` stays alive until the instruction is over."""
+        if not mode & ALWAYS:
+            self.make_room()
+        site = call_site()
+        with self._session.lock:
+            batch, freed = self._batch, self._freed[:] if self._freed else None
+            serial = self._sent + len(batch) + 1
+            self._origins.append((serial, what, site, kept))
+            batch.append((deed, arguments, mode, freed))
+            if freed:  # Freeing twice does no harm.
+                del self._freed[: len(freed)]
+        if len(batch) >= _BATCH:
+            with shield:
+                self.flush()
+        elif len(batch) == 1 and not mode & REPLIES:
+            self._session.wake.put(None)
+        return serial
+
+    def request(
+        self,
+        what: str,
+        deed: str,
+        arguments: Any,
+        mode: int = 0,
+        kept: Any = None,
+        token: CancellationToken | None = None,
+        arrays: Mapping[int, Sequence[Array]] | None = None,
+    ) -> Request:
+        """Sends an instruction at once."""
+        if not mode & ALWAYS:
+            self._session.note_resumption()
+            self.make_room()
+        with self._session.lock:
+            if arrays:
+                self.flush()
+            request = Request(self.stream, what, token)
+            request.serial, request.mode = self.serial + 1, mode
+            self._requests[request.serial] = request
+            self._append(what, request.site, (deed, arguments, mode | REPLIES, None), kept)
+            if token and token.cancelled:  # The cancellation must not arrive second.
+                self.cancel(request)
+            self.flush(arrays)
+        return request
+
+    def upload(self, what: str, outputs: list[int], arrays: Mapping[int, Sequence[Array]]) -> int:
+        """Returns when the arrays are on their way, so that the user may change them."""
+        if self._heavy_bytes > _WINDOW_BYTES or self.unfinished >= self.limit:
+            self.wait_for(self.serial)
+            self._heavy_bytes = 0
+        self._heavy_bytes += max(sum(a.nbytes for a in part) for part in arrays.values())
+        with self._session.lock:
+            self.flush()
+            self._append(what, call_site(), ("receive", (outputs, None), 0, None), None)
+            self.flush(arrays)
+            serial = self.serial
+        self.wait_for(serial, lambda: not self._session.link.is_busy)
+        return serial
+
+    def flush(self, arrays: Mapping[int, Sequence[Array]] | None = None) -> None:
+        session = self._session
+        with session.lock:
+            if self._batch:
+                message = protocol.BATCH, self.number, self.context.number, self._sent + 1
+                data = pickle.dumps((*message, self._batch), 5)
+                self._sent, self._batch = self._sent + len(self._batch), []
+                for member in self.context.members:
+                    session.link.send(member, data, arrays[member] if arrays else ())
+            while self._origins and self._origins[0][0] <= self.finished:
+                self._origins.popleft()
+
+    def tend(self) -> None:
+        self.flush()
+        if freed := self._take_freed():  # Serial 0 is not acknowledged, and takes no op's room.
+            message = protocol.BATCH, self.number, self.context.number, 0
+            self._session.tell(self.context.members, *message, [("nothing", (), ALWAYS, freed)])
+        for request in list(self._requests.values()):
+            if request.failures or (request.token and request.token.cancelled):
+                self.cancel(request)
+
+    def cancel(self, request: Request) -> None:
+        if not request.is_cancelled and request.serial > self.finished:
+            request.is_cancelled = True
+            self._cancel(request.serial, request.serial)
+
+    def abandon(self) -> None:
+        """Cancels all that is queued. Later ops do not share its fate."""
+        with self._session.lock:
+            if self.unfinished:
+                for request in list(self._requests.values()):
+                    request.is_cancelled = True
+                self._cancel(self.finished + 1, self.serial)
+                self.reopen()
+                self.flush()
+
+    def close(self) -> None:
+        self._session.lanes.pop(self.number, None)
+        self._origins.clear()
+
+    def reopen(self) -> None:
+        with self._session.lock:
+            self._append("sync", "", ("reopen", (), ALWAYS, None), None)
+            self.stream = Stream(self)
+            self._streams.append(self.stream)
+
+    def wait_for(
+        self,
+        serial: int,
+        is_enough: Callable[[], object] | None = None,
+        *,
+        outlasts_deaths: bool = False,
+        has_deadline: bool = True,
+    ) -> None:
+        """Raises for a death, or a silence as long as the deadline. Ctrl-C cancels the work."""
+        if serial <= self.finished:
+            return
+        context, dead = self.context, self._session.dead
+        heard, watch = self._heard, None
+
+        def ready() -> object:
+            if serial <= self.finished or (is_enough and is_enough()):
+                return True
+            return outlasts_deaths and self.is_past(serial)
+
+        def check() -> None:
+            nonlocal heard, watch
+            context.check_open()
+            if not outlasts_deaths and dead.intersection(self.lagging(serial)):
+                self.stream.was_raised = True  # Survivors may have failed of it too.
+                raise errors.died(context, dead, *self._origin(serial))
+            if not watch or heard != self._heard:
+                heard, watch = self._heard, Watch("", max(context.timeout, self.patience))
+            if has_deadline:
+                self._check_deadline(serial, watch)
+
+        try:
+            with shield:
+                self.flush()
+                self._session.wait(ready, check)
+        except (KeyboardInterrupt, DeadlineExceededError):
+            self.abandon()
+            raise
+
+    def lagging(self, serial: int) -> list[int]:
+        return [member for member in self.context.members if self._acknowledged[member] < serial]
+
+    def acknowledge(
+        self, member: int, serial: int, outcome: Any, members: list[int] | None, arrays: Any
+    ) -> None:
+        """Runs under the link's lock. A serial of 0 is only a sign of life."""
+        self._heard += 1
+        if outcome is not None:
+            if request := self._requests.get(serial):
+                if isinstance(outcome, Failure):
+                    request.failures[member] = outcome
+                else:
+                    request.replies[member], request.arrays[member] = outcome[0], arrays
+            elif isinstance(outcome, Failure):
+                self._note_failure(member, serial, outcome)
+        if serial:
+            self._acknowledged[member] = serial
+        if members and len(members) < len(self.context.members):
+            self.context.lose_members(members)
+        self.count_finished()
+
+    def count_finished(self) -> None:
+        self.finished = min(map(self._acknowledged.__getitem__, self.context.members))
+        if self._requests:
+            for serial in [serial for serial in list(self._requests) if serial <= self.finished]:
+                del self._requests[serial]
+        while len(self._streams) > 1 and self._streams[1].first <= self.finished + 1:
+            self._streams.popleft()
+        if self.finished == self._sent:
+            self.patience = self.patience if self._batch else 0.0
+
+    def _append(self, what: str, site: str, instruction: Instruction, kept: Any) -> None:
+        self._origins.append((self.serial + 1, what, site, kept))
+        self._batch.append((*instruction[:3], self._take_freed()))
+
+    def _take_freed(self) -> list[int] | None:
+        freed = self._freed[:]
+        del self._freed[: len(freed)]
+        return freed or None
+
+    def _cancel(self, first: int, last: int) -> None:
+        message = protocol.CANCEL, self.number, self.context.number, first, last
+        self._session.tell(self.context.members, *message)
+
+    def _note_failure(self, member: int, serial: int, failure: Failure) -> None:
+        stream = [stream for stream in list(self._streams) if stream.first <= serial][-1]
+        if serial < stream.failed_at:
+            stream.failures, stream.origin = {}, self._origin(serial)
+            stream.failed_at = serial
+        if serial == stream.failed_at:
+            stream.failures[member] = failure
+
+    def _origin(self, serial: int) -> tuple[str, str]:
+        found = [origin[1:3] for origin in self._origins.copy() if origin[0] == serial]
+        return found[-1] if found else ("the op", call_site())
+
+    def _check_deadline(self, serial: int, watch: Watch) -> None:
+        is_over = watch.waited > watch.timeout + _DEFERRING_SECONDS
+        if is_over or watch.is_warning_due():
+            members, stuck_at = self.context.members, self.finished + 1
+            ranks = [members.index(member) for member in self.lagging(stuck_at)]
+            what, site = self._origin(stuck_at)
+            if is_over:
+                error = DeadlineExceededError(
+                    f"{what}, at {site}, made no progress on {name_ranks(ranks)} for "
+                    f"{watch.timeout:g} s, and has been cancelled",
+                    ranks,
+                )
+                raise errors.with_flight_record(error, self.context)
+            logging.getLogger("paradev").warning(
+                "paradev: %s, at %s, has waited %.3g s for %s\n%s",
+                *(what, site, watch.waited, name_ranks(ranks)),
+                self._session.onlooker.record(members, ranks),
+            )

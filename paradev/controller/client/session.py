@@ -1,0 +1,158 @@
+"""A controller's end of its link: who is alive, which lanes there are, and how to wait."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import pickle
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from paradev.controller import protocol
+from paradev.controller.links import Link
+from paradev.controller.pickling import pickled
+from paradev.diagnostics.flight import Onlooker
+from paradev.ops import registry
+from paradev.ops.registry import Op
+from paradev.process import launch
+from paradev.process.shielding import Lock, shield
+from paradev.process.waiting import nap_after
+from paradev.status import FailedPreconditionError, InvalidArgumentError
+from paradev.values.arrays import Array
+
+if TYPE_CHECKING:
+    from paradev.controller.client.lanes import Lane
+
+_SPIN_SECONDS = 1e-3
+_BATCHING_SECONDS = 1e-3
+_IDLE_SECONDS = 0.05
+
+
+class Session:
+    def __init__(self, link: Link) -> None:
+        """Give the link `receive`."""
+        self.link = link
+        self.lock = Lock()
+        """Orders what is sent. It is taken before the link's lock, and never by a receiver."""
+        self.dead: set[int] = set()
+        self.greetings: dict[int, Any] = {}
+        self.onlooker = Onlooker({})
+        self.lanes: dict[int, Lane] = {}
+        self.lane_numbers, self.device_numbers = itertools.count(), itertools.count()
+        self.tensor_numbers = itertools.count(1)
+        self.closed_because: str | None = None
+        self.was_interrupted = False
+        self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._ops: weakref.WeakKeyDictionary[Op, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
+        self._op_numbers = itertools.count()
+        self._forgotten: list[tuple[int, set[int]]] = []
+        self._thread = threading.Thread(target=self._tend, name="paradev-controller", daemon=True)
+        self._thread.start()
+        _sessions.add(self)
+
+    def check_open(self) -> None:
+        if self.closed_because:
+            raise FailedPreconditionError(self.closed_because)
+
+    def note_resumption(self) -> None:
+        """The user is waiting for work, and so has got over any Ctrl-C."""
+        if self.was_interrupted:
+            self.was_interrupted = False
+            launch.tell_supervisor("resumed")
+
+    def tell(self, members: Iterable[int], *message: Any) -> None:
+        data = pickle.dumps(message, 5)
+        with self.lock:
+            for member in members:
+                self.link.send(member, data)
+
+    def key_of(self, op: Op, members: list[int]) -> int:
+        """Sends an op that is not built in to the workers that lack it."""
+        known = self._ops.get(op)
+        if known and known[1].issuperset(members):
+            return known[0]
+        name = op.name if registry.holds(op) else None
+        definition: bytes | str
+        try:
+            definition = pickled(op, f"the op {op.name}")
+        except InvalidArgumentError as error:
+            definition = error.message  # A worker may have registered it for itself.
+        with self.lock:
+            if op not in self._ops:
+                self._ops[op] = next(self._op_numbers), set()
+                weakref.finalize(op, self._forgotten.append, self._ops[op]).atexit = False
+            number, holders = self._ops[op]
+            self.tell(set(members) - holders, protocol.DEFINE, number, name, definition)
+            holders.update(members)
+        return number
+
+    def wait(self, ready: Callable[[], object], check: Callable[[], object]) -> None:
+        """Once the wait is no longer brief, `check` gets to end it by raising. The caller holds
+        the shield."""
+        poll, start = self.link.poll, time.monotonic()
+        while not ready():
+            if poll():
+                start = time.monotonic()
+                shield.admit()
+            elif (waited := time.monotonic() - start) < _SPIN_SECONDS:
+                os.sched_yield()
+            else:
+                shield.admit()
+                self.check_open()
+                check()
+                self.link.nap(nap_after(waited))
+
+    def receive(self, member: int, data: bytes | None, arrays: list[Array]) -> None:
+        if data is None:
+            self.dead.add(member)
+            return
+        kind, *content = pickle.loads(data)
+        if kind == protocol.HELLO:
+            self.greetings[member] = content[0]
+        elif lane := self.lanes.get(content[0]):
+            lane.acknowledge(member, content[1], content[2], content[3], arrays)
+
+    def stop(self, members: Iterable[int]) -> None:
+        if not self.closed_because:
+            with self.lock:
+                self.closed_because = "the device is closed"
+                self.tell(members, protocol.STOP)
+            self.wake.put(None)
+            self._thread.join()
+            self.onlooker = Onlooker({})  # It holds a descriptor for each worker.
+
+    def _tend(self) -> None:
+        """Sends what the user's threads have left in a batch, and receives while they are away."""
+        while not self.closed_because:
+            try:
+                self.wake.get(timeout=_BATCHING_SECONDS if self.link.is_busy else _IDLE_SECONDS)
+                time.sleep(_BATCHING_SECONDS)
+                while not self.wake.empty():
+                    self.wake.get()
+            except queue.Empty:
+                pass
+            with self.lock:
+                if self.closed_because:
+                    return
+                while self.link.poll():
+                    pass
+                for lane in list(self.lanes.values()):
+                    lane.tend()
+                while self._forgotten:
+                    number, holders = self._forgotten.pop()
+                    self.tell(holders, protocol.FORGET, number)
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _disown() -> None:
+    for session in _sessions:
+        session.closed_because = "this device belongs to the process that forked this one"
+
+
+os.register_at_fork(after_in_child=_disown)

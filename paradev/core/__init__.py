@@ -1,0 +1,1 @@
+"""What every way of running ops shares: tensors, dispatch and interpreters."""

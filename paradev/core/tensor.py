@@ -1,0 +1,307 @@
+"""The handle to a value that has one component on each rank."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from paradev.core.reads import check_read
+from paradev.ops import registry
+from paradev.ops.builtin import compositions
+from paradev.ops.builtin.indexing import split_key
+from paradev.status import InvalidArgumentError, StatusError, UnimplementedError
+from paradev.values.arrays import Array
+from paradev.values.leaves import Handle
+
+if TYPE_CHECKING:
+    from paradev.core.dispatch import Dispatcher
+    from paradev.executor.op_queue import Node
+
+_NO_ATTRS: dict[str, Any] = {}
+_PROPERTIES = (np.shape, np.ndim, np.size)
+_RARE_OPTIONS = frozenset(["out", "dtype", "casting", "order", "subok", "shape", "device", "copy"])
+
+
+def _unary(name: str) -> Callable[[ParallelTensor], ParallelTensor]:
+    op = registry.find(name)
+    return lambda self: self._context.apply(op, (self,), _NO_ATTRS)
+
+
+def _binary(name: str) -> Callable[[ParallelTensor, Any], ParallelTensor]:
+    op = registry.find(name)
+    return lambda self, other: self._context.apply(op, (self, other), _NO_ATTRS)
+
+
+def _reflected(name: str) -> Callable[[ParallelTensor, Any], ParallelTensor]:
+    op = registry.find(name)
+    return lambda self, other: self._context.apply(op, (other, self), _NO_ATTRS)
+
+
+def _method(function: Callable[..., Any]) -> Callable[..., ParallelTensor]:
+    return lambda self, *args, **kwargs: self.__array_function__(
+        function, (), (self, *args), kwargs
+    )
+
+
+class ParallelTensor(Handle):
+    """An immutable value with one component on each rank. Ops act on each component apart."""
+
+    __slots__ = ("__weakref__", "_context", "_dtype", "_producer", "_value")
+
+    _dtype: np.dtype[Any] | None
+    _producer: Node
+    """Set on a tensor whose op went through a queue."""
+
+    def __init__(self, context: Dispatcher, value: Array | None) -> None:
+        self._context = context
+        self._value = value
+
+    def numpy(self) -> Array:
+        """This rank's component, read-only. Waits for it, and raises the error of its op."""
+        check_read(self, "reading it as an array, as numpy(), np.asarray and send do,")
+        return self._readable()
+
+    def _readable(self) -> Array:
+        value = self._wait()
+        # numpy lets a view be made writable again for as long as the array behind it is.
+        (value.base if isinstance(value.base, np.ndarray) else value).flags.writeable = False
+        view = value.view()
+        view.flags.writeable = False
+        return view
+
+    def _held(self) -> Any:
+        """What `unpack` and `run` take this rank's component to be."""
+        return self.numpy()
+
+    def _wait(self) -> Array:
+        self._context.check_open()
+        if self._value is None:
+            self._producer.wait()
+            self._producer.raise_error()
+        assert self._value is not None
+        return self._value
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self._value is None and self._dtype is not None:
+            return self._dtype
+        return (self._wait() if self._value is None else self._value).dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of this rank's component."""
+        return self._wait().shape
+
+    @property
+    def ndim(self) -> int:
+        return self._wait().ndim
+
+    @property
+    def size(self) -> int:
+        return self._wait().size
+
+    @property
+    def T(self) -> ParallelTensor:
+        return self.transpose()
+
+    @property
+    def mT(self) -> ParallelTensor:
+        return self.swapaxes(-1, -2)
+
+    def item(self) -> Any:
+        check_read(self, "item()")
+        return self._wait().item()
+
+    def tolist(self) -> Any:
+        check_read(self, "tolist()")
+        return self._wait().tolist()
+
+    def reshape(self, *shape: Any, **attrs: Any) -> ParallelTensor:
+        return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **attrs)
+
+    def transpose(self, *axes: Any) -> ParallelTensor:
+        return _method(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
+
+    astype, ravel, squeeze = _method(np.astype), _method(np.ravel), _method(np.squeeze)
+    sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
+    max, min, var, std = _method(np.max), _method(np.min), _method(np.var), _method(np.std)
+    argmax, argmin = _method(np.argmax), _method(np.argmin)
+    any, all, clip, dot = _method(np.any), _method(np.all), _method(np.clip), _method(np.dot)
+    flatten, swapaxes, copy = _method(np.ravel), _method(np.swapaxes), _method(np.copy)
+    take, repeat, cumsum = _method(np.take), _method(np.repeat), _method(np.cumsum)
+    diagonal, trace, round = _method(np.diagonal), _method(np.trace), _method(np.round)
+    argsort, conj = _method(np.argsort), _unary("conjugate")
+
+    __add__, __radd__ = _binary("add"), _reflected("add")
+    __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _binary("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _binary("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _binary("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _binary("power"), _reflected("power")
+    __matmul__, __rmatmul__ = _binary("matmul"), _reflected("matmul")
+    __and__, __rand__ = _binary("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("left_shift"), _reflected("left_shift")
+    __rshift__, __rrshift__ = _binary("right_shift"), _reflected("right_shift")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __eq__, __ne__ = _binary("equal"), _binary("not_equal")  # type: ignore[assignment]
+    __neg__, __pos__ = _unary("negative"), _unary("positive")
+    __abs__, __invert__ = _unary("absolute"), _unary("invert")
+    __hash__ = None  # type: ignore[assignment]
+
+    def __getitem__(self, key: Any) -> Any:
+        try:
+            parts, indices = split_key(key)
+        except InvalidArgumentError as error:
+            self._context.reject("getitem", error)
+        return self._context.apply_named("getitem", (self, *indices), {"key": parts})
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise InvalidArgumentError("a tensor is immutable. Build a new one, as with np.where.")
+
+    def __divmod__(self, other: Any) -> tuple[ParallelTensor, ParallelTensor]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[ParallelTensor, ParallelTensor]:
+        return other // self, other % self
+
+    def __contains__(self, value: Any) -> bool:
+        return bool((self == value).any())
+
+    def __len__(self) -> int:
+        return len(self._wait())
+
+    def __iter__(self) -> Iterator[ParallelTensor]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __bool__(self) -> bool:
+        return bool(self._wait())
+
+    def __int__(self) -> int:
+        return int(self._wait())
+
+    def __float__(self) -> float:
+        check_read(self, "float(), which the math module calls too,")
+        return float(self._wait())
+
+    def __complex__(self) -> complex:
+        check_read(self, "complex()")
+        return complex(self._wait())
+
+    def __index__(self) -> int:
+        return self._wait().__index__()
+
+    def __format__(self, spec: str) -> str:
+        return format(self._wait(), spec) if spec else repr(self)
+
+    def __repr__(self) -> str:
+        if self._value is not None:
+            shown = f"{np.array2string(self._value, separator=', ')}, dtype={self.dtype}"
+            if not 0 < self._value.size <= np.get_printoptions()["threshold"]:
+                shown += f", shape={self._value.shape}"  # The elements do not show it.
+        else:
+            shown = "pending" if self._producer.error is None else "failed"
+        return f"ParallelTensor({shown}, rank={self._context.device.rank})"
+
+    def __copy__(self) -> ParallelTensor:
+        return self
+
+    def __deepcopy__(self, memo: object) -> ParallelTensor:
+        return self
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a ParallelTensor belongs to its device. Pickle its numpy() instead.")
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **attrs: Any) -> Any:
+        if method != "__call__" or ufunc not in registry.numpy_functions:
+            if method == "__call__":
+                return self._compose(ufunc, inputs, attrs)
+            name = f"{ufunc.__name__}.{method}"
+            self._context.reject(name, _no_op(name, can_be_added=False))
+        if "out" in attrs:
+            error = InvalidArgumentError(
+                f"{ufunc.__name__}: an op on tensors makes a new tensor, so it takes no out=. "
+                "Write `a = a + t` in place of `a += t`."
+            )
+            self._context.reject(ufunc.__name__, error)
+        return self._context.apply(registry.numpy_functions[ufunc][0], inputs, attrs)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if kwargs and not _RARE_OPTIONS.isdisjoint(kwargs):
+            kwargs = _without_defaults(function, kwargs)
+        if function not in registry.numpy_functions:
+            if function in _PROPERTIES:
+                return function(self._wait(), *args[1:], **kwargs)
+            return self._compose(function, args, kwargs)
+        op, bind = registry.numpy_functions[function]
+        try:
+            inputs, attrs = bind(*args, **kwargs)
+        except TypeError as error:
+            self._context.reject(op.name, InvalidArgumentError(f"{op.name}: {error}"))
+        return self._context.apply(op, inputs, attrs)
+
+    def _compose(self, function: Any, args: Any, kwargs: Any) -> Any:
+        name = function.__name__
+        if function not in compositions.functions:
+            self._context.reject(name, _no_op(name, can_be_added=True))
+        try:
+            return compositions.functions[function](*args, **kwargs)
+        except TypeError as error:
+            if isinstance(error, StatusError):
+                raise
+            self._context.reject(name, InvalidArgumentError(f"{name}: {error}"))
+
+
+class StandIn(ParallelTensor):
+    """A plain array, while it is being differentiated. It belongs to no rank but this process."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"StandIn({self._value!r})"
+
+
+def _without_defaults(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Wrappers such as `np.row_stack` spell out defaults, also of options that an op lacks."""
+    defaults = _defaults_of(function)
+    return {
+        name: value
+        for name, value in kwargs.items()
+        if not (
+            name in defaults and type(value) is type(defaults[name]) and value == defaults[name]
+        )
+    }
+
+
+@functools.cache
+def _defaults_of(function: Any) -> dict[str, Any]:
+    op, _ = registry.numpy_functions.get(function, (None, None))
+    if op and not op.is_builtin:  # A user's kernel may have other defaults.
+        return {}
+    try:
+        parameters = inspect.signature(function).parameters
+    except ValueError:  # Older numpy gives none for its native functions.
+        return {}
+    return {name: parameters[name].default for name in _RARE_OPTIONS.intersection(parameters)}
+
+
+def _no_op(name: str, *, can_be_added: bool) -> UnimplementedError:
+    if name == "add.at":
+        return UnimplementedError(
+            "a tensor is immutable. Use paradev.scatter_add(x, index, values)."
+        )
+    how = "numpy=function, " if can_be_added else ""
+    return UnimplementedError(
+        f"numpy's {name} is not an op. Add one with @paradev.register_op(name, {how}"
+        "gradient=rule), or call it on t.numpy(), for this rank alone and with no derivative."
+    )

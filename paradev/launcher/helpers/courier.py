@@ -1,0 +1,21 @@
+"""The guardian of a deputy's launcher, which also sends the deputy its heartbeats.
+
+The supervisor cannot, since Ctrl-Z would then cost the job its ranks.
+"""
+
+import os
+import threading
+import time
+
+from paradev.launcher.helpers import guardian
+from paradev.launcher.helpers.tunnel import BEAT, BEATS_PER_TIMEOUT
+
+
+def main(folder: str, reader: str, writer: str, timeout: str, *command: str) -> None:
+    def beat() -> None:
+        while True:
+            time.sleep(float(timeout) / BEATS_PER_TIMEOUT)
+            os.write(int(writer), BEAT)
+
+    threading.Thread(target=beat, daemon=True).start()
+    guardian.guard(command, int(reader), [folder])

@@ -1,0 +1,144 @@
+"""Stands in for the supervisor on one host of several, where keepers cannot reach it.
+
+A launcher of its own starts it as a job of one, whose stdin and stdout every MPI forwards.
+
+    deputy      "hello", with what the supervisor must know of this host
+    supervisor  "plan"
+    deputy      "ready" or "refusal"; then "arrived" for each keeper
+    supervisor  "start"; then "signal" and "tell" at any time
+    deputy      "stopped" at any time; "vanished" and "ended" for each rank; then "tidy"
+    supervisor  "leave"
+
+It kills its ranks when it has heard nothing for the timeout. So once that has passed, the
+supervisor may start the job again, without a word from a host that is cut off.
+"""
+
+import contextlib
+import json
+import os
+import resource
+import shutil
+import signal
+import socket
+import sys
+import tempfile
+from typing import Any
+
+from paradev.launcher.helpers import addresses, channel, family, segments, signals
+from paradev.launcher.helpers.crew import Crew
+from paradev.launcher.helpers.news import News
+from paradev.launcher.helpers.tunnel import BEATS_PER_TIMEOUT, Tunnel
+from paradev.process import cgroups
+
+_MARK = "PARADEV_JOB_FOLDER"
+
+
+def main(timeout: str) -> None:
+    signals.outlast_polite_signals()
+    with contextlib.ExitStack() as tidying:
+        folder = memory_folder = _private_folder(None, tidying)
+        if os.access(segments.SHARED_MEMORY, os.W_OK):
+            memory_folder = _private_folder(segments.SHARED_MEMORY, tidying)
+        tidying.enter_context(segments.removing_leftovers())
+        # A keeper that the launcher kills cannot end what its rank has started.
+        tidying.callback(family.end_marked, _MARK, folder)
+        # A launcher that loses touch kills its child's process group, and would leave no time to
+        # tidy. Both halves tidy, so either may be killed.
+        if child := os.fork():
+            with signals.keeping_awake([child, os.getppid()]):
+                family.reap_until(child)
+            signals.wake(os.getppid())
+            return
+        os.setsid()
+        family.signal_when_orphaned(signal.SIGCONT)
+        most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        tidying.callback(signals.wake, os.getppid())
+        _Deputy(folder, memory_folder, tidying).serve(float(timeout))
+    os._exit(0)  # The tunnel's thread may be blocked in a write.
+
+
+class _Deputy:
+    def __init__(self, folder: str, memory_folder: str, resources: contextlib.ExitStack) -> None:
+        self._news, self._folder, self._memory_folder = News(), folder, memory_folder
+        self._tunnel = Tunnel(self._news, 0, 1, self._obey, lambda noise: None, is_deputy=True)
+        listener = resources.enter_context(channel.listen(self._folder, socket.SOMAXCONN))
+        self._crew = Crew(listener, self._news, self, resources)
+        self._pipes: dict[int, list[str]] = {}
+        cores = cgroups.usable_cores()
+        self._tunnel.send("addresses", addresses.of_this_host())
+        self._tunnel.send("hello", socket.gethostname(), cores, self._folder, memory_folder)
+
+    def serve(self, timeout: float) -> None:
+        tunnel, clock, next_beat = self._tunnel, self._news.clock, 0.0
+        while not tunnel.at_end and tunnel.silence < timeout:
+            if clock.awake() >= next_beat:
+                tunnel.send("beat")
+                next_beat = clock.awake() + timeout / BEATS_PER_TIMEOUT
+            self._news.handle()
+            if self._pipes and self._crew.is_tidy:
+                for names in self._pipes.values():
+                    tunnel.pump(*names, to_the_end=True)
+                self._pipes.clear()
+                tunnel.send("tidy")
+        for rank in self._pipes:
+            self._crew.signal(rank, signal.SIGKILL)
+
+    def arrived(self, rank: int) -> None:
+        self._tunnel.send("arrived", rank)
+
+    def stopped(self, rank: int, is_stopped: bool) -> None:
+        self._tunnel.pump(*self._pipes[rank])
+        self._tunnel.send("stopped", rank, is_stopped)
+
+    def vanished(self, rank: int) -> None:
+        self._tunnel.pump(*self._pipes.get(rank, ()))
+        self._tunnel.send("vanished", rank)
+
+    def ended(self, rank: int, status: int | None, out_of_memory: str | None) -> None:
+        self._tunnel.pump(*self._pipes[rank], to_the_end=True)
+        self._tunnel.send("ended", rank, status, out_of_memory)
+
+    def _obey(self, message: list[Any]) -> None:
+        match message:
+            case ["plan", plan]:
+                self._prepare(plan)
+            case ["start", ranks, first_spare]:
+                self._crew.start({r: self._open_pipes(r, r >= first_spare) for r in ranks})
+            case ["signal", rank, number]:
+                self._crew.signal(rank, number)
+            case ["tell", pipe, line, rank]:
+                self._crew.tell(pipe, line, rank)
+            case ["leave"]:
+                self._tunnel.hang_up()
+
+    def _prepare(self, plan: dict[str, Any]) -> None:
+        if missing := [path for path in plan["needs"] if not os.path.exists(path)]:
+            self._tunnel.send("refusal", f"{missing[0]} does not exist there")
+            return
+        env = plan["env"]
+        env[_MARK] = self._folder
+        if not os.path.isdir(env["TMPDIR"] or ""):
+            env["TMPDIR"] = None
+        with open(os.path.join(self._folder, channel.PLAN_FILE), "w") as file:
+            json.dump(plan | {"folders": [self._folder, self._memory_folder]}, file)
+        self._tunnel.send("ready")
+
+    def _open_pipes(self, rank: int, is_spare: bool) -> list[int]:
+        stdin, feed = os.pipe()
+        self._tunnel.deliver(f"stdin {rank}", feed)
+        pipes = {f"{name} {rank}": os.pipe() for name in ("stdout", "stderr", "events")}
+        stdout, stderr, events = pipes
+        # A traceback follows earlier output, but a spare's output must follow its admission.
+        self._pipes[rank] = [stderr, events, stdout] if is_spare else [stdout, stderr, events]
+        self._tunnel.carry({name: pipes[name][0] for name in self._pipes[rank]})
+        return [stdin, *(writer for _, writer in pipes.values())]
+
+
+def _private_folder(parent: str | None, resources: contextlib.ExitStack) -> str:
+    try:
+        folder = tempfile.mkdtemp(prefix="paradev-", dir=parent)
+    except OSError as error:
+        sys.exit(f"cannot make a temporary folder on {socket.gethostname()}: {error}")
+    resources.callback(shutil.rmtree, folder, ignore_errors=True)
+    return folder

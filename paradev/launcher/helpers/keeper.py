@@ -1,0 +1,122 @@
+"""The parent of one rank. It tells the supervisor how the rank ended, and itself exits with 0.
+
+Open MPI announces an exit with 0 to the surviving ranks, but not an exit with any other code.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from functools import partial
+
+from paradev.launcher.helpers import channel, family, signals
+from paradev.process import syscalls
+
+TYPE_CHECKING = False  # Importing typing would slow the start of every rank.
+if TYPE_CHECKING:
+    from typing import Any
+
+# Time for a helper such as `tee` to finish once its rank has ended.
+_HELPER_PATIENCE_SECONDS = 0.2
+# How long after, and how long before, the supervisor's own signal ours may come from one sender.
+_LATE_SIGNAL_SECONDS = 0.05
+_EARLY_SIGNAL_SECONDS = 2.0
+
+
+def main(*places: str) -> None:
+    """`places` holds each host's name, and then the job's folder there."""
+    signals.outlast_polite_signals()
+    folder = dict(zip(places[::2], places[1::2], strict=True))[socket.gethostname()]
+    family.adopt_orphans()
+    with open(os.path.join(folder, channel.PLAN_FILE)) as file:
+        plan = json.load(file)
+    with channel.connect(folder) as supervisor:
+        member = os.environ[plan["rank_variable"]]
+        channel.send(supervisor, "hello", int(member))
+        if start := channel.receive(supervisor):
+            if plan["cwd"]:
+                os.chdir(plan["cwd"])
+            plan["env"]["PARADEV_MEMBER"] = member
+            _keep(supervisor, plan, start[1])
+    signals.wake(os.getppid())
+
+
+def _keep(supervisor: socket.socket, plan: dict[str, Any], descriptors: list[int]) -> None:
+    rank = _start_rank(plan["command"], plan["env"], descriptors)
+    heard: dict[int, float] = {}
+    for number in signals.POLITE:
+        signal.signal(number, lambda number, _: heard.update({number: time.monotonic()}))
+    pidfd = syscalls.pidfd_open(rank.pid)
+    channel.send(supervisor, "started", descriptors=[pidfd])
+    is_alone = threading.Event()
+    obey = partial(_obey, supervisor, pidfd, heard, is_alone)
+    with signals.blocked_for_children():  # Only the main thread runs handlers.
+        threading.Thread(target=obey, daemon=True).start()
+    with signals.keeping_awake([os.getppid()]):  # MPI cannot start or end without its daemon.
+        on_stop = partial(channel.send, supervisor, "stopped")
+        status = rank.returncode = family.reap_until(rank.pid, on_stop)
+        channel.send(supervisor, "ended", status)
+        family.end_descendants(_HELPER_PATIENCE_SECONDS)
+        channel.send(supervisor, "tidy")
+        if not plan["fault_tolerant"]:
+            # Were we to leave, the launcher would kill the survivors before they saw an error.
+            is_alone.wait()
+    if is_alone.is_set():  # All who would tidy may have been killed.
+        import shutil  # Every rank would pay for it at the start.
+
+        for folder in plan["folders"]:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _start_rank(
+    command: list[str], changes: dict[str, str | None], descriptors: list[int]
+) -> subprocess.Popen[bytes]:
+    stdin, stdout, stderr, *pipes = descriptors
+    env = {**os.environ, **changes}
+    for name, pipe in zip(("supervisor", *channel.PIPES_TO_A_RANK), pipes, strict=True):
+        os.set_inheritable(pipe, True)
+        env[f"PARADEV_{name.upper()}_FD"] = str(pipe)
+    rank = subprocess.Popen(
+        command,
+        env={name: value for name, value in env.items() if value is not None},
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        close_fds=False,  # MPICH reaches its launcher through an inherited descriptor.
+        preexec_fn=_prepare_rank,
+    )
+    for descriptor in descriptors:
+        os.close(descriptor)
+    return rank
+
+
+def _prepare_rank() -> None:
+    family.signal_when_orphaned(signal.SIGKILL)
+    # Ctrl-C is a fatal error while Python starts up. The bootstrap lets it through afterwards.
+    # What our launcher has blocked for itself must not be blocked for the rank.
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGINT])
+
+
+def _obey(
+    supervisor: socket.socket, pidfd: int, heard: dict[int, float], is_alone: threading.Event
+) -> None:
+    """Passes signals on, unless they went to every process. Kills the rank when left alone."""
+    while request := channel.receive(supervisor):
+        _, number = request[0]
+        assert isinstance(number, int)
+        time.sleep(_LATE_SIGNAL_SECONDS)
+        if time.monotonic() > heard.pop(number, -_EARLY_SIGNAL_SECONDS) + _EARLY_SIGNAL_SECONDS:
+            _signal(pidfd, number)
+    is_alone.set()
+    _signal(pidfd, signal.SIGKILL)
+
+
+def _signal(pidfd: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        syscalls.pidfd_send_signal(pidfd, number)

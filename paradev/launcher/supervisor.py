@@ -1,0 +1,300 @@
+"""Watches one launch of a job: hears from keepers and ranks, and acts on the policy's decisions."""
+
+import contextlib
+import json
+import math
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+
+from paradev.diagnostics.collector import Collector
+from paradev.launcher.debugging import Debuggers
+from paradev.launcher.deputies import Deputies
+from paradev.launcher.fault_log import FaultLog
+from paradev.launcher.helpers import family, signals
+from paradev.launcher.helpers.crew import Crew
+from paradev.launcher.helpers.news import News
+from paradev.launcher.interrupts import Interrupts
+from paradev.launcher.pipes import LinePipe, unread_bytes
+from paradev.launcher.policy import START_SECONDS, Policy
+from paradev.launcher.relay import Relay
+from paradev.launcher.reports import Reports
+from paradev.launcher.spec import JobSpec, LaunchError
+from paradev.process import syscalls
+
+_TIDY_SECONDS = 5
+_LOOK_SECONDS = 0.5
+
+
+class Supervisor:
+    keepers: Crew | Deputies
+    """They report to this object, so they are made after it."""
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        relay: Relay,
+        interrupts: Interrupts,
+        faults: FaultLog,
+        trace: Collector,
+        news: News,
+        resources: contextlib.ExitStack,
+    ) -> None:
+        self._spec = spec
+        self._relay = relay
+        self._interrupts = interrupts
+        self._faults = faults
+        self._trace = trace
+        self._news = news
+        self._resources = resources
+        self._reports = Reports(relay)
+        self._arrived: set[int] = set()
+        self._events: dict[int, LinePipe] = {}
+        self._muted: dict[int, int] = {}
+        """The stdout of each spare that has not been admitted."""
+        self._traceback_pieces: list[list[str]] = [[] for _ in range(spec.processes)]
+        self._line_pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
+        self._guardian_ended = False
+        self._launcher_pids: list[int] = []
+        self._next_look = 0.0
+        self._launcher_was_told = False
+        self._clock = news.clock
+        self.policy = Policy(spec.ranks, spec.grace, self._reports.notice, spec.spares)
+        self.debuggers = Debuggers(spec.stdin, bool(spec.hosts), relay, self._tell_debugger)
+
+    def wait_for_start(self, is_done: Callable[[bool], bool]) -> bool:
+        """`is_done` is told when time is up, and must then raise. False after an interrupt."""
+        deadline = self._clock.awake() + START_SECONDS
+        self._news.watch(self._interrupts, self._on_idle_interrupt)
+        while self._interrupts.last is None:
+            if is_done(self._clock.awake() >= deadline):
+                return self._interrupts.last is None
+            self._handle_news()
+        self._news.ignore(self._interrupts)
+        return False
+
+    def gather_keepers(self, guardian_pid: int) -> bool:
+        """Waits for every rank's keeper. Returns False if an interrupt came first."""
+        spec, spares_are_due = self._spec, math.inf
+
+        def are_all_here(is_late: bool) -> bool:
+            nonlocal spares_are_due
+            if isinstance(self.keepers, Deputies):
+                self.keepers.require_all()
+            if not (missing := sorted(set(range(spec.processes)) - self._arrived)):
+                return True
+            if missing[0] >= spec.ranks:
+                spares_are_due = min(spares_are_due, self._clock.awake() + spec.host_timeout)
+                if is_late or self._guardian_ended or self._clock.awake() >= spares_are_due:
+                    self.policy.never_arrived(missing)
+                    self._reports.flush()
+                    return True
+            progress = f"with {len(self._arrived)} of {spec.processes} ranks started"
+            if self._guardian_ended:
+                raise LaunchError(f"MPI's launcher ended {progress}")
+            if is_late:
+                raise LaunchError(f"MPI's launcher is stuck after {START_SECONDS:g} s, {progress}")
+            return False
+
+        pidfd = syscalls.pidfd_open(guardian_pid)
+        self._resources.callback(os.close, pidfd)
+        self._news.watch(pidfd, partial(self._on_guardian_end, pidfd))
+        are_here = self.wait_for_start(are_all_here)
+        self._launcher_pids = list(family.children_of(guardian_pid))
+        return are_here
+
+    def run_ranks(self) -> None:
+        policy, clock = self.policy, self._clock
+        self.keepers.start({rank: self._open_streams(rank) for rank in self._arrived})
+        self._news.watch(self._interrupts, self._on_interrupt)
+        while not policy.finished:
+            self._handle_news(policy.deadline - clock.now())
+            self._heed_the_launchers_signals()
+            if policy.has_passed_on_in_vain and self._interrupts.last is None:
+                self._interrupts.send(signal.SIGTERM)
+            self.debuggers.read_input()
+            is_held = self.debuggers.are_active and policy.interrupted_by is None
+            clock.hold(self.debuggers, 1 if is_held else 0)
+            for rank, number in policy.advance(clock.now()):
+                self.keepers.signal(rank, number)
+            for notice in policy.take_notices():
+                self.keepers.tell("notices", notice)
+            if time.monotonic() >= self._reports.deadline:
+                self._reports.flush()
+        self._reports.flush()
+        self._let_keepers_tidy()
+        self._reports.flush()
+
+    def arrived(self, rank: int) -> None:
+        self._arrived.add(rank)
+
+    def stopped(self, rank: int, is_stopped: bool) -> None:
+        self.policy.set_frozen(rank, is_stopped)
+
+    def vanished(self, rank: int) -> None:
+        self.policy.vanished(rank, self._clock.now())
+        self.read_events(rank)
+        self.debuggers.leave(rank)
+
+    def ended(self, rank: int, status: int | None, out_of_memory: str | None) -> None:
+        self.read_events(rank)
+        self.policy.ended(rank, status, out_of_memory)
+        self._trace.ended(rank, status)
+        self.debuggers.leave(rank)
+
+    def lost_host(self, host: str, ranks: list[int], why: str) -> None:
+        if self._events:  # Before the start it is a launch error.
+            self._relay.notice(f"lost the host {host}: {why}")
+            self.policy.out_of_reach(ranks, host)
+            for rank in ranks:
+                self._trace.ended(rank, None)
+                self.debuggers.leave(rank)
+
+    def _let_keepers_tidy(self) -> None:
+        """A launcher that is shut down kills the ranks' children at once, finished or not."""
+        self._news.watch(self._interrupts, self._on_idle_interrupt)
+        deadline = self._clock.awake() + _TIDY_SECONDS
+        while not self.keepers.is_tidy and self._clock.awake() < deadline:
+            self._handle_news()
+        # Output from other hosts may be waiting for a slow reader.
+        while isinstance(self.keepers, Deputies) and self.keepers.is_backed_up:
+            if self._interrupts.last and self._clock.awake() >= deadline:
+                break
+            self._handle_news()
+
+    def _on_idle_interrupt(self) -> None:
+        self._interrupts.receive()
+
+    def _handle_news(self, seconds: float = math.inf) -> None:
+        self._news.handle(seconds)
+        if isinstance(self.keepers, Deputies):
+            self.keepers.check()
+
+    def _heed_the_launchers_signals(self) -> None:
+        """The launcher is deaf, so a request to it to stop is taken as a TERM to us."""
+        if self._interrupts.last is None and self._clock.awake() >= self._next_look:
+            self._next_look = self._clock.awake() + _LOOK_SECONDS
+            if self._launcher_was_told:  # At the last look, so ours has had time to come.
+                self._interrupts.send(signal.SIGTERM)
+            self._launcher_was_told = any(map(signals.was_told_to_stop, self._launcher_pids))
+
+    def _tell_debugger(self, line: str, rank: int) -> None:
+        self.keepers.tell("debugger", line, rank)
+
+    def _open_streams(self, rank: int) -> list[int]:
+        stdin = self._spec.stdin if rank == 0 else None
+        reader, writer = os.pipe()
+        self._events[rank] = self._resources.enter_context(contextlib.closing(LinePipe(reader)))
+        self._news.watch(self._events[rank], partial(self.read_events, rank))
+        return [
+            os.open(os.devnull, os.O_RDONLY) if stdin is None else os.dup(stdin),
+            self._relay.open_pipe(rank, "stdout") if rank < self._spec.ranks else self._mute(rank),
+            self._relay.open_pipe(rank, "stderr"),
+            writer,
+        ]
+
+    def _mute(self, rank: int) -> int:
+        reader, writer = os.pipe()
+        self._resources.callback(os.close, reader)
+        self._muted[rank] = reader
+        self._news.watch(reader, partial(self._on_muted_output, rank))
+        return writer
+
+    def _on_muted_output(self, rank: int) -> None:
+        if rank not in self._muted:
+            return
+        # Only what was there before a look at the events is sure to precede the admission.
+        count = unread_bytes(self._muted[rank])
+        self.read_events(rank)
+        if rank in self._muted and not os.read(self._muted[rank], count):
+            self._news.ignore(self._muted.pop(rank))
+
+    def _admit(self, rank: int) -> None:
+        self.policy.admitted(rank)
+        if rank in self._muted:
+            self._news.ignore(self._muted[rank])
+            self._relay.adopt_pipe(os.dup(self._muted.pop(rank)), rank, "stdout")
+
+    def _on_interrupt(self) -> None:
+        if 0 in self._events:  # A controller may have got over the last one.
+            self.read_events(0)
+        number, asks_to_stop = self._interrupts.receive()
+        if asks_to_stop:
+            self.policy.interrupt(number)
+        else:
+            self.policy.pass_on(number)
+        self._reports.flush()
+
+    def _on_guardian_end(self, pidfd: int) -> None:
+        self._news.ignore(pidfd)
+        self._guardian_ended = True
+        for rank in self._events:  # Ranks are left only if the guardian itself was killed.
+            self.keepers.signal(rank, signal.SIGKILL)
+
+    def read_events(self, rank: int) -> None:
+        for line in self._events[rank].read_lines():
+            self._parse(rank, line)
+        if self._events[rank].at_end:
+            self._news.ignore(self._events[rank])
+
+    def _parse(self, rank: int, line: bytes | str) -> None:
+        try:
+            event = json.loads(line)
+        except ValueError:
+            self._reports.notice("ignored an event from {} that is not JSON", [rank])
+        else:
+            self._apply(rank, event)
+
+    def _apply(self, rank: int, event: object) -> None:
+        match event:
+            case {"event": "piece", "of": str(key), "text": str(piece), "last": bool(is_last)}:
+                self._line_pieces[rank, key].append(piece)
+                if is_last:
+                    self._parse(rank, "".join(self._line_pieces.pop((rank, key))))
+            case {"event": "recovered", "lost": list(lost)}:
+                self.policy.recovered(rank, [r for r in range(self._spec.processes) if r in lost])
+            case {"event": "trace", "shipment": str(shipment)}:
+                self._trace.hear(shipment)
+            case {"event": "admitted"}:
+                self._admit(rank)
+            case {"event": "fault", "index": int(index)}:
+                self._faults.fired(index)
+            case {"event": "resilient", "on": bool(on)}:
+                self.policy.set_resilient(rank, on)
+            case {"event": "resumed"}:
+                self.policy.resumed()
+            case {"event": "starting", "on": bool(on)}:
+                self.policy.set_starting(rank, on)
+            case {"event": "finalizing", "on": bool(on)}:
+                self.policy.set_finalizing(rank, on)
+            case {"event": "opening", "seconds": int() | float() | None as seconds}:
+                self.policy.opening(rank, math.inf if seconds is None else seconds)
+            case {"event": "opened"}:
+                self.policy.opened(rank)
+            case {"event": "finished"}:
+                self.policy.script_finished(rank)
+            case {"event": "silent", "members": list(members)}:
+                for member in set(members) & self._arrived:
+                    # On another host it may be at work, behind a cut link.
+                    if isinstance(self.keepers, Crew) or self.keepers.share_a_host(rank, member):
+                        self.policy.set_frozen(member, True)
+            case {"event": "aborted", "code": int(code)}:
+                self.policy.aborted(rank, code)
+            case {"event": "unhandled", "number": int(number)}:
+                self.policy.unhandled(rank, number)
+            case {"event": "debugging", "on": bool(on)}:
+                (self.debuggers.enter if on else self.debuggers.leave)(rank)
+            case {"event": "shown", "text": str(text)}:
+                self.debuggers.show(rank, text)
+            case {"event": "input"}:
+                self.debuggers.ask(rank)
+            case {"event": "traceback", "text": str(piece)}:
+                self._traceback_pieces[rank].append(piece)
+            case {"event": "failed", "code": int(code)}:
+                text = "".join(self._traceback_pieces[rank])
+                self.policy.failed(rank, code, text)
+                if text:
+                    self._reports.traceback(text, rank)

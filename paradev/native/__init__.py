@@ -1,0 +1,1 @@
+"""The C source, and the extensions that are built from it."""

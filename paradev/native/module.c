@@ -1,0 +1,69 @@
+/* The module, and its functions that need no segment. */
+#define OWNS_ARRAY_API
+#include "levels.h"
+#include "shield.h"
+#include "watchers.h"
+
+PyObject *MismatchError;
+
+static PyObject *fingerprint(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count < 1) return PyErr_Format(PyExc_TypeError, "fingerprint(salt, *facts)");
+    uint64_t hash = PyLong_AsUnsignedLongLong(args[0]);
+    if (PyErr_Occurred()) return NULL;
+    for (Py_ssize_t i = 1; i < count; i++) {
+        if (PyArray_Check(args[i]))
+            hash = mix_array(hash, (PyArrayObject *)args[i]);
+        else if (args[i] == Py_None || PyUnicode_Check(args[i]))
+            hash = mix_text(hash, args[i]);
+        else
+            return PyErr_Format(PyExc_TypeError, "cannot fingerprint %R", args[i]);
+    }
+    return PyLong_FromUnsignedLongLong(hash);
+}
+
+static PyObject *has_kernel(PyObject *module, PyObject *args) {
+    PyArray_Descr *dtype;
+    PyObject *name;
+    if (!PyArg_ParseTuple(args, "O!U", &PyArrayDescr_Type, &dtype, &name)) return NULL;
+    int type = type_of(dtype), op = op_named(name);
+    return PyBool_FromLong(type >= 0 && op >= 0 && find_kernel((Type)type, (Op)op));
+}
+
+static PyObject *overlap(PyObject *module, PyObject *args) {
+    PyObject *inputs, *outputs;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &inputs, &PyList_Type, &outputs)) return NULL;
+    Py_ssize_t count = Py_MIN(PyList_GET_SIZE(inputs), PyList_GET_SIZE(outputs));
+    Part *parts = PyMem_New(Part, (size_t)count);
+    if (!parts) return PyErr_NoMemory();
+    int answer = 0;
+    for (Py_ssize_t i = 0; i < count && !answer; i++)
+        answer = describe_part(&parts[i], PyList_GET_ITEM(inputs, i), PyList_GET_ITEM(outputs, i));
+    if (!answer) answer = outputs_overlap(parts, (size_t)count);
+    PyMem_Free(parts);
+    return answer < 0 ? NULL : PyBool_FromLong(answer);
+}
+
+static PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "paradev.native._native",
+    .m_size = -1,
+    .m_methods = (PyMethodDef[]){
+        {"fingerprint", _PyCFunction_CAST(fingerprint), METH_FASTCALL, NULL},
+        {"has_kernel", has_kernel, METH_VARARGS, NULL},
+        {"overlap", overlap, METH_VARARGS, NULL},
+        {0},
+    },
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    import_array();
+    MismatchError = PyErr_NewException("paradev.native._native.MismatchError", NULL, NULL);
+    PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
+    if (module && (PyModule_AddType(module, &SequenceType) || PyModule_AddType(module, &SegmentType) ||
+                   PyModule_AddType(module, &ReducerType) || PyModule_AddIntMacro(module, FRAME_HEADER_BYTES) ||
+                   PyModule_AddType(module, &ShieldType) || PyModule_AddType(module, &LockType) || add_watchers(module) ||
+                   add_recorder(module) || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
+                   PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region))))
+        Py_CLEAR(module);
+    return module;
+}

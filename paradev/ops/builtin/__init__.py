@@ -1,0 +1,1 @@
+"""The built-in ops by family, each with its derivative rules."""

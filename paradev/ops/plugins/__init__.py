@@ -1,0 +1,1 @@
+"""How users add ops, kernels and device types, and read the registries."""
