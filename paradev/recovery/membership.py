@@ -105,7 +105,10 @@ class Membership:
         """Frees peers from the data path, so that they come to vote."""
         group = self._group
         group.check_open()
-        group.failures.abort(Status(code, f"rank {group.rank} {deed}"), [group.rank], is_weak=True)
+        with group.hub.lock:
+            if not group.ledger.has_told_death():  # Or every rank would tell every other again.
+                status = Status(code, f"rank {group.rank} {deed}")
+                group.failures.abort(status, [group.rank], is_weak=True)
 
     def decide(
         self, purpose: Purpose, content: Any, on_trouble: Callable[[StatusError], Any]

@@ -139,6 +139,11 @@ class Ledger:
         dead = (peer for peer, gone in self.departures.items() if gone.manner is Manner.DIED)
         return [peer for peer in dead if peer in self.peers and peer not in self._casualties]
 
+    def has_told_death(self) -> bool:
+        """Whether some rank has announced a death, which frees all from every call."""
+        told = self._casualties.intersection(self.peers)
+        return any(self.departures[peer].manner is Manner.DIED for peer in told)
+
     def pair_stoppage(self) -> Abort | Departure | None:
         """The same for sends and receives, which do not need a rank that has simply left."""
         events = [

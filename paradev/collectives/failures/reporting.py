@@ -247,6 +247,8 @@ class Failures:
     def _settle_culprits(self) -> tuple[int, ...]:
         """Who to blame for a departure, such that all survivors say the same."""
         group, ledger = self._group, self._group.ledger
+        if self.inquest.expects_losses:  # The agreement that follows settles who is lost.
+            return ledger.culprits()
         start = clock.awake()
 
         def known_culprits() -> tuple[int, ...]:
