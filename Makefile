@@ -32,7 +32,8 @@ test-slow: venv
 
 # Needs Debian's mpich package.
 test-mpich: venv
-	PARADEV_TEST_MPI=mpich $(RUN) $(PYTEST) tests/test_ranks.py -k "two_ranks or manual"
+	PARADEV_TEST_MPI=mpich $(RUN) $(PYTEST) tests/*/test_ranks.py \
+		-k "(collectives or recovery) and (2-mpi or 2-auto or manual)"
 
 # `make sites` installs what the sites need into SITES, which every user must be able to read.
 SITES ?= /var/tmp/paradev-sites-$(shell id -u)

@@ -17,8 +17,8 @@ from run import duration, table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from diagnosis.browser import open_page, start_browser
-from diagnosis.traces import collective, shipment
+from diagnostics.browser import open_page, start_browser
+from diagnostics.traces import collective, shipment
 
 from paradev.diagnostics.timeline import Timeline
 from paradev.diagnostics.trace_file import TraceWriter

@@ -9,20 +9,20 @@ from repeats import REPEATS
 
 # A long file that started last would leave the other workers idle.
 _LONGEST_FIRST = (
-    "tests/test_ranks.py",
+    "tests/collectives/",
+    "tests/executor/",
     "tests/native/",
     "tests/recovery/",
     "tests/pytorch/",
     "tests/controller/",
     "tests/autodiff/",
     "tests/graph/",
-    "tests/diagnosis/",
+    "tests/diagnostics/",
     "tests/hosts/",
     "tests/testing/",
     "tests/simulation/",
-    "tests/test_examples.py",
+    "tests/docs/",
     "tests/soak/",
-    "tests/failures/",
 )
 
 _simulated = Counter()

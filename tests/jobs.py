@@ -38,7 +38,7 @@ _SHARED_MEMORY = Path("/dev/shm")
 _WITH_OWN_SHARED_MEMORY = ["unshare", "-m", "sh", "-c", 'mount --bind "$0" /dev/shm && exec "$@"']
 _CLEANUP_SECONDS = 30
 # `python -m paradev`, but for the package's `__init__`: that imports numpy and the whole runtime,
-# which the supervisor does not use. tests/cli runs the command as users do.
+# which the supervisor does not use. tests/launcher runs the command as users do.
 _LEAN_PARADEV = [
     sys.executable,
     "-c",

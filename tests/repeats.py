@@ -4,7 +4,8 @@
 """
 
 REPEATS = (
-    "test_every_combination",
+    "test_on_every_rank[2-mpi]",
+    "test_on_every_rank[3-auto]",
     "test_properties_on_other_rank_counts[5]",
     "test_properties_and_thresholds_over_tcp",
     "test_calls_and_devices_leave_nothing_behind[over mpi]",

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from autodiff.checker import Spy, check
-from device.support import MODES, assert_same
+from executor.support import MODES, assert_same
 
 import paradev
 from paradev import ForwardAccumulator, GradientTape

@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 from autodiff.checker import check
 from autodiff.transformer import initial_weights, loss_of
-from device.support import assert_same
+from executor.support import assert_same
 
 import paradev
 from paradev import custom_gradient, grad, jvp, value_and_grad

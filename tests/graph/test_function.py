@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from device.support import MODES
+from executor.support import MODES
 from graph.support import assert_close, bits, data, traces
 
 import paradev

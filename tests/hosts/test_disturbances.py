@@ -7,9 +7,9 @@ import time
 
 import psutil
 import pytest
-from cli import saving
 from hosts.launching import assert_tidy, start, write
 from jobs import needs_mpich
+from launcher import saving
 
 WAIT_FOR_GO = """
     import os, time

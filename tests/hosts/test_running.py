@@ -11,7 +11,7 @@ import time
 import pytest
 from hosts.launching import assert_tidy, start, write
 from jobs import PARADEV, Job, needs_mpich
-from ranks.launching import FOLDER
+from ranks.launching import COLLECTIVES, TESTS
 
 from paradev.transport.peers import BLAS_VARIABLES
 
@@ -86,7 +86,8 @@ def test_remote_ranks_get_and_give_what_local_ones_do(network, tmp_path, mpi):
 
 
 def test_the_conformance_suite_passes_on_uneven_hosts(network, tmp_path):
-    files = [FOLDER / f"test_{name}.py" for name in ("mismatch", "properties", "split", "steps")]
+    files = [COLLECTIVES / f"test_{name}.py" for name in ("mismatch", "properties", "split")]
+    files.append(TESTS / "recovery" / "ranks" / "test_steps.py")
     words = ["--hosts", network.slots([2, 1, 1]), "-m", "pytest", "--with-mpi", "-q", "--tb=short"]
     for plugin in "cacheprovider", "hypothesispytest", "anyio", "xdist":
         words += ["-p", f"no:{plugin}"]

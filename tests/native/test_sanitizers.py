@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from ranks.launching import FOLDER, assert_all_pass
+from ranks.launching import COLLECTIVES, TESTS, assert_all_pass
 
 import paradev
 
@@ -76,7 +76,7 @@ def wrapper(tmp_path_factory):
     ("ranks", "names"), [(3, ["reductions", "moves", "mismatch"]), (2, ["reductions"])]
 )
 def test_sanitizers_find_nothing(tmp_path, wrapper, ranks, names):
-    files = [FOLDER / f"test_{name}.py" for name in names]
+    files = [COLLECTIVES / f"test_{name}.py" for name in names]
     # A sanitizer writes its report and ends the process, so pytest must not hold the output.
     options = ["-k", "[auto and not torch", "--capture=no"]
     assert_all_pass(tmp_path, ranks, *files, *options, wrapper=[wrapper])
@@ -91,10 +91,10 @@ def run_in_one_process(tmp_path, wrapper, *arguments):
 
 
 def test_sanitizers_find_nothing_across_hosts(tmp_path, wrapper):
-    file = FOLDER.parent / "simulation" / "test_placements.py"
+    file = TESTS / "simulation" / "test_placements.py"
     assert "4 passed" in run_in_one_process(tmp_path, wrapper, file, "-k", "abba or abcdefb")
 
 
 def test_sanitizers_find_nothing_in_a_rollback(tmp_path, wrapper):
-    file = FOLDER.parent / "recovery" / "test_journal.py"
+    file = TESTS / "recovery" / "test_journal.py"
     assert " passed" in run_in_one_process(tmp_path, wrapper, file)

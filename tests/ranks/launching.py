@@ -1,15 +1,28 @@
-"""Runs this folder's tests in a job, from a test under plain pytest."""
+"""Runs the tests of a `ranks` folder in a job, from a test under plain pytest."""
 
 import re
 from pathlib import Path
 
+import pytest
 from jobs import start_program
 
-FOLDER = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
+COLLECTIVES = TESTS / "collectives" / "ranks"
+# For `-k`: the tests whose `transport` fixture has that value.
+OVER_MEMORY, OVER_MESSAGES = "([auto or -auto)", "([mpi or -mpi)"
+
+every_count_and_transport = pytest.mark.parametrize(
+    ("ranks", "transport"), [(2, "auto"), (2, "mpi"), (3, "auto"), (3, "mpi")]
+)
 
 _PYTEST = ["-m", "pytest", "--with-mpi", "-q", "--tb=short", "-p", "no:cacheprovider"]
 # Every rank would import these for nothing.
 _PYTEST += ["-p", "no:hypothesispytest", "-p", "no:anyio", "-p", "no:xdist"]
+
+
+def over(transport):
+    """Options that leave out the tests of the other transport."""
+    return ["-k", f"not {OVER_MESSAGES if transport == 'auto' else OVER_MEMORY}"]
 
 
 def assert_all_pass(tmp_path, ranks, *arguments, env=None, wrapper=()):

@@ -6,7 +6,7 @@ import random
 from pathlib import Path
 
 import pytest
-from levels import calls
+from transport import calls
 
 from simulation import traffic
 from simulation.sweep import ROUNDS, Scenario

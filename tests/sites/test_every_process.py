@@ -6,7 +6,7 @@ import time
 
 import psutil
 import pytest
-from cli import saving
+from launcher import saving
 from sites.cluster import NODES, Ssh
 
 

@@ -1,0 +1,1 @@
+from executor.fixtures import *  # noqa: F403
