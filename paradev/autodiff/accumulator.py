@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev.autodiff.flattening import can_vary
-from paradev.autodiff.following import (
+from paradev.autodiff.differentiator import (
     Differentiator,
     cast_like,
     checked,
@@ -17,6 +16,7 @@ from paradev.autodiff.following import (
     open_nest,
     paired,
 )
+from paradev.autodiff.flattening import can_vary
 from paradev.autodiff.tape import GradientTape
 from paradev.core.tensor import ParallelTensor
 from paradev.ops.derivatives import Applied, Changes, Derivative, Tensor

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev.autodiff.plain import as_tensor
+from paradev.autodiff.stand_ins import as_tensor
 from paradev.core.dispatch import known_dtype
 from paradev.core.interpreters import Use
 from paradev.core.tensor import ParallelTensor

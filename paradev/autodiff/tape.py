@@ -6,9 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paradev.autodiff.conveying import is_controller
-from paradev.autodiff.flattening import can_vary
-from paradev.autodiff.following import (
+from paradev.autodiff.differentiator import (
     Differentiator,
     cast_like,
     checked,
@@ -19,7 +17,9 @@ from paradev.autodiff.following import (
     paired,
     released,
 )
-from paradev.autodiff.plain import as_tensor
+from paradev.autodiff.flattening import can_vary
+from paradev.autodiff.packing_rules import is_controller
+from paradev.autodiff.stand_ins import as_tensor
 from paradev.core import interpreters
 from paradev.core.tensor import ParallelTensor
 from paradev.ops.builtin.transposes import AppliedToNest

@@ -10,9 +10,15 @@ from typing import Any
 import numpy as np
 
 from paradev.autodiff.accumulator import ForwardAccumulator
+from paradev.autodiff.differentiator import (
+    all_released,
+    is_complex,
+    is_followed,
+    open_nest,
+    released,
+)
 from paradev.autodiff.flattening import can_vary, leaves_of
-from paradev.autodiff.following import all_released, is_complex, is_followed, open_nest, released
-from paradev.autodiff.plain import as_tensor
+from paradev.autodiff.stand_ins import as_tensor
 from paradev.autodiff.tape import GradientTape
 from paradev.core.tensor import ParallelTensor
 from paradev.ops import registry

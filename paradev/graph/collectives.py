@@ -9,7 +9,7 @@ import numpy as np
 
 from paradev.core.dispatch import without_options
 from paradev.executor.context import Context
-from paradev.graph.nodes import Node, fill, split_inputs
+from paradev.graph.ir import Node, fill, split_inputs
 from paradev.graph.primitives import is_weak, python_type
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError

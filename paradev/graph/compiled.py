@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from paradev.autodiff.following import is_followed
+from paradev.autodiff.differentiator import is_followed
 from paradev.core.dispatch import Dispatcher
 from paradev.core.interpreters import Use, active
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
 from paradev.executor.context import Context
-from paradev.graph import passes, xla
-from paradev.graph.kernel import DtypeRule, GraphKernel
-from paradev.graph.nodes import Body, may_communicate
+from paradev.graph import passes
+from paradev.graph.ir import Body, may_communicate
+from paradev.graph.runtime import xla
+from paradev.graph.runtime.kernel import DtypeRule, GraphKernel
 from paradev.ops import kernels
 from paradev.ops.derivatives import Derivative
 from paradev.ops.registry import Op

@@ -15,7 +15,7 @@ from paradev.autodiff.tape import GradientTape
 from paradev.core.interpreters import active
 from paradev.graph import passes, primitives
 from paradev.graph.function import Function
-from paradev.graph.nodes import Body
+from paradev.graph.ir import Body
 from paradev.graph.replay import replay
 from paradev.ops.derivatives import Applied, Changes, Derivative
 

@@ -10,8 +10,8 @@ from paradev.core.dispatch import WEAK_SCALARS
 from paradev.executor.context import Context
 from paradev.executor.preparing import compute_task
 from paradev.graph import collectives, primitives
-from paradev.graph.nodes import Body, Node, split_inputs
-from paradev.graph.program import Program
+from paradev.graph.ir import Body, Node, split_inputs
+from paradev.graph.runtime.program import Program
 from paradev.ops import kernels, running
 from paradev.ops.device_types import DeviceType, on_host
 from paradev.ops.registry import Kernel

@@ -16,9 +16,9 @@ from paradev.executor.context import Context
 from paradev.graph import primitives
 from paradev.graph import schema_pb2 as schema
 from paradev.graph.graph import Graph
-from paradev.graph.nodes import Node, fill, split_inputs
+from paradev.graph.ir import Node, fill, split_inputs
 from paradev.graph.slicing import Interface
-from paradev.graph.tracer import Tracer, output_names
+from paradev.graph.tracing.tracer import Tracer, output_names
 from paradev.graph.values import decode, encode
 from paradev.ops import registry
 from paradev.status import (

@@ -13,9 +13,9 @@ from paradev.core.dispatch import Dispatcher
 from paradev.core.interpreters import active
 from paradev.executor.context import Context
 from paradev.graph.graph import Graph, context_of
-from paradev.graph.signature import Arguments
-from paradev.graph.tracer import Tracer
 from paradev.graph.traces import Trace, Traces, record
+from paradev.graph.tracing.recording import Arguments
+from paradev.graph.tracing.tracer import Tracer
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
 

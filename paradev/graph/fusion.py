@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from paradev.graph.nodes import Body, Input, Node, Operand, fill, has_effects, sources
+from paradev.graph.ir import Body, Input, Node, Operand, fill, has_effects, sources
 
 
 def has_candidates(body: Body) -> bool:

@@ -15,13 +15,13 @@ from paradev.core.interpreters import active
 from paradev.core.tensor import ParallelTensor
 from paradev.graph import fusion, passes, primitives, slicing
 from paradev.graph.compiled import Compiled
-from paradev.graph.nodes import Body, Node, Operand, plain
+from paradev.graph.ir import Body, Node, Operand, plain
 from paradev.graph.replay import replay
-from paradev.graph.signature import Arguments
 from paradev.graph.slicing import Interface
 from paradev.graph.symbols import Symbol
-from paradev.graph.tracer import Tracer
 from paradev.graph.traces import Recording, result_leaf
+from paradev.graph.tracing.recording import Arguments
+from paradev.graph.tracing.tracer import Tracer
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.values.nests import Nest

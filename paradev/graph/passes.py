@@ -15,7 +15,7 @@ import numpy as np
 
 from paradev.config.settings import DeviceOptions
 from paradev.graph import primitives
-from paradev.graph.nodes import Body, Input, Node, has_effects, identity, sources, split_inputs
+from paradev.graph.ir import Body, Input, Node, has_effects, identity, sources, split_inputs
 from paradev.ops import kernels
 from paradev.status import AlreadyExistsError, InvalidArgumentError, StatusError
 

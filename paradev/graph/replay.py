@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from paradev.graph import collectives, primitives
-from paradev.graph.nodes import Node, split_inputs
-from paradev.graph.tracer import Tracer
+from paradev.graph.ir import Node, split_inputs
+from paradev.graph.tracing.tracer import Tracer
 
 
 def replay(

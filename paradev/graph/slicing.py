@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from paradev.graph import primitives
-from paradev.graph.nodes import Body, Node, Operand, has_effects, identity, sources
-from paradev.graph.tracer import Tracer
+from paradev.graph.ir import Body, Node, Operand, has_effects, identity, sources
+from paradev.graph.tracing.tracer import Tracer
 from paradev.status import InvalidArgumentError
 from paradev.values.nests import Nest, show_path
 

@@ -16,7 +16,7 @@ from paradev.status import FailedPreconditionError
 
 if TYPE_CHECKING:
     from paradev.core.dispatch import Dispatcher
-    from paradev.graph.tracer import Tracer
+    from paradev.graph.tracing.tracer import Tracer
 
 
 class Symbol(ParallelTensor):

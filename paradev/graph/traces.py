@@ -12,11 +12,11 @@ import numpy as np
 from paradev.core.tensor import ParallelTensor
 from paradev.executor.context import Context
 from paradev.graph.compiled import Compiled
-from paradev.graph.guards import Guard, Guards
-from paradev.graph.nodes import Body, Operand
-from paradev.graph.signature import Arguments, ByIdentity, flattener
-from paradev.graph.surroundings import Surroundings
-from paradev.graph.tracer import Tracer, component_shapes
+from paradev.graph.ir import Body, Operand
+from paradev.graph.tracing.captures import Surroundings
+from paradev.graph.tracing.guards import Guard, Guards
+from paradev.graph.tracing.recording import Arguments, ByIdentity, flattener
+from paradev.graph.tracing.tracer import Tracer, component_shapes
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 
 _MOST_TRACES = 256

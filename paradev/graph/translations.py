@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paradev.graph import primitives
-from paradev.graph.nodes import Body, Node
+from paradev.graph.ir import Body, Node
 
 _DTYPES = {np.dtype(code) for code in "?bBhHiIlLfd"}
 # On integers these can raise or warn, or XLA defines their edge cases otherwise.

@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from paradev.graph import schema_pb2 as schema
-from paradev.graph.nodes import Operand
+from paradev.graph.ir import Operand
 from paradev.status import InvalidArgumentError
 
 _DEEPEST = 24  # Protobuf reads 100 levels of messages, and each of these takes two.

@@ -8,7 +8,8 @@ import pytest
 from graph.support import XLA, assert_close, bits, data
 
 import paradev
-from paradev.graph import translations, xla
+from paradev.graph import translations
+from paradev.graph.runtime import xla
 
 pytestmark = pytest.mark.mpi
 

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from paradev.graph import primitives
-from paradev.graph.nodes import Body, Node, sources
-from paradev.graph.program import Program
+from paradev.graph.ir import Body, Node, sources
+from paradev.graph.runtime.program import Program
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError
 

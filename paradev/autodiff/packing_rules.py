@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev.autodiff.plain import as_tensor, here
+from paradev.autodiff.stand_ins import as_tensor, here
 from paradev.core.dispatch import Dispatcher
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing

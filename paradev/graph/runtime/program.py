@@ -15,8 +15,8 @@ import numpy as np
 
 from paradev.executor.context import Context
 from paradev.graph import collectives, primitives
-from paradev.graph.nodes import Body, Node, sources, split_inputs
-from paradev.graph.shapes import where
+from paradev.graph.ir import Body, Node, sources, split_inputs
+from paradev.graph.tracing.shapes import where
 from paradev.ops.registry import Kernel
 from paradev.ops.running import NUMPY_REFUSALS, refusal
 from paradev.status import StatusError, error_for

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from paradev.graph.nodes import identity
+from paradev.graph.ir import identity
 from paradev.values.leaves import as_array, kind_of
 
 ATOMS = (int, float, complex, str, bytes, range, np.number, np.bool_, type(None))

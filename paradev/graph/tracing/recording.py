@@ -14,7 +14,7 @@ import numpy as np
 
 from paradev.core.dispatch import Dispatcher, dispatchers
 from paradev.core.tensor import ParallelTensor, StandIn
-from paradev.graph.nodes import identity
+from paradev.graph.ir import identity
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError, StatusError
 from paradev.values.leaves import Kind, kind_of

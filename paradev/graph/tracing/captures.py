@@ -31,10 +31,10 @@ from typing import Any
 import numpy as np
 
 from paradev.core.tensor import ParallelTensor
-from paradev.graph import guards
-from paradev.graph.guards import ATOMS, MISSING, Guard, attempt
 from paradev.graph.mentions import mentions_in
-from paradev.graph.watching import Origin, Watch, origin_of
+from paradev.graph.tracing import guards
+from paradev.graph.tracing.guards import ATOMS, MISSING, Guard, attempt
+from paradev.graph.tracing.observer import Origin, Watch, origin_of
 from paradev.status import FailedPreconditionError
 from paradev.values.leaves import Kind, kind_of
 

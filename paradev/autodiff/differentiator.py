@@ -14,9 +14,9 @@ from typing import Any, Self
 
 import numpy as np
 
-from paradev.autodiff.conveying import DERIVATIVES
 from paradev.autodiff.escapes import Escapes, KernelWatch
 from paradev.autodiff.flattening import flattened, leaves_of, with_stand_ins
+from paradev.autodiff.packing_rules import DERIVATIVES
 from paradev.core import interpreters
 from paradev.core.dispatch import Dispatcher, known_dtype
 from paradev.core.interpreters import Use, active

@@ -16,14 +16,14 @@ import numpy as np
 
 from paradev.collectives.moves import row_bounds
 from paradev.graph import collectives, primitives
-from paradev.graph.nodes import Node, sources, split_inputs
+from paradev.graph.ir import Node, sources, split_inputs
 from paradev.graph.symbols import Number, Symbol
 from paradev.ops.definitions import OpDef
 from paradev.ops.running import NUMPY_REFUSALS, refusal
 from paradev.status import InvalidArgumentError
 
 if TYPE_CHECKING:
-    from paradev.graph.tracer import Tracer
+    from paradev.graph.tracing.tracer import Tracer
 
 Shape = tuple[int, ...]
 _SHAPED_BY_VALUES = ("item", "row_range", "zero_rows", "keep_like")

@@ -8,10 +8,11 @@ from typing import Any
 
 from paradev.executor.context import Context
 from paradev.executor.tasks import KernelContext
-from paradev.graph import fusion, xla
+from paradev.graph import fusion
 from paradev.graph.dispatched import DispatchedProgram, keeps_numpys_kernels
-from paradev.graph.nodes import Body
-from paradev.graph.program import Program
+from paradev.graph.ir import Body
+from paradev.graph.runtime import xla
+from paradev.graph.runtime.program import Program
 from paradev.ops import kernels
 from paradev.ops.device_types import DeviceType
 from paradev.ops.registry import Op

@@ -18,9 +18,9 @@ from paradev.core.tensor import ParallelTensor
 from paradev.executor import calls, packing
 from paradev.executor.context import Context
 from paradev.graph import collectives, primitives
-from paradev.graph.nodes import Input, Node, Operand, mapped, plain
-from paradev.graph.shapes import Shape, Shapes
+from paradev.graph.ir import Input, Node, Operand, mapped, plain
 from paradev.graph.symbols import Number, Symbol
+from paradev.graph.tracing.shapes import Shape, Shapes
 from paradev.ops import registry
 from paradev.ops.attributes import Likeness, snapshot
 from paradev.ops.registry import Op

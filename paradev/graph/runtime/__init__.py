@@ -1,0 +1,1 @@
+"""Runs the nodes of a graph on one rank: in numpy, on a plugin's device, or through XLA."""
