@@ -1,0 +1,1 @@
+from paradev.graph.tracing.guards import Guards as Guards  # SHIM

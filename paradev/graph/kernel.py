@@ -1,0 +1,1 @@
+from paradev.graph.runtime.kernel import GraphKernel as GraphKernel  # SHIM

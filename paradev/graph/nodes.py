@@ -1,0 +1,1 @@
+from paradev.graph.ir import Node as Node  # SHIM
