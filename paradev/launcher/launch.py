@@ -94,7 +94,7 @@ def _try_until_done(
     attempt = Attempt(spec, launcher, 0, relay, interrupts, faults, trace)
     result = attempt.run()
     while result.code and not interrupts.last:
-        lost, lost_spares = attempt.deputies.lost, attempt.spares_lost_at_start
+        lost, lost_spares = attempt.remote.lost, attempt.spares_lost_at_start
         if not lost_spares and result.attempt >= spec.restarts:
             break
         if lost and all(host.name in lost for host in spec.hosts):
@@ -104,21 +104,21 @@ def _try_until_done(
         if lost_spares:  # No device was open, so this costs no restart.
             spec = dataclasses.replace(spec, spares=spec.spares - lost_spares)
             relay.notice(f"a spare was lost at the start; relaunching with --spares {spec.spares}")
-        elif attempt.deputies.has_started or not lost:
+        elif attempt.remote.has_started or not lost:
             relay.notice(
                 f"the job failed with code {result.code}; restart {number} of {spec.restarts}"
             )
         if lost:
             spec = _without(lost, spec)
             relay.notice(f"restarting with {_describe_placement(spec)}")
-        if (wait := attempt.deputies.fence - time.monotonic()) > 0:
+        if (wait := attempt.remote.fence - time.monotonic()) > 0:
             relay.notice(f"waiting {wait:.0f} s, until no rank can be running on a lost host")
             interrupts.sleep(wait)
         attempt = Attempt(spec, launcher, number, relay, interrupts, faults, trace)
         try:
             result = attempt.run()
         except LaunchError as error:
-            if not attempt.deputies.lost:
+            if not attempt.remote.lost:
                 raise
             relay.notice(str(error))  # One more host has gone, which costs no restart.
     return result
@@ -151,9 +151,9 @@ def _advise_restarts(spec: JobSpec, faults: list[Fault], launcher: Product) -> s
     )
 
 
-def _allow_descriptors(ranks: int, deputies: int) -> None:
+def _allow_descriptors(ranks: int, remote: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    needed = 64 + ranks * _DESCRIPTORS_PER_RANK + deputies * _DESCRIPTORS_PER_HOST
+    needed = 64 + ranks * _DESCRIPTORS_PER_RANK + remote * _DESCRIPTORS_PER_HOST
     if needed > hard:
         raise LaunchError(f"{ranks} ranks need {needed} open files, but `ulimit -Hn` is {hard}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))

@@ -40,7 +40,7 @@ _START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")
 
 
 class Site(NamedTuple):
-    """A host on which keepers run."""
+    """A host on which rank parents run."""
 
     host: str | None
     """As the user named it. None for a job on this host alone."""
@@ -58,8 +58,8 @@ class LauncherPlan:
 
 
 @dataclass(frozen=True)
-class KeeperPlan:
-    """Keepers read this from a file, so that no launcher parses the user's arguments."""
+class RankPlan:
+    """Rank parents read this from a file, so that no launcher parses the user's arguments."""
 
     command: list[str]
     env: dict[str, str | None]
@@ -110,19 +110,19 @@ def plan_launcher(spec: JobSpec, launcher: Product, folder: str) -> LauncherPlan
     return _plan_on_hosts(spec, launcher, counts, flags, defaults, folder)
 
 
-def plan_deputy(spec: JobSpec, launcher: Product, host: str, folder: str) -> LauncherPlan:
+def plan_agent(spec: JobSpec, launcher: Product, host: str, folder: str) -> LauncherPlan:
     flags = launcher_flags.for_reaching_hosts(spec.launcher_flags)
     if launcher.vendor != OPEN_MPI:  # It would copy every variable, this host's TMPDIR too.
         flags.append(("-genvlist", ",".join(_START_VARIABLES)))
     return _plan_on_hosts(spec, launcher, {host: 1}, flags, {}, folder)
 
 
-def plan_keepers(
+def plan_ranks(
     spec: JobSpec, launcher: Product, attempt: int, faults: str | None, site: Site
-) -> KeeperPlan:
+) -> RankPlan:
     bootstrap = Path(helpers.__file__).with_name("bootstrap.py")
     cwd = os.getcwd() if site.host else None
-    return KeeperPlan(
+    return RankPlan(
         command=[sys.executable, "-u", str(bootstrap), *spec.program],
         env={
             **(_portable(spec) if site.host else {}),

@@ -1,6 +1,6 @@
 """Decides which ranks to signal, when, and what a job's exit code is. It does no I/O.
 
-The supervisor reports what happens, and after each batch of news sends the signals that `advance`
+The supervisor reports what happens, and after each batch of events sends the signals that `advance`
 returns. A job is *running* until a failure or an interrupt starts the *grace* period. When that
 runs out the job is *ending*: the remaining ranks get TERM, and soon KILL.
 
@@ -162,11 +162,11 @@ class Policy:
         # An evicted rank that wakes has no say.
         if self._ranks[reporter].lost or self._abort_code is not None:
             return
-        news = [rank for rank in lost if rank != reporter and not self._ranks[rank].lost]
-        for rank in news:
+        fresh = [rank for rank in lost if rank != reporter and not self._ranks[rank].lost]
+        for rank in fresh:
             self._ranks[rank].lost = True
-        if news:
-            self._announce("the job carries on without {}", news)
+        if fresh:
+            self._announce("the job carries on without {}", fresh)
 
     def admitted(self, rank: int) -> None:
         if self._ranks[rank].in_reserve:

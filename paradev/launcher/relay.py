@@ -20,10 +20,10 @@ class Relay:
         self._sink_error: Exception | None = None
         self._sources: dict[LinePipe, tuple[int | None, Stream]] = {}
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._bell, self._bell_rope = os.pipe()
-        os.set_blocking(self._bell_rope, False)
+        self._wake_reader, self._wake_writer = os.pipe()
+        os.set_blocking(self._wake_writer, False)
         self._selector = selectors.DefaultSelector()
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
         self._thread = threading.Thread(target=self._run, name="paradev-output", daemon=True)
         self._thread.start()
 
@@ -53,7 +53,7 @@ class Relay:
         self._post(self._drop_launcher)
 
     def close(self) -> None:
-        os.close(self._bell_rope)
+        os.close(self._wake_writer)
 
     def wait(self, timeout: float) -> bool:
         """After `close`, whether all has been delivered. Raises what the sink raised."""
@@ -64,7 +64,7 @@ class Relay:
 
     def _post(self, task: Callable[[], None]) -> None:
         self._tasks.put(task)
-        os.write(self._bell_rope, b".")
+        os.write(self._wake_writer, b".")
 
     def _run(self) -> None:
         while True:
@@ -72,15 +72,15 @@ class Relay:
             for pipe in ready:
                 if isinstance(pipe, LinePipe):
                     self._read(pipe)
-            if self._bell in ready:
-                if not os.read(self._bell, 1):
+            if self._wake_reader in ready:
+                if not os.read(self._wake_reader, 1):
                     break
                 self._tasks.get()()
         self._read_all()
         for pipe in list(self._sources):
             self._remove(pipe)
         self._selector.close()
-        os.close(self._bell)
+        os.close(self._wake_reader)
 
     def _add(self, pipe: LinePipe, rank: int | None, stream: Stream) -> None:
         self._sources[pipe] = rank, stream

@@ -1,6 +1,6 @@
-"""Has Open MPI start ssh and its daemons on other hosts through `launcher/helpers/shield.py`.
+"""Has Open MPI start ssh and its daemons on other hosts through `helpers/daemon_wrapper.py`.
 
-MPICH's launcher needs none of this: its ssh inherits the shield, and its daemons ignore signals.
+MPICH's launcher needs none of this: its ssh inherits the mask, and its daemons ignore signals.
 """
 
 import os
@@ -11,27 +11,27 @@ from pathlib import Path
 
 from paradev.launcher import helpers
 from paradev.launcher.discovery import OPEN_MPI, Product
-from paradev.launcher.helpers.channel import STARTED_FILE
+from paradev.launcher.helpers.rank_socket import STARTED_FILE
 from paradev.launcher.plan import LauncherPlan
 
-_SHIELD = [sys.executable, "-S", "-P", str(Path(helpers.__file__).with_name("shield.py"))]
+_WRAPPER = [sys.executable, "-S", "-P", str(Path(helpers.__file__).with_name("daemon_wrapper.py"))]
 _AGENT_SETTINGS = ("plm_ssh_agent", "plm_rsh_agent", "orte_rsh_agent")
 # Python may need these to start at all.
 _START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")
 
 
-def shielded(plan: LauncherPlan, launcher: Product, folder: str) -> LauncherPlan:
+def with_wrapped_daemons(plan: LauncherPlan, launcher: Product, folder: str) -> LauncherPlan:
     if launcher.vendor != OPEN_MPI:
         return plan
     command, env = list(plan.command), dict(plan.env)
     variables = [f"{name}={env[name]}" for name in _START_VARIABLES if name in env]
-    daemon = shlex.join(["env", *variables, *_SHIELD, "daemon"])
+    daemon = shlex.join(["env", *variables, *_WRAPPER, "daemon"])
     if launcher.version >= (5,):
         env.setdefault("PRTE_MCA_prte_launch_agent", f"{daemon} prted")
     else:
         env.setdefault("OMPI_MCA_orte_launch_agent", f"{daemon} orted")
 
-    agent = [*_SHIELD, "agent", os.path.join(folder, STARTED_FILE)]
+    agent = [*_WRAPPER, "agent", os.path.join(folder, STARTED_FILE)]
     for name in env:
         if name.partition("_MCA_")[2] in _AGENT_SETTINGS:
             env[name] = _behind(agent, env[name])
@@ -48,7 +48,7 @@ def shielded(plan: LauncherPlan, launcher: Product, folder: str) -> LauncherPlan
     return LauncherPlan(command, env)
 
 
-def _behind(shield: list[str], agent: str) -> str:
+def _behind(wrapper: list[str], agent: str) -> str:
     """The launcher splits the setting at colons into alternatives, and those at spaces."""
-    words = " ".join(shield)
-    return agent if ":" in words + agent or words.split() != shield else f"{words} {agent}"
+    words = " ".join(wrapper)
+    return agent if ":" in words + agent or words.split() != wrapper else f"{words} {agent}"

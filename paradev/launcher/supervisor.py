@@ -1,4 +1,4 @@
-"""Watches one launch of a job: hears from keepers and ranks, and acts on the policy's decisions."""
+"""Watches one launch of a job: hears from its processes, and acts on the policy's decisions."""
 
 import contextlib
 import json
@@ -12,15 +12,15 @@ from functools import partial
 
 from paradev.diagnostics.collector import Collector
 from paradev.launcher.debugging import Debuggers
-from paradev.launcher.deputies import Deputies
 from paradev.launcher.fault_log import FaultLog
-from paradev.launcher.helpers import family, signals
-from paradev.launcher.helpers.crew import Crew
-from paradev.launcher.helpers.news import News
+from paradev.launcher.helpers import descendants, signals
+from paradev.launcher.helpers.event_loop import EventLoop
+from paradev.launcher.helpers.local_ranks import LocalRanks
 from paradev.launcher.interrupts import Interrupts
 from paradev.launcher.pipes import LinePipe, unread_bytes
 from paradev.launcher.policy import START_SECONDS, Policy
 from paradev.launcher.relay import Relay
+from paradev.launcher.remote_ranks import RemoteRanks
 from paradev.launcher.reports import Reports
 from paradev.launcher.spec import JobSpec, LaunchError
 from paradev.process import syscalls
@@ -30,7 +30,7 @@ _LOOK_SECONDS = 0.5
 
 
 class Supervisor:
-    keepers: Crew | Deputies
+    ranks: LocalRanks | RemoteRanks
     """They report to this object, so they are made after it."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Supervisor:
         interrupts: Interrupts,
         faults: FaultLog,
         trace: Collector,
-        news: News,
+        loop: EventLoop,
         resources: contextlib.ExitStack,
     ) -> None:
         self._spec = spec
@@ -48,7 +48,7 @@ class Supervisor:
         self._interrupts = interrupts
         self._faults = faults
         self._trace = trace
-        self._news = news
+        self._loop = loop
         self._resources = resources
         self._reports = Reports(relay)
         self._arrived: set[int] = set()
@@ -57,75 +57,75 @@ class Supervisor:
         """The stdout of each spare that has not been admitted."""
         self._traceback_pieces: list[list[str]] = [[] for _ in range(spec.processes)]
         self._line_pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
-        self._guardian_ended = False
+        self._launcher_parent_ended = False
         self._launcher_pids: list[int] = []
         self._next_look = 0.0
         self._launcher_was_told = False
-        self._clock = news.clock
+        self._clock = loop.clock
         self.policy = Policy(spec.ranks, spec.grace, self._reports.notice, spec.spares)
         self.debuggers = Debuggers(spec.stdin, bool(spec.hosts), relay, self._tell_debugger)
 
     def wait_for_start(self, is_done: Callable[[bool], bool]) -> bool:
         """`is_done` is told when time is up, and must then raise. False after an interrupt."""
         deadline = self._clock.awake() + START_SECONDS
-        self._news.watch(self._interrupts, self._on_idle_interrupt)
+        self._loop.watch(self._interrupts, self._on_idle_interrupt)
         while self._interrupts.last is None:
             if is_done(self._clock.awake() >= deadline):
                 return self._interrupts.last is None
-            self._handle_news()
-        self._news.ignore(self._interrupts)
+            self._handle_events()
+        self._loop.ignore(self._interrupts)
         return False
 
-    def gather_keepers(self, guardian_pid: int) -> bool:
-        """Waits for every rank's keeper. Returns False if an interrupt came first."""
+    def gather_rank_parents(self, parent_pid: int) -> bool:
+        """Waits for every rank's rank parent. Returns False if an interrupt came first."""
         spec, spares_are_due = self._spec, math.inf
 
         def are_all_here(is_late: bool) -> bool:
             nonlocal spares_are_due
-            if isinstance(self.keepers, Deputies):
-                self.keepers.require_all()
+            if isinstance(self.ranks, RemoteRanks):
+                self.ranks.require_all()
             if not (missing := sorted(set(range(spec.processes)) - self._arrived)):
                 return True
             if missing[0] >= spec.ranks:
                 spares_are_due = min(spares_are_due, self._clock.awake() + spec.host_timeout)
-                if is_late or self._guardian_ended or self._clock.awake() >= spares_are_due:
+                if is_late or self._launcher_parent_ended or self._clock.awake() >= spares_are_due:
                     self.policy.never_arrived(missing)
                     self._reports.flush()
                     return True
             progress = f"with {len(self._arrived)} of {spec.processes} ranks started"
-            if self._guardian_ended:
+            if self._launcher_parent_ended:
                 raise LaunchError(f"MPI's launcher ended {progress}")
             if is_late:
                 raise LaunchError(f"MPI's launcher is stuck after {START_SECONDS:g} s, {progress}")
             return False
 
-        pidfd = syscalls.pidfd_open(guardian_pid)
+        pidfd = syscalls.pidfd_open(parent_pid)
         self._resources.callback(os.close, pidfd)
-        self._news.watch(pidfd, partial(self._on_guardian_end, pidfd))
+        self._loop.watch(pidfd, partial(self._on_launcher_parent_end, pidfd))
         are_here = self.wait_for_start(are_all_here)
-        self._launcher_pids = list(family.children_of(guardian_pid))
+        self._launcher_pids = list(descendants.children_of(parent_pid))
         return are_here
 
     def run_ranks(self) -> None:
         policy, clock = self.policy, self._clock
-        self.keepers.start({rank: self._open_streams(rank) for rank in self._arrived})
-        self._news.watch(self._interrupts, self._on_interrupt)
+        self.ranks.start({rank: self._open_streams(rank) for rank in self._arrived})
+        self._loop.watch(self._interrupts, self._on_interrupt)
         while not policy.finished:
-            self._handle_news(policy.deadline - clock.now())
-            self._heed_the_launchers_signals()
+            self._handle_events(policy.deadline - clock.now())
+            self._check_launcher_signals()
             if policy.has_passed_on_in_vain and self._interrupts.last is None:
                 self._interrupts.send(signal.SIGTERM)
             self.debuggers.read_input()
             is_held = self.debuggers.are_active and policy.interrupted_by is None
             clock.hold(self.debuggers, 1 if is_held else 0)
             for rank, number in policy.advance(clock.now()):
-                self.keepers.signal(rank, number)
+                self.ranks.signal(rank, number)
             for notice in policy.take_notices():
-                self.keepers.tell("notices", notice)
+                self.ranks.tell("notices", notice)
             if time.monotonic() >= self._reports.deadline:
                 self._reports.flush()
         self._reports.flush()
-        self._let_keepers_tidy()
+        self._let_rank_parents_tidy()
         self._reports.flush()
 
     def arrived(self, rank: int) -> None:
@@ -153,27 +153,27 @@ class Supervisor:
                 self._trace.ended(rank, None)
                 self.debuggers.leave(rank)
 
-    def _let_keepers_tidy(self) -> None:
+    def _let_rank_parents_tidy(self) -> None:
         """A launcher that is shut down kills the ranks' children at once, finished or not."""
-        self._news.watch(self._interrupts, self._on_idle_interrupt)
+        self._loop.watch(self._interrupts, self._on_idle_interrupt)
         deadline = self._clock.awake() + _TIDY_SECONDS
-        while not self.keepers.is_tidy and self._clock.awake() < deadline:
-            self._handle_news()
+        while not self.ranks.is_tidy and self._clock.awake() < deadline:
+            self._handle_events()
         # Output from other hosts may be waiting for a slow reader.
-        while isinstance(self.keepers, Deputies) and self.keepers.is_backed_up:
+        while isinstance(self.ranks, RemoteRanks) and self.ranks.is_backed_up:
             if self._interrupts.last and self._clock.awake() >= deadline:
                 break
-            self._handle_news()
+            self._handle_events()
 
     def _on_idle_interrupt(self) -> None:
         self._interrupts.receive()
 
-    def _handle_news(self, seconds: float = math.inf) -> None:
-        self._news.handle(seconds)
-        if isinstance(self.keepers, Deputies):
-            self.keepers.check()
+    def _handle_events(self, seconds: float = math.inf) -> None:
+        self._loop.run_once(seconds)
+        if isinstance(self.ranks, RemoteRanks):
+            self.ranks.check()
 
-    def _heed_the_launchers_signals(self) -> None:
+    def _check_launcher_signals(self) -> None:
         """The launcher is deaf, so a request to it to stop is taken as a TERM to us."""
         if self._interrupts.last is None and self._clock.awake() >= self._next_look:
             self._next_look = self._clock.awake() + _LOOK_SECONDS
@@ -182,13 +182,13 @@ class Supervisor:
             self._launcher_was_told = any(map(signals.was_told_to_stop, self._launcher_pids))
 
     def _tell_debugger(self, line: str, rank: int) -> None:
-        self.keepers.tell("debugger", line, rank)
+        self.ranks.tell("debugger", line, rank)
 
     def _open_streams(self, rank: int) -> list[int]:
         stdin = self._spec.stdin if rank == 0 else None
         reader, writer = os.pipe()
         self._events[rank] = self._resources.enter_context(contextlib.closing(LinePipe(reader)))
-        self._news.watch(self._events[rank], partial(self.read_events, rank))
+        self._loop.watch(self._events[rank], partial(self.read_events, rank))
         return [
             os.open(os.devnull, os.O_RDONLY) if stdin is None else os.dup(stdin),
             self._relay.open_pipe(rank, "stdout") if rank < self._spec.ranks else self._mute(rank),
@@ -200,7 +200,7 @@ class Supervisor:
         reader, writer = os.pipe()
         self._resources.callback(os.close, reader)
         self._muted[rank] = reader
-        self._news.watch(reader, partial(self._on_muted_output, rank))
+        self._loop.watch(reader, partial(self._on_muted_output, rank))
         return writer
 
     def _on_muted_output(self, rank: int) -> None:
@@ -210,12 +210,12 @@ class Supervisor:
         count = unread_bytes(self._muted[rank])
         self.read_events(rank)
         if rank in self._muted and not os.read(self._muted[rank], count):
-            self._news.ignore(self._muted.pop(rank))
+            self._loop.ignore(self._muted.pop(rank))
 
     def _admit(self, rank: int) -> None:
         self.policy.admitted(rank)
         if rank in self._muted:
-            self._news.ignore(self._muted[rank])
+            self._loop.ignore(self._muted[rank])
             self._relay.adopt_pipe(os.dup(self._muted.pop(rank)), rank, "stdout")
 
     def _on_interrupt(self) -> None:
@@ -228,17 +228,17 @@ class Supervisor:
             self.policy.pass_on(number)
         self._reports.flush()
 
-    def _on_guardian_end(self, pidfd: int) -> None:
-        self._news.ignore(pidfd)
-        self._guardian_ended = True
-        for rank in self._events:  # Ranks are left only if the guardian itself was killed.
-            self.keepers.signal(rank, signal.SIGKILL)
+    def _on_launcher_parent_end(self, pidfd: int) -> None:
+        self._loop.ignore(pidfd)
+        self._launcher_parent_ended = True
+        for rank in self._events:  # Ranks are left only if the launcher parent itself was killed.
+            self.ranks.signal(rank, signal.SIGKILL)
 
     def read_events(self, rank: int) -> None:
         for line in self._events[rank].read_lines():
             self._parse(rank, line)
         if self._events[rank].at_end:
-            self._news.ignore(self._events[rank])
+            self._loop.ignore(self._events[rank])
 
     def _parse(self, rank: int, line: bytes | str) -> None:
         try:
@@ -279,7 +279,7 @@ class Supervisor:
             case {"event": "silent", "members": list(members)}:
                 for member in set(members) & self._arrived:
                     # On another host it may be at work, behind a cut link.
-                    if isinstance(self.keepers, Crew) or self.keepers.share_a_host(rank, member):
+                    if isinstance(self.ranks, LocalRanks) or self.ranks.share_a_host(rank, member):
                         self.policy.set_frozen(member, True)
             case {"event": "aborted", "code": int(code)}:
                 self.policy.aborted(rank, code)

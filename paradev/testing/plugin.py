@@ -20,7 +20,7 @@ from paradev.launcher.spec import LaunchError
 from paradev.parallel_device import ParallelDevice
 from paradev.process.launch import is_launched
 from paradev.testing.rank_session import ASSIGNMENT_FILE, ERROR, RankSession, without_runner_frames
-from paradev.testing.trial import Findings, check_limits, run_trial
+from paradev.testing.trial import TrialResult, check_limits, run_trial
 
 T = TypeVar("T")
 
@@ -120,7 +120,7 @@ def _try_test(item: pytest.Item, mark: pytest.Mark) -> tuple[str, str, str]:
     return *_merge(findings), findings.output
 
 
-def _merge(findings: Findings) -> tuple[str, str]:
+def _merge(findings: TrialResult) -> tuple[str, str]:
     """A rank that skips or xfails decides for the peers that fail only because it has left."""
     verdicts = findings.verdicts
     leavers = {rank for rank, v in verdicts.items() if v.outcome in ("skipped", "xfailed")}

@@ -11,7 +11,7 @@ from types import FrameType, TracebackType
 import pytest
 
 from paradev.status import AbortedError, UnavailableError
-from paradev.testing.verdicts import Desk, Verdict
+from paradev.testing.verdicts import RankFiles, Verdict
 
 ASSIGNMENT_FILE = "assignment.json"
 ERROR = pytest.StashKey[BaseException]()
@@ -30,12 +30,12 @@ _OVERRIDES = {
 
 class RankSession:
     def __init__(self, config: pytest.Config, folder: Path) -> None:
-        self._desk, self._verdict = Desk.take(folder), Verdict()
+        self._files, self._verdict = RankFiles.take(folder), Verdict()
         self._console = io.StringIO()
         self._has_run = False
         path, self._nodeid = json.loads((folder / ASSIGNMENT_FILE).read_text())
         config.args = [path]
-        own = folder / str(self._desk.rank)
+        own = folder / str(self._files.rank)
         vars(config.option).update(_OVERRIDES, basetemp=own, log_file=f"{own}.log", pyargs=False)
 
     @pytest.hookimpl(trylast=True)
@@ -74,7 +74,7 @@ class RankSession:
             )
             self._verdict = Verdict(outcome="failed", text=text)
         self._verdict.is_final = True
-        self._desk.write(self._verdict)
+        self._files.write(self._verdict)
 
     def _record(self, report: pytest.TestReport, error: BaseException | None) -> None:
         verdict = self._verdict
@@ -92,7 +92,7 @@ class RankSession:
             verdict.outcome, verdict.text = "xfailed", report.wasxfail
         elif verdict.outcome == "passed":
             verdict.outcome, verdict.text = "skipped", str(error)
-        self._desk.write(verdict)
+        self._files.write(verdict)
 
 
 def without_runner_frames(frames: TracebackType | None) -> TracebackType | None:

@@ -8,13 +8,13 @@ from paradev.checkpoints import digest
 from paradev.collectives import probes
 from paradev.collectives.group import Group
 from paradev.parallel_device import ParallelDevice
-from paradev.testing.verdicts import Desk, Verdict
+from paradev.testing.verdicts import RankFiles, Verdict
 
 _SHOWN_LENGTH = 200
 
 
 def main(folder: str, source: str) -> None:
-    desk = Desk.take(Path(folder))
+    files = RankFiles.take(Path(folder))
     with open(source, "rb") as parcel:  # The memory of the process that started this job.
         sys.path[:] = pickle.load(parcel)
         function = pickle.load(parcel)
@@ -29,7 +29,7 @@ def main(folder: str, source: str) -> None:
         result = function(device)
     shown = repr(result)[:_SHOWN_LENGTH]
     findings = {"collectives": collectives, "digest": digest(result), "shown": shown}
-    desk.write(Verdict(is_final=True, findings=findings))
+    files.write(Verdict(is_final=True, findings=findings))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from paradev.launcher.faults import Fault
 from paradev.parallel_device import ParallelDevice
 from paradev.process import syscalls
 from paradev.status import name_ranks
-from paradev.testing.trial import Findings, check_limits, run_trial
+from paradev.testing.trial import TrialResult, check_limits, run_trial
 
 
 def sweep(
@@ -31,7 +31,7 @@ def sweep(
         parcel.write(pickle.dumps(sys.path) + _pickled(function))
         parcel.flush()
 
-        def run(*faults: Fault) -> Findings:
+        def run(*faults: Fault) -> TrialResult:
             with tempfile.TemporaryDirectory(prefix="paradev-") as folder:
                 source = f"/proc/{os.getpid()}/fd/{parcel.fileno()}"
                 program = ["-m", "paradev.testing.sweep_rank", folder, source]
@@ -68,7 +68,7 @@ def _pickled(function: object) -> bytes:
         cloudpickle.unregister_pickle_by_value(module)
 
 
-def _compare(faulty: Findings, clean: Findings) -> str:
+def _compare(faulty: TrialResult, clean: TrialResult) -> str:
     if problem := faulty.describe_failures() or faulty.describe_unfired():
         return problem
     changes: dict[str, list[int]] = {}

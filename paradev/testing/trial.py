@@ -20,7 +20,7 @@ from paradev.launcher.output import Stream
 from paradev.launcher.policy import signal_name
 from paradev.launcher.spec import JobSpec, RankOutcome
 from paradev.status import name_ranks
-from paradev.testing.verdicts import SHOW_STACK, Desk, Verdict
+from paradev.testing.verdicts import SHOW_STACK, RankFiles, Verdict
 
 _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.02
@@ -29,7 +29,7 @@ _RUNNER_FRAME = re.compile(r"/(_pytest|pluggy|pytest)/|<frozen runpy>|helpers/bo
 
 
 @dataclass(frozen=True)
-class Findings:
+class TrialResult:
     verdicts: dict[int, Verdict]
     """Of every rank that is not excused."""
     unfired: tuple[Fault, ...]
@@ -58,27 +58,29 @@ def check_limits(ranks: object, timeout: object) -> None:
 
 def run_trial(
     program: list[str], folder: Path, ranks: int, faults: Sequence[Fault | str], timeout: float
-) -> Findings:
-    """Each rank of `program` must take its `Desk` in `folder`, and leave a final verdict there."""
+) -> TrialResult:
+    """Each rank of `program` must leave a final verdict in its `RankFiles` in `folder`."""
     # Survivors of a planned death have all of the trial's time.
     grace = timeout + 2 * _STACK_SECONDS if faults else _GRACE_SECONDS
     spec, transcript = JobSpec(program, ranks, grace, faults=faults), _Transcript()
     with Interrupts() as interrupts:
-        referee = _Referee([Desk(folder, rank) for rank in range(ranks)], timeout, interrupts)
-        watcher = threading.Thread(target=referee.watch, name="paradev-trial")
+        watchdog = _Watchdog(
+            [RankFiles(folder, rank) for rank in range(ranks)], timeout, interrupts
+        )
+        watcher = threading.Thread(target=watchdog.watch, name="paradev-trial")
         watcher.start()
         try:
-            result = launch(spec, transcript, interrupts, referee.fired.append)
+            result = launch(spec, transcript, interrupts, watchdog.fired.append)
         finally:
-            referee.is_over.set()
+            watchdog.is_over.set()
             watcher.join()
-    verdicts = {end.rank: verdict for end in result.ranks if (verdict := referee.judge(end))}
-    return Findings(verdicts, result.unfired, "".join(transcript.parts))
+    verdicts = {end.rank: verdict for end in result.ranks if (verdict := watchdog.judge(end))}
+    return TrialResult(verdicts, result.unfired, "".join(transcript.parts))
 
 
-class _Referee:
-    def __init__(self, desks: list[Desk], timeout: float, interrupts: Interrupts) -> None:
-        self._desks, self._timeout, self._interrupts = desks, timeout, interrupts
+class _Watchdog:
+    def __init__(self, files: list[RankFiles], timeout: float, interrupts: Interrupts) -> None:
+        self._files, self._timeout, self._interrupts = files, timeout, interrupts
         self.fired: list[Fault] = []
         self.is_over = threading.Event()
         self._late: dict[int, Verdict] = {}
@@ -90,26 +92,26 @@ class _Referee:
                 self._interrupts.send(signal.SIGKILL)
                 return
             if time.monotonic() >= deadline:
-                self._call_time()
+                self._end_late_trial()
                 return
 
     def judge(self, end: RankOutcome) -> Verdict | None:
         """None for a rank that is excused."""
-        desk = self._desks[end.rank]
-        verdict = self._late.get(end.rank) or desk.read()
+        files = self._files[end.rank]
+        verdict = self._late.get(end.rank) or files.read()
         was_evicted = end.lost and any(fault.rank == end.rank for fault in self.fired)
         if end.rank in self._victims() or was_evicted:
             return verdict if verdict.outcome == "failed" and not was_evicted else None
         was_ended = end.ended_by_supervisor or self._interrupts.last is not None
-        has_overrun = end.rank in self._late and (bool(desk.stack()) or not self._has_died(end))
+        has_overrun = end.rank in self._late and (bool(files.stack()) or not self._has_died(end))
         if has_overrun and not verdict.is_final:
-            frames = (line for line in desk.stack().splitlines() if not _RUNNER_FRAME.search(line))
+            frames = (line for line in files.stack().splitlines() if not _RUNNER_FRAME.search(line))
             problem = "\n".join([f"was still running after {self._timeout:g} s", *frames])
         elif verdict.is_final and (was_ended or end.status in (0, 1)):
-            is_stuck = has_overrun and not self._unfinished_in_time() and desk.stack()
+            is_stuck = has_overrun and not self._unfinished_in_time() and files.stack()
             if not is_stuck:
                 return verdict
-            problem = f"finished, but had not exited after {self._timeout:g} s\n{desk.stack()}"
+            problem = f"finished, but had not exited after {self._timeout:g} s\n{files.stack()}"
         elif end.ended_by_supervisor:
             problem = "was ended before it finished, after another rank failed or evicted it"
         elif end.traceback:
@@ -124,9 +126,9 @@ class _Referee:
     def _victims(self) -> set[int]:
         return {fault.rank for fault in self.fired if kills(fault) or stalls_for_ever(fault)}
 
-    def _unfinished(self) -> list[Desk]:
+    def _unfinished(self) -> list[RankFiles]:
         victims = self._victims()
-        return [d for d in self._desks if d.rank not in victims and not d.read().is_final]
+        return [d for d in self._files if d.rank not in victims and not d.read().is_final]
 
     def _unfinished_in_time(self) -> bool:
         victims = self._victims()
@@ -137,8 +139,8 @@ class _Referee:
         """Of itself, and not of the signals that end a late trial."""
         return end.status not in (None, -SHOW_STACK) and not end.ended_by_supervisor
 
-    def _call_time(self) -> None:
-        self._late = {desk.rank: desk.read() for desk in self._desks}
+    def _end_late_trial(self) -> None:
+        self._late = {files.rank: files.read() for files in self._files}
         self._interrupts.send(SHOW_STACK)
         self.is_over.wait(_STACK_SECONDS)
         self._interrupts.send(signal.SIGINT)  # A second interrupt kills every rank.
@@ -159,5 +161,5 @@ class _Transcript:
         self.lines(rank, "stdout", text.encode().splitlines(keepends=True))
 
     def notice(self, message: str) -> None:
-        if not message.startswith(("sent ", "killing ")):  # The referee's own doing.
+        if not message.startswith(("sent ", "killing ")):  # The watchdog's own doing.
             self.parts.append(f"paradev: {message}\n")

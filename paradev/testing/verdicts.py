@@ -23,7 +23,7 @@ class Verdict:
     findings: dict[str, Any] = field(default_factory=dict)
 
 
-class Desk:
+class RankFiles:
     """One rank's files."""
 
     def __init__(self, folder: Path, rank: int) -> None:
@@ -31,11 +31,11 @@ class Desk:
         self._verdict, self._stack = folder / f"{rank}.json", folder / f"{rank}.stack"
 
     @classmethod
-    def take(cls, folder: Path) -> "Desk":
+    def take(cls, folder: Path) -> "RankFiles":
         """The calling rank's own. From now on the rank can be asked for its stack."""
-        desk = cls(folder, int(os.environ["PARADEV_MEMBER"]))
-        faulthandler.register(SHOW_STACK, os.open(desk._stack, os.O_WRONLY | os.O_CREAT, 0o600))
-        return desk
+        files = cls(folder, int(os.environ["PARADEV_MEMBER"]))
+        faulthandler.register(SHOW_STACK, os.open(files._stack, os.O_WRONLY | os.O_CREAT, 0o600))
+        return files
 
     def write(self, verdict: Verdict) -> None:
         draft = self._verdict.with_suffix(".draft")

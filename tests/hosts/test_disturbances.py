@@ -53,14 +53,14 @@ def test_term_to_every_process_of_every_host_saves(network, tmp_path, mpi):
     assert_tidy(network, *network.hosts)
 
 
-def test_a_suspension_is_no_silence_and_a_stopped_deputy_is_woken(network, tmp_path):
+def test_a_suspension_is_no_silence_and_a_stopped_host_agent_is_woken(network, tmp_path):
     options = ["--hosts", "host0,host1", "--host-timeout", 6]
     with start(network, tmp_path, *options, write(tmp_path, WAIT_FOR_GO)) as job:
         job.wait_for("waiting", 2)
         signal_all(processes := everyone(network, job), signal.SIGSTOP)
         time.sleep(7)
-        _, deputy = running(network, "host1", "deputy")
-        signal_all([process for process in processes if process != deputy], signal.SIGCONT)
+        _, agent = running(network, "host1", "host_agent")
+        signal_all([process for process in processes if process != agent], signal.SIGCONT)
         (tmp_path / "go").touch()
         result = job.finish()
     assert (result.code, result.stdout.count("finished"), result.stderr) == (0, 2, ""), result
@@ -97,11 +97,13 @@ def test_a_spare_behind_a_cut_link_does_not_hold_a_finished_job(network, tmp_pat
     assert_tidy(network, *network.hosts)
 
 
-def test_killed_deputies_leave_nothing_behind(network, tmp_path):
+def test_killed_host_agents_leave_nothing_behind(network, tmp_path):
     options = ["--hosts", "host0,host1", "--grace", 0]
     with start(network, tmp_path, *options, write(tmp_path, WAIT_FOR_GO)) as job:
         job.wait_for("waiting", 2)
-        both_halves, (_, inner_half) = (running(network, h, "deputy") for h in ("host0", "host1"))
+        both_halves, (_, inner_half) = (
+            running(network, h, "host_agent") for h in ("host0", "host1")
+        )
         signal_all([*both_halves, inner_half], signal.SIGKILL)
         result = job.finish()
     assert result.code == 1, result

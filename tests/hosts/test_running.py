@@ -76,7 +76,7 @@ def test_remote_ranks_get_and_give_what_local_ones_do(network, tmp_path, mpi):
             "env": [odd, "a=b", str(max(1, cores // ranks))],
             "has_config": True,
             "setting": "true" if setting else None,
-            "plans": 1,  # Its own deputy's, and none of another host.
+            "plans": 1,  # Its own host agent's, and none of another host.
         }
         assert long_line == "\t\udcff@paradev " + str(rank) * 700_000
         assert f"[{rank}] no newline\n" in result.stderr

@@ -87,13 +87,13 @@ def end_by_signal(tmp_path, mpi, victim, number):
     """Leaving the job's block checks that no process or file remains."""
     with start_script(tmp_path, WITH_CHILDREN, 2, mpi=mpi, options=["--grace", 0]) as job:
         rank = psutil.Process(int(job.wait_for("ready", 2)[0].split()[-1]))
-        [guardian] = psutil.Process(job.pid).children()
-        [launcher] = guardian.children()
+        [parent] = psutil.Process(job.pid).children()
+        [launcher] = parent.children()
         victims = {
             "rank": rank,
-            "keeper": rank.parent(),
+            "rank parent": rank.parent(),
             "launcher": launcher,
-            "guardian": guardian,
+            "launcher parent": parent,
             "supervisor": job,
         }
         assert list(job.tmpdir.iterdir())
@@ -109,8 +109,8 @@ def end_by_signal(tmp_path, mpi, victim, number):
         ("supervisor", "SIGTERM", 143),
         ("launcher", "SIGINT", None),
         ("launcher", "SIGTERM", None),
-        ("keeper", "SIGKILL", None),
-        ("guardian", "SIGKILL", None),
+        ("rank parent", "SIGKILL", None),
+        ("launcher parent", "SIGKILL", None),
     ],
 )
 def test_nothing_remains_after_a_signal(tmp_path, victim, name, code):

@@ -1,11 +1,11 @@
 """The processes between the supervisor and a user's script.
 
-    supervisor ─ guardian ─ mpirun ─┬─ keeper ─ rank (bootstrap, then the script)
-                                    └─ keeper ─ rank
+    supervisor ─ launcher parent ─ mpirun ─┬─ rank parent ─ rank (bootstrap, then the script)
+                                    └─ rank parent ─ rank
 
-On several hosts, a deputy on each takes the supervisor's place for the keepers there.
+On several hosts, a host agent on each takes the supervisor's place for the rank parents there.
 
-    supervisor ─ courier ─ mpirun ┄ deputy
+    supervisor ─ launcher parent ─ mpirun ┄ host agent
 
 All of them outlast the signals that ask a job to stop, and wake each other: see `signals.py`.
 

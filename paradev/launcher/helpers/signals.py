@@ -12,41 +12,41 @@ from collections.abc import Collection, Iterator
 
 STOP_REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
-POLITE = (*STOP_REQUESTS, *USER_SIGNALS)
+JOB_SIGNALS = (*STOP_REQUESTS, *USER_SIGNALS)
 
 _WAKING_SECONDS = 1.0
 
 
-def outlast_polite_signals() -> None:
-    for number in POLITE:
+def outlast_job_signals() -> None:
+    for number in JOB_SIGNALS:
         # Children would inherit SIG_IGN, but not a handler.
         signal.signal(number, lambda *_: None)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, POLITE)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, JOB_SIGNALS)
 
 
 @contextlib.contextmanager
 def blocked_for_children() -> Iterator[None]:
     """A process that is started in the block is safe before it has set any handler."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, POLITE)
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def deafen() -> None:
+def ignore_job_signals() -> None:
     """Shields the program that this process is about to become.
 
     Launchers set handlers of their own but keep the mask, and shells do the opposite. Open MPI
     would also pass TSTP and CONT on to the ranks.
     """
-    signal.pthread_sigmask(signal.SIG_BLOCK, [*POLITE, signal.SIGTSTP, signal.SIGCONT])
-    for number in POLITE:
+    signal.pthread_sigmask(signal.SIG_BLOCK, [*JOB_SIGNALS, signal.SIGTSTP, signal.SIGCONT])
+    for number in JOB_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 
 
 def was_told_to_stop(pid: int) -> bool:
-    """Whether a deafened process has been sent a request to stop."""
+    """Whether a process that ignores them has been sent a request to stop."""
     pending = int(_status(pid).get("ShdPnd", "0"), 16)
     return any(pending >> (number - 1) & 1 for number in STOP_REQUESTS)
 

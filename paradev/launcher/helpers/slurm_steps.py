@@ -27,7 +27,7 @@ import tempfile
 import threading
 import time
 
-from paradev.launcher.helpers import command_for, family, signals
+from paradev.launcher.helpers import command_for, descendants, signals
 
 _BEAT, _LEAVE = b".", b"!"
 _TOLD_TO_STOP = b"paradev: Slurm has told the step to stop\n"
@@ -45,7 +45,7 @@ _STEP_FLAGS = ("--nodes=1", "--ntasks=1", "--mem=0", "--mpi=none", "--cpu-bind=n
 
 
 def main(role: str, *arguments: str) -> None:
-    signals.deafen()
+    signals.ignore_job_signals()
     if role == "call":
         _call(*arguments)
     else:
@@ -99,7 +99,7 @@ def _hidden(name: str) -> str:
 
 
 def _serve(tmpdir: str, command: str) -> None:
-    family.adopt_orphans()
+    descendants.adopt_orphans()
     threading.Thread(target=_report_slurms_sigterm, daemon=True).start()
     env, status = _environment_of_the_job(), 1
     folder = tempfile.TemporaryDirectory(
@@ -109,7 +109,7 @@ def _serve(tmpdir: str, command: str) -> None:
     def see_daemon_out(shell: subprocess.Popen[bytes]) -> None:
         nonlocal status
         with contextlib.suppress(ChildProcessError):
-            status = shell.returncode = family.reap_until(shell.pid)
+            status = shell.returncode = descendants.reap_until(shell.pid)
             while True:  # It may have gone into the background.
                 os.wait()
         folder.cleanup()
@@ -119,9 +119,9 @@ def _serve(tmpdir: str, command: str) -> None:
         env["TMPDIR"] = folder.name
         shell = subprocess.Popen([_shell(), "-c", command], env=env, stdin=subprocess.DEVNULL)
         threading.Thread(target=see_daemon_out, args=(shell,), daemon=True).start()
-        while not _is_told_to_leave() and not _requeue_if_headless(env):
+        while not _is_told_to_leave() and not _requeue_if_script_is_lost(env):
             pass
-        family.end_descendants()
+        descendants.end_descendants()
     sys.exit(status if status >= 0 else 128 - status)
 
 
@@ -160,7 +160,7 @@ def _is_told_to_leave() -> bool:
     return False
 
 
-def _requeue_if_headless(env: dict[str, str]) -> bool:
+def _requeue_if_script_is_lost(env: dict[str, str]) -> bool:
     """Whether Slurm has taken the batch script's node out of the job."""
     job = env["SLURM_JOB_ID"]
     if "SLURM_ARRAY_TASK_ID" in env:  # The plain number may stand for the whole array.

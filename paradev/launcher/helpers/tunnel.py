@@ -1,4 +1,4 @@
-"""Messages and pipes between the supervisor and a deputy, over the launcher's stdin and stdout.
+"""Messages and pipes between the supervisor and a host agent, over the launcher's stdin and stdout.
 
 A message is a marked line of JSON, since launchers pass on text, and add words of their own.
 They also buffer without bound. So a pipe's sender stops a window ahead of what its receiver has
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from paradev.launcher.helpers.news import News
+from paradev.launcher.helpers.event_loop import EventLoop
 
 BEAT = b"\t"
 """Shows that the sender lives. JSON holds none, so another process may put it inside a message."""
@@ -33,19 +33,19 @@ _INPUT_WINDOW_BYTES = 1 << 14
 class Tunnel:
     def __init__(
         self,
-        news: News,
+        loop: EventLoop,
         incoming: int,
         outgoing: int,
         on_message: Callable[[list[Any]], None],
         on_noise: Callable[[bytes], None],
         *,
-        is_deputy: bool,
+        is_agent: bool,
     ) -> None:
         """It takes over both descriptors, and those of the pipes that it is given."""
-        self._last_heard = news.clock.awake()
+        self._last_heard = loop.clock.awake()
         self.at_end = False
-        self._news, self._incoming, self._is_deputy = news, incoming, is_deputy
-        self._window = _WINDOW_BYTES if is_deputy else _INPUT_WINDOW_BYTES
+        self._loop, self._incoming, self._is_agent = loop, incoming, is_agent
+        self._window = _WINDOW_BYTES if is_agent else _INPUT_WINDOW_BYTES
         self._on_message, self._on_noise = on_message, on_noise
         self._partial = b""
         self._sources: dict[str, _Source] = {}
@@ -54,12 +54,12 @@ class Tunnel:
         self._receipts: queue.SimpleQueue[int] = queue.SimpleQueue()
         # A launcher that stops reading must stall no timer.
         threading.Thread(target=self._write, args=(outgoing,), daemon=True).start()
-        news.watch(incoming, self._read)
+        loop.watch(incoming, self._read)
 
     @property
     def silence(self) -> float:
         """Seconds in which this process has run, and heard nothing."""
-        return self._news.clock.awake() - self._last_heard
+        return self._loop.clock.awake() - self._last_heard
 
     @property
     def is_backed_up(self) -> bool:
@@ -72,7 +72,7 @@ class Tunnel:
         """Sends what appears in these pipes. Nothing overtakes what an earlier-named one had."""
         for name, descriptor in pipes.items():
             self._sources[name] = _Source(descriptor, partial(self.pump, *pipes))
-            self._news.watch(descriptor, self._sources[name].pump)
+            self._loop.watch(descriptor, self._sources[name].pump)
 
     def pump(self, *names: str, to_the_end: bool = False) -> None:
         """`to_the_end` ignores the window, for a writer that has gone."""
@@ -101,9 +101,9 @@ class Tunnel:
             outlet.waiting.clear()
             outlet.at_end = True
         if outlet.waiting:
-            self._news.watch(outlet.pipe, partial(self._on_room, name), writing=True)
+            self._loop.watch(outlet.pipe, partial(self._on_room, name), writing=True)
             return False
-        self._news.ignore(outlet.pipe)
+        self._loop.ignore(outlet.pipe)
         if outlet.at_end:
             os.close(self._outlets.pop(name).pipe)
         return True
@@ -111,14 +111,14 @@ class Tunnel:
     def hang_up(self) -> None:
         """Hears no more. What has arrived is still passed on."""
         self.at_end = True
-        self._news.ignore(self._incoming)
+        self._loop.ignore(self._incoming)
 
     def close(self) -> None:
         self._outbox.put(b"")
         self._receipts.put(sys.maxsize)
         sources = (source.descriptor for source in self._sources.values())
         for descriptor in self._incoming, *sources, *(out.pipe for out in self._outlets.values()):
-            self._news.ignore(descriptor)
+            self._loop.ignore(descriptor)
             os.close(descriptor)
 
     def _on_room(self, name: str) -> None:
@@ -129,7 +129,7 @@ class Tunnel:
         if (source := self._sources.get(name)) is None:
             return None
         if source.unconfirmed >= self._window and not to_the_end:
-            self._news.ignore(source.descriptor)
+            self._loop.ignore(source.descriptor)
             return None
         try:
             data = os.read(source.descriptor, _READ_BYTES)
@@ -137,7 +137,7 @@ class Tunnel:
             return None
         source.unconfirmed += len(data)
         if not data:
-            self._news.ignore(source.descriptor)
+            self._loop.ignore(source.descriptor)
             os.close(self._sources.pop(name).descriptor)
         return data
 
@@ -145,8 +145,8 @@ class Tunnel:
         if not (data := os.read(self._incoming, _READ_BYTES)):
             self.hang_up()
             return
-        self._last_heard = self._news.clock.awake()
-        if (data := data.replace(BEAT, b"")) and self._is_deputy:
+        self._last_heard = self._loop.clock.awake()
+        if (data := data.replace(BEAT, b"")) and self._is_agent:
             self.send("heard", len(data))
         *lines, self._partial = (self._partial + data).split(b"\n")
         for line in lines:
@@ -171,14 +171,14 @@ class Tunnel:
             case ["passed", name, count]:
                 if source := self._sources.get(name):
                     source.unconfirmed -= count
-                    self._news.watch(source.descriptor, source.pump)
+                    self._loop.watch(source.descriptor, source.pump)
             case ["heard", count]:
                 self._receipts.put(count)
             case _:
                 self._on_message(message)
 
     def _write(self, outgoing: int) -> None:
-        room = sys.maxsize if self._is_deputy else _INPUT_BYTES
+        room = sys.maxsize if self._is_agent else _INPUT_BYTES
         with contextlib.suppress(OSError), open(outgoing, "wb", buffering=0) as file:
             while rest := memoryview(self._outbox.get()):
                 while rest:

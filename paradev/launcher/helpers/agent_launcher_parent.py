@@ -1,4 +1,4 @@
-"""The guardian of a deputy's launcher, which also sends the deputy its heartbeats.
+"""The launcher parent of a host agent's launcher, which also sends the host agent its heartbeats.
 
 The supervisor cannot, since Ctrl-Z would then cost the job its ranks.
 """
@@ -7,7 +7,7 @@ import os
 import threading
 import time
 
-from paradev.launcher.helpers import guardian
+from paradev.launcher.helpers import parent
 from paradev.launcher.helpers.tunnel import BEAT, BEATS_PER_TIMEOUT
 
 
@@ -18,4 +18,4 @@ def main(folder: str, reader: str, writer: str, timeout: str, *command: str) -> 
             os.write(int(writer), BEAT)
 
     threading.Thread(target=beat, daemon=True).start()
-    guardian.guard(command, int(reader), [folder])
+    parent.guard(command, int(reader), [folder])

@@ -1,4 +1,4 @@
-"""The supervisor's end of a job on several hosts. See `helpers/deputy.py` for the other."""
+"""The supervisor's end of a job on several hosts. See `helpers/host_agent.py` for the other."""
 
 import contextlib
 import dataclasses
@@ -12,10 +12,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
-from paradev.launcher.helpers.crew import Watcher
-from paradev.launcher.helpers.news import TICK_SECONDS, News
+from paradev.launcher.helpers.event_loop import TICK_SECONDS, EventLoop
+from paradev.launcher.helpers.local_ranks import Watcher
 from paradev.launcher.helpers.tunnel import Tunnel
-from paradev.launcher.plan import KeeperPlan, Site
+from paradev.launcher.plan import RankPlan, Site
 from paradev.launcher.relay import Relay
 from paradev.launcher.spec import LaunchError
 
@@ -32,17 +32,17 @@ class HostWatcher(Watcher, Protocol):
         """`ranks` are those whose status has not arrived."""
 
 
-class Deputy:
+class RemoteHost:
     def __init__(
         self,
         host: str,
         start: Callable[[int, int, int], subprocess.Popen[bytes]],
-        plan: Callable[[Site], KeeperPlan],
-        news: News,
+        plan: Callable[[Site], RankPlan],
+        loop: EventLoop,
         relay: Relay,
         watcher: HostWatcher,
     ) -> None:
-        """`start` gets both ends of the launcher's stdin, and its stdout, and gives a guardian."""
+        """`start` gets both ends of the launcher's stdin, and its stdout, and gives its parent."""
         self.host, self._plan, self._watcher = host, plan, watcher
         self.site: Site | None = None
         self.addresses: list[list[str]] = []
@@ -51,11 +51,11 @@ class Deputy:
         self.ranks: list[int] = []
         self._ended: set[int] = set()
         (stdin, outgoing), (incoming, stdout) = os.pipe(), os.pipe()
-        self.guardian = start(stdin, outgoing, stdout)
+        self.parent = start(stdin, outgoing, stdout)
         os.close(stdin)
         os.close(stdout)
         self.tunnel = Tunnel(
-            news, incoming, outgoing, self._hear, relay.launcher_said, is_deputy=False
+            loop, incoming, outgoing, self._hear, relay.launcher_said, is_agent=False
         )
 
     def lose(self, why: str) -> None:
@@ -66,8 +66,8 @@ class Deputy:
 
     def dismiss(self) -> None:
         """Ends its launcher, and with it the heartbeats that keep its ranks alive."""
-        assert self.guardian.stdin
-        self.guardian.stdin.close()
+        assert self.parent.stdin
+        self.parent.stdin.close()
 
     def _hear(self, message: list[Any]) -> None:
         match message:
@@ -96,34 +96,34 @@ class Deputy:
                 self.is_tidy = True
 
 
-class Deputies:
-    """To the supervisor, what a `Crew` is on one host."""
+class RemoteRanks:
+    """To the supervisor, what a `LocalRanks` is on one host."""
 
     def __init__(
-        self, news: News, timeout: float, first_spare: int, input_is_free: threading.Event
+        self, loop: EventLoop, timeout: float, first_spare: int, input_is_free: threading.Event
     ) -> None:
         self._input_is_free = input_is_free
-        self.all: list[Deputy] = []
+        self.all: list[RemoteHost] = []
         self.fence = -math.inf
         """The time after which no rank runs on a lost host."""
-        self._news, self._timeout, self._first_spare = news, timeout, first_spare
+        self._loop, self._timeout, self._first_spare = loop, timeout, first_spare
         self.has_started = False
 
     @property
     def lost(self) -> dict[str, str]:
         """Why, by host."""
-        return {deputy.host: deputy.lost_because for deputy in self.all if deputy.lost_because}
+        return {agent.host: agent.lost_because for agent in self.all if agent.lost_because}
 
     def are_ready(self, is_late: bool) -> bool:
         """Waits for an answer from every host, so that all that fail are named at once."""
-        for deputy in self._present():
-            if not deputy.is_ready:
+        for agent in self._present():
+            if not agent.is_ready:
                 if not is_late:
                     return False
-                deputy.lose("it did not answer")
+                agent.lose("it did not answer")
         self.require_all()
         named: dict[str, str | None] = {}
-        for site in (deputy.site for deputy in self.all if deputy.site):
+        for site in (agent.site for agent in self.all if agent.site):
             if (other := named.setdefault(site.hostname, site.host)) != site.host:
                 raise LaunchError(
                     f"{other} and {site.host} both have the hostname {site.hostname}. Name each "
@@ -139,18 +139,18 @@ class Deputies:
 
     @property
     def is_tidy(self) -> bool:
-        return all(deputy.is_tidy or not deputy.ranks for deputy in self.all)
+        return all(agent.is_tidy or not agent.ranks for agent in self.all)
 
     @property
     def is_backed_up(self) -> bool:
-        return any(deputy.tunnel.is_backed_up for deputy in self.all)
+        return any(agent.tunnel.is_backed_up for agent in self.all)
 
     def check(self) -> None:
-        for deputy in self._present():
-            if deputy.tunnel.at_end:
-                deputy.lose("its connection ended" if deputy.site else "the launcher gave up")
-            elif deputy.site and deputy.tunnel.silence >= self._timeout:
-                deputy.lose(f"it has been silent for {self._timeout:g} s")
+        for agent in self._present():
+            if agent.tunnel.at_end:
+                agent.lose("its connection ended" if agent.site else "the launcher gave up")
+            elif agent.site and agent.tunnel.silence >= self._timeout:
+                agent.lose(f"it has been silent for {self._timeout:g} s")
             else:
                 continue
             if self.has_started:
@@ -158,41 +158,41 @@ class Deputies:
 
     def start(self, streams: Mapping[int, Sequence[int]]) -> None:
         self.has_started = True
-        for deputy in self.all:
-            deputy.tunnel.send("start", deputy.ranks, self._first_spare)
-            for rank in deputy.ranks:
+        for agent in self.all:
+            agent.tunnel.send("start", agent.ranks, self._first_spare)
+            for rank in agent.ranks:
                 stdin, *outputs = streams[rank]
-                deputy.tunnel.carry({f"stdin {rank}": _through_a_pipe(stdin, self._input_is_free)})
+                agent.tunnel.carry({f"stdin {rank}": _through_a_pipe(stdin, self._input_is_free)})
                 for name, pipe in zip(("stdout", "stderr", "events"), outputs, strict=True):
-                    deputy.tunnel.deliver(f"{name} {rank}", pipe)
+                    agent.tunnel.deliver(f"{name} {rank}", pipe)
 
     def signal(self, rank: int, number: int) -> None:
-        for deputy in self._present():
-            if rank in deputy.ranks:
-                deputy.tunnel.send("signal", rank, number)
+        for agent in self._present():
+            if rank in agent.ranks:
+                agent.tunnel.send("signal", rank, number)
 
     def tell(self, pipe: str, line: str, rank: int | None = None) -> None:
-        for deputy in self._present():
-            if rank is None or rank in deputy.ranks:
-                deputy.tunnel.send("tell", pipe, line, rank)
+        for agent in self._present():
+            if rank is None or rank in agent.ranks:
+                agent.tunnel.send("tell", pipe, line, rank)
 
     def share_a_host(self, rank: int, other: int) -> bool:
-        return any(rank in deputy.ranks and other in deputy.ranks for deputy in self.all)
+        return any(rank in agent.ranks and other in agent.ranks for agent in self.all)
 
     def close(self) -> None:
         """A launcher that ends by itself leaves nothing on its host, so each gets a moment."""
-        for deputy in self.all:
-            deputy.tunnel.send("leave")
-        clock = self._news.clock
+        for agent in self.all:
+            agent.tunnel.send("leave")
+        clock = self._loop.clock
         deadline = clock.awake() + _LEAVE_SECONDS
         while clock.awake() < deadline and any(d.site and not d.tunnel.at_end for d in self.all):
-            self._news.handle()
-        for deputy in self.all:
-            deputy.dismiss()
-            deputy.tunnel.close()
+            self._loop.run_once()
+        for agent in self.all:
+            agent.dismiss()
+            agent.tunnel.close()
 
-    def _present(self) -> list[Deputy]:
-        return [deputy for deputy in self.all if not deputy.lost_because]
+    def _present(self) -> list[RemoteHost]:
+        return [agent for agent in self.all if not agent.lost_because]
 
 
 def _through_a_pipe(source: int, is_free: threading.Event) -> int:

@@ -15,7 +15,7 @@ import threading
 import time
 from functools import partial
 
-from paradev.launcher.helpers import channel, family, signals
+from paradev.launcher.helpers import descendants, rank_socket, signals
 from paradev.process import syscalls
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every rank.
@@ -31,39 +31,39 @@ _EARLY_SIGNAL_SECONDS = 2.0
 
 def main(*places: str) -> None:
     """`places` holds each host's name, and then the job's folder there."""
-    signals.outlast_polite_signals()
+    signals.outlast_job_signals()
     folder = dict(zip(places[::2], places[1::2], strict=True))[socket.gethostname()]
-    family.adopt_orphans()
-    with open(os.path.join(folder, channel.PLAN_FILE)) as file:
+    descendants.adopt_orphans()
+    with open(os.path.join(folder, rank_socket.PLAN_FILE)) as file:
         plan = json.load(file)
-    with channel.connect(folder) as supervisor:
+    with rank_socket.connect(folder) as supervisor:
         member = os.environ[plan["rank_variable"]]
-        channel.send(supervisor, "hello", int(member))
-        if start := channel.receive(supervisor):
+        rank_socket.send(supervisor, "hello", int(member))
+        if start := rank_socket.receive(supervisor):
             if plan["cwd"]:
                 os.chdir(plan["cwd"])
             plan["env"]["PARADEV_MEMBER"] = member
-            _keep(supervisor, plan, start[1])
+            _run_rank(supervisor, plan, start[1])
     signals.wake(os.getppid())
 
 
-def _keep(supervisor: socket.socket, plan: dict[str, Any], descriptors: list[int]) -> None:
+def _run_rank(supervisor: socket.socket, plan: dict[str, Any], descriptors: list[int]) -> None:
     rank = _start_rank(plan["command"], plan["env"], descriptors)
     heard: dict[int, float] = {}
-    for number in signals.POLITE:
+    for number in signals.JOB_SIGNALS:
         signal.signal(number, lambda number, _: heard.update({number: time.monotonic()}))
     pidfd = syscalls.pidfd_open(rank.pid)
-    channel.send(supervisor, "started", descriptors=[pidfd])
+    rank_socket.send(supervisor, "started", descriptors=[pidfd])
     is_alone = threading.Event()
-    obey = partial(_obey, supervisor, pidfd, heard, is_alone)
+    obey = partial(_handle_requests, supervisor, pidfd, heard, is_alone)
     with signals.blocked_for_children():  # Only the main thread runs handlers.
         threading.Thread(target=obey, daemon=True).start()
     with signals.keeping_awake([os.getppid()]):  # MPI cannot start or end without its daemon.
-        on_stop = partial(channel.send, supervisor, "stopped")
-        status = rank.returncode = family.reap_until(rank.pid, on_stop)
-        channel.send(supervisor, "ended", status)
-        family.end_descendants(_HELPER_PATIENCE_SECONDS)
-        channel.send(supervisor, "tidy")
+        on_stop = partial(rank_socket.send, supervisor, "stopped")
+        status = rank.returncode = descendants.reap_until(rank.pid, on_stop)
+        rank_socket.send(supervisor, "ended", status)
+        descendants.end_descendants(_HELPER_PATIENCE_SECONDS)
+        rank_socket.send(supervisor, "tidy")
         if not plan["fault_tolerant"]:
             # Were we to leave, the launcher would kill the survivors before they saw an error.
             is_alone.wait()
@@ -79,7 +79,7 @@ def _start_rank(
 ) -> subprocess.Popen[bytes]:
     stdin, stdout, stderr, *pipes = descriptors
     env = {**os.environ, **changes}
-    for name, pipe in zip(("supervisor", *channel.PIPES_TO_A_RANK), pipes, strict=True):
+    for name, pipe in zip(("supervisor", *rank_socket.PIPES_TO_A_RANK), pipes, strict=True):
         os.set_inheritable(pipe, True)
         env[f"PARADEV_{name.upper()}_FD"] = str(pipe)
     rank = subprocess.Popen(
@@ -97,17 +97,17 @@ def _start_rank(
 
 
 def _prepare_rank() -> None:
-    family.signal_when_orphaned(signal.SIGKILL)
+    descendants.signal_when_orphaned(signal.SIGKILL)
     # Ctrl-C is a fatal error while Python starts up. The bootstrap lets it through afterwards.
     # What our launcher has blocked for itself must not be blocked for the rank.
     signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGINT])
 
 
-def _obey(
+def _handle_requests(
     supervisor: socket.socket, pidfd: int, heard: dict[int, float], is_alone: threading.Event
 ) -> None:
     """Passes signals on, unless they went to every process. Kills the rank when left alone."""
-    while request := channel.receive(supervisor):
+    while request := rank_socket.receive(supervisor):
         _, number = request[0]
         assert isinstance(number, int)
         time.sleep(_LATE_SIGNAL_SECONDS)

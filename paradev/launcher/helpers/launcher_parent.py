@@ -12,7 +12,7 @@ import sys
 import threading
 from collections.abc import Sequence
 
-from paradev.launcher.helpers import family, segments, signals
+from paradev.launcher.helpers import descendants, segments, signals
 from paradev.process import syscalls
 
 
@@ -23,24 +23,24 @@ def main(folder: str, memory_folder: str, *command: str) -> None:
 
 def guard(command: Sequence[str], stdin: int, folders: Sequence[str]) -> None:
     try:
-        family.adopt_orphans()
-        signals.outlast_polite_signals()
-        family.signal_when_orphaned(signal.SIGCONT)  # Nobody else would wake us to clean up.
+        descendants.adopt_orphans()
+        signals.outlast_job_signals()
+        descendants.signal_when_orphaned(signal.SIGCONT)  # Nobody else would wake us to clean up.
         launcher = subprocess.Popen(command, stdin=stdin, preexec_fn=_prepare_launcher)
         pidfd = syscalls.pidfd_open(launcher.pid)
         threading.Thread(target=_kill_when_dismissed, args=(pidfd,), daemon=True).start()
         with signals.keeping_awake([launcher.pid]):
-            status = launcher.returncode = family.reap_until(launcher.pid)
+            status = launcher.returncode = descendants.reap_until(launcher.pid)
     finally:
-        family.end_descendants()
+        descendants.end_descendants()
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
     sys.exit(status if status >= 0 else 128 - status)
 
 
 def _prepare_launcher() -> None:
-    family.signal_when_orphaned(signal.SIGKILL)
-    signals.deafen()
+    descendants.signal_when_orphaned(signal.SIGKILL)
+    signals.ignore_job_signals()
 
 
 def _kill_when_dismissed(pidfd: int) -> None:

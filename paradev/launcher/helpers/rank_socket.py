@@ -1,13 +1,13 @@
-"""The socket between the supervisor and a keeper. A message is a list, with some descriptors.
+"""The socket between the supervisor and a rank parent. A message is a list, with some descriptors.
 
-    keeper      "hello", with its rank
+    rank parent      "hello", with its rank
     supervisor  "start", once all have said so, with the rank's streams and pipes
-    keeper      "started", with a pidfd; then "stopped" at any time
+    rank parent      "started", with a pidfd; then "stopped" at any time
     supervisor  "pass on", with a signal, at any time
-    keeper      "ended", with the rank's exit code or minus its signal
-    keeper      "tidy", once the rank's own child processes have gone
+    rank parent      "ended", with the rank's exit code or minus its signal
+    rank parent      "tidy", once the rank's own child processes have gone
 
-Output goes from the rank straight to the supervisor, so a killed keeper takes none with it.
+Output goes from the rank straight to the supervisor, so a killed rank parent takes none with it.
 """
 
 import contextlib

@@ -1,12 +1,12 @@
-"""Stands in for the supervisor on one host of several, where keepers cannot reach it.
+"""Stands in for the supervisor on one host of several, where rank parents cannot reach it.
 
 A launcher of its own starts it as a job of one, whose stdin and stdout every MPI forwards.
 
-    deputy      "hello", with what the supervisor must know of this host
+    host agent      "hello", with what the supervisor must know of this host
     supervisor  "plan"
-    deputy      "ready" or "refusal"; then "arrived" for each keeper
+    host agent      "ready" or "refusal"; then "arrived" for each rank parent
     supervisor  "start"; then "signal" and "tell" at any time
-    deputy      "stopped" at any time; "vanished" and "ended" for each rank; then "tidy"
+    host agent      "stopped" at any time; "vanished" and "ended" for each rank; then "tidy"
     supervisor  "leave"
 
 It kills its ranks when it has heard nothing for the timeout. So once that has passed, the
@@ -24,9 +24,9 @@ import sys
 import tempfile
 from typing import Any
 
-from paradev.launcher.helpers import addresses, channel, family, segments, signals
-from paradev.launcher.helpers.crew import Crew
-from paradev.launcher.helpers.news import News
+from paradev.launcher.helpers import addresses, descendants, rank_socket, segments, signals
+from paradev.launcher.helpers.event_loop import EventLoop
+from paradev.launcher.helpers.local_ranks import LocalRanks
 from paradev.launcher.helpers.tunnel import BEATS_PER_TIMEOUT, Tunnel
 from paradev.process import cgroups
 
@@ -34,55 +34,57 @@ _MARK = "PARADEV_JOB_FOLDER"
 
 
 def main(timeout: str) -> None:
-    signals.outlast_polite_signals()
+    signals.outlast_job_signals()
     with contextlib.ExitStack() as tidying:
         folder = memory_folder = _private_folder(None, tidying)
         if os.access(segments.SHARED_MEMORY, os.W_OK):
             memory_folder = _private_folder(segments.SHARED_MEMORY, tidying)
         tidying.enter_context(segments.removing_leftovers())
-        # A keeper that the launcher kills cannot end what its rank has started.
-        tidying.callback(family.end_marked, _MARK, folder)
+        # A rank parent that the launcher kills cannot end what its rank has started.
+        tidying.callback(descendants.end_marked, _MARK, folder)
         # A launcher that loses touch kills its child's process group, and would leave no time to
         # tidy. Both halves tidy, so either may be killed.
         if child := os.fork():
             with signals.keeping_awake([child, os.getppid()]):
-                family.reap_until(child)
+                descendants.reap_until(child)
             signals.wake(os.getppid())
             return
         os.setsid()
-        family.signal_when_orphaned(signal.SIGCONT)
+        descendants.signal_when_orphaned(signal.SIGCONT)
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         tidying.callback(signals.wake, os.getppid())
-        _Deputy(folder, memory_folder, tidying).serve(float(timeout))
+        _HostAgent(folder, memory_folder, tidying).serve(float(timeout))
     os._exit(0)  # The tunnel's thread may be blocked in a write.
 
 
-class _Deputy:
+class _HostAgent:
     def __init__(self, folder: str, memory_folder: str, resources: contextlib.ExitStack) -> None:
-        self._news, self._folder, self._memory_folder = News(), folder, memory_folder
-        self._tunnel = Tunnel(self._news, 0, 1, self._obey, lambda noise: None, is_deputy=True)
-        listener = resources.enter_context(channel.listen(self._folder, socket.SOMAXCONN))
-        self._crew = Crew(listener, self._news, self, resources)
+        self._loop, self._folder, self._memory_folder = EventLoop(), folder, memory_folder
+        self._tunnel = Tunnel(
+            self._loop, 0, 1, self._handle_requests, lambda noise: None, is_agent=True
+        )
+        listener = resources.enter_context(rank_socket.listen(self._folder, socket.SOMAXCONN))
+        self._ranks = LocalRanks(listener, self._loop, self, resources)
         self._pipes: dict[int, list[str]] = {}
         cores = cgroups.usable_cores()
         self._tunnel.send("addresses", addresses.of_this_host())
         self._tunnel.send("hello", socket.gethostname(), cores, self._folder, memory_folder)
 
     def serve(self, timeout: float) -> None:
-        tunnel, clock, next_beat = self._tunnel, self._news.clock, 0.0
+        tunnel, clock, next_beat = self._tunnel, self._loop.clock, 0.0
         while not tunnel.at_end and tunnel.silence < timeout:
             if clock.awake() >= next_beat:
                 tunnel.send("beat")
                 next_beat = clock.awake() + timeout / BEATS_PER_TIMEOUT
-            self._news.handle()
-            if self._pipes and self._crew.is_tidy:
+            self._loop.run_once()
+            if self._pipes and self._ranks.is_tidy:
                 for names in self._pipes.values():
                     tunnel.pump(*names, to_the_end=True)
                 self._pipes.clear()
                 tunnel.send("tidy")
         for rank in self._pipes:
-            self._crew.signal(rank, signal.SIGKILL)
+            self._ranks.signal(rank, signal.SIGKILL)
 
     def arrived(self, rank: int) -> None:
         self._tunnel.send("arrived", rank)
@@ -99,16 +101,16 @@ class _Deputy:
         self._tunnel.pump(*self._pipes[rank], to_the_end=True)
         self._tunnel.send("ended", rank, status, out_of_memory)
 
-    def _obey(self, message: list[Any]) -> None:
+    def _handle_requests(self, message: list[Any]) -> None:
         match message:
             case ["plan", plan]:
                 self._prepare(plan)
             case ["start", ranks, first_spare]:
-                self._crew.start({r: self._open_pipes(r, r >= first_spare) for r in ranks})
+                self._ranks.start({r: self._open_pipes(r, r >= first_spare) for r in ranks})
             case ["signal", rank, number]:
-                self._crew.signal(rank, number)
+                self._ranks.signal(rank, number)
             case ["tell", pipe, line, rank]:
-                self._crew.tell(pipe, line, rank)
+                self._ranks.tell(pipe, line, rank)
             case ["leave"]:
                 self._tunnel.hang_up()
 
@@ -120,7 +122,7 @@ class _Deputy:
         env[_MARK] = self._folder
         if not os.path.isdir(env["TMPDIR"] or ""):
             env["TMPDIR"] = None
-        with open(os.path.join(self._folder, channel.PLAN_FILE), "w") as file:
+        with open(os.path.join(self._folder, rank_socket.PLAN_FILE), "w") as file:
             json.dump(plan | {"folders": [self._folder, self._memory_folder]}, file)
         self._tunnel.send("ready")
 

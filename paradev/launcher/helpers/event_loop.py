@@ -10,7 +10,7 @@ TICK_SECONDS = 0.125
 """The longest wait. The clock would take a much longer one for a suspension."""
 
 
-class News:
+class EventLoop:
     def __init__(self) -> None:
         self.clock = Clock()
         self._selector = selectors.DefaultSelector()
@@ -27,8 +27,8 @@ class News:
         if source in self._selector.get_map():
             self._selector.unregister(source)
 
-    def handle(self, seconds: float = TICK_SECONDS) -> None:
-        """Returns within a tick, with or without news."""
+    def run_once(self, seconds: float = TICK_SECONDS) -> None:
+        """Returns within a tick, with or without an event."""
         for key, _ in self._selector.select(min(seconds, TICK_SECONDS)):
             if self._selector.get_map().get(key.fd) is key:  # An earlier handler may have left it.
                 key.data()

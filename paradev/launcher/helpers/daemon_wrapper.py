@@ -3,8 +3,8 @@
 Open MPI unblocks every signal for ssh, and a daemon that ssh starts inherits nothing. This file is
 run as a script, since the launcher splits these commands at their spaces.
 
-    shield.py daemon COMMAND...
-    shield.py agent FILE COMMAND...
+    daemon_wrapper.py daemon COMMAND...
+    daemon_wrapper.py agent FILE COMMAND...
 """
 
 import os
@@ -17,13 +17,13 @@ import time
 sys.modules["paradev"] = _package = type(sys)("paradev")  # As `command_for` does.
 _package.__path__ = [__file__.rsplit(os.sep, 3)[0]]
 
-from paradev.launcher.helpers import family, signals  # noqa: E402
+from paradev.launcher.helpers import descendants, signals  # noqa: E402
 
 _LOOK_SECONDS = 0.5
 
 
 def main(role: str, *words: str) -> None:
-    signals.deafen()
+    signals.ignore_job_signals()
     if role == "daemon":
         _fork_a_waker()
         for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these.
@@ -41,12 +41,12 @@ def _fork_a_waker() -> None:
     """Nobody else would wake a daemon whose children have gone, and it would stay for ever."""
     daemon = os.getpid()
     if not os.fork():
-        family.signal_when_orphaned(signal.SIGKILL)
+        descendants.signal_when_orphaned(signal.SIGKILL)
         if os.getppid() == daemon:
             with signals.keeping_awake(pids := {daemon}):
                 while len(pids) == 1:  # Open MPI 5's forks, and leaves the work to its child.
                     time.sleep(_LOOK_SECONDS)
-                    pids.update(set(family.children_of(daemon)) - {os.getpid()})
+                    pids.update(set(descendants.children_of(daemon)) - {os.getpid()})
                 threading.Event().wait()
         os._exit(0)
 

@@ -1,0 +1,137 @@
+"""The rank parents of one host, as the supervisor or its host agent there sees them."""
+
+import contextlib
+import os
+import signal
+import socket
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Protocol
+
+from paradev.launcher.helpers import rank_socket, signals
+from paradev.launcher.helpers.event_loop import EventLoop
+from paradev.launcher.helpers.memory import MemoryKills
+from paradev.process import syscalls
+
+# A script's handler of these must run once, even if the rank was signalled along with us.
+_THROUGH_THE_RANK_PARENT = (signal.SIGINT, *signals.USER_SIGNALS)
+
+
+class Watcher(Protocol):
+    def arrived(self, rank: int) -> None:
+        """Its rank parent is ready to start it."""
+
+    def stopped(self, rank: int, is_stopped: bool) -> None:
+        """A signal has stopped or continued its process."""
+
+    def vanished(self, rank: int) -> None:
+        """Its process has gone."""
+
+    def ended(self, rank: int, status: int | None, out_of_memory: str | None) -> None:
+        """All that it wrote is in its pipes. `out_of_memory` says where that ran out, if it did."""
+
+
+class _Rank:
+    """What `LocalRanks` holds of one rank."""
+
+    def __init__(self, parent: socket.socket, parent_pid: int) -> None:
+        self.parent, self.memory_kills = parent, MemoryKills(parent_pid)
+        self.pidfd: int | None = None
+        self.early_signals: list[int] = []
+        self.pipes: dict[str, int] = {}
+        self.has_ended = False
+
+
+class LocalRanks:
+    def __init__(
+        self,
+        listener: socket.socket,
+        loop: EventLoop,
+        watcher: Watcher,
+        resources: contextlib.ExitStack,
+    ) -> None:
+        """Closing `resources` hangs up on the rank parents, which then kill their ranks."""
+        self._loop, self._watcher, self._resources = loop, watcher, resources
+        self._ranks: dict[int, _Rank] = {}
+        self._untidy: set[int] = set()
+        self._parent_pids: set[int] = set()
+        resources.enter_context(signals.keeping_awake(self._parent_pids))
+        loop.watch(listener, partial(self._accept, listener))
+
+    @property
+    def is_tidy(self) -> bool:
+        """Whether all ranks that were started have gone, and their child processes too."""
+        return not self._untidy
+
+    def start(self, streams: Mapping[int, Sequence[int]]) -> None:
+        """Takes over each rank's stdin, stdout, stderr and event pipe."""
+        for rank, given in streams.items():
+            state, descriptors = self._ranks[rank], list(given)
+            for name in rank_socket.PIPES_TO_A_RANK:
+                reader, state.pipes[name] = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+                self._resources.callback(os.close, state.pipes[name])
+                descriptors.append(reader)
+            rank_socket.send(state.parent, "start", descriptors=descriptors)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            self._untidy.add(rank)
+            self._loop.watch(state.parent, partial(self._hear, rank))
+
+    def signal(self, rank: int, number: int) -> None:
+        state = self._ranks[rank]
+        if state.pidfd is None:
+            state.early_signals.append(number)
+            return
+        with contextlib.suppress(ProcessLookupError):
+            if number in _THROUGH_THE_RANK_PARENT:
+                rank_socket.send(state.parent, "pass on", number)
+            else:
+                syscalls.pidfd_send_signal(state.pidfd, number)
+            # A stopped process acts on no signal but KILL.
+            syscalls.pidfd_send_signal(state.pidfd, signal.SIGCONT)
+
+    def tell(self, pipe: str, line: str, rank: int | None = None) -> None:
+        """Writes to one rank, or to all. A rank that does not read holds up nobody."""
+        for state in self._ranks.values() if rank is None else [self._ranks[rank]]:
+            if pipe in state.pipes and not state.has_ended:
+                with contextlib.suppress(BlockingIOError, BrokenPipeError):
+                    os.write(state.pipes[pipe], f"{line}\n".encode())
+
+    def _accept(self, listener: socket.socket) -> None:
+        parent = self._resources.enter_context(listener.accept()[0])
+        self._parent_pids.add(pid := rank_socket.peer_pid(parent))
+        self._resources.callback(signals.wake, pid)
+        self._loop.watch(parent, partial(self._greet, _Rank(parent, pid)))
+
+    def _greet(self, state: _Rank) -> None:
+        self._loop.ignore(state.parent)
+        match rank_socket.receive(state.parent):
+            case ["hello", int(rank)], _:
+                self._ranks[rank] = state
+                self._watcher.arrived(rank)
+
+    def _hear(self, rank: int) -> None:
+        state = self._ranks[rank]
+        match rank_socket.receive(state.parent):
+            case ["started"], [pidfd]:
+                state.pidfd = pidfd
+                self._resources.callback(os.close, pidfd)
+                self._loop.watch(pidfd, partial(self._on_death, rank, pidfd))
+                for number in state.early_signals:
+                    self.signal(rank, number)
+            case ["stopped", bool(is_stopped)], _:
+                self._watcher.stopped(rank, is_stopped)
+            case ["ended", int(status)], _:
+                was_killed = status == -signal.SIGKILL
+                out_of_memory = state.memory_kills.since_then() if was_killed else None
+                state.has_ended = True
+                self._watcher.ended(rank, status, out_of_memory)
+            case _:  # It has tidied up, or died.
+                self._loop.ignore(state.parent)
+                self._untidy.remove(rank)
+                if not state.has_ended:
+                    self._watcher.ended(rank, None, None)
+
+    def _on_death(self, rank: int, pidfd: int) -> None:
+        self._loop.ignore(pidfd)
+        self._watcher.vanished(rank)
