@@ -1,4 +1,8 @@
-"""Carries out a job's faults inside its ranks. `probes` loads it when there are any."""
+"""Carries out a job's faults inside its ranks.
+
+Importing this module makes it the observer of `collectives/probes.py`. `paradev/__init__.py` does
+so in a job that has faults.
+"""
 
 import itertools
 import json
@@ -9,7 +13,7 @@ import subprocess
 import threading
 import time
 
-from paradev.collectives.group import Group
+from paradev.collectives import probes
 from paradev.collectives.probes import Point
 from paradev.launcher.faults import Fault
 from paradev.launcher.helpers import command_for
@@ -27,35 +31,40 @@ class _Transfer(threading.local):
         self.checks = 0
 
 
-class Injector:
+class _Injector:
+    """Counts this process's collectives and recoveries, and fires each fault at its moment.
+
+    It is called on any thread that makes a collective, and takes no lock: whoever removes a fault
+    from `_pending` fires it.
+    """
+
     def __init__(self) -> None:
         # A rank's subprocess inherits the variable, and is no member.
-        plan = json.loads(os.environ["PARADEV_FAULTS"]) if launch.is_supervised() else []
+        plan = json.loads(os.environ.get("PARADEV_FAULTS", "[]")) if launch.is_supervised() else []
         self._pending = {index: Fault(**settings) for index, settings in plan}
         self._collectives, self._recoveries = itertools.count(1), itertools.count(1)
         self._transfer = _Transfer()
 
-    def __call__(self, point: Point, group: Group) -> None:
+    def __call__(self, point: Point, member: int, step: int | None) -> bool:
+        """Returns whether it must be called again from inside the running collective."""
         transfer = self._transfer
         if point is Point.STEP:
-            self._fire(self._due(group, "step", group.step))
+            self._fire(self._due(member, "step", step))
         elif point is Point.RECOVERY:
-            self._fire(self._due(group, "recovery", next(self._recoveries)))
+            self._fire(self._due(member, "recovery", next(self._recoveries)))
         elif point is Point.COLLECTIVE:
             number = next(self._collectives)
-            self._fire(self._due(group, "collective", number))
-            transfer.due += self._due(group, "transfer", number)
+            self._fire(self._due(member, "collective", number))
+            transfer.due += self._due(member, "transfer", number)
             transfer.checks = 0
         elif transfer.due:
             transfer.checks += 1
             if point is Point.COLLECTIVE_END or transfer.checks == _CHECKS_TO_BE_INSIDE:
                 due, transfer.due = transfer.due, []
                 self._fire(due)
-        if transfer.due:
-            group.channel.interrupt()
+        return bool(transfer.due)
 
-    def _due(self, group: Group, moment: str, number: int | None) -> list[int]:
-        member = group.hub.peers[group.hub.own].member
+    def _due(self, member: int, moment: str, number: int | None) -> list[int]:
         return [
             index
             for index, fault in list(self._pending.items())
@@ -94,4 +103,14 @@ def _strike(fault: Fault) -> None:
             time.sleep(seconds)
 
 
-observe = Injector()
+_injector = _Injector()
+
+
+def observe(point, group, *step):  # type: ignore  # SHIM
+    if step:
+        return _injector(point, group, *step)
+    if _injector(point, group.hub.peers[group.hub.own].member, group.step):
+        group.channel.interrupt()
+
+
+probes.observer = observe

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from paradev.checkpoints import digest
 from paradev.collectives import probes
-from paradev.collectives.group import Group
 from paradev.parallel_device import ParallelDevice
 from paradev.testing.verdicts import RankFiles, Verdict
 
@@ -20,9 +19,10 @@ def main(folder: str, source: str) -> None:
         function = pickle.load(parcel)
     collectives = 0
 
-    def count(point: probes.Point, group: Group) -> None:
+    def count(point: probes.Point, *_: object) -> bool:
         nonlocal collectives
         collectives += point is probes.Point.COLLECTIVE
+        return False
 
     probes.observer = probes.observer or count
     with ParallelDevice() as device:
