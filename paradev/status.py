@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import enum
+import textwrap
 import traceback
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple, TypeVar
+
+K = TypeVar("K", bound=Hashable)
 
 # The most characters of a message or a traceback that travel to other ranks.
 _TEXT_LIMIT = 8000
@@ -64,7 +67,7 @@ class StatusError(Exception):
         self.ranks = tuple(ranks)
         self.statuses = tuple(statuses)
 
-    def __init_subclass__(cls, code: Code | None = None, **kwargs: Any) -> None:
+    def __init_subclass__(cls, code: Code | None = None, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
         if code is not None:
             cls.code = code
@@ -179,3 +182,47 @@ def name_ranks(ranks: Iterable[int]) -> str:
             runs.append([rank])
     spans = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
     return ("rank " if len(ordered) == 1 else "ranks ") + ", ".join(spans)
+
+
+def ranks_by_value(values: Mapping[int, K]) -> dict[K, list[int]]:
+    """The ranks that hold each value, both in the order of the ranks."""
+    holders: dict[K, list[int]] = {}
+    for rank in sorted(values):
+        holders.setdefault(values[rank], []).append(rank)
+    return holders
+
+
+def minority(values: Mapping[int, Hashable]) -> list[int]:
+    """The ranks that do not hold the most common value. The lowest rank wins a tie."""
+    majority = max(ranks_by_value(values).values(), key=len, default=[])
+    return sorted(values.keys() - majority)
+
+
+class MergedFailure(NamedTuple):
+    """What several ranks' failures in one call amount to."""
+
+    ranks: list[int]
+    """The ranks whose failures are the cause, in order."""
+    lead: Status
+    """The failure of the first of them, which gives the error its code."""
+    message: str
+    freed: Status
+    """The status of a rank that only had to give the call up."""
+
+
+def merge_failures(what: str, failures: Mapping[int, Status]) -> MergedFailure:
+    """Words the failures of the call `what`, by rank, with a line for each different message.
+
+    A cancellation usually follows from another failure, so it counts only if there is none.
+    """
+    ordered = sorted(failures)
+    ranks = [rank for rank in ordered if failures[rank].code is not Code.CANCELLED] or ordered
+    messages = ranks_by_value({rank: failures[rank].message for rank in ranks})
+    lines = [f"{name_ranks(holders)}: {message}" for message, holders in messages.items()]
+    freed = Status(Code.CANCELLED, f"freed because {name_ranks(ranks)} failed")
+    return MergedFailure(ranks, failures[ranks[0]], f"{what} failed on " + "\n".join(lines), freed)
+
+
+def quoted_traceback(rank: int, trace: str) -> str:
+    """Another rank's traceback as lines to append to a message, or nothing if it is empty."""
+    return trace and f"\nOn rank {rank}:\n{textwrap.indent(trace, '  | ')}"

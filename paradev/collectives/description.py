@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from paradev.status import name_ranks
+from paradev.status import minority, name_ranks, ranks_by_value
 from paradev.values.nests import Leaf
 
 _SHOWN_LEAVES = 4
@@ -49,9 +49,7 @@ def label(kind: str | None, number: int, name: object) -> str:
 
 def table(rows: Mapping[int, tuple[str, str]]) -> str:
     """Each rank's text and call site, with equal rows merged."""
-    groups: dict[tuple[str, str], list[int]] = {}
-    for rank, row in sorted(rows.items()):
-        groups.setdefault(row, []).append(rank)
+    groups = ranks_by_value(rows)
     who = max(len(name_ranks(ranks)) for ranks in groups.values())
     what = max(len(text) for text, _ in groups)
     return "\n".join(
@@ -69,16 +67,12 @@ class Disagreement(NamedTuple):
 def disagreement(descriptions: Mapping[int, Description]) -> Disagreement:
     """Explains the first thing on which ranks differ. The dissenters are the minority."""
     topic, subject, values, shown = _first_difference(descriptions)
-    camps: dict[object, list[int]] = {}
-    for rank in sorted(values):
-        camps.setdefault(values[rank], []).append(rank)
-    majority = max(camps.values(), key=len)
     rows = {rank: (shown[rank], descriptions[rank].site) for rank in values}
     advice = _ADVICE.get(topic, f"Every rank must pass the same {topic}.")
     if topic in _LEAF_TOPICS and any(d.has_free_rows for d in descriptions.values()):
         advice += " For values that cannot be joined, pass parts=True."
     text = f"ranks disagree on the {topic}{subject}\n{table(rows)}\n{advice}"
-    return Disagreement(topic, text, [rank for rank in sorted(values) if rank not in majority])
+    return Disagreement(topic, text, minority(values))
 
 
 def _first_difference(

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from paradev.collectives.call import Call, checked_rank
+from paradev.collectives.catalog import collective
 from paradev.native import _native
 from paradev.status import InvalidArgumentError
 from paradev.transport.channel import Streams
@@ -46,7 +47,14 @@ def split_rows(array: Array, count: int) -> list[Array]:
     return [array[bounds[part] : bounds[part + 1]] for part in range(count)]
 
 
-def broadcast(call: Call, wrap: Wrap, x: Any, root: Any, is_checked: bool = True) -> Any:
+@collective()
+def barrier(call: Call, wrap: Wrap) -> None:
+    call.meet()
+
+
+@collective(from_root=True)
+def broadcast(call: Call, wrap: Wrap, x: object, root: int = 0, *, is_checked: bool = True) -> Any:
+    """With `is_checked`, a rank that passes arrays must expect the root's dtypes and shapes."""
     group = call.group
     root = _root(call, root, x)
     skeleton, layouts, arrays = parcels.pack(x) if group.rank == root else (None, [], [])
@@ -67,11 +75,21 @@ def broadcast(call: Call, wrap: Wrap, x: Any, root: Any, is_checked: bool = True
     return parcels.unpack(skeleton, layouts, outputs, wrap)
 
 
-def gather(call: Call, wrap: Wrap, x: Any, root: Any, parts: bool) -> Any:
-    """To every rank, if `root` is None."""
+@collective(joins=True)
+def all_gather(call: Call, wrap: Wrap, x: object, parts: bool = False) -> Any:
+    return _gather(call, wrap, x, None, parts)
+
+
+@collective(joins=True, to_root=True)
+def gather(call: Call, wrap: Wrap, x: object, root: Any = 0, parts: bool = False) -> Any:
+    if call.kind != "gather":  # SHIM
+        return all_gather(call, wrap, x, parts)
+    return _gather(call, wrap, x, _root(call, root, x), parts)
+
+
+def _gather(call: Call, wrap: Wrap, x: object, root: int | None, parts: bool) -> object:
+    """Gathers to the root, or to every rank if `root` is None."""
     group = call.group
-    if call.kind == "gather":
-        root = _root(call, root, x)
     if parts:
         call.facts["parts"] = True
         return _swap_items(call, wrap, [x], root)
@@ -93,7 +111,8 @@ def _join(objects: tuple[Any, ...]) -> Any:
     return list(objects)
 
 
-def all_to_all(call: Call, wrap: Wrap, x: Any, parts: bool) -> Any:
+@collective(splits=True, joins=True)
+def all_to_all(call: Call, wrap: Wrap, x: object, parts: bool = False) -> Any:
     size, rank = call.group.size, call.group.rank
     call.subject = x
     if parts:
@@ -111,7 +130,8 @@ def all_to_all(call: Call, wrap: Wrap, x: Any, parts: bool) -> Any:
     return rows.results(outputs, wrap, [None if k[0] is None else _join(k) for k in kept])
 
 
-def scatter(call: Call, wrap: Wrap, x: Any, root: Any, parts: bool) -> Any:
+@collective(splits=True, from_root=True)
+def scatter(call: Call, wrap: Wrap, x: object, root: int = 0, parts: bool = False) -> object:
     group = call.group
     root = _root(call, root, x)
     packed: list[Any] = [(None, [], [])] * group.size

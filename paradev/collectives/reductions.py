@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from paradev.collectives.call import Call, checked_rank
+from paradev.collectives.catalog import collective
 from paradev.collectives.moves import split_rows
 from paradev.native import _native
 from paradev.process.frames import call_site
@@ -223,7 +224,10 @@ def _checked_weight(weight: Any, op: str) -> float | None:
     return float(value)
 
 
-def all_reduce(call: Call, wrap: Wrap, x: Any, op: Any, out: Any, weight: Any) -> Any:
+@collective(reduced_dtype=result_dtype)
+def all_reduce(
+    call: Call, wrap: Wrap, x: Any, op: str = "sum", out: Any = None, weight: object = None
+) -> object:
     if weight is not None or not _is_plain(x, op):
         return _reduce_nest(call, wrap, x, op, out, weight, keep=True)
     if out is None:
@@ -279,14 +283,26 @@ def _can_receive(inputs: list[Array], targets: list[Array]) -> bool:
     return fits and not _native.overlap(inputs, targets)
 
 
-def reduce(call: Call, wrap: Wrap, x: Any, op: Any, root: Any, out: Any, weight: Any) -> Any:
+@collective(reduced_dtype=result_dtype, to_root=True)
+def reduce(
+    call: Call,
+    wrap: Wrap,
+    x: object,
+    op: str = "sum",
+    root: int = 0,
+    out: object = None,
+    weight: object = None,
+) -> object:
     call.subject, call.facts["root"] = x, root
     call.facts["root"] = root = checked_rank(root, call.group.size, "root")
     return _reduce_nest(call, wrap, x, op, out, weight, keep=root == call.group.rank)
 
 
+@collective(reduced_dtype=result_dtype, splits=True)
 @np.errstate(all="ignore")
-def reduce_scatter(call: Call, wrap: Wrap, x: Any, op: Any, weight: Any) -> Any:
+def reduce_scatter(
+    call: Call, wrap: Wrap, x: object, op: str = "sum", weight: object = None
+) -> object:
     reduction, group = _Reduction(call, x, op, weight), call.group
     parts = [split_rows(array, group.size) for array in reduction.inputs]
     streams = [[rows[rank] for rows in parts] for rank in range(group.size)]

@@ -43,7 +43,7 @@ def _broadcast(nbytes):
 
 
 def _all_gather(call):
-    found = moves.gather(call, None, np.array([call.group.rank]), None, False)
+    found = moves.all_gather(call, None, np.array([call.group.rank]))
     assert np.array_equal(found, np.arange(call.group.size))
 
 

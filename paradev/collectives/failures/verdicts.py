@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections.abc import Mapping
 
 from paradev.collectives.description import disagreement, table
 from paradev.collectives.failures.ledger import Abort, Departure, Manner, Report
 from paradev.collectives.threads import OPENING_THREAD
-from paradev.status import Code, Status, StatusError, error_for, name_ranks
+from paradev.status import (
+    Code,
+    Status,
+    StatusError,
+    error_for,
+    merge_failures,
+    name_ranks,
+    quoted_traceback,
+)
 
 _RESET = "Call reset_collectives() on every rank to use the device again."
 _SHRINK = "To carry on without {}, call shrink() on every other rank."
@@ -29,7 +36,7 @@ def departure_error(
 ) -> StatusError:
     """`departures` and `places` are those of the culprits, by rank."""
     statuses = [Status(Code.CANCELLED, "freed because a peer is gone")] * size
-    lines, traces = [], []
+    lines, traces = [], ""
     for rank, (manner, _, status, _) in sorted(departures.items()):
         what = {
             Manner.DIED: "died",
@@ -38,8 +45,8 @@ def departure_error(
         }[manner]
         lines.append(f"rank {rank} ({places[rank]}) {what}")
         statuses[rank] = Status(status.code, lines[-1], status.traceback)
-        traces += _trace(rank, status)
-    text = "\n".join([f"{label}: " + "\n".join(lines), *traces])
+        traces += quoted_traceback(rank, status.traceback)
+    text = f"{label}: " + "\n".join(lines) + traces
     advice = _SHRINK.format(name_ranks(departures))
     return error_for(
         statuses[min(departures)].code, f"{text}\n{advice}", sorted(departures), statuses
@@ -49,25 +56,15 @@ def departure_error(
 def report_error(reports: Mapping[int, Report], rank: int, size: int, label: str) -> StatusError:
     """For a call in which some rank, by which `reports` is keyed, had an error of its own."""
     originals = {r: report.status for r, report in sorted(reports.items()) if report.status}
-    causes = {r: status for r, status in originals.items() if status.code is not Code.CANCELLED}
-    causes = causes or originals
-    lead = causes[min(causes)]
-    by_message: dict[str, list[int]] = {}
-    for culprit, status in causes.items():
-        by_message.setdefault(status.message, []).append(culprit)
-    lines = [f"{name_ranks(ranks)}: {message}" for message, ranks in by_message.items()]
-    lines[0] = f"{label} failed on {lines[0]}"
-    rows = {
-        r: (report.description.summary, report.description.site) for r, report in reports.items()
-    }
+    causes, lead, message, freed = merge_failures(label, originals)
     if lead.code is Code.INVALID_ARGUMENT and size > 1:
-        lines.append(table(rows))
-    elif min(causes) != rank:
-        lines += _trace(min(causes), lead)
-    freed = Status(Code.CANCELLED, f"freed because {name_ranks(causes)} failed")
+        descriptions = {r: report.description for r, report in reports.items()}
+        message += "\n" + table({r: (d.summary, d.site) for r, d in descriptions.items()})
+    elif causes[0] != rank:
+        message += quoted_traceback(causes[0], lead.traceback)
     statuses = [originals.get(r, freed) for r in range(size)]
     culprits = {culprit for r in causes for culprit in reports[r].absentees or [r]}
-    return error_for(lead.code, "\n".join(lines), sorted(culprits), statuses)
+    return error_for(lead.code, message, sorted(culprits), statuses)
 
 
 def mismatch_error(reports: Mapping[int, Report], size: int, label: str) -> tuple[StatusError, str]:
@@ -79,9 +76,3 @@ def mismatch_error(reports: Mapping[int, Report], size: int, label: str) -> tupl
     if found.topic == OPENING_THREAD:
         message += " Open the devices on one thread, then give each thread its own."
     return error_for(code, message, found.dissenters, [Status(code, message)] * size), found.topic
-
-
-def _trace(rank: int, status: Status) -> list[str]:
-    return (
-        [f"On rank {rank}:", textwrap.indent(status.traceback, "  | ")] if status.traceback else []
-    )
