@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
-from paradev.core.interpreters import active, refuse_in_trace
+from paradev.core.dispatch import active, refuse_in_trace
 from paradev.executor.context import Context
 from paradev.ops.builtin.collective import ops as _OPS
 

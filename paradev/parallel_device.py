@@ -20,9 +20,8 @@ from paradev.communicating import Communicating
 from paradev.config import settings
 from paradev.config.layout import TaskId, rank_named
 from paradev.config.settings import DeviceOptions, Placement
-from paradev.core.cancellation import CancellationToken
-from paradev.core.interpreters import refuse_in_trace
-from paradev.core.pending import PendingOp
+from paradev.core.dispatch import refuse_in_trace
+from paradev.core.pending import CancellationToken, PendingOp
 from paradev.executor import calls, packing
 from paradev.executor.context import Context
 from paradev.executor.local import Executor

@@ -1,7 +1,11 @@
 """The one point through which every op passes, however the device is driven.
 
-Here an op is checked, its inputs are placed, and the thread's interpreters see it. A subclass then
-runs it: on this rank, or on a controller's workers.
+A `Dispatcher` checks an op, places its inputs, and shows it to the thread's *interpreters*: tapes,
+accumulators and tracers. A subclass then runs it, on this rank or on a controller's workers.
+
+Each thread has a stack of interpreters. An op goes to the newest, which runs with only the older
+ones active. So the ops that an interpreter issues itself are seen by those outside it, and
+transformations nest without knowing of each other.
 """
 
 from __future__ import annotations
@@ -12,22 +16,22 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from paradev.config.run_scopes import RunScopes
 from paradev.config.settings import DeviceOptions, Placement
-from paradev.core.cancellation import CancellationToken
-from paradev.core.interpreters import Use, active, onlookers
-from paradev.core.pending import FinishedOp, PendingOp
+from paradev.core.pending import CancellationToken, FinishedOp, PendingOp
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
 from paradev.ops import registry
 from paradev.ops.registry import Kernel, Op
 from paradev.ops.running import NUMPY_REFUSALS
 from paradev.process.frames import call_site
-from paradev.status import InvalidArgumentError, StatusError
+from paradev.status import FailedPreconditionError, InvalidArgumentError, StatusError
 from paradev.values.arrays import Array
 from paradev.values.leaves import Handle, Kind, as_array, kind_of
 from paradev.values.nests import Nest
@@ -35,7 +39,89 @@ from paradev.values.nests import Nest
 WEAK_SCALARS = (int, float, complex)
 _HASHABLE_DTYPES = (type(None), type, str, np.dtype)
 
+Attrs = dict[str, Any]
+Run = Callable[[Op, Sequence[Any], Attrs], Any]
+"""Runs an op on its inputs, and gives a tensor, a tuple of them, a nest or None."""
+DTypes = Sequence[np.dtype]
+
+
+@dataclass(slots=True)
+class Use:
+    """One call of an op, on its way down the stack of interpreters.
+
+    A compute op's inputs are tensors of `context` and Python scalars. A collective or a packing op
+    has the user's value as its one input, whatever nest that is.
+    """
+
+    context: Dispatcher
+    op: Op
+    inputs: Sequence[Any]
+    attrs: Attrs
+    run: Run
+
+    def proceed(self) -> Any:
+        """Gives what the user's call would, by way of the older interpreters."""
+        stack = active.stack
+        if not stack:
+            return self.run(self.op, self.inputs, self.attrs)
+        active.stack = stack[:-1]
+        try:
+            return stack[-1].interpret(self)
+        finally:
+            active.stack = stack
+
+
+class Interpreter(Protocol):
+    def interpret(self, use: Use) -> object:
+        """Gives the result of `use.proceed()`, or stands in for it."""
+
+
+class Follower(abc.ABC):
+    """An interpreter that follows values, and so may object when one is read out of its tensor."""
+
+    @abc.abstractmethod
+    def check_read(self, tensor: ParallelTensor, how: str) -> None: ...
+
+
+class _Active(threading.local):
+    stack: tuple[Interpreter, ...] = ()
+    tracer: Any = None
+    """The oldest of the stack, while ops are recorded in a graph and not run."""
+
+
+active = _Active()
+onlookers: list[Callable[[Op, Sequence[object], object], None]] = []
+"""Each is shown the op, inputs and result of the compute ops of all threads."""
 dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+def push(interpreter: Interpreter) -> None:
+    active.stack += (interpreter,)
+
+
+def remove(interpreter: Interpreter) -> None:
+    active.stack = tuple(other for other in active.stack if other is not interpreter)
+
+
+def under(interpreter: Interpreter, use: Use) -> Use:
+    """Gives the same use, with the interpreter active while the op itself runs."""
+
+    def run(op: Op, inputs: Sequence[object], attrs: Attrs) -> object:
+        push(interpreter)
+        try:
+            return use.run(op, inputs, attrs)
+        finally:
+            remove(interpreter)
+
+    return replace(use, run=run)
+
+
+def refuse_in_trace(what: str) -> None:
+    if active.tracer:
+        raise FailedPreconditionError(
+            f"{what} cannot be part of a graph, and would happen only once, while tracing. Call it "
+            "outside the traced function, or in the kernel of an op (see paradev.register_op)."
+        )
 
 
 class PerThread(threading.local):
@@ -43,21 +129,44 @@ class PerThread(threading.local):
 
 
 class Dispatcher(abc.ABC):
-    thread: PerThread
+    """Takes a device's ops from the user's call to where they run.
 
-    def __init__(self, device: Any) -> None:
+    A tensor or a device calls its dispatcher its *context*. Callers use `apply`, `execute`,
+    `collective` and `convey`. Each passes the thread's interpreters, and ends in one of the `run_`
+    methods that a subclass supplies.
+
+    Any thread may dispatch, and no lock is taken here. What differs between threads lies in
+    `thread`. The caches are shared, but an entry that two threads race to make is only made twice.
+    """
+
+    thread: PerThread
+    is_controller = False
+    """Whether the components lie in other processes, which this one drives."""
+
+    def __init__(self, device: Any = None) -> None:
         self.device = device
+        """The `ParallelDevice`, which kernels and derivative rules call as a user would."""
         self.options = DeviceOptions()
         self.run_scopes = RunScopes(tracing.scope)
         self.placement = Placement.SILENT
-        self.kernels: dict[tuple[Any, ...], tuple[Kernel, Any]] = {}
+        self.kernels: dict[tuple[Any, ...], tuple[Kernel, DTypes | None]] = {}
         """Each kernel and its output dtypes, by op, attrs and input dtypes, once checked."""
         tracing.time_kernels_of(self)
         self.traces: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         """What each `paradev.function` has traced on this device."""
         dispatchers.add(self)
 
-    def apply(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    @property
+    def rank(self) -> int | None:
+        """This process's rank, or None if it is not one of the device's ranks."""
+        return None
+
+    @property
+    def size(self) -> int:
+        """The number of components that a tensor has. A shrink changes it."""
+        return 1
+
+    def apply(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> Any:
         """Runs an op as the executor's switches say. Operators and numpy's functions come here."""
         if active.stack:
             result = self._interpret(op, inputs, attrs, self.run_eagerly)
@@ -68,14 +177,14 @@ class Dispatcher(abc.ABC):
                 onlooker(op, inputs, result)
         return result
 
-    def apply_named(self, name: str, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    def apply_named(self, name: str, inputs: Sequence[object], attrs: Attrs) -> Any:
         return self.apply(registry.find(name), inputs, attrs)
 
     def execute(
         self,
         op: Op | str,
-        inputs: Sequence[Any],
-        attrs: dict[str, Any],
+        inputs: Sequence[object],
+        attrs: Attrs,
         *,
         start: bool = False,
         token: CancellationToken | None = None,
@@ -85,7 +194,7 @@ class Dispatcher(abc.ABC):
             return self.run_for_all(op, inputs, attrs, start, token)
         started: list[PendingOp] = []
 
-        def run(op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+        def run(op: Op, inputs: Sequence[object], attrs: Attrs) -> object:
             outcome = self.run_for_all(op, inputs, attrs, start, token)
             started.append(outcome)
             return outcome._promised() if start else outcome
@@ -95,57 +204,101 @@ class Dispatcher(abc.ABC):
             return result
         return started[0] if started else FinishedOp(result)
 
-    def collective(self, op: Op, x: Any, name: Any, timeout: Any, /, **attrs: Any) -> Any:
+    def collective(
+        self, op: Op, x: object, name: str | None, timeout: float | None, /, **attrs: object
+    ) -> Any:
         """Blocks for plain values. On tensors it is an op like any other."""
         if not active.stack:
             return self.run_collective(op, x, name, timeout, attrs)
 
-        def run(op: Op, inputs: Sequence[Any], _: dict[str, Any]) -> Any:
+        def run(op: Op, inputs: Sequence[object], _: Attrs) -> object:
             return self.run_collective(op, inputs[0], name, timeout, attrs)
 
         options = {**attrs, "name": name, "timeout": timeout}
         return Use(self, op, (self._adopted(x),), options, run).proceed()
 
-    def convey(self, op: Op, value: Any, /, **attrs: Any) -> Any:
+    def convey(self, op: Op, value: object, /, **attrs: object) -> Any:
         """Takes a value to or from the ranks, with an op of `packing`."""
         return Use(self, op, (value,), attrs, self.run_packing).proceed()
 
     @abc.abstractmethod
-    def run_eagerly(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any: ...
+    def run_eagerly(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> Any:
+        """Runs an op for `apply`, below the interpreters."""
 
     @abc.abstractmethod
     def run_for_all(
-        self, op: Op | str, inputs: Sequence[Any], attrs: dict[str, Any], start: bool, token: Any
-    ) -> Any: ...
+        self,
+        op: Op | str,
+        inputs: Sequence[object],
+        attrs: Attrs,
+        start: bool,
+        token: CancellationToken | None,
+    ) -> Any:
+        """Runs an op for `execute`. With `start` it gives a `PendingOp`."""
 
     @abc.abstractmethod
     def run_collective(
-        self, op: Op, x: Any, name: Any, timeout: Any, attrs: dict[str, Any]
-    ) -> Any: ...
+        self, op: Op, x: object, name: str | None, timeout: float | None, attrs: Attrs
+    ) -> Any:
+        """Runs an op for `collective`."""
+
+    def run_packing(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> Any:
+        """Runs an op for `convey`."""
+        return op.kernel(self, *inputs, **attrs)
+
+    def run_graph(
+        self,
+        op: Op,
+        inputs: Sequence[ParallelTensor],
+        communicates: bool,
+        direct: Callable[..., Sequence[Array]] | None,
+    ) -> Any:
+        """Runs the op of a traced function, below the interpreters.
+
+        One that communicates needs a number among the collectives, so that its failure frees the
+        peers. `direct(context, values)` is a shorter way, which a rank with an idle queue takes.
+        """
+        if communicates:
+            return self.run_for_all(op, inputs, {}, False, None)
+        return self.run_eagerly(op, inputs, {})
 
     @abc.abstractmethod
-    def run_packing(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any: ...
-
-    @abc.abstractmethod
-    def copy_of(self, value: Any, dtype: Any = None) -> ParallelTensor:
-        """A tensor of this device with the value on each rank."""
-
-    @abc.abstractmethod
-    def reject(self, name: str, error: Exception) -> NoReturn:
-        """Raises for an operator or numpy function that cannot even be dispatched."""
+    def copy_of(self, value: object, dtype: DTypeLike | None = None) -> ParallelTensor:
+        """Makes a tensor of this device, with the value on each rank."""
 
     @abc.abstractmethod
     def check_open(self) -> None: ...
 
+    def reject(self, name: str, error: Exception) -> NoReturn:
+        """Raises for an operator or numpy function that cannot even be dispatched."""
+        self.check_open()
+        raise error from None
+
+    def fail_collective(self, name: str, error: Exception) -> None:
+        """On a rank, raises the error from within the next collective, which frees the peers."""
+        return
+
+    def stop_express(self) -> None:
+        """Has the next collective take the way past the interpreters, which native code skips."""
+        return
+
+    @staticmethod
+    def check_read(tensor: ParallelTensor, how: str) -> None:
+        """Lets interpreters object to a value's leaving its tensor: no derivative can follow it."""
+        for interpreter in active.stack:
+            if isinstance(interpreter, Follower):
+                interpreter.check_read(tensor, how)
+
     def name_for(self, op: Op) -> str:
-        """Of the device on which the op's kernel runs."""
+        """Names the device on which the op's kernel runs."""
         return str(self.device.name)
 
     @property
     def policy(self) -> Placement:
         return self.placement if self.thread.placement is None else self.thread.placement
 
-    def place(self, op: Op, x: Any) -> ParallelTensor:
+    def place(self, op: Op, x: object) -> ParallelTensor:
+        """Makes a tensor of this device from an input, if the placement policy allows it."""
         if isinstance(x, ParallelTensor) and x._context is self:
             return x
         # Interpreters must see a tensor change devices, or its derivative would be lost.
@@ -168,10 +321,10 @@ class Dispatcher(abc.ABC):
         warnings.warn(f"{op.name}: copying {what} to the device, at {call_site()}", stacklevel=2)
         return tensor
 
-    def place_all(self, op: Op, inputs: Sequence[Any]) -> list[Any]:
+    def place_all(self, op: Op, inputs: Sequence[object]) -> list[Any]:
         return [x if type(x) in WEAK_SCALARS else self.place(op, x) for x in inputs]
 
-    def checked_dtypes(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    def checked_dtypes(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> DTypes | None:
         """Checks all that can be before the op runs. Gives its output dtypes, if they are known."""
         dtypes = [known_dtype(x) for x in inputs]
         key = (op, *(attr_key(attrs) if attrs and op.is_builtin else attrs), *dtypes)
@@ -189,7 +342,7 @@ class Dispatcher(abc.ABC):
             self.kernels[key] = tracing.timed(op.name, op.kernel), known
         return known
 
-    def placed_nests(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> list[Nest]:
+    def placed_nests(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> list[Nest]:
         """Checks a collective that is to run as an op, and makes tensors of its leaves."""
         op.check_arguments(inputs, without_options(attrs))
         if attrs.get("out") is not None:
@@ -199,10 +352,10 @@ class Dispatcher(abc.ABC):
             nest.leaves = [x if x is None else self.place(op, x) for x in nest.leaves]
         return nests
 
-    def _adopted(self, value: Any) -> Any:
-        """A collective's value, with other devices' tensors moved here in sight of interpreters."""
+    def _adopted(self, value: object) -> object:
+        """Moves other devices' tensors in a collective's value here, in sight of interpreters."""
 
-        def is_foreign(x: Any) -> bool:
+        def is_foreign(x: object) -> bool:
             return isinstance(x, ParallelTensor) and x._context is not self
 
         try:
@@ -214,7 +367,7 @@ class Dispatcher(abc.ABC):
         return nest.map(lambda x: self.device.tensor(x) if is_foreign(x) else x)
 
     def _interpret(
-        self, op: Any, inputs: Sequence[Any], attrs: dict[str, Any], run: Callable[..., Any]
+        self, op: Op | str, inputs: Sequence[object], attrs: Attrs, run: Callable[..., object]
     ) -> Any:
         try:
             op = op if isinstance(op, Op) else registry.find(op)
@@ -227,8 +380,8 @@ class Dispatcher(abc.ABC):
         return run(op, inputs, attrs)
 
 
-def array_of(value: Any, dtype: Any = None, *, copy: bool | None = True) -> Array:
-    """The value as a tensor holds it."""
+def array_of(value: object, dtype: DTypeLike | None = None, *, copy: bool | None = True) -> Array:
+    """Converts a value to the array that a tensor would hold."""
     kind = kind_of(value)
     if kind is Kind.OBJECT and isinstance(value, np.ndarray):
         raise InvalidArgumentError(
@@ -246,31 +399,40 @@ def array_of(value: Any, dtype: Any = None, *, copy: bool | None = True) -> Arra
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
-def attr_key(attrs: dict[str, Any]) -> list[Any]:
-    """Of a built-in op's attrs, only `dtype` has a value that bears on its checks and outputs."""
+def attr_key(attrs: Attrs) -> list[object]:
+    """Keys a built-in op's attrs. Only the value of `dtype` bears on its checks and outputs."""
     dtype = attrs.get("dtype")
     return [*attrs, dtype if isinstance(dtype, _HASHABLE_DTYPES) else repr(dtype)]
 
 
-def known_dtype(x: Any) -> Any:
-    """Without waiting. None if only running the op that makes `x` can tell."""
+def known_dtype(x: object) -> Any:
+    """Gives an input's dtype without waiting, or None if only running its op can tell."""
     if not isinstance(x, ParallelTensor):
         return type(x)
     return x._dtype if x._value is None else x._value.dtype
 
 
-def collective_dtypes(op: Op, leaves: Sequence[Any], attrs: dict[str, Any]) -> Any:
+def collective_dtypes(op: Op, leaves: Sequence[object], attrs: Attrs) -> DTypes | None:
     dtypes = [known_dtype(x) for x in leaves]
     if any(dtype is None for dtype in dtypes):
         return None
     return op.output_dtypes(dtypes, without_options(attrs))
 
 
-def without_options(attrs: dict[str, Any]) -> dict[str, Any]:
+def without_options(attrs: Attrs) -> Attrs:
     return {name: value for name, value in attrs.items() if name not in ("name", "timeout")}
 
 
-def checked_token(token: object) -> CancellationToken | None:
-    if not isinstance(token, CancellationToken | None):
-        raise InvalidArgumentError(f"cancellation must be a CancellationToken, not {token!r}")
-    return token
+class Device(Protocol):
+    """A `ParallelDevice`, as the layers below it see it."""
+
+    @property
+    def _context(self) -> Dispatcher: ...
+
+
+def context_of(device: Device) -> Dispatcher:
+    """Gives the dispatcher of what a user has passed as a device."""
+    context = getattr(device, "_context", None) if hasattr(device, "all_reduce") else None
+    if not isinstance(context, Dispatcher):
+        raise InvalidArgumentError(f"expected a ParallelDevice, not {device!r:.80}")
+    return context

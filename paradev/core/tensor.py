@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from paradev.core.reads import check_read
 from paradev.ops import registry
 from paradev.ops.builtin import compositions
 from paradev.ops.builtin.indexing import split_key
@@ -17,11 +17,10 @@ from paradev.status import InvalidArgumentError, StatusError, UnimplementedError
 from paradev.values.arrays import Array
 from paradev.values.leaves import Handle
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A tensor's operators call its dispatcher, whose ops make tensors.
     from paradev.core.dispatch import Dispatcher
-    from paradev.executor.op_queue import Node
 
-_NO_ATTRS: dict[str, Any] = {}
+_NO_ATTRS: dict[str, object] = {}
 _PROPERTIES = (np.shape, np.ndim, np.size)
 _RARE_OPTIONS = frozenset(["out", "dtype", "casting", "order", "subok", "shape", "device", "copy"])
 
@@ -31,29 +30,57 @@ def _unary(name: str) -> Callable[[ParallelTensor], ParallelTensor]:
     return lambda self: self._context.apply(op, (self,), _NO_ATTRS)
 
 
-def _binary(name: str) -> Callable[[ParallelTensor, Any], ParallelTensor]:
+def _binary(name: str) -> Callable[[ParallelTensor, object], ParallelTensor]:
     op = registry.find(name)
     return lambda self, other: self._context.apply(op, (self, other), _NO_ATTRS)
 
 
-def _reflected(name: str) -> Callable[[ParallelTensor, Any], ParallelTensor]:
+def _reflected(name: str) -> Callable[[ParallelTensor, object], ParallelTensor]:
     op = registry.find(name)
     return lambda self, other: self._context.apply(op, (other, self), _NO_ATTRS)
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., ParallelTensor]:
-    return lambda self, *args, **kwargs: self.__array_function__(
-        function, (), (self, *args), kwargs
-    )
+def _method(function: Callable[..., object]) -> Callable[..., ParallelTensor]:
+    def method(self: ParallelTensor, *args: object, **kwargs: object) -> ParallelTensor:
+        result: ParallelTensor = self.__array_function__(function, (), (self, *args), kwargs)
+        return result
+
+    method.__doc__ = f"Calls `np.{function.__name__}` on each component."
+    return method
+
+
+_reshape, _transpose = _method(np.reshape), _method(np.transpose)
+
+
+class Producer(Protocol):
+    """The queued op that will give a tensor its value."""
+
+    error: BaseException | None
+
+    def wait(self) -> object: ...
+    def raise_error(self) -> None: ...
 
 
 class ParallelTensor(Handle):
-    """An immutable value with one component on each rank. Ops act on each component apart."""
+    """An immutable value with one component on each rank. The components may differ in shape.
+
+    Operators, numpy's functions and the methods that an array has, such as `sum` and `astype`, are
+    ops. They act on each component apart, and only collectives combine components.
+
+    ```python
+    x = device.shard(np.arange(6.0))
+    total = device.all_reduce((2 * x).sum())
+    assert total.item() == 30
+    ```
+
+    Reading a value or a shape waits for the op that makes it, and raises that op's error every
+    time. On a controller, a value or a shape can be read if all components agree on it.
+    """
 
     __slots__ = ("__weakref__", "_context", "_dtype", "_producer", "_value")
 
-    _dtype: np.dtype[Any] | None
-    _producer: Node
+    _dtype: np.dtype | None
+    _producer: Producer
     """Set on a tensor whose op went through a queue."""
 
     def __init__(self, context: Dispatcher, value: Array | None) -> None:
@@ -61,8 +88,10 @@ class ParallelTensor(Handle):
         self._value = value
 
     def numpy(self) -> Array:
-        """This rank's component, read-only. Waits for it, and raises the error of its op."""
-        check_read(self, "reading it as an array, as numpy(), np.asarray and send do,")
+        """Gives this rank's component, read-only and not copied."""
+        self._context.check_read(
+            self, "reading it as an array, as numpy(), np.asarray and send do,"
+        )
         return self._readable()
 
     def _readable(self) -> Array:
@@ -73,8 +102,8 @@ class ParallelTensor(Handle):
         view.flags.writeable = False
         return view
 
-    def _held(self) -> Any:
-        """What `unpack` and `run` take this rank's component to be."""
+    def _held(self) -> object:
+        """Gives what `unpack` and `run` take this rank's component to be."""
         return self.numpy()
 
     def _wait(self) -> Array:
@@ -85,46 +114,59 @@ class ParallelTensor(Handle):
         assert self._value is not None
         return self._value
 
+    def _shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Gives the shape of each component that this process drives."""
+        return (self.shape,)
+
     @property
-    def dtype(self) -> np.dtype[Any]:
+    def dtype(self) -> np.dtype:
+        """The type of the elements. It is known at once, unless a user's op has no dtype rule."""
         if self._value is None and self._dtype is not None:
             return self._dtype
         return (self._wait() if self._value is None else self._value).dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of this rank's component."""
+        """The shape of this rank's component."""
         return self._wait().shape
 
     @property
     def ndim(self) -> int:
+        """The number of axes of this rank's component."""
         return self._wait().ndim
 
     @property
     def size(self) -> int:
+        """The number of elements in this rank's component."""
         return self._wait().size
 
     @property
     def T(self) -> ParallelTensor:
+        """The tensor with its axes reversed."""
         return self.transpose()
 
     @property
     def mT(self) -> ParallelTensor:
+        """The tensor with its last two axes swapped."""
         return self.swapaxes(-1, -2)
 
     def item(self) -> Any:
-        check_read(self, "item()")
+        """Gives the one element of this rank's component, as a Python scalar."""
+        self._context.check_read(self, "item()")
         return self._wait().item()
 
     def tolist(self) -> Any:
-        check_read(self, "tolist()")
+        """Gives this rank's component as nested lists of Python scalars."""
+        self._context.check_read(self, "tolist()")
         return self._wait().tolist()
 
-    def reshape(self, *shape: Any, **attrs: Any) -> ParallelTensor:
-        return _method(np.reshape)(self, shape[0] if len(shape) == 1 else shape, **attrs)
+    def reshape(self, *shape: int | Sequence[int], **attrs: object) -> ParallelTensor:
+        """Gives each component a new shape, passed as one tuple or as several integers."""
+        return _reshape(self, shape[0] if len(shape) == 1 else shape, **attrs)
 
-    def transpose(self, *axes: Any) -> ParallelTensor:
-        return _method(np.transpose)(self, axes[0] if len(axes) == 1 else axes or None)
+    def transpose(self, *axes: int | Sequence[int] | None) -> ParallelTensor:
+        """Puts the axes of each component in the given order, or else reverses them."""
+        return _transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
     astype, ravel, squeeze = _method(np.astype), _method(np.ravel), _method(np.squeeze)
     sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
@@ -156,23 +198,26 @@ class ParallelTensor(Handle):
     __abs__, __invert__ = _unary("absolute"), _unary("invert")
     __hash__ = None  # type: ignore[assignment]
 
-    def __getitem__(self, key: Any) -> Any:
+    def __getitem__(self, key: object) -> ParallelTensor:
         try:
             parts, indices = split_key(key)
         except InvalidArgumentError as error:
             self._context.reject("getitem", error)
-        return self._context.apply_named("getitem", (self, *indices), {"key": parts})
+        part: ParallelTensor = self._context.apply_named(
+            "getitem", (self, *indices), {"key": parts}
+        )
+        return part
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> NoReturn:
         raise InvalidArgumentError("a tensor is immutable. Build a new one, as with np.where.")
 
-    def __divmod__(self, other: Any) -> tuple[ParallelTensor, ParallelTensor]:
+    def __divmod__(self, other: object) -> tuple[ParallelTensor, ParallelTensor]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[ParallelTensor, ParallelTensor]:
+    def __rdivmod__(self, other: object) -> tuple[ParallelTensor, ParallelTensor]:
         return other // self, other % self
 
-    def __contains__(self, value: Any) -> bool:
+    def __contains__(self, value: object) -> bool:
         return bool((self == value).any())
 
     def __len__(self) -> int:
@@ -188,11 +233,11 @@ class ParallelTensor(Handle):
         return int(self._wait())
 
     def __float__(self) -> float:
-        check_read(self, "float(), which the math module calls too,")
+        self._context.check_read(self, "float(), which the math module calls too,")
         return float(self._wait())
 
     def __complex__(self) -> complex:
-        check_read(self, "complex()")
+        self._context.check_read(self, "complex()")
         return complex(self._wait())
 
     def __index__(self) -> int:
@@ -216,13 +261,15 @@ class ParallelTensor(Handle):
     def __deepcopy__(self, memo: object) -> ParallelTensor:
         return self
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise TypeError("a ParallelTensor belongs to its device. Pickle its numpy() instead.")
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **attrs: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **attrs: object
+    ) -> Any:
         if method != "__call__" or ufunc not in registry.numpy_functions:
             if method == "__call__":
                 return self._compose(ufunc, inputs, attrs)
@@ -236,7 +283,13 @@ class ParallelTensor(Handle):
             self._context.reject(ufunc.__name__, error)
         return self._context.apply(registry.numpy_functions[ufunc][0], inputs, attrs)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: object,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+    ) -> Any:
         if kwargs and not _RARE_OPTIONS.isdisjoint(kwargs):
             kwargs = _without_defaults(function, kwargs)
         if function not in registry.numpy_functions:
@@ -250,7 +303,9 @@ class ParallelTensor(Handle):
             self._context.reject(op.name, InvalidArgumentError(f"{op.name}: {error}"))
         return self._context.apply(op, inputs, attrs)
 
-    def _compose(self, function: Any, args: Any, kwargs: Any) -> Any:
+    def _compose(
+        self, function: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         name = function.__name__
         if function not in compositions.functions:
             self._context.reject(name, _no_op(name, can_be_added=True))
@@ -271,7 +326,9 @@ class StandIn(ParallelTensor):
         return f"StandIn({self._value!r})"
 
 
-def _without_defaults(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _without_defaults(
+    function: Callable[..., object], kwargs: dict[str, object]
+) -> dict[str, object]:
     """Wrappers such as `np.row_stack` spell out defaults, also of options that an op lacks."""
     defaults = _defaults_of(function)
     return {
@@ -284,7 +341,7 @@ def _without_defaults(function: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 @functools.cache
-def _defaults_of(function: Any) -> dict[str, Any]:
+def _defaults_of(function: Callable[..., object]) -> dict[str, object]:
     op, _ = registry.numpy_functions.get(function, (None, None))
     if op and not op.is_builtin:  # A user's kernel may have other defaults.
         return {}

@@ -14,16 +14,16 @@ from paradev.collectives.group import Group
 from paradev.collectives.pairs import Pairs
 from paradev.config.run_scopes import RunScopes
 from paradev.config.settings import ExecutorSettings, Placement, RunSettings
-from paradev.core.cancellation import CancellationToken
 from paradev.core.dispatch import (
     WEAK_SCALARS,
     Dispatcher,
     PerThread,
+    active,
     array_of,
     attr_key,
-    checked_token,
+    refuse_in_trace,
 )
-from paradev.core.interpreters import active, refuse_in_trace
+from paradev.core.pending import CancellationToken, checked_token
 from paradev.core.tensor import ParallelTensor
 from paradev.executor.local import Executor, queue_of
 from paradev.executor.op_queue import Node, OpQueue
@@ -83,6 +83,23 @@ class Context(Dispatcher):
         kernels.dispatchers.add(self)
         lifetime.enrol(self)
 
+    @property
+    def rank(self) -> int:
+        return self.group.rank
+
+    @property
+    def size(self) -> int:
+        return self.group.size
+
+    def stop_express(self) -> None:
+        self.group.stop_express()
+
+    def fail_collective(self, name: str, error: Exception) -> None:
+        def fail(call: Call) -> NoReturn:
+            raise error
+
+        self.blocking(name, fail)
+
     def wrap(self, array: Array) -> ParallelTensor:
         return ParallelTensor(self, array)
 
@@ -137,8 +154,42 @@ class Context(Dispatcher):
     ) -> Any:
         return self.issue(op, inputs, attrs, reports_for_all=True, start=start, token=token)
 
-    def run_packing(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
-        return op.kernel(self, *inputs, **attrs)
+    def run_graph(
+        self,
+        op: Op,
+        inputs: Sequence[ParallelTensor],
+        communicates: bool,
+        direct: Callable[..., Sequence[Array]] | None,
+    ) -> Any:
+        if direct and self.thread.queue.is_direct:
+            values = [x._value for x in inputs if x._value is not None]
+            if len(values) == len(inputs):
+                self.group.check_open()
+                try:
+                    results = direct(self, values)
+                except BaseException:
+                    self.count_failure()
+                    raise
+                outputs = tuple([ParallelTensor(self, np.asarray(result)) for result in results])
+                return outputs[0] if len(outputs) == 1 else outputs
+        return self.issue(
+            op, inputs, {}, reports_for_all=communicates or not self.thread.queue.streaming
+        )
+
+    def run_node(
+        self, op: Op, values: Sequence[Any], attrs: dict[str, Any], name: str
+    ) -> list[Any]:
+        """Runs a graph's node inside the graph's kernel, on values as `stored` gives them."""
+        tensors = [x if type(x) in WEAK_SCALARS else self.tensor_type(self, x) for x in values]
+        task, _ = compute_task(self, op, tensors, attrs, False, None)
+        task.node_name, outputs = name, task.outputs
+        task.run()
+        return [self.stored(tensor) for tensor in outputs]
+
+    @property
+    def is_in_kernel(self) -> bool:
+        """Whether the calling thread is running the kernel of an op."""
+        return self.thread.task is not None
 
     def issue(
         self,

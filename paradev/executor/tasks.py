@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from paradev.collectives.call import Call, Origin, checked_timeout
-from paradev.core.cancellation import CancellationToken
-from paradev.core.pending import PendingOp
+from paradev.core.pending import CancellationToken, PendingOp
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
 from paradev.executor.op_queue import Node

@@ -6,7 +6,7 @@ import contextlib
 import numbers
 import pickle
 from collections.abc import Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 from paradev.config.settings import ExecutorSettings
 from paradev.controller import plugins
@@ -20,15 +20,8 @@ from paradev.controller.client.tensors import RemoteTensor
 from paradev.controller.client.turns import Turns
 from paradev.controller.pickling import pickled
 from paradev.controller.protocol import ALWAYS, DEVICE
-from paradev.core.dispatch import (
-    WEAK_SCALARS,
-    Dispatcher,
-    PerThread,
-    attr_key,
-    checked_token,
-    collective_dtypes,
-)
-from paradev.core.reads import check_read
+from paradev.core.dispatch import WEAK_SCALARS, Dispatcher, PerThread, attr_key, collective_dtypes
+from paradev.core.pending import checked_token
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import calls
 from paradev.executor.local import Executor, queue_of
@@ -49,6 +42,7 @@ class _PerThread(PerThread):
 
 class ControllerContext(Dispatcher):
     thread: _PerThread
+    is_controller = True
 
     def __init__(
         self,
@@ -85,9 +79,17 @@ class ControllerContext(Dispatcher):
         if reason := self.closed_because or self.session.closed_because:
             raise FailedPreconditionError(reason)
 
-    def reject(self, name: str, error: Exception) -> NoReturn:
-        self.check_open()
-        raise error from None
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    def run_graph(
+        self, op: Op, inputs: Sequence[ParallelTensor], communicates: bool, direct: object
+    ) -> Any:
+        # A pipelined op has a number anyway, and need not be waited for.
+        return super().run_graph(
+            op, inputs, communicates and not self.thread.queue.is_pipelined, None
+        )
 
     def take_lane(self, limit: int) -> Lane:
         with self.session.lock:
@@ -255,7 +257,7 @@ class ControllerContext(Dispatcher):
 
     def _encode(self, lane: Lane, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
         inputs = self.place_all(op, inputs)
-        dtypes = self.checked_dtypes(op, inputs, attrs) or [None] * op.output_count
+        dtypes: Any = self.checked_dtypes(op, inputs, attrs) or [None] * op.output_count
         encoded = [(x,) if type(x) in WEAK_SCALARS else self.number_on(lane, x) for x in inputs]
         if not op.is_builtin:
             self._sent_kernels.check(op)
@@ -273,7 +275,7 @@ class ControllerContext(Dispatcher):
         placed = [nest.rebuild(nest.leaves) for nest in nests]
         form = Nest(self._form_of_result(op, placed[0], attrs) if placed else None)
         models = [leaf for leaf in form.leaves if leaf is not None]
-        dtypes = (models and collective_dtypes(op, models, attrs)) or [None] * len(models)
+        dtypes: Any = (models and collective_dtypes(op, models, attrs)) or [None] * len(models)
         outputs = [RemoteTensor(self, lane.stream, dtype) for dtype in dtypes]
         remaining = iter(outputs)
         result = form.map(lambda leaf: None if leaf is None else next(remaining))
@@ -305,7 +307,7 @@ class ControllerContext(Dispatcher):
         def refer(part: Any) -> int | None:
             if not isinstance(part, ParallelTensor):
                 return DEVICE if part is self.device else None
-            check_read(part, f"sending it as {what}")
+            self.check_read(part, f"sending it as {what}")
             found.append(part if part._context is self else self.copy_of(part))
             return self.number_on(lane, found[-1])
 

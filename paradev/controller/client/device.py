@@ -17,7 +17,7 @@ from paradev.controller.client.context import ControllerContext
 from paradev.controller.client.session import Session
 from paradev.controller.protocol import ALWAYS, NUMBERED
 from paradev.controller.worker.server import Greeting
-from paradev.core.interpreters import refuse_in_trace
+from paradev.core.dispatch import refuse_in_trace
 from paradev.ops.builtin.collective import ops as _OPS
 from paradev.ops.plugins import libraries
 from paradev.parallel_device import ParallelDevice, abort_status

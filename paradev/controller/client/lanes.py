@@ -17,7 +17,7 @@ from paradev.collectives.call import Watch
 from paradev.controller import protocol
 from paradev.controller.client import errors
 from paradev.controller.protocol import ALWAYS, REPLIES, Failure, Instruction
-from paradev.core.cancellation import CancellationToken
+from paradev.core.pending import CancellationToken
 from paradev.process.frames import call_site
 from paradev.process.shielding import shield
 from paradev.status import DeadlineExceededError, name_ranks

@@ -8,9 +8,9 @@ from __future__ import annotations
 import logging
 import weakref
 
-from paradev.graph.guards import Guards
-from paradev.graph.kernel import GraphKernel
-from paradev.graph.surroundings import guards_of_copies
+from paradev.graph.runtime.kernel import GraphKernel
+from paradev.graph.tracing.captures import guards_of_copies
+from paradev.graph.tracing.guards import Guards
 from paradev.ops import kernels
 from paradev.ops.registry import Op
 

@@ -84,6 +84,9 @@ class RemoteTensor(ParallelTensor):
         listed = f", shapes {_listed(shapes)}" if shapes else ""
         return f"ParallelTensor({state}{dtype}on {len(self._context.members)} ranks{listed})"
 
+    def _shapes(self) -> tuple[tuple[int, ...], ...]:
+        return tuple(shape for _, shape in self._components())
+
     def _has_failed(self) -> bool:
         return getattr(self, "_serial", 0) >= self._stream.failed_at
 

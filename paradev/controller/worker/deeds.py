@@ -11,8 +11,7 @@ import numpy as np
 
 from paradev.controller.pickling import pickled, unpickled
 from paradev.controller.protocol import DEVICE, NUMBERED
-from paradev.core.dispatch import known_dtype
-from paradev.core.interpreters import active
+from paradev.core.dispatch import active, known_dtype
 from paradev.executor import calls
 from paradev.ops import kernels
 from paradev.process import launch

@@ -25,7 +25,7 @@ from paradev.controller.protocol import (
     failure_of,
 )
 from paradev.controller.worker.deeds import deeds
-from paradev.core.cancellation import CancellationToken
+from paradev.core.pending import CancellationToken
 from paradev.executor.context import Context
 from paradev.executor.local import Executor
 from paradev.process.shielding import Lock
