@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paradev.values.namedtuples import is_namedtuple
+from paradev.values.containers import is_namedtuple
 
 LEAST_LENGTH = 1024
 

@@ -7,8 +7,8 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from paradev.checkpoints.chunks import byte_chunks
 from paradev.checkpoints.nests import Encoder, KeyPath
+from paradev.values.arrays import byte_chunks
 
 _X87_MANTISSA_BITS = 63
 _X87_VALUE_BYTES = 10

@@ -16,11 +16,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from paradev.checkpoints import columns, layouts, stand_ins
+from paradev.checkpoints import columns, stand_ins
 from paradev.checkpoints.dtypes import build_dtype, describe_dtype
 from paradev.checkpoints.errors import NewerFormatError, UnstorableError
 from paradev.status import InvalidArgumentError
-from paradev.values.namedtuples import is_namedtuple, namedtuple_classes, stand_in
+from paradev.values.arrays import copy_with, unusual_strides
+from paradev.values.containers import is_namedtuple, namedtuple_classes, stand_in
 
 KeyPath = tuple[Any, ...]
 
@@ -159,7 +160,7 @@ def _encode_array(encoder: Encoder, array: NDArray[Any], path: KeyPath) -> Any:
         "shape": list(array.shape),
         "data": encoder.set_aside(path, array),
     }
-    if not encoder.canonical and (strides := layouts.unusual_strides(array)):
+    if not encoder.canonical and (strides := unusual_strides(array)):
         payload["strides"] = strides
     return payload
 
@@ -172,7 +173,7 @@ def _decode_array(decoder: Decoder, payload: Any) -> NDArray[Any]:
         raise ValueError(f"an array of {array.nbytes} bytes has a tensor of {buffer.nbytes}")
     if not array.nbytes:  # Items of no size may be too many to visit.
         return np.ndarray(array.shape, dtype)
-    return layouts.copy_with(array, payload.get("strides"))
+    return copy_with(array, payload.get("strides"))
 
 
 def _encode_scalar(encoder: Encoder, scalar: np.generic, path: KeyPath) -> Any:

@@ -5,9 +5,9 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
-from paradev.checkpoints.chunks import flat_bytes
 from paradev.checkpoints.nests import Decoder, Encoder, KeyPath
 from paradev.status import InvalidArgumentError
 
@@ -94,3 +94,10 @@ def encode_snapshot(snapshot: Snapshot) -> EncodedSnapshot:
         f'{{"notes":{node(snapshot.notes, "notes")},"member_notes":{by_member("member_notes")}}}'
     )
     return EncodedSnapshot(snapshot.step, tree, notes, snapshot.short_of, arrays)
+
+
+def flat_bytes(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """Gives the bytes in C order. They are a view if `array` is C-contiguous."""
+    if not array.nbytes:
+        return np.empty(0, np.uint8)
+    return np.atleast_1d(array).view(f"V{array.itemsize}").ravel().view(np.uint8)

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paradev.checkpoints.layouts import faithful_copy
 from paradev.checkpoints.stand_ins import ForParallelTensor
 from paradev.recovery import foreign, generators, overlaps
 from paradev.recovery.notices import KeyPath
 from paradev.recovery.origins import Origins
 from paradev.values import containers
+from paradev.values.arrays import faithful_copy
 from paradev.values.leaves import Handle
 
 

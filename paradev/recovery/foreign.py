@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 
-from paradev.checkpoints.layouts import faithful_copy
 from paradev.checkpoints.stand_ins import (
     ForParallelTensor,
     ForStateDict,
@@ -23,6 +22,7 @@ from paradev.checkpoints.stand_ins import (
     StandIn,
 )
 from paradev.recovery import generators
+from paradev.values.arrays import faithful_copy
 from paradev.values.containers import are_atoms, is_container, mapped
 from paradev.values.leaves import Handle, Kind, as_array, kind_of, to_torch
 

@@ -16,8 +16,8 @@ from paradev.recovery import foreign, generators, torch_undo
 from paradev.recovery.seals import Seals
 from paradev.values import containers
 from paradev.values.arrays import Array
+from paradev.values.containers import is_namedtuple
 from paradev.values.leaves import Handle
-from paradev.values.namedtuples import is_namedtuple
 
 _Shadow = tuple[Any, list[Any], dict[int, Any]]
 

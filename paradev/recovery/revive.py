@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from paradev.checkpoints.layouts import faithful_copy
 from paradev.checkpoints.stand_ins import (
     ForParallelTensor,
     ForTorchGenerator,
@@ -26,6 +25,7 @@ from paradev.recovery.notices import KeyPath, name_path
 from paradev.recovery.origins import Origins
 from paradev.status import FailedPreconditionError
 from paradev.values import containers
+from paradev.values.arrays import faithful_copy
 from paradev.values.leaves import Kind, Wrap, kind_of, to_torch
 
 

@@ -21,7 +21,7 @@ from paradev.recovery.revive import overwrite
 from paradev.recovery.roster import Roster
 from paradev.status import DataLossError, InvalidArgumentError
 from paradev.values import containers
-from paradev.values.namedtuples import defined_classes
+from paradev.values.containers import defined_classes
 
 # A program that writes to read-only arrays mostly does so from the start, so its first steps are
 # watched closely. The second is the first with arrays that a step has made.

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import enum
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from types import NotImplementedType
 from typing import Any, TypeGuard
 
 import numpy as np
 
-from paradev.status import InvalidArgumentError
+from paradev.values.adapters import Slot
 from paradev.values.arrays import Array
 
-# Torch and ml_dtypes share these names, but convert them only by way of integers.
-_NARROW_FLOATS = ("bfloat16", "float8_")
+Reduction = tuple[Callable[..., object], tuple[object, ...]]
+"""A function and its arguments, as `__reduce__` gives them."""
 
 
 class Handle:
@@ -26,6 +28,8 @@ class Handle:
 
 
 class Kind(enum.IntEnum):
+    """What a leaf is, and so what is made of its array at the other end. Ranks send the number."""
+
     ARRAY = enum.auto()
     NUMPY_SCALAR = enum.auto()
     PYTHON_SCALAR = enum.auto()
@@ -34,11 +38,59 @@ class Kind(enum.IntEnum):
     OBJECT = enum.auto()
 
 
+class LeafAdapter(ABC):
+    """What paradev must know of another library's arrays, to take them as it takes numpy's."""
+
+    @abstractmethod
+    def is_leaf(self, value: object, /) -> bool:
+        """Says whether it is one of the library's arrays, and a numpy array can stand for it."""
+
+    @abstractmethod
+    def to_array(self, leaf: object, /) -> Array:
+        """Gives a view of a leaf where one is possible, and otherwise a copy."""
+
+    @abstractmethod
+    def from_array(self, array: Array, like: object = None, /) -> object:
+        """Makes a leaf that may share `array`'s memory, on the device of the leaf `like`."""
+
+    @abstractmethod
+    def copy(self, leaf: object, /) -> object:
+        """Gives a leaf that later writes to this one do not reach."""
+
+    @abstractmethod
+    def describe(self, leaf: object, /) -> str:
+        """Gives a leaf's dtype and shape, as in `float32[2, 3]`, without reading it."""
+
+    @abstractmethod
+    def describe_refused(self, value: object, /) -> str | None:
+        """Says what it is, if it is one of the library's arrays but no leaf."""
+
+    @abstractmethod
+    def check_out(self, leaf: object, /) -> None:
+        """Raises InvalidArgumentError unless a write to `to_array(leaf)` changes the leaf."""
+
+    @abstractmethod
+    def reduce(self, leaf: object, /) -> Reduction | NotImplementedType | None:
+        """Says how to pickle a leaf, as `reducer_override` does. None sends just its array."""
+
+    @abstractmethod
+    def generator_reader(self, value: object, /) -> Callable[[], Array] | None:
+        """Gives what reads a random generator's state. The library's module means its default."""
+
+
+# To add a library, give it a `Kind`, a row here, and a module with its adapter.
+_SLOTS = {Kind.TORCH: Slot[LeafAdapter]("torch", "leaves")}
+
+ADAPTED_KINDS = frozenset(_SLOTS)
+"""The kinds of other libraries' arrays."""
+ARRAY_KINDS = ADAPTED_KINDS | {Kind.ARRAY, Kind.TENSOR}
+
 Wrap = Callable[[Array], Any]
 """Makes a tensor of the calling device from an array that nothing else holds."""
 
 
 def kind_of(value: object) -> Kind:
+    """Classifies a leaf. Whatever cannot travel as an array is an `OBJECT`, and is pickled."""
     if isinstance(value, np.ndarray):
         # A mask or a unit would be lost on the way, so such arrays travel whole.
         is_plain = type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject
@@ -51,79 +103,73 @@ def kind_of(value: object) -> Kind:
         return Kind.PYTHON_SCALAR if -(2**63) <= value < 2**63 else Kind.OBJECT
     if isinstance(value, float | complex):
         return Kind.PYTHON_SCALAR
-    torch = sys.modules.get("torch")
-    is_tensor = torch and isinstance(value, torch.Tensor)
-    return Kind.TORCH if is_tensor and _is_dense(value, torch) else Kind.OBJECT
+    for kind, slot in _SLOTS.items():
+        if sys.modules.get(slot.library) and slot.adapter.is_leaf(value):
+            return kind
+    return Kind.OBJECT
 
 
-def _is_dense(tensor: Any, torch: Any) -> bool:
-    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+def adapter_of(kind: Kind) -> LeafAdapter:
+    """Gives the adapter for one of `ADAPTED_KINDS`, and imports its library if need be."""
+    return _SLOTS[kind].adapter
+
+
+def generator_reader(value: object) -> Callable[[], Array] | None:
+    """Gives what reads the state of another library's generator, or None for other values."""
+    return next(filter(None, (each.generator_reader(value) for each in _adapters_in_use())), None)
+
+
+def _adapters_in_use() -> list[LeafAdapter]:
+    return [adapter for slot in _SLOTS.values() if (adapter := slot.if_in_use())]
 
 
 def is_object_array(value: object) -> TypeGuard[Array]:
-    """Such an array has rows like any other, but travels pickled."""
+    """Says whether it is an array of objects, which has rows but travels pickled."""
     return type(value) is np.ndarray and value.dtype.hasobject
 
 
-def object_name(value: Any) -> str:
-    """What a value of `Kind.OBJECT` is, for an error that refuses it."""
+def object_name(value: object) -> str:
+    """Says what a value of `Kind.OBJECT` is, for an error that refuses it."""
     if is_object_array(value):
         return f"an array of dtype {value.dtype}"
     if type(value) is int:
         return "an integer beyond 64 bits"
-    if type(value).__module__.startswith("torch") and hasattr(value, "layout"):
-        return "a sparse, nested or quantized torch tensor"
+    for adapter in _adapters_in_use():
+        if name := adapter.describe_refused(value):
+            return name
     return "None" if value is None else f"of type {type(value).__name__}"
 
 
 def as_array(value: Any, kind: Kind) -> Array:
-    """A view where one is possible."""
+    """Gives a leaf of that kind as an array, which is a view where one is possible."""
     if kind is Kind.TENSOR:
         value = value.numpy()
-    elif kind is Kind.TORCH:
-        value = _from_torch(value)
+    elif kind in _SLOTS:
+        return _SLOTS[kind].adapter.to_array(value)
     return np.asarray(value)
 
 
 def contiguous(array: Array) -> Array:
+    """Gives the array itself if native code can read it, and otherwise a copy."""
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else array.copy()
 
 
-def restore(array: Array, kind: Kind, wrap: Wrap, like: Any = None) -> Any:
+def restore(array: Array, kind: Kind, wrap: Wrap, like: object = None) -> Any:
+    """Undoes `as_array`. Another library's array goes to the device of the leaf `like`."""
     if kind is Kind.ARRAY:
         return array
     if kind is Kind.TENSOR:
         return wrap(array)
-    if kind is Kind.TORCH:
-        return to_torch(array, like)
+    if kind in _SLOTS:
+        return _SLOTS[kind].adapter.from_array(array, like)
     if array.ndim:
         return array
     return array.item() if kind is Kind.PYTHON_SCALAR else array[()]
 
 
-def _from_torch(tensor: Any) -> Any:
-    name = str(tensor.dtype).removeprefix("torch.")
-    try:
-        if not name.startswith(_NARROW_FLOATS):
-            return tensor.numpy(force=True)
-        import ml_dtypes
-
-        integer = getattr(sys.modules["torch"], f"int{8 * tensor.dtype.itemsize}")
-        return tensor.resolve_neg().view(integer).numpy(force=True).view(getattr(ml_dtypes, name))
-    except (TypeError, RuntimeError) as error:
-        raise InvalidArgumentError(f"cannot read this torch tensor: {error}") from error
-
-
-def to_torch(array: Array, like: Any = None) -> Any:
-    """A view, unless `like` is a tensor on another device."""
-    import torch
-
-    if (name := array.dtype.name).startswith(_NARROW_FLOATS):
-        tensor = torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
-    else:
-        tensor = torch.from_numpy(array)
-    return tensor if like is None else tensor.to(like.device)
+def to_torch(array: Array, like: Any = None) -> Any:  # SHIM
+    return adapter_of(Kind.TORCH).from_array(array, like)
 
 
 def as_gradient(total: Any, parameter: Any, *, is_sparse: bool) -> Any:

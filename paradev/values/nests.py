@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paradev.status import InvalidArgumentError, StatusError
+from paradev.values.arrays import dtype_name
 from paradev.values.leaves import Handle, Kind, as_array, is_object_array, kind_of
 
 
@@ -85,7 +86,7 @@ def _describe(leaf: Any) -> Leaf:
         array = as_array(leaf, kind)
     except Exception:  # A tensor whose op failed raises that op's error.
         return Leaf(f"unreadable {type(leaf).__name__}", ())
-    return Leaf(str(array.dtype.newbyteorder("=")), array.shape)
+    return Leaf(dtype_name(array.dtype), array.shape)
 
 
 def _plain(step: Any) -> Any:

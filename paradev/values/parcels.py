@@ -1,34 +1,43 @@
-"""Any picklable value, with its arrays taken out so that they travel without being pickled."""
+"""Pickling a value with its arrays beside the pickle, so that they are not copied into it.
+
+`pack` is for ranks: each array keeps its kind, and the receiver can allocate it before it arrives.
+`seal` puts that in one buffer. `dumps` is for values that refer to objects which stay behind.
+"""
 
 from __future__ import annotations
 
 import io
 import pickle
-import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from paradev.status import InvalidArgumentError
-from paradev.values.arrays import Array, Bytes, bytes_of
-from paradev.values.leaves import Kind, Wrap, as_array, contiguous, kind_of, restore, to_torch
+from paradev.values.arrays import Array, Bytes, DType, bytes_of
+from paradev.values.arrays import dtype_code as dtype_code  # SHIM
+from paradev.values.leaves import (
+    ADAPTED_KINDS,
+    Kind,
+    Wrap,
+    adapter_of,
+    as_array,
+    contiguous,
+    kind_of,
+    restore,
+)
 
-Layout = tuple[Any, tuple[int, ...], int]
+Layout = tuple[str | DType, tuple[int, ...], int]
 """An array's dtype, shape and kind, in a form that is quick to pickle."""
 
 
 _ALIGNMENT = 16
-_NUMBERS = (np.inexact, np.integer, np.bool)
+_INLINE_BYTES = 16 << 10
 _ARRAY = Kind.ARRAY.value
 
 
-def dtype_code(dtype: np.dtype[Any]) -> Any:
-    """The same for equal dtypes, however they were made, and quick to pickle for numbers."""
-    return dtype.str if issubclass(dtype.type, _NUMBERS) else dtype
-
-
-def pack(value: Any) -> tuple[bytes | None, list[Layout], list[Array]]:
-    """A skeleton, which is None for a lone array, and the arrays with their layouts."""
+def pack(value: object) -> tuple[bytes | None, list[Layout], list[Array]]:
+    """Gives a pickled skeleton, which is None for a lone array, and the arrays with layouts."""
     if type(value) is np.ndarray and not value.dtype.hasobject:
         return None, [(dtype_code(value.dtype), value.shape, _ARRAY)], [contiguous(value)]
     stream = io.BytesIO()
@@ -55,8 +64,8 @@ def _padded(nbytes: int) -> int:
     return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
 
 
-def seal(x: Any) -> tuple[Bytes, int]:
-    """A copy of the value as it is now in one buffer, and where its arrays end there."""
+def seal(x: object) -> tuple[Bytes, int]:
+    """Copies a value into one buffer, and also gives where its arrays end there."""
     skeleton, layouts, arrays = pack(x)
     manifest = np.frombuffer(pickle.dumps((skeleton, layouts), 5), np.uint8)
     body, start = np.empty(sum(_padded(a.nbytes) for a in arrays) + len(manifest), np.uint8), 0
@@ -77,14 +86,8 @@ def unseal(body: Bytes, manifest_start: int, wrap: Wrap) -> Any:
     return unpack(skeleton, layouts, arrays, wrap)
 
 
-def _leaf(index: int) -> Any:
+def _leaf(index: int) -> None:
     """Stands in a skeleton for an array. `_Unpacker` supplies the real function."""
-
-
-def _staged(tensor: Any, device_type: str) -> Any:
-    """On the receiver's own device of the sender's type, if it has one."""
-    module = getattr(sys.modules["torch"], device_type, None)
-    return tensor if module and not module.is_available() else tensor.to(device_type)
 
 
 class _Packer(pickle.Pickler):
@@ -93,26 +96,72 @@ class _Packer(pickle.Pickler):
         self.layouts: list[Layout] = []
         self.arrays: list[Array] = []
 
-    def reducer_override(self, value: Any) -> Any:
+    def reducer_override(self, value: object) -> Any:
         kind = kind_of(value)
-        # A subclass, such as torch's Parameter, pickles itself around a plain tensor.
-        is_plain_torch = kind is Kind.TORCH and type(value).__name__ == "Tensor"
-        if kind not in (Kind.ARRAY, Kind.TENSOR) and not is_plain_torch:
+        if kind in ADAPTED_KINDS:
+            if (reduction := adapter_of(kind).reduce(value)) is not None:
+                return reduction
+        elif kind not in (Kind.ARRAY, Kind.TENSOR):
             return NotImplemented
         array = contiguous(as_array(value, kind))
-        if is_plain_torch and not value.is_cpu:
-            return _staged, (to_torch(array), value.device.type)
         self.layouts.append((dtype_code(array.dtype), array.shape, kind.value))
         self.arrays.append(array)
         return _leaf, (len(self.arrays) - 1,)
 
 
 class _Unpacker(pickle.Unpickler):
-    def __init__(self, skeleton: bytes, leaves: list[Any]) -> None:
+    def __init__(self, skeleton: bytes, leaves: list[object]) -> None:
         super().__init__(io.BytesIO(skeleton))
         self._leaves = leaves
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) == (__name__, _leaf.__name__):
             return self._leaves.__getitem__
         return super().find_class(module, name)
+
+
+Refer = Callable[[object], int | None]
+"""Gives a number to pickle in place of an object, or None to pickle the object."""
+
+
+class ReferringPickler(pickle.Pickler):
+    """The pickler of `dumps`. Mix it into another, such as cloudpickle's, to use that one."""
+
+    refer: Refer | None = None
+
+    def persistent_id(self, value: object) -> int | None:
+        return self.refer(value) if self.refer else None
+
+
+def dumps(
+    value: object,
+    refer: Refer | None = None,
+    beside: list[Array] | None = None,
+    pickler_class: type[ReferringPickler] = ReferringPickler,
+) -> bytes:
+    """Pickles a value with numbers for some objects. Its large buffers are added to `beside`."""
+
+    def is_inline(buffer: pickle.PickleBuffer) -> bool:
+        if beside is None or buffer.raw().nbytes <= _INLINE_BYTES:
+            return True
+        beside.append(np.frombuffer(buffer.raw(), np.uint8))
+        return False
+
+    pickler = pickler_class(stream := io.BytesIO(), 5, buffer_callback=is_inline)
+    pickler.refer = refer
+    pickler.dump(value)
+    return stream.getvalue()
+
+
+def loads(data: bytes, resolve: Callable[[int], object], beside: Sequence[Array] = ()) -> Any:
+    """Undoes `dumps`. `resolve` gives the object for each number."""
+    unpickler = _Resolver(io.BytesIO(data), buffers=[array.data for array in beside])
+    unpickler.resolve = resolve
+    return unpickler.load()
+
+
+class _Resolver(pickle.Unpickler):
+    resolve: Callable[[int], object]
+
+    def persistent_load(self, number: int) -> object:
+        return self.resolve(number)

@@ -14,8 +14,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as numpy_st
 
-from paradev.checkpoints import CheckpointStore, Snapshot, check_storable, chunks, digest
+from paradev.checkpoints import CheckpointStore, Snapshot, check_storable, digest
 from paradev.status import InvalidArgumentError
+from paradev.values.arrays import byte_chunks
 
 Moments = namedtuple("Moments", "mean variance")
 PADDED = np.dtype([("flag", "u1"), ("value", "f8"), ("wide", np.longdouble, 2)], align=True)
@@ -105,16 +106,16 @@ def test_any_nest_comes_back_exactly(nest, array):
 
 @pytest.mark.parametrize("chunk_bytes", [4, 24, 100, 500])
 def test_chunks_of_any_size_keep_c_order(chunk_bytes, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", chunk_bytes)
+    monkeypatch.setattr("paradev.values.arrays.CHUNK_BYTES", chunk_bytes)
     for array in (GRID, GRID.T, GRID[::-1, 1:, ::2]):
-        pieces = list(chunks.byte_chunks(array))
+        pieces = list(byte_chunks(array))
         assert b"".join(pieces) == array.tobytes()
         assert max(map(len, pieces)) <= max(chunk_bytes, array.itemsize)
 
 
 @pytest.mark.parametrize("strided", [False, True])
 def test_saving_makes_no_copy_of_a_whole_array(strided, tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "CHUNK_BYTES", 2**18)
+    monkeypatch.setattr("paradev.values.arrays.CHUNK_BYTES", 2**18)
     array = np.ones((1024, 1024))
     store = CheckpointStore(tmp_path)
     tracemalloc.start()

@@ -177,7 +177,7 @@ def test_spares_that_die_or_are_not_needed_do_no_harm(tmp_path):
 @pytest.mark.parametrize("checkpoint", [None, "run"])
 def test_a_newcomers_own_weights_never_become_the_jobs(tmp_path, checkpoint):
     kill_the_holder = (
-        "from paradev.launcher.helpers import syscalls; "
+        "from paradev.process import syscalls; "
         "holder = syscalls.pidfd_open(int(open('pid').read())); "
         "syscalls.pidfd_send_signal(holder, signal.SIGKILL); "
         "__import__('select').select([holder], [], [])"
