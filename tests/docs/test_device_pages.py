@@ -11,6 +11,7 @@ from paradev.ops import registry
 DOCS = Path(__file__).parents[2] / "docs"
 
 
+@pytest.mark.job
 @pytest.mark.parametrize("page", ["device.md", "ops.md"])
 def test_the_examples_run(tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)

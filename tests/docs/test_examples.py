@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from jobs import run_script, start_program
 
+pytestmark = pytest.mark.job
+
 EXAMPLES = Path(__file__).parents[2] / "mpirun_examples"
 
 
@@ -48,6 +50,7 @@ def numpy_training():
     return weights, np.mean(guesses == test_labels.argmax(axis=1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("launcher", "ranks"), [("python", 1), ("mpirun", 2), ("paradev", 3)])
 def test_training_gives_the_same_weights_however_it_is_launched(
     tmp_path, numpy_training, launcher, ranks

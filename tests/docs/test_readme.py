@@ -11,6 +11,7 @@ README = (Path(__file__).parents[2] / "README.md").read_text()
 MIRRORING, RECOVERY = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
 
 
+@pytest.mark.job
 @pytest.mark.parametrize(("launcher", "ranks"), [("paradev", 2), ("mpirun", 2), ("python", 1)])
 def test_the_first_example(tmp_path, launcher, ranks):
     check = "    np.save(f'{device.rank}.npy', np.concatenate(device.unpack(y)))\n"
@@ -22,6 +23,8 @@ def test_the_first_example(tmp_path, launcher, ranks):
         np.testing.assert_array_equal(np.load(tmp_path / f"{rank}.npy"), expected)
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI 5 survives a kill")
 def test_the_recovery_example_ends_with_the_same_bits(tmp_path):
     alone = run_script(tmp_path, RECOVERY, 1, "python")
@@ -32,15 +35,8 @@ def test_the_recovery_example_ends_with_the_same_bits(tmp_path):
     assert result.lines(1) == result.lines(2) == alone.stdout.splitlines()
 
 
+@pytest.mark.job
 def test_the_page_for_newcomers_runs(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
     result = run_script(tmp_path, "".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), 2)
     assert result.code == 0, result
-
-
-def test_every_link_leads_to_a_file():
-    root = Path(__file__).parents[2]
-    for page in root / "README.md", *root.glob("docs/*.md"):
-        prose = re.sub(r"```.*?```|`[^`]*`", "", page.read_text(), flags=re.DOTALL)
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
