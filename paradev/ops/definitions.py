@@ -15,6 +15,10 @@ import numpy as np
 from paradev.status import InternalError, InvalidArgumentError
 
 Dtype = np.dtype[Any]
+Shape = tuple[int, ...]
+Axes = int | tuple[int, ...] | None
+InputDtype = Dtype | type
+"""The dtype of a tensor, or `int`, `float` or `complex` for a Python scalar."""
 
 _SCALARS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
     "int": (numbers.Integral, int),

@@ -10,32 +10,76 @@ import functools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from paradev.ops.definitions import Dtype
 from paradev.status import InvalidArgumentError
+from paradev.values.arrays import Array
 from paradev.values.leaves import Handle
 
-if TYPE_CHECKING:
-    from paradev.core.dispatch import Dispatcher
 
-Tensor = Any
-"""A `ParallelTensor` of any kind. Among an op's inputs it may be a Python scalar."""
+class Tensor(Protocol):
+    """What a rule may do with a tensor, besides passing it to numpy's functions and to ops.
+
+    Any `ParallelTensor` is one. So is an array, which is what a type checker takes numpy's
+    functions to give. Among an op's inputs, a Python scalar may stand in its place.
+    """
+
+    @property
+    def mT(self) -> Tensor: ...
+    def __array__(self) -> Array: ...
+    def __getitem__(self, key: Any, /) -> Tensor: ...
+    def __neg__(self) -> Tensor: ...
+    def __add__(self, other: Tensor | float, /) -> Tensor: ...
+    def __radd__(self, other: float, /) -> Tensor: ...
+    def __sub__(self, other: Tensor | float, /) -> Tensor: ...
+    def __rsub__(self, other: float, /) -> Tensor: ...
+    def __mul__(self, other: Tensor | float, /) -> Tensor: ...
+    def __rmul__(self, other: float, /) -> Tensor: ...
+    def __truediv__(self, other: Tensor | float, /) -> Tensor: ...
+    def __rtruediv__(self, other: float, /) -> Tensor: ...
+    def __floordiv__(self, other: Tensor | float, /) -> Tensor: ...
+    def __pow__(self, other: Tensor | float, /) -> Tensor: ...
+    def __matmul__(self, other: Tensor, /) -> Tensor: ...
+    def __and__(self, other: Tensor, /) -> Tensor: ...
+    def __eq__(self, other: object, /) -> Tensor: ...  # type: ignore[override]
+    def __ne__(self, other: object, /) -> Tensor: ...  # type: ignore[override]
+
+
+class OpRunner(Protocol):
+    """Where an op ran, and where its rules run theirs. `core.dispatch.Dispatcher` is the one."""
+
+    @property
+    def device(self) -> Any:
+        """The `ParallelDevice`, on which the rules of collectives call other collectives."""
+
+    def apply_named(self, name: str, inputs: Sequence[object], attrs: dict[str, Any], /) -> Tensor:
+        """Runs the op of that name, which has one output."""
+
+
+def runner_of(*values: object) -> OpRunner:
+    """Gives where the ops of the first tensor among the values run."""
+    tensor: Any = next(x for x in values if isinstance(x, Handle))
+    runner: OpRunner = tensor._context
+    return runner
+
+
 Changes = Sequence[Tensor | None]
 """Tangents or cotangents. None stands for zeros."""
 
 
 @dataclass(slots=True)
 class Applied:
-    """A use of an op that has been made."""
+    """A call of an op that has been made, as its rules see it."""
 
-    context: Dispatcher
+    context: OpRunner
     inputs: Sequence[Tensor]
     outputs: Sequence[Tensor]
     attrs: dict[str, Any]
 
-    def call(self, op: str, /, *inputs: Any, **attrs: Any) -> Tensor:
+    def call(self, op: str, /, *inputs: object, **attrs: object) -> Tensor:
         """Runs another op on the same device."""
         return self.context.apply_named(op, inputs, attrs)
 
@@ -48,7 +92,7 @@ Forward = Callable[[Applied, Changes], Changes]
 
 @dataclass(frozen=True, slots=True)
 class Derivative:
-    """An op's rules.
+    """The rules of an op, for the reverse and the forward mode.
 
     A tangent or cotangent has the shape of its tensor, and is cast to its dtype by the caller.
     """
@@ -66,12 +110,36 @@ CONSTANT = Derivative(lambda applied, cotangents, needed: [None] * len(needed))
 
 
 def filled(changes: Changes, tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Tangents or cotangents, with zeros for None."""
+    """Gives the tangents or cotangents with zeros in place of None."""
     return [np.zeros_like(x) if d is None else d for d, x in zip(changes, tensors, strict=True)]
 
 
-def from_gradient(name: str, gradient: Callable[..., Any], communicates: bool) -> Derivative:
-    """For a user's `gradient(g, y, *inputs, **attrs)`."""
+Term = Callable[[Applied, Tensor, int], Tensor | None]
+"""A rule of an op with one output, as far as it concerns the input at an index."""
+
+
+def per_input(term: Term) -> Reverse:
+    """Makes a reverse rule of a term that takes the output's cotangent and gives an input's."""
+
+    def reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
+        g = cotangents[0]
+        assert g is not None
+        return [term(applied, g, n) if is_needed else None for n, is_needed in enumerate(needed)]
+
+    return reverse
+
+
+def summed(term: Term) -> Forward:
+    """Makes a forward rule of a term that takes an input's tangent and gives what that adds."""
+
+    def forward(applied: Applied, tangents: Changes) -> Changes:
+        return [total([term(applied, d, n) for n, d in enumerate(tangents) if d is not None])]
+
+    return forward
+
+
+def from_gradient(name: str, gradient: Callable[..., object], communicates: bool) -> Derivative:
+    """Makes the rules of a user's `gradient(g, y, *inputs, **attrs)`."""
 
     def reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
         g, y = tuple(filled(cotangents, applied.outputs)), tuple(applied.outputs)
@@ -92,7 +160,7 @@ def from_gradient(name: str, gradient: Callable[..., Any], communicates: bool) -
 
 
 def linear(name: str, transpose: Callable[..., Tensor]) -> Derivative:
-    """For an op that is linear in its first input, and constant in the others.
+    """Makes the rules of an op that is linear in its first input, and constant in the others.
 
     `transpose(applied, g, *inputs, **attrs)` gives that input's cotangent.
     """
@@ -111,21 +179,22 @@ def linear(name: str, transpose: Callable[..., Tensor]) -> Derivative:
 
 
 def pointwise(*partials: Callable[..., Tensor] | None) -> Derivative:
-    """For an op that works element by element, and broadcasts.
+    """Makes the rules of an op that works element by element, and broadcasts.
 
     Each input has a `partial(d, *inputs, y)` that multiplies `d` by the slope, or else None.
+    Both modes use it. An op whose last inputs are optional has partials to spare.
     """
 
     def reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
         inputs, found = applied.inputs, []
         may_broadcast = _may_broadcast(inputs)
-        for partial, x, is_needed in zip(partials, inputs, needed, strict=True):
+        for partial, x, is_needed in zip(partials, inputs, needed, strict=False):
             d = partial(cotangents[0], *inputs, *applied.outputs) if is_needed and partial else None
             found.append(applied.call("sum_like", d, x) if may_broadcast and d is not None else d)
         return found
 
     def forward(applied: Applied, tangents: Changes) -> Changes:
-        pairs = zip(partials, tangents, strict=True)
+        pairs = zip(partials, tangents, strict=False)
         d = total(
             [p(d, *applied.inputs, *applied.outputs) for p, d in pairs if p and d is not None]
         )
@@ -141,23 +210,24 @@ def _may_broadcast(inputs: Sequence[Tensor]) -> bool:
 
 
 def over_nonzero(numerator: Tensor, denominator: Tensor) -> Tensor:
-    """The quotient, or 0 where the denominator is 0. Its own derivatives are 0 there too."""
+    """Gives the quotient, or 0 where the denominator is 0. Its derivatives are 0 there too."""
     is_zero = denominator == 0
     return np.where(is_zero, 0, numerator / np.where(is_zero, 1, denominator))
 
 
 def total(terms: Changes) -> Tensor | None:
+    """Adds up the terms that are not None."""
     present = [term for term in terms if term is not None]
     return functools.reduce(operator.add, present) if present else None
 
 
 @functools.cache
-def is_real(dtype: np.dtype[Any]) -> bool:
-    """Whether it is floating point, ml_dtypes' narrow kinds included."""
+def is_real(dtype: Dtype) -> bool:
+    """Says whether the dtype is floating point, ml_dtypes' narrow kinds included."""
     return "float" in dtype.name
 
 
 @functools.cache
-def widened(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The dtype to add in. A running sum of ones stops at 2048 in float16, and 256 in bfloat16."""
+def widened(dtype: Dtype) -> Dtype:
+    """Gives the dtype to add in: a sum of ones stops at 2048 in float16, and 256 in bfloat16."""
     return np.dtype(np.float32) if dtype.itemsize < 4 and is_real(dtype) else dtype

@@ -3,27 +3,52 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
+import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
+from paradev.collectives.catalog import Collective
 from paradev.ops import journal
-from paradev.ops.definitions import OpDef, untyped_definition
-from paradev.ops.derivatives import Derivative, from_gradient
+from paradev.ops.definitions import Dtype, InputDtype, OpDef, untyped_definition
+from paradev.ops.derivatives import Derivative, Tensor, from_gradient, linear
 from paradev.status import AlreadyExistsError, InvalidArgumentError, NotFoundError
 
 CPU = "CPU"
 
 Kernel = Callable[..., Any]
-DtypeRule = Callable[..., Any]
-"""Takes each input's dtype, or `int`, `float` or `complex` for a Python scalar, and the attrs."""
-Binder = Callable[..., tuple[Sequence[Any], dict[str, Any]]]
-"""Takes the arguments of a numpy function, and gives the op's inputs and attrs."""
+DtypeRule = Callable[..., DTypeLike]
+"""Takes an `InputDtype` for each input, and the attrs. Gives a dtype, or one for each output."""
+Arguments = tuple[Sequence[object], dict[str, object]]
+"""An op's inputs and attrs."""
+Binder = Callable[..., Arguments]
+"""Takes the arguments of a numpy function, and gives those of its op."""
+NumpyFunction = Callable[..., object]
 F = TypeVar("F", bound=Kernel)
+
+
+class Trait(enum.Flag):
+    """A fact about an op that the passes over a graph, or its shapes, rely on."""
+
+    NONE = 0
+    IDENTITY = enum.auto()
+    """It gives its first input unchanged, and matters only to differentiation."""
+    VIEW = enum.auto()
+    """Its output may share the memory of its first input."""
+    PRODUCT = enum.auto()
+    """It may call BLAS, whose bits depend on whether two factors share their memory."""
+    INVERTS = enum.auto()
+    """Its first input must be an invertible matrix, so it cannot be tried on zeros."""
+    SHAPED_BY_VALUES = enum.auto()
+    """The shape of its output depends on the values of its inputs."""
+    TAKES_MASKS = enum.auto()
+    """That shape depends on the values of any input of bools, other than the first."""
+    TAKES_COUNTS = enum.auto()
+    """That shape depends on the values of the second input."""
 
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
@@ -46,6 +71,9 @@ class Op:
     stands_for: Op | None = None
     """Set on a variant of an op, which runs a kernel that was registered for it."""
     device_type: str = CPU
+    traits: Trait = Trait.NONE
+    collective: Collective | None = None
+    """For a collective, what it takes and returns."""
 
     @property
     def takes_buffers(self) -> bool:
@@ -106,32 +134,60 @@ def add(op: Op, numpy: Any = None, binder: Binder | None = None) -> Op:
     return op
 
 
+def same_dtype(dtype: InputDtype, *others: InputDtype, **attrs: object) -> InputDtype:
+    """The dtype rule of an op whose output is like its first input."""
+    return dtype
+
+
+def index_dtype(*dtypes: InputDtype, **attrs: object) -> DTypeLike:
+    """The dtype rule of an op that gives counts or indices."""
+    return np.int64
+
+
+def promoted(*dtypes: InputDtype, **attrs: object) -> Dtype:
+    """The dtype rule of numpy's promotion, in which a Python scalar gives way to an array."""
+    return np.result_type(*(d() if isinstance(d, type) else d for d in dtypes))
+
+
+def common_dtype(*dtypes: InputDtype, **attrs: object) -> Dtype:
+    """The dtype rule of an op that first makes an array of each Python scalar."""
+    return np.result_type(*dtypes)
+
+
 def builtin(
-    numpy: Any,
-    dtype_rule: DtypeRule,
-    binder: Binder | None = None,
+    numpy: NumpyFunction | None = None,
     *,
+    dtype: DtypeRule = same_dtype,
+    bind: Binder | None = None,
     derivative: Derivative | None = None,
+    transpose: Callable[..., Tensor] | None = None,
+    traits: Trait = Trait.NONE,
 ) -> Callable[[F], F]:
-    """Registers a kernel under the name of the numpy function that it stands for."""
+    """Registers the decorated kernel as a built-in op of the same name, less a trailing `_`.
+
+    The kernel's positional-only parameters are the inputs, and the others are the attrs. `numpy` is
+    the function that calls the op on tensors, and needs `bind` if its parameters are other ones. An
+    op that is linear in its first input gives only its `transpose`, as `derivatives.linear` takes
+    it, in place of a `derivative`.
+    """
 
     def register(kernel: F) -> F:
         name, signature = kernel.__name__.rstrip("_"), inspect.signature(kernel)
-        op = Op(name, kernel, dtype_rule, signature=signature, derivative=derivative)
-        add(op, numpy, binder or _bind_by_name(op))
+        rules = linear(name, transpose) if transpose else derivative
+        op = Op(name, kernel, dtype, signature=signature, derivative=rules, traits=traits)
+        add(op, numpy, bind or _bind_by_name(signature))
         return kernel
 
     return register
 
 
-def _bind_by_name(op: Op) -> Binder:
-    """A kernel's positional-only parameters are inputs. numpy may be given the rest by position."""
-    assert op.signature
-    parameters = list(op.signature.parameters.values())
+def _bind_by_name(signature: inspect.Signature) -> Binder:
+    """Makes a binder that names the attrs which the numpy function was given by position."""
+    parameters = signature.parameters.values()
     count = sum(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters)
     names = [p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD]
 
-    def bind(*arguments: Any, **attrs: Any) -> tuple[Sequence[Any], dict[str, Any]]:
+    def bind(*arguments: object, **attrs: object) -> Arguments:
         if len(arguments) > count + len(names):
             raise TypeError(f"only {count + len(names)} arguments can be passed by position")
         return arguments[:count], dict(zip(names, arguments[count:], strict=False), **attrs)
@@ -151,6 +207,8 @@ def find(name: object) -> Op:
     if not isinstance(name, str):
         raise InvalidArgumentError(f"an op is named by a string, not by {name!r}")
     if name not in _ops:
+        import difflib
+
         close = difflib.get_close_matches(name, _ops, 1)
         hint = f"Did you mean {close[0]!r}?" if close else "paradev.register_op adds one."
         raise NotFoundError(f"there is no op named {name!r}. {hint}")
@@ -208,12 +266,3 @@ def add_users(op: Op, numpy: Any, gradient: Callable[..., Any] | None) -> None:
     derivative = None if gradient is None else from_gradient(op.name, gradient, op.takes_context)
     op = add(dataclasses.replace(op, is_users=True, derivative=derivative), numpy)
     journal.record("op", op, lambda: (_ops.pop(op.name), numpy_functions.pop(numpy, None)))
-
-
-def same_dtype(dtype: Any, *others: Any, **attrs: Any) -> Any:
-    return dtype
-
-
-def promoted(*dtypes: Any, **attrs: Any) -> Any:
-    """A Python scalar gives way to an array's dtype."""
-    return np.result_type(*(d() if isinstance(d, type) else d for d in dtypes))

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from paradev.ops import registry
+from paradev.ops.definitions import Axes, InputDtype
 from paradev.ops.derivatives import (
     CONSTANT,
     Applied,
@@ -15,19 +17,31 @@ from paradev.ops.derivatives import (
     Derivative,
     Tensor,
     filled,
-    linear,
     widened,
 )
-from paradev.ops.registry import Binder, F, builtin, same_dtype
+from paradev.ops.registry import (
+    Arguments,
+    Binder,
+    F,
+    NumpyFunction,
+    Trait,
+    builtin,
+    index_dtype,
+    promoted,
+)
 from paradev.status import InvalidArgumentError
+from paradev.values.arrays import Array
 from paradev.values.leaves import Handle
 
 INDEX_INPUT = "input"
 """Marks the places in a `key` that the further inputs fill."""
+TakeMode = Literal["raise", "wrap", "clip"]
+Key = tuple[Any, ...]
+"""The integers, slices and the like of an index, and `INDEX_INPUT` for each array."""
 
 
-def split_key(key: Any) -> tuple[tuple[Any, ...], list[Any]]:
-    """What stands between brackets, as an attr and as the arrays in it, which become inputs."""
+def split_key(key: object) -> tuple[Key, list[object]]:
+    """Splits what stands between brackets into an attr, and the arrays in it, which are inputs."""
     parts, indices = [], []
     for part in key if isinstance(key, tuple) else (key,):
         if isinstance(part, str):
@@ -40,17 +54,17 @@ def split_key(key: Any) -> tuple[tuple[Any, ...], list[Any]]:
     return tuple(parts), indices
 
 
-def _filled_key(key: tuple[Any, ...], indices: Sequence[Any]) -> tuple[Any, ...]:
+def _filled_key(key: Key, indices: Sequence[Array]) -> Key:
     remaining = iter(indices)
     return tuple([next(remaining) if isinstance(part, str) else part for part in key])
 
 
-def _put_back(applied: Applied, g: Tensor, x: Tensor, *indices: Tensor, key: Any) -> Tensor:
+def _put_back(applied: Applied, g: Tensor, x: Tensor, *indices: Tensor, key: Key) -> Tensor:
     return applied.call("scatter_add", np.zeros_like(x), g, *indices, key=key)
 
 
-@builtin(None, same_dtype, derivative=linear("getitem", _put_back))
-def getitem(x: Any, /, *indices: Any, key: tuple[Any, ...]) -> Any:
+@builtin(transpose=_put_back, traits=Trait.VIEW | Trait.TAKES_MASKS)
+def getitem(x: Array, /, *indices: Array, key: Key) -> Array:
     return x[_filled_key(key, indices)]
 
 
@@ -69,12 +83,14 @@ def _scatter_forward(applied: Applied, tangents: Changes) -> Changes:
     return [applied.call("scatter_add", *both, *applied.inputs[2:], **applied.attrs)]
 
 
-def _sum_dtype(x: Any, values: Any, *indices: Any, **attrs: Any) -> Any:
-    return registry.promoted(np.dtype(x), values)
+def _sum_dtype(
+    x: InputDtype, values: InputDtype, *indices: InputDtype, **attrs: object
+) -> DTypeLike:
+    return promoted(np.dtype(x), values)
 
 
-@builtin(None, _sum_dtype, derivative=Derivative(_scatter_reverse, _scatter_forward))
-def scatter_add(x: Any, values: Any, /, *indices: Any, key: tuple[Any, ...]) -> Any:
+@builtin(dtype=_sum_dtype, derivative=Derivative(_scatter_reverse, _scatter_forward))
+def scatter_add(x: Array, values: Array, /, *indices: Array, key: Key) -> Array:
     dtype = np.result_type(np.asarray(x), values)
     if not indices:  # Without index arrays no element comes twice.
         result = np.array(x, dtype)
@@ -86,29 +102,29 @@ def scatter_add(x: Any, values: Any, /, *indices: Any, key: tuple[Any, ...]) -> 
     return result.astype(dtype, copy=False)
 
 
-def _selection(numpy: Any, binder: Binder | None = None) -> Callable[[F], F]:
+def _selection(
+    numpy: NumpyFunction | None = None, bind: Binder | None = None, traits: Trait = Trait.NONE
+) -> Callable[[F], F]:
     """Registers a kernel whose output is made of its first input's elements, and zeros."""
 
     def register(kernel: F) -> F:
-        name = kernel.__name__
+        def transpose(applied: Applied, g: Tensor, *inputs: Tensor, **attrs: object) -> Tensor:
+            return applied.call("unselect", g, *inputs, of=kernel.__name__, **attrs)
 
-        def transpose(applied: Applied, g: Tensor, *inputs: Tensor, **attrs: Any) -> Tensor:
-            return applied.call("unselect", g, *inputs, of=name, **attrs)
-
-        return builtin(numpy, same_dtype, binder, derivative=linear(name, transpose))(kernel)
+        return builtin(numpy, bind=bind, transpose=transpose, traits=traits)(kernel)
 
     return register
 
 
 def _select_again(
-    applied: Applied, h: Tensor, g: Tensor, x: Tensor, *indices: Tensor, of: str, **attrs: Any
+    applied: Applied, h: Tensor, g: Tensor, x: Tensor, *indices: Tensor, of: str, **attrs: object
 ) -> Tensor:
     return applied.call(of, h, *indices, **attrs)
 
 
-@builtin(None, same_dtype, derivative=linear("unselect", _select_again))
-def unselect(g: Any, x: Any, /, *indices: Any, of: str, **attrs: Any) -> Any:
-    """The transpose of any selection. Selecting from positions shows where each element was."""
+@builtin(transpose=_select_again)
+def unselect(g: Array, x: Array, /, *indices: Array, of: str, **attrs: object) -> Array:
+    """Transposes any selection. Selecting from positions shows where each element was."""
     positions = np.arange(1, x.size + 1).reshape(x.shape)
     origins = registry.find(of).kernel(positions, *indices, **attrs)
     sums = np.zeros(x.size + 1, widened(g.dtype))
@@ -116,65 +132,75 @@ def unselect(g: Any, x: Any, /, *indices: Any, of: str, **attrs: Any) -> Any:
     return sums[1:].reshape(x.shape).astype(g.dtype, copy=False)
 
 
-def _bind_take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
+def _bind_take(
+    a: object, indices: object, axis: object = None, *, mode: str = "raise"
+) -> Arguments:
     return (a, indices), {"axis": axis, "mode": mode}
 
 
 @_selection(np.take, _bind_take)
-def take(x: Any, indices: Any, /, axis: Any = None, *, mode: Any = "raise") -> Any:
+def take(
+    x: Array, indices: Array, /, axis: int | None = None, *, mode: TakeMode = "raise"
+) -> Array:
     return np.take(x, indices, axis, mode=mode)
 
 
 @_selection(np.take_along_axis, lambda arr, indices, axis=-1: ((arr, indices), {"axis": axis}))
-def take_along_axis(x: Any, indices: Any, /, axis: Any = -1) -> Any:
+def take_along_axis(x: Array, indices: Array, /, axis: int | None = -1) -> Array:
     return np.take_along_axis(x, indices, axis)
 
 
-@_selection(np.repeat, lambda a, repeats, axis=None: ((a, repeats), {"axis": axis}))
-def repeat(x: Any, repeats: Any, /, axis: Any = None) -> Any:
+def _bind_repeat(a: object, repeats: object, axis: object = None) -> Arguments:
+    return (a, repeats), {"axis": axis}
+
+
+@_selection(np.repeat, _bind_repeat, Trait.TAKES_COUNTS)
+def repeat(x: Array, repeats: Array, /, axis: int | None = None) -> Array:
     return np.repeat(x, repeats, axis)
 
 
 @_selection(np.tile)
-def tile(x: Any, /, reps: Any) -> Any:
+def tile(x: Array, /, reps: int | Sequence[int]) -> Array:
     return np.tile(x, reps)
 
 
 @_selection(np.roll)
-def roll(x: Any, /, shift: Any, axis: Any = None) -> Any:
+def roll(x: Array, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
     return np.roll(x, shift, axis)
 
 
 @_selection(np.tril)
-def tril(x: Any, /, k: int = 0) -> Any:
+def tril(x: Array, /, k: int = 0) -> Array:
     return np.tril(x, k)
 
 
 @_selection(np.triu)
-def triu(x: Any, /, k: int = 0) -> Any:
+def triu(x: Array, /, k: int = 0) -> Array:
     return np.triu(x, k)
 
 
 @_selection(np.diag)
-def diag(x: Any, /, k: int = 0) -> Any:
+def diag(x: Array, /, k: int = 0) -> Array:
     return np.diag(x, k)
 
 
 @_selection(np.diagonal)
-def diagonal(x: Any, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Any:
+def diagonal(x: Array, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     return np.diagonal(x, offset, axis1, axis2)
 
 
 @_selection(np.pad)
-def pad(x: Any, /, pad_width: Any, mode: Any = "constant") -> Any:
+def pad(x: Array, /, pad_width: Any, mode: Any = "constant") -> Array:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise ValueError(f"mode must be constant, edge, reflect, symmetric or wrap, not {mode!r}")
     return np.pad(x, pad_width, mode)
 
 
-@_selection(None)
-def section(x: Any, /, *, sections: Any, index: int, axis: int, is_even: bool) -> Any:
-    """One of the arrays that `np.split` or `np.array_split` gives."""
+@_selection(traits=Trait.VIEW)
+def section(
+    x: Array, /, *, sections: int | tuple[int, ...], index: int, axis: int, is_even: bool
+) -> Array:
+    """Gives one of the arrays of `np.split` or `np.array_split`."""
     if isinstance(sections, tuple):
         start, stop = (None, *sections, None)[index : index + 2]
     else:
@@ -185,22 +211,25 @@ def section(x: Any, /, *, sections: Any, index: int, axis: int, is_even: bool) -
     return _span(x, start, stop, axis)
 
 
-def _span(x: Any, start: Any, stop: Any, axis: int) -> Any:
+def _span(x: Array, start: int | None, stop: int | None, axis: int) -> Array:
     return x.swapaxes(0, axis)[start:stop].swapaxes(0, axis)
 
 
-@builtin(None, lambda *dtypes, axis: np.int64, derivative=CONSTANT)
-def part_starts(*parts: Any, axis: int | None) -> Any:
-    """Where each lies in their concatenation."""
+@builtin(dtype=index_dtype, derivative=CONSTANT)
+def part_starts(*parts: Array, axis: int | None) -> Array:
+    """Gives where each part starts in their concatenation."""
     return np.cumsum([0, *[np.size(part, axis) for part in parts[:-1]]], dtype=np.int64)
 
 
-@_selection(None)
-def part_like(x: Any, like: Any, starts: Any, /, *, index: int, axis: int | None) -> Any:
+@_selection(traits=Trait.VIEW)
+def part_like(x: Array, like: Array, starts: Array, /, *, index: int, axis: int | None) -> Array:
+    """Cuts the part that came from `like` out of a concatenation."""
     start = starts[index]
     return _span(x, start, start + np.size(like, axis), axis or 0).reshape(np.shape(like))
 
 
-@builtin(np.argsort, lambda x, **attrs: np.intp, derivative=CONSTANT)
-def argsort(x: Any, /, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+@builtin(np.argsort, dtype=lambda x, **attrs: np.intp, derivative=CONSTANT)
+def argsort(
+    x: Array, /, axis: int | None = -1, kind: Any = None, *, stable: bool | None = None
+) -> Array:
     return np.argsort(x, axis, kind, stable=stable)

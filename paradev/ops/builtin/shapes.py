@@ -3,14 +3,17 @@
 Those that end in `_like` take a second tensor for its shape, which rules may not read themselves.
 """
 
+# numpy's stubs leave the results of indexing and of most methods untyped.
+# mypy: disable-error-code="no-any-return"
+
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from paradev.ops.definitions import Axes, InputDtype, Shape
 from paradev.ops.derivatives import (
     Applied,
     Changes,
@@ -18,87 +21,94 @@ from paradev.ops.derivatives import (
     Reverse,
     Tensor,
     filled,
-    linear,
     widened,
 )
-from paradev.ops.registry import builtin, promoted, same_dtype
+from paradev.ops.registry import (
+    Arguments,
+    Trait,
+    builtin,
+    common_dtype,
+    promoted,
+)
+from paradev.values.arrays import Array
 
 
-def second_dtype(first: Any, second: Any, *others: Any, **attrs: Any) -> Any:
+def _second_dtype(first: InputDtype, second: InputDtype) -> InputDtype:
     return second
 
 
-def _undone_by(name: str, inverse: str) -> Derivative:
-    return linear(name, lambda applied, g, x, *_, **attrs: applied.call(inverse, g, x))
+def _undone_by(inverse: str) -> Callable[..., Tensor]:
+    """Makes the transpose of an op whose change of shape that `_like` op takes back."""
+    return lambda applied, g, x, *_, **attrs: applied.call(inverse, g, x)
 
 
-def _own_inverse(name: str) -> Derivative:
-    return linear(name, lambda applied, g, x, **attrs: applied.call(name, g, **attrs))
+def _own_inverse(name: str) -> Callable[..., Tensor]:
+    return lambda applied, g, x, **attrs: applied.call(name, g, **attrs)
 
 
-@builtin(np.reshape, same_dtype, derivative=_undone_by("reshape", "reshape_like"))
-def reshape(x: Any, /, shape: Any) -> Any:
+@builtin(np.reshape, transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
+def reshape(x: Array, /, shape: int | Shape) -> Array:
     return np.asarray(x).reshape(shape)
 
 
-@builtin(None, same_dtype, derivative=_undone_by("reshape_like", "reshape_like"))
-def reshape_like(x: Any, like: Any, /) -> Any:
+@builtin(transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
+def reshape_like(x: Array, like: Array, /) -> Array:
     return np.asarray(x).reshape(np.shape(like))
 
 
-@builtin(np.ravel, same_dtype, derivative=_undone_by("ravel", "reshape_like"))
-def ravel(x: Any, /) -> Any:
+@builtin(np.ravel, transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
+def ravel(x: Array, /) -> Array:
     return np.ravel(x)
 
 
-@builtin(np.expand_dims, same_dtype, derivative=_undone_by("expand_dims", "reshape_like"))
-def expand_dims(x: Any, /, axis: Any) -> Any:
+@builtin(np.expand_dims, transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
+def expand_dims(x: Array, /, axis: int | Sequence[int]) -> Array:
     return np.expand_dims(x, axis)
 
 
-@builtin(np.squeeze, same_dtype, derivative=_undone_by("squeeze", "reshape_like"))
-def squeeze(x: Any, /, axis: Any = None) -> Any:
+@builtin(np.squeeze, transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
+def squeeze(x: Array, /, axis: Axes = None) -> Array:
     return np.squeeze(x, axis)
 
 
-def _transpose_back(applied: Applied, g: Tensor, x: Tensor, axes: Any = None) -> Tensor:
+def _transpose_back(applied: Applied, g: Tensor, x: Tensor, axes: Axes = None) -> Tensor:
     if axes is not None:
         axes = tuple(np.argsort(np.ravel(axes) % max(np.size(axes), 1)).tolist())
     return applied.call("transpose", g, axes=axes)
 
 
-@builtin(np.transpose, same_dtype, derivative=linear("transpose", _transpose_back))
-def transpose(x: Any, /, axes: Any = None) -> Any:
+@builtin(np.transpose, transpose=_transpose_back, traits=Trait.VIEW)
+def transpose(x: Array, /, axes: Axes = None) -> Array:
     return np.asarray(x).transpose(axes)
 
 
-@builtin(np.swapaxes, same_dtype, derivative=_own_inverse("swapaxes"))
-def swapaxes(x: Any, /, axis1: int, axis2: int) -> Any:
+@builtin(np.swapaxes, transpose=_own_inverse("swapaxes"), traits=Trait.VIEW)
+def swapaxes(x: Array, /, axis1: int, axis2: int) -> Array:
     return np.swapaxes(x, axis1, axis2)
 
 
-def _move_back(applied: Applied, g: Tensor, x: Tensor, source: Any, destination: Any) -> Tensor:
-    return np.moveaxis(g, destination, source)
+def _move_back(applied: Applied, g: Tensor, x: Tensor, source: int, destination: int) -> Tensor:
+    return applied.call("moveaxis", g, source=destination, destination=source)
 
 
-@builtin(np.moveaxis, same_dtype, derivative=linear("moveaxis", _move_back))
-def moveaxis(x: Any, /, source: Any, destination: Any) -> Any:
+@builtin(np.moveaxis, transpose=_move_back, traits=Trait.VIEW)
+def moveaxis(x: Array, /, source: int, destination: int) -> Array:
     return np.moveaxis(x, source, destination)
 
 
-@builtin(np.flip, same_dtype, derivative=_own_inverse("flip"))
-def flip(x: Any, /, axis: Any = None) -> Any:
+@builtin(np.flip, transpose=_own_inverse("flip"))
+def flip(x: Array, /, axis: Axes = None) -> Array:
     return np.flip(x, axis)
 
 
-@builtin(np.broadcast_to, same_dtype, derivative=_undone_by("broadcast_to", "sum_like"))
-def broadcast_to(x: Any, /, shape: Any) -> Any:
+@builtin(np.broadcast_to, transpose=_undone_by("sum_like"), traits=Trait.VIEW)
+def broadcast_to(x: Array, /, shape: int | Shape) -> Array:
     return np.broadcast_to(x, shape)
 
 
-@builtin(None, second_dtype, derivative=_undone_by("broadcast_like", "sum_like"))
-def broadcast_like(x: Any, like: Any, /) -> Any:
-    """`x` with the shape and dtype of `like`."""
+@builtin(dtype=_second_dtype, transpose=_undone_by("sum_like"), traits=Trait.VIEW)
+def broadcast_like(x: Array, like: Array, /) -> Array:
+    """Gives `x` with the shape and dtype of `like`."""
     x, like = np.asarray(x), np.asarray(like)
     if x.shape == like.shape and x.dtype == like.dtype:
         return x
@@ -107,8 +117,8 @@ def broadcast_like(x: Any, like: Any, /) -> Any:
     return result
 
 
-@builtin(None, second_dtype, derivative=_undone_by("sum_like", "broadcast_like"))
-def sum_like(x: Any, like: Any, /) -> Any:
+@builtin(dtype=_second_dtype, transpose=_undone_by("broadcast_like"), traits=Trait.VIEW)
+def sum_like(x: Array, like: Array, /) -> Array:
     """Undoes broadcasting: `x` summed to the shape of `like`, and cast to its dtype."""
     x = np.asarray(x)
     if x.shape != like.shape:
@@ -116,7 +126,8 @@ def sum_like(x: Any, like: Any, /) -> Any:
     return x if x.dtype == like.dtype else x.astype(like.dtype)
 
 
-def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
+def sum_to(x: Array, shape: Shape) -> Array:
+    """Sums over the axes along which that shape was broadcast."""
     axes = _broadcast_axes(shape, x.shape)
     if not axes:
         return x
@@ -126,7 +137,7 @@ def sum_to(x: Any, shape: tuple[int, ...]) -> Any:
 
 
 @functools.lru_cache(1024)
-def _broadcast_axes(small: tuple[int, ...], large: tuple[int, ...]) -> tuple[int, ...]:
+def _broadcast_axes(small: Shape, large: Shape) -> tuple[int, ...]:
     added = len(large) - len(small)
     stretched = [axis for axis, n in enumerate(small, added) if added < 0 or n != large[axis]]
     if added < 0 or any(small[axis - added] != 1 for axis in stretched):
@@ -134,9 +145,9 @@ def _broadcast_axes(small: tuple[int, ...], large: tuple[int, ...]) -> tuple[int
     return (*range(added), *stretched)
 
 
-@builtin(None, second_dtype, derivative=_undone_by("conform", "conform"))
-def conform(x: Any, like: Any, /) -> Any:
-    """A user's tangent or cotangent for `like`: checked for its shape, and cast to its dtype."""
+@builtin(dtype=_second_dtype, transpose=_undone_by("conform"), traits=Trait.VIEW)
+def conform(x: Array, like: Array, /) -> Array:
+    """Checks the shape of a user's tangent or cotangent for `like`, and casts it to that dtype."""
     x, like = np.asarray(x), np.asarray(like)
     if x.shape != like.shape:
         raise ValueError("a tangent or cotangent must have the shape of its tensor")
@@ -150,7 +161,7 @@ def _joining(name: str, reverse: Reverse) -> Derivative:
     return Derivative(reverse, forward)
 
 
-def _bind_arrays(arrays: Any, axis: Any = 0) -> Any:
+def _bind_arrays(arrays: Sequence[object], axis: object = 0) -> Arguments:
     return tuple(arrays), {"axis": axis}
 
 
@@ -164,22 +175,18 @@ def _parts(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Cha
 
 
 def _layers(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
-    layers: Tensor = applied.call(
-        "moveaxis", cotangents[0], source=applied.attrs.get("axis", 0), destination=0
-    )
+    axis = applied.attrs.get("axis", 0)
+    layers = applied.call("moveaxis", cotangents[0], source=axis, destination=0)
     return [layers[index] if is_needed else None for index, is_needed in enumerate(needed)]
 
 
-@builtin(np.concatenate, promoted, _bind_arrays, derivative=_joining("concatenate", _parts))
-def concatenate(*arrays: Any, axis: Any = 0) -> Any:
+@builtin(
+    np.concatenate, dtype=promoted, bind=_bind_arrays, derivative=_joining("concatenate", _parts)
+)
+def concatenate(*arrays: Array, axis: int | None = 0) -> Array:
     return np.concatenate(arrays, axis)
 
 
-@builtin(
-    np.stack,
-    lambda *dtypes, axis=0: np.result_type(*dtypes),
-    _bind_arrays,
-    derivative=_joining("stack", _layers),
-)
-def stack(*arrays: Any, axis: int = 0) -> Any:
+@builtin(np.stack, dtype=common_dtype, bind=_bind_arrays, derivative=_joining("stack", _layers))
+def stack(*arrays: Array, axis: int = 0) -> Array:
     return np.stack(arrays, axis)
