@@ -58,7 +58,7 @@ def execute(options: argparse.Namespace) -> int:
         flags = [("--bind-to", "core:overload-allowed")]
     elif options.ranks <= cores:
         flags = [("-bind-to", "core")]
-    program = ["-m", "paradev.cli.programs.against_mpi", *map(str, options.bytes)]
+    program = ["-m", "paradev.cli.bench_ranks", *map(str, options.bytes)]
     spec = JobSpec(program, options.ranks, launcher=launcher.path, env=env, launcher_flags=flags)
     print(f"All-reduce of float32 on {options.ranks} ranks and {cores} cores, with {launcher}.")
     print("Medians of interleaved rounds. MPI is the faster of Allreduce and Iallreduce.\n")

@@ -119,7 +119,7 @@ def check_threads(env: Mapping[str, str], cores: int, quota: float) -> Finding:
 
 def _trial(launcher: Product, env: Mapping[str, str]) -> Iterator[Finding]:
     command = [sys.executable, "-m", "paradev", "run", "-n", "2", "--grace", "3"]
-    command += ["--launcher", launcher.path, "-m", "paradev.cli.programs.kill_trial"]
+    command += ["--launcher", launcher.path, "-m", "paradev.cli.doctor_ranks"]
     try:
         job = subprocess.run(
             command,

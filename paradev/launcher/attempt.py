@@ -15,17 +15,22 @@ from pathlib import Path
 from paradev.diagnostics.collector import Collector
 from paradev.launcher import helpers
 from paradev.launcher.discovery import Product
-from paradev.launcher.fault_log import FaultLog
+from paradev.launcher.faults import FaultLog
 from paradev.launcher.helpers import rank_socket, segments, signals
 from paradev.launcher.helpers.event_loop import TICK_SECONDS, EventLoop
 from paradev.launcher.helpers.local_ranks import LocalRanks
 from paradev.launcher.hosts import place
-from paradev.launcher.interfaces import avoid_shared_addresses
 from paradev.launcher.interrupts import Interrupts
-from paradev.launcher.plan import Site, plan_agent, plan_launcher, plan_ranks
-from paradev.launcher.relay import Relay
+from paradev.launcher.output import Relay
+from paradev.launcher.plan import (
+    Site,
+    avoid_shared_addresses,
+    plan_agent,
+    plan_launcher,
+    plan_ranks,
+    with_wrapped_daemons,
+)
 from paradev.launcher.remote_ranks import RemoteHost, RemoteRanks
-from paradev.launcher.shielding import with_wrapped_daemons
 from paradev.launcher.spec import JobResult, JobSpec, LaunchError
 from paradev.launcher.supervisor import Supervisor
 from paradev.process import cgroups

@@ -6,7 +6,7 @@ import select
 import threading
 from collections.abc import Callable
 
-from paradev.launcher.relay import Relay
+from paradev.launcher.output import Relay
 
 # No answer may overfill a pipe, even when every byte of it is escaped.
 _LONGEST_LINE_BYTES = 4096

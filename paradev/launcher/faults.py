@@ -1,10 +1,11 @@
 """Faults to inject into a job, and their written form: `kill:rank=2,step=40`."""
 
+import json
 import math
 import operator
 import random
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
@@ -147,3 +148,25 @@ def _span(key: str, text: str) -> range:
     if not found or not (span := range(int(found[1]), int(found[2] or found[1]) + 1)):
         raise ValueError(f"{key} must be a whole number or a rising range, not {text!r}")
     return span
+
+
+class FaultLog:
+    def __init__(self, faults: list[Fault], on_fault: Callable[[Fault], None]) -> None:
+        self._pending = dict(enumerate(faults))
+        self._on_fault = on_fault
+
+    @property
+    def unfired(self) -> tuple[Fault, ...]:
+        return tuple(self._pending.values())
+
+    def for_ranks(self) -> str | None:
+        """The value of PARADEV_FAULTS."""
+        pending = [
+            (index, {key: value for key, value in vars(fault).items() if value is not None})
+            for index, fault in self._pending.items()
+        ]
+        return json.dumps(pending) if pending else None
+
+    def fired(self, index: int) -> None:
+        if fault := self._pending.pop(index, None):
+            self._on_fault(fault)

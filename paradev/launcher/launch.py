@@ -11,12 +11,10 @@ from paradev.diagnostics.collector import Collector
 from paradev.launcher import hosts, launcher_flags, slurm
 from paradev.launcher.attempt import Attempt
 from paradev.launcher.discovery import Product, find_launcher
-from paradev.launcher.fault_log import FaultLog
-from paradev.launcher.faults import Fault, kills, resolve
+from paradev.launcher.faults import Fault, FaultLog, kills, resolve
 from paradev.launcher.interrupts import Interrupts
-from paradev.launcher.output import Console, Sink
+from paradev.launcher.output import Console, Relay, Sink
 from paradev.launcher.plan import is_fault_tolerant, outside_any_job
-from paradev.launcher.relay import Relay
 from paradev.launcher.spec import JobResult, JobSpec, LaunchError
 
 _DESCRIPTORS_PER_RANK = 12

@@ -1,14 +1,26 @@
 """Where a job's output goes."""
 
+import fcntl
+import math
 import os
+import queue
 import select
+import selectors
 import sys
-from collections.abc import Container, Sequence
+import termios
+import threading
+import time
+from collections.abc import Callable, Container, Sequence
+from functools import partial
 from typing import Literal, Protocol, TextIO
 
+from paradev.diagnostics.flight import without_record
 from paradev.status import name_ranks
 
 Stream = Literal["stdout", "stderr"]
+# Open MPI and its ssh both set the latter's process group, and it complains when it comes second.
+_HARMLESS_WARNING = b"Warning: setpgid("
+_GATHER_SECONDS = 0.5
 
 
 class Sink(Protocol):
@@ -72,3 +84,192 @@ class Console:
 
 def _encode(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
+
+
+def unread_bytes(descriptor: int) -> int:
+    return int.from_bytes(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)), sys.byteorder)
+
+
+class LinePipe:
+    """Owns a pipe's reading end. A carriage return ends a line too, so progress bars move."""
+
+    def __init__(self, descriptor: int) -> None:
+        os.set_blocking(descriptor, False)
+        self._descriptor = descriptor
+        self._partial = bytearray()
+        self.at_end = False
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def read_lines(self) -> list[bytes]:
+        """Every whole line written so far, and after the writer has gone, the rest."""
+        try:
+            data = os.read(self._descriptor, fcntl.fcntl(self._descriptor, fcntl.F_GETPIPE_SZ))
+        except BlockingIOError:
+            return []
+        if not data:
+            self.at_end = True
+            return self.take_rest()
+        # A final \r may be half of \r\n.
+        end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1
+        if not end:
+            self._partial += data
+            return []
+        whole, self._partial = bytes(self._partial) + data[:end], bytearray(data[end:])
+        return whole.splitlines(keepends=True)
+
+    def take_rest(self) -> list[bytes]:
+        rest, self._partial = bytes(self._partial), bytearray()
+        return (rest + b"\n").splitlines(keepends=True) if rest else []
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class Relay:
+    def __init__(self, sink: Sink) -> None:
+        self._sink = sink
+        self._sink_error: Exception | None = None
+        self._sources: dict[LinePipe, tuple[int | None, Stream]] = {}
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._wake_reader, self._wake_writer = os.pipe()
+        os.set_blocking(self._wake_writer, False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._wake_reader, selectors.EVENT_READ)
+        self._thread = threading.Thread(target=self._run, name="paradev-output", daemon=True)
+        self._thread.start()
+
+    def open_pipe(self, rank: int | None, stream: Stream) -> int:
+        """Returns the writing end, which the caller must close."""
+        reader, writer = os.pipe()
+        self.adopt_pipe(reader, rank, stream)
+        return writer
+
+    def adopt_pipe(self, reader: int, rank: int | None, stream: Stream) -> None:
+        self._post(partial(self._add, LinePipe(reader), rank, stream))
+
+    def notice(self, message: str) -> None:
+        self._post(partial(self._after_earlier_output, partial(self._sink.notice, message)))
+
+    def traceback(self, ranks: list[int], text: str) -> None:
+        self._post(partial(self._after_earlier_output, partial(self._sink.traceback, ranks, text)))
+
+    def dialogue(self, rank: int, text: str) -> None:
+        self._post(partial(self._after_earlier_output, partial(self._sink.dialogue, rank, text)))
+
+    def launcher_said(self, line: bytes) -> None:
+        self._post(partial(self._deliver, None, "stderr", [line]))
+
+    def drop_launcher_output(self) -> None:
+        """What it has written so far is still delivered."""
+        self._post(self._drop_launcher)
+
+    def close(self) -> None:
+        os.close(self._wake_writer)
+
+    def wait(self, timeout: float) -> bool:
+        """After `close`, whether all has been delivered. Raises what the sink raised."""
+        self._thread.join(timeout)
+        if self._sink_error:
+            raise self._sink_error
+        return not self._thread.is_alive()
+
+    def _post(self, task: Callable[[], None]) -> None:
+        self._tasks.put(task)
+        os.write(self._wake_writer, b".")
+
+    def _run(self) -> None:
+        while True:
+            ready = [key.fileobj for key, _ in self._selector.select()]
+            for pipe in ready:
+                if isinstance(pipe, LinePipe):
+                    self._read(pipe)
+            if self._wake_reader in ready:
+                if not os.read(self._wake_reader, 1):
+                    break
+                self._tasks.get()()
+        self._read_all()
+        for pipe in list(self._sources):
+            self._remove(pipe)
+        self._selector.close()
+        os.close(self._wake_reader)
+
+    def _add(self, pipe: LinePipe, rank: int | None, stream: Stream) -> None:
+        self._sources[pipe] = rank, stream
+        self._selector.register(pipe, selectors.EVENT_READ)
+
+    def _remove(self, pipe: LinePipe) -> None:
+        self._deliver(*self._sources[pipe], pipe.take_rest())
+        self._selector.unregister(pipe)
+        del self._sources[pipe]
+        pipe.close()
+
+    def _drop_launcher(self) -> None:
+        self._read_all()
+        for pipe, (rank, _) in list(self._sources.items()):
+            if rank is None:
+                self._remove(pipe)
+
+    def _after_earlier_output(self, call: Callable[[], None]) -> None:
+        self._read_all()
+        self._call_sink(call)
+
+    def _read_all(self) -> None:
+        for pipe in list(self._sources):
+            self._read(pipe)
+
+    def _read(self, pipe: LinePipe) -> None:
+        self._deliver(*self._sources[pipe], pipe.read_lines())
+        if pipe.at_end:
+            self._remove(pipe)
+
+    def _deliver(self, rank: int | None, stream: Stream, lines: list[bytes]) -> None:
+        if rank is None:
+            lines = [line for line in lines if _HARMLESS_WARNING not in line]
+        if lines:
+            self._call_sink(partial(self._sink.lines, rank, stream, lines))
+
+    def _call_sink(self, call: Callable[[], None]) -> None:
+        try:
+            call()
+        except Exception as error:  # Draining must go on, or ranks would block on full pipes.
+            self._sink_error = self._sink_error or error
+
+
+class Reports:
+    """Holds each message briefly, in case other ranks have the same to say."""
+
+    def __init__(self, relay: Relay) -> None:
+        self._relay = relay
+        self._held: dict[tuple[str, bool], list[int]] = {}
+        self._printed: dict[str, list[int]] = {}
+        self._first_told: dict[str, str] = {}
+        self.deadline = math.inf
+
+    def notice(self, message: str, ranks: list[int]) -> None:
+        """`{}` in the message stands for the ranks."""
+        self._hold(message, ranks, is_traceback=False)
+
+    def traceback(self, text: str, rank: int) -> None:
+        text = self._first_told.setdefault(without_record(text), text)
+        if text in self._printed:
+            self.notice(f"{{}} failed just as {name_ranks(self._printed[text])} did", [rank])
+        else:
+            self._hold(text, [rank], is_traceback=True)
+
+    def flush(self) -> None:
+        for (text, is_traceback), ranks in self._held.items():
+            ranks.sort()
+            if is_traceback:
+                self._printed[text] = ranks
+                self._relay.traceback(ranks, text)
+            else:
+                self._relay.notice(text.format(name_ranks(ranks)))
+        self._held.clear()
+        self.deadline = math.inf
+
+    def _hold(self, text: str, ranks: list[int], *, is_traceback: bool) -> None:
+        if ranks:
+            self._held.setdefault((text, is_traceback), []).extend(ranks)
+            self.deadline = min(self.deadline, time.monotonic() + _GATHER_SECONDS)

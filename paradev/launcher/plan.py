@@ -1,19 +1,25 @@
 """The flags and environment with which each MPI runs a job."""
 
+import dataclasses
 import itertools
 import os
 import re
+import shlex
+import shutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from ipaddress import IPv4Interface
 from pathlib import Path
 from typing import NamedTuple
 
 from paradev.launcher import helpers, launcher_flags
 from paradev.launcher.discovery import INTEL_MPI, OPEN_MPI, OPEN_MPI_LENIENCY, Product
+from paradev.launcher.helpers.rank_socket import STARTED_FILE
 from paradev.launcher.hosts import place
 from paradev.launcher.launcher_flags import Flag
-from paradev.launcher.spec import JobSpec
+from paradev.launcher.spec import JobSpec, LaunchError
 from paradev.transport.peers import BLAS_VARIABLES
 
 # Launchers use these both for the user's settings and to tie a process to its job.
@@ -37,6 +43,13 @@ _HOST_PREFIXES = ("SSH_", "SLURM_", "SLURMD_")
 _HOST_VARIABLES = ("HOST", "HOSTNAME", "DISPLAY", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 # Python may need these to start at all.
 _START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")
+_WRAPPER = [sys.executable, "-S", "-P", str(Path(helpers.__file__).with_name("daemon_wrapper.py"))]
+_AGENT_SETTINGS = ("plm_ssh_agent", "plm_rsh_agent", "orte_rsh_agent")
+_CHOICES = ("btl_tcp_if_include", "btl_tcp_if_exclude")
+_LIBFABRIC_CHOICES = ("FI_TCP_IFACE", "FI_SOCKETS_IFACE")
+
+Addresses = Mapping[str, Sequence[Sequence[str]]]
+"""Each host's interfaces, as pairs of a name and an address with its mask."""
 
 
 class Site(NamedTuple):
@@ -261,3 +274,86 @@ def _thread_shares(spec: JobSpec, site: Site) -> dict[str, str]:
     )
     cores = spec.cores.get(site.host, site.cores)
     return dict.fromkeys(BLAS_VARIABLES, str(max(1, cores // ranks)))
+
+
+def with_wrapped_daemons(plan: LauncherPlan, launcher: Product, folder: str) -> LauncherPlan:
+    if launcher.vendor != OPEN_MPI:
+        return plan
+    command, env = list(plan.command), dict(plan.env)
+    variables = [f"{name}={env[name]}" for name in _START_VARIABLES if name in env]
+    daemon = shlex.join(["env", *variables, *_WRAPPER, "daemon"])
+    if launcher.version >= (5,):
+        env.setdefault("PRTE_MCA_prte_launch_agent", f"{daemon} prted")
+    else:
+        env.setdefault("OMPI_MCA_orte_launch_agent", f"{daemon} orted")
+
+    agent = [*_WRAPPER, "agent", os.path.join(folder, STARTED_FILE)]
+    for name in env:
+        if name.partition("_MCA_")[2] in _AGENT_SETTINGS:
+            env[name] = _behind(agent, env[name])
+    for index, word in enumerate(command[:-1], 1):
+        if word in _AGENT_SETTINGS:
+            command[index] = _behind(agent, command[index])
+    # Naming an agent would override the site's files, so the default is replaced on the PATH.
+    if ssh := shutil.which("ssh", path=env.get("PATH", "")):
+        stand_in = Path(folder, "bin", "ssh")
+        stand_in.parent.mkdir()
+        stand_in.write_text(f'#!/bin/sh\nexec {shlex.join([*agent, ssh])} "$@"\n')
+        stand_in.chmod(0o700)
+        env["PATH"] = f"{stand_in.parent}{os.pathsep}{env['PATH']}"
+    return LauncherPlan(command, env)
+
+
+def _behind(wrapper: list[str], agent: str) -> str:
+    """The launcher splits the setting at colons into alternatives, and those at spaces."""
+    words = " ".join(wrapper)
+    return agent if ":" in words + agent or words.split() != wrapper else f"{words} {agent}"
+
+
+def avoid_shared_addresses(
+    spec: JobSpec,
+    launcher: Product,
+    addresses: Addresses,
+    notice: Callable[[str], None],
+) -> JobSpec:
+    owners: defaultdict[str, dict[str, str]] = defaultdict(dict)
+    for host, interfaces in addresses.items():
+        for name, address in interfaces:
+            owners[str(IPv4Interface(address).ip)][host] = name
+    shared = {address: names for address, names in owners.items() if len(names) > 1}
+    if not shared or _has_chosen(spec, launcher):
+        return spec
+    names = sorted({name for by_host in shared.values() for name in by_host.values()})
+    address, (one, other, *_) = next(iter(shared.items()))
+    clash = f"{one} and {other} both have the address {address}"
+    for host, interfaces in addresses.items():
+        if all(name in names for name, _ in interfaces):
+            how = "--mca btl_tcp_if_include " if launcher.vendor == OPEN_MPI else "-x FI_TCP_IFACE="
+            raise LaunchError(
+                f"{clash}, and {host} has no interface but {', '.join(names)}. Give each host an "
+                f"address of its own, or name an interface with {how}NAME"
+            )
+    if launcher.vendor == OPEN_MPI:
+        settings = {"OMPI_MCA_btl_tcp_if_exclude": ",".join(["lo", *names])}
+        notice(f"leaving out the interface {', '.join(names)}: {clash}")
+    elif common := _on_every_host(addresses, names):  # libfabric takes one name, and no exclusions.
+        settings = dict.fromkeys(_LIBFABRIC_CHOICES, common[0])
+        notice(f"using the interface {common[0]} and not {', '.join(names)}: {clash}")
+    else:
+        settings = {}
+        notice(f"{clash}, on {', '.join(names)}. If the job does not start, set FI_TCP_IFACE")
+    return dataclasses.replace(spec, env={**spec.env, **settings})
+
+
+def _on_every_host(addresses: Addresses, excluded: list[str]) -> list[str]:
+    """The names of such interfaces, with those first whose hosts share one subnet."""
+    hosts = [{pair[0]: pair[1] for pair in pairs} for pairs in addresses.values()]
+    names = [name for name in hosts[0] if name not in excluded and all(name in h for h in hosts)]
+    return sorted(names, key=lambda name: len({IPv4Interface(h[name]).network for h in hosts}))
+
+
+def _has_chosen(spec: JobSpec, launcher: Product) -> bool:
+    if launcher.vendor != OPEN_MPI:
+        return any(name in spec.env for name in (*_LIBFABRIC_CHOICES, "UCX_NET_DEVICES"))
+    by_flag = launcher_flags.settings(spec.launcher_flags)
+    return any(name in by_flag or f"OMPI_MCA_{name}" in spec.env for name in _CHOICES)

@@ -15,8 +15,8 @@ from typing import Any, Protocol
 from paradev.launcher.helpers.event_loop import TICK_SECONDS, EventLoop
 from paradev.launcher.helpers.local_ranks import Watcher
 from paradev.launcher.helpers.tunnel import Tunnel
+from paradev.launcher.output import Relay
 from paradev.launcher.plan import RankPlan, Site
-from paradev.launcher.relay import Relay
 from paradev.launcher.spec import LaunchError
 
 _CHUNK_BYTES = 1 << 14

@@ -12,16 +12,14 @@ from functools import partial
 
 from paradev.diagnostics.collector import Collector
 from paradev.launcher.debugging import Debuggers
-from paradev.launcher.fault_log import FaultLog
+from paradev.launcher.faults import FaultLog
 from paradev.launcher.helpers import descendants, signals
 from paradev.launcher.helpers.event_loop import EventLoop
 from paradev.launcher.helpers.local_ranks import LocalRanks
 from paradev.launcher.interrupts import Interrupts
-from paradev.launcher.pipes import LinePipe, unread_bytes
+from paradev.launcher.output import LinePipe, Relay, Reports, unread_bytes
 from paradev.launcher.policy import START_SECONDS, Policy
-from paradev.launcher.relay import Relay
 from paradev.launcher.remote_ranks import RemoteRanks
-from paradev.launcher.reports import Reports
 from paradev.launcher.spec import JobSpec, LaunchError
 from paradev.process import syscalls
 

@@ -11,7 +11,7 @@ from types import FrameType, TracebackType
 import pytest
 
 from paradev.status import AbortedError, UnavailableError
-from paradev.testing.verdicts import RankFiles, Verdict
+from paradev.testing.trial import RankFiles, Verdict
 
 ASSIGNMENT_FILE = "assignment.json"
 ERROR = pytest.StashKey[BaseException]()

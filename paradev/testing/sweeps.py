@@ -8,11 +8,15 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from paradev.checkpoints import digest
+from paradev.collectives import probes
 from paradev.launcher.faults import Fault
 from paradev.parallel_device import ParallelDevice
 from paradev.process import syscalls
 from paradev.status import name_ranks
-from paradev.testing.trial import TrialResult, check_limits, run_trial
+from paradev.testing.trial import RankFiles, TrialResult, Verdict, check_limits, run_trial
+
+_SHOWN_LENGTH = 200
 
 
 def sweep(
@@ -34,7 +38,7 @@ def sweep(
         def run(*faults: Fault) -> TrialResult:
             with tempfile.TemporaryDirectory(prefix="paradev-") as folder:
                 source = f"/proc/{os.getpid()}/fd/{parcel.fileno()}"
-                program = ["-m", "paradev.testing.sweep_rank", folder, source]
+                program = ["-m", "paradev.testing.sweeps", folder, source]
                 return run_trial(program, Path(folder), ranks, faults, timeout)
 
         clean = run()
@@ -79,3 +83,27 @@ def _compare(faulty: TrialResult, clean: TrialResult) -> str:
             note = " (the bits differ)" if found["shown"] == expected["shown"] else ""
             changes.setdefault(change + note, []).append(rank)
     return "\n".join(f"{name_ranks(ranks)} {change}" for change, ranks in changes.items())
+
+
+def _run_rank(folder: str, source: str) -> None:
+    files = RankFiles.take(Path(folder))
+    with open(source, "rb") as parcel:  # The memory of the process that started this job.
+        sys.path[:] = pickle.load(parcel)
+        function = pickle.load(parcel)
+    collectives = 0
+
+    def count(point: probes.Point, *_: object) -> bool:
+        nonlocal collectives
+        collectives += point is probes.Point.COLLECTIVE
+        return False
+
+    probes.observer = probes.observer or count
+    with ParallelDevice() as device:
+        result = function(device)
+    shown = repr(result)[:_SHOWN_LENGTH]
+    findings = {"collectives": collectives, "digest": digest(result), "shown": shown}
+    files.write(Verdict(is_final=True, findings=findings))
+
+
+if __name__ == "__main__":
+    _run_rank(*sys.argv[1:])

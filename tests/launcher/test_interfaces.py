@@ -3,7 +3,7 @@
 import pytest
 
 from paradev.launcher.discovery import OPEN_MPI, Product
-from paradev.launcher.interfaces import avoid_shared_addresses
+from paradev.launcher.plan import avoid_shared_addresses
 from paradev.launcher.spec import JobSpec, LaunchError
 
 DOCKER = ("docker0", "172.17.0.1/255.255.0.0")

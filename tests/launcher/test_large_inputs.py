@@ -13,7 +13,7 @@ from paradev.config import files
 from paradev.diagnostics.report.loading import load
 from paradev.diagnostics.trace_file import TraceError, TraceWriter
 from paradev.launcher import faults, hosts
-from paradev.launcher.fault_log import FaultLog
+from paradev.launcher.faults import FaultLog
 from paradev.launcher.spec import Host, LaunchError
 
 MIB = 2**20

@@ -4,7 +4,7 @@ import signal
 from jobs import PARADEV, Job, mpi_environment, run_script, start_script
 
 from paradev.launcher.launch import launch
-from paradev.launcher.pipes import LinePipe
+from paradev.launcher.output import LinePipe
 from paradev.launcher.spec import JobSpec
 
 

@@ -14,23 +14,27 @@ supervisor may start the job again, without a word from a host that is cut off.
 """
 
 import contextlib
+import ctypes
 import json
 import os
 import resource
 import shutil
 import signal
 import socket
+import struct
 import sys
 import tempfile
 from typing import Any
 
-from paradev.launcher.helpers import addresses, descendants, rank_socket, segments, signals
+from paradev.launcher.helpers import descendants, rank_socket, segments, signals
 from paradev.launcher.helpers.event_loop import EventLoop
 from paradev.launcher.helpers.local_ranks import LocalRanks
 from paradev.launcher.helpers.tunnel import BEATS_PER_TIMEOUT, Tunnel
 from paradev.process import cgroups
 
 _MARK = "PARADEV_JOB_FOLDER"
+_IFF_UP = 0x1
+_IFF_LOOPBACK = 0x8
 
 
 def main(timeout: str) -> None:
@@ -68,7 +72,7 @@ class _HostAgent:
         self._ranks = LocalRanks(listener, self._loop, self, resources)
         self._pipes: dict[int, list[str]] = {}
         cores = cgroups.usable_cores()
-        self._tunnel.send("addresses", addresses.of_this_host())
+        self._tunnel.send("addresses", _addresses())
         self._tunnel.send("hello", socket.gethostname(), cores, self._folder, memory_folder)
 
     def serve(self, timeout: float) -> None:
@@ -144,3 +148,37 @@ def _private_folder(parent: str | None, resources: contextlib.ExitStack) -> str:
         sys.exit(f"cannot make a temporary folder on {socket.gethostname()}: {error}")
     resources.callback(shutil.rmtree, folder, ignore_errors=True)
     return folder
+
+
+class _Entry(ctypes.Structure):
+    """The start of `struct ifaddrs`."""
+
+
+_Entry._fields_ = [
+    ("next", ctypes.POINTER(_Entry)),
+    ("name", ctypes.c_char_p),
+    ("flags", ctypes.c_uint),
+    ("address", ctypes.c_void_p),
+    ("mask", ctypes.c_void_p),
+]
+
+
+def _addresses() -> list[tuple[str, str]]:
+    """Such as ("eth0", "10.0.0.2/255.255.255.0"), for each interface that is up, but loopback."""
+    libc, first = ctypes.CDLL(None), ctypes.POINTER(_Entry)()
+    if libc.getifaddrs(ctypes.byref(first)):  # A sandbox may forbid it, and MPI then says so.
+        return []
+    found, link = [], first
+    while link:
+        entry = link.contents
+        is_up = entry.flags & (_IFF_UP | _IFF_LOOPBACK) == _IFF_UP
+        if is_up and entry.address and (address := _ipv4(entry.address)):
+            found.append((entry.name.decode(errors="replace"), f"{address}/{_ipv4(entry.mask)}"))
+        link = entry.next
+    libc.freeifaddrs(first)
+    return found
+
+
+def _ipv4(pointer: int) -> str | None:
+    family, address = struct.unpack("H2x4s", ctypes.string_at(pointer, 8))
+    return socket.inet_ntoa(address) if family == socket.AF_INET else None

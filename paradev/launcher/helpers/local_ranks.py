@@ -2,19 +2,21 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from paradev.launcher.helpers import rank_socket, signals
 from paradev.launcher.helpers.event_loop import EventLoop
-from paradev.launcher.helpers.memory import MemoryKills
-from paradev.process import syscalls
+from paradev.process import cgroups, syscalls
 
 # A script's handler of these must run once, even if the rank was signalled along with us.
 _THROUGH_THE_RANK_PARENT = (signal.SIGINT, *signals.USER_SIGNALS)
+_COUNTERS = ("memory.events", "memory.oom_control")  # Version 2's, then version 1's.
 
 
 class Watcher(Protocol):
@@ -35,7 +37,7 @@ class _Rank:
     """What `LocalRanks` holds of one rank."""
 
     def __init__(self, parent: socket.socket, parent_pid: int) -> None:
-        self.parent, self.memory_kills = parent, MemoryKills(parent_pid)
+        self.parent, self.memory_kills = parent, _MemoryKills(parent_pid)
         self.pidfd: int | None = None
         self.early_signals: list[int] = []
         self.pipes: dict[str, int] = {}
@@ -135,3 +137,25 @@ class LocalRanks:
     def _on_death(self, rank: int, pidfd: int) -> None:
         self._loop.ignore(pidfd)
         self._watcher.vanished(rank)
+
+
+class _MemoryKills:
+    def __init__(self, pid: int) -> None:
+        """Counts for the children of that process."""
+        groups = cgroups.folders("memory", pid)[:1]
+        self._counters = {group / name: "its cgroup" for group in groups for name in _COUNTERS}
+        self._counters[Path("/proc/vmstat")] = "its host"
+        self._before = self._count()[0]
+
+    def since_then(self) -> str | None:
+        """Where memory has run out since this object was made, if it has."""
+        count, where = self._count()
+        return where if count > self._before else None
+
+    def _count(self) -> tuple[int, str]:
+        """The nearest count that can be read. The host's includes other people's jobs."""
+        for path, where in self._counters.items():
+            with contextlib.suppress(OSError):
+                if found := re.search(r"^oom_kill (\d+)", path.read_text(), re.MULTILINE):
+                    return int(found[1]), where
+        return 0, ""

@@ -1,4 +1,7 @@
-"""Two ranks take steps, one is killed, and the other tries to go on. It prints how far it got."""
+"""What the ranks of `paradev doctor` run: two take steps, and one is killed.
+
+The other tries to go on, and prints how far it got.
+"""
 
 import signal
 import time
