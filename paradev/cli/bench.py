@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 from paradev.diagnostics.trace_file import VARIABLE
 from paradev.launcher.discovery import OPEN_MPI, find_launcher
-from paradev.launcher.interrupts import Interrupts
-from paradev.launcher.launch import launch
+from paradev.launcher.launch import launch_in_foreground
 from paradev.launcher.output import Console, Stream
 from paradev.launcher.plan import outside_any_job
 from paradev.launcher.spec import JobSpec, LaunchError
@@ -63,8 +62,7 @@ def execute(options: argparse.Namespace) -> int:
     print(f"All-reduce of float32 on {options.ranks} ranks and {cores} cores, with {launcher}.")
     print("Medians of interleaved rounds. MPI is the faster of Allreduce and Iallreduce.\n")
     _print_row("Work", "paradev", "MPI", "Speed-up")
-    with Interrupts() as interrupts, interrupts.catching_signals():
-        return launch(spec, _Table(), interrupts).code
+    return launch_in_foreground(spec, _Table())
 
 
 def _print_row(work: str, *figures: str) -> None:

@@ -5,18 +5,21 @@ import math
 import os
 import re
 import shutil
-import subprocess
-import sys
+import signal
 import textwrap
+import threading
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from paradev.diagnostics.trace_file import VARIABLE
+from paradev.launcher import slurm
 from paradev.launcher.discovery import Product, find_launcher, load_library
+from paradev.launcher.interrupts import Interrupts
+from paradev.launcher.launch import launch
+from paradev.launcher.output import Transcript
 from paradev.launcher.plan import is_fault_tolerant, outside_any_job
-from paradev.launcher.spec import LaunchError
+from paradev.launcher.spec import JobSpec, LaunchError
 from paradev.process import cgroups
-from paradev.transport import shared_memory
 from paradev.transport.peers import BLAS_VARIABLES
 
 SUMMARY = "check MPI, shared memory and threads, and try to survive a killed rank"
@@ -86,6 +89,8 @@ def _launcher_on_path(launcher: Product, env: Mapping[str, str]) -> Iterator[Fin
 
 
 def check_shared_memory() -> Finding:
+    from paradev.transport import shared_memory  # It loads numpy, which `paradev run` must not.
+
     topic = "shared memory"
     try:
         with open(shared_memory.create_segment(2), "rb") as segment:
@@ -117,23 +122,32 @@ def check_threads(env: Mapping[str, str], cores: int, quota: float) -> Finding:
     return Finding("threads", f"{text}; {settings} leaves room for {room} rank{'s' * (room != 1)}")
 
 
+def _run_trial(launcher: Product, env: Mapping[str, str]) -> tuple[int, str, str]:
+    """Runs `doctor_ranks.py` on this host, and gives the exit code, stdout and stderr."""
+    slurm.widen_to_step(env)
+    spec = JobSpec(["-m", "paradev.cli.doctor_ranks"], 2, grace=3, launcher=launcher.path, env=env)
+    output = Transcript()
+    with Interrupts() as interrupts:
+        timer = threading.Timer(_TRIAL_SECONDS, interrupts.send, [signal.SIGKILL])
+        timer.start()
+        try:
+            code = launch(spec, output, interrupts).code
+        except LaunchError as error:
+            code = 2
+            output.notice(str(error))
+        finally:
+            timer.cancel()
+            timer.join()
+    if interrupts.last:
+        return 1, "", f"no end after {_TRIAL_SECONDS} s"
+    return code, output.text("stdout"), output.text("stderr")
+
+
 def _trial(launcher: Product, env: Mapping[str, str]) -> Iterator[Finding]:
-    command = [sys.executable, "-m", "paradev", "run", "-n", "2", "--grace", "3"]
-    command += ["--launcher", launcher.path, "-m", "paradev.cli.doctor_ranks"]
-    try:
-        job = subprocess.run(
-            command,
-            env=env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_TRIAL_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        job = subprocess.CompletedProcess(command, 1, "", f"no end after {_TRIAL_SECONDS} s")
-    results = dict(re.findall(r"^\[0\] RESULT (\w+) (.*)", job.stdout, re.MULTILINE))
+    code, stdout, stderr = _run_trial(launcher, env)
+    results = dict(re.findall(r"^\[0\] RESULT (\w+) (.*)", stdout, re.MULTILINE))
     if results.get("total") != "3":
-        text = "\n".join(["a job of two ranks failed", *job.stderr.splitlines()[-12:]])
+        text = "\n".join(["a job of two ranks failed", *stderr.splitlines()[-12:]])
         fix = "Unset OMPI_MCA_*, UCX_* and PARADEV_* variables, then follow the message above."
         yield Finding("two ranks", text, fix)
         yield Finding("killed rank", "it needs a job that runs", is_skipped=True)
@@ -142,7 +156,7 @@ def _trial(launcher: Product, env: Mapping[str, str]) -> Iterator[Finding]:
     fix = "Let a user's processes open each other's /proc/PID/fd; see the mount option hidepid."
     text = f"reduced correctly, through {'shared memory' if is_shared else 'MPI alone'}"
     yield Finding("two ranks", text, "" if is_shared else fix)
-    if job.returncode == 0 and results.get("survivors") == "1":
+    if code == 0 and results.get("survivors") == "1":
         milliseconds = float(results["recovery"]) * 1e3
         yield Finding(
             "killed rank", f"survived: the other rank went on within {milliseconds:.0f} ms"
@@ -152,4 +166,4 @@ def _trial(launcher: Product, env: Mapping[str, str]) -> Iterator[Finding]:
     if is_fault_tolerant(launcher):
         fix = "Unset OMPI_MCA_pml, and use an Open MPI with ULFM: pip install 'paradev[openmpi]'."
     fix += "\nOr give the State a checkpoint, and relaunch with `paradev run --restarts 3`."
-    yield Finding("killed rank", f"it ends the whole job, with code {job.returncode}", fix)
+    yield Finding("killed rank", f"it ends the whole job, with code {code}", fix)

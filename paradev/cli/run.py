@@ -1,4 +1,4 @@
-"""The arguments of `paradev run`."""
+"""`paradev run`: turns its arguments into a `JobSpec`, and launches that."""
 
 import argparse
 import os
@@ -6,12 +6,10 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 from paradev.cli.report import trace_environment
 from paradev.launcher import hosts, launcher_flags, slurm
-from paradev.launcher.interrupts import Interrupts
-from paradev.launcher.launch import launch
+from paradev.launcher.launch import launch_in_foreground
 from paradev.launcher.output import Console
 from paradev.launcher.spec import DEFAULT_GRACE, DEFAULT_HOST_TIMEOUT, Host, JobSpec, LaunchError
 from paradev.status import StatusError
@@ -90,10 +88,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def _accept_launcher_flags(parser: argparse.ArgumentParser) -> None:
-    """argparse would take the value of a flag that it does not know for the script."""
+    """Sets the launcher's flags aside first, or argparse would take a value for the script."""
     parse_own = parser.parse_known_args
 
-    def parse(words: Sequence[str], namespace: Any) -> Any:
+    def parse(words: Sequence[str], namespace: argparse.Namespace | None) -> object:
         own = {flag: action.nargs != 0 for flag, action in parser._option_string_actions.items()}
         try:
             words, flags = launcher_flags.set_aside(words, own)
@@ -125,13 +123,7 @@ def execute(options: argparse.Namespace) -> int:
     shown = None
     if options.show_ranks is not None:
         shown = _parse_ranks(options.show_ranks, spec.processes)
-    with Interrupts() as interrupts, interrupts.catching_signals():
-        try:
-            return launch(spec, Console(shown), interrupts).code
-        except LaunchError:
-            if interrupts.last:  # Ctrl-C also reaches the probes, which then seem broken.
-                return 128 + interrupts.last
-            raise
+    return launch_in_foreground(spec, Console(shown))
 
 
 def _hosts(options: argparse.Namespace) -> list[Host]:
@@ -141,8 +133,6 @@ def _hosts(options: argparse.Namespace) -> list[Host]:
 
 
 def _allocated(options: argparse.Namespace) -> list[Host]:
-    if options.module and options.module[0].startswith("paradev."):
-        return []  # The workers of spawn and the trial of doctor belong on their caller's host.
     nodes = slurm.allocated_hosts(os.environ)
     if not hosts.are_all_here(nodes) and not shutil.which("srun"):
         problem = (

@@ -29,12 +29,17 @@ _SINK = memoryview(bytearray(1 << 16))
 
 
 def is_own_user(connection: socket.socket) -> bool:
-    """The sockets have no file, and so no permissions. Both ends unpickle, so both must ask."""
+    """Tells whether the peer is this user. The sockets have no file, and so no permissions.
+
+    Both ends unpickle, so both must ask.
+    """
     found = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
     return bool(_CREDENTIALS.unpack(found)[1] == os.geteuid())
 
 
 class _Connection:
+    """Holds one peer's socket, with what is waiting to go and the message that is coming in."""
+
     def __init__(self, member: int, connection: socket.socket) -> None:
         connection.setblocking(False)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
@@ -58,7 +63,7 @@ class _Connection:
             self.outgoing.clear()
 
     def read(self) -> None:
-        """At most one message."""
+        """Reads what is there, up to the end of one message."""
         try:
             while not self.arrived:
                 if not (count := self.socket.recv_into(self._gap)):
@@ -96,6 +101,12 @@ class _Connection:
 
 
 class SocketLink:
+    """Is a link over one socket for each peer. Any thread may use it.
+
+    `_lock` guards all connections, and is held while `receiver` is called. A message of None tells
+    the receiver that a peer has gone.
+    """
+
     def __init__(self, sockets: dict[int, socket.socket]) -> None:
         self.receiver: Receiver = lambda member, message, arrays: None
         self._connections = {member: _Connection(member, s) for member, s in sockets.items()}

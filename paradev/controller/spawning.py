@@ -7,12 +7,10 @@ import numbers
 import os
 import pickle
 import socket
-import subprocess
 import sys
-import threading
 import uuid
-from collections import deque
-from typing import IO, Any
+from collections.abc import Callable
+from functools import partial
 
 from paradev.controller import sockets
 from paradev.controller.client.device import ControllerDevice
@@ -20,7 +18,9 @@ from paradev.controller.client.session import Session
 from paradev.controller.pickling import pickled
 from paradev.controller.protocol import Failure
 from paradev.controller.sockets import SocketLink
+from paradev.controller.worker.server import Greeting
 from paradev.diagnostics.flight import Onlooker
+from paradev.launcher.background import BackgroundJob
 from paradev.parallel_device import ParallelDevice
 from paradev.process import clock, launch
 from paradev.process.shielding import shield
@@ -36,7 +36,6 @@ from paradev.transport import lifetime
 
 _MODULE = "paradev.controller.spawned"
 _STARTING_SECONDS = 300.0
-_STOPPING_SECONDS = 5.0
 _OPTIONS = (
     "streaming",
     "is_async",
@@ -48,10 +47,18 @@ _OPTIONS = (
 )
 
 
-def spawn(n: int, **options: Any) -> ParallelDevice:
+def spawn(n: int, **options: object) -> ParallelDevice:
     """Starts `n` ranks on this host, and gives a device that drives them until it is closed.
 
-    The options are those of `ParallelDevice`, but for `comm`.
+    The options are those of `ParallelDevice`, but for `comm`. The caller is a plain Python process
+    or a notebook, and needs no launcher. What the ranks print appears in its output, and they end
+    when it does.
+
+    ```python
+    with paradev.spawn(2) as workers:
+        x = workers.shard(np.arange(6.0))
+        assert workers.all_reduce((x * x).sum()).item() == 55
+    ```
     """
     if isinstance(n, bool) or not isinstance(n, numbers.Integral) or n < 1:
         raise InvalidArgumentError(f"spawn takes a number of ranks, 1 or more, not {n!r}")
@@ -69,14 +76,15 @@ def spawn(n: int, **options: Any) -> ParallelDevice:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(f"\0{address}")  # It has no file to leave behind.
             listener.listen(int(n))
-            job = _Job(int(n), address, path)
+            job = _start_workers(int(n), address, path)
             stack.callback(job.end)
-            link = SocketLink(_accept(listener, int(n), job, stack))
+            check = partial(_check_start, job, clock.awake() + _STARTING_SECONDS)
+            link = SocketLink(_accept(listener, int(n), check, stack))
         stack.callback(link.close)
         session, members = Session(link), list(range(n))
         link.receiver = session.receive
         stack.callback(session.stop, members)
-        greeting = _greet(session, members, request, job)
+        greeting = _greet(session, members, request, check)
         session.onlooker = Onlooker(greeting.pids)
         with shield:
             ending = stack.pop_all()
@@ -100,67 +108,29 @@ class _Resident:
         """The session sees to that."""
 
 
-class _Job:
-    """The supervisor of the workers, whose output becomes this process's."""
+def _start_workers(ranks: int, address: str, path: list[str]) -> BackgroundJob:
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}  # It may be how we were found.
+    if launch.is_launched():  # These describe the job that this process is a rank of.
+        env = {name: env[name] for name in env.keys() - {"PARADEV_CONFIG", "PARADEV_TRACE"}}
+    return BackgroundJob(["-m", _MODULE, address], ranks, env)
 
-    def __init__(self, ranks: int, address: str, path: list[str]) -> None:
-        env = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}  # It may be how we were found.
-        if launch.is_launched():  # These describe the job that this process is a rank of.
-            env = {name: env[name] for name in env.keys() - {"PARADEV_CONFIG", "PARADEV_TRACE"}}
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", _MODULE, str(os.getpid()), str(ranks), address],
-            env=env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-            start_new_session=True,  # Ctrl-C is for the controller alone.
-        )
-        self._complaints: deque[str] = deque(maxlen=40)
-        self._threads = [
-            threading.Thread(target=self._forward, args=(pipe, name), daemon=True)
-            for pipe, name in ((self._process.stdout, "stdout"), (self._process.stderr, "stderr"))
-        ]
-        for thread in self._threads:
-            thread.start()
-        self._deadline = clock.awake() + _STARTING_SECONDS
 
-    def check_starting(self) -> None:
-        if self._process.poll() is not None:
-            self.end()
-            raise FailedPreconditionError(
-                "the workers could not start\n" + "".join(self._complaints).rstrip()
-            )
-        if clock.awake() > self._deadline:
-            raise DeadlineExceededError(f"the workers did not start in {_STARTING_SECONDS:g} s")
-
-    def end(self) -> None:
-        try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(_STOPPING_SECONDS)
-        finally:
-            self._process.kill()  # Ranks end with their supervisor.
-            self._process.wait()
-            for thread in self._threads:
-                thread.join(_STOPPING_SECONDS)
-
-    def _forward(self, pipe: IO[str], name: str) -> None:
-        with pipe:
-            for line in pipe:
-                if name == "stderr":
-                    self._complaints.append(line)
-                with contextlib.suppress(OSError, ValueError):
-                    print(line, end="", file=getattr(sys, name), flush=True)
+def _check_start(job: BackgroundJob, deadline: float) -> None:
+    if job.has_ended:
+        job.end()
+        errors = "".join(job.last_errors).rstrip()
+        raise FailedPreconditionError(f"the workers could not start\n{errors}")
+    if clock.awake() > deadline:
+        raise DeadlineExceededError(f"the workers did not start in {_STARTING_SECONDS:g} s")
 
 
 def _accept(
-    listener: socket.socket, count: int, job: _Job, stack: contextlib.ExitStack
+    listener: socket.socket, count: int, check: Callable[[], None], stack: contextlib.ExitStack
 ) -> dict[int, socket.socket]:
     connections: dict[int, socket.socket] = {}
     listener.settimeout(0.02)
     while len(connections) < count:
-        job.check_starting()
+        check()
         with contextlib.suppress(TimeoutError):
             connection = stack.enter_context(listener.accept()[0])
             if sockets.is_own_user(connection):
@@ -170,17 +140,20 @@ def _accept(
     return connections
 
 
-def _greet(session: Session, members: list[int], request: bytes, job: _Job) -> Any:
+def _greet(
+    session: Session, members: list[int], request: bytes, check: Callable[[], None]
+) -> Greeting:
     def lost() -> set[int]:
         return session.dead.copy().difference(session.greetings)
 
     with shield:
         for member in members:
             session.link.send(member, request)
-        session.wait(lambda: len(session.greetings) == len(members) or lost(), job.check_starting)
+        session.wait(lambda: len(session.greetings) == len(members) or lost(), check)
     if failures := {m: g for m, g in session.greetings.copy().items() if isinstance(g, Failure)}:
         lead = failures[min(failures)].status
         raise error_for(lead.code, lead.message)
     if ranks := lost():
         raise UnavailableError(f"{name_ranks(ranks)} died while starting", ranks)
-    return session.greetings[0]
+    greeting: Greeting = session.greetings[0]
+    return greeting

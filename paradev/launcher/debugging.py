@@ -1,4 +1,4 @@
-"""Lends the terminal to ranks at a breakpoint, one at a time. See `launcher/helpers/prompt.py`."""
+"""Lends the terminal to ranks at a breakpoint. `helpers/prompt.py` is the ranks' end."""
 
 import json
 import os
@@ -13,6 +13,11 @@ _LONGEST_LINE_BYTES = 4096
 
 
 class Debuggers:
+    """Queues the ranks that are at a breakpoint, and gives the first one the terminal.
+
+    It runs on the event loop's thread. The threads that forward input share only `input_is_free`.
+    """
+
     def __init__(
         self, stdin: int | None, is_spread: bool, relay: Relay, tell: Callable[[str, int], None]
     ) -> None:

@@ -18,20 +18,42 @@ _MOST_FAULTS = 1000  # They travel in one variable, for which Linux takes 128 Ki
 
 @dataclass(frozen=True, repr=False)
 class Fault:
-    """Strikes one member once, at the moment given by exactly one of the four counts."""
+    """Describes a failure to inject into one rank of a job, at one moment.
+
+    `Fault("kill", rank=2, step=40)` means the same as `--fault kill:rank=2,step=40`. The kinds are:
+
+    - `kill`: the rank dies of SIGKILL.
+    - `crash`: it dies of SIGSEGV, with no core file.
+    - `exit`: it calls `os._exit(1)`.
+    - `raise`: it raises `RuntimeError`. That counts as your own, so a step does not retry it.
+    - `hang`: the calling thread sleeps for ever, and the rank's other threads run on.
+    - `freeze`: it is stopped by SIGSTOP, for `seconds` or else for ever.
+    - `delay`: it sleeps for `seconds`.
+
+    Give exactly one of `step`, `collective`, `transfer` and `recovery`. Collectives and recoveries
+    count from 1 in each process, over all its devices. Those that paradev makes for you count too,
+    but opening a device, `send` and `recv` do not. A fault fires once, even if its step is retried
+    or the job is restarted.
+
+    ```python
+    from paradev.testing import Fault
+
+    faults = [Fault("kill", rank=2, step=40), Fault("delay", rank=0, collective=7, seconds=3)]
+    ```
+    """
 
     kind: str
     _: KW_ONLY
     rank: int
-    """The rank at launch, which a shrink does not change."""
+    """The rank at launch, which a shrink does not change. Spares follow the ranks."""
     step: int | None = None
-    """On entering the step with this number."""
+    """It fires on entering the step with this number."""
     collective: int | None = None
-    """Before the process's nth collective, counted from 1, has sent anything."""
+    """It fires before the process's nth collective has sent anything."""
     transfer: int | None = None
-    """Inside its nth collective, once that has begun to send."""
+    """It fires once the nth collective has begun to send, or at the end of a very short one."""
     recovery: int | None = None
-    """In its nth recovery, after it has voted."""
+    """It fires in the nth recovery, after the rank has voted and before it knows the outcome."""
     seconds: float | None = None
     """How long a delay or a freeze lasts. A freeze without it lasts for ever."""
 
@@ -74,7 +96,7 @@ def stalls_for_ever(fault: Fault) -> bool:
 
 
 def resolve(specs: Iterable[Fault | str], members: int) -> tuple[list[Fault], bool]:
-    """The faults for a job of that many members, and whether any was drawn at random."""
+    """Gives the faults for a job of that many members, and whether any was drawn at random."""
     faults: list[Fault] = []
     spent: set[int] = set()
     is_drawn = False
@@ -151,6 +173,8 @@ def _span(key: str, text: str) -> range:
 
 
 class FaultLog:
+    """Knows which of a job's faults have fired. It outlasts restarts, so that each fires once."""
+
     def __init__(self, faults: list[Fault], on_fault: Callable[[Fault], None]) -> None:
         self._pending = dict(enumerate(faults))
         self._on_fault = on_fault
@@ -160,7 +184,7 @@ class FaultLog:
         return tuple(self._pending.values())
 
     def for_ranks(self) -> str | None:
-        """The value of PARADEV_FAULTS."""
+        """Gives the value of PARADEV_FAULTS, which `testing/injector.py` reads."""
         pending = [
             (index, {key: value for key, value in vars(fault).items() if value is not None})
             for index, fault in self._pending.items()

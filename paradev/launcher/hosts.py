@@ -1,4 +1,4 @@
-"""Lists of hosts as users write them, and the placing of ranks on them."""
+"""Reads lists of hosts as users write them, and places ranks on them."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _MOST_SLOTS = ("max_slots", "max-slots")
 
 
 def parse_hosts(text: str) -> list[Host]:
-    """`a:2,b:2`"""
+    """Reads a list such as `a:2,b:2`."""
     try:
         return _merged(_host(*entry.strip().split(":", 1)) for entry in text.split(","))
     except ValueError as error:
@@ -68,7 +68,7 @@ def with_slots_for(processes: int, hosts: Sequence[Host], oversubscribe: bool) -
 
 
 def place(processes: int, hosts: Iterable[Host]) -> dict[str, int]:
-    """How many run on each host that is needed. Hosts fill up in order."""
+    """Says how many processes run on each host that is needed. Hosts fill up in order."""
     counts = {}
     for name, slots in hosts:
         if count := min(slots or 1, processes):
@@ -112,7 +112,7 @@ def _count(text: str) -> int:
 
 
 def _merged(hosts: Iterable[Host]) -> list[Host]:
-    """A repeated name adds slots, as in the node files of PBS and LSF."""
+    """Adds up the slots of a repeated name, as the node files of PBS and LSF need."""
     merged: dict[str, Host] = {}
     for host in hosts:
         earlier = merged.get(host.name)

@@ -9,11 +9,14 @@ from collections.abc import Iterator
 
 from paradev.launcher.helpers.signals import STOP_REQUESTS, USER_SIGNALS
 
-_SENT = 0x80
+_SENT = 0x80  # Marks a byte from `send`, which asks to stop even if its signal is USR1 or USR2.
 
 
 class Interrupts:
-    """`send` may be called from any thread."""
+    """Is a pipe of signals for a job. Any thread may `send`, and the supervisor receives.
+
+    `last` is the latest request to stop, if there was one. It is never cleared.
+    """
 
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe()
@@ -35,13 +38,13 @@ class Interrupts:
         os.write(self._writer, bytes([number | _SENT]))
 
     def receive(self) -> tuple[int, bool]:
-        """The signal for the ranks, and whether it asks them to stop."""
+        """Gives the next signal for the ranks, and whether it asks them to stop."""
         byte = os.read(self._reader, 1)[0]
         number = byte & ~_SENT
         return signal.SIGTERM if number == signal.SIGHUP else number, byte not in USER_SIGNALS
 
     def sleep(self, seconds: float) -> None:
-        """Ends early only on a request to stop."""
+        """Waits so long, or until a request to stop."""
         deadline = time.monotonic() + seconds
         while self.last is None and (left := deadline - time.monotonic()) > 0:
             if select.select([self], [], [], left)[0]:

@@ -16,6 +16,7 @@ from paradev.launcher.interrupts import Interrupts
 from paradev.launcher.output import Console, Relay, Sink
 from paradev.launcher.plan import is_fault_tolerant, outside_any_job
 from paradev.launcher.spec import JobResult, JobSpec, LaunchError
+from paradev.launcher.supervisor import JobContext
 
 _DESCRIPTORS_PER_RANK = 12
 _DESCRIPTORS_PER_HOST = 4
@@ -34,8 +35,18 @@ def launch(
     interrupts: Interrupts | None = None,
     on_fault: Callable[[Fault], None] = lambda fault: None,
 ) -> JobResult:
-    """Returns the result of the last attempt. Raises LaunchError if the job cannot start."""
-    spec = _settled(spec)
+    """Runs a job to its end, on the calling thread, and gives the result of its last attempt.
+
+    Output goes to `sink`, or else to this process's stdout and stderr. Any thread can stop the job
+    through `interrupts`. `on_fault` is called as each injected fault fires. This raises
+    `LaunchError` if the job cannot start.
+
+    ```python
+    result = launch(JobSpec(["train.py", "--steps", "100"], ranks=4, restarts=2))
+    print(result.code, [rank.status for rank in result.ranks])
+    ```
+    """
+    spec = _normalized(spec)
     try:
         faults, is_drawn = resolve(spec.faults, spec.processes)
     except ValueError as error:
@@ -59,14 +70,29 @@ def launch(
             on_fault(fault)
 
         trace = stack.enter_context(contextlib.closing(Collector(spec.env, relay.notice)))
-        log = FaultLog(faults, announce)
-        result = _try_until_done(spec, launcher, relay, interrupts, log, trace)
+        job = JobContext(relay, interrupts, FaultLog(faults, announce), trace)
+        result = _try_until_done(spec, launcher, job)
         for fault in result.unfired:
             relay.notice(f"the fault {fault} never fired")
     return result
 
 
-def _settled(spec: JobSpec) -> JobSpec:
+def launch_in_foreground(spec: JobSpec, sink: Sink | None = None) -> int:
+    """Runs a job as a command does: this process's signals go to it, and its exit code comes back.
+
+    Only the main thread may call it.
+    """
+    with Interrupts() as interrupts, interrupts.catching_signals():
+        try:
+            return launch(spec, sink, interrupts).code
+        except LaunchError:
+            if interrupts.last:  # Ctrl-C also reaches the probes, which then seem broken.
+                return 128 + interrupts.last
+            raise
+
+
+def _normalized(spec: JobSpec) -> JobSpec:
+    """Moves `-x` variables into the environment, and gives every host its slots."""
     flags, env = launcher_flags.take_variables(spec.launcher_flags, outside_any_job(spec.env))
     if env.keys() & _SCHEDULER_VARIABLES:
         _, chosen = launcher_flags.take_variables(spec.launcher_flags, {})
@@ -81,15 +107,9 @@ def _settled(spec: JobSpec) -> JobSpec:
     )
 
 
-def _try_until_done(
-    spec: JobSpec,
-    launcher: Product,
-    relay: Relay,
-    interrupts: Interrupts,
-    faults: FaultLog,
-    trace: Collector,
-) -> JobResult:
-    attempt = Attempt(spec, launcher, 0, relay, interrupts, faults, trace)
+def _try_until_done(spec: JobSpec, launcher: Product, job: JobContext) -> JobResult:
+    relay, interrupts = job.relay, job.interrupts
+    attempt = Attempt(spec, launcher, 0, job)
     result = attempt.run()
     while result.code and not interrupts.last:
         lost, lost_spares = attempt.remote.lost, attempt.spares_lost_at_start
@@ -112,7 +132,7 @@ def _try_until_done(
         if (wait := attempt.remote.fence - time.monotonic()) > 0:
             relay.notice(f"waiting {wait:.0f} s, until no rank can be running on a lost host")
             interrupts.sleep(wait)
-        attempt = Attempt(spec, launcher, number, relay, interrupts, faults, trace)
+        attempt = Attempt(spec, launcher, number, job)
         try:
             result = attempt.run()
         except LaunchError as error:
@@ -123,7 +143,7 @@ def _try_until_done(
 
 
 def _without(lost: Collection[str], spec: JobSpec) -> JobSpec:
-    """Where the slots no longer suffice, spares are the first to go."""
+    """Leaves out lost hosts. Where the slots do not suffice, spares are the first to go."""
     left = [host for host in spec.hosts if host.name not in lost]
     ranks = min(spec.ranks, hosts.total_slots(left))
     spares = min(spec.spares, hosts.total_slots(left) - ranks)

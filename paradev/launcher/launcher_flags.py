@@ -1,4 +1,4 @@
-"""The flags of `paradev run` that belong to MPI's launcher."""
+"""Sorts the flags of `paradev run` that belong to MPI's launcher."""
 
 import difflib
 import itertools
@@ -60,7 +60,7 @@ def set_aside(words: Sequence[str], own: Mapping[str, bool]) -> tuple[list[str],
 def take_variables(
     flags: Iterable[Flag], env: Mapping[str, str]
 ) -> tuple[list[Flag], dict[str, str]]:
-    """Ranks get all of our environment, so `-x` and its kin only have to add to that."""
+    """Moves `-x` and its kin out of the flags and into `env`, all of which the ranks get."""
     others, env = [], dict(env)
     for flag in flags:
         if _name(flag) not in _VARIABLES:
@@ -77,12 +77,12 @@ def has(flags: Iterable[Flag], *names: str) -> bool:
 
 
 def settings(flags: Iterable[Flag]) -> set[str]:
-    """The names of the MCA parameters that they set."""
+    """Names the MCA parameters that the flags set."""
     return {flag[1] for flag in flags if _name(flag) in _SETTINGS}
 
 
 def for_reaching_hosts(flags: Iterable[Flag]) -> list[Flag]:
-    """Without those that place ranks or change their output."""
+    """Leaves out the flags that place ranks or change their output."""
     return [flag for flag in flags if _name(flag) in (*_SETTINGS, *_ROUTES, "noprefix")]
 
 

@@ -1,4 +1,8 @@
-"""Where a job's output goes."""
+"""Takes a job's output from the ranks' pipes to a sink.
+
+a rank's pipe ─ LinePipe ─┬─ Relay ─ Sink, such as Console
+  supervisor ─ Reports ───┘
+"""
 
 import fcntl
 import math
@@ -11,32 +15,32 @@ import termios
 import threading
 import time
 from collections.abc import Callable, Container, Sequence
-from functools import partial
-from typing import Literal, Protocol, TextIO
+from typing import Literal, Protocol, TextIO, TypeVarTuple
 
 from paradev.diagnostics.flight import without_record
 from paradev.status import name_ranks
 
 Stream = Literal["stdout", "stderr"]
+_Arguments = TypeVarTuple("_Arguments")
 # Open MPI and its ssh both set the latter's process group, and it complains when it comes second.
 _HARMLESS_WARNING = b"Warning: setpgid("
 _GATHER_SECONDS = 0.5
 
 
 class Sink(Protocol):
-    """Is called from one thread at a time. A slow sink holds back the ranks that print."""
+    """Receives a job's output, on the relay's thread. A slow one holds back the ranks."""
 
     def lines(self, rank: int | None, stream: Stream, lines: Sequence[bytes]) -> None:
-        """Whole lines, with their endings. The rank is None for MPI's launcher."""
+        """Takes whole lines, with their endings. The rank is None for MPI's launcher."""
 
     def traceback(self, ranks: Sequence[int], text: str) -> None:
-        """An uncaught exception that was the same on these ranks."""
+        """Takes an uncaught exception that was the same on these ranks."""
 
     def dialogue(self, rank: int, text: str) -> None:
-        """What a debugger says. Text that ends without a newline is a prompt."""
+        """Takes what a debugger says. Text that ends without a newline is a prompt."""
 
     def notice(self, message: str) -> None:
-        """The supervisor's own words."""
+        """Takes the supervisor's own words."""
 
 
 class Console:
@@ -82,6 +86,23 @@ class Console:
                     self.notice(f"cannot write to {stream}, so the rest is dropped: {error}")
 
 
+class Transcript(Console):
+    """Keeps what a console would have shown."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._descriptors = {}
+        self._parts: list[tuple[Stream, bytes]] = []
+
+    def text(self, only: Stream | None = None) -> str:
+        """Gives one stream, or both in the order in which they were written."""
+        parts = (data for stream, data in self._parts if only in (None, stream))
+        return b"".join(parts).decode(errors="replace")
+
+    def _write(self, stream: Stream, data: bytes) -> None:
+        self._parts.append((stream, data))
+
+
 def _encode(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
 
@@ -91,7 +112,10 @@ def unread_bytes(descriptor: int) -> int:
 
 
 class LinePipe:
-    """Owns a pipe's reading end. A carriage return ends a line too, so progress bars move."""
+    """Owns a pipe's reading end, and reads whole lines from it without blocking.
+
+    A carriage return ends a line too, so that progress bars move.
+    """
 
     def __init__(self, descriptor: int) -> None:
         os.set_blocking(descriptor, False)
@@ -103,7 +127,7 @@ class LinePipe:
         return self._descriptor
 
     def read_lines(self) -> list[bytes]:
-        """Every whole line written so far, and after the writer has gone, the rest."""
+        """Gives every whole line written so far, and after the writer has gone, the rest."""
         try:
             data = os.read(self._descriptor, fcntl.fcntl(self._descriptor, fcntl.F_GETPIPE_SZ))
         except BlockingIOError:
@@ -128,6 +152,12 @@ class LinePipe:
 
 
 class Relay:
+    """Carries output to a sink on its own thread, so that a stalled reader stalls no timer.
+
+    That thread owns the pipes and the sink. The public methods only post tasks to it, which run in
+    order. A notice or a traceback comes after all that the ranks had written before it.
+    """
+
     def __init__(self, sink: Sink) -> None:
         self._sink = sink
         self._sink_error: Exception | None = None
@@ -141,42 +171,42 @@ class Relay:
         self._thread.start()
 
     def open_pipe(self, rank: int | None, stream: Stream) -> int:
-        """Returns the writing end, which the caller must close."""
+        """Makes a pipe to the sink, and gives its writing end, which the caller must close."""
         reader, writer = os.pipe()
         self.adopt_pipe(reader, rank, stream)
         return writer
 
     def adopt_pipe(self, reader: int, rank: int | None, stream: Stream) -> None:
-        self._post(partial(self._add, LinePipe(reader), rank, stream))
+        self._post(self._add, LinePipe(reader), rank, stream)
 
     def notice(self, message: str) -> None:
-        self._post(partial(self._after_earlier_output, partial(self._sink.notice, message)))
+        self._post(self._after_earlier_output, lambda: self._sink.notice(message))
 
     def traceback(self, ranks: list[int], text: str) -> None:
-        self._post(partial(self._after_earlier_output, partial(self._sink.traceback, ranks, text)))
+        self._post(self._after_earlier_output, lambda: self._sink.traceback(ranks, text))
 
     def dialogue(self, rank: int, text: str) -> None:
-        self._post(partial(self._after_earlier_output, partial(self._sink.dialogue, rank, text)))
+        self._post(self._after_earlier_output, lambda: self._sink.dialogue(rank, text))
 
     def launcher_said(self, line: bytes) -> None:
-        self._post(partial(self._deliver, None, "stderr", [line]))
+        self._post(lambda: self._deliver(None, "stderr", [line]))
 
     def drop_launcher_output(self) -> None:
-        """What it has written so far is still delivered."""
+        """Stops listening to the launchers. What they have written so far is still delivered."""
         self._post(self._drop_launcher)
 
     def close(self) -> None:
         os.close(self._wake_writer)
 
     def wait(self, timeout: float) -> bool:
-        """After `close`, whether all has been delivered. Raises what the sink raised."""
+        """Tells, after `close`, whether all has been delivered. Raises what the sink raised."""
         self._thread.join(timeout)
         if self._sink_error:
             raise self._sink_error
         return not self._thread.is_alive()
 
-    def _post(self, task: Callable[[], None]) -> None:
-        self._tasks.put(task)
+    def _post(self, task: Callable[[*_Arguments], None], *arguments: *_Arguments) -> None:
+        self._tasks.put(lambda: task(*arguments))
         os.write(self._wake_writer, b".")
 
     def _run(self) -> None:
@@ -228,7 +258,7 @@ class Relay:
         if rank is None:
             lines = [line for line in lines if _HARMLESS_WARNING not in line]
         if lines:
-            self._call_sink(partial(self._sink.lines, rank, stream, lines))
+            self._call_sink(lambda: self._sink.lines(rank, stream, lines))
 
     def _call_sink(self, call: Callable[[], None]) -> None:
         try:
@@ -238,7 +268,7 @@ class Relay:
 
 
 class Reports:
-    """Holds each message briefly, in case other ranks have the same to say."""
+    """Holds each message about a rank briefly, and merges it with the same one about others."""
 
     def __init__(self, relay: Relay) -> None:
         self._relay = relay
@@ -248,7 +278,7 @@ class Reports:
         self.deadline = math.inf
 
     def notice(self, message: str, ranks: list[int]) -> None:
-        """`{}` in the message stands for the ranks."""
+        """Holds a message in which `{}` stands for the ranks."""
         self._hold(message, ranks, is_traceback=False)
 
     def traceback(self, text: str, rank: int) -> None:

@@ -1,4 +1,4 @@
-"""The flags and environment with which each MPI runs a job."""
+"""Works out the flags and the environment with which each MPI runs a job."""
 
 import dataclasses
 import itertools
@@ -9,13 +9,18 @@ import shutil
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from ipaddress import IPv4Interface
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from paradev.launcher import helpers, launcher_flags
-from paradev.launcher.discovery import INTEL_MPI, OPEN_MPI, OPEN_MPI_LENIENCY, Product
+from paradev.launcher.discovery import (
+    INTEL_MPI,
+    OPEN_MPI,
+    OPEN_MPI_AS_ROOT,
+    OPEN_MPI_LENIENCY,
+    Product,
+)
 from paradev.launcher.helpers.rank_socket import STARTED_FILE
 from paradev.launcher.hosts import place
 from paradev.launcher.launcher_flags import Flag
@@ -44,16 +49,15 @@ _HOST_VARIABLES = ("HOST", "HOSTNAME", "DISPLAY", "XDG_RUNTIME_DIR", "DBUS_SESSI
 # Python may need these to start at all.
 _START_VARIABLES = ("LD_LIBRARY_PATH", "PYTHONHOME")
 _WRAPPER = [sys.executable, "-S", "-P", str(Path(helpers.__file__).with_name("daemon_wrapper.py"))]
-_AGENT_SETTINGS = ("plm_ssh_agent", "plm_rsh_agent", "orte_rsh_agent")
-_CHOICES = ("btl_tcp_if_include", "btl_tcp_if_exclude")
+_SSH_SETTINGS = ("plm_ssh_agent", "plm_rsh_agent", "orte_rsh_agent")
 _LIBFABRIC_CHOICES = ("FI_TCP_IFACE", "FI_SOCKETS_IFACE")
 
 Addresses = Mapping[str, Sequence[Sequence[str]]]
-"""Each host's interfaces, as pairs of a name and an address with its mask."""
+"""`Site.addresses`, by host."""
 
 
 class Site(NamedTuple):
-    """A host on which rank parents run."""
+    """Describes a host on which rank parents run."""
 
     host: str | None
     """As the user named it. None for a job on this host alone."""
@@ -61,18 +65,20 @@ class Site(NamedTuple):
     cores: int
     folder: str
     memory_folder: str
+    addresses: Sequence[Sequence[str]] = ()
+    """Its interfaces, as pairs of a name and an address with its mask."""
 
 
-@dataclass(frozen=True)
-class LauncherPlan:
+class LauncherPlan(NamedTuple):
+    """Says how to start MPI's launcher."""
+
     command: list[str]
     """All but the program that each rank runs."""
     env: dict[str, str]
 
 
-@dataclass(frozen=True)
-class RankPlan:
-    """Rank parents read this from a file, so that no launcher parses the user's arguments."""
+class RankPlan(TypedDict):
+    """Says how to start a rank. It travels in a file, so that no launcher parses the arguments."""
 
     command: list[str]
     env: dict[str, str | None]
@@ -82,10 +88,12 @@ class RankPlan:
     """Paths that must exist on the host."""
     rank_variable: str
     fault_tolerant: bool
+    folders: list[str]
+    """What a rank parent removes if it is left alone."""
 
 
 def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
-    """`env` without what the launcher of an enclosing job put there."""
+    """Gives `env` without what the launcher of an enclosing job put there."""
     stale = set(filter(_PLACE_IN_A_JOB.fullmatch, env))
     if env.keys() >= {"RANK", "WORLD_SIZE"}:
         stale.update(filter(_TORCH_PLACE.fullmatch, env))
@@ -97,12 +105,11 @@ def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def plan_launcher(spec: JobSpec, launcher: Product, folder: str) -> LauncherPlan:
+    """Plans the launcher that starts the rank parents. `folder` is its temporary folder."""
     counts = place(spec.processes, spec.hosts)
     flags = list(spec.launcher_flags)
-    if launcher.vendor == OPEN_MPI:
-        defaults = _open_mpi_defaults(spec, launcher, is_spread=len(counts) > 1)
-    else:
-        defaults = _mpich_defaults(spec, launcher, is_spread=len(counts) > 1)
+    defaults_for = _open_mpi_defaults if launcher.vendor == OPEN_MPI else _mpich_defaults
+    defaults = defaults_for(spec, launcher, is_spread=len(counts) > 1)
     if not launcher.is_known:
         defaults = OPEN_MPI_LENIENCY | defaults if launcher.vendor == OPEN_MPI else defaults
         if not counts:  # The standard promises no flag but -n.
@@ -124,6 +131,7 @@ def plan_launcher(spec: JobSpec, launcher: Product, folder: str) -> LauncherPlan
 
 
 def plan_agent(spec: JobSpec, launcher: Product, host: str, folder: str) -> LauncherPlan:
+    """Plans the launcher that starts one host's agent."""
     flags = launcher_flags.for_reaching_hosts(spec.launcher_flags)
     if launcher.vendor != OPEN_MPI:  # It would copy every variable, this host's TMPDIR too.
         flags.append(("-genvlist", ",".join(_START_VARIABLES)))
@@ -133,6 +141,7 @@ def plan_agent(spec: JobSpec, launcher: Product, host: str, folder: str) -> Laun
 def plan_ranks(
     spec: JobSpec, launcher: Product, attempt: int, faults: str | None, site: Site
 ) -> RankPlan:
+    """Plans the ranks of one host. `faults` is the value of PARADEV_FAULTS."""
     bootstrap = Path(helpers.__file__).with_name("bootstrap.py")
     cwd = os.getcwd() if site.host else None
     return RankPlan(
@@ -155,6 +164,7 @@ def plan_ranks(
         rank_variable=launcher.rank_variable
         or ("OMPI_COMM_WORLD_RANK" if launcher.vendor == OPEN_MPI else "PMI_RANK"),
         fault_tolerant=is_fault_tolerant(launcher),
+        folders=[site.folder, site.memory_folder],
     )
 
 
@@ -176,11 +186,7 @@ def _plan_on_hosts(
         if not launcher_flags.has(flags, "bind-to", "rankfile", "cpu-list", "cpu-set"):
             flags.append(("--bind-to", "none"))
         flags += [("-x", name) for name in _START_VARIABLES if spec.hosts and name in spec.env]
-        defaults = {
-            "OMPI_ALLOW_RUN_AS_ROOT": "1",
-            "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-            **defaults,
-        }
+        defaults = OPEN_MPI_AS_ROOT | defaults
     else:  # Intel's -hosts would take a count for part of the name.
         Path(folder, "machines").write_text("".join(f"{host}\n" for host in hosts))
         flags = [("-machinefile", os.path.join(folder, "machines")), *flags]
@@ -195,10 +201,12 @@ def _plan(
     defaults: dict[str, str],
     folder: str,
 ) -> LauncherPlan:
-    return LauncherPlan(
-        command=[launcher.path, *itertools.chain(*flags), "-n", str(processes)],
-        env={**defaults, **spec.env, "TMPDIR": folder},
-    )
+    command = [launcher.path, *itertools.chain(*flags), "-n", str(processes)]
+    plan = LauncherPlan(command, {**defaults, **spec.env, "TMPDIR": folder})
+    # MPICH's launcher needs no wrapper: its ssh inherits the mask, and its daemons ignore signals.
+    if spec.hosts and launcher.vendor == OPEN_MPI:
+        _wrap_daemons(plan, launcher, folder)
+    return plan
 
 
 def _mpich_defaults(spec: JobSpec, launcher: Product, is_spread: bool) -> dict[str, str]:
@@ -229,7 +237,7 @@ def _open_mpi_defaults(spec: JobSpec, launcher: Product, is_spread: bool) -> dic
 
 
 def _segment_folders(spec: JobSpec, launcher: Product, site: Site) -> dict[str, str]:
-    """A killed rank leaves its segments behind."""
+    """Puts MPI's shared memory in the job's folder, since a killed rank leaves it behind."""
     if launcher.vendor == INTEL_MPI:
         name = "I_MPI_SHM_FILE_PREFIX_4K"
         return {name: spec.env.get(name, site.memory_folder)}
@@ -253,7 +261,7 @@ def _is_chosen(spec: JobSpec, parameter: str) -> bool:
 
 
 def _portable(spec: JobSpec) -> dict[str, str]:
-    """What ranks on another host get of it. The launcher passes on its own settings."""
+    """Gives what ranks on another host get of our environment, less the launcher's settings."""
     return {
         name: value
         for name, value in spec.env.items()
@@ -276,10 +284,9 @@ def _thread_shares(spec: JobSpec, site: Site) -> dict[str, str]:
     return dict.fromkeys(BLAS_VARIABLES, str(max(1, cores // ranks)))
 
 
-def with_wrapped_daemons(plan: LauncherPlan, launcher: Product, folder: str) -> LauncherPlan:
-    if launcher.vendor != OPEN_MPI:
-        return plan
-    command, env = list(plan.command), dict(plan.env)
+def _wrap_daemons(plan: LauncherPlan, launcher: Product, folder: str) -> None:
+    """Has Open MPI start ssh, and its daemons on other hosts, by `helpers/daemon_wrapper.py`."""
+    command, env = plan
     variables = [f"{name}={env[name]}" for name in _START_VARIABLES if name in env]
     daemon = shlex.join(["env", *variables, *_WRAPPER, "daemon"])
     if launcher.version >= (5,):
@@ -287,41 +294,41 @@ def with_wrapped_daemons(plan: LauncherPlan, launcher: Product, folder: str) -> 
     else:
         env.setdefault("OMPI_MCA_orte_launch_agent", f"{daemon} orted")
 
-    agent = [*_WRAPPER, "agent", os.path.join(folder, STARTED_FILE)]
+    wrapper = [*_WRAPPER, "ssh", os.path.join(folder, STARTED_FILE)]
     for name in env:
-        if name.partition("_MCA_")[2] in _AGENT_SETTINGS:
-            env[name] = _behind(agent, env[name])
+        if name.partition("_MCA_")[2] in _SSH_SETTINGS:
+            env[name] = _behind(wrapper, env[name])
     for index, word in enumerate(command[:-1], 1):
-        if word in _AGENT_SETTINGS:
-            command[index] = _behind(agent, command[index])
-    # Naming an agent would override the site's files, so the default is replaced on the PATH.
+        if word in _SSH_SETTINGS:
+            command[index] = _behind(wrapper, command[index])
+    # Setting it would override the site's files, so the default is replaced on the PATH.
     if ssh := shutil.which("ssh", path=env.get("PATH", "")):
         stand_in = Path(folder, "bin", "ssh")
         stand_in.parent.mkdir()
-        stand_in.write_text(f'#!/bin/sh\nexec {shlex.join([*agent, ssh])} "$@"\n')
+        stand_in.write_text(f'#!/bin/sh\nexec {shlex.join([*wrapper, ssh])} "$@"\n')
         stand_in.chmod(0o700)
         env["PATH"] = f"{stand_in.parent}{os.pathsep}{env['PATH']}"
-    return LauncherPlan(command, env)
 
 
-def _behind(wrapper: list[str], agent: str) -> str:
-    """The launcher splits the setting at colons into alternatives, and those at spaces."""
+def _behind(wrapper: list[str], ssh: str) -> str:
+    """Wraps ssh, unless the launcher would break that up: it splits at colons, then at spaces."""
     words = " ".join(wrapper)
-    return agent if ":" in words + agent or words.split() != wrapper else f"{words} {agent}"
+    return ssh if ":" in words + ssh or words.split() != wrapper else f"{words} {ssh}"
 
 
 def avoid_shared_addresses(
-    spec: JobSpec,
-    launcher: Product,
-    addresses: Addresses,
-    notice: Callable[[str], None],
+    spec: JobSpec, launcher: Product, addresses: Addresses, notice: Callable[[str], None]
 ) -> JobSpec:
+    """Keeps MPI off interfaces whose address is the same on several hosts, such as docker0.
+
+    A rank that dials such an address reaches its own host, and then waits for its peer for ever.
+    """
     owners: defaultdict[str, dict[str, str]] = defaultdict(dict)
     for host, interfaces in addresses.items():
         for name, address in interfaces:
             owners[str(IPv4Interface(address).ip)][host] = name
     shared = {address: names for address, names in owners.items() if len(names) > 1}
-    if not shared or _has_chosen(spec, launcher):
+    if not shared or _has_chosen_interfaces(spec, launcher):
         return spec
     names = sorted({name for by_host in shared.values() for name in by_host.values()})
     address, (one, other, *_) = next(iter(shared.items()))
@@ -346,14 +353,13 @@ def avoid_shared_addresses(
 
 
 def _on_every_host(addresses: Addresses, excluded: list[str]) -> list[str]:
-    """The names of such interfaces, with those first whose hosts share one subnet."""
+    """Names the interfaces that all hosts have, first those on which they share a subnet."""
     hosts = [{pair[0]: pair[1] for pair in pairs} for pairs in addresses.values()]
     names = [name for name in hosts[0] if name not in excluded and all(name in h for h in hosts)]
     return sorted(names, key=lambda name: len({IPv4Interface(h[name]).network for h in hosts}))
 
 
-def _has_chosen(spec: JobSpec, launcher: Product) -> bool:
+def _has_chosen_interfaces(spec: JobSpec, launcher: Product) -> bool:
     if launcher.vendor != OPEN_MPI:
         return any(name in spec.env for name in (*_LIBFABRIC_CHOICES, "UCX_NET_DEVICES"))
-    by_flag = launcher_flags.settings(spec.launcher_flags)
-    return any(name in by_flag or f"OMPI_MCA_{name}" in spec.env for name in _CHOICES)
+    return _is_chosen(spec, "btl_tcp_if_include") or _is_chosen(spec, "btl_tcp_if_exclude")

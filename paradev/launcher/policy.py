@@ -1,12 +1,4 @@
-"""Decides which ranks to signal, when, and what a job's exit code is. It does no I/O.
-
-The supervisor reports what happens, and after each batch of events sends the signals that `advance`
-returns. A job is *running* until a failure or an interrupt starts the *grace* period. When that
-runs out the job is *ending*: the remaining ranks get TERM, and soon KILL.
-
-Each rule that `advance` runs is a condition with a timer, and acts once the condition has held for
-that long without a break.
-"""
+"""Decides which ranks to signal, when, and what a job's exit code is. It does no I/O."""
 
 import math
 import signal
@@ -28,6 +20,8 @@ LONGEST_FINALIZE_SECONDS = 30.0
 
 @dataclass
 class _Rank:
+    """Holds what the policy knows of one rank or spare."""
+
     alive: bool = True
     """Until its status is known, which is a moment after its process has gone."""
     status_due: float = math.inf
@@ -35,6 +29,7 @@ class _Rank:
     failure_code: int = 0
     traceback: str = ""
     resilient: bool = False
+    """It expects to go on after losing a peer, so a failure starts no grace period."""
     starting: bool = False
     """Inside MPI's own start-up."""
     opening: bool = False
@@ -47,7 +42,9 @@ class _Rank:
     finalizing: bool = False
     reached_finalize: bool = False
     lost: bool = False
+    """The survivors have carried on without it."""
     condemned: bool = False
+    """The policy has signalled it to end."""
     out_of_reach: bool = False
     """Its host was lost. It may yet be running, so its peers wait until their own deadline."""
     in_reserve: bool = False
@@ -71,6 +68,23 @@ class _Rank:
 
 
 class Policy:
+    """Is the state machine of one attempt. It has no clock and no lock, and one thread calls it.
+
+    The supervisor reports what happens, and after each batch of events sends the signals that
+    `advance` returns. A job is *running* until a failure or an interrupt starts the *grace* period.
+    When that runs out the job is *ending*: the remaining ranks get TERM, and soon KILL.
+
+    Each rule that `advance` runs is a condition with a timer, and acts once the condition has held
+    for that long without a break. These hold throughout:
+
+    - The exit code is that of the first rank to depart whose failure counts. Departures are noted
+      as the processes go, since a cause's status may arrive after the errors that it caused.
+    - A failure does not count if the survivors recovered from it, if the rank was a spare in
+      reserve, or if the policy had condemned the rank before.
+    - A condemned rank gets KILL, and is given up if even that does not end it. So a job that is
+      ending finishes, whatever its ranks do.
+    """
+
     def __init__(
         self, size: int, grace: float, announce: Callable[[str, list[int]], None], spares: int = 0
     ) -> None:
@@ -101,14 +115,14 @@ class Policy:
         return not any(state.alive for state in self._ranks)
 
     def vanished(self, rank: int, now: float) -> None:
-        """The process has gone. Its peers may fail of that before its status arrives."""
+        """Notes that the process has gone. Its peers may fail before its status arrives."""
         self._note_departure(rank)
         self._gone.add(rank)
         if self._ranks[rank].alive:
             self._ranks[rank].status_due = now + STATUS_SECONDS
 
     def failed(self, rank: int, code: int, traceback: str) -> None:
-        """The script has failed, though its process may linger."""
+        """Notes that the script has failed, though its process may linger."""
         state = self._ranks[rank]
         state.traceback = traceback
         if not state.condemned:
@@ -162,11 +176,11 @@ class Policy:
         # An evicted rank that wakes has no say.
         if self._ranks[reporter].lost or self._abort_code is not None:
             return
-        fresh = [rank for rank in lost if rank != reporter and not self._ranks[rank].lost]
-        for rank in fresh:
+        newly_lost = [rank for rank in lost if rank != reporter and not self._ranks[rank].lost]
+        for rank in newly_lost:
             self._ranks[rank].lost = True
-        if fresh:
-            self._announce("the job carries on without {}", fresh)
+        if newly_lost:
+            self._announce("the job carries on without {}", newly_lost)
 
     def admitted(self, rank: int) -> None:
         if self._ranks[rank].in_reserve:
@@ -209,12 +223,12 @@ class Policy:
             self._condemn(self._present(), signal.SIGKILL)
 
     def pass_on(self, number: int) -> None:
-        """For a signal whose meaning is the script's. A spare's script has not got that far."""
+        """Forwards a signal whose meaning is the script's. A spare's has not got that far."""
         self._passed_on.add(number)
         self._signals += [(r, number) for r in self._present() if not self._ranks[r].in_reserve]
 
     def unhandled(self, rank: int, number: int) -> None:
-        """A signal to every process may reach the rank before it reaches the supervisor."""
+        """Notes that a rank has no handler for a signal, which may not have reached us yet."""
         if not self._ranks[rank].in_reserve:
             self._unhandled.add(number)
 
@@ -224,7 +238,7 @@ class Policy:
         return bool(self._passed_on & self._unhandled)
 
     def resumed(self) -> None:
-        """A controller has caught Ctrl-C and gone on, so the next one is a first again."""
+        """Notes that a controller has caught Ctrl-C, so that the next one is a first again."""
         if self.interrupted_by == signal.SIGINT:
             self.interrupted_by = None
 
@@ -241,14 +255,14 @@ class Policy:
         return signals
 
     def take_notices(self) -> list[str]:
-        """The lines that every rank must be told. See `transport/notices.py`."""
+        """Gives the lines that every rank must be told. See `transport/notices.py`."""
         dead = [f"dead {rank}" for rank in sorted(self._gone) if not self._ranks[rank].is_done]
         notices, self._notices = [*dead, *self._notices], []
         self._gone.clear()
         return notices
 
     def spares_in_the_way(self) -> list[int]:
-        """Those that were lost before the first device was open, if members need them for it.
+        """Gives the spares that were lost before the first device opened, if that waits for them.
 
         MPI starts on all processes or on none, so the job must be launched again without them.
         """
@@ -307,7 +321,7 @@ class Policy:
         return False
 
     def _time_start(self) -> None:
-        """MPI starts on all ranks together, and has no deadline of its own."""
+        """Bounds MPI's start, which needs all ranks and has no deadline of its own."""
         running = self._running()
         waiting = [rank for rank, state in running.items() if state.starting and not state.frozen]
         spares = self.spares_in_the_way() if running else []
@@ -335,7 +349,7 @@ class Policy:
                 self._fail(late, f"{{}} did not start MPI within {seconds:g} s", running)
 
     def _time_exit(self) -> None:
-        """Ranks wait for each other at their end, also for one that will never get there."""
+        """Bounds the ranks' wait for each other at their end, which one may never reach."""
         running = self._running()
         members = {rank: state for rank, state in running.items() if state.is_member}
         is_over = running and all(state.is_done for state in members.values())
@@ -362,6 +376,7 @@ class Policy:
             self._condemn(running, signal.SIGTERM)
 
     def _time_grace(self) -> None:
+        """Ends the ranks that remain after the grace period: by TERM, and then by KILL."""
         running = list(self._running())
         if self._has_lasted("grace", running and self._must_stop(running), self._grace):
             self._announce(f"ending {{}} after the grace period of {self._grace:g} s", running)

@@ -1,7 +1,6 @@
 """The supervisor's end of a job on several hosts. See `helpers/host_agent.py` for the other."""
 
 import contextlib
-import dataclasses
 import math
 import os
 import select
@@ -10,11 +9,11 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from paradev.launcher.helpers.event_loop import TICK_SECONDS, EventLoop
 from paradev.launcher.helpers.local_ranks import Watcher
-from paradev.launcher.helpers.tunnel import Tunnel
+from paradev.launcher.helpers.tunnel import Message, Tunnel
 from paradev.launcher.output import Relay
 from paradev.launcher.plan import RankPlan, Site
 from paradev.launcher.spec import LaunchError
@@ -26,16 +25,20 @@ _FENCE_MARGIN_SECONDS = 1.0
 
 
 class HostWatcher(Watcher, Protocol):
+    """Is also told of lost hosts, and asked to make room in a rank's event pipe."""
+
     def read_events(self, rank: int) -> None: ...
 
     def lost_host(self, host: str, ranks: list[int], why: str) -> None:
-        """`ranks` are those whose status has not arrived."""
+        """The host is given up. `ranks` are those whose status has not arrived."""
 
 
 class RemoteHost:
+    """Starts one host's agent, owns the tunnel to it, and hands its reports to the watcher."""
+
     def __init__(
         self,
-        host: str,
+        name: str,
         start: Callable[[int, int, int], subprocess.Popen[bytes]],
         plan: Callable[[Site], RankPlan],
         loop: EventLoop,
@@ -43,39 +46,36 @@ class RemoteHost:
         watcher: HostWatcher,
     ) -> None:
         """`start` gets both ends of the launcher's stdin, and its stdout, and gives its parent."""
-        self.host, self._plan, self._watcher = host, plan, watcher
+        self.name, self._plan, self._watcher = name, plan, watcher
         self.site: Site | None = None
-        self.addresses: list[list[str]] = []
         self.is_ready = self.is_tidy = False
         self.lost_because: str | None = None
         self.ranks: list[int] = []
         self._ended: set[int] = set()
         (stdin, outgoing), (incoming, stdout) = os.pipe(), os.pipe()
-        self.parent = start(stdin, outgoing, stdout)
+        self._parent = start(stdin, outgoing, stdout)
         os.close(stdin)
         os.close(stdout)
         self.tunnel = Tunnel(
-            loop, incoming, outgoing, self._hear, relay.launcher_said, is_agent=False
+            loop, incoming, outgoing, self._on_message, relay.launcher_said, is_agent=False
         )
 
     def lose(self, why: str) -> None:
         self.lost_because, self.is_tidy = why, True
         self.tunnel.hang_up()
         self.dismiss()
-        self._watcher.lost_host(self.host, [r for r in self.ranks if r not in self._ended], why)
+        self._watcher.lost_host(self.name, [r for r in self.ranks if r not in self._ended], why)
 
     def dismiss(self) -> None:
         """Ends its launcher, and with it the heartbeats that keep its ranks alive."""
-        assert self.parent.stdin
-        self.parent.stdin.close()
+        assert self._parent.stdin
+        self._parent.stdin.close()
 
-    def _hear(self, message: list[Any]) -> None:
+    def _on_message(self, message: Message) -> None:
         match message:
-            case ["addresses", found]:
-                self.addresses = found
             case ["hello", *facts]:
-                self.site = Site(self.host, *facts)
-                self.tunnel.send("plan", dataclasses.asdict(self._plan(self.site)))
+                self.site = Site(self.name, *facts)
+                self.tunnel.send("plan", self._plan(self.site))
             case ["ready"]:
                 self.is_ready = True
             case ["refusal", why]:
@@ -97,13 +97,17 @@ class RemoteHost:
 
 
 class RemoteRanks:
-    """To the supervisor, what a `LocalRanks` is on one host."""
+    """Does through the host agents what `LocalRanks` does on one host, and notices lost hosts.
+
+    It runs on the event loop's thread, but for one thread per rank that copies its input. In a job
+    on this host alone it has no hosts, and so nothing to check.
+    """
 
     def __init__(
         self, loop: EventLoop, timeout: float, first_spare: int, input_is_free: threading.Event
     ) -> None:
         self._input_is_free = input_is_free
-        self.all: list[RemoteHost] = []
+        self.hosts: list[RemoteHost] = []
         self.fence = -math.inf
         """The time after which no rank runs on a lost host."""
         self._loop, self._timeout, self._first_spare = loop, timeout, first_spare
@@ -111,19 +115,19 @@ class RemoteRanks:
 
     @property
     def lost(self) -> dict[str, str]:
-        """Why, by host."""
-        return {agent.host: agent.lost_because for agent in self.all if agent.lost_because}
+        """Why each lost host was given up."""
+        return {host.name: host.lost_because for host in self.hosts if host.lost_because}
 
     def are_ready(self, is_late: bool) -> bool:
         """Waits for an answer from every host, so that all that fail are named at once."""
-        for agent in self._present():
-            if not agent.is_ready:
+        for host in self._present():
+            if not host.is_ready:
                 if not is_late:
                     return False
-                agent.lose("it did not answer")
+                host.lose("it did not answer")
         self.require_all()
         named: dict[str, str | None] = {}
-        for site in (agent.site for agent in self.all if agent.site):
+        for site in (host.site for host in self.hosts if host.site):
             if (other := named.setdefault(site.hostname, site.host)) != site.host:
                 raise LaunchError(
                     f"{other} and {site.host} both have the hostname {site.hostname}. Name each "
@@ -134,23 +138,24 @@ class RemoteRanks:
     def require_all(self) -> None:
         if self.lost:
             raise LaunchError(
-                "\n  and ".join(f"cannot start on {host}: {why}" for host, why in self.lost.items())
+                "\n  and ".join(f"cannot start on {name}: {why}" for name, why in self.lost.items())
             )
 
     @property
     def is_tidy(self) -> bool:
-        return all(agent.is_tidy or not agent.ranks for agent in self.all)
+        return all(host.is_tidy or not host.ranks for host in self.hosts)
 
     @property
     def is_backed_up(self) -> bool:
-        return any(agent.tunnel.is_backed_up for agent in self.all)
+        return any(host.tunnel.is_backed_up for host in self.hosts)
 
     def check(self) -> None:
-        for agent in self._present():
-            if agent.tunnel.at_end:
-                agent.lose("its connection ended" if agent.site else "the launcher gave up")
-            elif agent.site and agent.tunnel.silence >= self._timeout:
-                agent.lose(f"it has been silent for {self._timeout:g} s")
+        """Gives up the hosts whose tunnel has ended or fallen silent."""
+        for host in self._present():
+            if host.tunnel.at_end:
+                host.lose("its connection ended" if host.site else "the launcher gave up")
+            elif host.site and host.tunnel.silence >= self._timeout:
+                host.lose(f"it has been silent for {self._timeout:g} s")
             else:
                 continue
             if self.has_started:
@@ -158,45 +163,45 @@ class RemoteRanks:
 
     def start(self, streams: Mapping[int, Sequence[int]]) -> None:
         self.has_started = True
-        for agent in self.all:
-            agent.tunnel.send("start", agent.ranks, self._first_spare)
-            for rank in agent.ranks:
+        for host in self.hosts:
+            host.tunnel.send("start", host.ranks, self._first_spare)
+            for rank in host.ranks:
                 stdin, *outputs = streams[rank]
-                agent.tunnel.carry({f"stdin {rank}": _through_a_pipe(stdin, self._input_is_free)})
+                host.tunnel.carry({f"stdin {rank}": _through_a_pipe(stdin, self._input_is_free)})
                 for name, pipe in zip(("stdout", "stderr", "events"), outputs, strict=True):
-                    agent.tunnel.deliver(f"{name} {rank}", pipe)
+                    host.tunnel.deliver(f"{name} {rank}", pipe)
 
     def signal(self, rank: int, number: int) -> None:
-        for agent in self._present():
-            if rank in agent.ranks:
-                agent.tunnel.send("signal", rank, number)
+        for host in self._present():
+            if rank in host.ranks:
+                host.tunnel.send("signal", rank, number)
 
     def tell(self, pipe: str, line: str, rank: int | None = None) -> None:
-        for agent in self._present():
-            if rank is None or rank in agent.ranks:
-                agent.tunnel.send("tell", pipe, line, rank)
+        for host in self._present():
+            if rank is None or rank in host.ranks:
+                host.tunnel.send("tell", pipe, line, rank)
 
     def share_a_host(self, rank: int, other: int) -> bool:
-        return any(rank in agent.ranks and other in agent.ranks for agent in self.all)
+        return any(rank in host.ranks and other in host.ranks for host in self.hosts)
 
     def close(self) -> None:
-        """A launcher that ends by itself leaves nothing on its host, so each gets a moment."""
-        for agent in self.all:
-            agent.tunnel.send("leave")
+        """Dismisses the agents. Each gets a moment, as one that ends by itself leaves nothing."""
+        for host in self.hosts:
+            host.tunnel.send("leave")
         clock = self._loop.clock
         deadline = clock.awake() + _LEAVE_SECONDS
-        while clock.awake() < deadline and any(d.site and not d.tunnel.at_end for d in self.all):
+        while clock.awake() < deadline and any(h.site and not h.tunnel.at_end for h in self.hosts):
             self._loop.run_once()
-        for agent in self.all:
-            agent.dismiss()
-            agent.tunnel.close()
+        for host in self.hosts:
+            host.dismiss()
+            host.tunnel.close()
 
     def _present(self) -> list[RemoteHost]:
-        return [agent for agent in self.all if not agent.lost_because]
+        return [host for host in self.hosts if not host.lost_because]
 
 
 def _through_a_pipe(source: int, is_free: threading.Event) -> int:
-    """A file cannot be waited for, and a terminal must not be made nonblocking."""
+    """Copies input to a pipe: a file cannot be waited for, nor a terminal made nonblocking."""
     reader, writer = os.pipe()
 
     def copy() -> None:

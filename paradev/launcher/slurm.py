@@ -1,4 +1,4 @@
-"""What a Slurm allocation means for a job: its hosts, their cores, and the way to reach them."""
+"""Works out a Slurm allocation's hosts, their cores, and the way to reach them."""
 
 import contextlib
 import dataclasses
@@ -38,7 +38,7 @@ class Node(NamedTuple):
 
 
 def allocated_hosts(env: Mapping[str, str]) -> list[Host]:
-    """None outside an allocation, nor for a task or a rank, which has been given its share."""
+    """Gives the allocation's hosts, but none to a task or a rank, which has its share."""
     return [] if launch.is_launched() else [Host(n.name, n.tasks) for n in _nodes(env)]
 
 
@@ -65,7 +65,7 @@ def within_allocation(spec: JobSpec, launcher: Product) -> JobSpec:
 
 
 def widen_to_step(env: Mapping[str, str]) -> None:
-    """The shell of an interactive step is bound to one task's cores, and ranks would be too."""
+    """Frees the ranks from the one task's cores to which an interactive step's shell is bound."""
     if launch.is_interactive_step() and env.get("SLURM_CPU_BIND_TYPE") == "mask_cpu:":
         with contextlib.suppress(ValueError, OSError):  # Slurm cuts a long list short.
             masks = [int(mask, 16) for mask in env.get("SLURM_CPU_BIND_LIST", "").split(",")]
@@ -104,7 +104,7 @@ def _through_steps(launcher: Product, count: int, env: Mapping[str, str]) -> dic
 
 
 def _devices(env: Mapping[str, str]) -> dict[str, str]:
-    """What the job has on each node, in the words of `srun --gres`."""
+    """Asks what the job has on each node, in the words of `srun --gres`."""
     if not env.keys() & _DEVICE_REQUESTS:
         return {}
     job = env["SLURM_JOB_ID"]
@@ -140,7 +140,7 @@ def _nodes(env: Mapping[str, str]) -> list[Node]:
 
 
 def _this_node(env: Mapping[str, str]) -> dict[str, str]:
-    """Slurm's name for this host need not be the one by which a launcher knows it."""
+    """Maps Slurm's name for this host to the one by which a launcher knows it."""
     return {env["SLURMD_NODENAME"]: socket.gethostname()} if "SLURMD_NODENAME" in env else {}
 
 

@@ -1,4 +1,4 @@
-"""What to launch, and what came of it."""
+"""Describes what to launch, and what came of it."""
 
 import math
 import os
@@ -24,7 +24,7 @@ class Host(NamedTuple):
 
 @dataclass(frozen=True)
 class JobSpec:
-    """`program` is what would follow `python`: a script or `-m module`, then arguments."""
+    """Describes a job. `program` would follow `python`: a script or `-m module`, then arguments."""
 
     program: Sequence[str]
     ranks: int
@@ -74,6 +74,8 @@ class JobSpec:
 
 @dataclass(frozen=True)
 class RankOutcome:
+    """Says how one rank or spare ended."""
+
     rank: int
     status: int | None
     """The process's exit code, or minus its signal. None if it never arrived."""
@@ -88,6 +90,8 @@ class RankOutcome:
 
 @dataclass(frozen=True)
 class JobResult:
+    """Says how a job's last attempt ended. `code` is the exit code of `paradev run`."""
+
     code: int
     ranks: tuple[RankOutcome, ...]
     attempt: int

@@ -5,10 +5,12 @@ import json
 import math
 import os
 import signal
+import socket
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 from paradev.diagnostics.collector import Collector
 from paradev.launcher.debugging import Debuggers
@@ -27,71 +29,92 @@ _TIDY_SECONDS = 5
 _LOOK_SECONDS = 0.5
 
 
-class Supervisor:
-    ranks: LocalRanks | RemoteRanks
-    """They report to this object, so they are made after it."""
+class JobContext(NamedTuple):
+    """Holds what all attempts of a job share."""
 
-    def __init__(
-        self,
-        spec: JobSpec,
-        relay: Relay,
-        interrupts: Interrupts,
-        faults: FaultLog,
-        trace: Collector,
-        loop: EventLoop,
-        resources: contextlib.ExitStack,
-    ) -> None:
-        self._spec = spec
-        self._relay = relay
-        self._interrupts = interrupts
-        self._faults = faults
-        self._trace = trace
-        self._loop = loop
-        self._resources = resources
-        self._reports = Reports(relay)
+    relay: Relay
+    interrupts: Interrupts
+    faults: FaultLog
+    trace: Collector
+
+
+class Supervisor:
+    """Tells the `Policy` what happens in one attempt, and carries out its decisions.
+
+    It hears of a rank in two ways. The rank writes events, as lines of JSON, to a pipe of its own.
+    Its parent reports that it arrived, stopped, vanished or ended, through `LocalRanks`, or through
+    its host's agent and `RemoteRanks`. `launcher/__init__.py` draws the process tree.
+
+    All of it runs in the event loop, on the thread that called `launch`, with no lock. Other
+    threads and signal handlers reach it only through `Interrupts`. It holds to these rules:
+
+    - No rank starts before every rank's parent has arrived.
+    - A rank's events are read before its status is applied, so a failure has its traceback.
+    - It never waits for a rank or a reader. Output goes by the `Relay`'s thread, and what a rank's
+      pipe cannot take is dropped.
+    - Its deadlines do not count time in which it was suspended, and the policy's deadlines do not
+      count time at a breakpoint.
+
+    What it opens belongs to `resources`, which the attempt closes.
+    """
+
+    def __init__(self, spec: JobSpec, job: JobContext, resources: contextlib.ExitStack) -> None:
+        self._spec, self._resources = spec, resources
+        self._relay, self._interrupts, self._faults, self._trace = job
+        self.loop = EventLoop()
+        self._clock = self.loop.clock
+        self._reports = Reports(job.relay)
+        self.policy = Policy(spec.ranks, spec.grace, self._reports.notice, spec.spares)
+        self._debuggers = Debuggers(spec.stdin, bool(spec.hosts), job.relay, self._tell_debugger)
+        input_is_free = self._debuggers.input_is_free
+        self.remote = RemoteRanks(self.loop, spec.host_timeout, spec.ranks, input_is_free)
+        self._ranks: LocalRanks | RemoteRanks = self.remote
         self._arrived: set[int] = set()
         self._events: dict[int, LinePipe] = {}
         self._muted: dict[int, int] = {}
         """The stdout of each spare that has not been admitted."""
         self._traceback_pieces: list[list[str]] = [[] for _ in range(spec.processes)]
         self._line_pieces: defaultdict[tuple[int, str], list[str]] = defaultdict(list)
-        self._launcher_parent_ended = False
+        self._launcher_ended = False
         self._launcher_pids: list[int] = []
         self._next_look = 0.0
         self._launcher_was_told = False
-        self._clock = loop.clock
-        self.policy = Policy(spec.ranks, spec.grace, self._reports.notice, spec.spares)
-        self.debuggers = Debuggers(spec.stdin, bool(spec.hosts), relay, self._tell_debugger)
+
+    def listen_here(self, listener: socket.socket) -> None:
+        """Takes the ranks to be on this host, where their parents connect to `listener`."""
+        self._ranks = LocalRanks(listener, self.loop, self, self._resources)
 
     def wait_for_start(self, is_done: Callable[[bool], bool]) -> bool:
-        """`is_done` is told when time is up, and must then raise. False after an interrupt."""
+        """Runs the loop until `is_done`, which is told when time is up, and must then raise.
+
+        Returns False if an interrupt came first.
+        """
         deadline = self._clock.awake() + START_SECONDS
-        self._loop.watch(self._interrupts, self._on_idle_interrupt)
+        self.loop.watch(self._interrupts, self._interrupts.receive)
         while self._interrupts.last is None:
             if is_done(self._clock.awake() >= deadline):
                 return self._interrupts.last is None
-            self._handle_events()
-        self._loop.ignore(self._interrupts)
+            self._run_loop_once()
+        self.loop.ignore(self._interrupts)
         return False
 
     def gather_rank_parents(self, parent_pid: int) -> bool:
-        """Waits for every rank's rank parent. Returns False if an interrupt came first."""
+        """Waits for every rank's parent. Returns False if an interrupt came first."""
         spec, spares_are_due = self._spec, math.inf
 
         def are_all_here(is_late: bool) -> bool:
             nonlocal spares_are_due
-            if isinstance(self.ranks, RemoteRanks):
-                self.ranks.require_all()
+            self.remote.require_all()
             if not (missing := sorted(set(range(spec.processes)) - self._arrived)):
                 return True
             if missing[0] >= spec.ranks:
                 spares_are_due = min(spares_are_due, self._clock.awake() + spec.host_timeout)
-                if is_late or self._launcher_parent_ended or self._clock.awake() >= spares_are_due:
+                if is_late or self._launcher_ended or self._clock.awake() >= spares_are_due:
                     self.policy.never_arrived(missing)
                     self._reports.flush()
                     return True
             progress = f"with {len(self._arrived)} of {spec.processes} ranks started"
-            if self._launcher_parent_ended:
+            if self._launcher_ended:
                 raise LaunchError(f"MPI's launcher ended {progress}")
             if is_late:
                 raise LaunchError(f"MPI's launcher is stuck after {START_SECONDS:g} s, {progress}")
@@ -99,32 +122,35 @@ class Supervisor:
 
         pidfd = syscalls.pidfd_open(parent_pid)
         self._resources.callback(os.close, pidfd)
-        self._loop.watch(pidfd, partial(self._on_launcher_parent_end, pidfd))
+        self.loop.watch(pidfd, partial(self._on_launcher_end, pidfd))
         are_here = self.wait_for_start(are_all_here)
         self._launcher_pids = list(descendants.children_of(parent_pid))
         return are_here
 
     def run_ranks(self) -> None:
+        """Starts the ranks, and returns once each has ended or been given up."""
         policy, clock = self.policy, self._clock
-        self.ranks.start({rank: self._open_streams(rank) for rank in self._arrived})
-        self._loop.watch(self._interrupts, self._on_interrupt)
+        self._ranks.start({rank: self._open_streams(rank) for rank in self._arrived})
+        self.loop.watch(self._interrupts, self._on_interrupt)
         while not policy.finished:
-            self._handle_events(policy.deadline - clock.now())
+            self._run_loop_once(policy.deadline - clock.now())
             self._check_launcher_signals()
             if policy.has_passed_on_in_vain and self._interrupts.last is None:
                 self._interrupts.send(signal.SIGTERM)
-            self.debuggers.read_input()
-            is_held = self.debuggers.are_active and policy.interrupted_by is None
-            clock.hold(self.debuggers, 1 if is_held else 0)
+            self._debuggers.read_input()
+            is_held = self._debuggers.are_active and policy.interrupted_by is None
+            clock.hold(self._debuggers, 1 if is_held else 0)
             for rank, number in policy.advance(clock.now()):
-                self.ranks.signal(rank, number)
+                self._ranks.signal(rank, number)
             for notice in policy.take_notices():
-                self.ranks.tell("notices", notice)
+                self._ranks.tell("notices", notice)
             if time.monotonic() >= self._reports.deadline:
                 self._reports.flush()
         self._reports.flush()
-        self._let_rank_parents_tidy()
+        self._wait_until_tidy()
         self._reports.flush()
+
+    # What `LocalRanks` and `RemoteRanks` report, as to a `HostWatcher`.
 
     def arrived(self, rank: int) -> None:
         self._arrived.add(rank)
@@ -135,13 +161,13 @@ class Supervisor:
     def vanished(self, rank: int) -> None:
         self.policy.vanished(rank, self._clock.now())
         self.read_events(rank)
-        self.debuggers.leave(rank)
+        self._debuggers.leave(rank)
 
     def ended(self, rank: int, status: int | None, out_of_memory: str | None) -> None:
         self.read_events(rank)
         self.policy.ended(rank, status, out_of_memory)
         self._trace.ended(rank, status)
-        self.debuggers.leave(rank)
+        self._debuggers.leave(rank)
 
     def lost_host(self, host: str, ranks: list[int], why: str) -> None:
         if self._events:  # Before the start it is a launch error.
@@ -149,30 +175,32 @@ class Supervisor:
             self.policy.out_of_reach(ranks, host)
             for rank in ranks:
                 self._trace.ended(rank, None)
-                self.debuggers.leave(rank)
+                self._debuggers.leave(rank)
 
-    def _let_rank_parents_tidy(self) -> None:
-        """A launcher that is shut down kills the ranks' children at once, finished or not."""
-        self._loop.watch(self._interrupts, self._on_idle_interrupt)
+    def read_events(self, rank: int) -> None:
+        for line in self._events[rank].read_lines():
+            self._parse(rank, line)
+        if self._events[rank].at_end:
+            self.loop.ignore(self._events[rank])
+
+    def _wait_until_tidy(self) -> None:
+        """Lets the ranks' children end. A launcher that is shut down would kill them at once."""
+        self.loop.watch(self._interrupts, self._interrupts.receive)
         deadline = self._clock.awake() + _TIDY_SECONDS
-        while not self.ranks.is_tidy and self._clock.awake() < deadline:
-            self._handle_events()
+        while not self._ranks.is_tidy and self._clock.awake() < deadline:
+            self._run_loop_once()
         # Output from other hosts may be waiting for a slow reader.
-        while isinstance(self.ranks, RemoteRanks) and self.ranks.is_backed_up:
+        while self.remote.is_backed_up:
             if self._interrupts.last and self._clock.awake() >= deadline:
                 break
-            self._handle_events()
+            self._run_loop_once()
 
-    def _on_idle_interrupt(self) -> None:
-        self._interrupts.receive()
-
-    def _handle_events(self, seconds: float = math.inf) -> None:
-        self._loop.run_once(seconds)
-        if isinstance(self.ranks, RemoteRanks):
-            self.ranks.check()
+    def _run_loop_once(self, seconds: float = math.inf) -> None:
+        self.loop.run_once(seconds)
+        self.remote.check()
 
     def _check_launcher_signals(self) -> None:
-        """The launcher is deaf, so a request to it to stop is taken as a TERM to us."""
+        """Takes a request to stop that was sent to the launcher, which blocks it, as our TERM."""
         if self._interrupts.last is None and self._clock.awake() >= self._next_look:
             self._next_look = self._clock.awake() + _LOOK_SECONDS
             if self._launcher_was_told:  # At the last look, so ours has had time to come.
@@ -180,13 +208,13 @@ class Supervisor:
             self._launcher_was_told = any(map(signals.was_told_to_stop, self._launcher_pids))
 
     def _tell_debugger(self, line: str, rank: int) -> None:
-        self.ranks.tell("debugger", line, rank)
+        self._ranks.tell("debugger", line, rank)
 
     def _open_streams(self, rank: int) -> list[int]:
         stdin = self._spec.stdin if rank == 0 else None
         reader, writer = os.pipe()
         self._events[rank] = self._resources.enter_context(contextlib.closing(LinePipe(reader)))
-        self._loop.watch(self._events[rank], partial(self.read_events, rank))
+        self.loop.watch(self._events[rank], partial(self.read_events, rank))
         return [
             os.open(os.devnull, os.O_RDONLY) if stdin is None else os.dup(stdin),
             self._relay.open_pipe(rank, "stdout") if rank < self._spec.ranks else self._mute(rank),
@@ -198,7 +226,7 @@ class Supervisor:
         reader, writer = os.pipe()
         self._resources.callback(os.close, reader)
         self._muted[rank] = reader
-        self._loop.watch(reader, partial(self._on_muted_output, rank))
+        self.loop.watch(reader, partial(self._on_muted_output, rank))
         return writer
 
     def _on_muted_output(self, rank: int) -> None:
@@ -208,12 +236,12 @@ class Supervisor:
         count = unread_bytes(self._muted[rank])
         self.read_events(rank)
         if rank in self._muted and not os.read(self._muted[rank], count):
-            self._loop.ignore(self._muted.pop(rank))
+            self.loop.ignore(self._muted.pop(rank))
 
     def _admit(self, rank: int) -> None:
         self.policy.admitted(rank)
         if rank in self._muted:
-            self._loop.ignore(self._muted[rank])
+            self.loop.ignore(self._muted[rank])
             self._relay.adopt_pipe(os.dup(self._muted.pop(rank)), rank, "stdout")
 
     def _on_interrupt(self) -> None:
@@ -226,17 +254,11 @@ class Supervisor:
             self.policy.pass_on(number)
         self._reports.flush()
 
-    def _on_launcher_parent_end(self, pidfd: int) -> None:
-        self._loop.ignore(pidfd)
-        self._launcher_parent_ended = True
+    def _on_launcher_end(self, pidfd: int) -> None:
+        self.loop.ignore(pidfd)
+        self._launcher_ended = True
         for rank in self._events:  # Ranks are left only if the launcher parent itself was killed.
-            self.ranks.signal(rank, signal.SIGKILL)
-
-    def read_events(self, rank: int) -> None:
-        for line in self._events[rank].read_lines():
-            self._parse(rank, line)
-        if self._events[rank].at_end:
-            self._loop.ignore(self._events[rank])
+            self._ranks.signal(rank, signal.SIGKILL)
 
     def _parse(self, rank: int, line: bytes | str) -> None:
         try:
@@ -277,18 +299,18 @@ class Supervisor:
             case {"event": "silent", "members": list(members)}:
                 for member in set(members) & self._arrived:
                     # On another host it may be at work, behind a cut link.
-                    if isinstance(self.ranks, LocalRanks) or self.ranks.share_a_host(rank, member):
+                    if not self.remote.hosts or self.remote.share_a_host(rank, member):
                         self.policy.set_frozen(member, True)
             case {"event": "aborted", "code": int(code)}:
                 self.policy.aborted(rank, code)
             case {"event": "unhandled", "number": int(number)}:
                 self.policy.unhandled(rank, number)
             case {"event": "debugging", "on": bool(on)}:
-                (self.debuggers.enter if on else self.debuggers.leave)(rank)
+                (self._debuggers.enter if on else self._debuggers.leave)(rank)
             case {"event": "shown", "text": str(text)}:
-                self.debuggers.show(rank, text)
+                self._debuggers.show(rank, text)
             case {"event": "input"}:
-                self.debuggers.ask(rank)
+                self._debuggers.ask(rank)
             case {"event": "traceback", "text": str(piece)}:
                 self._traceback_pieces[rank].append(piece)
             case {"event": "failed", "code": int(code)}:

@@ -97,7 +97,7 @@ def _strike(fault: Fault) -> None:
             signal.raise_signal(signal.SIGSTOP)
         case "freeze", seconds:
             with open(syscalls.pidfd_open(os.getpid()), "rb", buffering=0) as own:
-                command = command_for("freezer", str(own.fileno()), str(seconds))
+                command = command_for("signals:freeze", str(own.fileno()), str(seconds))
                 subprocess.run(command, pass_fds=[own.fileno()], check=True)
         case "delay", seconds if seconds:
             time.sleep(seconds)

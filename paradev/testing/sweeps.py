@@ -22,10 +22,17 @@ _SHOWN_LENGTH = 200
 def sweep(
     function: Callable[[ParallelDevice], object], ranks: int, *, timeout: float = 60
 ) -> list[Fault]:
-    """Runs `function(device)` on real ranks: once undisturbed, then once for each possible kill.
+    """Checks that no kill of a rank changes what `function(device)` returns on the others.
 
-    Every survivor must return the same bits as it did undisturbed, or this raises AssertionError.
-    `timeout` is for each run. Returns the faults that were tried.
+    It runs the function on real ranks: once undisturbed, and then once for each rank and each of
+    its collectives, killing that rank there. Every survivor must return the same bits as it did
+    undisturbed. Otherwise `AssertionError` lists each kill that changed the outcome. `timeout` is
+    for each run. It returns the faults that were tried.
+
+    ```python
+    def test_no_kill_changes_the_result():
+        sweep(train, ranks=3)
+    ```
     """
     __tracebackhide__ = True
     check_limits(ranks, timeout)
@@ -47,7 +54,7 @@ def sweep(
         faults = [
             Fault("kill", rank=rank, collective=number + 1)
             for rank, verdict in clean.verdicts.items()
-            for number in range(verdict.findings["collectives"])
+            for number in range(verdict.collectives)
         ]
         if not faults:
             raise AssertionError("the function made no collective, so there is nothing to sweep")
@@ -76,16 +83,17 @@ def _compare(faulty: TrialResult, clean: TrialResult) -> str:
     if problem := faulty.describe_failures() or faulty.describe_unfired():
         return problem
     changes: dict[str, list[int]] = {}
-    for rank, verdict in faulty.verdicts.items():
-        found, expected = verdict.findings, clean.verdicts[rank].findings
-        if found["digest"] != expected["digest"]:
-            change = f"returned {found['shown']} instead of {expected['shown']}"
-            note = " (the bits differ)" if found["shown"] == expected["shown"] else ""
+    for rank, found in faulty.verdicts.items():
+        expected = clean.verdicts[rank]
+        if found.digest != expected.digest:
+            change = f"returned {found.shown} instead of {expected.shown}"
+            note = " (the bits differ)" if found.shown == expected.shown else ""
             changes.setdefault(change + note, []).append(rank)
     return "\n".join(f"{name_ranks(ranks)} {change}" for change, ranks in changes.items())
 
 
 def _run_rank(folder: str, source: str) -> None:
+    """Is the program of each rank of a sweep."""
     files = RankFiles.take(Path(folder))
     with open(source, "rb") as parcel:  # The memory of the process that started this job.
         sys.path[:] = pickle.load(parcel)
@@ -97,12 +105,11 @@ def _run_rank(folder: str, source: str) -> None:
         collectives += point is probes.Point.COLLECTIVE
         return False
 
-    probes.observer = probes.observer or count
+    probes.observer = probes.observer or count  # type: ignore  # SHIM
     with ParallelDevice() as device:
         result = function(device)
     shown = repr(result)[:_SHOWN_LENGTH]
-    findings = {"collectives": collectives, "digest": digest(result), "shown": shown}
-    files.write(Verdict(is_final=True, findings=findings))
+    files.write(Verdict(True, collectives=collectives, digest=digest(result), shown=shown))
 
 
 if __name__ == "__main__":

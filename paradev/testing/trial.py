@@ -15,12 +15,11 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
 from paradev.launcher.faults import Fault, kills, stalls_for_ever
 from paradev.launcher.interrupts import Interrupts
 from paradev.launcher.launch import launch
-from paradev.launcher.output import Stream
+from paradev.launcher.output import Transcript
 from paradev.launcher.policy import signal_name
 from paradev.launcher.spec import JobSpec, RankOutcome
 from paradev.status import name_ranks
@@ -29,11 +28,13 @@ _GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.02
 _STACK_SECONDS = 5.0
 _RUNNER_FRAME = re.compile(r"/(_pytest|pluggy|pytest)/|<frozen runpy>|helpers/bootstrap\.py")
-SHOW_STACK = signal.SIGUSR2
+_SHOW_STACK = signal.SIGUSR2
 
 
 @dataclass
 class Verdict:
+    """Is what one rank has to say of its part in a trial."""
+
     is_final: bool = False
     outcome: str = "passed"
     """Or failed, skipped or xfailed."""
@@ -41,11 +42,15 @@ class Verdict:
     """The traceback, or the reason."""
     blames: list[int] = field(default_factory=list)
     """The ranks whose departure caused this failure, if that is all it is."""
-    findings: dict[str, Any] = field(default_factory=dict)
+    collectives: int = 0
+    """In a sweep, how many the rank made."""
+    digest: str = ""
+    shown: str = ""
+    """In a sweep, the hash of the function's result, and the start of its repr."""
 
 
 class RankFiles:
-    """One rank's files."""
+    """Holds one rank's verdict and stack in the trial's folder. Files outlast a killed rank."""
 
     def __init__(self, folder: Path, rank: int) -> None:
         self.rank = rank
@@ -53,9 +58,9 @@ class RankFiles:
 
     @classmethod
     def take(cls, folder: Path) -> "RankFiles":
-        """The calling rank's own. From now on the rank can be asked for its stack."""
+        """Gives the calling rank's own, and lets the rank be asked for its stack."""
         files = cls(folder, int(os.environ["PARADEV_MEMBER"]))
-        faulthandler.register(SHOW_STACK, os.open(files._stack, os.O_WRONLY | os.O_CREAT, 0o600))
+        faulthandler.register(_SHOW_STACK, os.open(files._stack, os.O_WRONLY | os.O_CREAT, 0o600))
         return files
 
     def write(self, verdict: Verdict) -> None:
@@ -79,7 +84,7 @@ class TrialResult:
     output: str
 
     def describe_failures(self) -> str:
-        """Empty if no rank failed. Causes come before the failures that followed from them."""
+        """Describes each failure, if any, with causes before what followed from them."""
         if not self.verdicts:
             return "the faults left no rank alive, so none could pass"
         alike: dict[str, list[int]] = {}
@@ -102,7 +107,7 @@ def check_limits(ranks: object, timeout: object) -> None:
 def run_trial(
     program: list[str], folder: Path, ranks: int, faults: Sequence[Fault | str], timeout: float
 ) -> TrialResult:
-    """Each rank of `program` must leave a final verdict in its `RankFiles` in `folder`."""
+    """Runs `program`, each rank of which must leave a final verdict in `folder`."""
     # Survivors of a planned death have all of the trial's time.
     grace = timeout + 2 * _STACK_SECONDS if faults else _GRACE_SECONDS
     spec, transcript = JobSpec(program, ranks, grace, faults=faults), _Transcript()
@@ -118,10 +123,16 @@ def run_trial(
             watchdog.is_over.set()
             watcher.join()
     verdicts = {end.rank: verdict for end in result.ranks if (verdict := watchdog.judge(end))}
-    return TrialResult(verdicts, result.unfired, "".join(transcript.parts))
+    return TrialResult(verdicts, result.unfired, transcript.text())
 
 
 class _Watchdog:
+    """Ends a trial that is late, or held up only by a planned hang, and then judges its ranks.
+
+    `watch` runs on a thread of its own, while the supervisor's appends to `fired`. `judge` runs
+    after that thread has ended.
+    """
+
     def __init__(self, files: list[RankFiles], timeout: float, interrupts: Interrupts) -> None:
         self._files, self._timeout, self._interrupts = files, timeout, interrupts
         self.fired: list[Fault] = []
@@ -139,7 +150,7 @@ class _Watchdog:
                 return
 
     def judge(self, end: RankOutcome) -> Verdict | None:
-        """None for a rank that is excused."""
+        """Gives a rank's final verdict, or None if the rank is excused."""
         files = self._files[end.rank]
         verdict = self._late.get(end.rank) or files.read()
         was_evicted = end.lost and any(fault.rank == end.rank for fault in self.fired)
@@ -171,7 +182,7 @@ class _Watchdog:
 
     def _unfinished(self) -> list[RankFiles]:
         victims = self._victims()
-        return [d for d in self._files if d.rank not in victims and not d.read().is_final]
+        return [f for f in self._files if f.rank not in victims and not f.read().is_final]
 
     def _unfinished_in_time(self) -> bool:
         victims = self._victims()
@@ -179,30 +190,20 @@ class _Watchdog:
 
     @staticmethod
     def _has_died(end: RankOutcome) -> bool:
-        """Of itself, and not of the signals that end a late trial."""
-        return end.status not in (None, -SHOW_STACK) and not end.ended_by_supervisor
+        """Tells whether it died of itself, and not of the signals that end a late trial."""
+        return end.status not in (None, -_SHOW_STACK) and not end.ended_by_supervisor
 
     def _end_late_trial(self) -> None:
         self._late = {files.rank: files.read() for files in self._files}
-        self._interrupts.send(SHOW_STACK)
+        self._interrupts.send(_SHOW_STACK)
         self.is_over.wait(_STACK_SECONDS)
         self._interrupts.send(signal.SIGINT)  # A second interrupt kills every rank.
 
 
-class _Transcript:
-    def __init__(self) -> None:
-        self.parts: list[str] = []
-
-    def lines(self, rank: int | None, stream: Stream, lines: Sequence[bytes]) -> None:
-        label = "mpi" if rank is None else rank
-        self.parts += [f"[{label}] {line.decode(errors='replace')}" for line in lines]
-
+class _Transcript(Transcript):
     def traceback(self, ranks: Sequence[int], text: str) -> None:
-        """It is in the rank's outcome."""
-
-    def dialogue(self, rank: int, text: str) -> None:
-        self.lines(rank, "stdout", text.encode().splitlines(keepends=True))
+        """Leaves it out, since it is in the rank's outcome."""
 
     def notice(self, message: str) -> None:
         if not message.startswith(("sent ", "killing ")):  # The watchdog's own doing.
-            self.parts.append(f"paradev: {message}\n")
+            super().notice(message)

@@ -8,6 +8,10 @@ from jobs import OPEN_MPI_LAUNCHER, PARADEV, Job, mpi_environment, needs_mpich
 
 from paradev.cli import doctor
 from paradev.cli.main import main
+from paradev.launcher.discovery import OPEN_MPI, Product
+from paradev.launcher.spec import JobResult
+
+LAUNCHER = Product(OPEN_MPI, (5, 0), "mpirun")
 
 
 def run(tmp_path, *words, env=None):
@@ -89,3 +93,20 @@ def test_bench_prints_both_times_and_their_ratio(tmp_path):
 def test_bench_refuses_what_it_cannot_time(words, capsys):
     assert main(["bench", *words]) == 2
     assert f"not {words[1]}" in capsys.readouterr().err
+
+
+def test_the_doctors_trial_ends_at_its_deadline(monkeypatch):
+    def launch(spec, sink, interrupts):
+        interrupts.sleep(180)
+        return JobResult(128 + interrupts.last, (), 0, True, ())
+
+    monkeypatch.setattr(doctor, "launch", launch)
+    monkeypatch.setattr(doctor, "_TRIAL_SECONDS", 0.01)
+    two_ranks, killed_rank = doctor._trial(LAUNCHER, {})
+    assert two_ranks.text == "a job of two ranks failed\nno end after 0.01 s"
+    assert killed_rank.is_skipped
+
+
+def test_the_doctor_shows_why_its_trial_could_not_start():
+    two_ranks, _ = doctor._trial(LAUNCHER, {"MPI4PY_LIBMPI": "/no/libmpi.so"})
+    assert "paradev: mpi4py cannot load an MPI library" in two_ranks.text

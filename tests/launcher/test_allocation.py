@@ -11,7 +11,7 @@ from paradev.cli import run
 from paradev.cli.main import main
 from paradev.launcher import slurm
 from paradev.launcher.discovery import OPEN_MPI, Product
-from paradev.launcher.spec import Host, JobResult, JobSpec, LaunchError
+from paradev.launcher.spec import Host, JobSpec, LaunchError
 
 LAUNCHER = Product(OPEN_MPI, (5, 0), "mpirun")
 
@@ -30,13 +30,13 @@ def spec_of(monkeypatch, tmp_path):
 
         def launch(spec, *_):
             specs.append(spec)
-            return JobResult(0, (), 0, False, ())
+            return 0
 
         if has_srun:
             (tmp_path / "srun").touch(0o755)
         for name, value in {**env, "PATH": str(tmp_path)}.items():
             monkeypatch.setenv(name, value)
-        monkeypatch.setattr(run, "launch", launch)
+        monkeypatch.setattr(run, "launch_in_foreground", launch)
         monkeypatch.setattr(sys, "stdin", None)
         main(["run", *options, "-m", "train"])
         return specs[0] if specs else None

@@ -26,6 +26,8 @@ _RUNTIME = "paradev.transport.lifetime"
 _PIECE_LENGTH = 300
 _HERE = os.path.dirname(__file__)
 
+_Execute = Callable[[types.ModuleType], None]
+
 
 def main() -> None:
     # Registered before any handler of the script's, so that it runs after them all.
@@ -52,7 +54,7 @@ def main() -> None:
 
 
 def _take_for_term(number: int, frame: object) -> None:
-    """The signal would kill this rank, so a script that can save on TERM gets that instead."""
+    """Gives TERM to a script that can save on that, in place of a signal that would kill it."""
     _send(event="unhandled", number=number)
     is_blocked = signal.SIGTERM in signal.pthread_sigmask(signal.SIG_BLOCK, [])
     if is_blocked or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
@@ -77,24 +79,24 @@ class _ImportWatcher:
 
 
 def _take_over_aborts() -> None:
-    """Libraries that are loaded from now on find the MPI_Abort of `native/abort.c`."""
+    """Makes libraries that are loaded later find the MPI_Abort of `native/abort.c`."""
     path = os.path.join(_HERE, os.pardir, os.pardir, "native", f"_native{EXTENSION_SUFFIXES[0]}")
     ctypes.CDLL(path, os.RTLD_GLOBAL)
 
 
-def _load_pdb(execute: Callable[[Any], None], pdb: Any) -> None:
+def _load_pdb(execute: _Execute, pdb: types.ModuleType) -> None:
     execute(pdb)
-    prompt: Any = types.ModuleType("prompt")
+    prompt = types.ModuleType("prompt")
     SourceFileLoader("prompt", os.path.join(_HERE, "prompt.py")).exec_module(prompt)
     prompt.take_over(pdb.Pdb, _send, _send_text)
 
 
-def _load_mpi(execute: Callable[[Any], None], mpi: Any) -> None:
+def _load_mpi(execute: _Execute, mpi: types.ModuleType) -> None:
     """Shows the supervisor the start of MPI, which waits for ever for a rank that has left."""
     _start_mpi(execute, mpi)
     if not mpi.Is_initialized():
-        mpi.Init = functools.partial(_start_mpi, mpi.Init)
-        mpi.Init_thread = functools.partial(_start_mpi, mpi.Init_thread)
+        for name in "Init", "Init_thread":
+            setattr(mpi, name, functools.partial(_start_mpi, getattr(mpi, name)))
 
 
 def _start_mpi(start: Callable[..., object], *arguments: object, **options: object) -> object:
@@ -109,7 +111,7 @@ def _run(arguments: list[str]) -> None:
     # runpy's public functions would put this file back as __main__ before exit handlers ran.
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     # This file was started as a script too, so it has those of them that this Python gives one.
-    optional: dict[str, Any] = {"__annotations__": {}, "__cached__": None}
+    optional: dict[str, object] = {"__annotations__": {}, "__cached__": None}
     vars(module).update({name: optional[name] for name in optional.keys() & globals().keys()})
     vars(module).update(__builtins__=builtins)
     sys.orig_argv[1:] = arguments

@@ -4,7 +4,7 @@ Open MPI unblocks every signal for ssh, and a daemon that ssh starts inherits no
 run as a script, since the launcher splits these commands at their spaces.
 
     daemon_wrapper.py daemon COMMAND...
-    daemon_wrapper.py agent FILE COMMAND...
+    daemon_wrapper.py ssh FILE COMMAND...
 """
 
 import os
@@ -29,8 +29,8 @@ def main(role: str, *words: str) -> None:
         for number in signal.SIGPIPE, signal.SIGXFSZ:  # Python ignores these.
             signal.signal(number, signal.SIG_DFL)
         os.execvp(words[0], words)
-    started, *agent = words
-    with subprocess.Popen(agent) as ssh, signals.keeping_awake([ssh.pid]):
+    started, *command = words
+    with subprocess.Popen(command) as ssh, signals.keeping_awake([ssh.pid]):
         status = ssh.wait()
     # Once the file exists, the launcher has its own connection to the daemon, which tells it of a
     # real loss. ssh also fails if only its server, or a shell there, was signalled.
@@ -38,7 +38,7 @@ def main(role: str, *words: str) -> None:
 
 
 def _fork_a_waker() -> None:
-    """Nobody else would wake a daemon whose children have gone, and it would stay for ever."""
+    """Keeps the daemon awake. Once its children have gone, a stopped one would stay for ever."""
     daemon = os.getpid()
     if not os.fork():
         descendants.signal_when_orphaned(signal.SIGKILL)

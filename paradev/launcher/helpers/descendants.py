@@ -17,7 +17,7 @@ _POLL_SECONDS = 0.005
 
 
 def adopt_orphans() -> None:
-    """Orphaned descendants become our children, even those in sessions of their own."""
+    """Makes orphaned descendants our children, even those in sessions of their own."""
     syscalls.prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -36,7 +36,12 @@ def reap_until(pid: int, on_stop: Callable[[bool], None] = lambda is_stopped: No
         on_stop(os.WIFSTOPPED(status))
 
 
-def end_descendants(patience: float = 0.0) -> None:
+def exit_like(status: int) -> None:
+    """Exits with the code that a shell gives for such a result of `reap_until`."""
+    raise SystemExit(status if status >= 0 else 128 - status)
+
+
+def end_all(patience: float = 0.0) -> None:
     """Sends TERM after `patience` seconds, then KILL, generation by generation.
 
     Only our own unreaped children are signalled, whose ids cannot have been reused. TERM comes

@@ -2,11 +2,11 @@
 
 A launcher of its own starts it as a job of one, whose stdin and stdout every MPI forwards.
 
-    host agent      "hello", with what the supervisor must know of this host
+    agent       "hello", with what the supervisor must know of this host
     supervisor  "plan"
-    host agent      "ready" or "refusal"; then "arrived" for each rank parent
+    agent       "ready" or "refusal"; then "arrived" for each rank parent
     supervisor  "start"; then "signal" and "tell" at any time
-    host agent      "stopped" at any time; "vanished" and "ended" for each rank; then "tidy"
+    agent       "stopped" at any time; "vanished" and "ended" for each rank; then "tidy"
     supervisor  "leave"
 
 It kills its ranks when it has heard nothing for the timeout. So once that has passed, the
@@ -18,19 +18,20 @@ import ctypes
 import json
 import os
 import resource
-import shutil
 import signal
 import socket
 import struct
 import sys
-import tempfile
-from typing import Any
+from typing import TYPE_CHECKING
 
-from paradev.launcher.helpers import descendants, rank_socket, segments, signals
+from paradev.launcher.helpers import descendants, leftovers, rank_socket, signals
 from paradev.launcher.helpers.event_loop import EventLoop
 from paradev.launcher.helpers.local_ranks import LocalRanks
-from paradev.launcher.helpers.tunnel import BEATS_PER_TIMEOUT, Tunnel
+from paradev.launcher.helpers.tunnel import BEATS_PER_TIMEOUT, Message, Tunnel
 from paradev.process import cgroups
+
+if TYPE_CHECKING:
+    from paradev.launcher.plan import RankPlan
 
 _MARK = "PARADEV_JOB_FOLDER"
 _IFF_UP = 0x1
@@ -40,10 +41,12 @@ _IFF_LOOPBACK = 0x8
 def main(timeout: str) -> None:
     signals.outlast_job_signals()
     with contextlib.ExitStack() as tidying:
-        folder = memory_folder = _private_folder(None, tidying)
-        if os.access(segments.SHARED_MEMORY, os.W_OK):
-            memory_folder = _private_folder(segments.SHARED_MEMORY, tidying)
-        tidying.enter_context(segments.removing_leftovers())
+        try:
+            folder = leftovers.private_folder(tidying)
+            memory_folder = leftovers.memory_folder(tidying) or folder
+        except leftovers.FolderError as error:
+            sys.exit(f"cannot make a temporary folder on {socket.gethostname()}: {error}")
+        tidying.enter_context(leftovers.removing_segments())
         # A rank parent that the launcher kills cannot end what its rank has started.
         tidying.callback(descendants.end_marked, _MARK, folder)
         # A launcher that loses touch kills its child's process group, and would leave no time to
@@ -63,17 +66,20 @@ def main(timeout: str) -> None:
 
 
 class _HostAgent:
+    """Joins this host's `LocalRanks` to the tunnel. It is their `Watcher`, on the main thread.
+
+    It sends what a rank has written before each report about that rank, so the supervisor sees them
+    in the order that it would on its own host.
+    """
+
     def __init__(self, folder: str, memory_folder: str, resources: contextlib.ExitStack) -> None:
-        self._loop, self._folder, self._memory_folder = EventLoop(), folder, memory_folder
-        self._tunnel = Tunnel(
-            self._loop, 0, 1, self._handle_requests, lambda noise: None, is_agent=True
-        )
+        self._loop, self._folder = EventLoop(), folder
+        self._tunnel = Tunnel(self._loop, 0, 1, self._on_message, lambda noise: None, is_agent=True)
         listener = resources.enter_context(rank_socket.listen(self._folder, socket.SOMAXCONN))
         self._ranks = LocalRanks(listener, self._loop, self, resources)
         self._pipes: dict[int, list[str]] = {}
-        cores = cgroups.usable_cores()
-        self._tunnel.send("addresses", _addresses())
-        self._tunnel.send("hello", socket.gethostname(), cores, self._folder, memory_folder)
+        name, cores = socket.gethostname(), cgroups.usable_cores()
+        self._tunnel.send("hello", name, cores, folder, memory_folder, _addresses())
 
     def serve(self, timeout: float) -> None:
         tunnel, clock, next_beat = self._tunnel, self._loop.clock, 0.0
@@ -105,7 +111,7 @@ class _HostAgent:
         self._tunnel.pump(*self._pipes[rank], to_the_end=True)
         self._tunnel.send("ended", rank, status, out_of_memory)
 
-    def _handle_requests(self, message: list[Any]) -> None:
+    def _on_message(self, message: Message) -> None:
         match message:
             case ["plan", plan]:
                 self._prepare(plan)
@@ -118,7 +124,7 @@ class _HostAgent:
             case ["leave"]:
                 self._tunnel.hang_up()
 
-    def _prepare(self, plan: dict[str, Any]) -> None:
+    def _prepare(self, plan: "RankPlan") -> None:
         if missing := [path for path in plan["needs"] if not os.path.exists(path)]:
             self._tunnel.send("refusal", f"{missing[0]} does not exist there")
             return
@@ -127,7 +133,7 @@ class _HostAgent:
         if not os.path.isdir(env["TMPDIR"] or ""):
             env["TMPDIR"] = None
         with open(os.path.join(self._folder, rank_socket.PLAN_FILE), "w") as file:
-            json.dump(plan | {"folders": [self._folder, self._memory_folder]}, file)
+            json.dump(plan, file)
         self._tunnel.send("ready")
 
     def _open_pipes(self, rank: int, is_spare: bool) -> list[int]:
@@ -139,15 +145,6 @@ class _HostAgent:
         self._pipes[rank] = [stderr, events, stdout] if is_spare else [stdout, stderr, events]
         self._tunnel.carry({name: pipes[name][0] for name in self._pipes[rank]})
         return [stdin, *(writer for _, writer in pipes.values())]
-
-
-def _private_folder(parent: str | None, resources: contextlib.ExitStack) -> str:
-    try:
-        folder = tempfile.mkdtemp(prefix="paradev-", dir=parent)
-    except OSError as error:
-        sys.exit(f"cannot make a temporary folder on {socket.gethostname()}: {error}")
-    resources.callback(shutil.rmtree, folder, ignore_errors=True)
-    return folder
 
 
 class _Entry(ctypes.Structure):
@@ -164,7 +161,10 @@ _Entry._fields_ = [
 
 
 def _addresses() -> list[tuple[str, str]]:
-    """Such as ("eth0", "10.0.0.2/255.255.255.0"), for each interface that is up, but loopback."""
+    """Lists the IPv4 interfaces that are up, but loopback, as ("eth0", "10.0.0.2/255.255.255.0").
+
+    The standard library gives only their names.
+    """
     libc, first = ctypes.CDLL(None), ctypes.POINTER(_Entry)()
     if libc.getifaddrs(ctypes.byref(first)):  # A sandbox may forbid it, and MPI then says so.
         return []

@@ -3,25 +3,43 @@
 Its stdin is a pipe from the supervisor, whose closing ends the job.
 """
 
-import contextlib
 import os
 import shutil
 import signal
 import subprocess
-import sys
 import threading
+import time
 from collections.abc import Sequence
 
-from paradev.launcher.helpers import descendants, segments, signals
+from paradev.launcher.helpers import descendants, leftovers, signals
 from paradev.process import syscalls
 
 
 def main(folder: str, memory_folder: str, *command: str) -> None:
-    with segments.removing_leftovers():
-        guard(command, subprocess.DEVNULL, [folder, memory_folder])
+    """Runs the launcher that starts the ranks."""
+    with leftovers.removing_segments():
+        _run_launcher(command, subprocess.DEVNULL, [folder, memory_folder])
 
 
-def guard(command: Sequence[str], stdin: int, folders: Sequence[str]) -> None:
+def agent_launcher_parent(
+    folder: str, reader: str, writer: str, timeout: str, *command: str
+) -> None:
+    """Runs the launcher that starts a host agent, and sends the agent its heartbeats.
+
+    The supervisor cannot send them, since Ctrl-Z would then cost the job its ranks.
+    """
+    from paradev.launcher.helpers.tunnel import BEAT, BEATS_PER_TIMEOUT  # It would slow `main`.
+
+    def beat() -> None:
+        while True:
+            time.sleep(float(timeout) / BEATS_PER_TIMEOUT)
+            os.write(int(writer), BEAT)
+
+    threading.Thread(target=beat, daemon=True).start()
+    _run_launcher(command, int(reader), [folder])
+
+
+def _run_launcher(command: Sequence[str], stdin: int, folders: Sequence[str]) -> None:
     try:
         descendants.adopt_orphans()
         signals.outlast_job_signals()
@@ -32,10 +50,10 @@ def guard(command: Sequence[str], stdin: int, folders: Sequence[str]) -> None:
         with signals.keeping_awake([launcher.pid]):
             status = launcher.returncode = descendants.reap_until(launcher.pid)
     finally:
-        descendants.end_descendants()
+        descendants.end_all()
         for folder in folders:
             shutil.rmtree(folder, ignore_errors=True)
-    sys.exit(status if status >= 0 else 128 - status)
+    descendants.exit_like(status)
 
 
 def _prepare_launcher() -> None:
@@ -45,5 +63,4 @@ def _prepare_launcher() -> None:
 
 def _kill_when_dismissed(pidfd: int) -> None:
     os.read(0, 1)
-    with contextlib.suppress(ProcessLookupError):
-        syscalls.pidfd_send_signal(pidfd, signal.SIGKILL)
+    signals.send(pidfd, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The rank parents of one host, as the supervisor or its host agent there sees them."""
+"""The ranks of one host, as the supervisor or the host agent there sees them."""
 
 import contextlib
 import os
@@ -12,7 +12,7 @@ from typing import Protocol
 
 from paradev.launcher.helpers import rank_socket, signals
 from paradev.launcher.helpers.event_loop import EventLoop
-from paradev.process import cgroups, syscalls
+from paradev.process import cgroups
 
 # A script's handler of these must run once, even if the rank was signalled along with us.
 _THROUGH_THE_RANK_PARENT = (signal.SIGINT, *signals.USER_SIGNALS)
@@ -20,6 +20,8 @@ _COUNTERS = ("memory.events", "memory.oom_control")  # Version 2's, then version
 
 
 class Watcher(Protocol):
+    """Is told what happens to each rank, on the event loop's thread."""
+
     def arrived(self, rank: int) -> None:
         """Its rank parent is ready to start it."""
 
@@ -34,7 +36,7 @@ class Watcher(Protocol):
 
 
 class _Rank:
-    """What `LocalRanks` holds of one rank."""
+    """Holds the ways to reach one rank: its parent's socket, its pidfd and its pipes."""
 
     def __init__(self, parent: socket.socket, parent_pid: int) -> None:
         self.parent, self.memory_kills = parent, _MemoryKills(parent_pid)
@@ -45,6 +47,12 @@ class _Rank:
 
 
 class LocalRanks:
+    """Starts, signals and watches this host's ranks, through their parents' sockets.
+
+    It runs on the event loop's thread. Its descriptors belong to `resources`, whose closing hangs
+    up on the rank parents, which then kill their ranks.
+    """
+
     def __init__(
         self,
         listener: socket.socket,
@@ -52,7 +60,6 @@ class LocalRanks:
         watcher: Watcher,
         resources: contextlib.ExitStack,
     ) -> None:
-        """Closing `resources` hangs up on the rank parents, which then kill their ranks."""
         self._loop, self._watcher, self._resources = loop, watcher, resources
         self._ranks: dict[int, _Rank] = {}
         self._untidy: set[int] = set()
@@ -66,7 +73,7 @@ class LocalRanks:
         return not self._untidy
 
     def start(self, streams: Mapping[int, Sequence[int]]) -> None:
-        """Takes over each rank's stdin, stdout, stderr and event pipe."""
+        """Starts the ranks, and takes over each one's stdin, stdout, stderr and event pipe."""
         for rank, given in streams.items():
             state, descriptors = self._ranks[rank], list(given)
             for name in rank_socket.PIPES_TO_A_RANK:
@@ -77,20 +84,18 @@ class LocalRanks:
             for descriptor in descriptors:
                 os.close(descriptor)
             self._untidy.add(rank)
-            self._loop.watch(state.parent, partial(self._hear, rank))
+            self._loop.watch(state.parent, partial(self._on_message, rank))
 
     def signal(self, rank: int, number: int) -> None:
         state = self._ranks[rank]
         if state.pidfd is None:
             state.early_signals.append(number)
             return
-        with contextlib.suppress(ProcessLookupError):
-            if number in _THROUGH_THE_RANK_PARENT:
-                rank_socket.send(state.parent, "pass on", number)
-            else:
-                syscalls.pidfd_send_signal(state.pidfd, number)
-            # A stopped process acts on no signal but KILL.
-            syscalls.pidfd_send_signal(state.pidfd, signal.SIGCONT)
+        if number in _THROUGH_THE_RANK_PARENT:
+            rank_socket.send(state.parent, "pass on", number)
+        else:
+            signals.send(state.pidfd, number)
+        signals.send(state.pidfd, signal.SIGCONT)  # A stopped process acts on no signal but KILL.
 
     def tell(self, pipe: str, line: str, rank: int | None = None) -> None:
         """Writes to one rank, or to all. A rank that does not read holds up nobody."""
@@ -103,16 +108,16 @@ class LocalRanks:
         parent = self._resources.enter_context(listener.accept()[0])
         self._parent_pids.add(pid := rank_socket.peer_pid(parent))
         self._resources.callback(signals.wake, pid)
-        self._loop.watch(parent, partial(self._greet, _Rank(parent, pid)))
+        self._loop.watch(parent, partial(self._on_hello, _Rank(parent, pid)))
 
-    def _greet(self, state: _Rank) -> None:
+    def _on_hello(self, state: _Rank) -> None:
         self._loop.ignore(state.parent)
         match rank_socket.receive(state.parent):
             case ["hello", int(rank)], _:
                 self._ranks[rank] = state
                 self._watcher.arrived(rank)
 
-    def _hear(self, rank: int) -> None:
+    def _on_message(self, rank: int) -> None:
         state = self._ranks[rank]
         match rank_socket.receive(state.parent):
             case ["started"], [pidfd]:
@@ -140,6 +145,8 @@ class LocalRanks:
 
 
 class _MemoryKills:
+    """Reads the kernel's counts of the processes that it has killed for lack of memory."""
+
     def __init__(self, pid: int) -> None:
         """Counts for the children of that process."""
         groups = cgroups.folders("memory", pid)[:1]
@@ -148,12 +155,12 @@ class _MemoryKills:
         self._before = self._count()[0]
 
     def since_then(self) -> str | None:
-        """Where memory has run out since this object was made, if it has."""
+        """Says where memory has run out since this object was made, if it has."""
         count, where = self._count()
         return where if count > self._before else None
 
     def _count(self) -> tuple[int, str]:
-        """The nearest count that can be read. The host's includes other people's jobs."""
+        """Reads the nearest count that it can. The host's includes other people's jobs."""
         for path, where in self._counters.items():
             with contextlib.suppress(OSError):
                 if found := re.search(r"^oom_kill (\d+)", path.read_text(), re.MULTILINE):

@@ -59,7 +59,7 @@ class _Terminal(io.TextIOBase):
             self._send(event="debugging", on=True)
             stack.callback(self._send, event="debugging", on=False)
             self._has_own_input = _answer()
-            changes: list[tuple[Any, str, object]] = [
+            changes: list[tuple[object, str, object]] = [
                 (owner, name, self) for owner in (sys, debugger) for name in ("stdin", "stdout")
             ]
             changes.append((debugger, "pyrepl_input", None))  # Python 3.15's editor needs a tty.

@@ -5,7 +5,6 @@ Open MPI announces an exit with 0 to the surviving ranks, but not an exit with a
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import signal
@@ -20,7 +19,7 @@ from paradev.process import syscalls
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every rank.
 if TYPE_CHECKING:
-    from typing import Any
+    from paradev.launcher.plan import RankPlan
 
 # Time for a helper such as `tee` to finish once its rank has ended.
 _HELPER_PATIENCE_SECONDS = 0.2
@@ -30,12 +29,12 @@ _EARLY_SIGNAL_SECONDS = 2.0
 
 
 def main(*places: str) -> None:
-    """`places` holds each host's name, and then the job's folder there."""
+    """Runs one rank. `places` holds each host's name, and then the job's folder there."""
     signals.outlast_job_signals()
     folder = dict(zip(places[::2], places[1::2], strict=True))[socket.gethostname()]
     descendants.adopt_orphans()
     with open(os.path.join(folder, rank_socket.PLAN_FILE)) as file:
-        plan = json.load(file)
+        plan: RankPlan = json.load(file)
     with rank_socket.connect(folder) as supervisor:
         member = os.environ[plan["rank_variable"]]
         rank_socket.send(supervisor, "hello", int(member))
@@ -47,7 +46,7 @@ def main(*places: str) -> None:
     signals.wake(os.getppid())
 
 
-def _run_rank(supervisor: socket.socket, plan: dict[str, Any], descriptors: list[int]) -> None:
+def _run_rank(supervisor: socket.socket, plan: RankPlan, descriptors: list[int]) -> None:
     rank = _start_rank(plan["command"], plan["env"], descriptors)
     heard: dict[int, float] = {}
     for number in signals.JOB_SIGNALS:
@@ -55,14 +54,14 @@ def _run_rank(supervisor: socket.socket, plan: dict[str, Any], descriptors: list
     pidfd = syscalls.pidfd_open(rank.pid)
     rank_socket.send(supervisor, "started", descriptors=[pidfd])
     is_alone = threading.Event()
-    obey = partial(_handle_requests, supervisor, pidfd, heard, is_alone)
+    handle = partial(_handle_requests, supervisor, pidfd, heard, is_alone)
     with signals.blocked_for_children():  # Only the main thread runs handlers.
-        threading.Thread(target=obey, daemon=True).start()
+        threading.Thread(target=handle, daemon=True).start()
     with signals.keeping_awake([os.getppid()]):  # MPI cannot start or end without its daemon.
         on_stop = partial(rank_socket.send, supervisor, "stopped")
         status = rank.returncode = descendants.reap_until(rank.pid, on_stop)
         rank_socket.send(supervisor, "ended", status)
-        descendants.end_descendants(_HELPER_PATIENCE_SECONDS)
+        descendants.end_all(_HELPER_PATIENCE_SECONDS)
         rank_socket.send(supervisor, "tidy")
         if not plan["fault_tolerant"]:
             # Were we to leave, the launcher would kill the survivors before they saw an error.
@@ -112,11 +111,6 @@ def _handle_requests(
         assert isinstance(number, int)
         time.sleep(_LATE_SIGNAL_SECONDS)
         if time.monotonic() > heard.pop(number, -_EARLY_SIGNAL_SECONDS) + _EARLY_SIGNAL_SECONDS:
-            _signal(pidfd, number)
+            signals.send(pidfd, number)
     is_alone.set()
-    _signal(pidfd, signal.SIGKILL)
-
-
-def _signal(pidfd: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError):
-        syscalls.pidfd_send_signal(pidfd, number)
+    signals.send(pidfd, signal.SIGKILL)

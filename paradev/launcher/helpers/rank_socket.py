@@ -1,13 +1,15 @@
-"""The socket between the supervisor and a rank parent. A message is a list, with some descriptors.
+"""The socket between a rank parent and the supervisor, or the host agent in its place.
 
-    rank parent      "hello", with its rank
-    supervisor  "start", once all have said so, with the rank's streams and pipes
-    rank parent      "started", with a pidfd; then "stopped" at any time
-    supervisor  "pass on", with a signal, at any time
-    rank parent      "ended", with the rank's exit code or minus its signal
-    rank parent      "tidy", once the rank's own child processes have gone
+A message is a list, with some descriptors.
 
-Output goes from the rank straight to the supervisor, so a killed rank parent takes none with it.
+    rank parent  "hello", with its rank
+    supervisor   "start", once all have said so, with the rank's streams and pipes
+    rank parent  "started", with a pidfd; then "stopped" at any time
+    supervisor   "pass on", with a signal, at any time
+    rank parent  "ended", with the rank's exit code or minus its signal
+    rank parent  "tidy", once the rank's own child processes have gone
+
+Output goes from the rank straight to the supervisor, so a killed parent takes none with it.
 """
 
 import contextlib
@@ -44,13 +46,13 @@ def peer_pid(connection: socket.socket) -> int:
 
 
 def send(connection: socket.socket, *message: object, descriptors: Sequence[int] = ()) -> None:
-    """A vanished peer is ignored here, and noticed by `receive`."""
+    """Sends a message. A peer that has gone is ignored here, and noticed by `receive`."""
     with contextlib.suppress(ConnectionError):
         socket.send_fds(connection, [json.dumps(message).encode()], descriptors)
 
 
 def receive(connection: socket.socket) -> tuple[list[object], list[int]] | None:
-    """The next message, or None if the peer has gone."""
+    """Gives the next message, or None if the peer has gone."""
     try:
         data, descriptors, _, _ = socket.recv_fds(connection, 256, 8)
     except ConnectionError:

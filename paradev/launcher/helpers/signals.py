@@ -8,7 +8,10 @@ import contextlib
 import os
 import signal
 import threading
+import time
 from collections.abc import Collection, Iterator
+
+from paradev.process import syscalls
 
 STOP_REQUESTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 USER_SIGNALS = (signal.SIGUSR1, signal.SIGUSR2)
@@ -17,7 +20,21 @@ JOB_SIGNALS = (*STOP_REQUESTS, *USER_SIGNALS)
 _WAKING_SECONDS = 1.0
 
 
+def send(pidfd: int, number: int) -> None:
+    """Signals a process, unless it has gone."""
+    with contextlib.suppress(ProcessLookupError):
+        syscalls.pidfd_send_signal(pidfd, number)
+
+
+def freeze(pidfd: str, seconds: str) -> None:
+    """Stops a process for a while. One helper sends both signals, so they cannot change places."""
+    syscalls.pidfd_send_signal(int(pidfd), signal.SIGSTOP)
+    time.sleep(float(seconds))
+    syscalls.pidfd_send_signal(int(pidfd), signal.SIGCONT)
+
+
 def outlast_job_signals() -> None:
+    """Makes this process survive them, and leaves its children their defaults."""
     for number in JOB_SIGNALS:
         # Children would inherit SIG_IGN, but not a handler.
         signal.signal(number, lambda *_: None)
@@ -26,7 +43,7 @@ def outlast_job_signals() -> None:
 
 @contextlib.contextmanager
 def blocked_for_children() -> Iterator[None]:
-    """A process that is started in the block is safe before it has set any handler."""
+    """Blocks them, so that a process or thread started here is safe before it has any handler."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, JOB_SIGNALS)
     try:
         yield
@@ -35,7 +52,7 @@ def blocked_for_children() -> Iterator[None]:
 
 
 def ignore_job_signals() -> None:
-    """Shields the program that this process is about to become.
+    """Makes the program that this process is about to become ignore them.
 
     Launchers set handlers of their own but keep the mask, and shells do the opposite. Open MPI
     would also pass TSTP and CONT on to the ranks.
@@ -46,7 +63,7 @@ def ignore_job_signals() -> None:
 
 
 def was_told_to_stop(pid: int) -> bool:
-    """Whether a process that ignores them has been sent a request to stop."""
+    """Tells whether a request to stop is pending for a process that blocks such requests."""
     pending = int(_status(pid).get("ShdPnd", "0"), 16)
     return any(pending >> (number - 1) & 1 for number in STOP_REQUESTS)
 
@@ -85,7 +102,7 @@ def _is_stopped(pid: int) -> bool:
 
 
 def _status(pid: int) -> dict[str, str]:
-    """Empty once the process has gone."""
+    """Gives the kernel's facts about a process, and none once it has gone."""
     try:
         with open(f"/proc/{pid}/status", errors="replace") as file:
             return {name: text.strip() for name, _, text in (line.partition(":") for line in file)}

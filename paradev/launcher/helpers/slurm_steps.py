@@ -1,4 +1,4 @@
-"""What ssh and sshd are elsewhere: runs the daemon of MPI's launcher on a node of an allocation.
+"""Runs the daemon of MPI's launcher on a node of a Slurm allocation, in place of ssh and sshd.
 
     mpirun ─ call ─ srun ┄ slurmstepd ─ serve ─ daemon
 
@@ -53,7 +53,7 @@ def main(role: str, *arguments: str) -> None:
 
 
 def _call(supervisor: str, tmpdir: str, devices: str, *words: str) -> None:
-    """`words` are those of ssh: options without values, a node, and a command.
+    """Stands in for ssh. `words` are ssh's: options without values, a node, and a command.
 
     `devices` is JSON, and holds what to ask for on each node where a step would not get it all.
     """
@@ -93,12 +93,13 @@ def _beat(descriptor: int) -> None:
 
 
 def _hidden(name: str) -> str:
-    """srun would take the job's variables for options of the step."""
+    """Renames a variable of the job that srun would take for an option of the step."""
     is_option = name.startswith(("SLURM_", "SRUN_")) and name not in _WAY_TO_THE_JOB
     return _HIDDEN + name if is_option else name
 
 
 def _serve(tmpdir: str, command: str) -> None:
+    """Stands in for sshd: runs the command, and ends all that it started when told to leave."""
     descendants.adopt_orphans()
     threading.Thread(target=_report_slurms_sigterm, daemon=True).start()
     env, status = _environment_of_the_job(), 1
@@ -121,12 +122,12 @@ def _serve(tmpdir: str, command: str) -> None:
         threading.Thread(target=see_daemon_out, args=(shell,), daemon=True).start()
         while not _is_told_to_leave() and not _requeue_if_script_is_lost(env):
             pass
-        descendants.end_descendants()
-    sys.exit(status if status >= 0 else 128 - status)
+        descendants.end_all()
+    descendants.exit_like(status)
 
 
 def _environment_of_the_job() -> dict[str, str]:
-    """As the batch script has it, such as SLURM_ARRAY_TASK_ID, but for what describes this node."""
+    """Gives the batch script's variables, except those that describe its node."""
     env = {name: value for name, value in os.environ.items() if not name.startswith(_HIDDEN)}
     for hidden, value in os.environ.items():
         if (name := hidden.removeprefix(_HIDDEN)) != hidden and not _OF_A_NODE.search(name):
@@ -135,7 +136,7 @@ def _environment_of_the_job() -> dict[str, str]:
 
 
 def _shell() -> str:
-    """Open MPI writes its command for the login shell, which may be one that refuses us."""
+    """Picks a shell. Open MPI writes for the login shell, which may be one that refuses us."""
     with contextlib.suppress(KeyError):
         if (shell := pwd.getpwuid(os.getuid()).pw_shell).endswith("csh"):
             return shell
@@ -150,7 +151,7 @@ def _report_slurms_sigterm() -> None:
 
 
 def _is_told_to_leave() -> bool:
-    """False once the caller has been silent for a while."""
+    """Waits for "leave". Returns False once the caller has been silent for a while."""
     while select.select([0], [], [], _SILENCE_SECONDS)[0]:
         if not (data := os.read(0, 1024)):
             time.sleep(_SILENCE_SECONDS)
@@ -161,7 +162,7 @@ def _is_told_to_leave() -> bool:
 
 
 def _requeue_if_script_is_lost(env: dict[str, str]) -> bool:
-    """Whether Slurm has taken the batch script's node out of the job."""
+    """Requeues the job, and returns True, if Slurm has taken the batch script's node out of it."""
     job = env["SLURM_JOB_ID"]
     if "SLURM_ARRAY_TASK_ID" in env:  # The plain number may stand for the whole array.
         job = f"{env['SLURM_ARRAY_JOB_ID']}_{env['SLURM_ARRAY_TASK_ID']}"
@@ -178,7 +179,7 @@ def _requeue_if_script_is_lost(env: dict[str, str]) -> bool:
 
 
 def _ask(*command: str) -> list[str]:
-    """The words of the answer, and none if Slurm cannot be asked just now."""
+    """Gives the words of Slurm's answer, and none if it cannot be asked just now."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     answer = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     return answer.stdout.decode(errors="replace").split()

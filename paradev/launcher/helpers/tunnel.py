@@ -22,6 +22,9 @@ BEAT = b"\t"
 """Shows that the sender lives. JSON holds none, so another process may put it inside a message."""
 BEATS_PER_TIMEOUT = 10
 
+Message = list[Any]
+"""A name, and then values that came through JSON."""
+
 _MARK = b"@paradev "
 _READ_BYTES = 1 << 20
 _WINDOW_BYTES = 1 << 18
@@ -30,18 +33,38 @@ _INPUT_BYTES = 4000
 _INPUT_WINDOW_BYTES = 1 << 14
 
 
+class _Source:
+    """Is a pipe that this end reads, with the count of bytes that the other has yet to pass on."""
+
+    def __init__(self, descriptor: int, pump: Callable[[], None]) -> None:
+        os.set_blocking(descriptor, False)
+        self.descriptor, self.pump, self.unconfirmed = descriptor, pump, 0
+
+
+class _Outlet:
+    """Is a pipe that this end writes, with what has arrived and does not fit it yet."""
+
+    def __init__(self, pipe: int) -> None:
+        self.pipe, self.waiting, self.at_end = pipe, bytearray(), False
+
+
 class Tunnel:
+    """Is one end of the connection. It owns both descriptors, and the pipes that it is given.
+
+    It runs on the event loop's thread. A second thread does the writing, and shares only `_outbox`
+    and `_receipts` with the first.
+    """
+
     def __init__(
         self,
         loop: EventLoop,
         incoming: int,
         outgoing: int,
-        on_message: Callable[[list[Any]], None],
+        on_message: Callable[[Message], None],
         on_noise: Callable[[bytes], None],
         *,
         is_agent: bool,
     ) -> None:
-        """It takes over both descriptors, and those of the pipes that it is given."""
         self._last_heard = loop.clock.awake()
         self.at_end = False
         self._loop, self._incoming, self._is_agent = loop, incoming, is_agent
@@ -75,7 +98,7 @@ class Tunnel:
             self._loop.watch(descriptor, self._sources[name].pump)
 
     def pump(self, *names: str, to_the_end: bool = False) -> None:
-        """`to_the_end` ignores the window, for a writer that has gone."""
+        """Sends what these pipes hold. `to_the_end` ignores the window, as the writer has gone."""
         pieces = [(name, self._take(name, to_the_end)) for name in reversed(names)]
         for name, data in reversed(pieces):
             if data is not None:
@@ -87,7 +110,7 @@ class Tunnel:
         self._outlets[name] = _Outlet(pipe)
 
     def flush(self, name: str) -> bool:
-        """Whether all that has arrived is now in the pipe."""
+        """Writes what has arrived to its pipe, and tells whether all of it went in."""
         if (outlet := self._outlets.get(name)) is None:
             return True
         try:
@@ -101,7 +124,7 @@ class Tunnel:
             outlet.waiting.clear()
             outlet.at_end = True
         if outlet.waiting:
-            self._loop.watch(outlet.pipe, partial(self._on_room, name), writing=True)
+            self._loop.watch(outlet.pipe, partial(self.flush, name), writing=True)
             return False
         self._loop.ignore(outlet.pipe)
         if outlet.at_end:
@@ -121,11 +144,8 @@ class Tunnel:
             self._loop.ignore(descriptor)
             os.close(descriptor)
 
-    def _on_room(self, name: str) -> None:
-        self.flush(name)
-
     def _take(self, name: str, to_the_end: bool) -> bytes | None:
-        """Empty at the pipe's end, and None if there is nothing to send yet."""
+        """Reads a source: nothing at the pipe's end, and None if there is nothing to send yet."""
         if (source := self._sources.get(name)) is None:
             return None
         if source.unconfirmed >= self._window and not to_the_end:
@@ -161,7 +181,7 @@ class Tunnel:
                     return
                 self._dispatch(message)
 
-    def _dispatch(self, message: list[Any]) -> None:
+    def _dispatch(self, message: Message) -> None:
         match message:
             case ["data", name, text]:
                 if outlet := self._outlets.get(name):
@@ -186,14 +206,3 @@ class Tunnel:
                         room += self._receipts.get()
                     count = file.write(rest[:room])
                     rest, room = rest[count:], room - count
-
-
-class _Source:
-    def __init__(self, descriptor: int, pump: Callable[[], None]) -> None:
-        os.set_blocking(descriptor, False)
-        self.descriptor, self.pump, self.unconfirmed = descriptor, pump, 0
-
-
-class _Outlet:
-    def __init__(self, pipe: int) -> None:
-        self.pipe, self.waiting, self.at_end = pipe, bytearray(), False

@@ -1,19 +1,34 @@
-"""Makes a rank's pytest run one test, and leave a verdict in place of the usual reports."""
+"""Runs a test that has the mark `ranks`. The plugin loads this when it meets one.
 
+In the user's pytest, `run_test` replaces the test by a job in which every rank runs pytest on that
+one test. So fixtures and parameters are made afresh on each rank, and nothing has to be sent there.
+On a rank, `RankSession` picks the test, and leaves a verdict in place of the usual reports.
+"""
+
+import contextlib
 import io
 import itertools
 import json
+import math
+import tempfile
 import traceback
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from types import FrameType, TracebackType
+from typing import TypeVar
 
 import pytest
 
+from paradev.launcher.faults import Fault, resolve
+from paradev.launcher.spec import LaunchError
+from paradev.process.launch import is_launched
 from paradev.status import AbortedError, UnavailableError
-from paradev.testing.trial import RankFiles, Verdict
+from paradev.testing.trial import RankFiles, TrialResult, Verdict, check_limits, run_trial
 
-ASSIGNMENT_FILE = "assignment.json"
+T = TypeVar("T")
+
+SHARED_FOLDER = "shared"
+_ASSIGNMENT_FILE = "assignment.json"
 ERROR = pytest.StashKey[BaseException]()
 
 # Options of pytest and of xdist that only the user's own pytest may act on.
@@ -28,12 +43,76 @@ _OVERRIDES = {
 }
 
 
+def once_for_all(work: Callable[[], T]) -> T:
+    """Does the work. Under `mpirun pytest`, rank 0 does, and the others wait for its result."""
+    if not is_launched():
+        return work()
+    from paradev.parallel_device import ParallelDevice  # A plain pytest only supervises.
+
+    with ParallelDevice(timeout=math.inf) as world:
+        result: T = world.broadcast(work() if world.rank == 0 else None)
+        return result
+
+
+def run_test(item: pytest.Item, mark: pytest.Mark) -> None:
+    outcome, text, output = once_for_all(lambda: _try_test(item, mark))
+    print(output, end="")
+    if outcome == "failed":
+        pytest.fail(text, pytrace=False)
+    elif outcome == "skipped":
+        raise pytest.skip.Exception(text, _use_item_location=True)
+    elif outcome == "xfailed":
+        pytest.xfail(text)
+
+
+def _read_mark(
+    n: int, faults: Sequence[Fault | str] = (), timeout: float = 60
+) -> tuple[int, Sequence[Fault | str], float]:
+    check_limits(n, timeout)
+    resolve(faults, n)
+    return int(n), faults, timeout
+
+
+def _try_test(item: pytest.Item, mark: pytest.Mark) -> tuple[str, str, str]:
+    try:
+        limits = _read_mark(*mark.args, **mark.kwargs)
+    except (TypeError, ValueError) as error:
+        cause = str(error).removeprefix("_read_mark() ")
+        return "failed", f"@pytest.mark.ranks(n, faults=(), timeout=60): {cause}", ""
+    invocation = item.config.invocation_params
+    with tempfile.TemporaryDirectory(prefix="paradev-") as name, contextlib.chdir(invocation.dir):
+        folder = Path(name)
+        (folder / SHARED_FOLDER).mkdir()
+        (folder / _ASSIGNMENT_FILE).write_text(json.dumps([str(item.path), item.nodeid]))
+        options = [f"--paradev-trial={folder}", "-s", "-o", f"cache_dir={folder / 'cache'}"]
+        try:
+            result = run_trial(["-m", "pytest", *options, *invocation.args], folder, *limits)
+        except LaunchError as error:
+            return "failed", f"the ranks could not start: {error}", ""
+    return *_merge(result), result.output
+
+
+def _merge(result: TrialResult) -> tuple[str, str]:
+    """Gives one outcome. A rank that skips or xfails decides for peers that fail as it has left."""
+    verdicts = result.verdicts
+    leavers = {rank for rank, v in verdicts.items() if v.outcome in ("skipped", "xfailed")}
+    failures = [verdict for verdict in verdicts.values() if verdict.outcome == "failed"]
+    if leavers and all(leavers.intersection(verdict.blames) for verdict in failures):
+        first = verdicts[min(leavers)]
+        return first.outcome, first.text
+    problems = filter(None, [result.describe_failures(), result.describe_unfired()])
+    text = "\n\n".join(problems)
+    return "failed" if text else "passed", text
+
+
 class RankSession:
+    """Is the plugin that makes a rank's pytest run its one test, and write a `Verdict`."""
+
     def __init__(self, config: pytest.Config, folder: Path) -> None:
         self._files, self._verdict = RankFiles.take(folder), Verdict()
         self._console = io.StringIO()
         self._has_run = False
-        path, self._nodeid = json.loads((folder / ASSIGNMENT_FILE).read_text())
+        path, self._nodeid = json.loads((folder / _ASSIGNMENT_FILE).read_text())
         config.args = [path]
         own = folder / str(self._files.rank)
         vars(config.option).update(_OVERRIDES, basetemp=own, log_file=f"{own}.log", pyargs=False)
