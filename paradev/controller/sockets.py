@@ -19,8 +19,7 @@ import numpy as np
 from paradev.controller.links import LostArrays, Receiver, warn_of_severance
 from paradev.process.shielding import Lock
 from paradev.transport.mailbox import no_room_for
-from paradev.values.arrays import Array, bytes_of
-from paradev.values.parcels import dtype_code
+from paradev.values.arrays import Array, bytes_of, dtype_code
 
 _HEADER = struct.Struct("qq")  # the lengths of the message, and of its arrays' layouts
 _CREDENTIALS = struct.Struct("iII")
