@@ -14,10 +14,10 @@ INT, HUP, KILL, TERM = (
 )
 CANNOT_START = 2
 
-# "deputy's mpirun" starts a deputy, and a "daemon" is that of any mpirun on another host.
-FOR_ONE_HOST = ("courier", "deputy's mpirun", "deputy")
+# "agent's mpirun" starts a host agent, and a "daemon" is that of any mpirun on another host.
+FOR_ONE_HOST = ("agent launcher parent", "agent's mpirun", "host agent")
 NEED_HOSTS = (*FOR_ONE_HOST, "daemon", "host", "spare's host")
-HELPERS = ("guardian", "mpirun", "keeper", *FOR_ONE_HOST, "daemon")
+HELPERS = ("launcher parent", "mpirun", "rank parent", *FOR_ONE_HOST, "daemon")
 
 
 class Expectation(NamedTuple):
@@ -87,10 +87,10 @@ EXPECTATIONS = {
     "KILL": {
         "rank": Expectation({0}, {KILL}, {KILL}, waits=1, loses=True),
         "spare": SPARE_LOST,
-        "keeper": Expectation({0}, {1, CANNOT_START}, {1}, waits=2, loses=True),
+        "rank parent": Expectation({0}, {1, CANNOT_START}, {1}, waits=2, loses=True),
         "every rank": Expectation({KILL}, {0}, waits=1, loses=True),
         **dict.fromkeys(["supervisor", "every process"], Expectation({KILL})),
-        **dict.fromkeys(["guardian", "mpirun"], LAUNCHER_LOST),
+        **dict.fromkeys(["launcher parent", "mpirun"], LAUNCHER_LOST),
         **dict.fromkeys([*FOR_ONE_HOST, "host"], HOST_LOST),
         "daemon": HOST_LOST._replace(codes={0, 1, KILL}),
     },

@@ -41,7 +41,7 @@ def parse_options():
     parser.add_argument(
         "--only",
         metavar="PATTERN",
-        help="one fault a job, whose name matches this regular expression: 'TERM to keeper at end'",
+        help="one fault a job, whose name matches this regular expression: 'TERM to rank at end'",
     )
     parser.add_argument(
         "--deadline",

@@ -14,7 +14,7 @@ from hosts import launching
 from hosts.network import FRONT
 
 PROGRAM = Path(__file__).with_name("journaled.py")
-_LAUNCHERS = {"guardian": "mpirun", "courier": "deputy's mpirun"}
+_LAUNCHERS = {"launcher parent": "mpirun", "agent launcher parent": "agent's mpirun"}
 
 
 def send(processes, number):
@@ -110,9 +110,9 @@ class Stage:
         return []
 
     def _serves(self, process, role, member):
-        if member is None or role in ("guardian", "mpirun"):
+        if member is None or role in ("launcher parent", "mpirun"):
             return True
-        if role in ("rank", "keeper"):
+        if role in ("rank", "rank parent"):
             return process.environ()["PMIX_RANK"] == str(member)
         host = self.places[member]
         is_named = any(word.partition(":")[0] == host for word in process.cmdline())
@@ -121,26 +121,27 @@ class Stage:
 
 def _role(process):
     words = process.cmdline()
-    if module := _helper_module(words):
-        # A child has its parent's words until it starts its program. A deputy has two halves.
-        is_itself = module == "deputy" or process.parent().cmdline() != words
-        return module if is_itself else None
+    if role := _helper_role(words):
+        # A child has its parent's words until it starts its program. An agent has two halves.
+        is_itself = role == "host agent" or process.parent().cmdline() != words
+        return role if is_itself else None
     if str(PROGRAM) in words and any(word.endswith("bootstrap.py") for word in words):
         return "rank"
     if words and os.path.basename(words[0]) == "prted":
         return "daemon" if process.parent().cmdline() != words else None
     if process.name() in ("mpirun", "prterun", "prte"):
-        return _LAUNCHERS.get(_helper_module(process.parent().cmdline()))
+        return _LAUNCHERS.get(_helper_role(process.parent().cmdline()))
 
 
-def _helper_module(words):
-    found = re.search(r"helpers\.(\w+) import", "".join(words[4:5]))
-    return found[1] if found and words[1:4] == ["-S", "-P", "-c"] else None
+def _helper_role(words):
+    found = re.search(r"helpers\.(\w+) import (\w+)", "".join(words[4:5]))
+    if found and words[1:4] == ["-S", "-P", "-c"]:
+        return (found[1] if found[2] == "main" else found[2]).replace("_", " ")
 
 
 def _describe(process):
     with contextlib.suppress(psutil.Error):
         role = _role(process) or " ".join(process.cmdline())[:150]
-        member = process.environ().get("PMIX_RANK", "") if role in ("rank", "keeper") else ""
+        member = process.environ().get("PMIX_RANK", "") if role in ("rank", "rank parent") else ""
         return f"{process.pid} {process.name()} ({process.status()}): {role} {member}"
     return f"{process.pid}, which has just ended"

@@ -30,7 +30,7 @@ def test_random_kills_change_nothing():
 
 def test_jobs_end_as_the_manual_says():
     # None of these jobs waits for a deadline, so it can be one that no load reaches.
-    only = "(TERM to every process|KILL to keeper|exception to rank) at loop"
+    only = "(TERM to every process|KILL to rank parent|exception to rank) at loop"
     table = soak("--faults=3", "--seed=21", "--transport=auto", "--deadline=60", "--only", only)
     assert re.findall(r"^(\w+) +1 +1 ", table, re.MULTILINE) == ["KILL", "TERM", "exception"]
 
