@@ -92,7 +92,7 @@ class Stage:
                 names = [] if machine == FRONT else map(_describe, self.network.processes(machine))
                 names = [*names, *self.network.files(machine)]
                 if machine == cut_host:
-                    names = [name for name in names if not re.search(r"prte|remote_shell", name)]
+                    names = [name for name in names if not re.search("(?i)prte|remote_shell", name)]
                 left += [f"{name} on {machine}" for name in names]
         return left
 
