@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -p no:anyio -p no:hypothesispytest
 NATIVE := $(wildcard paradev/native/*.[ch] paradev/native/*/*.c)
 
-.PHONY: venv demo test test-slow test-mpich sites test-sites lint protos bench soak clean
+.PHONY: venv demo test test-slow test-mpich sites test-sites lint docs protos bench soak clean
 
 venv: $(VENV)/installed
 
@@ -49,6 +49,10 @@ lint: venv
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict paradev paradev_autoload
 	$(BIN)/lint-imports
+
+# The site lands in build/site.
+docs: venv
+	PATH="$(BIN):$$PATH" NO_MKDOCS_2_WARNING=1 mkdocs build
 
 # Needs protoc. Code from an old one, such as Debian 12's, loads in every later protobuf.
 protos:

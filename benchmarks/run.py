@@ -1,4 +1,4 @@
-"""Prints the tables of docs/performance.md. Give names of tables to run only those."""
+"""Prints the tables of results.md. Give names of tables to run only those."""
 
 import importlib.util
 import statistics

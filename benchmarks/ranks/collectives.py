@@ -11,8 +11,7 @@ from collections.abc import Callable
 import numpy as np
 
 import paradev
-from paradev.cli.programs.against_mpi import all_reduce, values
-from paradev.cli.programs.timing import WORLD, contest, report, size_name
+from paradev.cli.bench_ranks import WORLD, all_reduce, contest, report, size_name, values
 
 KIB, MIB = 2**10, 2**20
 

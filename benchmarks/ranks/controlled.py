@@ -12,7 +12,7 @@ import psutil
 from mpi4py.futures import MPICommExecutor
 
 import paradev
-from paradev.cli.programs.timing import WORLD, report
+from paradev.cli.bench_ranks import WORLD, report
 
 MIB = 2**20
 ROUNDS = 5

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 import paradev
-from paradev.cli.programs.timing import WORLD, contest, report
+from paradev.cli.bench_ranks import WORLD, contest, report
 
 SCALES = {"usual": 1, "tenfold": 10}
 PARTS: dict[str, Callable[[int], object]] = {

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 
 import paradev
-from paradev.cli.programs.timing import WORLD, contest, report, size_name
+from paradev.cli.bench_ranks import WORLD, contest, report, size_name
 
 
 def all_reduce(device: paradev.ParallelDevice, plain: paradev.ParallelDevice, nbytes: int) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 
 import paradev
-from paradev.cli.programs.timing import WORLD, report
+from paradev.cli.bench_ranks import WORLD, report
 
 MIB = 2**20
 

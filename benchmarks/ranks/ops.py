@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import paradev
-from paradev.cli.programs.timing import contest, report
+from paradev.cli.bench_ranks import contest, report
 
 with paradev.ParallelDevice() as device, ThreadPoolExecutor(1) as pool:
     a, b = np.arange(16.0), np.ones(16)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 import paradev
-from paradev.cli.programs.timing import contest, report
+from paradev.cli.bench_ranks import contest, report
 
 MIB = 2**20
 gradients = {f"layer{n}": np.random.default_rng(n).random(MIB, np.float32) for n in range(4)}

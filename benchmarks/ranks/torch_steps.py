@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import paradev.torch
-from paradev.cli.programs.timing import WORLD, report
+from paradev.cli.bench_ranks import WORLD, report
 from paradev.torch.process_group import ProcessGroup
 
 

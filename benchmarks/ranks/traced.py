@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 
 import paradev
-from paradev.cli.programs.timing import WORLD, contest, report
+from paradev.cli.bench_ranks import WORLD, contest, report
 from paradev.diagnostics.records import Category
 from paradev.native._native import Span
 
