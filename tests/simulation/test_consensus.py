@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 
 import pytest
 
-from paradev.recovery.consensus import Consensus, Decision
+from paradev.collectives.membership.consensus import Consensus, Decision
 from simulation.sweep import ROUNDS, runs
 
 SEEDS = range(1000 * ROUNDS)

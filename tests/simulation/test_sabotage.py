@@ -7,7 +7,7 @@ import pytest
 from paradev.collectives.call import Call
 from paradev.collectives.failures.ledger import Abort
 from paradev.collectives.group import Group
-from paradev.recovery.consensus import Consensus
+from paradev.collectives.membership.consensus import Consensus
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares
 from paradev.transport.link import Link

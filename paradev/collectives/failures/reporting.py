@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from paradev.collectives.call import Call, Watch
-from paradev.collectives.failures import going_on, verdicts
-from paradev.collectives.failures.inquest import Inquest
+from paradev.collectives.failures import errors, going_on
+from paradev.collectives.failures.stalls import FlightRecords
 from paradev.collectives.failures.ledger import Abort, Departure, Manner, Noticed, Report, Reset
 from paradev.collectives.failures.roll_call import RollCall
 from paradev.native import _native
@@ -43,7 +43,7 @@ class Failures:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._roll_call = RollCall(group)
-        self.inquest = Inquest(group)
+        self.inquest = FlightRecords(group)
         self._concluded: BaseException | None = None  # by a collective inside the running op
         self._places: dict[int, str] = {}
         self.has_raised = False
@@ -78,7 +78,7 @@ class Failures:
             "two threads made collectives on one device at once, so their order may differ between "
             "ranks. Give each thread its own device.",
         )
-        return verdicts.abort_error(self.abort(status, [self._group.rank]), self._group.peers, kind)
+        return errors.abort_error(self.abort(status, [self._group.rank]), self._group.peers, kind)
 
     def check_call(self) -> None:
         ledger, number = self._group.ledger, self._group.sequence.number
@@ -216,8 +216,8 @@ class Failures:
             if not is_explained:
                 return self.stoppage_error(stoppage, label)
         if has_original:
-            return verdicts.report_error(reports, group.rank, group.size, label)
-        mismatch, topic = verdicts.mismatch_error(reports, group.size, label)
+            return errors.report_error(reports, group.rank, group.size, label)
+        mismatch, topic = errors.mismatch_error(reports, group.size, label)
         if topic == "thread":  # The threads' calls are now out of step for good.
             self.abort(Status(mismatch.code, mismatch.message), list(mismatch.ranks))
         return mismatch
@@ -226,7 +226,7 @@ class Failures:
         self.has_raised = True
         if not isinstance(stoppage, Abort):
             return self.departure_error(self._settle_culprits(), label)
-        error = verdicts.abort_error(stoppage, self._group.peers, label)
+        error = errors.abort_error(stoppage, self._group.peers, label)
         if not stoppage.is_weak:
             self.inquest.explain(error, stoppage.status.traceback if _is_deadline(stoppage) else "")
         return error
@@ -236,7 +236,7 @@ class Failures:
         gone = {group.peers.index(peer): group.ledger.departures[peer] for peer in culprits}
         # This rank's own count moves on with each call that fails, so only the first guess holds.
         places = {r: self._places.setdefault(group.peers[r], group.place_of(r)) for r in gone}
-        error = verdicts.departure_error(gone, places, group.size, label)
+        error = errors.departure_error(gone, places, group.size, label)
         self.inquest.explain(error)
         lost = [
             peer for peer in culprits if group.ledger.departures[peer].manner is not Manner.LEFT

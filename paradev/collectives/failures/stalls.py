@@ -36,7 +36,7 @@ class _Answer(NamedTuple):
     histories: dict[int, History]
 
 
-class Inquest:
+class FlightRecords:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._serials = itertools.count()

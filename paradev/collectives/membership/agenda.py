@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Task(enum.Enum):
+class Action(enum.Enum):
     COPY = enum.auto()
     ADMIT = enum.auto()
     COUNT_MAIL = enum.auto()
@@ -22,7 +22,7 @@ class Task(enum.Enum):
     FINISH = enum.auto()
 
 
-class Terms(NamedTuple):
+class LoopOptions(NamedTuple):
     """What the user asked for, by the names of the arguments."""
 
     steps: int | None
@@ -40,7 +40,7 @@ class Terms(NamedTuple):
 
 @dataclass
 class Agenda:
-    terms: Terms
+    terms: LoopOptions
     needs_copy: bool = True
     has_vacancy: bool = False
     """Whether there is a place to offer to the spares."""
@@ -49,7 +49,7 @@ class Agenda:
     saved_step: int = 0
     durable_step: int = 0
     counts_mail: bool = False
-    """Whether pair messages are counted again before each step. See `mail.py`."""
+    """Whether pair messages are counted again before each step. See `messages.py`."""
     unreceived: list[str | None] = field(default_factory=list)
     """The names of the messages that were under way at the last count."""
     correspondents: set[int] | None = None
@@ -58,20 +58,20 @@ class Agenda:
     """Whether a rank has been lost since a count that may be out of date."""
     lost_mail: dict[str | None, str] = field(default_factory=dict)
 
-    def next_task(self, step: int, size: int) -> Task:
+    def next_task(self, step: int, size: int) -> Action:
         if self.needs_copy:
-            return Task.COPY
+            return Action.COPY
         if self.has_vacancy and not self.is_over:
-            return Task.ADMIT
+            return Action.ADMIT
         if self.counts_mail and self.correspondents is None:
-            return Task.COUNT_MAIL
+            return Action.COUNT_MAIL
         if self.is_over or size < self.terms.min_ranks:
             if step != self.durable_step:
-                return Task.SAVE_DURABLY
-            return Task.FINISH if self.is_over else Task.GIVE_UP
+                return Action.SAVE_DURABLY
+            return Action.FINISH if self.is_over else Action.GIVE_UP
         if step % self.terms.save_every == 0 and step != self.saved_step:
-            return Task.SAVE
-        return Task.STEP
+            return Action.SAVE
+        return Action.STEP
 
     def reach(self, step: int) -> None:
         self.is_over |= self.terms.steps is not None and step >= self.terms.steps

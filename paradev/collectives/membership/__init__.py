@@ -15,7 +15,7 @@ from paradev.collectives.failures.ledger import Abort, Manner
 from paradev.executor.context import Context
 from paradev.process import clock, launch
 from paradev.process.waiting import wait_until
-from paradev.recovery.consensus import Consensus, Decision, Message, Promise
+from paradev.collectives.membership.consensus import Consensus, Decision, Message, Promise
 from paradev.status import (
     AbortedError,
     Code,

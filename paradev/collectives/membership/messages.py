@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from paradev.collectives.inbox import Key
 from paradev.executor.context import Context
-from paradev.recovery.agenda import Agenda
+from paradev.collectives.membership.agenda import Agenda
 
 _LOSS = "when a rank was lost"
 _REMEDY = "Receive each message in the step that sends it, and keep its value in the State."
@@ -30,7 +30,7 @@ class Tally(NamedTuple):
     has_talked_between_blocks: bool
 
 
-class Mail:
+class MessageTracker:
     """The messages of a loop's device, and of those split from it, on one rank."""
 
     def __init__(self, context: Context, agenda: Agenda, *, can_recover: bool) -> None:
