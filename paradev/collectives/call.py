@@ -1,23 +1,29 @@
-"""One collective on one rank: what was passed, and its way to the channel."""
+"""One collective on one rank, and the series in which a device's calls stand."""
 
 from __future__ import annotations
 
+import enum
 import math
 import numbers
 import pickle
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections import deque
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any, NamedTuple
 
-from paradev.collectives.description import Description
+from paradev.collectives.failures.ledger import Description, Rank, label
+from paradev.collectives.messenger import Messenger, View
 from paradev.native import _native
 from paradev.process import clock
 from paradev.process.frames import call_site
-from paradev.status import InvalidArgumentError
-from paradev.transport.channel import Streams
-from paradev.values.arrays import Array
+from paradev.status import CancelledError, InvalidArgumentError
+from paradev.transport.channel import Channel, SoloChannel, Streams
+from paradev.transport.hub import Hub
 from paradev.values.nests import describe_leaves
 
-if TYPE_CHECKING:
-    from paradev.collectives.group import Group
+
+class Interruption(BaseException):
+    """Leaves a call that the ledger shows to have failed."""
 
 
 class Origin(NamedTuple):
@@ -25,6 +31,17 @@ class Origin(NamedTuple):
 
     thread: str | None
     site: str
+
+
+class Caller(NamedTuple):
+    """What only the executor knows about the calling thread."""
+
+    is_busy: Callable[[], object] = lambda: False
+    """Whether it is in a kernel, or has queued ops that its collectives must not overtake."""
+    timeout: Callable[[], float | None] = lambda: None
+    """The deadline that its run options set."""
+    is_cancelled: Callable[[], object] = lambda: False
+    """Whether the op that it runs has been cancelled."""
 
 
 def checked_timeout(timeout: object) -> float:
@@ -35,7 +52,7 @@ def checked_timeout(timeout: object) -> float:
     return float(timeout)
 
 
-def checked_rank(rank: object, size: int, role: str) -> int:
+def checked_rank(rank: object, size: int, role: str) -> Rank:
     if type(rank) is int and 0 <= rank < size:
         return rank
     if isinstance(rank, bool) or not isinstance(rank, numbers.Integral):
@@ -48,8 +65,8 @@ def checked_rank(rank: object, size: int, role: str) -> int:
 class Watch:
     """The clock of one wait. It starts when the wait stops being brief, so it is never early."""
 
-    def __init__(self, label: str, timeout: float, number: int = 0) -> None:
-        self.label, self.timeout, self.number = label, timeout, number
+    def __init__(self, label: str, timeout: float) -> None:
+        self.label, self.timeout = label, timeout
         self.start = clock.now()
         self.warn_after = min(60.0, timeout / 2)
 
@@ -64,20 +81,91 @@ class Watch:
         return True
 
 
+class Phase(enum.Enum):
+    """How far a call has come. An op goes to `KERNEL` and back, and any call may skip ahead."""
+
+    ISSUED = enum.auto()
+    """It waits for its turn."""
+    PREPARING = enum.auto()
+    """It is running, and no peer can complete it yet."""
+    KERNEL = enum.auto()
+    """It is an op, and in its kernel. That may make inner calls, which share its number."""
+    TRANSFERRING = enum.auto()
+    """It has been to the channel, so peers may complete it without any more from this rank."""
+    FAILING = enum.auto()
+    """It is settling with the peers what to raise."""
+    ENDED = enum.auto()
+
+
+# An enum's attributes are slow to look up, and these are on the path of every call.
+ISSUED, PREPARING, KERNEL, TRANSFERRING, FAILING, ENDED = Phase
+
+
 class Call:
+    """All the state of one collective on this rank.
+
+    It belongs to the thread that runs it. A collective's kernel gets it, notes what was passed,
+    and moves data with `share`, `meet`, `reduce` and `move`. A `signature` is what ranks must
+    agree on for that: strings, None, and arrays for their dtypes and shapes.
+    """
+
+    phase = ISSUED
+    number = 0
+    """Its place in the device's series, which is the same on every rank."""
+    view: View
+    """The ranks that it runs among, once it runs."""
+    outer: Call | None = None
+    """The op in whose kernel it is made."""
+    op: str | None = None
+    subject: object = None
+    """What was passed, where ranks must agree on its dtypes and shapes."""
     has_free_rows = False
     """Whether ranks may differ in the length of axis 0."""
-    is_final = False
-    """Whether peers may be able to complete the call without any more from this rank."""
-    subject: Any = None
-    """What was passed, where ranks must agree on its dtypes and shapes."""
-    site: str | None = None
+    failure: BaseException | None = None
+    """While it runs, the error that the ranks have settled on, for it or for an inner call."""
+    result: object = None
+    """What `Group.join` gives, unless it raises `error`."""
+    error: BaseException | None = None
+    _watch: Watch | None = None
 
-    def __init__(self, group: Group, kind: str, name: str | None, timeout: float | None) -> None:
-        self.group, self.kind, self.name, self.timeout = group, kind, name, timeout
+    def __init__(
+        self,
+        calls: Calls,
+        kind: str,
+        name: str | None = None,
+        timeout: float | None = None,
+        origin: Origin | None = None,
+        is_op: bool = False,
+    ) -> None:
+        self._calls, self.kind, self.name, self.timeout = calls, kind, name, timeout
+        self.origin, self.is_op = origin, is_op
         self.facts: dict[str, object] = {}
         """What ranks must agree on, besides the kind, name, op and arrays."""
-        self.op: str | None = None
+
+    @property
+    def group(self) -> Any:  # SHIM
+        return self._calls.group  # type: ignore[attr-defined]
+
+    @property
+    def site(self) -> str:
+        """The user's line that made the call."""
+        return (self.origin and self.origin.site) or call_site()
+
+    @property
+    def hub(self) -> Hub:
+        return self._calls.hub
+
+    @property
+    def watch(self) -> Watch:
+        """The call's deadline, which starts when it is first asked for."""
+        if not self._watch:
+            calls = self._calls
+            try:
+                timeout = calls.timeout_for(self.timeout)
+            except InvalidArgumentError:  # The call is failing for that, and still has to wait.
+                timeout = calls.messenger.timeout
+            self._watch = Watch(label(self.kind, self.number, self.name), timeout)
+        return self._watch
 
     def check_options(self) -> None:
         if self.name is not None and not isinstance(self.name, str):
@@ -85,43 +173,155 @@ class Call:
         if self.timeout is not None:
             checked_timeout(self.timeout)
 
-    def share(self, value: Any, *signature: str | Array | None) -> list[Any]:
-        """Every rank's value, if their signatures match."""
+    def enter_kernel(self, inputs: object) -> None:
+        """Notes the inputs of an op, for its error and for the flight recorder."""
+        self.subject = inputs
+        self._calls.sequence.begin_kernel(inputs)
+
+    def share(self, value: object, *signature: object) -> list[Any]:
+        """Gives every rank's value, if their signatures match."""
         return list(map(pickle.loads, self.share_bytes(pickle.dumps(value, 5), *signature)))
 
-    def share_bytes(self, data: bytes, *signature: str | Array | None) -> list[bytes]:
-        return self.group.channel.share(self._begin(signature), data)
+    def share_bytes(self, data: bytes, *signature: object) -> list[bytes]:
+        return self._calls.channel.share(self._begin_transfer(signature), data)
 
-    def meet(self, *signature: str | Array | None) -> None:
-        self.group.channel.share(self._begin(signature), b"")
+    def meet(self, *signature: object) -> None:
+        """Waits for every rank, and checks that their signatures match."""
+        self._calls.channel.share(self._begin_transfer(signature), b"")
 
-    def reduce(self, op: str, inputs: Streams, outputs: Streams, *signature: Any) -> None:
-        self.group.channel.reduce(self._begin(signature), op, inputs, outputs)
+    def reduce(self, op: str, inputs: Streams, outputs: Streams, *signature: object) -> None:
+        self._calls.channel.reduce(self._begin_transfer(signature), op, inputs, outputs)
 
     def move(self, sends: Streams, receives: Streams) -> None:
-        self.group.channel.move(0, sends, receives)
+        """Swaps arrays. It checks nothing, so it follows a `share` or a `meet`."""
+        self._calls.channel.move(0, sends, receives)
 
     def require(self, is_agreed: bool) -> None:
-        """For a check that comes out the same on every rank."""
+        """Fails the call as a mismatch, on a check that comes out the same on every rank."""
         if not is_agreed:
             raise _native.MismatchError
 
     def describe(self) -> Description:
         facts = {"collective": self.kind, "name": self.name, "op": self.op, **self.facts}
-        if self.group.step is not None:
-            facts["step"] = self.group.step
+        if self._calls.step is not None:
+            facts["step"] = self._calls.step
         shown = {key: str(value)[:200] for key, value in facts.items() if value is not None}
         leaves = None if self.subject is None else describe_leaves(self.subject)
-        return Description(shown, leaves, self.site or call_site(), self.has_free_rows)
+        return Description(shown, leaves, self.site, self.has_free_rows)
 
-    def _begin(self, signature: tuple[str | Array | None, ...]) -> int:
-        self.group.sequence.arrive(self.subject)
+    def _begin_transfer(self, signature: tuple[Any, ...]) -> int:
+        """Gives the fingerprint, which an express call makes in the same way."""
+        calls = self._calls
+        calls.sequence.arrive(self.subject)
         # Only now, so that a late rank has still checked its arguments and can show them.
-        self.group.failures.check_call()
-        self.is_final = True
+        calls.check_running()
+        self.phase = TRANSFERRING
         if self.facts:
             signature += (repr(sorted(self.facts.items())),)
-        # An express call makes the same fingerprint natively.
-        return _native.fingerprint(
-            self.group.sequence.salt, self.kind, self.name, self.op, *signature
-        )
+        return _native.fingerprint(calls.sequence.salt, self.kind, self.name, self.op, *signature)
+
+
+class Calls:
+    """A device's series of calls on this rank, and the channel on which they run.
+
+    Calls run one at a time, in the order of their numbers. The native `sequence` holds the number
+    and the thread of the running call, since an express call advances it without Python. Only the
+    `Group` begins and ends calls, under the hub's lock. Any thread may read how far they are.
+    """
+
+    def __init__(self, messenger: Messenger) -> None:
+        self.messenger, self.hub, self._ledger = messenger, messenger.hub, messenger.ledger
+        self.sequence = _native.Sequence()
+        self.channel: Channel = SoloChannel()
+        self.caller = Caller()
+        self.step: int | None = None
+        """The number of the step that the calls belong to."""
+        self.running: Call | None = None
+        """The innermost call that is running. An express call is none until it fails."""
+        self.outstanding: deque[tuple[Call, Callable[[Call], object]]] = deque()
+        """The calls that have their numbers and have not begun, each with its body."""
+        self._express: Call | None = None
+
+    @property
+    def is_inside(self) -> bool:
+        """Whether the calling thread is inside a call."""
+        return self.sequence.holder == get_ident()
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether this rank is in a collective, and not in the kernel of an op."""
+        running = self.running
+        return bool(self.sequence.holder) and not (running and running.phase is KERNEL)
+
+    @property
+    def finished(self) -> int:
+        """The number of the last call that has ended."""
+        return self.sequence.number - bool(self.sequence.holder)
+
+    def current(self) -> Call:
+        """The running call. An express one gets its `Call` here, when it first has to wait."""
+        if self.running:
+            return self.running
+        now = self.sequence
+        if not self._express or self._express.number != now.number:
+            self._express = Call(self, now.kind or "", now.name, now.timeout)
+            self._express.number, self._express.phase = now.number, TRANSFERRING
+        return self._express
+
+    def enqueue(self, call: Call, body: Callable[[Call], object]) -> None:
+        """Gives a call the next number that is free, for it to begin later."""
+        call.number = self.sequence.number + len(self.outstanding) + 1
+        self.outstanding.append((call, body))
+
+    def begin(self, call: Call) -> bool:
+        """Has the calling thread run a call, unless one is running or this is not the next."""
+        is_next = self.outstanding[0][0] is call if self.outstanding else call.phase is ISSUED
+        if not (is_next and self.sequence.take(call.kind, call.name, call.timeout)):
+            return False
+        if self.outstanding:
+            self.outstanding.popleft()
+        call.number, call.view, call.phase = self.sequence.number, self.messenger.view, PREPARING
+        self.running = call
+        return True
+
+    def end(self, call: Call) -> None:
+        # An error's traceback refers to the call, which must not keep it and its arrays alive.
+        call.phase, call.failure = ENDED, None
+        self.running = self._express = None
+        self.sequence.holder = 0
+        self._ledger.forget_reports_before(self.sequence.number + 1)
+
+    def cancel_outstanding(self) -> None:
+        """Ends the calls that have not begun, since their numbers are about to lose meaning."""
+        self._express = None
+        while self.outstanding:
+            call, _ = self.outstanding.popleft()
+            what = label(call.kind, call.number, call.name)
+            call.error = CancelledError(f"{what} had not begun when the device began a new epoch")
+            call.phase = ENDED
+
+    def timeout_for(self, timeout: object) -> float:
+        """The deadline of a wait by the calling thread, which has passed this `timeout=`."""
+        if timeout is None:
+            return self.caller.timeout() or self.messenger.timeout
+        return checked_timeout(timeout)
+
+    def check_running(self) -> None:
+        """Leaves the running call if the ledger shows that it has failed."""
+        ledger, number = self._ledger, self.sequence.number
+        if ledger.reports(number) or (not ledger.is_clean and ledger.stoppage(number)):
+            raise Interruption
+
+    def check_cancelled(self) -> None:
+        self.messenger.check_open()
+        if self.caller.is_cancelled():
+            raise CancelledError("the op was cancelled")
+
+    def place_of(self, rank: Rank) -> str:
+        """Says where a rank that cannot be asked was last known to be."""
+        sequence = self.sequence
+        last = label(sequence.kind, sequence.number, sequence.name)
+        if self.is_inside and not self.channel.has_entered(rank):
+            last = label(sequence.previous_kind, sequence.number - 1, sequence.previous_name)
+        where = "no collective yet" if last.startswith("None ") else f"last known op {last}"
+        return f"host {self.hub.peers[self.messenger.view.peers[rank]].host}, {where}"

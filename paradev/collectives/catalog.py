@@ -13,9 +13,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-import numpy as np
-
 from paradev.status import InvalidArgumentError
+from paradev.values.arrays import DType
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -27,7 +26,7 @@ class Collective:
     name: str
     kernel: Callable[..., Any]
     """Carries it out, as `kernel(call, wrap, x, **options)`. A barrier has no `x`."""
-    reduced_dtype: Callable[[np.dtype[np.generic], object], np.dtype[np.generic]] | None
+    reduced_dtype: Callable[[DType, object], DType] | None
     """For a reduction, the dtype of the result, from that of the input and from `op`."""
     from_root: bool
     """Whether only the root's value is used, so that the other ranks may pass None."""
@@ -53,9 +52,7 @@ class Collective:
         """Whether each leaf of the result has its input's shape, and a number stays a number."""
         return not (self.splits or self.joins)
 
-    def result_dtype(
-        self, dtype: np.dtype[np.generic], options: Mapping[str, object]
-    ) -> np.dtype[np.generic]:
+    def result_dtype(self, dtype: DType, options: Mapping[str, object]) -> DType:
         """The dtype that a leaf of this dtype has in the result."""
         if self.reduced_dtype:
             return self.reduced_dtype(dtype, options.get("op", "sum"))
@@ -87,7 +84,7 @@ COLLECTIVES: dict[str, Collective] = {}
 
 def collective(
     *,
-    reduced_dtype: Callable[[np.dtype[np.generic], object], np.dtype[np.generic]] | None = None,
+    reduced_dtype: Callable[[DType, object], DType] | None = None,
     from_root: bool = False,
     to_root: bool = False,
     splits: bool = False,

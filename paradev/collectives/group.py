@@ -10,37 +10,45 @@ failure on one rank frees peers that wait in any of them.
 
 from __future__ import annotations
 
+import re
 import threading
-import time
+from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, get_args
 
 from paradev.collectives import probes
-from paradev.collectives.call import Call, Origin, Watch, checked_timeout
-from paradev.collectives.description import label
-from paradev.collectives.failures import going_on
+from paradev.collectives.call import (
+    ENDED,
+    ISSUED,
+    KERNEL,
+    PREPARING,
+    Call,
+    Caller,
+    Calls,
+    Interruption,
+    Origin,
+    Watch,
+)
 from paradev.collectives.failures.ledger import (
     DEATH,
-    Abort,
     Casualty,
     Departure,
-    Ledger,
     Manner,
-    Noticed,
-    Report,
-    Reset,
+    News,
+    PeerId,
+    Rank,
 )
-from paradev.collectives.failures.reporting import Failures, Interruption
-from paradev.collectives.threads import ThreadNames
+from paradev.collectives.failures.reporting import Failures, excuse_losses, unexcused_losses
+from paradev.collectives.gate import Gate
+from paradev.collectives.messenger import Messenger, View
+from paradev.collectives.pairs import Pairs
 from paradev.native import _native
-from paradev.process.shielding import shield
+from paradev.process.frames import call_site
 from paradev.process.waiting import nap_after, wait_until
 from paradev.status import (
     AbortedError,
-    CancelledError,
     Code,
     FailedPreconditionError,
-    InvalidArgumentError,
     Status,
     StatusError,
     UnavailableError,
@@ -49,63 +57,119 @@ from paradev.status import (
 from paradev.transport import lifetime
 from paradev.transport.channel import Channel, SoloChannel
 from paradev.transport.channels import Channels
-from paradev.transport.hub import Died, Hub, Listener
-from paradev.transport.mailbox import Body, Undelivered
-from paradev.transport.placement import Placement
-from paradev.values.arrays import Bytes
+from paradev.transport.hub import Died, Hub
+from paradev.transport.mailbox import Undelivered
+from paradev.values.leaves import Wrap
 
 T = TypeVar("T")
 
+# These only steer a call towards its real error, and would clutter a traceback.
+_SIGNALS = (Interruption, _native.MismatchError)
+
 
 class Group:
-    def __init__(self, hub: Hub, timeout: float) -> None:
-        """A group of one that listens already. `connect` adds the others."""
-        self.hub, self.timeout = hub, timeout
-        self.made_at = time.monotonic()
-        self.sequence = _native.Sequence()
-        self.ledger = Ledger([hub.own])
-        self.peers, self.rank, self.size = [hub.own], 0, 1
-        self.addresses: dict[int, int] = {}
-        """Where each peer listens, for all that are or may become ranks."""
-        self.placement = Placement(self.peers)
-        self.channel: Channel = SoloChannel()
-        self.express: Channel = self.channel
+    """Runs a device's collectives on this rank, and changes its ranks.
+
+    Each part owns one kind of state, and none refers back to the group:
+
+    | Part | Owns |
+    |---|---|
+    | `messenger` | the view, the peers' addresses, and the ledger of failures |
+    | `calls` | the numbers, the running and outstanding calls, and the channel |
+    | `gate` | the reasons for which a call may not run, or may not skip Python |
+    | `failures` | the exchanges by which all ranks come to the same error |
+
+    One thread at a time runs a call, and any thread may abort or close. The hub's lock is held to
+    begin or end a call and to install a view, but never while a call's body runs. A thread in
+    `join` holds `_joining` throughout, and takes it before the hub's lock.
+    """
+
+    def __init__(self, hub: Hub, timeout: float, *, is_lobby: bool = False) -> None:
+        """Makes a group of one that listens already. `connect` adds the others."""
+        self.hub = hub
+        self.messenger = messenger = Messenger(hub, timeout, is_lobby=is_lobby)
+        self.calls = calls = Calls(messenger)
+        self.gate = Gate(calls.sequence, lambda: calls.caller.is_busy())
+        self.failures = Failures(messenger, calls)
+        # These are on the path of every op, so they are reached without a call.
+        self.ledger, self.sequence = messenger.ledger, calls.sequence
+        self.view, self.check_open = messenger.view, messenger.check_open
+        self.express: Channel = calls.channel
+        """The channel, for its express calls. `conclude_express` follows one that raises."""
         self._channels = Channels(hub, self.sequence, self.check, self._lose)
-        self._handlers: dict[type, Listener] = dict.fromkeys(_NEWS, self._record)
-        self._handlers[Undelivered] = self._on_undelivered
-        self._unhandled: list[tuple[int, Any, Body]] = []
-        self.failed_ops = 0
-        """Since the last collective, counting those that peers have not heard of."""
-        self.step: int | None = None
-        self.is_cancelled: Callable[[], bool] = lambda: False
-        """Whether the op that the calling thread runs has been cancelled."""
-        self.call_timeout: Callable[[], float] = lambda: self.timeout
-        """The deadline of the calling thread's calls, where they give none."""
-        self.may_express: Callable[[], bool] = lambda: True
-        self.spectator: Callable[[Call, Any], Any] | None = None
-        """Sees the result of each collective, and gives the one to return."""
-        self.is_lobby = False
-        """The lobby only opens devices: threads take turns in it, and no deadline aborts it."""
-        self.closed_because: str | None = None
-        self.barred_because: str | None = None
-        self.failures = Failures(self)
-        self._opener, self._thread_names = threading.get_ident(), ThreadNames()
-        self._call: Call | None = None
-        self._watch: Watch | None = None
-        self._is_in_kernel = False
-        going_on.groups[self] = None
-        self.address = self.addresses[hub.own] = hub.listen(self._on_message)
+        self._thread_names, self._joining = ThreadNames(), threading.RLock()
+        self.gate.hold("a probe", lambda: probes.observer)
+        for kind in *get_args(News), Died:
+            messenger.handle(kind, self._record)
+        messenger.handle(Undelivered, self._on_undelivered)
+        calls.group, self.failures.reset = self, self.reset  # type: ignore[attr-defined] # SHIM
+        messenger.listen()
 
-    def connect(self, addresses: dict[int, int], segment: _native.Segment | None) -> None:
-        """`addresses` is in rank order."""
+    @property
+    def rank(self) -> Rank:
+        return self.view.rank
+
+    @property
+    def size(self) -> int:
+        return self.view.size
+
+    @property
+    def peers(self) -> list[PeerId]:
+        return self.view.peers
+
+    @property
+    def closed_because(self) -> str | None:
+        return self.messenger.closed_because
+
+    @property
+    def transport(self) -> str:
+        return self._channels.transport
+
+    @property
+    def timeout(self) -> float:
+        return self.messenger.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:  # SHIM
+        self.set_timeout(seconds)
+
+    @property
+    def step(self) -> int | None:
+        return self.calls.step
+
+    @step.setter
+    def step(self, step: int | None) -> None:  # SHIM
+        self.set_step(step)
+
+    def set_timeout(self, seconds: float) -> None:
+        self.messenger.timeout = seconds
+
+    def set_step(self, step: int | None) -> None:
+        """Labels the calls that follow, so that those of different steps cannot pair up."""
+        self.calls.step, self.sequence.salt = step, 0 if step is None else step + 1
+
+    def serve(self, caller: Caller, wrap: Wrap) -> Pairs:
+        """Takes on the device's executor, and gives it the device's sends and receives."""
+        self.calls.caller = caller
+        return Pairs(self.messenger, self.calls, self.failures, wrap)
+
+    def calling_thread(self) -> str | None:
+        """Gives the name of the calling thread, unless it opened the device."""
+        is_nameless = threading.get_ident() == self.gate.owner or self.messenger.is_lobby
+        return None if is_nameless else self._thread_names.current()
+
+    # The ranks
+
+    def connect(self, addresses: dict[PeerId, int], segment: _native.Segment | None) -> None:
+        """Begins the first epoch. `addresses` is in rank order."""
         with self.hub.lock:
-            self.addresses = addresses
+            self.messenger.addresses = addresses
             self._channels.connect(addresses, segment)
-            self.renew(0, list(addresses), 0)
+            self.install_view(0, list(addresses), 0)
             for peer in self.hub.dead:
-                self._on_message(peer, Died(), None)
+                self._record(peer, Died(), None)
 
-    def renew(self, epoch: int, peers: list[int], number: int) -> None:
+    def install_view(self, epoch: int, peers: list[PeerId], number: int) -> None:
         """Begins an epoch with these ranks, whose calls go on from `number`.
 
         A call that another thread has running, and that an abort is ending, is waited for: its
@@ -113,12 +177,12 @@ class Group:
         """
         watch = Watch("", self.timeout)
 
-        def has_renewed() -> bool:
+        def has_installed() -> bool:
             with self.hub.lock:
-                self.stop_express()
-                if self.sequence.holder and not self.is_inside_call:
+                self._doubt_ledger()
+                if self.sequence.holder and not self.calls.is_inside:
                     return False
-                self._begin_epoch(epoch, peers, number)
+                self._install(epoch, peers, number)
                 return True
 
         def check() -> None:
@@ -127,240 +191,46 @@ class Group:
                 self.depart(error := FailedPreconditionError(reason))
                 raise error
 
-        wait_until(has_renewed, check)
+        wait_until(has_installed, check)
 
-    def _begin_epoch(self, epoch: int, peers: list[int], number: int) -> None:
-        if going_on.losses:  # Whoever drops a rank also decides what to tell the supervisor.
-            going_on.losses -= {self.hub.peers[peer].member for peer in self.peers}
-        self.peers, self.rank, self.size = peers, peers.index(self.hub.own), len(peers)
-        self.ledger.renew(epoch, peers)
-        self.failures.renew()
+    def _install(self, epoch: int, peers: list[PeerId], number: int) -> None:
+        messenger, sequence = self.messenger, self.sequence
+        # Whoever drops a rank also decides what to tell the supervisor.
+        unexcused_losses.difference_update(map(messenger.member_of, self.peers))
+        topology = self._channels.place(peers, reduces=not messenger.is_lobby)
+        view = View(epoch, list(peers), peers.index(self.hub.own), len(peers), topology)
+        self.view = messenger.view = view
+        self.ledger.renew(epoch, view.peers)
+        self.calls.cancel_outstanding()
+        self.gate.take_failures()
+        self.failures.begin_epoch()
         self._thread_names = ThreadNames()
-        self.sequence.number, self.failed_ops = number, 0
-        self.placement = self._channels.place(peers, reduces=not self.is_lobby)
-        self.channel = self.express = self._channels.open(peers, self.placement)
+        # A trace matches the ranks' records of a call by these.
+        identity = messenger.addresses[peers[0]], epoch, *map(messenger.member_of, peers)
+        sequence.device, sequence.ranks = hash(identity) & 0xFFFFFFFF, view.size
+        sequence.number = number
+        self.calls.channel = self.express = self._channels.open(view.peers, topology)
 
-    @property
-    def transport(self) -> str:
-        return self._channels.transport
-
-    def handle(self, kind: type, handler: Listener) -> None:
-        """Gives a handler the messages of one type, also any that a faster peer has sent."""
-        with self.hub.lock:
-            self._handlers[kind] = handler
-            early, self._unhandled = self._unhandled, []
-            for message in early:
-                self._on_message(*message)
-
-    def tell(self, peer: int, message: Any, body: Bytes | None = None) -> None:
-        if peer in self.addresses:
-            self.hub.send(peer, self.addresses[peer], message, body)
-
-    def announce(self, message: Any) -> None:
-        """Tells every rank, this one included."""
-        with self.hub.lock:
-            for peer in self.peers:
-                self.tell(peer, message)
-
-    def check_open(self) -> None:
-        if self.closed_because:
-            raise FailedPreconditionError(self.closed_because)
-
-    def calling_thread(self) -> str | None:
-        """Its name, unless it opened the device."""
-        is_nameless = threading.get_ident() == self._opener or self.is_lobby
-        return None if is_nameless else self._thread_names.current()
-
-    def hand_over(self) -> None:
-        """The calling thread takes the opener's place. For one who orders the threads' calls."""
-        if self._opener != threading.get_ident():
-            self._opener = threading.get_ident()
-            self.stop_express()
-
-    @property
-    def is_inside_call(self) -> bool:
-        return self.sequence.holder == threading.get_ident()
-
-    @property
-    def is_waiting(self) -> bool:
-        """Whether this rank is in a collective, and not in the kernel of an op."""
-        return bool(self.sequence.holder) and not self._is_in_kernel
-
-    @property
-    def finished(self) -> int:
-        return self.sequence.number - bool(self.sequence.holder)
-
-    def run(
-        self,
-        kind: str,
-        body: Callable[..., T],
-        *arguments: Any,
-        name: str | None = None,
-        timeout: float | None = None,
-        origin: Origin | None = None,
-        is_op: bool = False,
-    ) -> T:
-        """Runs `body(call, *arguments)` as the next collective."""
-        self.check_open()
-        if self.barred_because:
-            raise FailedPreconditionError(self.barred_because)
-        call = Call(self, kind, name, timeout)
-        call.site = origin.site if origin else None
-        if self.is_inside_call:
-            if not self._is_in_kernel:  # A signal handler has broken into a collective.
-                raise self.failures.overlap(kind)
-            try:
-                self.sequence.begin_inner(kind, name)
-                return self._attempt(call, body, arguments, is_nested=True)
-            finally:
-                self.sequence.end_inner()
-                self._call, self._watch, self._is_in_kernel = None, None, True
+    def reset(self, timeout: float) -> None:
+        """Waits for every rank to do the same, then begins an epoch that is free of aborts."""
+        call, ledger = Call(self.calls, "reset_collectives", None, timeout), self.ledger
         try:
-            with self.hub.lock:  # A renewal may be under way.
-                is_taken = self.sequence.take(kind, name, timeout)
-            if not is_taken:
-                raise self.failures.overlap(kind)
-            self._add_history(call, origin)
-            return self._attempt(call, body, arguments, is_op=is_op)
-        except BaseException as error:
             with self.hub.lock:
-                if self.is_inside_call:
-                    self.failures.ensure_report(error, call)
-            raise
-        finally:
-            with shield:
-                if self.is_inside_call:
-                    self.release()
-
-    def _attempt(
-        self,
-        call: Call,
-        body: Callable[..., T],
-        arguments: tuple[Any, ...],
-        *,
-        is_op: bool = False,
-        is_nested: bool = False,
-    ) -> T:
-        """Runs a call that has its number. Whatever ends it early is settled with the peers."""
-        try:
-            self._call, self._watch, self._is_in_kernel = call, None, False
-            call.check_options()
-            if probes.observer:
-                probes.reach(probes.Point.COLLECTIVE, self)
-            if is_op:
-                self._call, self._is_in_kernel = None, True
-                result = body(call, *arguments)
-                self._call, self._is_in_kernel = call, False
-                self._exchange_statuses(call)
-            else:
-                self.failures.check_stoppage()
-                result = body(call, *arguments)
-                if self.spectator:
-                    result = self.spectator(call, result)
-            if probes.observer:
-                probes.reach(probes.Point.COLLECTIVE_END, self)
-            if going_on.losses and not self.is_lobby:
-                going_on.note_success()
-            return result
-        except BaseException as error:
-            self._call, self._is_in_kernel = call, False
-            call.is_final &= not is_nested  # The op's own closing exchange is still to come.
-            failure = self._conclude(error, call)
-            if failure is error:
-                raise
-            raise failure from None if isinstance(error, _SIGNALS) else error
-
-    def _conclude(self, error: BaseException, call: Call) -> BaseException:
-        with self.hub.lock:
-            for peer in self.ledger.untold_deaths():
-                self.announce(Casualty(peer))
-        return self.failures.conclude(error, call)
-
-    def _exchange_statuses(self, call: Call) -> None:
-        """Ends an op. An abort on request stops the exchange, but leaves the result good."""
-        try:
-            call.meet()
-        except Interruption:
-            if not self.failures.spares_ops(self.sequence.number):
-                raise
-            self.channel.abandon()
-
-    def conclude_express(self, error: BaseException, x: Any, op: str | None) -> BaseException:
-        """What to raise for an express call that has failed. Only reductions have an op."""
-        if not self.is_inside_call or self._call or self._is_in_kernel:
-            return error
-        call = Call(self, self.sequence.kind or "", self.sequence.name, self.sequence.timeout)
-        call.subject, call.op, call.has_free_rows, call.is_final = x, op, op is None, True
-        try:
-            return self._conclude(error, call)
-        except BaseException as interrupt:
+                self.calls.cancel_outstanding()
+                if not self.calls.begin(call):
+                    raise self.failures.overlap(call.kind)
+            gave_up = self.failures.meet_for_reset(call)
             with self.hub.lock:
-                self.failures.ensure_report(interrupt, call)
-            raise
+                number = call.number if gave_up else ledger.highest_reset_number()
+                self.install_view(ledger.epoch + 1, self.peers, number)
+                if gave_up:
+                    self.messenger.announce(gave_up._replace(epoch=ledger.epoch, start=0))
+                failure = ledger.failed_reset()
+            if failure:
+                raise self.failures.stoppage_error(failure, call.kind)
         finally:
-            with shield:
-                self.release()
-
-    def skip(self, kind: str, error: BaseException, site: str) -> None:
-        """Posts a failure in place of the next collective, and waits for nobody."""
-        status = status_of(error)
-        with self.hub.lock:
-            if not self.closed_because and self.sequence.take(kind, None, None):
-                try:
-                    call = Call(self, kind, None, None)
-                    call.site = site
-                    self.failures.report(call, status, is_final=True)
-                finally:
-                    self.failed_ops = 0
-                    self.release()
-
-    def watch(self) -> Watch:
-        sequence = self.sequence
-        if not self._watch or self._watch.number != sequence.number:
-            source = self._call or sequence
-            timeout = self.call_timeout() if source.timeout is None else source.timeout
-            try:
-                timeout = checked_timeout(timeout)
-            except InvalidArgumentError:
-                timeout = self.timeout
-            named = label(source.kind, sequence.number, source.name)
-            self._watch = Watch(named, timeout, sequence.number)
-        return self._watch
-
-    def check(self) -> float:
-        """Ends a channel's wait by raising, or says how long it may sleep."""
-        probes.reach(probes.Point.TRANSFER, self)
-        self.hub.poll()
-        self.check_cancelled()
-        self.failures.check_call()
-        watch = self.watch()
-        self.failures.check_deadline(watch, self.channel.suspects, self.sequence.number)
-        # A post wakes a sleeper in shared memory, so only failures wait for the nap to end.
-        return max(nap_after(watch.waited), 1e-3)
-
-    def _lose(self, peer: int) -> NoReturn:
-        """Ends a call for which MPI has failed to reach a peer."""
-        self.hub.declare_dead(peer)
-        self.check()
-        self.announce(Casualty(peer))
-        raise Interruption
-
-    def check_cancelled(self) -> None:
-        self.check_open()
-        if self.is_cancelled():
-            raise CancelledError("the op was cancelled")
-
-    def place_of(self, rank: int) -> str:
-        """Where a rank that cannot be asked was last known to be."""
-        sequence = self.sequence
-        last = label(sequence.kind, sequence.number, sequence.name)
-        if self.is_inside_call and not self.channel.has_entered(rank):
-            last = label(sequence.previous_kind, sequence.number - 1, sequence.previous_name)
-        where = "no collective yet" if last.startswith("None ") else f"last known op {last}"
-        return f"host {self.hub.peers[self.peers[rank]].host}, {where}"
-
-    def stop_express(self) -> None:
-        self.sequence.express_thread = 0
+            with self.hub.lock:
+                self._end(call)
 
     def depart(self, ending: BaseException | None) -> None:
         """Leaves for good. A call that another thread has running fails."""
@@ -377,72 +247,317 @@ class Group:
         is_knock_on = isinstance(ending, UnavailableError | AbortedError) and bool(ending.ranks)
         with self.hub.lock:
             self.close("the device is closed")
-            for peer in () if self.is_lobby else self.peers:
+            for peer in () if self.messenger.is_lobby else self.peers:
                 self.hub.deadlines[peer] = max(self.timeout, self.hub.deadlines.get(peer, 0))
-            for peer in self.addresses:
-                self.tell(peer, Departure(manner, self.finished, status, is_knock_on))
+            departure = Departure(manner, self.calls.finished, status, is_knock_on)
+            for peer in self.messenger.addresses:
+                self.messenger.tell(peer, departure)
 
     def close(self, reason: str) -> None:
         """Makes the group unusable without a word to anybody."""
         with self.hub.lock:
-            self.closed_because = reason
-            self.stop_express()
-            self.channel.interrupt()
-            self.hub.forget(self.address)
+            self._refuse_calls(reason)
+            self.calls.channel.interrupt()
+            self.hub.forget(self.messenger.address)
             if not self.sequence.holder:
                 self._free_channel()
 
     def disown(self) -> None:
-        """In a forked child, where no lock or MPI call is safe."""
-        self.closed_because = "this device belongs to the process that forked this one"
-        self.stop_express()
+        """Closes the group in a forked child, where no lock or MPI call is safe."""
+        self._refuse_calls("this device belongs to the process that forked this one")
+
+    def _refuse_calls(self, reason: str) -> None:
+        self.messenger.closed_because = reason
+        self.gate.hold("closed", lambda: True)
 
     def _free_channel(self) -> None:
         self._channels.close()
-        self.channel = self.express = SoloChannel()
+        self.calls.channel = self.express = SoloChannel()
 
-    def _add_history(self, call: Call, origin: Origin | None) -> None:
+    # The life of a call
+
+    def run(
+        self,
+        kind: str,
+        body: Callable[[Call], T],
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+        origin: Origin | None = None,
+        is_op: bool = False,
+    ) -> T:
+        """Runs `body(call)` as the next collective. An op then exchanges statuses."""
+        self.check_open()
+        if self.gate.barred_because:
+            raise FailedPreconditionError(self.gate.barred_because)
+        calls = self.calls
+        call = Call(calls, kind, name, timeout, origin, is_op)
+        if self.sequence.holder and calls.is_inside:
+            return self._run_inner(call, body)
+        if calls.outstanding:
+            self._enqueue(call, body)
+            return self.join(call)  # type: ignore[return-value]
+        return self._take_turn(call, body)
+
+    def issue(
+        self,
+        kind: str,
+        body: Callable[[Call], object],
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Call:
+        """Numbers a collective and leaves it outstanding, also while another call runs.
+
+        It runs when it or a later call is joined, so calls keep the order of their issue.
+        """
+        self.check_open()
+        if self.gate.barred_because:
+            raise FailedPreconditionError(self.gate.barred_because)
+        if self.calls.is_inside:
+            raise FailedPreconditionError("a call inside another must run in place")
+        call = Call(self.calls, kind, name, timeout, Origin(self.calling_thread(), call_site()))
+        self._enqueue(call, body)
+        return call
+
+    def join(self, call: Call) -> object:
+        """Runs the outstanding calls up to this one. Gives its result, or raises its error."""
+        if self.calls.is_inside and call.phase is not ENDED:
+            raise self.failures.overlap(call.kind)
+        with self._joining:
+            while call.phase is ISSUED:
+                self.check_open()
+                wait_until(lambda: not self.sequence.holder, self.check_open)
+                for first, body in list(self.calls.outstanding)[:1]:
+                    try:
+                        first.result = self._take_turn(first, body)
+                    except BaseException as error:
+                        if first.phase is ENDED:
+                            first.error = error
+                        if first.phase is not ENDED or not isinstance(error, Exception):
+                            raise
+        if call.error:
+            raise call.error
+        return call.result
+
+    def skip(self, kind: str, error: BaseException, site: str) -> None:
+        """Posts a failure in place of the next collective, and waits for nobody."""
+        call, status = Call(self.calls, kind, origin=Origin(None, site)), status_of(error)
+
+        def fail(call: Call) -> None:
+            raise error
+
+        with self.hub.lock:
+            if self.calls.outstanding:
+                self._enqueue(call, fail)
+            elif not self.closed_because and self.calls.begin(call):
+                try:
+                    self.failures.report(call, status, is_final=True)
+                finally:
+                    self.gate.take_failures()
+                    self._end(call)
+
+    def conclude_express(self, error: BaseException, x: object, op: str | None) -> BaseException:
+        """Gives what to raise for an express call that has failed. Only reductions have an op."""
+        if not self.calls.is_inside or self.calls.running:
+            return error
+        call = self.calls.running = self.calls.current()
+        call.subject, call.op, call.has_free_rows = x, op, op is None
+        try:
+            return self.failures.conclude(error, call)
+        except BaseException as interrupt:
+            with self.hub.lock:
+                self.failures.ensure_report(interrupt, call)
+            raise
+        finally:
+            with self.hub.lock:
+                self._end(call)
+
+    def _enqueue(self, call: Call, body: Callable[[Call], object]) -> None:
+        with self.hub.lock:
+            # First, so that no express call takes the same number.
+            self.gate.hold("outstanding calls", lambda: self.calls.outstanding)
+            self.calls.enqueue(call, body)
+            self._add_history(call)
+
+    def _add_history(self, call: Call) -> None:
         """Adds the facts that show whether the ranks came to this call the same way."""
-        failed_ops, self.failed_ops = self.failed_ops, 0
-        if failed_ops:
-            call.facts["count of failed ops"] = failed_ops
-        thread = origin.thread if origin else self.calling_thread()
+        if self.gate.failed_ops:
+            call.facts["count of failed ops"] = self.gate.take_failures()
+        thread = call.origin.thread if call.origin else self.calling_thread()
         if thread and call.name is None:
             call.facts["thread"] = thread
 
-    def release(self) -> None:
-        """Ends the call whose number this thread holds."""
-        self._call, self._watch, self._is_in_kernel = None, None, False
-        self.failures.end_call()
-        thread = threading.get_ident()
-        with self.hub.lock:
-            number, self.sequence.holder = self.sequence.number, 0
-            self.ledger.forget_reports_before(number + 1)
-            if self.closed_because:
+    def _take_turn(self, call: Call, body: Callable[[Call], T]) -> T:
+        """Runs a call from its beginning to its end."""
+        was_outstanding = call.number
+        try:
+            with self.hub.lock:  # A new view may be under way.
+                if not self.calls.begin(call):
+                    raise call.error or self.failures.overlap(call.kind)
+            if not was_outstanding:
+                self._add_history(call)
+            return self._attempt(call, body)
+        except BaseException as error:
+            with self.hub.lock:
+                if self.calls.is_inside:
+                    self.failures.ensure_report(error, call)
+            raise
+        finally:
+            with self.hub.lock:
+                self._end(call)
+
+    def _run_inner(self, call: Call, body: Callable[[Call], T]) -> T:
+        """Runs a collective inside the kernel of an op, under the op's number."""
+        op = self.calls.running
+        if not op or op.phase is not KERNEL:  # A signal handler has broken into a collective.
+            raise self.failures.overlap(call.kind)
+        call.outer, call.number, call.view, call.phase = op, op.number, op.view, PREPARING
+        try:
+            self.calls.running = call
+            self.sequence.begin_inner(call.kind, call.name)
+            return self._attempt(call, body)
+        finally:
+            self.calls.running, call.phase = op, ENDED
+            self.sequence.end_inner()
+
+    def _attempt(self, call: Call, body: Callable[[Call], T]) -> T:
+        """Runs the body of a call that has begun. What ends it early is settled with the peers."""
+        try:
+            call.check_options()
+            if probes.observer:
+                probes.reach(probes.Point.COLLECTIVE, self.calls)
+            if call.is_op and not call.outer:
+                call.phase = KERNEL
+                result = body(call)
+                call.phase = PREPARING
+                self._exchange_statuses(call)
+            else:
+                if not self.ledger.is_clean and self.ledger.stoppage(call.number):
+                    raise Interruption
+                result = body(call)
+                if self.gate.spectator:
+                    result = self.gate.spectator(call, result)
+            if probes.observer:
+                probes.reach(probes.Point.COLLECTIVE_END, self.calls)
+            if unexcused_losses and not self.messenger.is_lobby:
+                excuse_losses()
+            return result
+        except BaseException as error:
+            failure = self.failures.conclude(error, call)
+            if failure is error:
+                raise
+            raise failure from None if isinstance(error, _SIGNALS) else error
+
+    def _exchange_statuses(self, op: Call) -> None:
+        """Ends an op. An abort on request stops the exchange, but leaves the result good."""
+        try:
+            op.meet()
+        except Interruption:
+            if not self.failures.leaves_result_good(op):
+                raise
+            self.calls.channel.abandon()
+
+    def _end(self, call: Call) -> None:
+        """Ends a call if it has begun. It runs under the lock, so no signal cuts it short."""
+        if call.phase is not ISSUED and call.phase is not ENDED:
+            self.calls.end(call)
+            if self.messenger.closed_because:
                 self._free_channel()
-            elif thread == self._opener and self.ledger.is_clean and self.may_express():
-                is_watched = self.failed_ops or probes.observer or going_on.losses
-                self.sequence.express_thread = 0 if is_watched or self.barred_because else thread
+            self.gate.review()
 
-    def _on_message(self, peer: int, message: Any, body: Body) -> None:
-        if handler := self._handlers.get(type(message)):
-            handler(peer, message, body)
-        else:
-            self._unhandled.append((peer, message, body))
+    # What the channel and the messenger call
 
-    def _on_undelivered(self, peer: int, loss: Undelivered, body: object) -> None:
+    def check(self) -> float:
+        """Ends a channel's wait by raising, or says how long it may sleep."""
+        calls = self.calls
+        probes.reach(probes.Point.TRANSFER, calls)
+        self.hub.poll()
+        calls.check_cancelled()
+        calls.check_running()
+        watch = calls.current().watch
+        self.failures.check_deadline(watch, calls.channel.suspects, self.sequence.number)
+        # A post wakes a sleeper in shared memory, so only failures wait for the nap to end.
+        return max(nap_after(watch.waited), 1e-3)
+
+    def _lose(self, peer: PeerId) -> NoReturn:
+        """Ends a call for which MPI has failed to reach a peer."""
+        self.hub.declare_dead(peer)
+        self.check()
+        self.messenger.announce(Casualty(peer))
+        raise Interruption
+
+    def _record(self, peer: PeerId, news: News | Died, body: object) -> None:
+        self.ledger.record(peer, DEATH if isinstance(news, Died) else news)
+        self._doubt_ledger()
+        self.calls.channel.interrupt()
+
+    def _doubt_ledger(self) -> None:
+        """Has the next call look at the ledger, as an express call would only if it had to wait."""
+        self.gate.hold("news of a failure", lambda: not self.ledger.is_clean)
+
+    def _on_undelivered(self, peer: PeerId, loss: Undelivered, body: object) -> None:
         """Nothing says what the message was, so no call may go on as if none were missing."""
-        status, sender = loss.status, self.hub.peers[peer].member
+        status, sender = loss.status, self.messenger.member_of(peer)
         text = f"rank {self.rank} could not read a message of member {sender}: {status.message}"
         code = Code.INTERNAL if status.code is Code.UNKNOWN else status.code
         self.failures.abort(Status(code, text, status.traceback), [self.rank])
 
-    def _record(self, peer: int, news: Any, body: object) -> None:
-        self.ledger.record(peer, DEATH if isinstance(news, Died) else news)
-        self.stop_express()
-        self.channel.interrupt()
+    # SHIM: everything from here to the end of the class.
+
+    def __getattr__(self, name: str) -> Any:
+        for part in self.messenger, self.calls, self.gate:
+            if hasattr(part, name):
+                return getattr(part, name)
+        renamed = {"renew": self.install_view, "stop_express": self.gate.note_queued}
+        if name in renamed:
+            return renamed[name]
+        if name == "is_inside_call":
+            return self.calls.is_inside
+        raise AttributeError(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        fields = {"call_timeout": "timeout", "is_cancelled": "is_cancelled"}
+        if name == "may_express":
+            self.calls.caller = self.calls.caller._replace(is_busy=lambda: not value())
+        elif name in fields:
+            self.calls.caller = self.calls.caller._replace(**{fields[name]: value})
+        elif name == "spectator":
+            self.gate.set_spectator(value)
+        elif name == "failed_ops":
+            self.gate.count_failure()
+        elif name == "barred_because":
+            self.gate.barred_because = value
+            self.gate.hold("a bar", lambda: self.gate.barred_because)
+        else:
+            super().__setattr__(name, value)
 
 
-_NEWS = (Abort, Casualty, Departure, Died, Noticed, Report, Reset)
-# These only steer a call towards its real error, and would clutter a traceback.
-_SIGNALS = (Interruption, _native.MismatchError)
+class ThreadNames:
+    """Gives threads names that mean the same on every rank.
+
+    Two threads that share a device could pair with each other's calls on a peer, without ever
+    overlapping in time. So a thread's name goes into the fingerprint. Python's own names will not
+    do: their numbers shift as soon as one rank starts a thread that the others do not. Each epoch
+    has names of its own, so that a thread of an earlier one shifts none.
+    """
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+        self._named: defaultdict[str, deque[int]] = defaultdict(lambda: deque(maxlen=1024))
+
+    def current(self) -> str:
+        """This thread's name without its digits, then its place among the threads so named."""
+        if not hasattr(self._local, "name"):
+            stem, own = _stem(threading.current_thread()), threading.get_native_id()
+            # An older sibling either still runs, or has been here and so is on record.
+            running = {other.native_id for other in threading.enumerate() if _stem(other) == stem}
+            place = sum(1 for other in running.union(self._named[stem]) if other and other < own)
+            self._named[stem].append(own)
+            self._local.name = f"{stem} {place + 1}"
+        name: str = self._local.name
+        return name
+
+
+def _stem(thread: threading.Thread) -> str:
+    return re.sub(r"[-_]?\d+", "", thread.name)

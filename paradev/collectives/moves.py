@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import pickle
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,10 @@ from paradev.native import _native
 from paradev.status import InvalidArgumentError
 from paradev.transport.channel import Streams
 from paradev.values import parcels
-from paradev.values.arrays import Array
+from paradev.values.arrays import Array, dtype_code
 from paradev.values.leaves import (
+    ADAPTED_KINDS,
+    ARRAY_KINDS,
     Kind,
     Wrap,
     as_array,
@@ -30,8 +33,6 @@ from paradev.values.leaves import (
     restore,
 )
 from paradev.values.nests import Nest
-
-_ARRAY_KINDS = (Kind.ARRAY, Kind.TENSOR, Kind.TORCH)
 
 
 def row_bounds(rows: int, count: int) -> list[int]:
@@ -55,21 +56,21 @@ def barrier(call: Call, wrap: Wrap) -> None:
 @collective(from_root=True)
 def broadcast(call: Call, wrap: Wrap, x: object, root: int = 0, *, is_checked: bool = True) -> Any:
     """With `is_checked`, a rank that passes arrays must expect the root's dtypes and shapes."""
-    group = call.group
+    view = call.view
     root = _root(call, root, x)
-    skeleton, layouts, arrays = parcels.pack(x) if group.rank == root else (None, [], [])
+    skeleton, layouts, arrays = parcels.pack(x) if view.rank == root else (None, [], [])
     # The root's own template is only needed if another rank has one, so it waits until then.
-    template = _template(call, x, root) if is_checked and group.rank != root else None
+    template = _template(call, x, root) if is_checked and view.rank != root else None
     # The others usually share nothing, so that the messages do not grow with the ranks.
-    data = pickle.dumps((skeleton, layouts), 5) if group.rank == root else b"t" * bool(template)
+    data = pickle.dumps((skeleton, layouts), 5) if view.rank == root else b"t" * bool(template)
     shared = call.share_bytes(data)
-    if shared.count(b"") < group.size - 1:
-        own = _template(call, x, root) if group.rank == root else template
+    if shared.count(b"") < view.size - 1:
+        own = _template(call, x, root) if view.rank == root else template
         _check_templates(call, root, call.share(own))
     skeleton, layouts = pickle.loads(shared[root])
     outputs = parcels.allocate(layouts)
     if outputs:
-        receives: Streams = [[]] * group.size
+        receives: Streams = [[]] * view.size
         receives[root] = outputs
         call.move([arrays], receives)
     return parcels.unpack(skeleton, layouts, outputs, wrap)
@@ -89,23 +90,23 @@ def gather(call: Call, wrap: Wrap, x: object, root: Any = 0, parts: bool = False
 
 def _gather(call: Call, wrap: Wrap, x: object, root: int | None, parts: bool) -> object:
     """Gathers to the root, or to every rank if `root` is None."""
-    group = call.group
+    view = call.view
     if parts:
         call.facts["parts"] = True
         return _swap_items(call, wrap, [x], root)
     rows = _Rows(call, x)
     arrays = [array if array.ndim else array.reshape(1) for array in rows.arrays]
     counts, packed = rows.share([len(array) for array in arrays], rows.objects)
-    sends = [arrays] if root is None else [arrays if r == root else [] for r in range(group.size)]
-    if root not in (None, group.rank):
-        call.move(sends, [[]] * group.size)
+    sends = [arrays] if root is None else [arrays if r == root else [] for r in range(view.size)]
+    if root not in (None, view.rank):
+        call.move(sends, [[]] * view.size)
         return None
     outputs = rows.receive(sends, counts)
     by_rank = [parcels.unpack(p[0], p[1], p[2], wrap) for p in packed]
     return rows.results(outputs, wrap, [_join(found) for found in zip(*by_rank, strict=True)])
 
 
-def _join(objects: tuple[Any, ...]) -> Any:
+def _join(objects: tuple[Any, ...]) -> object:
     if is_object_array(objects[0]):
         return np.concatenate([np.atleast_1d(array) for array in objects])
     return list(objects)
@@ -113,7 +114,7 @@ def _join(objects: tuple[Any, ...]) -> Any:
 
 @collective(splits=True, joins=True)
 def all_to_all(call: Call, wrap: Wrap, x: object, parts: bool = False) -> Any:
-    size, rank = call.group.size, call.group.rank
+    size, rank = call.view.size, call.view.rank
     call.subject = x
     if parts:
         call.facts["parts"] = True
@@ -132,18 +133,18 @@ def all_to_all(call: Call, wrap: Wrap, x: object, parts: bool = False) -> Any:
 
 @collective(splits=True, from_root=True)
 def scatter(call: Call, wrap: Wrap, x: object, root: int = 0, parts: bool = False) -> object:
-    group = call.group
+    view = call.view
     root = _root(call, root, x)
-    packed: list[Any] = [(None, [], [])] * group.size
-    if group.rank == root:
-        items = _checked_items(x, group.size) if parts else _split_nest(x, group.size, wrap)
+    packed: list[Any] = [(None, [], [])] * view.size
+    if view.rank == root:
+        items = _checked_items(x, view.size) if parts else _split_nest(x, view.size, wrap)
         packed = [parcels.pack(item) for item in items]
     template = None if parts else _template(call, x, root)
     shared = call.share(([(skeleton, layouts) for skeleton, layouts, _ in packed], template))
     _check_templates(call, root, [template for _, template in shared])
-    skeleton, layouts = shared[root][0][group.rank]
+    skeleton, layouts = shared[root][0][view.rank]
     outputs = parcels.allocate(layouts)
-    receives = [outputs if rank == root else [] for rank in range(group.size)]
+    receives = [outputs if rank == root else [] for rank in range(view.size)]
     call.move([arrays for _, _, arrays in packed], receives)
     return parcels.unpack(skeleton, layouts, outputs, wrap)
 
@@ -151,13 +152,13 @@ def scatter(call: Call, wrap: Wrap, x: object, root: int = 0, parts: bool = Fals
 class _Rows:
     """A nest whose arrays are to be joined along axis 0."""
 
-    def __init__(self, call: Call, x: Any) -> None:
+    def __init__(self, call: Call, x: object) -> None:
         call.subject, call.has_free_rows = x, True
         self._call, self._nest = call, Nest(x)
         self._kinds = [kind_of(leaf) for leaf in self._nest.leaves]
         self.arrays: list[Array] = []
-        self.objects: list[Any] = []
-        self.signature: list[Any] = []
+        self.objects: list[object] = []
+        self.signature: list[object] = []
         for key, leaf, kind in zip(self._nest.keys, self._nest.leaves, self._kinds, strict=True):
             if kind is Kind.OBJECT:
                 self.objects.append(leaf)
@@ -170,7 +171,7 @@ class _Rows:
             is_plain = array.ndim and _native.has_kernel(array.dtype, "sum")
             self.signature += key, array[:0] if is_plain else _form(array)
 
-    def share(self, counts: list[int], objects: list[Any]) -> tuple[list[Any], list[Any]]:
+    def share(self, counts: list[int], objects: Sequence[object]) -> tuple[list[Any], list[Any]]:
         """Every rank's row counts and packed objects, in the form that native code shares too."""
         layout = struct.Struct(f"{len(counts)}q")
         rest = pickle.dumps(parcels.pack(objects), 5) if objects else b""
@@ -195,7 +196,7 @@ class _Rows:
         self._call.move(sends, receives)
         return outputs
 
-    def results(self, arrays: list[Array], wrap: Wrap, objects: list[Any]) -> Any:
+    def results(self, arrays: list[Array], wrap: Wrap, objects: list[object]) -> object:
         next_array, next_object = iter(arrays).__next__, iter(objects).__next__
         return self._nest.rebuild(
             [
@@ -207,12 +208,12 @@ class _Rows:
 
 def _form(array: Array) -> str:
     """What ranks must agree on in order to join their rows."""
-    return str((parcels.dtype_code(array.dtype), array.ndim, array.shape[1:]))
+    return str((dtype_code(array.dtype), array.ndim, array.shape[1:]))
 
 
-def _swap_items(call: Call, wrap: Wrap, items: list[Any], root: int | None) -> list[Any] | None:
+def _swap_items(call: Call, wrap: Wrap, items: list[object], root: int | None) -> object:
     """Sends `items[r]` to rank r, or a lone item to all or to the root. Gives one from each."""
-    size, rank = call.group.size, call.group.rank
+    size, rank = call.view.size, call.view.rank
     packed = [parcels.pack(item) for item in items]
     shared = call.share([(skeleton, layouts) for skeleton, layouts, _ in packed])
     sends = [arrays for _, _, arrays in packed]
@@ -230,43 +231,43 @@ def _swap_items(call: Call, wrap: Wrap, items: list[Any], root: int | None) -> l
     ]
 
 
-def _root(call: Call, root: Any, x: Any) -> int:
+def _root(call: Call, root: object, x: object) -> int:
     call.subject, call.facts["root"] = x, root
-    call.facts["root"] = checked = checked_rank(root, call.group.size, "root")
+    call.facts["root"] = checked = checked_rank(root, call.view.size, "root")
     return checked
 
 
-def _template(call: Call, x: Any, root: int) -> Any:
+def _template(call: Call, x: object, root: int) -> list[object]:
     """The dtypes and shapes that a rank expects of the root's value, if it passed any arrays."""
     if type(x) is np.ndarray and not x.dtype.hasobject:
-        return [((), parcels.dtype_code(x.dtype.newbyteorder("=")), x.shape)]
-    found = []
+        return [((), dtype_code(x.dtype.newbyteorder("=")), x.shape)]
+    found: list[object] = []
     if x is not None:
         try:
             nest = Nest(x)
         except InvalidArgumentError:  # What contains itself is no nest, but can be pickled.
             return []
         for path, leaf in zip(nest.paths, nest.leaves, strict=True):
-            if (kind := kind_of(leaf)) in _ARRAY_KINDS:
+            if (kind := kind_of(leaf)) in ARRAY_KINDS:
                 array = as_array(leaf, kind)
-                found.append((path, parcels.dtype_code(array.dtype.newbyteorder("=")), array.shape))
-    if not found and call.group.rank != root:
+                found.append((path, dtype_code(array.dtype.newbyteorder("=")), array.shape))
+    if not found and call.view.rank != root:
         call.subject = None
     return found
 
 
-def _check_templates(call: Call, root: int, templates: list[Any]) -> None:
+def _check_templates(call: Call, root: int, templates: list[object]) -> None:
     call.require(all(not template or template == templates[root] for template in templates))
 
 
-def _split_nest(x: Any, count: int, wrap: Wrap) -> list[Any]:
+def _split_nest(x: object, count: int, wrap: Wrap) -> list[object]:
     _refuse_list(x)
     nest, columns = Nest(x), []
     for index, leaf in enumerate(nest.leaves):
         if (kind := kind_of(leaf)) is Kind.OBJECT:
             columns.append(_split_object(nest, index, count))
             continue
-        pieces = split_rows(leaf if kind is Kind.TORCH else as_array(leaf, kind), count)
+        pieces = split_rows(leaf if kind in ADAPTED_KINDS else as_array(leaf, kind), count)
         columns.append(list(map(wrap, pieces)) if kind is Kind.TENSOR else pieces)
     return [nest.rebuild([column[part] for column in columns]) for part in range(count)]
 
@@ -283,7 +284,7 @@ def _split_object(nest: Nest, index: int, count: int) -> list[Any]:
     )
 
 
-def _refuse_list(x: Any) -> None:
+def _refuse_list(x: object) -> None:
     if isinstance(x, list):
         raise InvalidArgumentError(
             "a list is ambiguous here. Pass parts=True if it holds one item per rank, or pass an "
@@ -291,7 +292,7 @@ def _refuse_list(x: Any) -> None:
         )
 
 
-def _checked_items(x: Any, size: int) -> list[Any]:
+def _checked_items(x: object, size: int) -> list[object]:
     if not isinstance(x, list | tuple) or len(x) != size:
         found = f"{len(x)} items" if isinstance(x, list | tuple) else type(x).__name__
         raise InvalidArgumentError(f"parts=True takes a list of {size} items, not {found}")

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 from paradev.collectives.call import Call
-from paradev.collectives.group import Group
-from paradev.collectives.segments import share_segment
-from paradev.collectives.threads import OPENING_THREAD, ThreadNames
+from paradev.collectives.failures.errors import OPENING_THREAD
+from paradev.collectives.failures.ledger import Rank
+from paradev.collectives.group import Group, ThreadNames
+from paradev.native import _native
 from paradev.process import launch
-from paradev.transport import lifetime
+from paradev.transport import lifetime, shared_memory
 from paradev.transport.hub import Hub
 
 _has_opened = False
@@ -36,9 +38,8 @@ class _Lobby:
 
     def __init__(self, hub: Hub, timeout: float) -> None:
         self.turn, self.thread_names = threading.RLock(), ThreadNames()
-        self.group = Group(hub, timeout)
-        self.group.is_lobby = True
-        self.group.connect(dict.fromkeys(range(hub.size), self.group.address), None)
+        self.group = Group(hub, timeout, is_lobby=True)
+        self.group.connect(dict.fromkeys(range(hub.size), self.group.messenger.address), None)
         self._spares = launch.spares() if hub.wire and hub.wire.is_world else 0
         self.is_first = True
         self.release_spares: Callable[[], None] | None = None
@@ -53,7 +54,8 @@ class _Lobby:
             release()
         elif self._spares and not self.is_first:
             members, self._spares = group.peers[: -self._spares], 0
-            group.renew(0, members if group.hub.own in members else [group.hub.own], group.finished)
+            peers = members if group.hub.own in members else [group.hub.own]
+            group.install_view(0, peers, group.calls.finished)
         return self._spares
 
     def end(self, ending: BaseException | None) -> None:
@@ -61,7 +63,7 @@ class _Lobby:
 
 
 def open_group(comm: object, timeout: float, wish: Callable[[], Wish]) -> tuple[Group, int]:
-    """The group, and how many of its ranks are spares.
+    """Opens a group over a communicator. Also gives how many of its ranks are spares.
 
     `wish` may raise for a bad argument, which every rank then hears of.
     """
@@ -98,17 +100,18 @@ def offer_spares(group: Group, release: Callable[[], None] | None) -> None:
 
 
 def split(call: Call, make_wish: Callable[[], Wish]) -> Group | None:
-    parent, hub, wish = call.group, call.group.hub, make_wish()
+    """Makes a group for each color that ranks wish for, and gives this rank's, if it has one."""
+    wish = make_wish()
     call.facts.update(wish.settings)
     if wish.confer:
         wish.confer(call)
-    child = Group(hub, wish.timeout)
+    child = Group(call.hub, wish.timeout)
     try:
-        wishes = call.share((wish.color, wish.key, child.address))
+        wishes = call.share((wish.color, wish.key, child.messenger.address))
         ranks = [rank for rank, (color, _, _) in enumerate(wishes) if color == wish.color]
         ranks = [] if wish.color is None else sorted(ranks, key=lambda rank: wishes[rank][1])
-        addresses = {parent.peers[rank]: wishes[rank][2] for rank in ranks}
-        segment = share_segment(call, child, ranks if wish.may_share_memory else [])
+        addresses = {call.view.peers[rank]: wishes[rank][2] for rank in ranks}
+        segment = _share_segment(call, child, ranks if wish.may_share_memory else [])
         if ranks:
             child.connect(addresses, segment)
             return child
@@ -117,3 +120,36 @@ def split(call: Call, make_wish: Callable[[], Wish]) -> Group | None:
         raise
     child.close("this rank is in no part of the split")
     return None
+
+
+def _share_segment(call: Call, child: Group, ranks: list[Rank]) -> _native.Segment | None:
+    """Gives those of the parent's `ranks` that share a host a segment. Every rank calls it."""
+    parent, hub = call.view, child.hub
+    ranks = [rank for rank in ranks if parent.peers[rank] in hub.neighbours]
+    owner = ranks[0] if len(ranks) > 1 else None
+    segment, descriptor, problem = None, -1, ""
+    try:
+        if owner == parent.rank:
+            try:
+                descriptor = shared_memory.create_segment(len(ranks))
+            except OSError as error:
+                problem = str(error)
+        descriptors = call.share(descriptor)
+        if owner is not None and descriptors[owner] >= 0:
+            pid = hub.peers[parent.peers[owner]].pid
+            try:
+                segment = shared_memory.attach_segment(
+                    pid, descriptors[owner], len(ranks), hub.is_crowded, child.sequence, child.check
+                )
+            except OSError as error:
+                problem = str(error)
+        # The owner's descriptor stays open until all have used it.
+        problems = call.share(problem)
+    finally:
+        if descriptor >= 0:
+            os.close(descriptor)
+    if found := [problems[rank] for rank in ranks if problems[rank]]:
+        if owner == parent.rank:
+            shared_memory.warn_of_fallback(found[0])
+        return None
+    return segment

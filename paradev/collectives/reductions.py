@@ -17,8 +17,18 @@ from paradev.native import _native
 from paradev.process.frames import call_site
 from paradev.status import InvalidArgumentError
 from paradev.transport.channel import Streams
-from paradev.values.arrays import Array
-from paradev.values.leaves import Kind, Wrap, as_array, contiguous, kind_of, object_name, restore
+from paradev.values.arrays import Array, DType, is_ml_dtype
+from paradev.values.leaves import (
+    ADAPTED_KINDS,
+    Kind,
+    Wrap,
+    adapter_of,
+    as_array,
+    contiguous,
+    kind_of,
+    object_name,
+    restore,
+)
 from paradev.values.nests import Nest
 
 _UFUNCS: dict[str, np.ufunc] = {
@@ -31,11 +41,11 @@ _UFUNCS: dict[str, np.ufunc] = {
 _LOGICAL_OPS = {"any": "max", "all": "min"}
 
 
-def result_dtype(dtype: np.dtype[Any], op: object) -> np.dtype[Any]:
+def result_dtype(dtype: DType, op: object) -> DType:
     if not isinstance(op, str) or (op not in _UFUNCS and op not in _LOGICAL_OPS):
         known = ", ".join([*_UFUNCS, *_LOGICAL_OPS])
         raise InvalidArgumentError(f"op must be one of {known}, not {op!r}")
-    if dtype.kind not in "biufc" and not _is_narrow(dtype):
+    if dtype.kind not in "biufc" and not is_ml_dtype(dtype):
         raise InvalidArgumentError(f"cannot reduce values of dtype {dtype}")
     if op in _LOGICAL_OPS:
         return np.dtype(bool)
@@ -46,12 +56,7 @@ def result_dtype(dtype: np.dtype[Any], op: object) -> np.dtype[Any]:
     return dtype if dtype.isnative else dtype.newbyteorder("=")
 
 
-def _is_narrow(dtype: np.dtype[Any]) -> bool:
-    """Whether it is one of ml_dtypes' numbers, such as bfloat16."""
-    return dtype.type.__module__ == "ml_dtypes"
-
-
-def _accumulator(dtype: np.dtype[Any]) -> type[np.generic]:
+def _accumulator(dtype: DType) -> type[np.generic]:
     """What one of ml_dtypes' numbers is widened to."""
     if "int" in dtype.name:
         return np.int64
@@ -61,7 +66,7 @@ def _accumulator(dtype: np.dtype[Any]) -> type[np.generic]:
 class _Reduction:
     """One call's leaves, converted to dtypes that reduce without rounding on the way."""
 
-    def __init__(self, call: Call, x: Any, op: Any, weight: Any) -> None:
+    def __init__(self, call: Call, x: object, op: str, weight: object) -> None:
         call.subject, call.op = x, op if isinstance(op, str) else repr(op)
         result_dtype(np.dtype(bool), op)
         self.call, self.nest = call, Nest(x)
@@ -71,9 +76,9 @@ class _Reduction:
             call.facts["use of weight="] = "yes"
         self.indices = [i for i, leaf in enumerate(self.nest.leaves) if leaf is not None]
         self.kinds = [kind_of(self.nest.leaves[index]) for index in self.indices]
-        self.dtypes: list[np.dtype[Any]] = []
+        self.dtypes: list[DType] = []
         self.inputs: list[Array] = []
-        self.signature: list[Any] = []
+        self.signature: list[object] = []
         self.has_copies = False
         """Whether some input is not the user's own memory."""
         keys = self.nest.keys
@@ -82,7 +87,7 @@ class _Reduction:
             if kind is Kind.OBJECT:
                 what = object_name(leaf)
                 raise InvalidArgumentError(f"cannot reduce {self.nest.name(index)}: it is {what}")
-            if type(leaf) is int and _may_wrap(leaf, op, call.group.size):
+            if type(leaf) is int and _may_wrap(leaf, op, call.view.size):
                 _warn_of_wrapping(op)
             array = as_array(leaf, kind)
             self.dtypes.append(result_dtype(array.dtype, op))
@@ -96,22 +101,24 @@ class _Reduction:
             if leaf is None:
                 self.signature += key, None
 
-    def _widen(self, array: Array, dtype: np.dtype[Any]) -> Array:
+    def _widen(self, array: Array, dtype: DType) -> Array:
         if dtype.kind == "b":
             return np.asarray(array != 0, order="C").view(np.uint8)
         if self.weight is not None:
-            wide = np.promote_types(_accumulator(dtype) if _is_narrow(dtype) else dtype, np.float32)
+            wide = np.promote_types(
+                _accumulator(dtype) if is_ml_dtype(dtype) else dtype, np.float32
+            )
             if not self.weight:  # The mean of no samples is NaN, and must not count.
                 return np.zeros(array.shape, wide)
             return np.asarray(array.astype(wide, copy=False) * self.weight, order="C")
-        if _is_narrow(dtype) and dtype.name != "bfloat16":
+        if is_ml_dtype(dtype) and dtype.name != "bfloat16":
             dtype = np.dtype(_accumulator(dtype))
         return contiguous(array.astype(dtype, copy=False))
 
     def run(self, streams: list[list[Array]], outputs: list[Array] | None) -> None:
         """Reduces the common stream, or this rank's, into `outputs` unless that is None."""
-        call, group = self.call, self.call.group
-        own = 0 if len(streams) == 1 else group.rank
+        call, view = self.call, self.call.view
+        own = 0 if len(streams) == 1 else view.rank
         if self.weight is not None:
             total = np.empty(1)
             streams = [[*stream, np.array([self.weight])] for stream in streams]
@@ -131,16 +138,16 @@ class _Reduction:
 
     def _fold_with_numpy(self, streams: Streams, own: int, outputs: list[Array]) -> None:
         """For the rare dtypes and ops that have no kernel."""
-        group = self.call.group
+        view = self.call.view
         self.call.meet(*self.signature)
-        received = [[np.empty_like(array) for array in streams[own]] for _ in range(group.size)]
+        received = [[np.empty_like(array) for array in streams[own]] for _ in range(view.size)]
         self.call.move(streams, received)
         for output, *parts in zip(outputs, *received, strict=False):
-            output[...] = group.placement.fold(functools.partial(_fold_into, self.op), parts)
+            output[...] = view.topology.fold(functools.partial(_fold_into, self.op), parts)
             if self.op == "mean":
-                _divide(output, group.size)
+                _divide(output, view.size)
 
-    def results(self, outputs: list[Array], wrap: Wrap) -> Any:
+    def results(self, outputs: list[Array], wrap: Wrap) -> object:
         leaves = list(self.nest.leaves)
         for index, output, dtype, kind in zip(
             self.indices, outputs, self.dtypes, self.kinds, strict=True
@@ -148,7 +155,7 @@ class _Reduction:
             leaves[index] = restore(output.astype(dtype, copy=False), kind, wrap, leaves[index])
         return self.nest.rebuild(leaves)
 
-    def targets(self, out: Any) -> list[Array]:
+    def targets(self, out: object) -> list[Array]:
         """The arrays of the user's `out`, checked."""
         nest = Nest(out)
         if nest.keys != self.nest.keys:
@@ -196,12 +203,12 @@ def _divide(total: Array, divisor: float) -> None:
         part /= divisor
 
 
-def checked_target(out: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+def checked_target(out: object, dtype: DType, shape: tuple[int, ...]) -> Array:
     kind = kind_of(out)
-    if kind not in (Kind.ARRAY, Kind.TORCH):
+    if kind in ADAPTED_KINDS:
+        adapter_of(kind).check_out(out)
+    elif kind is not Kind.ARRAY:
         raise InvalidArgumentError(f"out must be a writable array, not {type(out).__name__}")
-    if kind is Kind.TORCH and (not out.is_cpu or out.is_conj() or out.is_neg()):
-        raise InvalidArgumentError("a torch out must be on the CPU, and not a lazy conj() view")
     target = as_array(out, kind)
     if not target.flags.writeable:
         raise InvalidArgumentError("out is read-only")
@@ -212,7 +219,7 @@ def checked_target(out: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Ar
     return target
 
 
-def _checked_weight(weight: Any, op: str) -> float | None:
+def _checked_weight(weight: object, op: str) -> float | None:
     if weight is None:
         return None
     if op != "mean":
@@ -244,7 +251,7 @@ def all_reduce(
     return out
 
 
-def _is_plain(x: Any, op: Any) -> bool:
+def _is_plain(x: object, op: object) -> bool:
     """Whether it is a lone array that a kernel can take as it lies."""
     return (
         type(x) is np.ndarray
@@ -257,7 +264,9 @@ def _is_plain(x: Any, op: Any) -> bool:
 
 # The kernels never warn of overflow, and a warning made an error would fail only some ranks.
 @np.errstate(all="ignore")
-def _reduce_nest(call: Call, wrap: Wrap, x: Any, op: Any, out: Any, weight: Any, keep: bool) -> Any:
+def _reduce_nest(
+    call: Call, wrap: Wrap, x: object, op: str, out: object, weight: object, keep: bool
+) -> object:
     reduction = _Reduction(call, x, op, weight)
     inputs = reduction.inputs
     if not keep:
@@ -294,8 +303,8 @@ def reduce(
     weight: object = None,
 ) -> object:
     call.subject, call.facts["root"] = x, root
-    call.facts["root"] = root = checked_rank(root, call.group.size, "root")
-    return _reduce_nest(call, wrap, x, op, out, weight, keep=root == call.group.rank)
+    call.facts["root"] = root = checked_rank(root, call.view.size, "root")
+    return _reduce_nest(call, wrap, x, op, out, weight, keep=root == call.view.rank)
 
 
 @collective(reduced_dtype=result_dtype, splits=True)
@@ -303,9 +312,9 @@ def reduce(
 def reduce_scatter(
     call: Call, wrap: Wrap, x: object, op: str = "sum", weight: object = None
 ) -> object:
-    reduction, group = _Reduction(call, x, op, weight), call.group
-    parts = [split_rows(array, group.size) for array in reduction.inputs]
-    streams = [[rows[rank] for rows in parts] for rank in range(group.size)]
-    outputs = [np.empty(array.shape, array.dtype) for array in streams[group.rank]]
+    reduction, view = _Reduction(call, x, op, weight), call.view
+    parts = [split_rows(array, view.size) for array in reduction.inputs]
+    streams = [[rows[rank] for rows in parts] for rank in range(view.size)]
+    outputs = [np.empty(array.shape, array.dtype) for array in streams[view.rank]]
     reduction.run(streams, outputs)
     return reduction.results(outputs, wrap)

@@ -6,8 +6,8 @@ import pytest
 
 from paradev.collectives.call import Call
 from paradev.collectives.failures.ledger import Abort
-from paradev.collectives.group import Group
 from paradev.collectives.membership.consensus import Consensus
+from paradev.collectives.messenger import Messenger
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares
 from paradev.transport.link import Link
@@ -22,11 +22,11 @@ ADMISSION = Scenario(scenarios.train, scenarios.check_admission, "aaa", spares=1
 
 
 def test_an_abort_that_misses_a_rank_is_caught(monkeypatch):
-    def tell(group, peer, message, body=None, real=Group.tell):
+    def tell(messenger, peer, message, body=None, real=Messenger.tell):
         if not (isinstance(message, Abort) and peer == 2):
-            real(group, peer, message, body)
+            real(messenger, peer, message, body)
 
-    monkeypatch.setattr(Group, "tell", tell)
+    monkeypatch.setattr(Messenger, "tell", tell)
     with pytest.raises(Violation, match=r"^(a rank waited for a deadline|member \d raised)"):
         ABORT.sweep(one_death)
 

@@ -28,7 +28,7 @@ def _reduction(nbytes):
 
     def all_reduce(call):
         total = reductions.all_reduce(call, None, x, "sum", None, None)
-        assert np.array_equal(total, x * call.group.size)
+        assert np.array_equal(total, x * call.view.size)
 
     return all_reduce
 
@@ -37,14 +37,14 @@ def _broadcast(nbytes):
     x = np.arange(nbytes // 8)
 
     def broadcast(call):
-        assert np.array_equal(moves.broadcast(call, None, None if call.group.rank else x, 0), x)
+        assert np.array_equal(moves.broadcast(call, None, None if call.view.rank else x, 0), x)
 
     return broadcast
 
 
 def _all_gather(call):
-    found = moves.all_gather(call, None, np.array([call.group.rank]))
-    assert np.array_equal(found, np.arange(call.group.size))
+    found = moves.all_gather(call, None, np.array([call.view.rank]))
+    assert np.array_equal(found, np.arange(call.view.size))
 
 
 COLLECTIVES = {
@@ -89,7 +89,7 @@ class _Process(world.Process):
             descriptor = self.world.segments[self.world.hosts[self.member]]
             arguments = descriptor, seats, True, group.sequence, group.check
             segment = shared_memory.attach_segment(os.getpid(), *arguments)
-        group.connect(dict.fromkeys(self.hub.peers, group.address), segment)
+        group.connect(dict.fromkeys(self.hub.peers, group.messenger.address), segment)
         for name, body in script.items():
             self.traffic = []
             group.run("collective", body)

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import paradev
 from paradev.collectives import opening
-from paradev.collectives.threads import ThreadNames
+from paradev.collectives.group import ThreadNames
 from paradev.process import clock, launch
 from paradev.transport import hub, lifetime, mpi, shared_memory
 from paradev.transport.peers import Peer

@@ -4,24 +4,50 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from paradev.collectives.description import disagreement, table
-from paradev.collectives.failures.ledger import Abort, Departure, Manner, Report
-from paradev.collectives.threads import OPENING_THREAD
+from paradev.collectives.failures.ledger import (
+    Abort,
+    Departure,
+    Description,
+    Manner,
+    PeerId,
+    Rank,
+    Report,
+)
 from paradev.status import (
     Code,
     Status,
     StatusError,
     error_for,
     merge_failures,
+    minority,
     name_ranks,
     quoted_traceback,
+    ranks_by_value,
 )
 
+OPENING_THREAD = "opening thread"
+"""The fact by which ranks compare the threads that open a device."""
+
+_SHOWN_LEAVES = 4
+_LEAF_TOPICS = ("keys", "dtype", "row shape")
+
+_ADVICE = {
+    "count of failed ops": "A rank caught an op's error since the last collective, and may have "
+    "skipped a call. This is reported once.",
+    "step": "Every rank must make the same collectives in each step.",
+    "thread": "Collectives from different threads have no common order. Give each thread its own "
+    "device, or if the calls are ordered, give each a name=. Call reset_collectives() on every "
+    "rank to use this device again.",
+    "collective": "Every rank must make the same collectives in the same order.",
+    "keys": "Every rank must pass the same keys and nesting.",
+    "shape": "Every rank must pass the same shape. To join uneven parts, use all_gather.",
+    "row shape": "The parts may differ only in the length of axis 0.",
+}
 _RESET = "Call reset_collectives() on every rank to use the device again."
 _SHRINK = "To carry on without {}, call shrink() on every other rank."
 
 
-def abort_error(abort: Abort, peers: list[int], label: str) -> StatusError:
+def abort_error(abort: Abort, peers: list[PeerId], label: str) -> StatusError:
     status = abort.status
     ranks = [peers.index(peer) for peer in abort.culprits if peer in peers]
     error = error_for(status.code, status.message, ranks, [status] * len(peers))
@@ -32,9 +58,9 @@ def abort_error(abort: Abort, peers: list[int], label: str) -> StatusError:
 
 
 def departure_error(
-    departures: Mapping[int, Departure], places: Mapping[int, str], size: int, label: str
+    departures: Mapping[Rank, Departure], places: Mapping[Rank, str], size: int, label: str
 ) -> StatusError:
-    """`departures` and `places` are those of the culprits, by rank."""
+    """The error of a call that needs ranks which are gone. The arguments hold the culprits."""
     statuses = [Status(Code.CANCELLED, "freed because a peer is gone")] * size
     lines, traces = [], ""
     for rank, (manner, _, status, _) in sorted(departures.items()):
@@ -53,13 +79,13 @@ def departure_error(
     )
 
 
-def report_error(reports: Mapping[int, Report], rank: int, size: int, label: str) -> StatusError:
-    """For a call in which some rank, by which `reports` is keyed, had an error of its own."""
+def report_error(reports: Mapping[Rank, Report], rank: Rank, size: int, label: str) -> StatusError:
+    """The error of a call in which some rank had an error of its own."""
     originals = {r: report.status for r, report in sorted(reports.items()) if report.status}
     causes, lead, message, freed = merge_failures(label, originals)
     if lead.code is Code.INVALID_ARGUMENT and size > 1:
         descriptions = {r: report.description for r, report in reports.items()}
-        message += "\n" + table({r: (d.summary, d.site) for r, d in descriptions.items()})
+        message += "\n" + _table({r: (_summary(d), d.site) for r, d in descriptions.items()})
     elif causes[0] != rank:
         message += quoted_traceback(causes[0], lead.traceback)
     statuses = [originals.get(r, freed) for r in range(size)]
@@ -67,12 +93,79 @@ def report_error(reports: Mapping[int, Report], rank: int, size: int, label: str
     return error_for(lead.code, message, sorted(culprits), statuses)
 
 
-def mismatch_error(reports: Mapping[int, Report], size: int, label: str) -> tuple[StatusError, str]:
-    """Also gives the topic of the disagreement."""
-    found = disagreement({rank: report.description for rank, report in reports.items()})
-    is_about_threads = found.topic in ("thread", OPENING_THREAD)
+def mismatch_error(
+    reports: Mapping[Rank, Report], size: int, label: str
+) -> tuple[StatusError, str]:
+    """The error of a call that ranks made differently, and the topic on which they first differ.
+
+    It blames the minority.
+    """
+    descriptions = {rank: report.description for rank, report in reports.items()}
+    topic, subject, values, shown = _first_difference(descriptions)
+    rows = {rank: (shown[rank], descriptions[rank].site) for rank in values}
+    advice = _ADVICE.get(topic, f"Every rank must pass the same {topic}.")
+    if topic in _LEAF_TOPICS and any(d.has_free_rows for d in descriptions.values()):
+        advice += " For values that cannot be joined, pass parts=True."
+    if topic == OPENING_THREAD:
+        advice += " Open the devices on one thread, then give each thread its own."
+    is_about_threads = topic in ("thread", OPENING_THREAD)
     code = Code.FAILED_PRECONDITION if is_about_threads else Code.INVALID_ARGUMENT
-    message = f"{label}: {found.text}"
-    if found.topic == OPENING_THREAD:
-        message += " Open the devices on one thread, then give each thread its own."
-    return error_for(code, message, found.dissenters, [Status(code, message)] * size), found.topic
+    message = f"{label}: ranks disagree on the {topic}{subject}\n{_table(rows)}\n{advice}"
+    return error_for(code, message, minority(values), [Status(code, message)] * size), topic
+
+
+def _first_difference(
+    descriptions: Mapping[Rank, Description],
+) -> tuple[str, str, Mapping[Rank, object], Mapping[Rank, str]]:
+    """Gives the topic, the leaf that it concerns, each rank's value, and that in words."""
+
+    def differ(values: Mapping[Rank, object]) -> bool:
+        return len(set(values.values())) > 1
+
+    summaries = {rank: _summary(description) for rank, description in descriptions.items()}
+    first = ["count of failed ops", "step", "thread"]
+    for topic in first + [key for d in descriptions.values() for key in d.facts]:
+        facts = {rank: d.facts.get(topic) for rank, d in descriptions.items()}
+        if differ(facts):
+            return topic, "", facts, summaries
+
+    leaves = {rank: d.leaves for rank, d in descriptions.items() if d.leaves is not None}
+    paths = {rank: frozenset(found) for rank, found in leaves.items()}
+    if differ(paths):
+        common = frozenset.intersection(*paths.values())
+        extras = {rank: sorted(found - common)[:_SHOWN_LEAVES] for rank, found in paths.items()}
+        shown = {
+            rank: "has " + (", ".join(path or "a lone value" for path in extra) or "no more")
+            for rank, extra in extras.items()
+        }
+        return "keys", f", beyond the {len(common)} that all have", paths, shown
+
+    free = any(description.has_free_rows for description in descriptions.values())
+    for path in next(iter(leaves.values()), ()):
+        at = {rank: found[path] for rank, found in leaves.items()}
+        dtypes = {rank: leaf.is_object or leaf.dtype for rank, leaf in at.items()}
+        shapes = {rank: (len(leaf.shape), leaf.shape[free:]) for rank, leaf in at.items()}
+        for topic, values in ("dtype", dtypes), ("row shape" if free else "shape", shapes):
+            if differ(values):
+                return topic, path and f" of {path}", values, {r: str(at[r]) for r in at}
+    return "arguments", "", summaries, summaries
+
+
+def _summary(description: Description) -> str:
+    """A call in a few words, like `all_reduce(float32[128, 10], op=sum)`."""
+    leaves = [f"{path} {leaf}".strip() for path, leaf in (description.leaves or {}).items()]
+    if len(leaves) > _SHOWN_LEAVES:
+        leaves[_SHOWN_LEAVES:] = [f"{len(leaves) - _SHOWN_LEAVES} more"]
+    facts = [f"{key}={value}" for key, value in description.facts.items() if key != "collective"]
+    return f"{description.facts['collective']}({', '.join(leaves + facts)})"
+
+
+def _table(rows: Mapping[Rank, tuple[str, str]]) -> str:
+    """Each rank's text and call site, with equal rows merged."""
+    groups = ranks_by_value(rows)
+    who = max(len(name_ranks(ranks)) for ranks in groups.values())
+    what = max(len(text) for text, _ in groups)
+    return "\n".join(
+        f"  {name_ranks(ranks):{who}}  {text:{what}}  {site}".rstrip()
+        for (text, site), ranks in groups.items()
+    )

@@ -16,15 +16,21 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from paradev.collectives.description import Description
 from paradev.status import Code, Status
+from paradev.values.nests import Leaf
+
+Rank = int
+PeerId = int
+MemberId = int
 
 
 class Abort(NamedTuple):
+    """Fails every call of an epoch from number `start` on."""
+
     epoch: int
     start: int
     status: Status
-    culprits: tuple[int, ...]
+    culprits: tuple[PeerId, ...]
     is_weak: bool = False
     """Only there to free waiting peers, so any other cause makes the better error."""
 
@@ -36,6 +42,8 @@ class Manner(enum.Enum):
 
 
 class Departure(NamedTuple):
+    """A rank is gone for good, having finished the calls up to number `finished`."""
+
     manner: Manner
     finished: int
     status: Status
@@ -52,17 +60,35 @@ class Casualty(NamedTuple):
     Others may have heard only that the peer left with the call finished, and would go on waiting.
     """
 
-    peer: int
+    peer: PeerId
+
+
+class Description(NamedTuple):
+    """What one rank passed to a call. It is made only when the call has failed."""
+
+    facts: dict[str, str]
+    """On which ranks must agree, the most basic first."""
+    leaves: dict[str, Leaf] | None = None
+    """By path. None where a rank need not pass anything."""
+    site: str = ""
+    has_free_rows: bool = False
+
+
+def label(kind: str | None, number: int, name: object) -> str:
+    """How errors name a call."""
+    return f"{kind} #{number}" + ("" if name is None else f' "{name}"')
 
 
 class Report(NamedTuple):
+    """One rank's side of a call that has failed."""
+
     number: int
     description: Description
     status: Status | None
     """None if the rank has no error of its own."""
     is_final: bool
     """Some ranks may have completed the call, so nobody can wait for every report."""
-    absentees: tuple[int, ...] = ()
+    absentees: tuple[Rank, ...] = ()
     """The ranks to blame in place of the sender, which gave up waiting for them."""
 
 
@@ -70,30 +96,35 @@ class Noticed(NamedTuple):
     """The sender has met a departure, so whatever it does next is a consequence."""
 
     epoch: int
-    culprits: tuple[int, ...]
+    culprits: tuple[PeerId, ...]
     """Empty until the sender has settled on them."""
 
 
 class Reset(NamedTuple):
+    """The sender has called `reset_collectives`, as its call of this number."""
+
     epoch: int
     number: int
 
 
+News = Abort | Casualty | Departure | Noticed | Report | Reset
+
+
 class Ledger:
-    def __init__(self, peers: list[int]) -> None:
+    """The news of failures that has reached this rank. The hub's lock guards changes to it."""
+
+    def __init__(self, peers: list[PeerId]) -> None:
         self.peers = peers
         self.epoch = 0
-        self.departures: dict[int, Departure] = {}
+        self.departures: dict[PeerId, Departure] = {}
         self._events: list[Abort | Departure] = []  # in order of arrival
-        self._reports: dict[int, dict[int, Report]] = {}
-        self._notices: list[tuple[int, Noticed]] = []
-        self._consequences: set[int] = set()  # peers that left after noticing a departure
-        self._casualties: set[int] = set()
-        self._resets: dict[int, dict[int, int]] = {}
+        self._reports: dict[int, dict[PeerId, Report]] = {}
+        self._notices: list[tuple[PeerId, Noticed]] = []
+        self._consequences: set[PeerId] = set()  # peers that left after noticing a departure
+        self._casualties: set[PeerId] = set()
+        self._resets: dict[int, dict[PeerId, int]] = {}
 
-    def record(
-        self, peer: int, news: Abort | Casualty | Departure | Report | Noticed | Reset
-    ) -> None:
+    def record(self, peer: PeerId, news: News) -> None:
         if isinstance(news, Report):
             self._reports.setdefault(news.number, {}).setdefault(peer, news)
         elif isinstance(news, Casualty):
@@ -123,7 +154,7 @@ class Ledger:
         return not self._events
 
     def stoppage(self, number: int) -> Abort | Departure | None:
-        """The first lasting failure that concerns a call."""
+        """The first lasting failure that concerns a call: one that stops all later ones too."""
         weak = None
         for event in self._events:
             if isinstance(event, Departure):
@@ -135,7 +166,7 @@ class Ledger:
                 weak = weak or event
         return weak
 
-    def untold_deaths(self) -> list[int]:
+    def untold_deaths(self) -> list[PeerId]:
         dead = (peer for peer, gone in self.departures.items() if gone.manner is Manner.DIED)
         return [peer for peer in dead if peer in self.peers and peer not in self._casualties]
 
@@ -153,7 +184,7 @@ class Ledger:
         ]
         return min(events, key=lambda e: isinstance(e, Abort) and e.is_weak, default=None)
 
-    def reports(self, number: int) -> dict[int, Report]:
+    def reports(self, number: int) -> dict[PeerId, Report]:
         return self._reports.get(number, {})
 
     def has_all_reports(self, number: int) -> bool:
@@ -166,10 +197,10 @@ class Ledger:
         if self._reports:
             self._reports = {at: found for at, found in self._reports.items() if at >= number}
 
-    def noticers(self) -> set[int]:
+    def noticers(self) -> set[PeerId]:
         return {peer for peer, notice in self._notices if notice.epoch == self.epoch}
 
-    def settled_culprits(self) -> tuple[int, ...]:
+    def settled_culprits(self) -> tuple[PeerId, ...]:
         """Those that some rank has already named to its user."""
         named = (notice.culprits for _, notice in self._notices if notice.epoch == self.epoch)
         return next(filter(None, named), ())
@@ -177,15 +208,15 @@ class Ledger:
     def everyone_is_accounted_for(self) -> bool:
         return self.noticers().union(self.departures).issuperset(self.peers)
 
-    def culprits(self) -> tuple[int, ...]:
+    def culprits(self) -> tuple[PeerId, ...]:
         return self.causes_among([peer for peer in self.peers if peer in self.departures])
 
-    def causes_among(self, gone: Sequence[int]) -> tuple[int, ...]:
+    def causes_among(self, gone: Sequence[PeerId]) -> tuple[PeerId, ...]:
         """The departed ranks that are the cause and not a consequence."""
         causes = [peer for peer in gone if peer not in self._consequences] or gone
         return tuple([peer for peer in causes if not _has_left(self.departures[peer])] or causes)
 
-    def has_spokesman_before(self, peer: int) -> bool:
+    def has_noticer_before(self, peer: PeerId) -> bool:
         """Whether a lower rank has met the departure too, and so is about to name the culprits."""
         lower = self.peers[: self.peers.index(peer)]
         return bool(self.noticers().intersection(lower).difference(self.departures))
@@ -195,13 +226,13 @@ class Ledger:
         aborts = (event for event in self._events if isinstance(event, Abort))
         return next((a for a in aborts if a.epoch == self.epoch and a.start == 0), None)
 
-    def missing_resets(self) -> list[int]:
+    def missing_resets(self) -> list[PeerId]:
         return [peer for peer in self.peers if peer not in self._resets.get(self.epoch, {})]
 
     def highest_reset_number(self) -> int:
         return max(self._resets[self.epoch].values())
 
-    def renew(self, epoch: int, peers: list[int]) -> None:
+    def renew(self, epoch: int, peers: list[PeerId]) -> None:
         """Begins an epoch. What faster ranks have already said about it stays."""
         self.epoch, self.peers = epoch, peers
         self._resets = {at: numbers for at, numbers in self._resets.items() if at >= epoch}
@@ -209,6 +240,10 @@ class Ledger:
         self._consequences.clear()
         aborts = [e for e in self._events if isinstance(e, Abort) and e.epoch >= epoch]
         self._events = [*(gone for peer, gone in self.departures.items() if peer in peers), *aborts]
+
+
+def is_deadline(stoppage: Abort | Departure | None) -> bool:
+    return isinstance(stoppage, Abort) and stoppage.status.code is Code.DEADLINE_EXCEEDED
 
 
 def _has_left(departure: Departure) -> bool:

@@ -1,71 +1,120 @@
-"""Gathers a device's flight record when it has stalled or failed, and marks the trace.
+"""Finds out where the ranks are when a device has stalled or failed.
 
-A rank reads the recorders of its own host itself. For another host it asks ranks there, which
-answer for all their neighbours, dead or stuck ones included.
+A roll call asks each rank which call it is in. A flight record shows the last calls of all ranks.
+Each rank's progress thread answers for it, so a rank that is merely busy still answers.
 """
 
 from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Collection
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
+from paradev.collectives.call import Calls
+from paradev.collectives.failures.ledger import PeerId, Rank, label
+from paradev.collectives.messenger import Messenger, Reply
 from paradev.diagnostics import flight, rings, stacks, tracing
 from paradev.diagnostics.flight import History
-from paradev.process import clock
 from paradev.status import StatusError, UnavailableError, name_ranks
 
-if TYPE_CHECKING:
-    from paradev.collectives.group import Group
-
-_PATIENCE_SECONDS = 0.5
 _ASKED_PER_HOST, _MOST_STACKS = 2, 4
 
+Histories = dict[PeerId, History]
 
-class _Question(NamedTuple):
-    serial: int
-    silent: list[int]
+
+class _PlaceRequest(NamedTuple):
+    """Asks a rank for its `_Place`."""
+
+
+class _Place(NamedTuple):
+    number: int
+    finished: int
+    is_inside: bool
+    label: str
+
+
+class RollCall:
+    """Names the ranks that hold up a wait."""
+
+    def __init__(self, messenger: Messenger, calls: Calls) -> None:
+        self._messenger, self._calls = messenger, calls
+        messenger.answer(_PlaceRequest, self._answer)
+
+    def absentees(
+        self, ranks: list[Rank], number: int | None
+    ) -> tuple[dict[Rank, str], list[Rank]]:
+        """Says where each of these ranks is, and which of them did not answer.
+
+        Those that wait in call `number` too are left out. Across hosts a rank that stops halfway
+        lets some finish the call and leaves others in it. Those that have done their part are not
+        named, nor those that wait for a rank that is.
+        """
+        messenger = self._messenger
+        peers = {messenger.view.peers[rank]: rank for rank in ranks}
+        questions = dict.fromkeys(peers, _PlaceRequest())
+        answers: dict[PeerId, _Place] = messenger.ask(questions, lambda got: len(got) == len(peers))
+        places: dict[Rank, str] = {}
+        waiting = places if number is None else {}
+        for peer, rank in peers.items():
+            answer, host = answers.get(peer), messenger.hub.peers[peer].host
+            if answer is None:
+                places[rank] = f"{self._calls.place_of(rank)}; it is stopped, or holds the GIL"
+            elif number is not None and answer.finished >= number:
+                continue
+            elif answer.number == 0:
+                places[rank] = f"host {host}, no collective yet"
+            elif not answer.is_inside:
+                places[rank] = f"host {host}, last op {answer.label}"
+            elif answer.number != number or len(peers) == 1:
+                waiting[rank] = f"host {host}, inside {answer.label}"
+        return places or waiting, [rank for peer, rank in peers.items() if peer not in answers]
+
+    def _answer(self, peer: PeerId, request: _PlaceRequest, reply: Reply) -> None:
+        calls, now = self._calls, self._calls.sequence
+        last = label(now.kind, now.number, now.name)
+        reply(_Place(now.number, calls.finished, calls.is_waiting, last))
+
+
+class _HistoryRequest(NamedTuple):
+    """Asks a rank for the `Histories` of its host."""
+
+    silent: list[PeerId]
     wants_stack: bool
-    histories: dict[int, History]
-    """Of the asker's host, since it may have left by the time that it is asked in turn."""
-
-
-class _Answer(NamedTuple):
-    serial: int
-    histories: dict[int, History]
+    histories: Histories
+    """Those of the asker's host, since it may have left by the time that it is asked in turn."""
 
 
 class FlightRecords:
-    def __init__(self, group: Group) -> None:
-        self._group = group
-        self._serials = itertools.count()
-        self._answers: dict[int, dict[int, dict[int, History]]] = {}  # by serial, then peer
-        self._hearsay: dict[int, History] = {}
-        self._records: dict[tuple[int, ...], str] = {}  # by culprits
-        self._peers: list[int] = []
+    """Gathers a device's flight record for errors and warnings, and marks failures in the trace.
+
+    A rank reads the recorders of its own host itself. For another host it asks ranks there, which
+    answer for all their neighbours, dead or stuck ones included.
+    """
+
+    def __init__(self, messenger: Messenger) -> None:
+        self._messenger, self._hub = messenger, messenger.hub
+        self._heard: Histories = {}  # from the requests of others
+        self._records: dict[tuple[Rank, ...], str] = {}  # by culprits
+        self._peers: list[PeerId] = []
         self._failed_at: int | None = None
         self._marked: BaseException | None = None
         self.expects_losses = False
         """Whether a loop will retry after a loss, whose record each rank would take in vain."""
         rings.own()
         stacks.appoint_witness()
-        tracing.serve(group.hub)
-        group.handle(_Question, self._answer)
-        group.handle(_Answer, self._note)
+        tracing.serve(messenger.hub)
+        messenger.answer(_HistoryRequest, self._answer)
 
-    def renew(self) -> None:
-        """Opens the neighbours' recorders while they live, and names the epoch for the trace."""
-        group, hub = self._group, self._group.hub
-        self._hearsay, self._records, self._marked = {}, {}, None
-        for peer in hub.neighbours.keys() & group.addresses.keys() - hub.dead:
+    def begin_epoch(self) -> None:
+        """Opens the neighbours' recorders while they live, and marks a recovery in the trace."""
+        view, hub = self._messenger.view, self._hub
+        self._heard, self._records, self._marked = {}, {}, None
+        for peer in hub.neighbours.keys() & self._messenger.addresses.keys() - hub.dead:
             rings.of(hub.peers[peer].pid)
-        members = [hub.peers[peer].member for peer in group.peers]
-        identity = group.addresses[group.peers[0]], group.ledger.epoch, *members
-        group.sequence.device, group.sequence.ranks = hash(identity) & 0xFFFFFFFF, group.size
-        if group.ledger.epoch:
-            self._mark_recovery()
-        self._peers, self._failed_at = list(group.peers), None
+        if view.epoch:
+            self._mark_recovery(set(self._peers), set(view.peers))
+        self._peers, self._failed_at = view.peers, None
 
     def explain(self, error: StatusError, record: str = "") -> None:
         """Adds the flight record to an abort's or a departure's error, as a note."""
@@ -83,67 +132,62 @@ class FlightRecords:
             text = error.message if isinstance(error, StatusError) else str(error)
             tracing.mark("failure", type(error).__name__, text)
 
-    def stall_warning(self, stuck: Collection[int], silent: list[int], is_shared: bool) -> str:
+    def stall_warning(self, stuck: Collection[Rank], silent: list[Rank], is_shared: bool) -> str:
         """Where all ranks wait in one call, only the lowest adds the record to its warning."""
-        group = self._group
-        if is_shared and any(rank not in stuck for rank in range(group.rank)):
+        own = self._messenger.view.rank
+        if is_shared and any(rank not in stuck for rank in range(own)):
             return ""
-        record = self.record(stuck, stuck, silent, None if is_shared else [group.rank, *stuck])
+        record = self.record(stuck, stuck, silent, None if is_shared else [own, *stuck])
         return record and "\n" + record
 
     def record(
         self,
-        culprits: Collection[int],
-        stuck: Collection[int] = (),
-        silent: Collection[int] = (),
-        shown: list[int] | None = None,
+        culprits: Collection[Rank],
+        stuck: Collection[Rank] = (),
+        silent: Collection[Rank] = (),
+        shown: list[Rank] | None = None,
     ) -> str:
-        """All arguments are ranks. Those that are stuck show their stacks."""
-        group, peers = self._group, list(self._group.peers)
-        if group.is_lobby or not rings.of(group.hub.peers[group.hub.own].pid):
+        """Gives the flight record as text. The ranks that are stuck show their stacks."""
+        hub, peers = self._hub, self._messenger.view.peers
+        if self._messenger.is_lobby or not rings.of(hub.peers[hub.own].pid):
             return ""
         talkers = [peers[rank] for rank in sorted(stuck) if rank not in silent][:_MOST_STACKS]
         found = self._gather(talkers, [peers[rank] for rank in sorted(silent)])
         histories = {}
         for rank in shown or range(len(peers)):
             peer = peers[rank]
-            unknown = f"no rank on host {group.hub.peers[peer].host} can tell"
+            unknown = f"no rank on host {hub.peers[peer].host} can tell"
             history = found.get(peer, History((), remark=unknown))
-            if peer in group.hub.dead:
+            if peer in hub.dead:
                 history = history._replace(remark="dead" if history.lines else f"dead; {unknown}")
             histories[rank] = history
         return flight.render(histories, culprits)
 
-    def _gather(self, talkers: list[int], silent: list[int]) -> dict[int, History]:
-        group, hub = self._group, self._group.hub
+    def _gather(self, talkers: list[PeerId], silent: list[PeerId]) -> Histories:
         found, hosts = self._read_host(silent), self._informants(silent)
-        serial, give_up = next(self._serials), clock.awake() + _PATIENCE_SECONDS
-        answers = self._answers[serial] = {}
-        try:
-            for peer in {*talkers, *itertools.chain(*hosts)}:
-                group.tell(peer, _Question(serial, silent, peer in talkers, found))
-            for choices in [*hosts, *([peer] for peer in talkers)]:
-                while clock.awake() < give_up and self._is_worth_waiting(choices, answers):
-                    time.sleep(0.002)
-                    hub.poll()
-        finally:
-            del self._answers[serial]
-        with hub.lock:
-            for histories in [*answers.values(), self._hearsay]:
+        gone = self._messenger.ledger.departures
+
+        def is_enough(answers: Mapping[PeerId, Histories]) -> bool:
+            return all(
+                any(peer in answers for peer in choices) or all(peer in gone for peer in choices)
+                for choices in [*hosts, *([peer] for peer in talkers)]
+            )
+
+        asked = {*talkers, *itertools.chain(*hosts)}
+        requests = {peer: _HistoryRequest(silent, peer in talkers, found) for peer in asked}
+        answers = self._messenger.ask(requests, is_enough)
+        with self._hub.lock:
+            for histories in [*answers.values(), self._heard]:
                 found = histories | found
                 found |= {peer: history for peer, history in histories.items() if history.stack}
         return found
 
-    def _is_worth_waiting(self, choices: list[int], answers: Collection[int]) -> bool:
-        gone = self._group.ledger.departures
-        return not any(peer in answers for peer in choices) and any(p not in gone for p in choices)
-
-    def _informants(self, silent: list[int]) -> list[list[int]]:
+    def _informants(self, silent: list[PeerId]) -> list[list[PeerId]]:
         """Whom to ask on each other host. Ranks in the same place on their hosts ask each other."""
-        group, hub = self._group, self._group.hub
-        hosts: dict[str, list[int]] = {}
-        for peer in group.peers:
-            if peer == hub.own or (peer not in group.ledger.departures and peer not in silent):
+        hub, gone = self._hub, self._messenger.ledger.departures
+        hosts: dict[str, list[PeerId]] = {}
+        for peer in self._messenger.view.peers:
+            if peer == hub.own or (peer not in gone and peer not in silent):
                 hosts.setdefault(hub.peers[peer].machine, []).append(peer)
         place = hosts.pop(hub.peers[hub.own].machine).index(hub.own)
         return [
@@ -151,47 +195,38 @@ class FlightRecords:
             for peers in hosts.values()
         ]
 
-    def _read_host(self, silent: list[int]) -> dict[int, History]:
-        group, neighbours = self._group, self._group.hub.neighbours
-        probed = silent[:_MOST_STACKS]
+    def _read_host(self, silent: list[PeerId]) -> Histories:
+        neighbours, probed = self._hub.neighbours, silent[:_MOST_STACKS]
         return {
             peer: history
-            for peer in group.peers
+            for peer in self._messenger.view.peers
             if peer in neighbours
             and (history := flight.history_of(neighbours[peer].pid, is_silent=peer in probed))
         }
 
-    def _answer(self, peer: int, question: _Question, body: object) -> None:
-        self._hearsay |= {p: History(history.lines) for p, history in question.histories.items()}
+    def _answer(self, peer: PeerId, request: _HistoryRequest, reply: Reply) -> None:
+        self._heard |= {p: History(history.lines) for p, history in request.histories.items()}
         # Getting stacks means reading source files, and waiting for a silent neighbour's dump.
-        if question.wants_stack or question.silent:
-            self._group.hub.defer(lambda: self._testify(peer, question))
+        if request.wants_stack or request.silent:
+            self._hub.defer(lambda: reply(self._histories_for(peer, request)))
         else:
-            self._testify(peer, question)
+            reply(self._histories_for(peer, request))
 
-    def _testify(self, peer: int, question: _Question) -> None:
-        hub = self._group.hub
+    def _histories_for(self, peer: PeerId, request: _HistoryRequest) -> Histories:
+        hub = self._hub
         if peer not in hub.neighbours:
-            histories = self._read_host(question.silent)
+            histories = self._read_host(request.silent)
         else:
             own = flight.history_of(hub.peers[hub.own].pid)
             histories = {hub.own: own} if own else {}
-        if question.wants_stack and hub.own in histories:
+        if request.wants_stack and hub.own in histories:
             histories[hub.own] = histories[hub.own]._replace(stack=stacks.of_this_process())
-        with hub.lock:
-            if not self._group.closed_because:
-                self._group.tell(peer, _Answer(question.serial, histories))
+        return histories
 
-    def _note(self, peer: int, answer: _Answer, body: object) -> None:
-        self._answers.get(answer.serial, {})[peer] = answer.histories
+    def _mark_recovery(self, before: set[PeerId], after: set[PeerId]) -> None:
+        def members(peers: set[PeerId]) -> str:
+            return name_ranks(map(self._messenger.member_of, peers))
 
-    def _mark_recovery(self) -> None:
-        group = self._group
-
-        def members(peers: set[int]) -> str:
-            return name_ranks(group.hub.peers[peer].member for peer in peers)
-
-        before, after = set(self._peers), set(group.peers)
         changes = [f"went on without {members(before - after)}"] if before - after else []
         if after - before:
             changes.append(f"joined by {members(after - before)}")

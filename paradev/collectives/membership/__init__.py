@@ -1,4 +1,9 @@
-"""Who is in a device, and the agreements by which that changes."""
+"""Who is in a device, and the agreements by which that changes.
+
+An agreement gives every surviving rank the same votes. It first tries two rounds on the data path.
+If those fail it goes on by messages, with the Paxos of `consensus.py`, and the ranks whose votes it
+holds become the next view.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +15,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from paradev.collectives import probes
-from paradev.collectives.call import Call
-from paradev.collectives.failures.ledger import Abort, Manner
-from paradev.executor.context import Context
-from paradev.process import clock, launch
-from paradev.process.waiting import wait_until
+from paradev.collectives.call import Call, Calls
+from paradev.collectives.failures.ledger import Abort, Manner, MemberId, PeerId, is_deadline
+from paradev.collectives.group import Group
 from paradev.collectives.membership.consensus import Consensus, Decision, Message, Promise
+from paradev.collectives.messenger import Messenger
+from paradev.process import clock, launch
 from paradev.status import (
     AbortedError,
     Code,
@@ -35,8 +40,11 @@ _TRUCE_SECONDS = 30.0
 
 
 class Purpose(enum.IntEnum):
-    """Ranks that met a failure at different calls may vote for different purposes. Such an
-    agreement serves the lowest of them, and the other ranks vote again."""
+    """What an agreement is for.
+
+    Ranks that met a failure at different calls may vote for different purposes. Such an agreement
+    serves the lowest of them, and the other ranks vote again.
+    """
 
     AGREE = enum.auto()
     SHRINK = enum.auto()
@@ -46,6 +54,7 @@ class Purpose(enum.IntEnum):
 class Vote(NamedTuple):
     purpose: int
     content: Any
+    """Whatever the purpose calls for."""
     number: int
     epoch: int
 
@@ -63,25 +72,37 @@ def _sealed(serial: int, message: Message) -> _Envelope:
 
 
 class Membership:
-    def __init__(self, context: Context) -> None:
-        self._context, self._group = context, context.group
-        self.serial = 0
-        """Of the next agreement."""
-        self._last: Decision | None = None
-        # An agreement waits for every vote, so it ends on no rank before it has begun on all.
-        # Its beginning bounds the peers' truce, so it is on a clock that never stands still.
-        self._last_began, self._last_ended = self._group.made_at, clock.now()
-        self._mail: defaultdict[int, list[tuple[int, _Envelope]]] = defaultdict(list)
-        self._group.handle(_Envelope, self._on_envelope)
+    """Has a device's ranks vote, and installs the view that follows from their votes.
 
-    def agree(self, flag: Any) -> bool:
+    It runs on the user's thread. `blocking(kind, body)` runs a collective behind the ops that are
+    queued, and `drain()` waits for those.
+    """
+
+    def __init__(
+        self,
+        group: Group,
+        blocking: Callable[[str, Callable[[Call], None]], None] = None,  # type: ignore[assignment] # noqa # SHIM
+        drain: Callable[[], None] = None,  # type: ignore[assignment] # noqa # SHIM
+    ) -> None:
+        if not drain:  # SHIM
+            group, blocking, drain = group.group, group.blocking, group.drain
+        self._group, self._blocking, self._drain = group, blocking, drain
+        self._agreements = _Agreements(group.messenger, group.calls, group.close)
+
+    @property
+    def serial(self) -> int:
+        """The number of the next agreement."""
+        return self._agreements.serial
+
+    def agree(self, flag: object) -> bool:
+        """Whether every surviving rank has passed a true flag."""
         try:
             flag = bool(flag)
         except (TypeError, ValueError) as error:
             refusal = InvalidArgumentError(f"agree takes True or False: {error}")
-            self._context.blocking("agree", lambda call: _raise(refusal))
+            self._blocking("agree", lambda call: _raise(refusal))
 
-        def on_trouble(error: StatusError) -> Any:
+        def on_trouble(error: StatusError) -> object:
             if not self._group.ledger.stoppage(self._group.sequence.number):
                 raise error  # It concerns this call alone, and every rank has it.
             return flag
@@ -89,11 +110,12 @@ class Membership:
         decision = self.decide(Purpose.AGREE, flag, on_trouble)
         return all(v.purpose == Purpose.AGREE and v.content for v in decision.votes.values())
 
-    def shrink(self, *, tells_supervisor: bool = True) -> list[int]:
+    def shrink(self, *, tells_supervisor: bool = True) -> list[MemberId]:
+        """Goes on with the ranks that do the same, and gives the members that are lost."""
         group = self._group
         if group.step is not None:
             raise FailedPreconditionError("a step shrinks the device itself: do not call shrink()")
-        self._context.drain()
+        self._drain()
         self.interrupt(Code.FAILED_PRECONDITION, "called shrink(), which every rank must do")
         decision = self.decide_in_trouble(Purpose.SHRINK, None)
         lost = self.adopt(decision)
@@ -101,19 +123,19 @@ class Membership:
             self.excuse([p for p in lost if manner_of_loss(decision, p) is not Manner.LEFT])
         return [group.hub.peers[peer].member for peer in lost]
 
-    def interrupt(self, code: Code, deed: str) -> None:
+    def interrupt(self, code: Code, what: str) -> None:
         """Frees peers from the data path, so that they come to vote."""
         group = self._group
         group.check_open()
         with group.hub.lock:
             if not group.ledger.has_told_death():  # Or every rank would tell every other again.
-                status = Status(code, f"rank {group.rank} {deed}")
+                status = Status(code, f"rank {group.rank} {what}")
                 group.failures.abort(status, [group.rank], is_weak=True)
 
     def decide(
-        self, purpose: Purpose, content: Any, on_trouble: Callable[[StatusError], Any]
+        self, purpose: Purpose, content: object, on_trouble: Callable[[StatusError], object]
     ) -> Decision:
-        """The same on every rank that returns.
+        """Gives the ranks' votes, which are the same on every rank that returns.
 
         If the data path fails, `on_trouble` gives the content to vote with instead, or raises.
         """
@@ -121,7 +143,7 @@ class Membership:
         began = time.monotonic()
 
         def on_data_path(call: Call) -> None:
-            own, peers = self._vote(purpose, content), self._group.peers
+            own, peers = self._vote(purpose, content), call.view.peers
             data = pickle.dumps(tuple(own), 5)
             # Votes are nearly always alike, and this is on the path of every step.
             votes = [own if v == data else Vote(*pickle.loads(v)) for v in call.share_bytes(data)]
@@ -129,23 +151,23 @@ class Membership:
             call.meet()
 
         try:
-            self._context.blocking(purpose.name.lower(), on_data_path)
+            self._blocking(purpose.name.lower(), on_data_path)
         except StatusError as error:
             content = on_trouble(error)
         else:
-            return self._record(seen[0], began)
+            return self._agreements.record(seen[0], began)
         return self._decide_by_messages(purpose, content, seen[0] if seen else None, began)
 
-    def decide_in_trouble(self, purpose: Purpose, content: Any) -> Decision:
-        """By messages alone. Something must already have freed the peers from the data path."""
+    def decide_in_trouble(self, purpose: Purpose, content: object) -> Decision:
+        """Decides by messages alone. Something must have freed the peers from the data path."""
         return self._decide_by_messages(purpose, content, None, time.monotonic())
 
     def _decide_by_messages(
-        self, purpose: Purpose, content: Any, accepted: Decision | None, began: float
+        self, purpose: Purpose, content: object, accepted: Decision | None, began: float
     ) -> Decision:
         group = self._group
         while True:
-            decision = self._record(self._settle(self._vote(purpose, content), accepted), began)
+            decision = self._agreements.settle(self._vote(purpose, content), accepted, began)
             accepted, began = None, time.monotonic()
             if group.hub.own not in decision.votes:
                 group.close("this rank was evicted from the device")
@@ -161,124 +183,146 @@ class Membership:
                 self.adopt(decision)
                 self.interrupt(Code.ABORTED, "gave up the step")
 
-    def adopt(self, decision: Decision, newcomers: tuple[int, ...] = ()) -> list[int]:
+    def adopt(self, decision: Decision, newcomers: tuple[PeerId, ...] = ()) -> list[PeerId]:
         """Begins an epoch with the voters, and gives the peers that are lost."""
         group, votes = self._group, decision.votes
         lost = [peer for peer in group.peers if peer not in votes]
         epoch = max(vote.epoch for vote in votes.values()) + 1
-        group.renew(epoch, [*votes, *newcomers], max(vote.number for vote in votes.values()))
+        group.install_view(epoch, [*votes, *newcomers], max(vote.number for vote in votes.values()))
         for peer in lost:
             if peer not in decision.gone:
                 group.hub.write_off(peer)
         return lost
 
     def restart(self, serial: int) -> None:
-        """For a spare, whose agreements with itself must not be taken for the members'."""
-        with self._group.hub.lock:
-            self._last, self.serial = None, serial
-            self._last_ended = clock.now()
+        """Renumbers a spare's agreements, so that those with itself are not the members'."""
+        self._agreements.restart(serial)
 
-    def excuse(self, peers: list[int]) -> None:
+    def excuse(self, peers: list[PeerId]) -> None:
         """Tells the supervisor that the failure of these peers is not the job's."""
         if peers:
             members = [self._group.hub.peers[peer].member for peer in peers]
             launch.tell_supervisor("recovered", lost=members)
 
-    def _vote(self, purpose: Purpose, content: Any) -> Vote:
+    def _vote(self, purpose: Purpose, content: object) -> Vote:
         return Vote(int(purpose), content, self._group.sequence.number, self._group.ledger.epoch)
 
-    def _settle(self, vote: Vote, accepted: Decision | None) -> Decision:
-        group, serial = self._group, self.serial
-        group.check_open()
+
+class _Agreements:
+    """The I/O around `Consensus`: it numbers agreements, carries their messages and evicts.
+
+    The messenger's lock guards the serial, the last decision and the mail.
+    """
+
+    def __init__(self, messenger: Messenger, calls: Calls, close: Callable[[str], None]) -> None:
+        self._messenger, self._calls, self._close = messenger, calls, close
+        self.serial = 0
+        self._last: Decision | None = None
+        # An agreement waits for every vote, so it ends on no rank before it has begun on all.
+        # Its beginning bounds the peers' truce, so it is on a clock that never stands still.
+        self._last_began, self._last_ended = messenger.made_at, clock.now()
+        self._mail: defaultdict[int, list[tuple[PeerId, _Envelope]]] = defaultdict(list)
+        messenger.handle(_Envelope, self._on_envelope)
+
+    def settle(self, vote: Vote, accepted: Decision | None, began: float) -> Decision:
+        """Runs the next agreement by messages. `accepted` is what the data path gave, if any."""
+        messenger, serial = self._messenger, self.serial
+        messenger.check_open()
 
         last_sent: tuple[Message, _Envelope] | None = None
 
-        def send(peer: int, message: Message) -> None:
+        def send(peer: PeerId, message: Message) -> None:
             nonlocal last_sent
             if not last_sent or last_sent[0] is not message:
                 last_sent = message, _sealed(serial, message)
-            group.tell(peer, last_sent[1])
+            messenger.tell(peer, last_sent[1])
 
-        consensus = Consensus(list(group.peers), group.hub.own, vote, accepted, send)
-        patience, dead = _Patience(), set[int]()
-        can_suspect = not group.hub.neighbours.keys() >= set(group.peers)
+        consensus = Consensus(list(messenger.view.peers), messenger.hub.own, vote, accepted, send)
+        patience, dead = _Patience(), set[PeerId]()
+        can_suspect = not messenger.hub.neighbours.keys() >= set(messenger.view.peers)
 
         def note_deaths() -> None:
             """A rank that leaves in good order has first passed on what it decided."""
-            departures = group.ledger.departures
+            departures = messenger.ledger.departures
             news = {p for p in departures if departures[p].manner is Manner.DIED} - dead
             dead.update(news)
-            if can_suspect and news.intersection(group.peers):
+            if can_suspect and news.intersection(messenger.view.peers):
                 consensus.dead_may_have_decided |= time.monotonic() > self._last_began + self._truce
 
         def is_decided() -> bool:
-            with group.hub.lock:
-                group.hub.poll()
-                # Mail first: peers may have decided and then left, and their decision stands.
-                for peer, envelope in self._mail.pop(serial, ()):
-                    if not consensus.decision:
-                        consensus.receive(peer, pickle.loads(envelope.pickled))
-                note_deaths()
-                consensus.exclude(group.ledger.departures, set())
+            # Mail first: peers may have decided and then left, and their decision stands.
+            for peer, envelope in self._mail.pop(serial, ()):
+                if not consensus.decision:
+                    consensus.receive(peer, pickle.loads(envelope.pickled))
+            note_deaths()
+            consensus.exclude(messenger.ledger.departures, set())
             return consensus.decision is not None
 
         def check() -> None:
-            group.check_open()
+            messenger.check_open()
             self._evict(consensus, patience.silence(consensus.progress))
 
-        is_decided()  # casts the vote
-        probes.reach(probes.Point.RECOVERY, group)
-        wait_until(is_decided, check)
+        with messenger.lock:
+            messenger.hub.poll()
+            is_decided()  # casts the vote
+        probes.reach(probes.Point.RECOVERY, self._calls)
+        messenger.wait_until(is_decided, check)
         assert consensus.decision
-        return consensus.decision
+        return self.record(consensus.decision, began)
 
     def _evict(self, consensus: Consensus, silence: float) -> None:
-        group = self._group
+        messenger = self._messenger
         # The coordinator is first to lose patience, or it would be blamed for whom it waits for.
         is_first = consensus.is_coordinator or bool(consensus.absent())
-        silent = consensus.awaited() if silence > group.timeout * (1 if is_first else 2) else []
-        stoppage = group.ledger.stoppage(group.sequence.number + 1)
-        has_blamed = isinstance(stoppage, Abort) and stoppage.status.code is Code.DEADLINE_EXCEEDED
-        if isinstance(stoppage, Abort) and has_blamed and silence > _LAST_CHANCE_SECONDS:
+        silent = consensus.awaited() if silence > messenger.timeout * (1 if is_first else 2) else []
+        stoppage = messenger.ledger.stoppage(self._calls.sequence.number + 1)
+        if isinstance(stoppage, Abort) and is_deadline(stoppage) and silence > _LAST_CHANCE_SECONDS:
             silent += [peer for peer in consensus.absent() if peer in stoppage.culprits]
         # Killing a peer turns its silence into proof. One on another host can only be suspected.
-        remote = {peer for peer in silent if not group.hub.kill(peer)}
+        remote = {peer for peer in silent if not messenger.hub.kill(peer)}
         is_truce = clock.now() < self._last_ended + self._truce
         consensus.exclude({}, set() if is_truce else remote)
         if not consensus.has_majority:
             self._stop(consensus.suspects())
 
-    def _stop(self, suspects: list[int]) -> NoReturn:
-        group = self._group
-        missing = suspects or [peer for peer in group.peers if peer in group.ledger.departures]
-        ranks = [group.peers.index(peer) for peer in missing]
-        hosts = ", ".join(dict.fromkeys(group.hub.peers[peer].host for peer in missing))
+    def _stop(self, suspects: list[PeerId]) -> NoReturn:
+        messenger = self._messenger
+        missing = suspects or [
+            peer for peer in messenger.view.peers if peer in messenger.ledger.departures
+        ]
+        ranks = [messenger.view.peers.index(peer) for peer in missing]
+        hosts = ", ".join(dict.fromkeys(messenger.hub.peers[peer].host for peer in missing))
         for peer in suspects:
-            group.hub.write_off(peer)
-        group.close("this rank is cut off from most of the device")
+            messenger.hub.write_off(peer)
+        self._close("this rank is cut off from most of the device")
         raise UnavailableError(
             f"{name_ranks(ranks)} on {hosts} {'did not answer' if suspects else 'died'}, and the "
-            f"rest are no majority, so rank {group.rank} cannot learn what was agreed",
+            f"rest are no majority, so rank {messenger.view.rank} cannot learn what was agreed",
             ranks,
         )
 
     @property
     def _truce(self) -> float:
-        return min(self._group.timeout, _TRUCE_SECONDS)
+        return min(self._messenger.timeout, _TRUCE_SECONDS)
 
-    def _record(self, decision: Decision, began: float) -> Decision:
-        with self._group.hub.lock:
+    def record(self, decision: Decision, began: float) -> Decision:
+        """Ends an agreement, and keeps its decision for the peers that still need it."""
+        with self._messenger.lock:
             self._last, self.serial = decision, self.serial + 1
             self._last_began, self._last_ended = began, clock.now()
             for peer, envelope in self._mail.pop(self.serial - 1, ()):
                 self._on_envelope(peer, envelope, None)
         return decision
 
-    def _on_envelope(self, peer: int, envelope: _Envelope, body: object) -> None:
+    def restart(self, serial: int) -> None:
+        with self._messenger.lock:
+            self._last, self.serial, self._last_ended = None, serial, clock.now()
+
+    def _on_envelope(self, peer: PeerId, envelope: _Envelope, body: object) -> None:
         if envelope.serial >= self.serial:
             self._mail[envelope.serial].append((peer, envelope))
         elif envelope.serial == self.serial - 1 and self._last and envelope.is_promise:
-            self._group.tell(peer, _sealed(envelope.serial, self._last))
+            self._messenger.tell(peer, _sealed(envelope.serial, self._last))
 
 
 class _Patience:
@@ -293,7 +337,7 @@ class _Patience:
         return clock.now() - self._since
 
 
-def manner_of_loss(decision: Decision, peer: int) -> Manner:
+def manner_of_loss(decision: Decision, peer: PeerId) -> Manner:
     """A peer that was evicted counts as dead."""
     return decision.gone[peer].manner if peer in decision.gone else Manner.DIED
 

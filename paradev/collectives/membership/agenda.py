@@ -1,7 +1,7 @@
 """What a loop of steps does next. A state machine with no I/O.
 
 It changes only by agreement, and travels to newcomers with the state. So every member has the same
-one, and a spare can join at any point and take the same next task as the others.
+one, and a spare can join at any point and take the same next action as the others.
 """
 
 from __future__ import annotations
@@ -10,8 +10,12 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from paradev.collectives.failures.ledger import PeerId
+
 
 class Action(enum.Enum):
+    """What all members do next, each as one transaction."""
+
     COPY = enum.auto()
     ADMIT = enum.auto()
     COUNT_MAIL = enum.auto()
@@ -40,6 +44,8 @@ class LoopOptions(NamedTuple):
 
 @dataclass
 class Agenda:
+    """The state of a loop that all its members share. It belongs to the loop's thread."""
+
     terms: LoopOptions
     needs_copy: bool = True
     has_vacancy: bool = False
@@ -52,13 +58,13 @@ class Agenda:
     """Whether pair messages are counted again before each step. See `messages.py`."""
     unreceived: list[str | None] = field(default_factory=list)
     """The names of the messages that were under way at the last count."""
-    correspondents: set[int] | None = None
+    correspondents: set[PeerId] | None = None
     """The peers that those may concern. None, for any, from a step's end until the next count."""
     is_mail_in_doubt: bool = False
     """Whether a rank has been lost since a count that may be out of date."""
     lost_mail: dict[str | None, str] = field(default_factory=dict)
 
-    def next_task(self, step: int, size: int) -> Action:
+    def next_action(self, step: int, size: int) -> Action:
         if self.needs_copy:
             return Action.COPY
         if self.has_vacancy and not self.is_over:
@@ -72,6 +78,8 @@ class Agenda:
         if step % self.terms.save_every == 0 and step != self.saved_step:
             return Action.SAVE
         return Action.STEP
+
+    next_task = next_action  # SHIM
 
     def reach(self, step: int) -> None:
         self.is_over |= self.terms.steps is not None and step >= self.terms.steps

@@ -11,12 +11,12 @@ between blocks, they also agree just before each step, so that the count is exac
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple, Protocol
 
-from paradev.collectives.inbox import Key
-from paradev.executor.context import Context
+from paradev.collectives.failures.ledger import PeerId
 from paradev.collectives.membership.agenda import Agenda
+from paradev.collectives.pairs import Key, Pairs
 
 _LOSS = "when a rank was lost"
 _REMEDY = "Receive each message in the step that sends it, and keep its value in the State."
@@ -26,36 +26,54 @@ class Tally(NamedTuple):
     """One rank's share of a count."""
 
     balances: list[tuple[str | None, int]]
-    correspondents: set[int]
+    correspondents: set[PeerId]
     has_talked_between_blocks: bool
 
 
-class MessageTracker:
-    """The messages of a loop's device, and of those split from it, on one rank."""
+class _Device(Protocol):
+    @property
+    def pairs(self) -> Pairs: ...
 
-    def __init__(self, context: Context, agenda: Agenda, *, can_recover: bool) -> None:
-        self._context, self._agenda, self._must_warn = context, agenda, can_recover
+
+class MessageTracker:
+    """Follows the pair messages of a loop's device on this rank, on the loop's thread.
+
+    `devices()` gives that device and all that were split from it, as far as they are open.
+    """
+
+    def __init__(
+        self,
+        pairs: Pairs,
+        devices: Callable[[], Sequence[_Device]],
+        agenda: Agenda = None,
+        *,
+        can_recover: bool,  # type: ignore[assignment] # SHIM
+    ) -> None:
+        if not agenda:  # SHIM
+            pairs, devices, agenda = pairs.pairs, pairs.family, devices  # type: ignore
+        self._pairs, self._devices, self._agenda = pairs, devices, agenda
+        self._must_warn = can_recover
         self._calls_at_end_of_block: int | None = None
         self._has_talked_between_blocks = False
-        self._in_turn: list[Context] = []
+        self._in_turn: Sequence[_Device] = []
 
     def begin_turn(self) -> None:
         """A turn is one pass through the body of the user's `for`, its block included."""
-        self._in_turn = self._context.family()
-        for context in self._in_turn:
-            context.pairs.begin_turn()
+        self._in_turn = self._devices()
+        for device in self._in_turn:
+            device.pairs.begin_turn()
         self._refuse_lost()
         if self._agenda.unreceived and self._must_warn:
             self._warn()
 
     def undo_turn(self, *, is_over: bool) -> None:
-        for context in self._in_turn:
-            context.pairs.undo_turn(is_over=is_over)
+        for device in self._in_turn:
+            device.pairs.undo_turn(is_over=is_over)
 
     def end_loop(self) -> None:
-        self._in_turn = self._context.family()
-        for context in self._in_turn:
-            context.pairs.end_turns()
+        self._in_turn = self._devices()
+        for device in self._in_turn:
+            device.pairs.end_turns()
         self._refuse_lost()
 
     def begin_transaction(self) -> None:
@@ -68,14 +86,15 @@ class MessageTracker:
     def tally(self, *, is_exact: bool) -> Tally | None:
         """This rank's share, or None for the usual one. An exact one names the correspondents."""
         is_news = self._has_talked_between_blocks and not self._agenda.counts_mail
-        balances, peers = list[tuple[str | None, int]](), set[int]()
-        for context in self._context.family():
-            balances += context.pairs.balance.items()
-            if is_exact and context.pairs.correspondents:
+        balances, peers = list[tuple[str | None, int]](), set[PeerId]()
+        for device in self._devices():
+            balances += device.pairs.balance.items()
+            if is_exact and device.pairs.correspondents:
                 # A part is renumbered by the loss of any of its ranks, in an order of its own.
-                is_part = context is not self._context
-                peers.update(context.group.peers if is_part else context.pairs.correspondents)
-                peers.add(context.group.hub.own)
+                is_part = device.pairs is not self._pairs
+                messenger = device.pairs.messenger
+                peers.update(messenger.view.peers if is_part else device.pairs.correspondents)
+                peers.add(messenger.hub.own)
         return Tally(balances, peers, is_news) if balances or peers or is_news else None
 
     def count(self, tallies: list[Tally], *, is_exact: bool, has_committed: bool) -> None:
@@ -95,18 +114,18 @@ class MessageTracker:
         if agenda.unreceived:
             agenda.counts_mail = True
         else:
-            for context in self._context.family():
-                context.pairs.settle()
+            for device in self._devices():
+                device.pairs.settle()
 
     def waiting(self) -> tuple[Key, ...]:
         """The messages on this rank that a failure of the running transaction would leave."""
-        is_step = self._context.group.step is not None
-        parts = self._context.family()
+        is_step = self._pairs.collectives.step is not None
+        parts = self._devices()
         return tuple(key for part in parts for key in part.pairs.waiting(before_turn=is_step))
 
-    def follow_renewal(self, peers_before: list[int], waiting: list[Key]) -> None:
+    def follow_renewal(self, peers_before: list[PeerId], waiting: list[Key]) -> None:
         """Finds the messages that a loss has left with the wrong address, or with none."""
-        agenda, peers = self._agenda, self._context.group.peers
+        agenda, peers = self._agenda, self._pairs.messenger.view.peers
         moved = {peer for rank, peer in enumerate(peers_before) if peers[rank : rank + 1] != [peer]}
         if moved and (agenda.correspondents is None or moved & agenda.correspondents):
             agenda.is_mail_in_doubt = agenda.correspondents is None
@@ -122,13 +141,13 @@ class MessageTracker:
         self._agenda.lost_mail = self._agenda.lost_mail | dict.fromkeys(names, reason)
 
     def _refuse_lost(self) -> None:
-        for context in self._in_turn if self._agenda.lost_mail else ():
-            context.pairs.lost |= self._agenda.lost_mail
+        for device in self._in_turn if self._agenda.lost_mail else ():
+            device.pairs.lost |= self._agenda.lost_mail
 
     def _warn(self) -> None:
         self._must_warn = False
         names = (f'"{name}"' if name else "with no name" for name in self._agenda.unreceived[:3])
-        if self._context.group.rank == 0:
+        if self._pairs.messenger.view.rank == 0:
             logging.getLogger("paradev").warning(
                 "paradev: a message (%s) is under way between two steps. It survives neither a "
                 "resume nor a loss that renumbers its ranks, after which recv raises. %s",
@@ -136,4 +155,4 @@ class MessageTracker:
             )
 
     def _calls(self) -> int:
-        return sum(context.pairs.calls for context in self._context.family())
+        return sum(device.pairs.calls for device in self._devices())

@@ -37,7 +37,7 @@ def test_shrink_waits_for_a_call_of_another_thread_to_end(tmp_path):
 
         with paradev.ParallelDevice(timeout=120) as device:
             group, is_inside, has_agreed = device._group, threading.Event(), threading.Event()
-            epochs, renew = [], group.renew
+            epochs, renew = [], group.install_view
 
             def linger(call):
                 is_inside.set()
@@ -50,7 +50,7 @@ def test_shrink_waits_for_a_call_of_another_thread_to_end(tmp_path):
                 with pytest.raises(paradev.FailedPreconditionError, match="called shrink"):
                     group.run("linger", linger)
 
-            group.renew = lambda *arguments: (has_agreed.set(), renew(*arguments))
+            group.install_view = lambda *arguments: (has_agreed.set(), renew(*arguments))
             thread = threading.Thread(target=work)
             thread.start()
             is_inside.wait()

@@ -276,7 +276,7 @@ def test_small_leaves_travel_fused(device, transport, monkeypatch):
         count(mpi.Wire, "send")
     else:
         for name in "share", "reduce", "move":
-            count(device._group.channel, name)
+            count(device._group.calls.channel, name)
     leaves = [sample(index, 60) for index in range(200)]
     for collective in device.all_reduce, device.reduce_scatter, device.all_gather, device.broadcast:
         transfers.clear()

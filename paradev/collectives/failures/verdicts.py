@@ -1,0 +1,1 @@
+from paradev.collectives.failures.errors import departure_error  # noqa # SHIM

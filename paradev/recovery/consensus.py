@@ -1,0 +1,1 @@
+from paradev.collectives.membership.consensus import Decision  # noqa # SHIM

@@ -1,0 +1,1 @@
+from paradev.collectives.membership.messages import MessageTracker as Mail, Tally  # noqa # SHIM
