@@ -16,7 +16,12 @@ _TEXT_LIMIT = 8000
 
 
 class Code(enum.IntEnum):
-    """Why a call failed. The numbers are those of gRPC and TensorFlow."""
+    """Says why a call failed. The numbers are those of gRPC and TensorFlow.
+
+    ```python
+    device.abort_collectives(paradev.Code.DATA_LOSS, "bad shard")
+    ```
+    """
 
     OK = 0
     CANCELLED = 1
@@ -39,7 +44,7 @@ class Code(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Status:
-    """How a call ended on one rank."""
+    """Says how a call ended on one rank. `StatusError.statuses` has one for each rank."""
 
     code: Code = Code.OK
     message: str = ""
@@ -51,10 +56,17 @@ class Status:
 
 
 class StatusError(Exception):
-    """A failure with a code.
+    """The base of paradev's errors. Each `Code` has a subclass.
 
     `ranks` are the culprits, and `statuses` holds one status per rank. Both are empty for a
     failure that concerns only the calling rank.
+
+    ```python
+    try:
+        device.barrier()
+    except paradev.StatusError as error:
+        print(error.code.name, "because of ranks", error.ranks)
+    ```
     """
 
     code: ClassVar[Code] = Code.UNKNOWN

@@ -73,9 +73,10 @@ class Gate:
     def review(self) -> None:
         """Lifts the reasons that are over. It follows each call, under the hub's lock."""
         if self._reasons and threading.get_ident() == self.owner:
-            for reason, lasts in self._reasons.copy().items():
-                if not lasts():
-                    del self._reasons[reason]
+            for reason in list(self._reasons):
+                # It goes before it is asked, so that another thread's fresh hold is not lost.
+                if (lasts := self._reasons.pop(reason))():
+                    self._reasons[reason] = lasts
             # Nothing is called between the test and the store, so no `hold` comes between them.
             self._sequence.express_thread = 0 if self._reasons else self.owner
 

@@ -7,15 +7,24 @@ import pytest
 from jobs import MPI, run_script
 from ranks.launching import COLLECTIVES, TESTS, assert_all_pass, every_count_and_transport, over
 
+pytestmark = pytest.mark.job
+
 PROPERTIES = COLLECTIVES / "test_properties.py"
 
 
+def test_the_quick_files_on_two_ranks(tmp_path):
+    files = [COLLECTIVES / f"test_{name}.py" for name in ("mismatch", "pairs", "split")]
+    assert_all_pass(tmp_path, 2, *files, *over("auto"))
+
+
 @every_count_and_transport
+@pytest.mark.slow
 def test_on_every_rank(tmp_path, ranks, transport):
     assert_all_pass(tmp_path, ranks, COLLECTIVES, *over(transport))
 
 
 @pytest.mark.parametrize("ranks", [1, 4, 5])
+@pytest.mark.slow
 def test_properties_on_other_rank_counts(tmp_path, ranks):
     skippers = (
         f"{COLLECTIVES}/test_abort.py::test_ranks_that_skip_a_barrier_are_named_by_all_the_others"
@@ -24,6 +33,7 @@ def test_properties_on_other_rank_counts(tmp_path, ranks):
 
 
 @pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI is told to use TCP in this way")
+@pytest.mark.slow
 def test_properties_and_thresholds_over_tcp(tmp_path):
     files = [
         PROPERTIES,
@@ -39,6 +49,7 @@ def test_properties_and_thresholds_over_tcp(tmp_path):
     [(2, "assert MPI.COMM_WORLD.rank == 0"), (1, "pytest.skip()")],
     ids=["one fails", "none ran"],
 )
+@pytest.mark.slow
 def test_a_run_counts_only_if_every_rank_passed_something(tmp_path, ranks, test):
     file = tmp_path / "test_inner.py"
     file.write_text(f"import pytest\nfrom mpi4py import MPI\ndef test_inner(): {test}\n")
@@ -46,6 +57,7 @@ def test_a_run_counts_only_if_every_rank_passed_something(tmp_path, ranks, test)
         assert_all_pass(tmp_path, ranks, file)
 
 
+@pytest.mark.slow
 def test_a_broadcast_beyond_two_gibibytes_arrives_whole(tmp_path):
     if psutil.virtual_memory().available < 8 << 30:
         pytest.skip("needs 8 GiB of free memory")

@@ -9,6 +9,8 @@ import pytest
 from paradev.collectives.membership.consensus import Consensus, Decision
 from simulation.sweep import ROUNDS, runs
 
+pytestmark = pytest.mark.simulation
+
 SEEDS = range(1000 * ROUNDS)
 
 

@@ -5,7 +5,7 @@ import paradev
 from simulation.sweep import Scenario
 from simulation.world import Freeze
 
-pytestmark = pytest.mark.usefixtures("simulated")
+pytestmark = [pytest.mark.simulation, pytest.mark.usefixtures("simulated")]
 
 
 @pytest.mark.parametrize("transport", ["auto", "mpi"], ids="over {}".format)

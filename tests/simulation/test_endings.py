@@ -14,7 +14,7 @@ from simulation.network import Wire
 from simulation.sweep import Scenario, Violation
 from simulation.world import Freeze, Kill, Partition
 
-pytestmark = pytest.mark.usefixtures("simulated")
+pytestmark = [pytest.mark.simulation, pytest.mark.usefixtures("simulated")]
 
 LENGTHS = 1, 9000, 2
 WORK_SECONDS, FREEZE_SECONDS, ENDING_SECONDS = 8, 60, 40
@@ -83,6 +83,7 @@ def sweep(kind, stride=1):
 
 
 @pytest.mark.parametrize("kind", PLANS)
+@pytest.mark.slow
 def test_every_rank_ends(kind):
     sweep(kind, stride=1 if kind == "signal" else 3)
 

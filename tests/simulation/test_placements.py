@@ -11,7 +11,7 @@ from transport import calls
 from simulation import traffic
 from simulation.sweep import ROUNDS, Scenario
 
-pytestmark = pytest.mark.usefixtures("simulated")
+pytestmark = [pytest.mark.simulation, pytest.mark.usefixtures("simulated")]
 
 transports = pytest.mark.parametrize("transport", ["auto", "mpi"], ids="over {}".format)
 
@@ -49,6 +49,7 @@ def test_a_split_reduces_in_the_order_of_its_own_placement(transport):
     ("hosts", "ranks_per_host", "transport"),
     [(8, 1, "auto"), (64, 1, "auto"), (2, 4, "auto"), (16, 4, "auto"), (11, 3, "mpi")],
 )
+@pytest.mark.slow
 def test_messages_grow_with_the_logarithm_of_the_hosts(hosts, ranks_per_host, transport):
     levels = math.ceil(math.log2(hosts))
     neighbours = ranks_per_host - 1 if transport == "mpi" else 0

@@ -7,10 +7,11 @@ from simulation import scenarios
 from simulation.sweep import Scenario, one_death, two_deaths
 from simulation.world import Freeze, Kill, Partition
 
-pytestmark = pytest.mark.usefixtures("simulated")
+pytestmark = [pytest.mark.simulation, pytest.mark.usefixtures("simulated")]
 
 deaths = pytest.mark.parametrize(
-    ("hosts", "plan", "stride"), [("aaa", one_death, 1), ("aabb", two_deaths, 5)]
+    ("hosts", "plan", "stride"),
+    [("aaa", one_death, 1), pytest.param("aabb", two_deaths, 5, marks=pytest.mark.slow)],
 )
 
 
@@ -37,12 +38,17 @@ def test_ranks_in_the_loop_follow_a_shrink_that_others_call_before_it():
 
 @pytest.mark.parametrize(
     ("hosts", "spares", "plan", "stride"),
-    [("aaa", 1, one_death, 1), ("aaab", 1, two_deaths, 7), ("aabab", 2, two_deaths, 5)],
+    [
+        ("aaa", 1, one_death, 1),
+        pytest.param("aaab", 1, two_deaths, 7, marks=pytest.mark.slow),
+        pytest.param("aabab", 2, two_deaths, 5, marks=pytest.mark.slow),
+    ],
 )
 def test_a_spare_takes_the_place_of_a_lost_rank(hosts, spares, plan, stride):
     Scenario(scenarios.train, scenarios.check_admission, hosts, spares).sweep(plan, stride)
 
 
+@pytest.mark.slow
 def test_the_initial_values_of_a_spare_never_become_the_state():
     scenario = Scenario(scenarios.train, scenarios.check_admission, "aaa", spares=1)
     endings = set()
@@ -61,7 +67,9 @@ def test_a_silent_rank_is_evicted_and_adds_nothing_when_it_wakes(hosts, spares):
     Scenario(scenarios.train, scenarios.check_eviction, hosts, spares, timeout=1).sweep(plan, 7)
 
 
-@pytest.mark.parametrize(("hosts", "side"), [("abb", (0,)), ("aabb", (0, 1))])
+@pytest.mark.parametrize(
+    ("hosts", "side"), [("abb", (0,)), pytest.param("aabb", (0, 1), marks=pytest.mark.slow)]
+)
 def test_the_two_sides_of_a_partition_never_both_commit(hosts, side):
     def plan(scenario, member, message, random):
         return [Partition(member, message, side, random.choice([random.uniform(1, 4), math.inf]))]
@@ -100,5 +108,6 @@ def test_a_seed_replays_a_run_exactly():
         (scenarios.train, scenarios.check_admission, "abab", 1, one_death),
     ],
 )
+@pytest.mark.slow
 def test_the_protocols_hold_with_shared_memory_on_several_hosts(script, check, hosts, spares, plan):
     Scenario(script, check, hosts, spares, transport="auto").sweep(plan, stride=9)

@@ -15,7 +15,7 @@ from simulation import scenarios
 from simulation.sweep import Scenario, Violation, one_death
 from simulation.world import Kill, Partition
 
-pytestmark = pytest.mark.usefixtures("simulated")
+pytestmark = [pytest.mark.simulation, pytest.mark.usefixtures("simulated")]
 
 ABORT = Scenario(scenarios.abort_and_reset, scenarios.check_abort, "aaa")
 ADMISSION = Scenario(scenarios.train, scenarios.check_admission, "aaa", spares=1)

@@ -7,6 +7,8 @@ import time
 import pytest
 from jobs import MPI, run_script, start_script
 
+pytestmark = pytest.mark.job
+
 VICTIM_AMONG_THREE = """
     import os, random, signal, sys, threading, time
     import numpy as np
@@ -73,23 +75,27 @@ def test_a_kill_between_collectives_names_rank_host_op_and_signal(tmp_path, tran
 
 
 @pytest.mark.parametrize(("transport", "victim"), [("auto", 0), ("mpi", 2)])
+@pytest.mark.slow
 def test_a_kill_inside_64_mib_returns_no_half_reduced_array(tmp_path, transport, victim):
     lose_a_rank(tmp_path, transport, victim, "inside", 16 << 20)
 
 
 @pytest.mark.skipif(MPI != "openmpi", reason="the layers are Open MPI's")
 @pytest.mark.parametrize("layer", ["sm", "tcp"])
+@pytest.mark.slow
 def test_survivors_of_a_kill_inside_mpis_own_transfers_exit(tmp_path, layer):
     lose_a_rank(tmp_path, "mpi", 1, "inside", 1 << 20, {"OMPI_MCA_btl": f"self,{layer}"})
 
 
 # pytest-mpi would skip a case whose id is "mpi".
 @pytest.mark.parametrize("transport", ["auto", "mpi"], ids=["memory", "messages"])
+@pytest.mark.slow
 def test_os_exit_is_noticed_like_a_kill(tmp_path, transport):
     assert lose_a_rank(tmp_path, transport, 1, "exit", 4).code == 1
 
 
 @pytest.mark.skipif(MPI != "openmpi", reason="only ULFM reports a death before ranks have met")
+@pytest.mark.slow
 def test_a_kill_before_the_device_is_open_is_unavailable(tmp_path):
     source = """
         import signal, time
@@ -111,6 +117,7 @@ def test_a_kill_before_the_device_is_open_is_unavailable(tmp_path):
     assert result.stdout.count("UNAVAILABLE") == 3, result
 
 
+@pytest.mark.slow
 def test_a_survivor_that_leaves_because_of_a_death_is_not_blamed_on_another_device(tmp_path):
     source = """
         import os, select, signal
@@ -140,6 +147,7 @@ def test_a_survivor_that_leaves_because_of_a_death_is_not_blamed_on_another_devi
     assert result.lines(1) == ["UNAVAILABLE (2,)"], result
 
 
+@pytest.mark.slow
 def test_a_pause_is_harmless_until_the_deadline_and_is_never_taken_for_death(tmp_path):
     source = """
         import os, signal

@@ -3,6 +3,8 @@
 import pytest
 from jobs import MPI, needs_mpich, run_script, start_script
 
+pytestmark = pytest.mark.job
+
 ONE_RANK_ENDS = """
     import contextlib, sys
     {imports}
@@ -49,6 +51,7 @@ def cut_short(launcher):
         ("paradev", "", NO_BLOCK, EXIT, "ABORTED"),
     ],
 )
+@pytest.mark.slow
 def test_peers_catch_an_ending_with_its_traceback(tmp_path, launcher, imports, block, ending, code):
     source = ONE_RANK_ENDS.format(imports=imports, block=block, ending=ending)
     result = run_script(
@@ -61,6 +64,7 @@ def test_peers_catch_an_ending_with_its_traceback(tmp_path, launcher, imports, b
 @pytest.mark.parametrize(
     ("launcher", "imports"), [("mpirun", ""), ("mpirun", MPI4PY), ("paradev", "")]
 )
+@pytest.mark.slow
 def test_an_exception_ends_the_job_while_peers_are_in_their_own_mpi_calls(
     tmp_path, launcher, imports
 ):
@@ -94,6 +98,7 @@ RANK_1_RAISES_EARLY = """
 @pytest.mark.parametrize(
     ("launcher", "imports"), [("mpirun", MPI4PY), ("paradev", ""), ("paradev", MPI4PY)]
 )
+@pytest.mark.slow
 def test_an_exception_before_the_device_is_open_ends_the_job(tmp_path, launcher, imports):
     source = RANK_1_RAISES_EARLY.format(imports=imports, others="paradev.ParallelDevice()")
     result = run_script(tmp_path, source, 2, launcher, **cut_short(launcher))
@@ -102,6 +107,7 @@ def test_an_exception_before_the_device_is_open_ends_the_job(tmp_path, launcher,
 
 
 @pytest.mark.parametrize("mpi", ["openmpi", pytest.param("mpich", marks=needs_mpich)])
+@pytest.mark.slow
 def test_a_rank_that_raises_before_mpi_starts_lets_its_peers_connect_first(tmp_path, mpi):
     """MPICH would wait for ever, and Open MPI may hang if it kills a rank that is connecting."""
     imports = "import atexit; atexit.register(lambda: print('mpi4py.MPI' in sys.modules))"
@@ -112,6 +118,7 @@ def test_a_rank_that_raises_before_mpi_starts_lets_its_peers_connect_first(tmp_p
 
 
 @pytest.mark.skipif(MPI != "openmpi", reason="MPICH ignores a rank that exits this early")
+@pytest.mark.slow
 def test_it_waits_only_for_the_grace_period_for_peers_that_start_no_mpi(tmp_path):
     """Here a stand-in waits, as a real start-up that is cut short could upset the launcher."""
     imports = "import paradev.transport.mpi as mpi; mpi.start = lambda: time.sleep(600)"
@@ -120,6 +127,7 @@ def test_it_waits_only_for_the_grace_period_for_peers_that_start_no_mpi(tmp_path
     assert (result.code, "no such file" in result.stderr) == (1, True), result
 
 
+@pytest.mark.slow
 def test_a_ranks_subprocess_that_raises_does_not_take_its_place(tmp_path):
     source = """
         import sys
@@ -135,6 +143,7 @@ def test_a_ranks_subprocess_that_raises_does_not_take_its_place(tmp_path):
     assert result.code == 0, result
 
 
+@pytest.mark.slow
 def test_the_first_opening_has_a_deadline(tmp_path):
     source = """
         import time
@@ -151,6 +160,7 @@ def test_the_first_opening_has_a_deadline(tmp_path):
 
 
 @needs_mpich
+@pytest.mark.slow
 def test_no_rank_finalises_when_a_peer_has_given_up_a_first_opening(tmp_path):
     source = """
         import pytest
@@ -169,6 +179,7 @@ def test_no_rank_finalises_when_a_peer_has_given_up_a_first_opening(tmp_path):
 
 
 @needs_mpich
+@pytest.mark.slow
 def test_a_finalisation_that_hangs_is_cut_short(tmp_path):
     source = """
         import os
@@ -183,6 +194,7 @@ def test_a_finalisation_that_hangs_is_cut_short(tmp_path):
 
 
 @pytest.mark.parametrize(("launcher", "imports"), [("mpirun", ""), ("paradev", MPI4PY)])
+@pytest.mark.slow
 def test_ranks_may_fork_and_finish_at_different_times(tmp_path, launcher, imports):
     source = f"""
         {imports}
@@ -211,6 +223,7 @@ def test_ranks_may_fork_and_finish_at_different_times(tmp_path, launcher, import
 @pytest.mark.parametrize(
     ("launcher", "imports"), [("mpirun", ""), ("mpirun", MPI4PY), ("paradev", MPI4PY)]
 )
+@pytest.mark.slow
 def test_the_user_may_free_communicators_and_finalise(tmp_path, launcher, imports):
     source = f"""
         {imports}
@@ -236,6 +249,7 @@ def test_the_user_may_free_communicators_and_finalise(tmp_path, launcher, import
     assert (result.code, result.stdout.count("refused"), result.stderr) == (0, 6, ""), result
 
 
+@pytest.mark.slow
 def test_an_mpi_that_the_user_started_still_works_after_the_device(tmp_path):
     source = """
         import atexit, sys
@@ -251,6 +265,7 @@ def test_an_mpi_that_the_user_started_still_works_after_the_device(tmp_path):
     assert (result.code, result.stdout.count("sum 2")) == (0, 2), result
 
 
+@pytest.mark.slow
 def test_an_aborted_transfer_does_not_hold_up_the_exit(tmp_path):
     source = """
         import contextlib, threading
@@ -289,6 +304,7 @@ def test_an_error_that_nobody_joined_fails_the_job(tmp_path):
 
 
 @pytest.mark.parametrize("transport", ["auto", "mpi"], ids=["memory", "messages"])
+@pytest.mark.slow
 def test_ctrl_c_runs_finally_blocks_on_ranks_that_wait(tmp_path, transport):
     source = f"""
         import time

@@ -4,8 +4,11 @@ import jobs
 import pytest
 from jobs import run_script
 
+pytestmark = pytest.mark.job
+
 
 @pytest.mark.skipif(jobs.MPI != "openmpi", reason="these are Open MPI's settings")
+@pytest.mark.slow
 def test_frames_fit_the_lowest_eager_limit_that_any_ranks_file_sets(tmp_path):
     source = """
         import os
