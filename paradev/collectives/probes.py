@@ -34,12 +34,3 @@ def reach(point: Point, calls: Calls) -> None:
         member = calls.messenger.member_of(calls.hub.own)
         if observer(point, member, calls.step):
             calls.channel.interrupt()
-
-
-def _inject(*where):  # type: ignore # SHIM
-    __import__("paradev.testing.injector")
-    return observer(*where)  # type: ignore
-
-
-if "PARADEV_FAULTS" in __import__("os").environ:  # SHIM
-    observer = _inject
