@@ -162,7 +162,7 @@ class Trial:
         self._tell(f"{fault}, for member {member}: {[victim.pid for victim in victims]}")
         if victims and not stage.has_ended and self._inflict(fault, victims, member, chance):
             self.hits.append(fault)
-            if fault.expectation.loses:
+            if fault.expectation.loses or self._may_crash(fault):
                 self.excused |= self._members_struck(fault, member)
 
     def _choose_member(self, fault, chance):
@@ -270,7 +270,14 @@ class Trial:
             time.sleep(min(left, 0.1))
 
     def _true_codes(self):
-        return self.hits[-1].codes if self.hits else {0}
+        if not self.hits:
+            return {0}
+        last = self.hits[-1]
+        return last.codes | ({0} if self._may_crash(last) else set())
+
+    def _may_crash(self, fault):
+        """Over TCP, Open MPI allocates for each piece that arrives, and crashes if it cannot."""
+        return fault.kind.startswith("no memory") and self.transport in ("tcp", "hosts")
 
     def _judge(self):
         stage, code = self.stage, self.stage.job.process.returncode
