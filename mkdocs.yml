@@ -81,12 +81,17 @@ nav:
       - reference/device.md
       - reference/recovery.md
       - reference/derivatives.md
+      - reference/builtin-ops.md
       - reference/ops.md
       - reference/configuration.md
       - reference/errors.md
       - reference/torch.md
       - reference/testing.md
       - reference/command.md
+      - reference/formats.md
+      - repository/benchmarks/results.md
   - Internals:
       - architecture.md
+      - processes.md
       - protocols.md
+      - developing.md

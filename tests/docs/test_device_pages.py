@@ -21,5 +21,5 @@ def test_the_examples_run(tmp_path, page):
 
 
 def test_every_built_in_op_is_listed():
-    listed = set(re.findall(r"`(\w+)`", (DOCS / "ops.md").read_text()))
+    listed = set(re.findall(r"`(\w+)`", (DOCS / "reference" / "builtin-ops.md").read_text()))
     assert {name for name, op in registry._ops.items() if op.is_builtin} <= listed

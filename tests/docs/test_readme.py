@@ -8,12 +8,12 @@ import pytest
 from jobs import MPI, run_script
 
 README = (Path(__file__).parents[2] / "README.md").read_text()
-MIRRORING, RECOVERY = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+RECOVERY, MIRRORING = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
 
 
 @pytest.mark.job
 @pytest.mark.parametrize(("launcher", "ranks"), [("paradev", 2), ("mpirun", 2), ("python", 1)])
-def test_the_first_example(tmp_path, launcher, ranks):
+def test_the_mirroring_example(tmp_path, launcher, ranks):
     check = "    np.save(f'{device.rank}.npy', np.concatenate(device.unpack(y)))\n"
     result = run_script(tmp_path, MIRRORING + check, ranks, launcher)
     assert result.code == 0, result
