@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import logging
-import pickle
 import random
 import types
 from collections.abc import Callable, Iterator, MutableMapping, MutableSequence, MutableSet
@@ -13,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from paradev.values.leaves import Handle, Kind, kind_of
+from paradev.values import parcels
+from paradev.values.leaves import ADAPTED_KINDS, Handle, adapter_of, generator_reader, kind_of
 
 _UNCHANGING = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_, np.dtype)
-# A copy of one of these would not do for the original.
 _SHARED = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType),
     *(Handle, Iterator, random.Random, types.EllipsisType),
@@ -27,7 +25,7 @@ _written: set[tuple[str, type]] = set()
 """Each op whose kernel has changed an attribute, with the type of that."""
 
 
-def snapshot(value: Any, of_object: Callable[[Any], Any] | None = None) -> Any:
+def snapshot(value: Any, of_object: Callable[[object], object] | None = None) -> Any:
     """Copies arrays and plain containers, and gives any other mutable value to `of_object`."""
     kind = type(value)
     if isinstance(value, _UNCHANGING):
@@ -44,33 +42,39 @@ def snapshot(value: Any, of_object: Callable[[Any], Any] | None = None) -> Any:
         return value.copy()
     if kind is memoryview:
         return np.array(value).data
-    if kind_of(value) is Kind.TORCH:
-        return value.clone()
+    if (leaf_kind := kind_of(value)) in ADAPTED_KINDS:
+        return adapter_of(leaf_kind).copy(value)
     return value if _is_shared(value) else (of_object or _copy_of)(value)
 
 
 class Likeness:
-    """An object as it is now. One that cannot be pickled, such as a lock, is only itself."""
+    """Remembers an object as it is now. One that cannot be pickled, as a lock, is only itself."""
 
-    def __init__(self, value: Any) -> None:
-        self.value = value
-        self._shared: list[Any] = []
+    def __init__(self, value: object) -> None:
+        self.value: Any = value
+        self._shared: list[object] = []
         self._data = _pickled(value, self._shared)
 
     def holds(self) -> bool:
-        shared: list[Any] = []
+        """Says whether the object is still as it was."""
+        shared: list[object] = []
         data = _pickled(self.value, shared)
         return data == self._data and list(map(id, shared)) == list(map(id, self._shared))
 
     def copy(self) -> Any:
+        """Makes an object that is as this one was."""
         if self._data is not None:
             with contextlib.suppress(Exception):  # Unpickling runs the object's own code.
-                return _Unpickler(self._data, self._shared).load()
+                return parcels.loads(self._data, self._shared.__getitem__)
         return self.value
 
 
 class KeptAttrs:
-    """A kernel or a rule that runs later gets copies, unless it writes to them, as to a log."""
+    """An op's attributes as they were at its call, for a kernel or a rule that runs later.
+
+    That gets copies. If it writes to one, as to a log, the change is carried over to the original,
+    and from then on the op shares attributes of that type with its caller.
+    """
 
     def __init__(self, op_name: str, attrs: dict[str, Any]) -> None:
         self._op_name = op_name
@@ -91,11 +95,11 @@ class KeptAttrs:
                 if copy.value is not self.objects[key].value and not copy.holds():
                     self._write_back(copy, self.objects[key].value)
 
-    def _note(self, value: Any) -> Any:
+    def _note(self, value: object) -> object:
         self.objects[id(value)] = Likeness(value)
         return value
 
-    def _write_back(self, copy: Likeness, original: Any) -> None:
+    def _write_back(self, copy: Likeness, original: object) -> None:
         before, after = _fields(copy.copy()), _fields(copy.value)
         for name, value in after.items():
             if name not in before or _pickled(value, []) != _pickled(before[name], []):
@@ -115,50 +119,36 @@ class KeptAttrs:
         )
 
 
-class _Pickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, shared: list[Any]) -> None:
-        super().__init__(stream, 5)
-        self._shared = shared
+def _pickled(value: object, shared: list[object]) -> bytes | None:
+    """Pickles the value if it can, but for the parts that must be shared, which it lists."""
 
-    def persistent_id(self, value: Any) -> int | None:
-        if not _is_shared(value):
+    def refer(part: object) -> int | None:
+        if not _is_shared(part):
             return None
-        self._shared.append(value)
-        return len(self._shared) - 1
+        shared.append(part)
+        return len(shared) - 1
 
-
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, shared: list[Any]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._shared = shared
-
-    def persistent_load(self, index: Any) -> Any:
-        return self._shared[index]
-
-
-def _pickled(value: Any, shared: list[Any]) -> bytes | None:
-    stream = io.BytesIO()
     try:
-        _Pickler(stream, shared).dump(value)
+        return parcels.dumps(value, refer)
     except Exception:  # Pickling runs the object's own code.
         return None
-    return stream.getvalue()
 
 
-def _copy_of(value: Any) -> Any:
+def _copy_of(value: object) -> object:
     return Likeness(value).copy()
 
 
-def _is_shared(value: Any) -> bool:
+def _is_shared(value: object) -> bool:
+    """Says whether a copy would not do for the value, as for a function or a random generator."""
     kind = type(value)
     if kind is object or issubclass(kind, _SHARED) or hasattr(kind, "__del__"):
         return True
-    is_generator = (kind.__module__, kind.__name__) == ("torch._C", "Generator")
+    is_generator = generator_reader(value) is not None
     return is_generator or str(kind.__module__).startswith(_SHARED_MODULES)
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    """Those in its dict and in its slots."""
+def _fields(value: object) -> dict[str, object]:
+    """Gives the fields in the object's dict and in its slots."""
     state: Any = object.__getstate__(value)
     parts = state if isinstance(state, tuple) else [state]
     return {name: field for part in parts for name, field in (part or {}).items()}

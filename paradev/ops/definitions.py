@@ -2,25 +2,33 @@
 
 from __future__ import annotations
 
+import builtins
 import inspect
 import keyword
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Parameter
+from types import UnionType
 from typing import Any
 
 import numpy as np
 
 from paradev.status import InternalError, InvalidArgumentError
+from paradev.values.arrays import DType
 
-Dtype = np.dtype[Any]
 Shape = tuple[int, ...]
+PartialShape = tuple[int | None, ...] | None
+"""A shape in which None is a length that only the kernel can tell. So may the whole shape be."""
+ShapeRule = Callable[..., Any]
+"""Takes the shape of each input, and the attrs. Gives a `PartialShape`, or one for each output."""
+ArgumentType = DType | str | None
+"""A dtype, the name of a type or of a "dtype" attr, or None if it is undeclared."""
 Axes = int | tuple[int, ...] | None
-InputDtype = Dtype | type
+InputDType = DType | type
 """The dtype of a tensor, or `int`, `float` or `complex` for a Python scalar."""
 
-_SCALARS: dict[str, tuple[Any, Callable[[Any], Any]]] = {
+_SCALARS: dict[str, tuple[type | UnionType, Callable[[Any], object]]] = {
     "int": (numbers.Integral, int),
     "float": (numbers.Real, float),
     "bool": (bool | np.bool_, bool),
@@ -32,15 +40,24 @@ _RESERVED = ("cancellation",)  # `device.execute` keeps it for itself.
 
 @dataclass(frozen=True)
 class Attr:
-    """An attribute of an op. Without a default it is required.
+    """An attribute of an op that `define_op` makes. Without a default it is required.
 
-    `type` is `int`, `float`, `bool`, `str`, a `list[...]` of one of those, "dtype", "function" or
-    "any". `allowed` lists the values that it, or each item of a list, may have.
+    `type` is `int`, `float`, `bool`, `str`, a `list[...]` of one of those, `"dtype"`, `"function"`
+    or `"any"`. `allowed` lists the values that it, or each item of a list, may have. Kernels and
+    rules get a list as a tuple.
+
+    ```python
+    attrs = {
+        "widths": paradev.Attr(list[int]),
+        "how": paradev.Attr(str, default="max", allowed=["max", "mean"]),
+    }
+    ```
     """
 
-    type: Any
-    default: Any = Parameter.empty
-    allowed: Sequence[Any] | None = None
+    type: builtins.type | str
+    """It may be given as a type, and is kept as its name."""
+    default: object = Parameter.empty
+    allowed: Sequence[object] | None = None
 
     def __post_init__(self) -> None:
         name = self.type.__name__ if isinstance(self.type, type) else str(self.type)
@@ -62,24 +79,24 @@ class Attr:
     def is_required(self) -> bool:
         return self.default is Parameter.empty
 
-    def checked(self, value: Any) -> Any:
-        """The value as a kernel gets it. A TypeError says what it must be."""
+    def checked(self, value: object) -> object:
+        """Gives the value as a kernel gets it. A TypeError says what it must be."""
         if value is None and self.default is None:
             return None
-        if not self.type.startswith("list"):
+        if not str(self.type).startswith("list"):
             return self._permitted(value)
         if not isinstance(value, list | tuple | range):
             raise TypeError(f"must be of type {self.type}, not {value!r:.80}")
         return tuple(map(self._permitted, value))
 
-    def _permitted(self, item: Any) -> Any:
+    def _permitted(self, item: object) -> object:
         item = self._converted(item)
         if self.allowed is not None and item not in self.allowed:
             raise TypeError(f"must be one of {_listed(self.allowed)}, not {item!s:.80}")
         return item
 
-    def _converted(self, item: Any) -> Any:
-        name = self.type.removeprefix("list[").removesuffix("]")
+    def _converted(self, item: object) -> object:
+        name = str(self.type).removeprefix("list[").removesuffix("]")
         if name == "any" or (name == "function" and callable(item)):
             return item
         if name == "dtype" and (dtype := _dtype_or_none(item)) is not None:
@@ -92,15 +109,15 @@ class Attr:
 
 @dataclass(frozen=True)
 class OpDef:
-    """An argument's type is a dtype, a key of `types`, a "dtype" attr, or None if undeclared."""
+    """What an op takes and gives, as `define_op` returns it and `list_ops` lists it."""
 
     name: str
-    inputs: Mapping[str, Any]
+    inputs: Mapping[str, ArgumentType]
     """A last name that begins with * stands for any number of inputs."""
-    outputs: Mapping[str, Any]
+    outputs: Mapping[str, ArgumentType]
     attrs: Mapping[str, Attr] = field(default_factory=dict)
-    types: Mapping[str, tuple[Dtype, ...] | None] = field(default_factory=dict)
-    shape: Callable[..., Any] | None = None
+    types: Mapping[str, tuple[DType, ...] | None] = field(default_factory=dict)
+    shape: ShapeRule | None = None
 
     def signature(self) -> inspect.Signature:
         inputs = [
@@ -116,11 +133,12 @@ class OpDef:
         return inspect.Signature(inputs + attrs)
 
     def input_names(self, count: int) -> list[str]:
+        """Names each input of a call that has so many."""
         names = list(self.inputs)
         return names[:count] + names[-1:] * (count - len(names))
 
-    def completed(self, attrs: Mapping[str, Any]) -> dict[str, Any]:
-        """Every attr's value, checked."""
+    def completed(self, attrs: Mapping[str, object]) -> dict[str, object]:
+        """Gives every attr's value, checked, with the defaults filled in."""
         found = {}
         for name, attr in self.attrs.items():
             try:
@@ -129,22 +147,21 @@ class OpDef:
                 raise InvalidArgumentError(f"{self.name}: {name} {error}") from None
         return found
 
-    def output_dtypes(self, /, *dtypes: Any, **attrs: Any) -> list[Dtype]:
-        """The op's dtype rule."""
-        bound = self._bound(dtypes, self.completed(attrs))
-        for kind in self.outputs.values():
-            if isinstance(kind, str) and kind not in bound:
-                raise TypeError(f"no input or attribute gives the type {kind}")
-        return [bound[kind] if isinstance(kind, str) else kind for kind in self.outputs.values()]
+    def output_dtypes(self, /, *dtypes: InputDType, **attrs: object) -> list[DType]:
+        """Serves as the op's dtype rule."""
+        return _resolved(self.outputs.values(), self._bound(dtypes, attrs))
 
-    def input_dtypes(self, dtypes: Sequence[Any], attrs: Mapping[str, Any]) -> list[Dtype]:
-        """With each Python scalar's type replaced by the dtype that it takes."""
-        bound = self._bound(dtypes, self.completed(attrs))
+    def input_dtypes(
+        self, dtypes: Sequence[InputDType], attrs: Mapping[str, object]
+    ) -> list[DType]:
+        """Replaces each Python scalar's type by the dtype that it takes."""
         kinds = [self.inputs[name] for name in self.input_names(len(dtypes))]
-        return [bound[kind] if isinstance(kind, str) else kind for kind in kinds]
+        return _resolved(kinds, self._bound(dtypes, attrs))
 
-    def output_shapes(self, shapes: Sequence[Any], attrs: Mapping[str, Any]) -> list[Any]:
-        """None stands for a length, or a whole shape, that only the kernel can tell."""
+    def output_shapes(
+        self, shapes: Sequence[Shape], attrs: Mapping[str, object]
+    ) -> list[PartialShape]:
+        """Applies the shape rule to a call with completed attrs, and checks what the rule gives."""
         if self.shape is None:
             return [None] * len(self.outputs)
         try:
@@ -163,29 +180,29 @@ class OpDef:
             )
         return [None if shape is None else tuple(shape) for shape in each]
 
-    def _bound(self, dtypes: Sequence[Any], attrs: Mapping[str, Any]) -> dict[str, Dtype]:
-        """What each named type is in this call. Tensors decide before Python scalars do."""
+    def _bound(self, dtypes: Sequence[InputDType], attrs: Mapping[str, object]) -> dict[str, DType]:
+        """Gives what each named type is in this call. Tensors decide before Python scalars do."""
         bound = {
-            name: attrs[name]
-            for name, attr in self.attrs.items()
-            if attr.type == "dtype" and attrs[name] is not None
+            name: value
+            for name, value in self.completed(attrs).items()
+            if self.attrs[name].type == "dtype" and isinstance(value, np.dtype)
         }
         pairs = zip(self.input_names(len(dtypes)), dtypes, strict=True)
         for name, given in sorted(pairs, key=lambda pair: _PRECEDENCE.get(pair[1], 0)):
-            wanted = kind = self.inputs[name]
-            if isinstance(kind, str):
-                if kind not in bound:
-                    bound[kind] = self._first_fit(kind, name, given)
-                wanted = bound[kind]
+            kind = self.inputs[name]
+            assert kind is not None
+            if isinstance(kind, str) and kind not in bound:
+                bound[kind] = self._first_fit(kind, name, given)
+            wanted = bound[kind] if isinstance(kind, str) else kind
             if not _fits(given, wanted):
                 role = f" ({kind})" if isinstance(kind, str) else ""
                 raise TypeError(f"{name.lstrip('*')} must be {wanted}{role}")
         return bound
 
-    def _first_fit(self, kind: str, name: str, given: Any) -> Dtype:
-        """A Python scalar takes the widest type that is allowed, of its own kind if it can."""
+    def _first_fit(self, kind: str, name: str, given: InputDType) -> DType:
+        """Binds a type. A Python scalar takes the widest allowed, of its own kind if it can."""
         allowed = self.types.get(kind)
-        own: Dtype = np.dtype(given)
+        own: DType = np.dtype(given)
         if allowed is None or own in allowed:
             return own
         if fitting := [dtype for dtype in allowed if _fits(given, dtype)]:
@@ -193,12 +210,25 @@ class OpDef:
         raise TypeError(f"{name.lstrip('*')} must be one of {_listed(allowed)}")
 
 
-_PRECEDENCE = {complex: 1, float: 2, int: 3}
+_PRECEDENCE: dict[InputDType, int] = {complex: 1, float: 2, int: 3}
+
+
+def _resolved(kinds: Iterable[ArgumentType], bound: Mapping[str, DType]) -> list[DType]:
+    try:
+        return [kind if isinstance(kind, np.dtype) else bound[str(kind)] for kind in kinds]
+    except KeyError as error:
+        raise TypeError(f"no input or attribute gives the type {error.args[0]}") from None
 
 
 def checked_definition(
-    name: str, inputs: Any, outputs: Any, attrs: Any, types: Any, shape: Any
+    name: str,
+    inputs: Mapping[str, object],
+    outputs: Mapping[str, object],
+    attrs: Mapping[str, Attr | type | str],
+    types: Mapping[str, object],
+    shape: ShapeRule | None,
 ) -> OpDef:
+    """Makes a definition of the arguments of `define_op`, whatever a user may have passed."""
     for role, given in ("inputs", inputs), ("outputs", outputs), ("attrs", attrs), ("types", types):
         if not isinstance(given, Mapping):
             raise InvalidArgumentError(f"{role} must be a dict by name, not {given!r:.80}")
@@ -212,11 +242,11 @@ def checked_definition(
             raise InvalidArgumentError(f"{found!r:.80} cannot be the name of an argument")
         if names.count(found) > 1 or found in _RESERVED:
             raise InvalidArgumentError(f"the name {found!r} is taken")
-    attrs = {key: attr if isinstance(attr, Attr) else Attr(attr) for key, attr in attrs.items()}
-    types = {key: None if each is None else dtypes_of(each, key) for key, each in types.items()}
-    named = {*types, *(key for key, attr in attrs.items() if attr.type == "dtype")}
+    declared = {key: attr if isinstance(attr, Attr) else Attr(attr) for key, attr in attrs.items()}
+    allowed = {key: None if each is None else dtypes_of(each, key) for key, each in types.items()}
+    named = {*types, *(key for key, attr in declared.items() if attr.type == "dtype")}
 
-    def typed(key: str, kind: Any) -> Any:
+    def typed(key: str, kind: object) -> ArgumentType:
         if isinstance(kind, str) and kind in named:
             return kind
         if (dtype := _dtype_or_none(kind)) is None:
@@ -226,18 +256,18 @@ def checked_definition(
             )
         return dtype
 
-    inputs = {key: typed(key, kind) for key, kind in inputs.items()}
-    outputs = {key: typed(key, kind) for key, kind in outputs.items()}
-    if unused := set(types).difference(kind for kind in inputs.values() if isinstance(kind, str)):
+    taken = {key: typed(key, kind) for key, kind in inputs.items()}
+    made = {key: typed(key, kind) for key, kind in outputs.items()}
+    if unused := set(types).difference(kind for kind in taken.values() if isinstance(kind, str)):
         raise InvalidArgumentError(f"no input has the type {min(unused)}, so nothing decides it")
-    return OpDef(name, inputs, outputs, attrs, types, shape)
+    return OpDef(name, taken, made, declared, allowed, shape)
 
 
 def untyped_definition(name: str, signature: inspect.Signature | None, output_count: int) -> OpDef:
-    """Of an op that has only a kernel, whose parameters name its inputs and attrs."""
+    """Describes an op that has only a kernel, whose parameters name its inputs and attrs."""
     parameters = list(signature.parameters.values()) if signature else []
     has_divider = any(p.kind is p.POSITIONAL_ONLY for p in parameters)
-    inputs: dict[str, Any] = {} if signature else {"*inputs": None}
+    inputs: dict[str, None] = {} if signature else {"*inputs": None}
     attrs = {}
     for p in parameters:
         is_plain = p.kind is p.POSITIONAL_OR_KEYWORD and p.default is p.empty and not has_divider
@@ -250,7 +280,7 @@ def untyped_definition(name: str, signature: inspect.Signature | None, output_co
     return OpDef(name, inputs, {f"output_{n}": None for n in range(output_count)}, attrs)
 
 
-def dtypes_of(values: Any, role: str) -> tuple[Dtype, ...]:
+def dtypes_of(values: object, role: str) -> tuple[DType, ...]:
     found = []
     for value in _items(values, role):
         if (dtype := _dtype_or_none(value)) is None:
@@ -259,39 +289,39 @@ def dtypes_of(values: Any, role: str) -> tuple[Dtype, ...]:
     return tuple(found)
 
 
-def _items(values: Any, role: str) -> list[Any]:
-    is_list = isinstance(values, Iterable) and not isinstance(values, str)
-    if not is_list or not (items := list(values)):
+def _items(values: object, role: str) -> list[object]:
+    items = list(values) if isinstance(values, Iterable) and not isinstance(values, str) else []
+    if not items:
         raise InvalidArgumentError(f"{role} must be a list that is not empty, not {values!r:.80}")
     return sorted(items, key=str) if isinstance(values, set | frozenset) else items
 
 
-def _dtype_or_none(value: Any) -> Dtype | None:
+def _dtype_or_none(value: Any) -> DType | None:
     # numpy's one-letter codes would let a misspelt type name pass for a dtype.
     if value is None or (isinstance(value, str) and len(value) < 2):
         return None
     if isinstance(value, str) and value not in np.sctypeDict:
         import ml_dtypes  # noqa: F401  # It teaches numpy "bfloat16" and its kin.
     try:
-        dtype: Dtype = np.dtype(value)
+        dtype: DType = np.dtype(value)
     except (TypeError, ValueError, SyntaxError):
         return None
     return None if dtype.hasobject else dtype
 
 
-def _fits(given: Any, dtype: Dtype) -> bool:
+def _fits(given: InputDType, dtype: DType) -> bool:
     if not isinstance(given, type):
         return bool(given == dtype)
     kinds = {int: "iufc", float: "fc", complex: "c"}[given]
     return dtype.kind in kinds or (given is not complex and "float" in dtype.name)
 
 
-def _is_shape(shape: Any) -> bool:
+def _is_shape(shape: object) -> bool:
     return shape is None or (
         isinstance(shape, list | tuple)
         and all(isinstance(n, numbers.Integral | None) for n in shape)
     )
 
 
-def _listed(values: Iterable[Any]) -> str:
+def _listed(values: Iterable[object]) -> str:
     return ", ".join(map(str, values))

@@ -14,9 +14,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from paradev.ops.definitions import Dtype
 from paradev.status import InvalidArgumentError
-from paradev.values.arrays import Array
+from paradev.values.arrays import Array, DType
 from paradev.values.leaves import Handle
 
 
@@ -222,12 +221,12 @@ def total(terms: Changes) -> Tensor | None:
 
 
 @functools.cache
-def is_real(dtype: Dtype) -> bool:
+def is_real(dtype: DType) -> bool:
     """Says whether the dtype is floating point, ml_dtypes' narrow kinds included."""
     return "float" in dtype.name
 
 
 @functools.cache
-def widened(dtype: Dtype) -> Dtype:
+def widened(dtype: DType) -> DType:
     """Gives the dtype to add in: a sum of ones stops at 2048 in float16, and 256 in bfloat16."""
     return np.dtype(np.float32) if dtype.itemsize < 4 and is_real(dtype) else dtype

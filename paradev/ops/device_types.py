@@ -1,9 +1,8 @@
-"""The interface through which a plugin supplies the memory of another device type."""
+"""Device types other than the CPU, and the values that lie in their memory."""
 
 from __future__ import annotations
 
 import math
-import numbers
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -11,20 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from paradev.ops import journal
-from paradev.ops.kernels import checked_device_type, register_kernel
-from paradev.ops.registry import CPU
-from paradev.status import AlreadyExistsError, FailedPreconditionError, InternalError
-from paradev.values.arrays import Array
+from paradev.ops.definitions import Shape
+from paradev.status import InternalError
+from paradev.values.arrays import Array, DType
 from paradev.values.leaves import contiguous
-
-MAJOR, MINOR = 1, 0
-_REQUIRED = ("allocate", "copy_to_device", "copy_to_host", "describe")
-_OPTIONAL = ("start", "supports", "free")
 
 
 class DeviceType:
-    def __init__(self, name: str, version: tuple[int, int], hooks: dict[str, Any]) -> None:
+    """The hooks of a plugin, as `register_device` describes them.
+
+    Any thread may use it. Its one lock is held while the `start` hook runs, so that a second device
+    waits for that to end.
+    """
+
+    def __init__(
+        self, name: str, version: tuple[int, int], hooks: dict[str, Callable[..., Any]]
+    ) -> None:
         self.name, self.version, self.hooks = name, version, hooks
         self._is_started, self._starting = False, threading.Lock()
 
@@ -34,11 +35,11 @@ class DeviceType:
                 self.hooks["start"](index)
             self._is_started = True
 
-    def supports(self, dtype: np.dtype[Any]) -> bool:
+    def supports(self, dtype: DType) -> bool:
         return "supports" not in self.hooks or bool(self.hooks["supports"](dtype))
 
-    def hold(self, value: Any) -> Any:
-        """A buffer of an array. What the device cannot hold stays as it is."""
+    def hold(self, value: object) -> Any:
+        """Copies an array to the device. What the device cannot hold stays as it is."""
         if not isinstance(value, np.ndarray) or not self.supports(value.dtype):
             return value
         memory = self.hooks["allocate"](value.shape, value.dtype)
@@ -46,8 +47,8 @@ class DeviceType:
         self.hooks["copy_to_device"](contiguous(value), memory)
         return buffer
 
-    def adopt(self, memory: Any, op: str, known: Sequence[Any]) -> Buffer:
-        """What a kernel gave. Memory that a `known` buffer has must not get a second owner."""
+    def adopt(self, memory: object, op: str, known: Sequence[object]) -> Buffer:
+        """Wraps what a kernel gave. Memory that a `known` buffer has gets no second owner."""
         for buffer in known:
             if type(buffer) is Buffer and buffer.memory is memory:
                 return buffer
@@ -61,15 +62,13 @@ class DeviceType:
 
 
 class Buffer:
-    """A value in a plugin's memory. It never changes."""
+    """A value in a plugin's memory. It never changes, and frees that memory when it goes."""
 
     __slots__ = ("__weakref__", "_copy_to_host", "dtype", "memory", "shape")
 
-    def __init__(
-        self, owner: DeviceType, memory: Any, shape: tuple[int, ...], dtype: np.dtype[Any]
-    ) -> None:
+    def __init__(self, owner: DeviceType, memory: object, shape: Shape, dtype: DType) -> None:
         self.memory, self.shape, self.dtype = memory, shape, dtype
-        self._copy_to_host: Callable[[Any, Array], object] = owner.hooks["copy_to_host"]
+        self._copy_to_host = owner.hooks["copy_to_host"]
         if "free" in owner.hooks:
             weakref.finalize(self, owner.hooks["free"], memory).atexit = False
 
@@ -88,11 +87,13 @@ class Buffer:
 
 
 def on_host(value: Any) -> Any:
+    """Copies a buffer to the host. Any other value stays as it is."""
     return value.on_host() if type(value) is Buffer else value
 
 
 def read_only(array: Array) -> Array:
-    """For an array of a tensor. A view can be made writable for as long as its base is."""
+    """Gives a view of a tensor's array that cannot be written."""
+    # A view can be made writable again for as long as its base is.
     (array.base if isinstance(array.base, np.ndarray) else array).flags.writeable = False
     view = array.view()
     view.flags.writeable = False
@@ -100,39 +101,10 @@ def read_only(array: Array) -> Array:
 
 
 registered: dict[str, DeviceType] = {}
+"""The device types of this process, by name."""
 
 
-def register_device(device_type: str, plugin: Any, *, version: tuple[int, int]) -> None:
-    """Adds a device type on this rank. `plugin` is any object that has the hooks as attributes.
-
-    `version` is that of the interface for which the plugin was written. This is (1, 0).
-    """
-    name = checked_device_type(device_type)
-    is_pair = isinstance(version, tuple | list) and len(version) == 2
-    if not (is_pair and all(isinstance(n, numbers.Integral) and int(n) >= 0 for n in version)):
-        raise FailedPreconditionError(
-            f"the plugin for {name} must declare a version such as ({MAJOR}, {MINOR}), not "
-            f"{version!r:.80}"
-        )
-    if version[0] != MAJOR:
-        raise FailedPreconditionError(
-            f"the plugin for {name} was built for version {version[0]}.{version[1]} of the device "
-            f"interface, and this paradev has {MAJOR}.{MINOR}. Upgrade the older of the two."
-        )
-    found = {hook: getattr(plugin, hook, None) for hook in (*_REQUIRED, *_OPTIONAL)}
-    hooks = {hook: f for hook, f in found.items() if f is not None or hook in _REQUIRED}
-    if missing := [hook for hook, function in hooks.items() if not callable(function)]:
-        raise FailedPreconditionError(
-            f"the plugin for {name} has no function for the hook {', '.join(missing)}"
-        )
-    if name == CPU or name in registered:
-        raise AlreadyExistsError(f"there is already a device type {name}")
-    registered[name] = DeviceType(name, (int(version[0]), int(version[1])), hooks)
-    journal.record("device type", registered[name], lambda: registered.pop(name))
-    for op in "copy", "stop_gradient", "custom_gradient":
-        register_kernel(op, name, priority=-1)(_first_input)
-
-
-def _first_input(x: Any, *others: Any) -> Any:
-    """Values never change, so on any device these ops can share their input's memory."""
-    return NotImplemented if type(x) in (int, float, complex) else x
+def __getattr__(name: str) -> Any:  # SHIM
+    if name != "register_device":
+        raise AttributeError(name)
+    return getattr(__import__("paradev.ops.plugins.registration", fromlist=[name]), name)

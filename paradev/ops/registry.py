@@ -1,8 +1,11 @@
-"""What an op is, and the table of them."""
+"""What an op is, the table of them, and how a built-in op enters it.
+
+The table belongs to the process. It is filled on import and by users' calls, and takes no lock:
+each change is one operation on a dict.
+"""
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -13,16 +16,17 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from paradev.collectives.catalog import Collective
-from paradev.ops import journal
-from paradev.ops.definitions import Dtype, InputDtype, OpDef, untyped_definition
-from paradev.ops.derivatives import Derivative, Tensor, from_gradient, linear
+from paradev.ops.definitions import InputDType, OpDef, untyped_definition
+from paradev.ops.derivatives import Derivative, Tensor, linear
 from paradev.status import AlreadyExistsError, InvalidArgumentError, NotFoundError
+from paradev.values.arrays import DType
 
 CPU = "CPU"
 
 Kernel = Callable[..., Any]
-DtypeRule = Callable[..., DTypeLike]
-"""Takes an `InputDtype` for each input, and the attrs. Gives a dtype, or one for each output."""
+"""Computes an op. It takes the inputs by position, and the attrs by keyword."""
+DTypeRule = Callable[..., DTypeLike]
+"""Takes an `InputDType` for each input, and the attrs. Gives a dtype, or one for each output."""
 Arguments = tuple[Sequence[object], dict[str, object]]
 """An op's inputs and attrs."""
 Binder = Callable[..., Arguments]
@@ -53,21 +57,28 @@ class Trait(enum.Flag):
 
 @dataclass(frozen=True, eq=False, slots=True, weakref_slot=True)
 class Op:
+    """An operation on tensors: its kernel, and all that the layers above may know about it.
+
+    It never changes, so threads share it. Two ops are equal only if they are the same object.
+    """
+
     name: str
     kernel: Kernel
-    dtype_rule: DtypeRule | None
+    dtype_rule: DTypeRule | None
+    """Without one, only running the op tells its outputs' dtypes."""
     output_count: int = 1
     signature: inspect.Signature | None = None
-    """Of the inputs and attrs."""
+    """The inputs and attrs, against which a call is checked."""
     is_builtin: bool = True
     takes_context: bool = False
+    """Whether the kernel's first argument is a `KernelContext`."""
     is_collective: bool = False
     derivative: Derivative | None = None
     """Without one, differentiating through the op is an error."""
     is_users: bool = False
     """Whether a user registered it, in this process or in its controller."""
     definition: OpDef | None = None
-    """An op that has one has no kernel of its own."""
+    """Set by `define_op`. Such an op has only the kernels that are registered for it."""
     stands_for: Op | None = None
     """Set on a variant of an op, which runs a kernel that was registered for it."""
     device_type: str = CPU
@@ -81,15 +92,17 @@ class Op:
         return getattr(self.kernel, "takes_buffers", False) is True
 
     def described(self) -> OpDef:
+        """Gives the op's definition, or else one without types, from its signature."""
         return self.definition or untyped_definition(self.name, self.signature, self.output_count)
 
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        """Every process has the built-in ops."""
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        """Pickles a built-in op by its name, since every process has it."""
         if self.is_builtin and holds(self):
             return find, (self.name,)
         return object.__reduce_ex__(self, protocol)
 
-    def check_arguments(self, inputs: Sequence[Any], attrs: Mapping[str, Any]) -> None:
+    def check_arguments(self, inputs: Sequence[object], attrs: Mapping[str, object]) -> None:
+        """Raises unless the op takes so many inputs, and these attrs."""
         try:
             if self.signature:
                 self.signature.bind(*inputs, **attrs)
@@ -97,9 +110,9 @@ class Op:
             raise InvalidArgumentError(f"{self.name}: {error}") from None
 
     def output_dtypes(
-        self, dtypes: Sequence[Any], attrs: Mapping[str, Any]
-    ) -> list[np.dtype[Any]] | None:
-        """None if only running the op can tell."""
+        self, dtypes: Sequence[InputDType], attrs: Mapping[str, object]
+    ) -> list[DType] | None:
+        """Gives the dtypes of the outputs, or None if only running the op can tell."""
         if self.dtype_rule is None:
             return None
         try:
@@ -108,7 +121,7 @@ class Op:
             if any(dtype.hasobject for dtype in known):
                 raise TypeError("a tensor cannot hold Python objects")
         except (TypeError, ValueError) as error:
-            names = ", ".join(getattr(dtype, "__name__", str(dtype)) for dtype in dtypes)
+            names = show_dtypes(dtypes)
             raise InvalidArgumentError(f"{self.name} cannot take ({names}): {error}") from None
         if not self.is_collective and len(known) != self.output_count:
             raise InvalidArgumentError(
@@ -117,14 +130,19 @@ class Op:
         return known
 
 
+def show_dtypes(dtypes: Sequence[InputDType]) -> str:
+    return ", ".join(getattr(dtype, "__name__", str(dtype)) for dtype in dtypes)
+
+
 _ops: dict[str, Op] = {}
-numpy_functions: dict[Any, tuple[Op, Binder]] = {}
+numpy_functions: dict[NumpyFunction, tuple[Op, Binder]] = {}
+"""The op that a tensor runs in place of each numpy function."""
 
 
-def add(op: Op, numpy: Any = None, binder: Binder | None = None) -> Op:
+def add(op: Op, numpy: NumpyFunction | None = None, binder: Binder | None = None) -> Op:
     if op.name in _ops:
         raise AlreadyExistsError(f"there is already an op named {op.name!r}")
-    if numpy in numpy_functions:
+    if numpy is not None and numpy in numpy_functions:
         raise AlreadyExistsError(
             f"{numpy.__name__} is already the op {numpy_functions[numpy][0].name!r}"
         )
@@ -134,22 +152,49 @@ def add(op: Op, numpy: Any = None, binder: Binder | None = None) -> Op:
     return op
 
 
-def same_dtype(dtype: InputDtype, *others: InputDtype, **attrs: object) -> InputDtype:
+def remove(op: Op, numpy: NumpyFunction | None) -> None:
+    del _ops[op.name]
+    if numpy is not None:
+        del numpy_functions[numpy]
+
+
+def holds(op: Op) -> bool:
+    """Says whether the op, or the one that it stands for, is in the table. A graph's is not."""
+    return _ops.get(op.name) is (op.stands_for or op)
+
+
+def all_ops() -> list[Op]:
+    return sorted(_ops.values(), key=lambda op: op.name)
+
+
+def find(name: object) -> Op:
+    if not isinstance(name, str):
+        raise InvalidArgumentError(f"an op is named by a string, not by {name!r}")
+    if name not in _ops:
+        import difflib
+
+        close = difflib.get_close_matches(name, _ops, 1)
+        hint = f"Did you mean {close[0]!r}?" if close else "paradev.register_op adds one."
+        raise NotFoundError(f"there is no op named {name!r}. {hint}")
+    return _ops[name]
+
+
+def same_dtype(dtype: InputDType, *others: InputDType, **attrs: object) -> InputDType:
     """The dtype rule of an op whose output is like its first input."""
     return dtype
 
 
-def index_dtype(*dtypes: InputDtype, **attrs: object) -> DTypeLike:
+def index_dtype(*dtypes: InputDType, **attrs: object) -> DTypeLike:
     """The dtype rule of an op that gives counts or indices."""
     return np.int64
 
 
-def promoted(*dtypes: InputDtype, **attrs: object) -> Dtype:
+def promoted(*dtypes: InputDType, **attrs: object) -> DType:
     """The dtype rule of numpy's promotion, in which a Python scalar gives way to an array."""
     return np.result_type(*(d() if isinstance(d, type) else d for d in dtypes))
 
 
-def common_dtype(*dtypes: InputDtype, **attrs: object) -> Dtype:
+def common_dtype(*dtypes: InputDType, **attrs: object) -> DType:
     """The dtype rule of an op that first makes an array of each Python scalar."""
     return np.result_type(*dtypes)
 
@@ -157,7 +202,7 @@ def common_dtype(*dtypes: InputDtype, **attrs: object) -> Dtype:
 def builtin(
     numpy: NumpyFunction | None = None,
     *,
-    dtype: DtypeRule = same_dtype,
+    dtype: DTypeRule = same_dtype,
     bind: Binder | None = None,
     derivative: Derivative | None = None,
     transpose: Callable[..., Tensor] | None = None,
@@ -195,74 +240,7 @@ def _bind_by_name(signature: inspect.Signature) -> Binder:
     return bind
 
 
-def holds(op: Op) -> bool:
-    return _ops.get(op.name) is (op.stands_for or op)
-
-
-def all_ops() -> list[Op]:
-    return sorted(_ops.values(), key=lambda op: op.name)
-
-
-def find(name: object) -> Op:
-    if not isinstance(name, str):
-        raise InvalidArgumentError(f"an op is named by a string, not by {name!r}")
-    if name not in _ops:
-        import difflib
-
-        close = difflib.get_close_matches(name, _ops, 1)
-        hint = f"Did you mean {close[0]!r}?" if close else "paradev.register_op adds one."
-        raise NotFoundError(f"there is no op named {name!r}. {hint}")
-    return _ops[name]
-
-
-def register_op(
-    name: str,
-    *,
-    outputs: int = 1,
-    dtype: DtypeRule | None = None,
-    takes_context: bool = False,
-    numpy: Any = None,
-    gradient: Callable[..., Any] | None = None,
-) -> Callable[[F], F]:
-    """Registers the decorated function as the kernel of a new op, on this rank.
-
-    The kernel takes read-only arrays and then the attrs by keyword, after a `KernelContext` if
-    `takes_context`. `dtype` maps the inputs' dtypes and the attrs to the outputs' dtypes, so that
-    those are known before the op has run. `numpy` is a function that calls the op on tensors.
-    `gradient(g, y, *inputs, **attrs)` takes tensors, and gives each input's gradient from that of
-    the output `y`. With several outputs, `g` and `y` are tuples.
-    """
-    check_new_op(name, numpy, gradient)
-    if not isinstance(outputs, int) or outputs < 0:
-        raise InvalidArgumentError(f"outputs must be a count, not {outputs!r}")
-
-    def register(kernel: F) -> F:
-        if not callable(kernel) or not (dtype is None or callable(dtype)):
-            raise InvalidArgumentError(
-                f"the kernel and the dtype rule of {name!r} must be functions"
-            )
-        signature = None
-        if inspect.isfunction(kernel):
-            parameters = list(inspect.signature(kernel).parameters.values())
-            is_named = bool(parameters) and parameters[0].kind is not parameters[0].VAR_POSITIONAL
-            signature = inspect.Signature(parameters[takes_context and is_named :])
-        op = Op(name, kernel, dtype, outputs, signature, False, takes_context)
-        add_users(op, numpy, gradient)
-        return kernel
-
-    return register
-
-
-def check_new_op(name: object, numpy: object, gradient: object) -> None:
-    if not isinstance(name, str) or not name.isidentifier():
-        raise InvalidArgumentError(f'an op needs a name, as in @register_op("scale"), not {name!r}')
-    if numpy is not None and not callable(numpy):
-        raise InvalidArgumentError(f"numpy must be a function, such as np.cbrt, not {numpy!r}")
-    if gradient is not None and not callable(gradient):
-        raise InvalidArgumentError(f"gradient must be a function, not {gradient!r}")
-
-
-def add_users(op: Op, numpy: Any, gradient: Callable[..., Any] | None) -> None:
-    derivative = None if gradient is None else from_gradient(op.name, gradient, op.takes_context)
-    op = add(dataclasses.replace(op, is_users=True, derivative=derivative), numpy)
-    journal.record("op", op, lambda: (_ops.pop(op.name), numpy_functions.pop(numpy, None)))
+def __getattr__(name: str) -> Any:  # SHIM
+    if name != "register_op":
+        raise AttributeError(name)
+    return getattr(__import__("paradev.ops.plugins.registration", fromlist=[name]), name)

@@ -19,10 +19,9 @@ import numpy as np
 from paradev.collectives.catalog import COLLECTIVES, Collective
 from paradev.collectives.moves import row_bounds
 from paradev.ops.builtin.reductions import shares_of_extreme
-from paradev.ops.definitions import Dtype
 from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor, filled, total
 from paradev.ops.registry import Op, Trait, add, builtin, index_dtype
-from paradev.values.arrays import Array
+from paradev.values.arrays import Array, DType
 
 Leaves = Sequence[Tensor]
 
@@ -252,7 +251,7 @@ _DERIVATIVES = {
 
 
 def _as_op(record: Collective) -> Op:
-    def dtype_rule(*dtypes: Dtype, **attrs: object) -> list[Dtype]:
+    def dtype_rule(*dtypes: DType, **attrs: object) -> list[DType]:
         return [record.result_dtype(dtype, attrs) for dtype in dtypes]
 
     return Op(

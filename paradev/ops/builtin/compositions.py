@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from paradev.ops.definitions import Axes, Dtype
+from paradev.ops.definitions import Axes
 from paradev.ops.derivatives import runner_of
 from paradev.ops.registry import F, NumpyFunction
-from paradev.values.arrays import Array
+from paradev.values.arrays import Array, DType
 from paradev.values.leaves import Handle
 
 functions: dict[NumpyFunction, Callable[..., object]] = {
@@ -243,5 +243,5 @@ def array_equal(a1: Array, a2: Array, equal_nan: bool = False) -> bool:
 
 
 @_composed(np.result_type)
-def result_type(*values: Any) -> Dtype:
+def result_type(*values: Any) -> DType:
     return np.result_type(*[x if isinstance(x, type) else getattr(x, "dtype", x) for x in values])

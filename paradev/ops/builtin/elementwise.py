@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from paradev.ops.definitions import Dtype, InputDtype
+from paradev.ops.definitions import InputDType
 from paradev.ops.derivatives import (
     CONSTANT,
     Derivative,
@@ -26,7 +26,7 @@ from paradev.ops.registry import (
     builtin,
     promoted,
 )
-from paradev.values.arrays import Array
+from paradev.values.arrays import Array, DType
 
 _STEPWISE = """
     floor_divide sign floor ceil rint trunc isnan isinf isfinite
@@ -44,7 +44,7 @@ BinaryPartial = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 def add_ufunc(ufunc: np.ufunc, derivative: Derivative, traits: Trait = Trait.NONE) -> None:
     """Registers an op whose kernel is the ufunc itself."""
 
-    def dtype_rule(*dtypes: InputDtype, dtype: DTypeLike | None = None) -> DTypeLike:
+    def dtype_rule(*dtypes: InputDType, dtype: DTypeLike | None = None) -> DTypeLike:
         signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),)
         return ufunc.resolve_dtypes((*dtypes, None), signature=signature)[-1]
 
@@ -168,7 +168,7 @@ def _first_equal(index: int) -> Callable[..., Tensor]:
     return partial
 
 
-def _clipped_dtype(x: InputDtype, *bounds: InputDtype, **attrs: tuple[str, ...]) -> Dtype:
+def _clipped_dtype(x: InputDType, *bounds: InputDType, **attrs: tuple[str, ...]) -> DType:
     samples = [bound(1) if isinstance(bound, type) else np.zeros(1, bound) for bound in bounds]
     return clip(np.zeros(1, x), *samples, **attrs).dtype
 
@@ -185,7 +185,7 @@ def clip(x: Array, /, *bounds: Array, sides: tuple[str, ...] = ("min", "max")) -
 _UNCHANGED = pointwise(lambda d, x, y: d)
 
 
-def _cast_dtype(source: InputDtype, dtype: DTypeLike, copy: bool = True) -> DTypeLike:
+def _cast_dtype(source: InputDType, dtype: DTypeLike, copy: bool = True) -> DTypeLike:
     return np.empty(0, source).astype(dtype).dtype
 
 
@@ -217,7 +217,7 @@ def round_(x: Array, /, decimals: int = 0) -> Array:
 
 
 def _dtype_or_same(
-    source: InputDtype, *others: InputDtype, dtype: DTypeLike | None = None
+    source: InputDType, *others: InputDType, dtype: DTypeLike | None = None
 ) -> DTypeLike:
     return source if dtype is None else dtype
 
@@ -234,7 +234,7 @@ def ones_like(x: Array, /, dtype: DTypeLike | None = None) -> Array:
     return np.ones(x.shape, x.dtype if dtype is None else dtype)
 
 
-def _drawn_dtype(source: InputDtype, *seeds: InputDtype) -> DTypeLike:
+def _drawn_dtype(source: InputDType, *seeds: InputDType) -> DTypeLike:
     if not seeds or any(np.dtype(seed).kind not in "iu" for seed in seeds):
         raise TypeError("a seed is made of integers")
     return source if is_real(np.dtype(source)) else np.float64

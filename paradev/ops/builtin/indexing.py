@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from paradev.ops import registry
-from paradev.ops.definitions import Axes, InputDtype
+from paradev.ops.definitions import Axes, InputDType
 from paradev.ops.derivatives import (
     CONSTANT,
     Applied,
@@ -84,7 +84,7 @@ def _scatter_forward(applied: Applied, tangents: Changes) -> Changes:
 
 
 def _sum_dtype(
-    x: InputDtype, values: InputDtype, *indices: InputDtype, **attrs: object
+    x: InputDType, values: InputDType, *indices: InputDType, **attrs: object
 ) -> DTypeLike:
     return promoted(np.dtype(x), values)
 

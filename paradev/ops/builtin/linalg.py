@@ -19,7 +19,7 @@ from numpy.typing import DTypeLike
 
 from paradev.ops.builtin.elementwise import add_ufunc
 from paradev.ops.builtin.shapes import sum_to
-from paradev.ops.definitions import Dtype, InputDtype
+from paradev.ops.definitions import InputDType
 from paradev.ops.derivatives import (
     CONSTANT,
     Applied,
@@ -36,7 +36,7 @@ from paradev.ops.registry import (
     builtin,
     common_dtype,
 )
-from paradev.values.arrays import Array
+from paradev.values.arrays import Array, DType
 
 T = TypeVar("T")
 Labels = list[int]
@@ -85,7 +85,7 @@ def cofactor(g: Array, /, *operands: Array, of: str, index: int, **attrs: object
     return result if result.dtype == g.dtype else result.astype(g.dtype)
 
 
-def _product_dtype(left: InputDtype, right: InputDtype, **attrs: object) -> DTypeLike:
+def _product_dtype(left: InputDType, right: InputDType, **attrs: object) -> DTypeLike:
     return np.asarray(np.dot(np.zeros(1, left), np.zeros(1, right))).dtype
 
 
@@ -222,7 +222,7 @@ _COFACTORS: dict[str, Callable[..., Array]] = {
 }
 
 
-def _solved_dtype(*dtypes: InputDtype) -> Dtype:
+def _solved_dtype(*dtypes: InputDType) -> DType:
     return np.linalg.solve(np.eye(1, dtype=dtypes[0]), np.ones(1, dtypes[-1])).dtype
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.typing import DTypeLike
 
-from paradev.ops.definitions import Axes, InputDtype, Shape
+from paradev.ops.definitions import Axes, InputDType, Shape
 from paradev.ops.derivatives import (
     CONSTANT,
     Applied,
@@ -203,7 +203,7 @@ def _add(
     function: NumpyFunction, form: Callable[[Reduction], Kernel], derivative: Derivative
 ) -> None:
     def dtype_rule(
-        source: InputDtype, dtype: DTypeLike | None = None, **attrs: object
+        source: InputDType, dtype: DTypeLike | None = None, **attrs: object
     ) -> DTypeLike:
         if dtype is not None and np.dtype(dtype).hasobject:
             return dtype
@@ -231,7 +231,7 @@ _add(np.var, _with_ddof, _sloped(_of_variance))
 _add(np.std, _with_ddof, _sloped(_of_deviation))
 
 
-def _real_dtype(source: InputDtype, **attrs: object) -> DTypeLike:
+def _real_dtype(source: InputDType, **attrs: object) -> DTypeLike:
     dtype = np.dtype(source)
     if not is_real(dtype) and dtype.kind not in "biu":
         raise TypeError("it takes real numbers")
@@ -287,7 +287,7 @@ def _sum_backwards(
 
 
 def _running_dtype(
-    source: InputDtype, axis: int | None = None, dtype: DTypeLike | None = None
+    source: InputDType, axis: int | None = None, dtype: DTypeLike | None = None
 ) -> DTypeLike:
     return np.cumsum(np.zeros(1, source), dtype=dtype).dtype
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from paradev.ops.definitions import Axes, InputDtype, Shape
+from paradev.ops.definitions import Axes, InputDType, Shape
 from paradev.ops.derivatives import (
     Applied,
     Changes,
@@ -33,7 +33,7 @@ from paradev.ops.registry import (
 from paradev.values.arrays import Array
 
 
-def _second_dtype(first: InputDtype, second: InputDtype) -> InputDtype:
+def _second_dtype(first: InputDType, second: InputDType) -> InputDType:
     return second
 
 

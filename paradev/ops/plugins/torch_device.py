@@ -11,13 +11,15 @@ import functools
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from paradev.ops.device_types import register_device
-from paradev.ops.kernels import register_kernel
+from paradev.ops.definitions import Axes, Shape
+from paradev.ops.plugins.registration import DTypeLimits, register_device, register_kernel
+from paradev.ops.registry import Kernel
 from paradev.status import FailedPreconditionError
+from paradev.values.arrays import Array
 
 try:
     import torch
@@ -32,7 +34,7 @@ _NUMPY_DTYPES = {dtype: name for name, dtype in _TORCH_DTYPES.items()}
 _REAL = (np.float32, np.float64)
 
 
-def _copy_to_device(array: Any, memory: Any) -> None:
+def _copy_to_device(array: Array, memory: torch.Tensor) -> None:
     # torch takes no array that is read-only, or has a negative stride on an axis of length 1.
     is_usable = array.flags.writeable and min(array.strides, default=0) >= 0
     memory.copy_(torch.from_numpy(array if is_usable else array.copy()))
@@ -51,9 +53,9 @@ register_device(
 )
 
 
-def _add(op: str, function: Callable[..., Any], dtypes: Any = _REAL) -> None:
+def _add(op: str, function: Kernel, dtypes: DTypeLimits = _REAL) -> None:
     @functools.wraps(function, assigned=())
-    def kernel(*inputs: Any, **attrs: Any) -> Any:
+    def kernel(*inputs: object, **attrs: object) -> object:
         try:
             return function(*inputs, **attrs)
         except (RuntimeError, TypeError, ValueError, IndexError, OverflowError, AttributeError):
@@ -62,19 +64,19 @@ def _add(op: str, function: Callable[..., Any], dtypes: Any = _REAL) -> None:
     register_kernel(op, "TORCH", dtypes=dtypes, priority=0)(kernel)
 
 
-def _kernel(dtypes: Any = _REAL) -> Callable[[Callable[..., Any]], None]:
+def _kernel(dtypes: DTypeLimits = _REAL) -> Callable[[Kernel], None]:
     return lambda function: _add(function.__name__.rstrip("_"), function, dtypes)
 
 
-def _promoted(*inputs: Any) -> list[Any]:
-    """As in numpy, a 0-d tensor counts like any other, and a Python scalar does not."""
+def _promoted(*inputs: object) -> list[torch.Tensor]:
+    """Casts to one dtype. As in numpy, a 0-d tensor counts fully, and a Python scalar does not."""
     dtypes = [x.dtype for x in inputs if isinstance(x, torch.Tensor)]
     dtype = functools.reduce(torch.promote_types, dtypes)
     return [torch.as_tensor(x, dtype=dtype) for x in inputs]
 
 
-def _elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
-    def kernel(*inputs: Any, dtype: Any = None) -> Any:
+def _elementwise(function: Kernel) -> Kernel:
+    def kernel(*inputs: object, dtype: DTypeLike | None = None) -> object:
         return function(*_promoted(*inputs)) if dtype is None else NotImplemented
 
     return kernel
@@ -91,12 +93,14 @@ _add("power", _elementwise(torch.pow))
 _add("equal", _elementwise(torch.eq))
 
 
-def _axes(x: Any, axis: Any) -> tuple[int, ...]:
+def _axes(x: torch.Tensor, axis: Axes) -> tuple[int, ...]:
     return np.lib.array_utils.normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
 
 
-def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
-    def kernel(x: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
+def _reduction(function: Kernel) -> Kernel:
+    def kernel(
+        x: torch.Tensor, axis: Axes = None, dtype: DTypeLike | None = None, keepdims: bool = False
+    ) -> object:
         if dtype is not None or not x.numel() or isinstance(axis, list):
             return NotImplemented
         axes = _axes(x, axis)  # To torch, no axes means all.
@@ -111,7 +115,7 @@ _add("logsumexp", _reduction(torch.logsumexp))
 
 
 @_kernel()
-def logsumexp_slopes(x: Any, y: Any, axis: Any) -> Any:
+def logsumexp_slopes(x: torch.Tensor, y: torch.Tensor, axis: Axes) -> object:
     if not (axes := _axes(x, axis)):
         return NotImplemented
     powers = (x - x.amax(axes, keepdim=True)).exp()
@@ -119,32 +123,32 @@ def logsumexp_slopes(x: Any, y: Any, axis: Any) -> Any:
 
 
 @_kernel({"condition": [np.bool_], "x": _REAL, "y": _REAL})
-def where(condition: Any, x: Any, y: Any) -> Any:
+def where(condition: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> object:
     return torch.where(condition, *_promoted(x, y))
 
 
 @_kernel([*_REAL, np.bool_])
-def astype(x: Any, dtype: Any, copy: bool = True) -> Any:
+def astype(x: torch.Tensor, dtype: DTypeLike, copy: bool = True) -> object:
     return x.to(_TORCH_DTYPES[np.dtype(dtype)]) if np.dtype(dtype) in _REAL else NotImplemented
 
 
 @_kernel(None)
-def reshape(x: Any, shape: Any) -> Any:
+def reshape(x: torch.Tensor, shape: int | Shape) -> object:
     return x.reshape(shape)
 
 
 @_kernel(None)
-def transpose(x: Any, axes: Any = None) -> Any:
+def transpose(x: torch.Tensor, axes: Shape | None = None) -> object:
     return x.permute(tuple(reversed(range(x.ndim)) if axes is None else axes))
 
 
 @_kernel(None)
-def zeros_like(x: Any, dtype: Any = None) -> Any:
+def zeros_like(x: torch.Tensor, dtype: DTypeLike | None = None) -> object:
     return torch.zeros_like(x) if dtype is None else NotImplemented
 
 
 @_kernel(None)
-def ones_like(x: Any, dtype: Any = None) -> Any:
+def ones_like(x: torch.Tensor, dtype: DTypeLike | None = None) -> object:
     return torch.ones_like(x) if dtype is None else NotImplemented
 
 
@@ -152,34 +156,38 @@ def ones_like(x: Any, dtype: Any = None) -> Any:
 
 
 @_kernel(None)
-def reshape_like(x: Any, like: Any) -> Any:
+def reshape_like(x: torch.Tensor, like: torch.Tensor) -> object:
     return x.reshape(like.shape)
 
 
 @_kernel()
-def conform(x: Any, like: Any) -> Any:
+def conform(x: torch.Tensor, like: torch.Tensor) -> object:
     return x.to(like.dtype) if x.shape == like.shape else NotImplemented
 
 
 @_kernel()
-def broadcast_like(x: Any, like: Any) -> Any:
+def broadcast_like(x: torch.Tensor, like: torch.Tensor) -> object:
     return torch.as_tensor(x, dtype=like.dtype).expand(like.shape)
 
 
 @_kernel()
-def sum_like(x: Any, like: Any) -> Any:
+def sum_like(x: torch.Tensor, like: torch.Tensor) -> object:
     return x.sum_to_size(like.shape).to(like.dtype)
 
 
 @_kernel()
-def spread_like(y: Any, like: Any, *, axis: Any, keepdims: bool, is_mean: bool) -> Any:
+def spread_like(
+    y: torch.Tensor, like: torch.Tensor, *, axis: Axes, keepdims: bool, is_mean: bool
+) -> object:
     axes = _axes(like, axis)
     y = y.reshape([1 if index in axes else n for index, n in enumerate(like.shape)])
     return (y / math.prod(like.shape[i] for i in axes) if is_mean else y).expand(like.shape)
 
 
 @_kernel()
-def cofactor(g: Any, *operands: Any, of: str, index: int, **attrs: Any) -> Any:
+def cofactor(
+    g: torch.Tensor, *operands: torch.Tensor, of: str, index: int, **attrs: object
+) -> object:
     if of != "matmul" or min(x.ndim for x in operands) < 2:
         return NotImplemented
     d, left, right = _promoted(g, *operands)
