@@ -11,20 +11,25 @@ import contextlib
 import logging
 import numbers
 import threading
+import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 from paradev.cluster.terms import Terms
 from paradev.collectives.call import checked_timeout
 from paradev.config.layout import Layout
+from paradev.process import launch
 from paradev.status import DeadlineExceededError, InvalidArgumentError, name_ranks
-from paradev.transport.arrivals import Arrivals
+from paradev.transport import mpi
 
 T = TypeVar("T")
 
 _FIRST_PAUSE, _GROWTH, _LONGEST_PAUSE = 1e-3, 1.3, 10.0
 _GROWING_PAUSES = 36  # The next would be longer than the longest.
 _MOST_NAMED = 8
+
+_meetings: Counter[int] = Counter()  # by communicator, so that old signatures do not count
 
 
 class Schedule(NamedTuple):
@@ -45,13 +50,43 @@ class Schedule(NamedTuple):
         )
 
 
+class _Arrivals:
+    """Knows who has come to open a device, before there is a hub through which to ask them.
+
+    The user's communicator is not ours to send on, so each rank signs in with the launcher's name
+    service instead.
+    """
+
+    def __init__(self, comm: object) -> None:
+        """Signs this rank in. It starts MPI where opening a device would."""
+        self._names: list[str] = []
+        self._rank = 0
+        if comm is None and not (launch.is_launched() or mpi.is_running()):
+            return
+        parent = mpi.start() if comm is None else mpi.checked_communicator(comm)
+        members, self._rank = mpi.launch_ranks(parent), parent.rank
+        key = zlib.crc32(repr(members).encode())
+        _meetings[key] += 1
+        names = [f"paradev-{key}-{_meetings[key]}-{member}" for member in members]
+        if len(names) > 1 and mpi.publish(names[self._rank]):
+            self._names = names
+
+    def missing(self) -> list[int]:
+        """Gives the ranks that have not come, or none if the launcher has no name service."""
+        return [rank for rank, name in enumerate(self._names) if not mpi.is_published(name)]
+
+    def is_first(self) -> bool:
+        """Says whether no lower rank has come, which would speak for this one."""
+        return not any(map(mpi.is_published, self._names[: self._rank]))
+
+
 def join(
     open_device: Callable[[Terms], T], source: object, comm: object, timeout: float, retries: int
 ) -> T:
     if isinstance(retries, bool) or not isinstance(retries, numbers.Integral) or retries < 0:
         raise InvalidArgumentError(f"retries must be a whole number from 0, not {retries!r}")
     schedule = Schedule(checked_timeout(timeout), int(retries))
-    terms, arrivals = Terms(source), Arrivals(comm)
+    terms, arrivals = Terms(source), _Arrivals(comm)
     terms.patience, layout = schedule.total, terms.layout
     try:
         with _logging_attempts(schedule, arrivals, layout):
@@ -66,7 +101,7 @@ def join(
 
 @contextlib.contextmanager
 def _logging_attempts(
-    schedule: Schedule, arrivals: Arrivals, layout: Layout | None
+    schedule: Schedule, arrivals: _Arrivals, layout: Layout | None
 ) -> Iterator[None]:
     is_over = threading.Event()
 

@@ -1,7 +1,6 @@
 """One process's end of a communicator: messages to addresses, and news of deaths.
 
-Every device on a communicator shares its hub. A *peer* is a rank of that communicator, and stays
-the same whatever splits and shrinks do to the ranks of a device.
+Every device on a communicator shares its hub, and listens at an address of its own.
 """
 
 from __future__ import annotations
@@ -14,16 +13,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from paradev.process import clock
+from paradev.process.clock import Clock, Deadline, process_clock
+from paradev.process.ids import Peer
 from paradev.process.shielding import Lock
-from paradev.process.waiting import wait_until
 from paradev.status import DeadlineExceededError, UnavailableError, name_ranks, status_of
 from paradev.transport import mpi
 from paradev.transport.mailbox import PING_TAG, Body, Mailbox, Undelivered
-from paradev.transport.peers import Lifelines, Peer, cores_per_rank, this_process
+from paradev.transport.peers import ProcessInfo, cores_per_rank, this_process
 from paradev.values.arrays import Bytes
 
-Listener = Callable[[int, Any, Any], None]
+Listener = Callable[[Peer, Any, Any], None]
 """Takes a peer, a message and its `Body`. If it raises, it gets `Undelivered` next."""
 
 _OWN_ADDRESS = -1
@@ -46,7 +45,7 @@ class Died(NamedTuple):
 
 
 class _Greeting(NamedTuple):
-    process: Peer
+    process: ProcessInfo
     piece_bytes: tuple[int, int]
     """The largest that it may be sent, if the peers span hosts and if they do not."""
 
@@ -61,90 +60,109 @@ class _Hold(NamedTuple):
 
 
 class Hub:
-    def __init__(self) -> None:
-        """This process alone, which needs no MPI. `connect` adds the others."""
-        self.lock = Lock()
-        """Listeners run under it, so it also guards their state. No other lock is taken inside."""
-        self.peers = {0: this_process(0)}
+    """Delivers messages between this process and its peers, and knows which of them live.
+
+    Messages from one peer arrive in the order sent, and before the news of its death. A peer that
+    is dead, silent or has said farewell stays so. Without a wire, the process is alone and needs
+    no MPI.
+
+    It has no thread of its own. A thread that waits for a peer polls it, and the progress thread of
+    `lifetime` does meanwhile, so a listener may run on any thread. `lock` guards the hub and its
+    mailbox. Listeners run under it, so it guards their state too; they must not wait or run the
+    user's code. No other lock is taken inside it.
+    """
+
+    def __init__(self, wire: mpi.Wire | None = None, clock: Clock = process_clock) -> None:
+        self.wire, self.clock, self.lock = wire, clock, Lock()
+        self.own: Peer = wire.rank if wire else 0
+        self.size = wire.size if wire else 1
+        self.spares = wire.spares if wire else 0
+        """How many peers, the last ones, were launched as spares."""
+        self.survives_deaths = bool(wire and wire.survives_deaths)
+
+        # These are settled by `connect`.
+        self.peers = {self.own: wire.process if wire else this_process(0)}
         self.neighbours = dict(self.peers)
+        """The peers on this host, this process among them."""
         self.is_crowded = False
-        self.dead: set[int] = set()
-        self.farewells: dict[int, bool] = {}
-        """The peers that will send no more, and whether each failed."""
-        self._all_can_finalise = True
-        self.needs_polling = threading.Event()
-        self.is_closed = False
-        self._written_off: set[int] = set()
-        self.silent: set[int] = set()
-        """The peers on which this process has given up."""
-        self.deadlines: dict[int, float] = {}
-        """By peer, the longest timeout of a device in which it was a rank to the end."""
-        self._chores: deque[Callable[[], None]] = deque()
+        """Whether processes outnumber cores here, so that spinning would delay a peer."""
+        self.piece_bytes = 0
         self._piece_limits: list[tuple[int, int]] = []
+        self._mailbox: Mailbox | None = None
+
+        self.dead: set[Peer] = set()
+        self.farewells: dict[Peer, bool] = {}
+        """The peers that will send no more, and whether each failed."""
+        self.silent: set[Peer] = set()
+        """The peers on which this process has given up."""
+        self.deadlines: dict[Peer, float] = {}
+        """By peer, the longest timeout of a device in which it was a rank to the end."""
+        self._written_off: set[Peer] = set()
+        self._all_can_finalise = True
+        self.is_closed = False
+
         self.lobby: Lobby | None = None
         self.services: dict[type, Listener] = {}
-        """By type of message, those for the process as a whole. See `ask_service`."""
+        """By type of message, the listeners for the process as a whole. See `ask_service`."""
         self._listeners: dict[int, Listener] = {}
         self._addresses = itertools.count()
-        self._early: list[tuple[int, int, Any, Body]] = []
-        self._lifelines = Lifelines()
-        self._orphans: list[tuple[int, mpi.Request]] = []
-        self._graveyard: list[mpi.Request] = []
-        self.wire: mpi.Wire | None = None
-        self._mailbox: Mailbox | None = None
-        self.own, self.size, self.piece_bytes = 0, 1, 0
+        self._early: list[tuple[Peer, int, object, Body]] = []
+        self._chores: deque[Callable[[], None]] = deque()
+        self.needs_polling = threading.Event()
 
-    def connect(self, comm: mpi.Communicator, timeout: float) -> None:
-        """Collective over `comm`."""
-        self.peers, self.size = {}, comm.size
-        began, warning_due = clock.now(), _WARNING_SECONDS
+        # MPI may touch a request's buffer until it is done, which some never are.
+        self._orphans: list[tuple[Peer, mpi.Request]] = []
+        self._kept_for_good: list[mpi.Request] = []
+
+    def connect(self, timeout: float) -> None:
+        """Opens the wire and greets every peer. It is collective, and comes before all else."""
+        wire, deadline, has_warned = self.wire, Deadline(timeout, self.clock.now), False
+        assert wire
+
+        def complaint(seconds: float) -> str:
+            missing = set(range(self.size)) - self.peers.keys()
+            who = name_ranks(missing) if self._mailbox else "some rank of the communicator"
+            return (
+                f"{who} did not open the device within {seconds:g} s, or cannot be reached. "
+                f"{_NO_CONTACT}"
+            )
 
         def check() -> None:
-            nonlocal warning_due
-            if self.dead - self.peers.keys():
-                lost = self.dead - self.peers.keys()
+            nonlocal has_warned
+            if lost := self.dead - self.peers.keys():
                 raise UnavailableError(f"{name_ranks(lost)} died while opening the device", lost)
-            if (waited := clock.now() - began) > min(timeout, warning_due):
-                missing = set(range(self.size)) - self.peers.keys()
-                who = name_ranks(missing) if self.peers else "some rank of the communicator"
-                limit, warning_due = min(timeout, warning_due), timeout
-                complaint = (
-                    f"{who} did not open the device within {limit:g} s, or cannot be reached. "
-                    f"{_NO_CONTACT}"
-                )
-                if waited > timeout:
-                    raise DeadlineExceededError(complaint)
-                logging.getLogger("paradev").warning("paradev: %s", complaint)
+            if deadline.has_passed:
+                raise DeadlineExceededError(complaint(timeout))
+            if not has_warned and _WARNING_SECONDS < deadline.waited < timeout:
+                has_warned = True
+                logging.getLogger("paradev").warning("paradev: %s", complaint(_WARNING_SECONDS))
 
         def wait_for(request: mpi.Request) -> None:
-            self._graveyard.append(request)
-            wait_until(lambda: mpi.is_done(request), check)
-
-        try:
-            self.wire = mpi.Wire(comm, wait_for)
-        except mpi.LinkError as error:
-            raise UnavailableError(f"a rank died before the device was open: {error}") from error
-        self.own = self.wire.rank
-        self._mailbox = Mailbox(self.wire, self._deliver)
-        self.peers[self.own] = this_process(self.wire.launch_rank)
-        limits = self.wire.piece_bytes(one_host=False), self.wire.piece_bytes(one_host=True)
-        for peer in range(self.size):
-            self.send(peer, _OWN_ADDRESS, _Greeting(self.peers[self.own], limits))
+            self._kept_for_good.append(request)
+            self.clock.wait_until(lambda: wire.is_done(request), check)
 
         def knows_everyone() -> bool:
             self.poll()
             return len(self.peers) == self.size
 
-        wait_until(knows_everyone, check)
-        machine = self.peers[self.own].machine
-        self.neighbours = {i: peer for i, peer in self.peers.items() if peer.machine == machine}
-        kernel = self.peers[self.own].kernel
-        self.is_crowded = cores_per_rank([p for p in self.peers.values() if p.kernel == kernel]) < 1
+        try:
+            wire.open(wait_for)
+        except mpi.WireError as error:
+            raise UnavailableError(f"a rank died before the device was open: {error}") from error
+        self._mailbox, own = Mailbox(wire, self._deliver), wire.process
+        limits = wire.piece_bytes(one_host=False), wire.piece_bytes(one_host=True)
+        for peer in range(self.size):
+            self.send(peer, _OWN_ADDRESS, _Greeting(own, limits))
+        self.clock.wait_until(knows_everyone, check)
+
+        self.neighbours = {i: p for i, p in self.peers.items() if p.machine == own.machine}
+        sharing_cores = [p for p in self.peers.values() if p.kernel == own.kernel]
+        self.is_crowded = cores_per_rank(sharing_cores) < 1
         # Both ends must cut data alike, and MPI's settings may differ between hosts.
         is_one_host = len(self.neighbours) == self.size
         self.piece_bytes = min(limits[is_one_host] for limits in self._piece_limits)
         self._mailbox.piece_bytes = self.piece_bytes
-        self.wire.answer_pings(PING_TAG)
+        wire.answer_pings(PING_TAG)
 
     def listen(self, listener: Listener) -> int:
         """Gives a new address. The first is 0 on every rank, and gets what came before it."""
@@ -166,10 +184,11 @@ class Hub:
 
     @property
     def is_busy(self) -> bool:
-        """Whether messages are under way, which only move while we poll."""
+        """Says whether messages are under way, which only move while we poll."""
         return bool(self._mailbox and self._mailbox.is_busy)
 
-    def send(self, peer: int, address: int, message: Any, body: Bytes | None = None) -> None:
+    def send(self, peer: Peer, address: int, message: object, body: Bytes | None = None) -> None:
+        """Sends without waiting. A message to this process is delivered at once."""
         with self.lock:
             if peer == self.own:
                 self._deliver(peer, address, message, body)
@@ -178,7 +197,8 @@ class Hub:
                 if self._mailbox.is_busy:
                     self.needs_polling.set()
 
-    def ask_service(self, peer: int, message: Any) -> None:
+    def ask_service(self, peer: Peer, message: object) -> None:
+        """Sends to the peer's service for this type of message, unless this process has left."""
         with self.lock:
             if self.own not in self.farewells and not self.is_closed:
                 self.send(peer, _OWN_ADDRESS, message)
@@ -187,10 +207,6 @@ class Hub:
         """Stops the clock of every peer for so long, or lets it go on if that is 0."""
         for peer in range(self.size):
             self.ask_service(peer, _Hold(seconds))
-
-    def ping(self, peer: int) -> mpi.Request:
-        assert self.wire
-        return self.wire.ping(peer, PING_TAG)
 
     def defer(self, chore: Callable[[], None]) -> None:
         """Leaves to the progress thread what a listener must not do under the lock."""
@@ -203,16 +219,16 @@ class Hub:
             self._chores.popleft()()
 
     def receive(self) -> bool:
-        """Delivers what has arrived."""
+        """Delivers what has arrived, and says whether there was anything."""
         with self.lock:
             return not self.is_closed and self._mailbox is not None and self._mailbox.poll()
 
     def poll(self) -> None:
         """Delivers what has arrived, and looks for deaths."""
         with self.lock:
-            if self.is_closed or not self._mailbox:
+            if self.is_closed or not (self._mailbox and self.wire):
                 return
-            ended = self._lifelines.ended()
+            ended = self.wire.lifelines.ended()
             # After a quiet spell, MPI may need one call to notice a message and one to give it.
             self._mailbox.poll()
             while self._mailbox.poll():
@@ -220,28 +236,28 @@ class Hub:
             for peer in sorted(self._mailbox.broken.union(ended) - self.dead):
                 self.declare_dead(peer)
             if self._orphans:
-                self._orphans = [orphan for orphan in self._orphans if not _is_over(orphan[1])]
+                self._orphans = [o for o in self._orphans if not _is_over(self.wire, o[1])]
 
-    def declare_dead(self, peer: int) -> None:
-        """Only with proof: silence is none."""
+    def declare_dead(self, peer: Peer) -> None:
+        """Tells every listener of a death. That takes proof, and silence is none."""
         with self.lock:
-            if peer in self.dead or not self._mailbox:
+            if peer in self.dead or not (self._mailbox and self.wire):
                 return
             self.dead.add(peer)
-            clock.hold((id(self), peer), 0)
+            self.clock.hold((id(self), peer), 0)
             self._mailbox.cut(peer)
-            self._lifelines.forget(peer)
-            self._graveyard += [request for owner, request in self._orphans if owner == peer]
+            self.wire.lifelines.forget(peer)
+            self._kept_for_good += [request for owner, request in self._orphans if owner == peer]
             self._orphans = [orphan for orphan in self._orphans if orphan[0] != peer]
             for address in list(self._listeners):
                 self._deliver(peer, address, Died(), None)
 
-    def write_off(self, peer: int) -> None:
+    def write_off(self, peer: Peer) -> None:
         """Stops expecting a farewell from a peer that is silent, and may or may not be dead."""
         self._written_off.add(peer)
 
-    def give_up_on(self, peer: int) -> None:
-        """Also stops waiting for what is under way, and rules out finalising MPI."""
+    def give_up_on(self, peer: Peer) -> None:
+        """Writes a peer off, drops what is under way, and rules out finalising MPI."""
         with self.lock:
             if self._mailbox and peer not in self.silent:
                 self.silent.add(peer)
@@ -249,28 +265,28 @@ class Hub:
                 self._mailbox.cut(peer)
                 self._all_can_finalise = False
 
-    def kill(self, peer: int) -> bool:
+    def kill(self, peer: Peer) -> bool:
         """Ends a peer on this host. False if it is on another."""
         with self.lock:
-            return self._lifelines.kill(peer)
+            return bool(self.wire and self.wire.lifelines.kill(peer))
 
-    def adopt(self, peer: int, request: mpi.Request) -> None:
+    def adopt(self, peer: Peer, request: mpi.Request) -> None:
         """Keeps an abandoned request, and so its buffer, until MPI is done with it."""
         with self.lock:
             if peer in self.dead:
-                self._graveyard.append(request)
+                self._kept_for_good.append(request)
             else:
                 self._orphans.append((peer, request))
 
     def say_farewell(self, failed: bool, *, can_finalise: bool = True) -> None:
-        """This process will send no more."""
+        """Tells every peer that this process will send no more."""
         with self.lock:
             if self.own not in self.farewells:
                 for peer in range(self.size):
                     self.send(peer, _OWN_ADDRESS, _Farewell(failed, can_finalise))
 
-    def awaited(self) -> set[int]:
-        """The peers to or from which a message can still be under way."""
+    def awaited(self) -> set[Peer]:
+        """Gives the peers to or from which a message can still be under way."""
         with self.lock:
             staying = self.peers.keys() - self.dead - self.farewells.keys() - self._written_off
             return staying | self._mailbox.busy_peers() if self._mailbox else staying
@@ -285,7 +301,7 @@ class Hub:
 
     @property
     def is_safe_to_finalise(self) -> bool:
-        """Whether every peer will do so too. MPI would wait for ever for one that does not."""
+        """Says whether every peer will finalise too. MPI waits for ever for one that does not."""
         return self.is_deserted and self._all_can_finalise and not self.has_lost_a_peer
 
     def close(self) -> None:
@@ -293,16 +309,16 @@ class Hub:
             if self.is_closed:
                 return
             self.is_closed = True
-            for peer in range(self.size):
-                self._lifelines.forget(peer)
             if self._mailbox and self.wire:
+                for peer in range(self.size):
+                    self.wire.lifelines.forget(peer)
                 self.wire.stop_answering(self.dead)
                 self._mailbox.close()
                 if self.is_deserted and not (self.dead or self.silent or self._orphans):
                     self.wire.free()
 
-    def _deliver(self, peer: int, address: int, message: Any, body: Body) -> None:
-        """A failure concerns the listener, and not the thread that happens to be polling."""
+    def _deliver(self, peer: Peer, address: int, message: object, body: Body) -> None:
+        """Never raises: a failure concerns the listener, not the thread that happens to poll."""
         try:
             self._hand_over(peer, address, message, body)
         except Exception as error:
@@ -311,7 +327,7 @@ class Hub:
             else:
                 logging.getLogger("paradev").exception("paradev could not handle a message")
 
-    def _hand_over(self, peer: int, address: int, message: Any, body: Body) -> None:
+    def _hand_over(self, peer: Peer, address: int, message: object, body: Body) -> None:
         if listener := self._listeners.get(address):
             listener(peer, message, body)
         elif service := self.services.get(type(message)):
@@ -320,19 +336,19 @@ class Hub:
             self.farewells[peer] = message.failed
             self._all_can_finalise &= message.can_finalise
         elif isinstance(message, _Hold):
-            clock.hold((id(self), peer), message.seconds)
+            self.clock.hold((id(self), peer), message.seconds)
         elif isinstance(message, _Greeting):
             self.peers[peer] = process = message.process
             self._piece_limits.append(message.piece_bytes)
-            if peer != self.own and process.machine == self.peers[self.own].machine:
-                self._lifelines.watch(peer, process.pid)
+            if self.wire and peer != self.own and process.machine == self.wire.process.machine:
+                self.wire.lifelines.watch(peer, process.pid)
         elif address == 0 and self.own not in self.farewells:
             self._early.append((peer, address, message, body))
         elif address == _OWN_ADDRESS and isinstance(message, Undelivered):
             logging.getLogger("paradev").error("paradev lost a message: %s", message.status.message)
 
 
-def _is_over(request: mpi.Request) -> bool:
-    with contextlib.suppress(mpi.LinkError):
-        return mpi.is_done(request)
+def _is_over(wire: mpi.Wire, request: mpi.Request) -> bool:
+    with contextlib.suppress(mpi.WireError):
+        return wire.is_done(request)
     return True

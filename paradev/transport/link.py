@@ -10,9 +10,7 @@ after it was freed. So requests change hands only under the shield.
 
 from __future__ import annotations
 
-import contextlib
 import struct
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import NoReturn
@@ -20,8 +18,8 @@ from typing import NoReturn
 import numpy as np
 
 from paradev.native import _native
+from paradev.process.ids import Peer
 from paradev.process.shielding import shield
-from paradev.process.waiting import wait_until
 from paradev.transport import mpi
 from paradev.transport.hub import Hub
 from paradev.transport.mailbox import FIRST_FREE_TAG
@@ -38,24 +36,32 @@ Cut = list[memoryview]
 
 
 class Link:
+    """Sends and receives the frames of one device, and outlasts the device's changes of ranks.
+
+    It owns the frames and their requests. Only the thread that is inside the device's call uses it,
+    so it has no lock; `interrupt` alone may come from any thread. `native/reducer.c` calls it too.
+    `check` ends a wait by raising, and `lose` raises for a peer whose request MPI has failed.
+    """
+
     def __init__(
         self,
         hub: Hub,
-        addresses: dict[int, int],
+        addresses: dict[Peer, int],
         sequence: _native.Sequence,
         check: Callable[[], object],
-        lose: Callable[[int], NoReturn],
+        lose: Callable[[Peer], NoReturn],
     ) -> None:
         assert hub.wire
         self._hub, self._wire, self._sequence, self._check = hub, hub.wire, sequence, check
-        self._lose: Callable[[int], NoReturn] = lose
+        self._lose: Callable[[Peer], NoReturn] = lose
+        self._is_done, self._monotonic = hub.wire.is_done, hub.clock.monotonic
         tag_count = hub.wire.largest_tag - FIRST_FREE_TAG
         self._tags = {peer: FIRST_FREE_TAG + at % tag_count for peer, at in addresses.items()}
         self._own_tag = self._tags[hub.own]
         self.payload_bytes = min(hub.piece_bytes - _START, _LARGEST_PAYLOAD)
         self._spares: list[memoryview] = []
-        self._sends: deque[tuple[int, mpi.Request, memoryview]] = deque()
-        self._receives: dict[int, deque[tuple[mpi.Request, memoryview]]] = defaultdict(deque)
+        self._sends: deque[tuple[Peer, mpi.Request, memoryview]] = deque()
+        self._receives: dict[Peer, deque[tuple[mpi.Request, memoryview]]] = defaultdict(deque)
         self.blank = self._spare()
         """The frame whose payload `send` sends next."""
         self._is_blank_taken = False
@@ -63,16 +69,19 @@ class Link:
         self._idle_since, self._is_interrupted = 0.0, False
 
     def begin(self, fingerprint: int) -> None:
-        """Frames cannot be withdrawn, so a late rank could complete a call that its peers have
-        given up. It looks for their word first."""
+        """Starts a transfer of the running call.
+
+        Frames cannot be withdrawn, so a late rank could complete a call that its peers have given
+        up. It looks for their word first.
+        """
         self._number, self._fingerprint = self._sequence.number, fingerprint
         if self._is_blank_taken:  # An exception has cut a send short.
             self.blank, self._is_blank_taken = self._spare(), False
-        if self._is_interrupted or time.monotonic() - self._idle_since > _LATE_SECONDS:
+        if self._is_interrupted or self._monotonic() - self._idle_since > _LATE_SECONDS:
             self._is_interrupted = False
             self._check()
 
-    def send(self, peer: int, nbytes: int, to_come: int = 0) -> None:
+    def send(self, peer: Peer, nbytes: int, to_come: int = 0) -> None:
         frame, sends = self.blank, self._sends
         _HEADER.pack_into(frame, 0, self._number, self._fingerprint, to_come)
         try:
@@ -82,15 +91,15 @@ class Link:
                 sends.append((peer, request, frame))
                 while sends:
                     peer, request, frame = sends[0]
-                    if not mpi.is_done(request):
+                    if not self._is_done(request):
                         break
                     sends.popleft()
                     self._spares.append(frame)
-        except mpi.LinkError:
+        except mpi.WireError:
             self._lose(peer)
         self.blank, self._is_blank_taken = self._spare(), False
 
-    def expect(self, peer: int, count: int) -> None:
+    def expect(self, peer: Peer, count: int) -> None:
         """Makes room for frames ahead of time, which spares MPI a copy."""
         receives = self._receives[peer]
         try:
@@ -98,11 +107,11 @@ class Link:
                 frame = self._spare()
                 with shield:
                     receives.append((self._wire.receive(peer, self._own_tag, frame), frame))
-        except mpi.LinkError:
+        except mpi.WireError:
             self._lose(peer)
 
-    def receive(self, peer: int) -> memoryview:
-        """The next frame of this call, which is good until the link is used again."""
+    def receive(self, peer: Peer) -> memoryview:
+        """Gives the next frame of this call, which is good until the link is used again."""
         if self._is_interrupted:
             self._is_interrupted = False
             self._check()
@@ -114,7 +123,7 @@ class Link:
             self._await(peer, request)
             number, fingerprint, _ = _HEADER.unpack_from(frame)
             if number > self._number:  # The peer has given this call up, and will say why.
-                wait_until(lambda: False, self._check)
+                self._hub.clock.wait_until(lambda: False, self._check)
             receives.popleft()
             self._spares.append(frame)
             if number == self._number:
@@ -127,16 +136,16 @@ class Link:
         while self._sends:
             self._await(*self._sends[0][:2])
             self._spares.append(self._sends.popleft()[2])
-        self._idle_since = time.monotonic()
+        self._idle_since = self._monotonic()
 
-    def tell(self, peer: int, data: bytes) -> None:
+    def tell(self, peer: Peer, data: bytes) -> None:
         """Sends bytes whose length the peer does not know."""
         for start in range(0, len(data) or 1, self.payload_bytes):
             part = data[start : start + self.payload_bytes]
             self.blank[_START : _START + len(part)] = part
             self.send(peer, len(part), len(data) - start)
 
-    def hear(self, peer: int) -> bytes:
+    def hear(self, peer: Peer) -> bytes:
         parts = []
         while True:
             frame = self.receive(peer)
@@ -145,7 +154,7 @@ class Link:
             if to_come <= self.payload_bytes:
                 return b"".join(parts)
 
-    def swap(self, dest: int, sent: list[Array], source: int, received: list[Array]) -> None:
+    def swap(self, dest: Peer, sent: list[Array], source: Peer, received: list[Array]) -> None:
         """Sends one peer arrays, while filling others from a second. Either list may be empty."""
         outgoing, incoming = list(self._cuts(sent)), list(self._cuts(received))
         window = _WINDOW_BYTES // self.payload_bytes
@@ -167,7 +176,7 @@ class Link:
                 self.receive(dest)
 
     def abandon(self) -> None:
-        """The receives stay posted, for whatever comes next."""
+        """Leaves the sends to the hub. The receives stay posted, for whatever comes next."""
         with shield:
             while self._sends:
                 self._hub.adopt(*self._sends.popleft()[:2])
@@ -182,8 +191,7 @@ class Link:
             peer, receives = self._receives.popitem()
             for request, _ in receives:
                 if request and peer not in self._hub.dead:
-                    with contextlib.suppress(mpi.LinkError):
-                        mpi.cancel(request)
+                    self._wire.cancel(request)
                 self._hub.adopt(peer, request)
 
     def _spare(self) -> memoryview:
@@ -205,9 +213,9 @@ class Link:
         if cut:
             yield cut
 
-    def _await(self, peer: int, request: mpi.Request) -> None:
+    def _await(self, peer: Peer, request: mpi.Request) -> None:
         try:
-            if not mpi.is_done(request):
-                wait_until(lambda: mpi.is_done(request), self._check)
-        except mpi.LinkError:
+            if not self._is_done(request):
+                self._hub.clock.wait_until(lambda: self._is_done(request), self._check)
+        except mpi.WireError:
             self._lose(peer)

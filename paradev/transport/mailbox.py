@@ -15,10 +15,11 @@ import pickle
 import struct
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from paradev.process.ids import Peer
 from paradev.status import Code, Status, status_of
 from paradev.transport import mpi
 from paradev.values.arrays import Bytes
@@ -41,42 +42,50 @@ class Undelivered(NamedTuple):
 class _Transfer:
     """Pieces on their way to or from one peer, each with its tag."""
 
-    def __init__(self, post: Callable[[int, int, Any], mpi.Request], peer: int) -> None:
-        self.peer, self._post = peer, post
-        self.unposted: deque[tuple[int, Any]] = deque()
+    def __init__(self, wire: mpi.Wire, peer: Peer, *, is_outgoing: bool) -> None:
+        self.peer, self._is_done = peer, wire.is_done
+        self._post: Callable[[Peer, int, mpi.Buffer], mpi.Request] = (
+            wire.send if is_outgoing else wire.receive
+        )
+        self.unposted: deque[tuple[int, mpi.Buffer]] = deque()
         self._posted: deque[mpi.Request] = deque()
 
     def advance(self) -> bool:
-        """Whether all are through."""
+        """Posts what it can, and says whether all pieces are through."""
         unposted, posted = self.unposted, self._posted
         while unposted:
             tag, piece = unposted[0]
             posted.append(self._post(self.peer, tag, piece))
             unposted.popleft()
-        while posted and mpi.is_done(posted[0]):
+        while posted and self._is_done(posted[0]):
             posted.popleft()
         return not posted
 
 
 class Mailbox:
-    """Not thread-safe: the hub's lock covers it."""
+    """Owns a hub's requests on the wire, and the buffers that MPI may touch for them.
 
-    def __init__(self, wire: mpi.Wire, deliver: Callable[[int, int, Any, Body], None]) -> None:
+    Every peer that is not cut has exactly one thing coming in: an envelope or a body. Messages from
+    one peer are therefore delivered in the order sent. Any thread may call it, but only under the
+    hub's lock, which `deliver` runs under too.
+    """
+
+    def __init__(self, wire: mpi.Wire, deliver: Callable[[Peer, int, object, Body], None]) -> None:
         """`deliver` takes a peer, an address, a message and its body, and must not raise."""
         self._wire = wire
         self._deliver = deliver
         self.piece_bytes = wire.piece_bytes(one_host=False)
-        self.broken: set[int] = set()
-        """Peers whose link MPI has failed."""
+        self.broken: set[Peer] = set()
+        """Peers whose requests MPI has failed."""
         self._buffers = [np.empty(_ENVELOPE_BYTES, np.uint8) for _ in range(wire.size)]
         self._sink = np.empty(mpi.LARGEST_PIECE_BYTES, np.uint8)
         self._envelopes = [wire.null_request] * wire.size
         self._unopened = -1  # the peer whose envelope has come, until it has been dealt with
-        self._bodies: dict[int, tuple[_Transfer, Bytes | Status]] = {}
-        self._outboxes = [_Transfer(wire.send, peer) for peer in range(wire.size)]
-        self._sending: set[int] = set()
+        self._bodies: dict[Peer, tuple[_Transfer, Bytes | Status]] = {}
+        self._outboxes = [_Transfer(wire, peer, is_outgoing=True) for peer in range(wire.size)]
+        self._sending: set[Peer] = set()
         # MPI may still touch the buffer of an unfinished request, so each is kept for good.
-        self._unfinished: list[Any] = []
+        self._unfinished: list[object] = []
         self._cut = {wire.rank}
         for peer in range(wire.size):
             self._listen(peer)
@@ -85,11 +94,11 @@ class Mailbox:
     def is_busy(self) -> bool:
         return bool(self._sending or self._bodies)
 
-    def busy_peers(self) -> set[int]:
+    def busy_peers(self) -> set[Peer]:
         return self._sending.union(self._bodies)
 
-    def send(self, peer: int, address: int, message: Any, body: Bytes | None = None) -> None:
-        """`body` must not change afterwards. A message with a body must itself be small."""
+    def send(self, peer: Peer, address: int, message: object, body: Bytes | None = None) -> None:
+        """Queues a message. One with a body must be small, and the body must not change."""
         if peer in self._cut:
             return
         data, size = pickle.dumps(message, 5), self.piece_bytes
@@ -97,7 +106,7 @@ class Mailbox:
         if is_long:
             data, body = b"", np.frombuffer(data, np.uint8)
         header = _HEADER.pack(address, -1 if body is None else len(body), size, is_long)
-        pieces: list[tuple[int, Any]] = [(_ENVELOPE_TAG, header + data)]
+        pieces: list[tuple[int, mpi.Buffer]] = [(_ENVELOPE_TAG, header + data)]
         if body is not None:
             pieces += self._pieces(body, len(body), size)
         self._sending.add(peer)
@@ -124,7 +133,7 @@ class Mailbox:
                     delivered = True
         return delivered
 
-    def cut(self, peer: int) -> None:
+    def cut(self, peer: Peer) -> None:
         """Stops all traffic with a peer that is lost, without touching its requests again."""
         self._cut.add(peer)
         self._unfinished += self._envelopes[peer], self._bodies.pop(peer, None)
@@ -136,26 +145,26 @@ class Mailbox:
     def close(self) -> None:
         for peer, request in enumerate(self._envelopes):
             if request:
-                with contextlib.suppress(mpi.LinkError):
-                    mpi.cancel(request)
-                    mpi.is_done(request)
+                with contextlib.suppress(mpi.WireError):
+                    self._wire.cancel(request)
+                    self._wire.is_done(request)
             self.cut(peer)
 
     def _pieces(self, body: Bytes | Status, length: int, size: int) -> Iterator[tuple[int, Bytes]]:
         for start in range(0, length, size):
             yield _BODY_TAG, self._sink if isinstance(body, Status) else body[start : start + size]
 
-    def _listen(self, peer: int) -> None:
+    def _listen(self, peer: Peer) -> None:
         if peer not in self._cut:
             try:
                 self._envelopes[peer] = self._wire.receive(peer, _ENVELOPE_TAG, self._buffers[peer])
-            except mpi.LinkError:
+            except mpi.WireError:
                 self.broken.add(peer)
 
     def _find_envelope(self) -> bool:
         try:
             self._unopened = self._wire.first_done(self._envelopes)
-        except mpi.LinkError:
+        except mpi.WireError:
             # MPI has freed the request that failed, and does not say which it was.
             self.broken.update(self._wire.failed_peers())
             self.broken.update(
@@ -165,7 +174,7 @@ class Mailbox:
             )
         return self._unopened >= 0
 
-    def _open(self, peer: int) -> None:
+    def _open(self, peer: Peer) -> None:
         address, length, size, _ = _HEADER.unpack_from(self._buffers[peer].data)
         if length < 0:
             message = _unpickled(self._buffers[peer].data[_HEADER.size :])
@@ -178,12 +187,12 @@ class Mailbox:
             body = np.empty(length, np.uint8)
         except MemoryError:
             body = no_room_for(length)
-        transfer = _Transfer(self._wire.receive, peer)
+        transfer = _Transfer(self._wire, peer, is_outgoing=False)
         transfer.unposted += self._pieces(body, length, size)
         self._bodies[peer], self._unopened = (transfer, body), -1
 
-    def _read(self, peer: int, body: Bytes | Status) -> tuple[int, Any, Body]:
-        """The address, message and body, once the body is through."""
+    def _read(self, peer: Peer, body: Bytes | Status) -> tuple[int, object, Body]:
+        """Gives the address, message and body, once the body is through."""
         address, _, _, is_long = _HEADER.unpack_from(envelope := self._buffers[peer].data)
         if not is_long:
             return address, _unpickled(envelope[_HEADER.size :]), body
@@ -193,7 +202,7 @@ class Mailbox:
     def _advance(self, transfer: _Transfer) -> bool:
         try:
             return transfer.peer not in self.broken and transfer.advance()
-        except mpi.LinkError:
+        except mpi.WireError:
             self.broken.add(transfer.peer)
             return False
 
@@ -202,7 +211,7 @@ def no_room_for(length: int) -> Status:
     return Status(Code.RESOURCE_EXHAUSTED, f"there was no memory for its {length:,} bytes")
 
 
-def _unpickled(data: memoryview) -> Any:
+def _unpickled(data: memoryview) -> object:
     try:
         return pickle.loads(data)
     except Exception as error:

@@ -9,14 +9,19 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from paradev.native import _native
-from paradev.process import launch, offspring
+from paradev.process import launch
+from paradev.process.ids import Member, Peer
 from paradev.status import FailedPreconditionError, InvalidArgumentError
+from paradev.transport.peers import Lifelines, this_process
 
 if TYPE_CHECKING:
     from mpi4py import MPI
 
+    from paradev.values.arrays import Bytes
+
 Communicator: TypeAlias = "MPI.Intracomm"
 Request: TypeAlias = "MPI.Request"
+Buffer: TypeAlias = "bytes | bytearray | memoryview | Bytes"
 
 LARGEST_PIECE_BYTES = 1 << 20
 # Open MPI deadlocks survivors when a peer dies inside a TCP message above the eager limit.
@@ -45,7 +50,7 @@ def library_name() -> str:
 
 
 def survives_deaths() -> bool:
-    """Whether this job's launcher lets the other ranks live when one is killed."""
+    """Says whether this job's launcher lets the other ranks live when one is killed."""
     return bool(_open_mpi_setting("mpi_ft_enable", ctypes.c_bool))
 
 
@@ -54,7 +59,7 @@ def _library() -> ctypes.CDLL:
 
 
 def _open_mpi_setting(name: str, kind: type[ctypes.c_bool | ctypes.c_size_t]) -> int | None:
-    """The value in force, be it from a flag, a variable or a file. None unless its part is in use.
+    """Gives the value in force, wherever it was set, or None unless its component is in use.
 
     MPI's own interface for this would load every component, which takes longer than MPI's start.
     """
@@ -72,7 +77,7 @@ def start() -> Communicator:
     global _started_here
     import mpi4py
 
-    offspring.take_our_place(is_running())
+    launch.take_our_place(is_running())
     if not _loaded():
         mpi4py.rc.finalize = False
         _started_here = True
@@ -111,7 +116,7 @@ def checked_communicator(comm: object) -> Communicator:
 
 
 def must_finalise() -> bool:
-    """False if mpi4py or the user will."""
+    """Says whether finalising MPI falls to paradev, and not to mpi4py or the user."""
     return _started_here or launch.is_supervised()
 
 
@@ -120,7 +125,7 @@ def finalise() -> None:
 
 
 def abort_instead_of_finalising() -> None:
-    """For an MPI that mpi4py will finalise, which would wait for peers that never come."""
+    """Has mpi4py abort at exit, since finalising would wait for peers that never come."""
     from mpi4py.run import set_abort_status
 
     set_abort_status(1)
@@ -137,8 +142,8 @@ def when_finalising(callback: Callable[[], None]) -> None:
     when_freed(_loaded().COMM_SELF, callback)
 
 
-def launch_ranks(comm: Communicator) -> list[int]:
-    """Each rank's in the world."""
+def launch_ranks(comm: Communicator) -> list[Member]:
+    """Gives the rank in the world of each of a communicator's processes."""
     ours, world = comm.Get_group(), _loaded().COMM_WORLD.Get_group()
     ranks = ours.Translate_ranks(None, world)
     ours.free()
@@ -163,93 +168,116 @@ def is_published(name: str) -> bool:
     return True
 
 
-class LinkError(Exception):
+class WireError(Exception):
     """MPI failed a request, as it does when the peer has died."""
 
 
 class Wire:
-    """Nonblocking point-to-point messages on our own duplicate of a communicator."""
+    """All that a hub knows of the world outside: messages, and the processes that send them.
 
-    def __init__(self, parent: Communicator, wait_for: Callable[[Request], None]) -> None:
+    Messages are nonblocking and point-to-point, on our own duplicate of a communicator. Any thread
+    may send and receive, but each request belongs to one. A simulation gives a hub its own wire.
+    """
+
+    def __init__(self, parent: Communicator) -> None:
         self._mpi = _loaded()
-        self.rank, self.size = parent.rank, parent.size
-        self.launch_rank: int = self._mpi.COMM_WORLD.rank
+        self._comm = parent
+        self.rank: Peer = parent.rank
+        self.size = parent.size
         self.is_world: bool = self.size == self._mpi.COMM_WORLD.size
         self.largest_tag: int = self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
         self.null_request: Request = self._mpi.REQUEST_NULL
+        self.process = this_process(self._mpi.COMM_WORLD.rank)
+        self.lifelines = Lifelines()
+        self.survives_deaths = survives_deaths()
+        self.spares = launch.spares() if self.is_world else 0
+        self._pulse: _native.Pulse | None = None
+        self._ping_receives: dict[Peer, MPI.Prequest] = {}
+
+    def open(self, wait_for: Callable[[Request], object]) -> None:
+        """Duplicates the communicator, which is collective and comes before any message."""
         try:
-            self._comm, request = parent.Idup()
+            self._comm, request = self._comm.Idup()
         except self._mpi.Exception as error:
-            raise LinkError(str(error)) from error
+            raise WireError(str(error)) from error
         wait_for(request)
         self._comm.Set_errhandler(self._mpi.ERRORS_RETURN)
-        self._pulse: _native.Pulse | None = None
-        self._ears: dict[int, MPI.Prequest] = {}
 
     def piece_bytes(self, one_host: bool) -> int:
-        """The largest message that is safe to send."""
+        """Gives the largest message that is safe to send."""
         has_shared_memory = _open_mpi_setting("btl_sm_eager_limit", ctypes.c_size_t) is not None
-        if not survives_deaths() or (one_host and has_shared_memory):
+        if not self.survives_deaths or (one_host and has_shared_memory):
             return LARGEST_PIECE_BYTES
         limit = _open_mpi_setting("btl_tcp_eager_limit", ctypes.c_size_t) or _USUAL_EAGER_LIMIT
         whole = (limit - _ROOM_FOR_HEADERS) // _SMALLEST_PIECE_BYTES * _SMALLEST_PIECE_BYTES
         return min(max(whole, _SMALLEST_PIECE_BYTES), LARGEST_PIECE_BYTES)
 
-    def send(self, peer: int, tag: int, data: Any) -> Request:
+    def send(self, peer: Peer, tag: int, data: Buffer) -> Request:
         try:
             return self._comm.Isend(data, peer, tag)
         except self._mpi.Exception as error:
-            raise LinkError(str(error)) from error
+            raise WireError(str(error)) from error
 
-    def receive(self, peer: int, tag: int, into: Any) -> Request:
+    def receive(self, peer: Peer, tag: int, into: Buffer) -> Request:
         try:
             return self._comm.Irecv(into, peer, tag)
         except self._mpi.Exception as error:
-            raise LinkError(str(error)) from error
+            raise WireError(str(error)) from error
 
-    def ping(self, peer: int, tag: int) -> Request:
-        """Done when the peer has taken it in."""
+    def ping(self, peer: Peer, tag: int) -> Request:
+        """Sends a message that is done only when the peer has taken it in."""
         try:
             return self._comm.Issend(b"", peer, tag)
         except self._mpi.Exception as error:
-            raise LinkError(str(error)) from error
+            raise WireError(str(error)) from error
 
     def answer_pings(self, tag: int) -> None:
-        """From now on, whoever holds the GIL."""
+        """Starts a native thread that takes pings in, whoever holds the GIL."""
         for peer in range(self.size):
             if peer != self.rank:
                 with contextlib.suppress(self._mpi.Exception):  # It has died.
-                    ear = self._comm.Recv_init(bytearray(), peer, tag)
-                    ear.Start()
-                    self._ears[peer] = ear
+                    receive = self._comm.Recv_init(bytearray(), peer, tag)
+                    receive.Start()
+                    self._ping_receives[peer] = receive
         library = _library()
         start, test = (
             ctypes.cast(function, ctypes.c_void_p).value or 0
             for function in (library.MPI_Start, library.MPI_Test)
         )
-        ears = list(map(self._mpi._addressof, self._ears.values()))
-        self._pulse = _native.Pulse(start, test, ears)
+        receives = list(map(self._mpi._addressof, self._ping_receives.values()))
+        self._pulse = _native.Pulse(start, test, receives)
 
-    def stop_answering(self, dead: set[int]) -> None:
+    def stop_answering(self, dead: set[Peer]) -> None:
         if self._pulse:
             self._pulse.stop()
-        for peer, ear in self._ears.items():
+        for peer, receive in self._ping_receives.items():
             if peer not in dead:
                 with contextlib.suppress(self._mpi.Exception):
-                    ear.Cancel()
-                    ear.Test()
-                    ear.Free()
+                    receive.Cancel()
+                    receive.Test()
+                    receive.Free()
+
+    def is_done(self, request: Request) -> bool:
+        try:
+            return request.Test()
+        except self._mpi.Exception as error:
+            raise WireError(str(error)) from error
+
+    def cancel(self, request: Request) -> None:
+        """Withdraws a receive, unless MPI has failed it already."""
+        with contextlib.suppress(self._mpi.Exception):
+            request.Cancel()
 
     def first_done(self, requests: list[Request]) -> int:
-        """The index of a request that has completed, or less than 0."""
+        """Gives the index of a request that has completed, or less than 0."""
         try:
             index: int = self._mpi.Request.Testany(requests)[0]
         except self._mpi.Exception as error:
-            raise LinkError(str(error)) from error
+            raise WireError(str(error)) from error
         return index
 
-    def failed_peers(self) -> list[int]:
-        if not survives_deaths():
+    def failed_peers(self) -> list[Peer]:
+        if not self.survives_deaths:
             return []
         failed, everyone = self._comm.Get_failed(), self._comm.Get_group()
         peers = failed.Translate_ranks(None, everyone)
@@ -261,15 +289,4 @@ class Wire:
         self._comm.Free()
 
 
-def is_done(request: Request) -> bool:
-    try:
-        return request.Test()
-    except _loaded().Exception as error:
-        raise LinkError(str(error)) from error
-
-
-def cancel(request: Request) -> None:
-    try:
-        request.Cancel()
-    except _loaded().Exception as error:
-        raise LinkError(str(error)) from error
+LinkError = WireError  # SHIM

@@ -11,14 +11,15 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
-from paradev.process import cgroups, syscalls
+from paradev.process import cgroups, ids, syscalls
 
 BLAS_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "BLIS_NUM_THREADS")
 
 
-class Peer(NamedTuple):
-    member: int
-    """Its rank at launch."""
+class ProcessInfo(NamedTuple):
+    """What a process tells its peers about itself when they connect."""
+
+    member: ids.Member
     host: str
     machine: str
     """Equal for two processes only if each can name the other by its pid."""
@@ -29,22 +30,22 @@ class Peer(NamedTuple):
     quotas: tuple[cgroups.Quota, ...] = ()
 
 
-def this_process(member: int) -> Peer:
+def this_process(member: ids.Member) -> ProcessInfo:
     host = socket.gethostname()
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     machine = f"{host} {boot} {os.readlink('/proc/self/ns/pid')}"
     cores = frozenset(os.sched_getaffinity(0))
-    return Peer(member, host, machine, os.getpid(), cores, boot, tuple(cgroups.cpu_quotas()))
+    return ProcessInfo(member, host, machine, os.getpid(), cores, boot, tuple(cgroups.cpu_quotas()))
 
 
-def cores_per_rank(neighbours: list[Peer]) -> float:
-    """The smallest share that any of them has, of the cores or of a quota."""
+def cores_per_rank(neighbours: list[ProcessInfo]) -> float:
+    """Gives the smallest share that any of them has, of the cores or of a quota."""
     cores = len({core for peer in neighbours for core in peer.cores})
     sharers = Counter(quota for peer in neighbours for quota in peer.quotas)
     return min([cores / len(neighbours), *(quota.cores / n for quota, n in sharers.items())])
 
 
-def share_blas_threads(neighbours: list[Peer]) -> None:
+def share_blas_threads(neighbours: list[ProcessInfo]) -> None:
     """Keeps the ranks of a host from each starting a thread per core, unless the user chose."""
     default, share = len(os.sched_getaffinity(0)), max(1, int(cores_per_rank(neighbours)))
     if share >= default or any(name in os.environ for name in BLAS_VARIABLES):
@@ -57,14 +58,17 @@ def share_blas_threads(neighbours: list[Peer]) -> None:
 
 
 class Lifelines:
-    """A pidfd for each neighbour. It needs no heartbeat, so a busy rank never looks dead."""
+    """Watches the peers on this host through a pidfd each, under the hub's lock.
+
+    That needs no heartbeat, so a busy rank never looks dead.
+    """
 
     def __init__(self) -> None:
         self._poller = select.poll()
-        self._descriptors: dict[int, int] = {}
-        self._never_seen: list[int] = []
+        self._descriptors: dict[ids.Peer, int] = {}
+        self._never_seen: list[ids.Peer] = []
 
-    def watch(self, peer: int, pid: int) -> None:
+    def watch(self, peer: ids.Peer, pid: int) -> None:
         try:
             self._descriptors[peer] = syscalls.pidfd_open(pid)
         except ProcessLookupError:
@@ -72,23 +76,26 @@ class Lifelines:
         else:
             self._poller.register(self._descriptors[peer], select.POLLIN)
 
-    def ended(self) -> list[int]:
+    def ended(self) -> list[ids.Peer]:
         if not (events := self._poller.poll(0)):
             return self._never_seen
         ready = {descriptor for descriptor, _ in events}
         return [peer for peer, held in self._descriptors.items() if held in ready]
 
-    def kill(self, peer: int) -> bool:
-        """False if the peer is on another host."""
+    def kill(self, peer: ids.Peer) -> bool:
+        """Ends a peer, or gives False if it is on another host."""
         if peer not in self._descriptors:
             return False
         with contextlib.suppress(ProcessLookupError):
             syscalls.pidfd_send_signal(self._descriptors[peer], signal.SIGKILL)
         return True
 
-    def forget(self, peer: int) -> None:
+    def forget(self, peer: ids.Peer) -> None:
         if peer in self._never_seen:
             self._never_seen.remove(peer)
         if peer in self._descriptors:
             self._poller.unregister(self._descriptors[peer])
             os.close(self._descriptors.pop(peer))
+
+
+Peer = ProcessInfo  # SHIM

@@ -12,11 +12,13 @@ from collections.abc import Callable
 
 from paradev.native import _native
 from paradev.process import syscalls
+from paradev.process.ids import Rank, Seat
 
 _has_warned = False
 
 
 def create_segment(seats: int) -> int:
+    """Gives the descriptor of a new segment with a region for each seat."""
     descriptor = syscalls.memfd_create("paradev")
     try:
         os.fchmod(descriptor, 0o600)
@@ -36,6 +38,7 @@ def attach_segment(
     sequence: _native.Sequence,
     check: Callable[[], float],
 ) -> _native.Segment:
+    """Maps the segment that process `pid` holds open as `descriptor`."""
     with open(f"/proc/{pid}/fd/{descriptor}", "r+b", buffering=0) as file:
         return _native.Segment(file.fileno(), seats, crowded, sequence, check)
 
@@ -50,11 +53,15 @@ def warn_of_fallback(reason: str) -> None:
 
 
 class SharedMemoryChannel:
-    def __init__(self, segment: _native.Segment, seats: list[int], rank: int) -> None:
+    """The channel of ranks that share a host. `seats` has the seat of each.
+
+    Its methods are the segment's own, so that no Python frame stands between a call and C.
+    """
+
+    def __init__(self, segment: _native.Segment, seats: list[Seat], rank: Rank) -> None:
         segment.seat(seats, rank)
         self.segment = segment
-        self._peers = [peer for peer in range(len(seats)) if peer != rank]
-        self._lags = segment.lags
+        self._others = [other for other in range(len(seats)) if other != rank]
         self.express_all_reduce = segment.express_all_reduce
         self.express_rows = segment.express_rows
         self.share = segment.share
@@ -64,5 +71,5 @@ class SharedMemoryChannel:
         self.interrupt = segment.interrupt
         self.has_entered = segment.has_entered
 
-    def suspects(self) -> list[int]:
-        return [peer for peer in self._peers if self._lags(peer)]
+    def suspects(self) -> list[Rank]:
+        return [rank for rank in self._others if self.segment.lags(rank)]

@@ -7,9 +7,9 @@ QUICK = """
     import atexit, ctypes, os, signal, sys, time
     {imports}
     import paradev
-    from paradev.transport import leaving, lifetime, mpi
+    from paradev.transport import lifetime, mpi
 
-    leaving._PING_SECONDS, leaving._LEAST_PATIENCE_SECONDS = 0.2, 3
+    lifetime._PING_SECONDS, lifetime._LEAST_PATIENCE_SECONDS = 0.2, 3
 
     def freeze(*arguments):
         os.kill(os.getpid(), signal.SIGSTOP)

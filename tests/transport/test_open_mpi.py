@@ -75,7 +75,8 @@ def test_our_pieces_stay_below_the_eager_limit_of_tcp(tmp_path):
         from paradev.transport import mpi
 
         world = MPI.COMM_WORLD
-        wire = mpi.Wire(world, MPI.Request.Wait)
+        wire = mpi.Wire(world)
+        wire.open(MPI.Request.Wait)
         piece = bytearray(wire.piece_bytes(one_host=True))
         if world.rank == 0:
             wire.send(1, 0, piece).Wait()
