@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from types import NotImplementedType
 from typing import Any, NoReturn, Protocol
 
 from paradev.native import _native
@@ -79,7 +78,7 @@ def _copy_own(inputs: list[Array], outputs: list[Array]) -> None:
 class SoloChannel:
     """The channel of a device with one rank, which only copies."""
 
-    def express_all_reduce(self, *arguments: object) -> NotImplementedType:
+    def express_all_reduce(self, *arguments: object) -> object:
         return NotImplemented
 
     express_rows = express_all_reduce
@@ -144,9 +143,7 @@ class TwoLevelChannel:
         )
         self.express_all_reduce = self._reducer.express_all_reduce
 
-    def express_rows(
-        self, kind: str, x: object, name: object, timeout: object, /
-    ) -> NotImplementedType:
+    def express_rows(self, kind: str, x: object, name: object, timeout: object, /) -> object:
         return NotImplemented
 
     def share(self, fingerprint: int, data: bytes) -> list[bytes]:

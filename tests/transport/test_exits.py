@@ -31,7 +31,7 @@ def test_the_wait_outlasts_a_rank_that_holds_the_gil_but_not_one_that_is_stopped
     source = """
     with paradev.ParallelDevice() as device:
         device.barrier()
-        device._group.timeout = 1
+        device._group.set_timeout(1)
     if device.member == 1:
         ctypes.PyDLL(None).sleep(5)
         print("worked to the end")
@@ -58,7 +58,7 @@ def test_no_finalisation_waits_for_ever_for_a_rank_that_is_stopped(tmp_path, imp
     source = f"""
     lifetime._FINALISE_SECONDS = 1
     with paradev.ParallelDevice() as device:
-        device._group.timeout = 1
+        device._group.set_timeout(1)
     {ending}
     """
     result = run(tmp_path, source, 2, "mpirun", imports)
