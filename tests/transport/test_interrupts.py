@@ -105,7 +105,7 @@ def test_a_message_that_cannot_be_taken_in_fails_only_its_receive(tmp_path):
             return at_depth(frames - 1, call) if frames else call()
 
         with paradev.ParallelDevice(timeout=120) as device:
-            device._group.handle(Stray, refuse)
+            device._group.messenger.handle(Stray, refuse)
             if device.rank == 1:
                 room = psutil.Process().memory_info().vms + (30 << 20)
                 resource.setrlimit(resource.RLIMIT_AS, (room, -1))
@@ -114,7 +114,7 @@ def test_a_message_that_cannot_be_taken_in_fails_only_its_receive(tmp_path):
                 for value in np.zeros(1 << 24), "small", Unreadable(), *range(60):
                     device.send(value, 1)
                 device.recv(1)
-                device._group.tell(1, Stray())
+                device._group.messenger.tell(1, Stray())
             else:
                 while device._context.pairs._inbox.keys(before_mark=False) == set():
                     time.sleep(0.01)  # The progress thread meets it.
