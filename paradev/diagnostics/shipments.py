@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from paradev.diagnostics import records
 from paradev.diagnostics.rings import Rings
-from paradev.transport.peers import Peer
+from paradev.transport.peers import ProcessInfo
 
 
 class Source(NamedTuple):
@@ -55,7 +55,7 @@ class Shipment(NamedTuple):
         return Shipment(Source(*source), first, data, threads, [Mark(*m) for m in marks], is_last)
 
 
-def source_of(peer: Peer) -> Source:
+def source_of(peer: ProcessInfo) -> Source:
     """Of a process on this machine."""
     return Source(
         peer.member, peer.host, peer.machine, peer.pid, time.monotonic_ns(), time.time_ns()
