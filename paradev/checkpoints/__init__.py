@@ -1,10 +1,10 @@
 """Checkpoint storage. It knows nothing of ranks: one process saves and loads for the job."""
 
-from paradev.checkpoints.background import BackgroundWriter
-from paradev.checkpoints.digests import digest
-from paradev.checkpoints.nests import check_storable
+from paradev.checkpoints.codec import check_storable
+from paradev.checkpoints.hashes import digest
 from paradev.checkpoints.snapshot import Encoded, Snapshot, encode
 from paradev.checkpoints.store import CheckpointStore
+from paradev.checkpoints.writer import BackgroundWriter
 
 __all__ = [
     "BackgroundWriter",

@@ -17,9 +17,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from paradev.checkpoints.codec import Decoder
 from paradev.checkpoints.errors import DamagedFileError, ForeignFileError, NewerFormatError
 from paradev.checkpoints.limits import excess_of
-from paradev.checkpoints.nests import Decoder
 from paradev.checkpoints.snapshot import EncodedSnapshot, Snapshot
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import CHUNK_BYTES, byte_chunks

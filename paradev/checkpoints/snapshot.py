@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from paradev.checkpoints.nests import Decoder, Encoder, KeyPath
+from paradev.checkpoints.codec import Decoder, Encoder, KeyPath
 from paradev.status import InvalidArgumentError
 
 

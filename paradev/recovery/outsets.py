@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from paradev.checkpoints import digest
 from paradev.recovery import foreign
-from paradev.recovery.flatten import Flattener
+from paradev.recovery.flat import Flattener
 from paradev.recovery.notices import KeyPath, Notices, name_path
 from paradev.recovery.state import Store
 from paradev.status import InvalidArgumentError, name_ranks

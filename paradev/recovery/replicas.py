@@ -10,7 +10,7 @@ from paradev.checkpoints import BackgroundWriter, Encoded, Snapshot, digest, enc
 from paradev.executor.context import Context
 from paradev.recovery import foreign, forms, resume
 from paradev.recovery.agenda import Agenda, Terms
-from paradev.recovery.flatten import Flat, Flattener
+from paradev.recovery.flat import Flat, Flattener
 from paradev.recovery.mail import Mail
 from paradev.recovery.notices import name_path
 from paradev.recovery.outsets import Outset, compare_outsets, outset_of

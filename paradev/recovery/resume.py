@@ -7,7 +7,7 @@ from typing import Any
 
 from paradev.checkpoints import CheckpointStore, Snapshot, digest
 from paradev.recovery import forms
-from paradev.recovery.flatten import Flattener
+from paradev.recovery.flat import Flattener
 from paradev.recovery.notices import KeyPath, name_fields
 from paradev.recovery.state import Store
 from paradev.status import FailedPreconditionError

@@ -20,7 +20,7 @@ from paradev.checkpoints.stand_ins import (
     StandIn,
 )
 from paradev.recovery import foreign, generators, overlaps, traits
-from paradev.recovery.flatten import Flat
+from paradev.recovery.flat import Flat
 from paradev.recovery.notices import KeyPath, name_path
 from paradev.recovery.origins import Origins
 from paradev.status import FailedPreconditionError

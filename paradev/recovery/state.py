@@ -12,7 +12,7 @@ from typing import Any
 
 from paradev.checkpoints import CheckpointStore, check_storable
 from paradev.recovery import foreign, generators, torch_shards
-from paradev.recovery.flatten import Flattener
+from paradev.recovery.flat import Flattener
 from paradev.recovery.forms import Forms, forms_of
 from paradev.recovery.journal import Journal, Unstorable
 from paradev.recovery.notices import Notices, name_fields, name_path

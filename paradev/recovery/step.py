@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paradev.executor.context import Context
-from paradev.recovery import streams
+from paradev.recovery import seeds
 from paradev.recovery.state import checked_count
 from paradev.recovery.torch_shards import TorchShards
 from paradev.recovery.tree_sum import TreeSum
@@ -53,7 +53,7 @@ class Step:
         self._number, self._seed = loop.store.step, loop.store.seed
         self._is_entered = self._is_open = self._committed = False
         self._sums = 0
-        self._branch: tuple[int, ...] = (streams.STEP, self._number)
+        self._branch: tuple[int, ...] = (seeds.STEP, self._number)
         self._rng: np.random.Generator | None = None
 
     @property
@@ -69,7 +69,7 @@ class Step:
     def rng(self) -> np.random.Generator:
         """A stream that depends only on the seed and the step, and within `sum` on the shard."""
         if self._rng is None:
-            self._rng = streams.generator(self._seed, *self._branch)
+            self._rng = seeds.generator(self._seed, *self._branch)
         return self._rng
 
     def stop(self) -> None:
@@ -85,7 +85,7 @@ class Step:
         batch_size = checked_count(batch_size, "batch_size", 1)
         count = checked_count(count, "count", 1)
         self._loop.store.note_shards(length, batch_size, count)
-        return streams.shards(self._seed, self._number, length, batch_size, count)
+        return seeds.shards(self._seed, self._number, length, batch_size, count)
 
     def sum(self, function: Callable[[S], Any], shards: Iterable[S]) -> Any:
         """The sum of `function(shard)`, with the same bits on any number of ranks. Collective.
@@ -93,7 +93,7 @@ class Step:
         The gradients that it leaves on the State's torch parameters are summed too, into `.grad`.
         """
         context = self._loop.context
-        if not self._is_open or self._branch[0] == streams.SHARD:
+        if not self._is_open or self._branch[0] == seeds.SHARD:
             raise FailedPreconditionError(
                 "call step.sum inside `with step:`, and not within itself"
             )
@@ -110,7 +110,7 @@ class Step:
         try:
             with _collectives_barred(context):
                 for index in tree.own_shards():
-                    self._branch, self._rng = (streams.SHARD, self._number, self._sums, index), None
+                    self._branch, self._rng = (seeds.SHARD, self._number, self._sums, index), None
                     with self._isolating(torch_shards, index):
                         tree.add(index, functools.partial(function, shards[index]))
         finally:
@@ -125,8 +125,8 @@ class Step:
     ) -> contextlib.AbstractContextManager[None]:
         if not torch_shards:
             return contextlib.nullcontext()
-        branch = streams.TORCH_SHARD, self._number, self._sums, shard
-        return torch_shards.running(shard, streams.derived_seed(self._seed, *branch))
+        branch = seeds.TORCH_SHARD, self._number, self._sums, shard
+        return torch_shards.running(shard, seeds.derived_seed(self._seed, *branch))
 
     def _check_entered(self) -> None:
         if not self._is_entered:

@@ -9,7 +9,7 @@ import paradev_autoload
 
 if TYPE_CHECKING:
     from paradev.torch.data_parallel import DataParallel
-    from paradev.torch.step_loader import StepLoader
+    from paradev.torch.loaders import StepLoader
     from paradev.torch.step_stream import StepStream
 
 __all__ = ["DataParallel", "StepLoader", "StepStream"]
@@ -18,7 +18,7 @@ __all__ = ["DataParallel", "StepLoader", "StepStream"]
 # collective needs none of these.
 _MODULES = {
     "DataParallel": "data_parallel",
-    "StepLoader": "step_loader",
+    "StepLoader": "loaders",
     "StepStream": "step_stream",
 }
 

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Su
 
 from paradev.collectives.moves import row_bounds
 from paradev.parallel_device import ParallelDevice
-from paradev.recovery.streams import derived_seed
+from paradev.recovery.seeds import derived_seed
 from paradev.status import InvalidArgumentError
 from paradev.torch.dealer import Deal, Dealer
 from paradev.torch.randomness import OwnStreams, all_seeded

@@ -12,9 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from paradev.parallel_device import ParallelDevice
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.torch import pitfalls
-from paradev.torch.averager import Averager, copy_from_rank_0, share_buffers
 from paradev.torch.batches import ShardedLoader, in_lockstep
 from paradev.torch.dealer import Dealer
+from paradev.torch.gradients import Averager, copy_from_rank_0, share_buffers
 from paradev.torch.randomness import OwnStreams
 
 # By parameter, so that a model's new DataParallel takes the place of its last.

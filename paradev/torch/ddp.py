@@ -25,8 +25,8 @@ from paradev.collectives import opening
 from paradev.parallel_device import ParallelDevice
 from paradev.recovery.torch_shards import parameters_in, shards_are_even
 from paradev.status import FailedPreconditionError, UnimplementedError
-from paradev.torch.averager import Averager
 from paradev.torch.dealer import Dealer
+from paradev.torch.gradients import Averager
 
 _NOT_HELD = "trains parameters that are not among the State's fields"
 

@@ -11,7 +11,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from paradev.recovery import streams
+from paradev.recovery import seeds
 from paradev.recovery.fingerprints import fingerprint
 from paradev.recovery.foreign import live_objects
 from paradev.recovery.state import checked_count
@@ -136,7 +136,7 @@ class StepStream:
 
     def _seed(self, step: Step, draw: int) -> int:
         # The extra zero keeps these apart from StepLoader's, whose branches are shorter.
-        return streams.derived_seed(step._seed, streams.LOADING, 0, 0, draw, *(self._branch or ()))
+        return seeds.derived_seed(step._seed, seeds.LOADING, 0, 0, draw, *(self._branch or ()))
 
     def _state(self) -> Any:
         return copy.deepcopy(self._source.state_dict()) if self._has_state else None

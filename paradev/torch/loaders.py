@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from paradev.collectives.moves import row_bounds
-from paradev.recovery import streams
+from paradev.recovery import seeds
 from paradev.recovery.state import checked_count
 from paradev.recovery.step import Step
 from paradev.status import InvalidArgumentError
@@ -149,8 +149,8 @@ def _start_worker(users_own: Callable[[int], None] | None, number: int) -> None:
 
 def _orders(seed: int, step: int, sizes: tuple[int, int, int]) -> list[_Order]:
     return [
-        _Order(rows.tolist(), streams.derived_seed(seed, streams.LOADING, step, index))
-        for index, rows in enumerate(streams.shards(seed, step, *sizes))
+        _Order(rows.tolist(), seeds.derived_seed(seed, seeds.LOADING, step, index))
+        for index, rows in enumerate(seeds.shards(seed, step, *sizes))
     ]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from paradev.checkpoints.nests import Encoder, KeyPath
+from paradev.checkpoints.codec import Encoder, KeyPath
 from paradev.values.arrays import byte_chunks
 
 _X87_MANTISSA_BITS = 63
