@@ -1,8 +1,8 @@
 """Checkpoint storage. It knows nothing of ranks: one process saves and loads for the job."""
 
-from paradev.checkpoints.codec import check_storable
+from paradev.checkpoints.codec import Encoded, check_storable, encode
+from paradev.checkpoints.file_format import Snapshot
 from paradev.checkpoints.hashes import digest
-from paradev.checkpoints.snapshot import Encoded, Snapshot, encode
 from paradev.checkpoints.store import CheckpointStore
 from paradev.checkpoints.writer import BackgroundWriter
 

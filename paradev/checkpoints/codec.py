@@ -1,29 +1,43 @@
-"""Nests of values as a JSON tree, with the arrays set aside.
+"""Nests of values as a JSON tree, with the arrays set aside. docs/checkpoints.md specifies it.
 
-Each node is `[kind, payload]`. To store a new type, add a row to `_KINDS`. That needs no new
-format version, since a release refuses a file with a kind that it does not know.
+Checkpoints, copies for other ranks and hashes all use this one encoding. To store a new type, add
+a row to `_KINDS`. That needs no new format version, since a release refuses a file with a kind
+that it does not know.
 """
 
 from __future__ import annotations
 
 import json
+import re
 import struct
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-from paradev.checkpoints import columns, stand_ins
-from paradev.checkpoints.dtypes import build_dtype, describe_dtype
-from paradev.checkpoints.errors import NewerFormatError, UnstorableError
 from paradev.status import InvalidArgumentError
-from paradev.values.arrays import copy_with, unusual_strides
+from paradev.values.arrays import (
+    Array,
+    Bytes,
+    DType,
+    copy_with,
+    is_ml_dtype,
+    ml_dtype,
+    unusual_strides,
+)
 from paradev.values.containers import is_namedtuple, namedtuple_classes, stand_in
 
-KeyPath = tuple[Any, ...]
+KeyPath = tuple[Hashable, ...]
+"""A name, and the keys and indices that lead from there to a value."""
+
+Node = list[object]
+"""`[kind, payload]`. A file may hold any JSON there, so decoders take payloads untyped."""
+
+T = TypeVar("T")
 
 _MAX_DEPTH = 100
 # Making these takes time that grows faster than their size in a file.
@@ -31,8 +45,89 @@ _MAX_SEED_WORDS = 1024
 _MAX_STAND_IN_FIELDS = 10_000
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 
+_TYPE_STRING = re.compile(r"[<>|][a-zA-Z][0-9]{0,19}(\[\w{1,24}\])?")
 
-def check_storable(value: Any, name: str = "value") -> None:
+# Longer runs of like values, such as a history of losses, are stored as a few arrays. A node for
+# each value would cost microseconds and tens of bytes of the header.
+_LONG_RUN = 1024
+
+_COLUMN_DTYPES: dict[type, type] = {float: np.float64, int: np.int64, bool: np.bool_}
+_CELLS = (float, int, bool, str, type(None), np.number, np.bool_)
+
+
+@dataclass(frozen=True, eq=False)
+class StandIn:
+    """What is stored and sent in place of a value that belongs to torch or to a device.
+
+    It holds only plain values, so a checkpoint can be read, hashed and copied without either.
+    """
+
+    content: Any
+
+
+class ForParallelTensor(StandIn):
+    """The content is one rank's component."""
+
+
+class ForTorchTensor(StandIn):
+    """The content is an array."""
+
+
+class ForTorchGenerator(StandIn):
+    """The content is its state, as an array."""
+
+
+class ForStateDict(StandIn):
+    """For a module, an optimiser or the like. The content is its `state_dict()`."""
+
+
+class UnstorableError(Exception):
+    """The format has no form for a value."""
+
+
+class NewerFormatError(Exception):
+    """A file needs a later release to read it."""
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """A nest as JSON. It shares only its arrays with the original, whose other parts may change."""
+
+    tree: str
+    arrays: dict[str, Array]
+
+    def decode(self, template: object = None) -> Any:
+        buffers = {name: _flat_bytes(array) for name, array in self.arrays.items()}
+        return Decoder(buffers, template).decode(json.loads(self.tree))
+
+
+def encode(value: object, *path: Hashable) -> Encoded:
+    """Encodes a nest without copying its arrays, whose names begin with `path`."""
+    arrays: dict[str, Array] = {}
+    uses: Counter[str] = Counter()
+
+    def set_aside(path: KeyPath, array: Array) -> str:
+        # safetensors' names must be valid UTF-8, and distinct even for the keys 1 and "1".
+        name = stem = "/".join(map(str, path)).encode(errors="backslashreplace").decode()
+        while name in arrays:
+            uses[stem] += 1
+            name = f"{stem}#{uses[stem]}"
+        arrays[name] = array
+        return name
+
+    return Encoded(
+        json.dumps(Encoder(set_aside).encode(value, path), separators=(",", ":")), arrays
+    )
+
+
+def _flat_bytes(array: Array) -> Bytes:
+    """Gives the bytes in C order. They are a view if `array` is C-contiguous."""
+    if not array.nbytes:
+        return np.empty(0, np.uint8)
+    return np.atleast_1d(array).view(f"V{array.itemsize}").ravel().view(np.uint8)
+
+
+def check_storable(value: object, name: str = "value") -> None:
     """Raises InvalidArgumentError with the path of the first leaf that cannot be stored."""
     Encoder(lambda path, array: "").encode(value, (name,))
 
@@ -44,21 +139,21 @@ class Encoder:
     A `canonical` tree is for comparing: it leaves out what equal values may differ in.
     """
 
-    set_aside: Callable[[KeyPath, NDArray[Any]], str]
+    set_aside: Callable[[KeyPath, Array], str]
     canonical: bool = False
 
-    def encode(self, value: Any, path: KeyPath) -> list[Any]:
+    def encode(self, value: Any, path: KeyPath) -> Node:
         try:
             if len(path) > _MAX_DEPTH:
                 raise UnstorableError(f"it contains itself, or lies over {_MAX_DEPTH} levels deep")
             kind = _kind_of(value)
-            if kind.type in _COMPACT_FORMS and len(value) >= columns.LEAST_LENGTH:
+            if kind.type in _COMPACT_FORMS and len(value) >= _LONG_RUN:
                 node = _COMPACT_FORMS[kind.type](self, value, path)
                 if node:
                     return node
             return [kind.name, kind.encode(self, value, path)]
         except UnstorableError as error:
-            where = path[0] + "".join(f"[{key!r}]" for key in path[1:])
+            where = str(path[0]) + "".join(f"[{key!r}]" for key in path[1:])
             raise InvalidArgumentError(
                 f"cannot store {where}: {error}\n"
                 "State may hold numpy arrays, scalars and generators, None, numbers, str and "
@@ -73,12 +168,12 @@ class Decoder:
     It takes each buffer out as it goes, so a small file cannot ask for many copies of one.
     """
 
-    def __init__(self, buffers: dict[str, NDArray[np.uint8]], template: Any = None) -> None:
+    def __init__(self, buffers: dict[str, Bytes], template: object = None) -> None:
         self.buffers = buffers
-        self.stand_ins: set[tuple[str, tuple[str, ...]]] = set()
+        self.unknown_classes: set[tuple[str, tuple[str, ...]]] = set()
         self.classes = {(cls.__name__, cls._fields): cls for cls in namedtuple_classes(template)}
 
-    def decode(self, node: list[Any]) -> Any:
+    def decode(self, node: Node) -> Any:
         name, payload = node
         if name not in _DECODERS:
             raise NewerFormatError(f"it holds a value of the unknown kind {name!r:.80}")
@@ -88,11 +183,11 @@ class Decoder:
 class _Kind(NamedTuple):
     name: str
     type: type | None  # matched exactly, since a subclass would not come back as itself
-    encode: Callable[[Encoder, Any, KeyPath], Any]
-    decode: Callable[[Decoder, Any], Any]
+    encode: Callable[[Encoder, Any, KeyPath], object]
+    decode: Callable[[Decoder, Any], object]
 
 
-def _kind_of(value: Any) -> _Kind:
+def _kind_of(value: object) -> _Kind:
     if kind := _KINDS_BY_TYPE.get(type(value)):
         return kind
     if isinstance(value, np.generic):
@@ -105,9 +200,9 @@ def _kind_of(value: Any) -> _Kind:
 
 
 def _inline(
-    name: str, value_type: type, to_json: Callable[[Any], Any], from_json: Callable[[Any], Any]
+    name: str, value_type: type[T], to_json: Callable[[T], object], from_json: Callable[[Any], T]
 ) -> _Kind:
-    """The kind of a leaf that the tree holds whole."""
+    """Makes the kind of a leaf that the tree holds whole."""
     return _Kind(
         name,
         value_type,
@@ -116,7 +211,7 @@ def _inline(
     )
 
 
-def _standing_in(name: str, cls: type[stand_ins.StandIn]) -> _Kind:
+def _standing_in(name: str, cls: type[StandIn]) -> _Kind:
     return _Kind(
         name,
         cls,
@@ -129,8 +224,9 @@ def _encode_float(value: float) -> str:
     return struct.pack(">d", value).hex()
 
 
-def _decode_float(bits: str) -> Any:
-    return struct.unpack(">d", bytes.fromhex(bits))[0]
+def _decode_float(bits: str) -> float:
+    number: float = struct.unpack(">d", bytes.fromhex(bits))[0]
+    return number
 
 
 def _encode_complex(value: complex) -> list[str]:
@@ -154,9 +250,9 @@ def _decode_bytes(decoder: Decoder, name: str) -> bytes:
     return decoder.buffers.pop(name).tobytes()
 
 
-def _encode_array(encoder: Encoder, array: NDArray[Any], path: KeyPath) -> Any:
+def _encode_array(encoder: Encoder, array: Array, path: KeyPath) -> object:
     payload = {
-        "dtype": describe_dtype(array.dtype),
+        "dtype": _encode_dtype(array.dtype),
         "shape": list(array.shape),
         "data": encoder.set_aside(path, array),
     }
@@ -165,10 +261,10 @@ def _encode_array(encoder: Encoder, array: NDArray[Any], path: KeyPath) -> Any:
     return payload
 
 
-def _decode_array(decoder: Decoder, payload: Any) -> NDArray[Any]:
-    dtype = build_dtype(payload["dtype"])
+def _decode_array(decoder: Decoder, payload: Any) -> Array:
+    dtype = _decode_dtype(payload["dtype"])
     buffer = decoder.buffers.pop(payload["data"])
-    array: NDArray[Any] = np.ndarray(payload["shape"], dtype, buffer)
+    array: Array = np.ndarray(payload["shape"], dtype, buffer)
     if array.nbytes != buffer.nbytes:
         raise ValueError(f"an array of {array.nbytes} bytes has a tensor of {buffer.nbytes}")
     if not array.nbytes:  # Items of no size may be too many to visit.
@@ -176,21 +272,21 @@ def _decode_array(decoder: Decoder, payload: Any) -> NDArray[Any]:
     return copy_with(array, payload.get("strides"))
 
 
-def _encode_scalar(encoder: Encoder, scalar: np.generic, path: KeyPath) -> Any:
+def _encode_scalar(encoder: Encoder, scalar: np.generic, path: KeyPath) -> object:
     return _encode_array(encoder, np.array(scalar), path)
 
 
-def _decode_scalar(decoder: Decoder, payload: Any) -> Any:
+def _decode_scalar(decoder: Decoder, payload: Any) -> object:
     array = _decode_array(decoder, payload)
     array.flags.writeable = False  # a structured scalar is a view, and hashable only if read-only
     return array[()]
 
 
-def _encode_generator(encoder: Encoder, generator: np.random.Generator, path: KeyPath) -> Any:
+def _encode_generator(encoder: Encoder, generator: np.random.Generator, path: KeyPath) -> object:
     bits = generator.bit_generator
     if not any(type(bits) is getattr(np.random, name) for name in _BIT_GENERATORS):
         raise UnstorableError(f"its bit generator, {type(bits).__name__}, is not one of numpy's")
-    parts: dict[str, Any] = {"state": bits.state}
+    parts: dict[str, object] = {"state": bits.state}
     if isinstance(seeds := bits.seed_seq, np.random.SeedSequence):  # `spawn` draws on it.
         if _words(seeds.state) > _MAX_SEED_WORDS:
             raise UnstorableError(f"its seed sequence has over {_MAX_SEED_WORDS} words")
@@ -217,7 +313,7 @@ def _decode_generator(decoder: Decoder, payload: Any) -> np.random.Generator:
 def _words(seeds: Mapping[str, Any]) -> int:
     """The size of a seed sequence's pool, or of its longest integer."""
 
-    def longest(value: Any) -> int:
+    def longest(value: object) -> int:
         if isinstance(value, list | tuple):
             return max(map(longest, value), default=0)
         return value.bit_length() // 32 if isinstance(value, int) else 0
@@ -225,23 +321,23 @@ def _words(seeds: Mapping[str, Any]) -> int:
     return max(int(seeds["pool_size"]), longest(list(seeds.values())))
 
 
-def _encode_sequence(encoder: Encoder, values: Sequence[Any], path: KeyPath) -> Any:
+def _encode_sequence(encoder: Encoder, values: Sequence[object], path: KeyPath) -> object:
     return [encoder.encode(value, (*path, index)) for index, value in enumerate(values)]
 
 
-def _compact_sequence(encoder: Encoder, values: Sequence[Any], path: KeyPath) -> list[Any] | None:
-    node: list[Any]
-    if (array := columns.as_array(values)) is not None:
+def _compact_sequence(encoder: Encoder, values: Sequence[object], path: KeyPath) -> Node | None:
+    node: Node
+    if (array := _number_column(values)) is not None:
         name = "scalars" if isinstance(values[0], np.generic) else "numbers"
         node = [name, _encode_array(encoder, array, path)]
-    elif (row := columns.transposed(values, any_order=encoder.canonical)) is not None:
+    elif (row := _transposed(values, any_order=encoder.canonical)) is not None:
         node = ["rows", encoder.encode(row, path)]
     else:
         return None
     return ["as_tuple", node] if type(values) is tuple else node
 
 
-def _compact_dict(encoder: Encoder, mapping: dict[Any, Any], path: KeyPath) -> list[Any] | None:
+def _compact_dict(encoder: Encoder, mapping: dict[Any, object], path: KeyPath) -> Node | None:
     if set(map(type, mapping)) not in ({int}, {str}):
         return None
     keys = sorted(mapping) if encoder.canonical else list(mapping)
@@ -249,33 +345,33 @@ def _compact_dict(encoder: Encoder, mapping: dict[Any, Any], path: KeyPath) -> l
     return values and ["table", [encoder.encode(keys, (*path, "<keys>")), values]]
 
 
-def _decode_column(decoder: Decoder, payload: Any) -> NDArray[Any]:
+def _decode_column(decoder: Decoder, payload: Any) -> Array:
     array = _decode_array(decoder, payload)
     if array.ndim != 1 or array.dtype.kind not in "biufc":
         raise ValueError("a list of numbers must be a flat array of them")
     return array
 
 
-def _decode_rows(decoder: Decoder, node: Any) -> list[Any]:
+def _decode_rows(decoder: Decoder, node: Node) -> list[object]:
     row = decoder.decode(node)
     cells = row.values() if type(row) is dict else row
-    if not all(type(column) is list and columns.are_cells(column) for column in cells):
+    if not all(type(column) is list and _are_cells(column) for column in cells):
         raise ValueError("a column must be a list of numbers or strings")
-    return columns.rows_of(row)
+    return _rows_of(row)
 
 
-def _decode_list(decoder: Decoder, node: Any) -> list[Any]:
+def _decode_list(decoder: Decoder, node: Node) -> list[object]:
     if type(values := decoder.decode(node)) is not list:
         raise ValueError(f"a list is needed in place of a {type(values).__name__}")
     return values
 
 
-def _decode_table(decoder: Decoder, nodes: Any) -> dict[Any, Any]:
+def _decode_table(decoder: Decoder, nodes: list[Node]) -> dict[object, object]:
     keys, values = (_decode_list(decoder, node) for node in nodes)
     return dict(zip(keys, values, strict=True))
 
 
-def _encode_items(encoder: Encoder, mapping: Mapping[Any, Any], path: KeyPath) -> Any:
+def _encode_items(encoder: Encoder, mapping: Mapping[T, object], path: KeyPath) -> object:
     items = [
         [encoder.encode(key, (*path, "<key>")), encoder.encode(value, (*path, key))]
         for key, value in mapping.items()
@@ -283,11 +379,11 @@ def _encode_items(encoder: Encoder, mapping: Mapping[Any, Any], path: KeyPath) -
     return sorted(items, key=lambda item: json.dumps(item[0])) if encoder.canonical else items
 
 
-def _decode_items(decoder: Decoder, items: Any) -> list[tuple[Any, Any]]:
+def _decode_items(decoder: Decoder, items: list[list[Node]]) -> list[tuple[Any, Any]]:
     return [(decoder.decode(key), decoder.decode(value)) for key, value in items]
 
 
-def _encode_namedtuple(encoder: Encoder, value: Any, path: KeyPath) -> Any:
+def _encode_namedtuple(encoder: Encoder, value: NamedTuple, path: KeyPath) -> object:
     fields = zip(value._fields, value, strict=True)
     return {
         "name": type(value).__name__,
@@ -295,17 +391,126 @@ def _encode_namedtuple(encoder: Encoder, value: Any, path: KeyPath) -> Any:
     }
 
 
-def _decode_namedtuple(decoder: Decoder, payload: Any) -> Any:
+def _decode_namedtuple(decoder: Decoder, payload: Any) -> object:
     fields = tuple(field for field, _ in payload["fields"])
     values = tuple(decoder.decode(node) for _, node in payload["fields"])
     key = payload["name"], fields
     if cls := decoder.classes.get(key):
         return tuple.__new__(cls, values)
-    if key not in decoder.stand_ins:
-        decoder.stand_ins.add(key)
-        if sum(len(names) + 1 for _, names in decoder.stand_ins) > _MAX_STAND_IN_FIELDS:
+    if key not in decoder.unknown_classes:
+        decoder.unknown_classes.add(key)
+        if sum(len(names) + 1 for _, names in decoder.unknown_classes) > _MAX_STAND_IN_FIELDS:
             raise ValueError(f"its unknown namedtuples have over {_MAX_STAND_IN_FIELDS} fields")
     return stand_in(*key, values)
+
+
+def _encode_dtype(dtype: DType) -> object:
+    if dtype.hasobject:
+        raise UnstorableError(f"dtype {dtype} has no fixed size")
+    if dtype.subdtype is not None:
+        return {"base": _encode_dtype(dtype.base), "shape": list(dtype.shape)}
+    if dtype.names is not None:
+        return {
+            "fields": [_encode_field(dtype, name) for name in dtype.names],
+            "itemsize": dtype.itemsize,
+            "aligned": dtype.isalignedstruct,
+        }
+    if is_ml_dtype(dtype):
+        return {"ml_dtypes": dtype.type.__name__, "byteorder": dtype.str[0]}
+    if dtype.type.__module__ != "numpy":
+        raise UnstorableError(f"dtype {dtype} belongs to neither numpy nor ml_dtypes")
+    return dtype.str
+
+
+def _encode_field(dtype: DType, name: str) -> list[object]:
+    assert dtype.fields is not None
+    field_dtype, offset, *titles = dtype.fields[name]
+    title = titles[0] if titles else None
+    if not isinstance(title, str | None):
+        raise UnstorableError(f"the title of its field {name!r} is not a string")
+    return [name, _encode_dtype(field_dtype), offset, title]
+
+
+def _decode_dtype(description: object) -> DType:
+    dtype: DType
+    match description:
+        case str():
+            if not _TYPE_STRING.fullmatch(description):  # numpy would parse a whole program.
+                raise ValueError(f"{description!r:.80} is no type string")
+            dtype = np.dtype(description)
+        case {"base": base, "shape": shape}:
+            dtype = np.dtype((_decode_dtype(base), tuple(shape)))
+        case {"fields": fields, "itemsize": itemsize, "aligned": aligned}:
+            layout: Any = {
+                "names": [field[0] for field in fields],
+                "formats": [_decode_dtype(field[1]) for field in fields],
+                "offsets": [field[2] for field in fields],
+                "titles": [field[3] for field in fields],
+                "itemsize": itemsize,
+            }
+            dtype = np.dtype(layout, align=aligned)
+        case {"ml_dtypes": name, "byteorder": byteorder}:
+            dtype = _decode_ml_dtype(name, byteorder)
+        case _:
+            raise NewerFormatError(f"it holds the unknown dtype {description!s:.200}")
+    if dtype.hasobject:
+        raise ValueError("bytes from a file must never be taken for pointers")
+    return dtype
+
+
+def _decode_ml_dtype(name: str, byteorder: Literal["<", ">", "|"]) -> DType:
+    import ml_dtypes
+
+    if name not in ml_dtypes.__all__:
+        raise NewerFormatError(f"it holds {name}, which ml_dtypes {ml_dtypes.__version__} lacks")
+    native = ml_dtype(name)
+    return native if native.str[0] == byteorder else native.newbyteorder(byteorder)
+
+
+def _number_column(values: Sequence[Any]) -> Array | None:
+    """Gives the values as an array, if they are numbers of one type that it holds exactly."""
+    kind = type(values[0])
+    is_numpy = issubclass(kind, np.generic) and values[0].dtype.kind in "biufc"
+    if (is_numpy or kind in _COLUMN_DTYPES) and set(map(type, values)) == {kind}:
+        with suppress(OverflowError):
+            return np.array(values, _COLUMN_DTYPES.get(kind, kind))
+    return None
+
+
+def _are_cells(values: Sequence[object]) -> bool:
+    """Says whether none is a container or an array, whose names in the file follow their paths."""
+    return all(issubclass(kind, _CELLS) for kind in set(map(type, values)))
+
+
+def _transposed(rows: Sequence[Any], *, any_order: bool) -> object:
+    """Gives rows of one form as a single row of that form, whose cells are the columns."""
+    first = rows[0]
+    kind = type(first)
+    if not (kind in (dict, list, tuple) or is_namedtuple(first)) or not first:
+        return None
+    # A namedtuple is known by its name and fields, since ranks may have other classes for it.
+    kinds = {(each.__name__, getattr(each, "_fields", each)) for each in set(map(type, rows))}
+    if len(kinds) > 1 or set(map(len, rows)) != {len(first)}:
+        return None
+    if kind is dict:
+        form = frozenset if any_order else tuple
+        if any(type(key) is not str for key in first) or len(set(map(form, rows))) > 1:
+            return None
+    keys = first if kind is dict else range(len(first))
+    columns = [list(map(itemgetter(key), rows)) for key in keys]
+    if not all(map(_are_cells, columns)):
+        return None
+    if kind is dict:
+        return dict(zip(first, columns, strict=True))
+    return columns if kind is list else tuple.__new__(kind, columns)
+
+
+def _rows_of(columns: Any) -> list[object]:
+    kind = type(columns)
+    if kind is dict:
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    rows = zip(*columns, strict=True)
+    return list(map(list, rows)) if kind is list else [tuple.__new__(kind, row) for row in rows]
 
 
 _KINDS = (
@@ -333,17 +538,17 @@ _KINDS = (
         _encode_items,
         lambda d, items: OrderedDict(_decode_items(d, items)),
     ),
-    _standing_in("parallel_tensor", stand_ins.ForParallelTensor),
-    _standing_in("torch_tensor", stand_ins.ForTorchTensor),
-    _standing_in("torch_generator", stand_ins.ForTorchGenerator),
-    _standing_in("state_dict", stand_ins.ForStateDict),
+    _standing_in("parallel_tensor", ForParallelTensor),
+    _standing_in("torch_tensor", ForTorchTensor),
+    _standing_in("torch_generator", ForTorchGenerator),
+    _standing_in("state_dict", ForStateDict),
 )
-_COMPACT_FORMS: dict[type | None, Callable[[Encoder, Any, KeyPath], list[Any] | None]] = {
+_COMPACT_FORMS: dict[type | None, Callable[[Encoder, Any, KeyPath], Node | None]] = {
     list: _compact_sequence,
     tuple: _compact_sequence,
     dict: _compact_dict,
 }
-_DECODERS: dict[str, Callable[[Decoder, Any], Any]] = {
+_DECODERS: dict[object, Callable[[Decoder, Any], object]] = {
     **{kind.name: kind.decode for kind in _KINDS},
     "numbers": lambda decoder, payload: _decode_column(decoder, payload).tolist(),
     "scalars": lambda decoder, payload: list(_decode_column(decoder, payload)),

@@ -6,23 +6,22 @@ is never taken for a newer version, nor a damaged size for memory to allocate. T
 comes last, so that saving is one pass, to a store that cannot seek.
 """
 
+from __future__ import annotations
+
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
-from paradev.checkpoints.codec import Decoder
-from paradev.checkpoints.errors import DamagedFileError, ForeignFileError, NewerFormatError
-from paradev.checkpoints.limits import excess_of
-from paradev.checkpoints.snapshot import EncodedSnapshot, Snapshot
+from paradev.checkpoints.codec import Decoder, Encoded, NewerFormatError, encode
+from paradev.native import _scans
 from paradev.status import InvalidArgumentError
-from paradev.values.arrays import CHUNK_BYTES, byte_chunks
+from paradev.values.arrays import CHUNK_BYTES, Array, Bytes, byte_chunks
 
 VERSION = 1
 
@@ -45,8 +44,76 @@ _SAFETENSORS_DTYPES = {
     "complex64": "C64",
 }
 
+# Saves keep to these limits too, so that what is saved can be loaded.
+MAX_TENSORS = 750_000  # More than a header of honest entries has room for.
+MAX_PUNCTUATION = 20_000_000
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A job's state at one step.
+
+    `per_rank` and `member_notes` are keyed by member id. To be saved, their values may be `Encoded`
+    already, under the paths `("per_rank", member)` and `("member_notes", member)`.
+    """
+
+    step: int
+    seed: int
+    fields: dict[str, Any]
+    per_rank: dict[int, Any]
+    notes: dict[str, Any] = field(default_factory=dict)
+    """What is known of the fields and the run, beyond the values. Early releases wrote none."""
+    member_notes: dict[int, Any] = field(default_factory=dict)
+    short_of: tuple[int, ...] = ()
+    """If `per_rank` lacks members that the run has lost, all those that it began with."""
+
+
+@dataclass(frozen=True)
+class EncodedSnapshot:
+    """A `Snapshot` as JSON and arrays. It can be written while the original's containers change."""
+
+    step: int
+    tree: str
+    notes: str
+    short_of: tuple[int, ...]
+    arrays: dict[str, Array]
+
+
+def encode_snapshot(snapshot: Snapshot) -> EncodedSnapshot:
+    if type(snapshot.step) is not int or snapshot.step < 0:
+        raise InvalidArgumentError(
+            f"a checkpoint's step must be an int of 0 or more, not {snapshot.step!r}"
+        )
+    arrays: dict[str, Array] = {}
+
+    def node(value: object, *path: Hashable) -> str:
+        encoded = value if isinstance(value, Encoded) else encode(value, *path)
+        arrays.update(encoded.arrays)
+        return encoded.tree
+
+    def by_member(part: str) -> str:
+        items = getattr(snapshot, part).items()
+        pairs = (f"[{node(member, part)},{node(value, part, member)}]" for member, value in items)
+        return f'["dict",[{",".join(pairs)}]]'
+
+    seed, fields = node(snapshot.seed, "seed"), node(snapshot.fields, "fields")
+    tree = f'{{"seed":{seed},"fields":{fields},"per_rank":{by_member("per_rank")}}}'
+    notes = (
+        f'{{"notes":{node(snapshot.notes, "notes")},"member_notes":{by_member("member_notes")}}}'
+    )
+    return EncodedSnapshot(snapshot.step, tree, notes, snapshot.short_of, arrays)
+
+
+class DamagedFileError(Exception):
+    """A file is not a whole checkpoint."""
+
+
+class ForeignFileError(DamagedFileError):
+    """A file has a checkpoint's name, but nothing shows that paradev wrote it."""
+
 
 def write_checkpoint(file: BinaryIO, snapshot: EncodedSnapshot) -> None:
+    """Writes a whole file in one pass, with no copy of an array that is in C order."""
     # safetensors allows no gaps, so only this order aligns each tensor for readers that map it.
     arrays = dict(sorted(snapshot.arrays.items(), key=lambda item: -_alignment(item[1])))
     header = _build_header(snapshot, arrays)
@@ -59,16 +126,16 @@ def write_checkpoint(file: BinaryIO, snapshot: EncodedSnapshot) -> None:
     file.write(hasher.digest())
 
 
-def _alignment(array: NDArray[Any]) -> int:
+def _alignment(array: Array) -> int:
     return array.itemsize if _safetensors_dtype(array) else 1
 
 
-def _safetensors_dtype(array: NDArray[Any]) -> str | None:
+def _safetensors_dtype(array: Array) -> str | None:
     return None if array.dtype.str[0] == ">" else _SAFETENSORS_DTYPES.get(array.dtype.name)
 
 
-def _build_header(snapshot: EncodedSnapshot, arrays: dict[str, NDArray[Any]]) -> bytes:
-    entries: dict[str, Any] = {
+def _build_header(snapshot: EncodedSnapshot, arrays: dict[str, Array]) -> bytes:
+    entries: dict[str, object] = {
         "__metadata__": {
             "format": "paradev-checkpoint",
             "header_checksum": "",
@@ -91,7 +158,7 @@ def _build_header(snapshot: EncodedSnapshot, arrays: dict[str, NDArray[Any]]) ->
     rest = json.dumps(entries, separators=(",", ":")).encode().removeprefix(_MAGIC)
     rest += b" " * (-(len(_MAGIC) + _HEADER_CHECKSUM_DIGITS + len(rest)) % 8)
     header = _MAGIC + xxhash.xxh3_128_hexdigest(rest).encode() + rest
-    excess = excess_of(header)
+    excess = _excess_of(header)
     if len(header) > _MAX_HEADER_BYTES:
         excess = f"{len(header)} bytes, and the limit is {_MAX_HEADER_BYTES}"
     if excess:
@@ -130,7 +197,7 @@ class CheckpointReader:
     def short_of(self) -> tuple[int, ...]:
         return self._header.short_of
 
-    def load(self, template: Any = None) -> Snapshot:
+    def load(self, template: object = None) -> Snapshot:
         with _malformed_as_damage():
             tree, notes = json.loads(self._header.tree), json.loads(self._header.notes)
         buffers = {name: self._read(size) for name, size in self._header.sizes.items()}
@@ -167,7 +234,7 @@ class CheckpointReader:
         return _MAGIC + rest
 
     def _parse_header(self, text: bytes, data_bytes: int) -> _Header:
-        if excess := excess_of(text):
+        if excess := _excess_of(text):
             raise DamagedFileError(f"its header holds {excess}")
         entries = json.loads(text)
         metadata = entries.pop("__metadata__")
@@ -192,7 +259,7 @@ class CheckpointReader:
         short_of = tuple(map(int, metadata.get("short_of", "").split(maxsplit=_MAX_MEMBERS)))
         return _Header(tree, notes, short_of, sizes)
 
-    def _read(self, size: int) -> NDArray[np.uint8]:
+    def _read(self, size: int) -> Bytes:
         buffer = np.empty(size, np.uint8)
         unfilled = buffer.data
         while unfilled:
@@ -222,3 +289,12 @@ def _malformed_as_damage() -> Iterator[None]:
         ValueError,
     ) as error:
         raise DamagedFileError(f"its header is malformed: {error!r:.300}") from error
+
+
+def _excess_of(header: bytes) -> str | None:
+    """Says what a header has too much of to be parsed in bounded memory, if anything."""
+    if header.count(b'"data_offsets"') > MAX_TENSORS:
+        return f"more than {MAX_TENSORS} tensors"
+    if _scans.count_punctuation(header) > MAX_PUNCTUATION:
+        return f"more than {MAX_PUNCTUATION} commas and opening brackets"
+    return None

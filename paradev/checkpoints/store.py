@@ -14,17 +14,19 @@ import os
 import re
 import time
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from paradev.checkpoints.errors import (
+from paradev.checkpoints.codec import NewerFormatError
+from paradev.checkpoints.file_format import (
+    CheckpointReader,
     DamagedFileError,
+    EncodedSnapshot,
     ForeignFileError,
-    NewerFormatError,
-    storage_errors,
+    Snapshot,
+    encode_snapshot,
+    write_checkpoint,
 )
-from paradev.checkpoints.file_format import CheckpointReader, write_checkpoint
-from paradev.checkpoints.folders import folder_at
-from paradev.checkpoints.snapshot import EncodedSnapshot, Snapshot, encode_snapshot
+from paradev.checkpoints.folders import folder_at, storage_errors
 from paradev.status import (
     DataLossError,
     FailedPreconditionError,
@@ -46,7 +48,10 @@ class _File(NamedTuple):
 
 
 class CheckpointStore:
-    """The checkpoints at a path or an fsspec URL. Use it from one thread at a time."""
+    """The checkpoints at a path or an fsspec URL.
+
+    It remembers what it learns of each file, and has no lock. Use it from one thread at a time.
+    """
 
     def __init__(self, location: str | os.PathLike[str], keep: int = 3) -> None:
         if isinstance(keep, bool) or not isinstance(keep, int) or keep < 1:
@@ -77,11 +82,11 @@ class CheckpointStore:
     def location(self) -> str:
         return self._folder.location
 
-    def load_latest(self, template: Any = None, *, may_be_short: bool = True) -> Snapshot | None:
-        """The newest whole checkpoint, or None if there are no checkpoint files, or only short ones
-        that are not wanted.
+    def load_latest(self, template: object = None, *, may_be_short: bool = True) -> Snapshot | None:
+        """Loads the newest whole checkpoint, passing over short ones unless `may_be_short`.
 
-        A namedtuple gets the class with its name and fields from the nest `template`.
+        It gives None if there is none. A namedtuple gets the class with its name and fields from
+        the nest `template`.
         """
         with storage_errors(f"load a checkpoint from {self._folder.location}"):
             for _ in range(_LOAD_ATTEMPTS - 1):
@@ -108,7 +113,7 @@ class CheckpointStore:
         stamp = max([time.time_ns() // 1000, *taken])
         return f"step-{step:010}-{stamp:016}.safetensors"
 
-    def _load_newest_whole(self, template: Any, may_be_short: bool) -> Snapshot | None:
+    def _load_newest_whole(self, template: object, may_be_short: bool) -> Snapshot | None:
         location = self._folder.location
         skipped = ""
         for file in self._newest_first():
@@ -180,7 +185,7 @@ class CheckpointStore:
         return self._known_whole[file]
 
     def _is_ours(self, file: _File) -> bool:
-        """Whether `file` is a checkpoint of a known version, or the remains of one."""
+        """Says whether `file` is a checkpoint of a known version, or the remains of one."""
         if self._known_whole.get(file):
             return True
         try:

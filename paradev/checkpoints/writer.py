@@ -3,7 +3,7 @@
 import threading
 from collections import deque
 
-from paradev.checkpoints.snapshot import EncodedSnapshot, Snapshot, encode_snapshot
+from paradev.checkpoints.file_format import EncodedSnapshot, Snapshot, encode_snapshot
 from paradev.checkpoints.store import CheckpointStore
 from paradev.status import (
     DeadlineExceededError,

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paradev.checkpoints.stand_ins import ForParallelTensor
+from paradev.checkpoints.codec import ForParallelTensor
 from paradev.recovery import foreign, generators, overlaps
 from paradev.recovery.notices import KeyPath
 from paradev.recovery.origins import Origins

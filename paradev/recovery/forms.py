@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev.checkpoints.stand_ins import ForParallelTensor, ForTorchTensor, StandIn
+from paradev.checkpoints.codec import ForParallelTensor, ForTorchTensor, StandIn
 from paradev.recovery import foreign
 from paradev.recovery.notices import KeyPath, name_path
 from paradev.values import containers

@@ -18,7 +18,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from paradev.recovery.fingerprints import fingerprint
+from paradev.checkpoints.hashes import checksum
 from paradev.recovery.foreign import live_objects
 from paradev.recovery.state import Store
 from paradev.status import FailedPreconditionError
@@ -115,7 +115,7 @@ class OpenIterators:
         return next((name for name, until in self._lagging.items() if until == step), None)
 
     def _positions(self) -> dict[str, int]:
-        return {name: fingerprint(source.state_dict()) for name, source in self._sources}
+        return {name: checksum(source.state_dict()) for name, source in self._sources}
 
     def _open_now(self) -> _Watches:
         return {

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev.checkpoints.stand_ins import (
+from paradev.checkpoints.codec import (
     ForParallelTensor,
     ForTorchGenerator,
     ForTorchTensor,

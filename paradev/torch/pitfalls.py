@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
+from paradev.checkpoints.hashes import checksum
 from paradev.parallel_device import ParallelDevice
-from paradev.recovery.fingerprints import fingerprint
 
 SUM = (
     "the loss is a sum, but the ranks' gradients are averaged, so they come out too small. "
@@ -114,7 +114,7 @@ class DriftWatch:
         if self._passes % _CHECK_EVERY and self._passes.bit_count() > 1:
             return 0, 0
         flat = (p.detach().reshape(-1) for p in self._model.parameters() if p.requires_grad)
-        return 1, fingerprint([each[:: len(each) // _SAMPLES + 1] for each in flat]) % 4096
+        return 1, checksum([each[:: len(each) // _SAMPLES + 1] for each in flat]) % 4096
 
     def compare(self, own: tuple[int, int], means: list[float]) -> None:
         # After a failed pass, ranks may count differently.

@@ -11,8 +11,8 @@ import copy
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from paradev.checkpoints.hashes import checksum
 from paradev.recovery import seeds
-from paradev.recovery.fingerprints import fingerprint
 from paradev.recovery.foreign import live_objects
 from paradev.recovery.state import checked_count
 from paradev.recovery.step import Step
@@ -70,7 +70,7 @@ class StepStream:
             items.append(item)
             self._position |= {"taken": number + 1, "before_last": before}
         if items:
-            self._position["last"] = fingerprint(items[-1])
+            self._position["last"] = checksum(items[-1])
         self._iterator = iterator
         return items
 
@@ -128,7 +128,7 @@ class StepStream:
 
     def _gives_the_last(self, step: Step, iterator: Iterator[Any]) -> bool:
         item = self._read(step, iterator, self._position["taken"] - 1)
-        return item is not _END and fingerprint(item) == self._position["last"]
+        return item is not _END and checksum(item) == self._position["last"]
 
     def _read(self, step: Step, iterator: Iterator[Any], number: int) -> Any:
         with all_seeded(self._seed(step, number + 1)):

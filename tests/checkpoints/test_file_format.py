@@ -11,7 +11,7 @@ from checkpoints.support import assert_same, files_in, rewrite_header, snapshot_
 from safetensors import safe_open
 
 from paradev.checkpoints import CheckpointStore, Snapshot, file_format
-from paradev.checkpoints.errors import DamagedFileError
+from paradev.checkpoints.file_format import DamagedFileError
 from paradev.status import DataLossError, InvalidArgumentError
 
 Moments = namedtuple("Moments", "mean variance")

@@ -7,8 +7,8 @@ import tracemalloc
 import pytest
 import xxhash
 
-from paradev.checkpoints import CheckpointStore, Snapshot, file_format, limits
-from paradev.checkpoints.errors import DamagedFileError
+from paradev.checkpoints import CheckpointStore, Snapshot, file_format
+from paradev.checkpoints.file_format import DamagedFileError
 from paradev.status import InvalidArgumentError
 
 
@@ -77,7 +77,7 @@ def test_a_bad_node_is_damage(name):
 
 @pytest.mark.parametrize("where", ["node", "entries"])
 def test_a_flood_of_lists_is_refused_unparsed(where):
-    flood = "[" + "[]," * (limits.MAX_PUNCTUATION // 2) + "0]"
+    flood = "[" + "[]," * (file_format.MAX_PUNCTUATION // 2) + "0]"
     content = forge(flood) if where == "node" else forge(entries=f'"flood":{flood},')
     tracemalloc.start()
     try:
@@ -90,11 +90,11 @@ def test_a_flood_of_lists_is_refused_unparsed(where):
 
 def test_a_flood_of_tensors_is_refused():
     with pytest.raises(DamagedFileError, match="more than 750000 tensors"):
-        load(forge(entries='"":{"data_offsets":[0,0]},' * limits.MAX_TENSORS))
+        load(forge(entries='"":{"data_offsets":[0,0]},' * file_format.MAX_TENSORS))
 
 
 def test_saves_keep_to_the_limit_which_spares_strings(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_PUNCTUATION", 200)
+    monkeypatch.setattr(file_format, "MAX_PUNCTUATION", 200)
     store, text = CheckpointStore(tmp_path), '[,{\\",' * 200 + "\\"
     store.save(Snapshot(1, 0, {"text": [text, text]}, {}))
     with pytest.raises(InvalidArgumentError, match="more than 200 commas"):

@@ -17,7 +17,7 @@ from checkpoints.support import (
 from safetensors.numpy import save_file
 
 from paradev.checkpoints import CheckpointStore
-from paradev.checkpoints.local_folder import LocalFolder
+from paradev.checkpoints.folders import LocalFolder
 from paradev.status import (
     DataLossError,
     FailedPreconditionError,
