@@ -1,36 +1,49 @@
-"""A State's fields as a tree of plain values, with notes on what a tree cannot show.
+"""A State's fields as a tree of plain values, and back into the objects that a rank has.
 
-The notes are tables keyed by path. `revive.py` reads them.
-
-ties      the path at which the same object stood first
-origins   for each of torch's objects: its path at the start, or its type if a step made it
-traits    what has changed in it beyond its state dict
-overlaps  the tensors that share memory
+That flat form is what a newcomer is sent, what replicas are compared by, and what a checkpoint
+stores. The way back keeps the objects to which the user may hold references: a model, a list of
+losses or a generator.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple, object
 
 import numpy as np
 
-from paradev.checkpoints.codec import ForParallelTensor
-from paradev.recovery import foreign, generators, overlaps
-from paradev.recovery.notices import KeyPath
-from paradev.recovery.origins import Origins
+from paradev.checkpoints.codec import (
+    ForParallelTensor,
+    KeyPath,
+    StandIn,
+)
+from paradev.recovery import generators
+from paradev.recovery.notices import name_path
+from paradev.recovery.objects import (
+    TORCH,
+    Notes,
+    Origins,
+    Restore,
+    is_live,
+)
+from paradev.status import FailedPreconditionError
 from paradev.values import containers
 from paradev.values.arrays import faithful_copy
-from paradev.values.leaves import Handle
+from paradev.values.containers import Container, item_of
+from paradev.values.leaves import Handle, Wrap
 
 
 class Flat(NamedTuple):
-    values: dict[str, Any]
-    notes: dict[str, Any]
+    """Fields as plain values, with notes on what a tree cannot show."""
+
+    values: dict[str, object]
+    notes: Notes
 
 
 class Flattener:
-    """A later dict of fields may have ties to an earlier one.
+    """Makes fields flat. A later dict of fields may have ties to an earlier one.
 
     What it gives shares containers with the fields. It shares torch's memory unless it `copies`,
     and numpy's unless it `copies_arrays`. Without `origins` it only takes stock.
@@ -39,35 +52,24 @@ class Flattener:
     def __init__(
         self, origins: Origins | None, *, copies: bool = False, copies_arrays: bool = False
     ) -> None:
-        self.objects: dict[KeyPath, Any] = {}
-        """Torch's, each at its first path."""
+        self.objects: dict[KeyPath, object] = {}
+        """The live ones, each at its first path."""
         self.handles: dict[KeyPath, ForParallelTensor] = {}
         self.ties: dict[KeyPath, KeyPath] = {}
-        self.tied: dict[KeyPath, Any] = {}
+        self.tied: dict[KeyPath, object] = {}
         """The object at each path of `ties`."""
         self._origins, self._copies, self._copies_arrays = origins, copies, copies_arrays
-        self._seen: dict[int, tuple[KeyPath, Any]] = {}
+        self._seen: dict[int, tuple[KeyPath, object]] = {}
 
-    def flatten(self, fields: dict[str, Any]) -> Flat:
+    def flatten(self, fields: dict[str, object]) -> Flat:
         values = {name: self.plain(value, (name,)) for name, value in fields.items()}
-        origins: dict[KeyPath, KeyPath | str] = {}
-        changes = {}
-        for path, live in self.objects.items():
-            if path[0] in fields and self._origins:
-                origin = self._origins.path_of(live)
-                if origin or not foreign.is_value(live):
-                    origins[path] = origin or type(live).__name__
-                    changes[path] = self._origins.changes_of(live)
-        shared = overlaps.find(self.objects)
-        notes = {
-            "ties": {path: first for path, first in self.ties.items() if path[0] in fields},
-            "origins": origins,
-            "traits": {path: found for path, found in changes.items() if found},
-            "overlaps": [each for each in shared if any(at[0] in fields for at, _, _ in each)],
-        }
+        ties = {path: first for path, first in self.ties.items() if path[0] in fields}
+        notes = Notes(ties=ties, origins={}, traits={}, overlaps=[])
+        if self.objects and self._origins:
+            notes |= TORCH.adapter.notes_on(self.objects, self._origins, fields)
         return Flat(values, notes)
 
-    def plain(self, value: Any, path: KeyPath) -> Any:
+    def plain(self, value: object, path: KeyPath) -> object:
         if containers.is_atom(value) or (isinstance(value, tuple) and containers.are_atoms(value)):
             return value
         if seen := self._seen.get(id(value)):
@@ -77,7 +79,7 @@ class Flattener:
         self._seen[id(value)] = path, plain
         return plain
 
-    def _converted(self, value: Any, path: KeyPath) -> Any:
+    def _converted(self, value: object, path: KeyPath) -> object:
         if containers.is_container(value):
             return containers.mapped(value, lambda key, item: self.plain(item, (*path, key)))
         if type(value) is np.ndarray:
@@ -85,12 +87,124 @@ class Flattener:
         if isinstance(value, Handle):
             self.handles[path] = ForParallelTensor(value.numpy())
             return self.handles[path]
-        if foreign.is_live(value):
+        if is_live(value):
             self.objects[path] = value
-            return foreign.stand_in(value, copies=self._copies) if self._origins else value
+            return TORCH.adapter.stand_in(value, copies=self._copies) if self._origins else value
         if type(value) is np.random.Generator:
             generators.assemble(value, functools.partial(self._note_part, path))
         return value
 
-    def _note_part(self, path: KeyPath, name: str, part: Any) -> Any:
+    def _note_part(self, path: KeyPath, name: str, part: object) -> object:
         return self.plain(part, (*path, name))
+
+
+def take_stock(fields: dict[str, object]) -> Flattener:
+    """Finds the live objects and the ties among these fields, and converts nothing."""
+    stock = Flattener(None)
+    stock.flatten(fields)
+    return stock
+
+
+class Reviver:
+    """Undoes a `Flattener`, for one copy of the job's state.
+
+    Live objects take their contents at once. Nothing else of the old fields changes until
+    `overwrite`, which follows the commit.
+    """
+
+    def __init__(self, parts: list[Flat], origins: Origins, wrap: Wrap, *, is_fresh: bool) -> None:
+        self._parts, self._origins, self._wrap, self._is_fresh = parts, origins, wrap, is_fresh
+        self._ties = {at: to for part in parts for at, to in part.notes.get("ties", {}).items()}
+        self._overlaps = [each for part in parts for each in part.notes.get("overlaps", ())]
+        self._wanted = {*self._ties.values(), *(at for each in self._overlaps for at, _, _ in each)}
+        self._built: dict[KeyPath, object] = {}
+        """The results at the wanted paths."""
+
+    @functools.cached_property
+    def _restore(self) -> Restore:
+        """Only a stored object of torch's asks for this, and so imports torch."""
+        notes = [part.notes for part in self._parts]
+        return TORCH.adapter.restorer(notes, self._origins, is_fresh=self._is_fresh)
+
+    def revive(self, old: dict[str, object]) -> dict[str, object]:
+        new = {
+            name: self._visit(old[name], value, (name,))
+            for part in self._parts
+            for name, value in part.values.items()
+        }
+        for overlap in self._overlaps:
+            with _fitting(overlap[0][0], self._built.get(overlap[0][0])):
+                TORCH.adapter.join(overlap, self._built)
+        return new
+
+    def _visit(self, old: object, new: object, path: KeyPath) -> object:
+        result: object
+        if self._ties.get(path) in self._built:
+            result = self._built[self._ties[path]]
+        elif containers.is_container(new):
+            result = containers.mapped(
+                new, lambda key, item: self._visit(item_of(old, key), item, (*path, key))
+            )
+        elif isinstance(new, ForParallelTensor):
+            result = self._wrap(faithful_copy(new.content))
+        elif isinstance(new, StandIn):
+            with _fitting(path, old):
+                result = self._restore(old, new, path)
+        elif type(new) is np.random.Generator:
+            result = generators.assemble(new, functools.partial(self._part, path))
+        else:
+            result = new
+        if path in self._wanted:
+            self._built[path] = result
+        return result
+
+    def _part(self, path: KeyPath, name: str, part: object) -> object:
+        return self._visit(None, part, (*path, name))
+
+
+def overwrite(old: dict[str, object], new: dict[str, object]) -> dict[str, object]:
+    """Gives `new`, in the containers and generators of `old` where they match.
+
+    What `new` holds twice stays one object, and what only `old` holds twice is used once.
+    """
+    done: dict[int, object] = {}
+    used: set[int] = set()
+
+    def adopt(old: object, new: object) -> object:
+        if not containers.is_container(new) and not generators.is_part(new):
+            return new
+        if id(new) not in done:
+            if type(old) is type(new) and id(old) not in used:
+                used.add(id(old))
+            else:
+                old = None
+            if containers.is_container(new):
+                content = containers.mapped(new, lambda key, item: adopt(item_of(old, key), item))
+                done[id(new)] = _refilled(old, content)
+            else:
+                done[id(new)] = generators.overwrite(old, new, adopt)
+        return done[id(new)]
+
+    return {name: adopt(old[name], value) for name, value in new.items()}
+
+
+def _refilled(target: object, content: Container) -> object:
+    if target is None or target is content or isinstance(target, tuple):
+        return content
+    if isinstance(target, list):
+        target[:] = content
+    elif isinstance(target, dict):
+        target.clear()
+        target.update(content)
+    return target
+
+
+@contextlib.contextmanager
+def _fitting(path: KeyPath, old: object) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise FailedPreconditionError(
+            f"{name_path(path)} ({type(old).__name__}) does not fit the job's state, from its "
+            f"checkpoint or from another rank: {error}"
+        ) from error

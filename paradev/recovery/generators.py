@@ -1,9 +1,12 @@
-"""A numpy generator is three objects, each of which others may share: itself, a bit generator that
-draws, and a seed sequence that spawns."""
+"""Restoring numpy's generators in place.
+
+A generator is three objects, each of which others may share: itself, a bit generator that draws,
+and a seed sequence that spawns.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,8 +25,10 @@ def capture(generator: np.random.Generator) -> Callable[[], None]:
     return undo
 
 
-def assemble(generator: np.random.Generator, share: Callable[[str, Any], Any]) -> Any:
-    """`generator`, made of whatever `share` gives for each of its parts by name."""
+def assemble(
+    generator: np.random.Generator, share: Callable[[str, object], Any]
+) -> np.random.Generator:
+    """Gives `generator`, made of whatever `share` gives for each of its parts by name."""
     own: Any = generator.bit_generator
     bits = share("<bits>", own)
     if bits is not own:
@@ -36,9 +41,9 @@ def assemble(generator: np.random.Generator, share: Callable[[str, Any], Any]) -
     return generator
 
 
-def overwrite(old: Any, new: Any, adopt: Callable[[Any, Any], Any]) -> Any:
-    """The like of `new`, which is `old` if that can be. `adopt` does the same for its parts."""
-    target = new if old is None else old
+def overwrite(old: Any, new: object, adopt: Callable[[object, object], Any]) -> object:
+    """Gives the like of `new`, which is `old` if that can be. `adopt` does so for its parts."""
+    target: Any = new if old is None else old
     if isinstance(new, np.random.Generator):
         bits = adopt(old and old.bit_generator, new.bit_generator)
         return target if bits is target.bit_generator else np.random.Generator(bits)
@@ -49,10 +54,10 @@ def overwrite(old: Any, new: Any, adopt: Callable[[Any, Any], Any]) -> Any:
     return target
 
 
-def is_part(value: Any) -> bool:
-    """Whether it is one of the three. Asking imports nothing."""
+def is_part(value: object) -> bool:
+    """Says whether it is one of the three, without importing `numpy.random`."""
     return type(value).__module__.startswith("numpy.random.")
 
 
-def _set(seeds: Any, state: Any) -> None:
+def _set(seeds: Any, state: Mapping[str, object]) -> None:
     seeds.__init__(**state)  # Its attributes are read-only.

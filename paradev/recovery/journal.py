@@ -6,20 +6,33 @@ step (native/scans/shadows.c). What else can change is captured anew at each mar
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+import weakref
+from collections.abc import Hashable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from paradev.native import _scans
-from paradev.recovery import foreign, generators, torch_undo
-from paradev.recovery.seals import Seals
+from paradev.recovery import generators
+from paradev.recovery.objects import (
+    TORCH,
+    Undo,
+    is_live,
+)
 from paradev.values import containers
 from paradev.values.arrays import Array
 from paradev.values.containers import is_namedtuple
 from paradev.values.leaves import Handle
 
-_Shadow = tuple[Any, list[Any], dict[int, Any]]
+_Shadow = tuple[object, list[Any], dict[int, Any]]
+"""A container, its items at the mark, and the shadows of those by place. Keys count as items."""
+
+# Most new arrays are replaced in the next step, and hashing them all would slow every commit.
+_BUDGET_BYTES = 2**20
+_LEAST_COST = 2**15
 
 
 class Unstorable(Exception):
@@ -27,23 +40,28 @@ class Unstorable(Exception):
 
 
 class Journal:
-    def __init__(self, fields: dict[str, Any]) -> None:
+    """Undoes the changes to one dict of fields since its `mark`.
+
+    It owns the shadows and the hashes of the arrays, and belongs to the loop's thread.
+    """
+
+    def __init__(self, fields: dict[str, object]) -> None:
         self.fields = fields
         self.has_had_handles = False
         self.copies_arrays = False
         """For a program that writes to read-only arrays."""
         self._shadow: _Shadow = fields, [], {}
-        self._seals = Seals()
-        self._undos: list[Callable[[], None]] | None = None
+        self._writes = _WriteDetector()
+        self._undos: list[Undo] | None = None
 
-    def freeze(self) -> list[Any]:
-        """Makes every array read-only, and gives the torch objects. A mark stays as it is."""
+    def freeze(self) -> list[object]:
+        """Makes every array read-only, and lists the live objects. A mark stays as it is."""
         return _live(self._scan(is_thorough=True))
 
-    def objects(self) -> list[Any]:
-        """The torch objects. Unlike `freeze`, it changes and refuses nothing."""
+    def objects(self) -> list[object]:
+        """Lists the live objects. Unlike `freeze`, it changes and refuses nothing."""
         mutables, _ = _scans.scan(self._shadow, None, Handle, False)
-        return list(filter(foreign.is_live, _live(mutables)))
+        return list(filter(is_live, _live(mutables)))
 
     def mark(self, *, is_thorough: bool) -> None:
         """Makes the present values those to which `roll_back` returns."""
@@ -51,7 +69,7 @@ class Journal:
         mutables = self._scan(is_thorough)
         undos = [_capture(each) for each in mutables if isinstance(each, _numpy_mutables())]
         if len(undos) < len(mutables):
-            undos += torch_undo.capture(_live(mutables))
+            undos += TORCH.adapter.capture(_live(mutables))
         if self.copies_arrays:
             undos += map(_capture_array, _arrays_in(self._shadow))
         self._undos = undos
@@ -66,17 +84,19 @@ class Journal:
                 undo()
 
     def written_fields(self, limit: int | None = None) -> list[str]:
-        """Those with an array that has changed since it came, or since this was last asked."""
-        if not (broken := self._seals.broken(limit)):
+        """Names the fields with an array that has changed since it came, or was last checked."""
+        if not (changed := self._writes.changed(limit)):
             return []
         _, items, nested = self._shadow
         return [
             items[at - 1]
             for at in range(1, len(items), 2)
-            if not broken.isdisjoint(map(id, _arrays_in(nested.get(at) or (None, [items[at]], {}))))
+            if not changed.isdisjoint(
+                map(id, _arrays_in(nested.get(at) or (None, [items[at]], {})))
+            )
         ]
 
-    def _scan(self, is_thorough: bool) -> list[Any]:
+    def _scan(self, is_thorough: bool) -> list[object]:
         records = self._undos is None
         try:
             mutables, arrivals = _scans.scan(self._shadow, _Admission(), Handle, records)
@@ -87,7 +107,7 @@ class Journal:
         if records:
             arrays = [each for each in arrivals if type(each) is np.ndarray]
             self.has_had_handles |= len(arrays) < len(arrivals)
-            self._seals.add(arrays, is_thorough=is_thorough)
+            self._writes.add(arrays, is_thorough=is_thorough)
         return mutables
 
 
@@ -95,13 +115,13 @@ class _Admission:
     """Gives what stands in a State for a value. A view that is met twice gets one copy."""
 
     def __init__(self) -> None:
-        self._copies: dict[int, tuple[Any, Any]] = {}
+        self._copies: dict[int, tuple[object, Array]] = {}
 
-    def __call__(self, value: Any) -> Any:
+    def __call__(self, value: Any) -> object:
         if type(value) is tuple or is_namedtuple(value):
             return containers.mapped(value, self._in_tuple)
         if type(value) not in (np.ndarray, np.void, np.record):
-            if type(value) is not np.random.Generator and not foreign.is_live(value):
+            if type(value) is not np.random.Generator and not is_live(value):
                 raise Unstorable
             return value
         if value.dtype.hasobject:
@@ -114,13 +134,13 @@ class _Admission:
             value.setflags(write=False)
         return value
 
-    def _in_tuple(self, index: int, item: Any) -> Any:
+    def _in_tuple(self, index: Hashable, item: object) -> object:
         """A tuple cannot take a copy later, when the scan comes to its items."""
         return self(item) if isinstance(item, tuple | np.ndarray | np.void) else item
 
 
 def _is_safe_view(view: Any) -> bool:
-    """Whether it cannot change through its base, and behaves as the copy that a recovery makes."""
+    """Says whether it cannot change through its base, and acts as a recovery's copy would."""
     base = view.base
     is_fixed = type(base) is np.ndarray and base.base is None and not base.flags.writeable
     return is_fixed and type(view) is np.ndarray and view.flags.c_contiguous and view.flags.aligned
@@ -130,12 +150,12 @@ def _numpy_mutables() -> tuple[type, ...]:
     return np.random.Generator, np.void
 
 
-def _live(mutables: list[Any]) -> list[Any]:
+def _live(mutables: list[object]) -> list[object]:
     found = {id(each): each for each in mutables if not isinstance(each, _numpy_mutables())}
     return list(found.values())
 
 
-def _capture(value: Any) -> Callable[[], None]:
+def _capture(value: Any) -> Undo:
     if not isinstance(value, np.void):
         return generators.capture(value)
     saved = value.copy()
@@ -147,7 +167,7 @@ def _capture(value: Any) -> Callable[[], None]:
     return undo
 
 
-def _capture_array(array: Array) -> Callable[[], None]:
+def _capture_array(array: Array) -> Undo:
     owner: Any = array if array.base is None else array.base
     saved = owner.copy("K")
 
@@ -159,7 +179,7 @@ def _capture_array(array: Array) -> Callable[[], None]:
     return undo
 
 
-def _arrays_in(shadow: Any) -> Iterator[Array]:
+def _arrays_in(shadow: object) -> Iterator[Array]:
     if type(shadow) is tuple:
         _, items, nested = shadow
         for at, item in enumerate(items):
@@ -179,3 +199,48 @@ def _restore(shadow: _Shadow) -> None:
     for inner in nested.values():
         if type(inner) is tuple:
             _restore(inner)
+
+
+class _WriteDetector:
+    """Finds the read-only arrays that have been written to all the same. It keeps none alive.
+
+    Numpy's `ufunc.at` ignores the flag, and so do a view made before it was set, `torch.from_numpy`
+    and compiled code. Nothing reports such a write, and looking for one costs a pass over the
+    array. So an array is hashed once, and checked only when something depends on it.
+    """
+
+    def __init__(self) -> None:
+        self._hashes: dict[int, tuple[weakref.ref[Array], int]] = {}
+        self._waiting: list[weakref.ref[Array]] = []
+
+    def add(self, arrays: Iterable[Array], *, is_thorough: bool) -> None:
+        """Hashes new arrays. Those beyond the budget wait for the next call, if they last."""
+        waiting, self._waiting = self._waiting, []
+        for reference in waiting:
+            if (array := reference()) is not None:
+                self._remember(array)
+        budget = _BUDGET_BYTES
+        for array in arrays:
+            if id(array) not in self._hashes:
+                if is_thorough or (cost := max(array.nbytes, _LEAST_COST)) <= budget:
+                    budget -= 0 if is_thorough else cost
+                    self._remember(array)
+                else:
+                    self._waiting.append(weakref.ref(array))
+
+    def changed(self, limit: int | None = None) -> set[int]:
+        """Gives the ids of the changed arrays among the oldest `limit`, and hashes them anew."""
+        found = set()
+        for key, (reference, earlier) in list(islice(self._hashes.copy().items(), limit)):
+            if (array := reference()) is not None and (present := _hash(array)) != earlier:
+                self._hashes[key] = reference, present
+                found.add(key)
+        return found
+
+    def _remember(self, array: Array) -> None:
+        forget: Any = functools.partial(self._hashes.pop, id(array))
+        self._hashes[id(array)] = weakref.ref(array, forget), _hash(array)
+
+
+def _hash(array: Array) -> int:
+    return xxhash.xxh3_64_intdigest(array.ravel("K").view(np.uint8).data) if array.nbytes else 0

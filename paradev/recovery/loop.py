@@ -7,48 +7,55 @@ import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from paradev.collectives import probes
 from paradev.diagnostics import tracing
 from paradev.executor.context import Context
 from paradev.process import launch
+from paradev.recovery import hooks
 from paradev.recovery.agenda import Agenda, Task, Terms
 from paradev.recovery.membership import Membership
-from paradev.recovery.outcome import Ballot
-from paradev.recovery.outsiders import Outsiders
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares
-from paradev.recovery.state import Store
+from paradev.recovery.state import StateStore
 from paradev.recovery.step import Step
-from paradev.recovery.transactions import Commit, Transactions
+from paradev.recovery.transactions import Commit, Outcome, Transactions
 from paradev.status import FailedPreconditionError, UnavailableError
 
 # How long a job that can go on without a spare waits for one that is still starting.
 _SPARE_SECONDS = 5.0
+_NO_HOOKS = hooks.LoopHooks()
 
 
 class Loop:
+    """One call of `device.steps` on one rank.
+
+    The agenda says what comes next, and is the same on every member. `Transactions` decides whether
+    each task counts, and `Replicas` copies, compares and saves the state. The loop owns all three,
+    and SIGTERM's handler while it runs. It has no lock: all runs on the thread that iterates it.
+    """
+
     def __init__(
         self,
         context: Context,
         membership_of: Callable[[Context], Membership],
         spares: Spares,
-        store: Store,
+        store: StateStore,
         max_retries: int,
     ) -> None:
-        self.context, self.store = context, store
-        self.wants_to_stop = False
+        self._context, self._store = context, store
+        self._wants_to_stop = False
         self._group, self._spares = context.group, spares
         terms = Terms(None, 1, max_retries, store.save_every, store.checkpoints is not None)
         self._agenda = Agenda(terms)
         self._transactions = Transactions(context, membership_of, spares, self._agenda)
         self._mail = self._transactions.mail
         self._replicas = Replicas(context, store, self._agenda, spares.is_spare)
-        self._outsiders = Outsiders(context, store)
+        self._hooks = self._find_hooks()
         self._got_sigterm = False
 
     def run(self, count: int | None, min_ranks: int | None) -> Iterator[Step]:
+        """Yields each attempt at a step, and does the other tasks between them."""
         agenda = self._agenda
         agenda.terms = agenda.terms._replace(steps=count, min_ranks=min_ranks or 1)
         if self._spares.is_spare:
@@ -57,11 +64,13 @@ class Loop:
             self._check_request(min_ranks)
         self._spares.wake()
         self._replicas.note_members()  # One rank gives the warnings, from the first on.
-        with self._running(), self._outsiders.watching():
-            while (task := agenda.next_task(self.store.step, self._group.size)) is not Task.FINISH:
+        with self._running(), self._hooks.running():
+            while (task := agenda.next_task(self._store.step, self._group.size)) is not Task.FINISH:
                 self._replicas.note_members()
                 if task is Task.STEP:
-                    step = Step(self)
+                    step = Step(
+                        self._context, self._store, self._begin_step, self._end_step, self._stop
+                    )
                     self._mail.begin_turn()
                     try:
                         yield step
@@ -76,19 +85,26 @@ class Loop:
         if agenda.is_terminating:
             raise SystemExit(128 + signal.SIGTERM)
 
-    def begin_step(self) -> None:
-        self._span = tracing.step(self.store.step)
-        self._transactions.begin(self.store.step)
-        self.store.mark()
-        self._outsiders.begin_step()
+    def _find_hooks(self) -> hooks.LoopHooks:
+        adapter = hooks.TORCH.if_in_use()
+        return adapter.for_loop(self._context, self._store) if adapter else _NO_HOOKS
+
+    def _begin_step(self) -> None:
+        self._span = tracing.step(self._store.step)
+        self._transactions.begin(self._store.step)
+        self._store.mark()
+        self._hooks.begin_step()
         probes.reach(probes.Point.STEP, self._group)
 
-    def end_step(self, error: BaseException | None) -> None:
-        store, number = self.store, self.store.step
+    def _stop(self) -> None:
+        self._wants_to_stop = True
+
+    def _end_step(self, error: BaseException | None) -> None:
+        store, number = self._store, self._store.step
         if error is None:
             try:
                 self._transactions.sync()
-                self._outsiders.check_step()
+                self._hooks.check_step()
                 store.freeze()
             except Exception as late:
                 error = late
@@ -103,20 +119,22 @@ class Loop:
             self._agenda.reach(store.step)
 
         try:
-            ballot = self._ballot(self.wants_to_stop)
-            self._transactions.conclude(f"step {number}", ballot, error, commit)
+            outcome = self._outcome(self._wants_to_stop)
+            self._transactions.conclude(f"step {number}", outcome, error, commit)
         finally:
             self._span.end(store.step == number)
             if store.step == number:
                 self._mail.undo_turn(is_over=False)
-                with self._outsiders.undoing():
+                if self._hooks is _NO_HOOKS:  # The step itself may have imported torch.
+                    self._hooks = self._find_hooks()
+                with self._hooks.undoing():
                     store.roll_back()
             self._mail.end_block()
             store.unmark()
 
     def _warn_of_unsaved_steps(self, last: Step) -> None:
         """A save takes every rank, and the others may not have left the loop."""
-        store, saved = self.store, self._agenda.saved_step
+        store, saved = self._store, self._agenda.saved_step
         has_failed = last._is_entered and not last.committed  # Its error says enough.
         if store.checkpoints and store.step != saved and not has_failed:
             store.notices.warn(
@@ -142,10 +160,12 @@ class Loop:
 
     @contextlib.contextmanager
     def _running(self) -> Iterator[None]:
+        """Holds SIGTERM until a step's end, and tells the supervisor that losses are borne."""
+
         def on_sigterm(number: int, frame: object) -> None:
             self._got_sigterm = True
 
-        def hand_back_sigterm(handler: Any) -> None:
+        def hand_back_sigterm(handler: Callable[..., object] | int) -> None:
             # A scheduler's signal and the supervisor's both arrive. The second must not cut short
             # the exit that the first has begun.
             if not (self._agenda.is_terminating and handler is signal.SIG_DFL):
@@ -170,7 +190,7 @@ class Loop:
 
     def _do_between_steps(self, task: Task) -> None:
         if task is Task.COPY:
-            with self._outsiders.copying():
+            with self._hooks.copying():
                 self._attempt("copying the state", lambda: self._replicas.copy(self._mail))
         elif task is Task.ADMIT:
             self._attempt("admitting a spare", self._await_spares)
@@ -178,14 +198,14 @@ class Loop:
             self._attempt("counting the messages under way", lambda: _do_nothing)
         elif task is Task.GIVE_UP:
             raise UnavailableError(
-                f"after {self.store.step} steps only {self._group.size} of the ranks are left, and "
+                f"after {self._store.step} steps only {self._group.size} of the ranks are left, and "
                 f"min_ranks is {self._agenda.terms.min_ranks}"
             )
         else:
             self._attempt("checking and saving the state", lambda: self._save(task))
 
     def _save(self, task: Task) -> Commit:
-        self._outsiders.check_save()
+        self._hooks.check_save()
         return self._replicas.compare_and_save(must_be_durable=task is Task.SAVE_DURABLY)
 
     def _await_spares(self) -> Commit:
@@ -204,12 +224,12 @@ class Loop:
         try:
             commit = work()
         except Exception as error:
-            self._transactions.conclude(label, self._ballot(), error, _do_nothing)
+            self._transactions.conclude(label, self._outcome(), error, _do_nothing)
         else:
-            self._transactions.conclude(label, self._ballot(), None, commit)
+            self._transactions.conclude(label, self._outcome(), None, commit)
 
-    def _ballot(self, wants_to_stop: bool = False) -> Ballot:
-        return Ballot(wants_to_stop, self._got_sigterm, self._replicas.write_error())
+    def _outcome(self, wants_to_stop: bool = False) -> Outcome:
+        return Outcome(wants_to_stop, self._got_sigterm, self._replicas.write_error())
 
 
 def _do_nothing() -> None:

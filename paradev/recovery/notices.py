@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Hashable, Iterable
-from typing import Any
 
-KeyPath = tuple[Any, ...]
-"""A field's name, and the keys and indices that lead into it."""
+from paradev.checkpoints.codec import KeyPath
 
 
 class Notices:
+    """Remembers which warnings one State has had."""
+
     def __init__(self) -> None:
         self.is_first_rank = True
         self._given: set[Hashable] = set()
 
     def warn(self, topic: Hashable, text: str, *, is_own: bool = False) -> None:
-        """All ranks find the same, and the first says it, unless it `is_own` to this rank."""
+        """Warns once for each topic. All ranks find the same, so only the first says it.
+
+        What `is_own` to this rank is said here, whatever the rank.
+        """
         if topic not in self._given and (is_own or self.is_first_rank):
             logging.getLogger("paradev").warning("paradev: %s", text)
         self._given.add(topic)

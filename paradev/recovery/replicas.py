@@ -4,18 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from paradev.checkpoints import BackgroundWriter, Encoded, Snapshot, digest, encode
+from paradev.checkpoints.codec import KeyPath
 from paradev.executor.context import Context
-from paradev.recovery import foreign, forms, resume
+from paradev.recovery import resume
 from paradev.recovery.agenda import Agenda, Terms
-from paradev.recovery.flat import Flat, Flattener
+from paradev.recovery.flat import Flat, Flattener, Reviver
 from paradev.recovery.mail import Mail
-from paradev.recovery.notices import name_path
-from paradev.recovery.outsets import Outset, compare_outsets, outset_of
-from paradev.recovery.revive import Reviver
-from paradev.recovery.state import Store
+from paradev.recovery.notices import Notices, name_path
+from paradev.recovery.objects import (
+    Notes,
+    has_state_dict,
+    keeps_identity,
+)
+from paradev.recovery.state import StateStore
 from paradev.status import (
     DataLossError,
     FailedPreconditionError,
@@ -25,17 +29,29 @@ from paradev.status import (
     name_ranks,
     status_of,
 )
+from paradev.values import containers
+
+
+class _InitialHashes(NamedTuple):
+    """The hashes of what a rank begins with, before one rank's values replace the others'."""
+
+    values: dict[str, str]
+    tensors: dict[KeyPath, str]
 
 
 class _Standing(NamedTuple):
+    """What each rank tells the others before a copy."""
+
     has_state: bool
     is_newcomer: bool
     terms: Terms
-    outset: Outset | None
+    initial: _InitialHashes | None
 
 
 @dataclass(frozen=True)
 class _Offer:
+    """What the source of a copy sends to all."""
+
     step: int
     seed: int
     agenda: Agenda
@@ -47,9 +63,15 @@ class _Offer:
 
 
 class Replicas:
-    """`copy` and `compare_and_save` are collective, and give what to call if they commit."""
+    """One loop's copy of the State on one rank, as it stands to the other ranks' copies.
 
-    def __init__(self, context: Context, store: Store, agenda: Agenda, is_newcomer: bool) -> None:
+    It owns the checkpoint writer, and belongs to the loop's thread. `copy` and `compare_and_save`
+    are collective, and give what to call if their transaction commits.
+    """
+
+    def __init__(
+        self, context: Context, store: StateStore, agenda: Agenda, is_newcomer: bool
+    ) -> None:
         self._device, self._store, self._agenda = context.device, store, agenda
         self._wrap, self._group = context.wrap, context.group
         self._is_newcomer = is_newcomer
@@ -58,10 +80,10 @@ class Replicas:
         self._writer = store.checkpoints and BackgroundWriter(store.checkpoints)
         self._noted_peers: list[int] = []
         self._has_begun = False
-        self._outset: Outset | None = None
+        self._initial: _InitialHashes | None = None
 
     def note_members(self) -> None:
-        """Call it before each task, so that a loss is told when it happens."""
+        """Warns of lost `per_rank` values. Call it before each task, so that it warns at once."""
         if self._group.peers == self._noted_peers:
             return
         store, self._noted_peers = self._store, list(self._group.peers)
@@ -99,7 +121,7 @@ class Replicas:
         if not self._has_state and (device.rank != source or saved or not store.is_plain):
             # Here, so that a model which does not fit fails the copy on every rank.
             parts = [flat, *(own or self._tied_per_rank())]
-            reviver = Reviver(parts, store.origins, self._wrap, sets_traits=not store.has_started)
+            reviver = Reviver(parts, store.origins, self._wrap, is_fresh=not store.has_started)
             values = reviver.revive(store.fields | store.per_rank)
 
         def install() -> None:
@@ -117,22 +139,25 @@ class Replicas:
         return install
 
     def _find_source(self) -> int:
+        """Gives the rank whose state is the job's, once the ranks' terms are seen to agree."""
         device, store = self._device, self._store
         if not self._has_begun:  # Once, since a try that fails may have loaded torch's objects.
             store.begin()
+            if not store.has_started:
+                store.forms, store.own_forms = map(resume.forms_of, (store.fields, store.per_rank))
             if device.size > 1 and not self._is_newcomer:
-                self._outset = outset_of(store)
+                self._initial = _initial_hashes(store)
             self._has_begun = True
-        outset = None if self._has_state else self._outset
-        own = _Standing(self._has_state, self._is_newcomer, self._agenda.terms, outset)
+        initial = None if self._has_state else self._initial
+        own = _Standing(self._has_state, self._is_newcomer, self._agenda.terms, initial)
         standings = device.all_gather(own, parts=True, name="state")
         _check_terms(standings)
-        outsets = {rank: found.outset for rank, found in enumerate(standings) if found.outset}
-        compare_outsets(outsets, store.notices)
+        hashes = {rank: found.initial for rank, found in enumerate(standings) if found.initial}
+        _compare_initial(hashes, store.notices)
         return next((rank for rank, found in enumerate(standings) if found.has_state), 0)
 
     def _offer(self) -> tuple[_Offer, Flat, Snapshot | None]:
-        """Also gives the fields that it holds, and the checkpoint that they come from."""
+        """Makes the source's offer. It also gives the fields, and the checkpoint they are from."""
         store, agenda, saved = self._store, self._agenda, None
         is_alone = self._device.size == 1
         if store.checkpoints and not store.has_started:
@@ -141,7 +166,7 @@ class Replicas:
             store.notices.is_first_rank = True
             saved = resume.load(store, store.checkpoints)
         if saved:
-            step, seed, flat = saved.step, saved.seed, Flat(saved.fields, saved.notes)
+            step, seed, flat = saved.step, saved.seed, Flat(saved.fields, cast(Notes, saved.notes))
         elif self._is_newcomer:
             raise DataLossError(
                 "every rank that held the state was lost before a spare had it, and there is "
@@ -162,7 +187,7 @@ class Replicas:
         return offer, flat, saved
 
     def _deal(self, saved: Snapshot | None, source: int) -> list[Flat]:
-        """This rank's saved `per_rank` values, if there are any. It gets no other rank's."""
+        """Gives each rank its own saved `per_rank` values, if there are any."""
         device, store, hands = self._device, self._store, None
         if saved:
             hands = [
@@ -171,7 +196,7 @@ class Replicas:
             ]
         hand = device.scatter(hands, source, parts=True, name="per_rank")
         values, notes = hand.decode(store.template())
-        found = forms.misfits(store.own_forms, notes.get("forms"), values)
+        found = resume.misfits(store.own_forms, notes.get("forms"), values)
         everyones = device.gather(found, source, parts=True, name="per_rank")
         if saved and saved.per_rank.keys() == set(self._members()):  # Or it has been told why.
             resume.warn_of_misfits(store, next(filter(None, everyones), []))
@@ -180,7 +205,7 @@ class Replicas:
         return [Flat(values, notes or {"ties": resume.guess_ties(store.per_rank, values)})]
 
     def _tied_per_rank(self) -> list[Flat]:
-        """This rank's present values, if they share something with fields that are made anew."""
+        """Gives this rank's present values, if they share something with the new fields."""
         store = self._store
         if not store.per_rank or (store.is_plain and not store.has_started):
             return []  # Containers and generators are filled in place.
@@ -191,6 +216,7 @@ class Replicas:
         return [own] if any(path[0] in store.fields for path in ends) else []
 
     def compare_and_save(self, *, must_be_durable: bool) -> Callable[[], None]:
+        """Checks that no rank's fields have drifted, and saves them if there is a folder."""
         store, is_first = self._store, self._device.rank == 0
         self.note_members()
         store.freeze()
@@ -216,7 +242,7 @@ class Replicas:
     def _save(self, writer: BackgroundWriter, flat: Flat, own: Flat, must_be_durable: bool) -> None:
         device, store, agenda, parts = self._device, self._store, self._agenda, None
         if own.values:
-            notes = own.notes | {"forms": store.own_forms}
+            notes = own.notes | Notes(forms=store.own_forms)
             member = device.member
             parts = encode(own.values, "per_rank", member), encode(notes, "member_notes", member)
         gathered = device.gather(parts, parts=True, name="checkpoint")
@@ -231,7 +257,7 @@ class Replicas:
                 store.seed,
                 flat.values,
                 per_rank={member: values for member, (values, _) in held},
-                notes=flat.notes | store.history() | run,
+                notes={**flat.notes, **store.history(), **run},
                 member_notes={member: notes for member, (_, notes) in held},
                 short_of=store.roster.short_of(self._members()),
             )
@@ -243,7 +269,7 @@ class Replicas:
         origins = self._store.origins
         for path, live in flattener.objects.items():
             is_placed = origins.path_of(live) or type(origins.objects.get(path)) is type(live)
-            if not is_placed and foreign.has_state_dict(live):
+            if not is_placed and has_state_dict(live):
                 self._store.notices.warn(
                     "stray",
                     f"{name_path(path)} is a {type(live).__name__} that a step made, so a spare or "
@@ -251,7 +277,7 @@ class Replicas:
                     "in that place.",
                 )
 
-    def _compare(self, fields: dict[str, Any]) -> None:
+    def _compare(self, fields: dict[str, object]) -> None:
         store = self._store
         own = {name: digest(value) for name, value in fields.items()}
         hashes = self._device.all_gather(own, parts=True, name="state hash")
@@ -292,3 +318,48 @@ def _check_terms(standings: list[_Standing]) -> None:
             "\n".join(["steps: ranks disagree on the arguments of steps or State", *lines]),
             [rank for ranks in ranks_by_terms.values() if ranks is not usual for rank in ranks],
         )
+
+
+def _initial_hashes(store: StateStore) -> _InitialHashes:
+    flattener = Flattener(store.origins)
+    values = {
+        f"state.{name}": digest(flattener.plain(_without_models(value), (name,)))
+        for name, value in store.fields.items()
+    }
+    tensors = {path: digest(component) for path, component in flattener.handles.items()}
+    return _InitialHashes(values | {"the seed": str(store.seed)}, tensors)
+
+
+def _compare_initial(hashes: dict[int, _InitialHashes], notices: Notices) -> None:
+    """Warns of fields that ranks begin with unequally, and refuses such a ParallelTensor."""
+    if not hashes:
+        return
+    first, usual = next(iter(hashes.items()))
+    for path, expected in usual.tensors.items():
+        if odd := [r for r, each in hashes.items() if each.tensors.get(path, expected) != expected]:
+            raise InvalidArgumentError(
+                f"{name_path(path)} is a ParallelTensor whose component on {name_ranks(odd)} "
+                f"differs from that on rank {first}, but fields are the same on every rank. Put it "
+                "in per_rank, or leave it out of the State if no step changes it.",
+                odd,
+            )
+    names = [
+        name
+        for name, expected in usual.values.items()
+        if any(each.values.get(name, expected) != expected for each in hashes.values())
+    ]
+    if names:
+        notices.warn(
+            "unequal",
+            f"the ranks began with different values of {', '.join(names)}, and all go on with the "
+            f"same: rank {first}'s, or a checkpoint's. What is each rank's own part belongs in "
+            "per_rank. Random initial values do no harm, and one seed on all ranks ends this "
+            "warning.",
+        )
+
+
+def _without_models(value: object) -> object:
+    """Torch's modules and generators begin at random by default, and are no rank's part."""
+    if containers.is_container(value):
+        return containers.mapped(value, lambda _, item: _without_models(item))
+    return None if keeps_identity(value) else value

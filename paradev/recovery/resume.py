@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from paradev.checkpoints import CheckpointStore, Snapshot, digest
-from paradev.recovery import forms
-from paradev.recovery.flat import Flattener
-from paradev.recovery.notices import KeyPath, name_fields
-from paradev.recovery.state import Store
+from paradev.checkpoints.codec import ForParallelTensor, ForTorchTensor, KeyPath, StandIn
+from paradev.recovery.flat import Flattener, take_stock
+from paradev.recovery.notices import name_fields, name_path
+from paradev.recovery.objects import (
+    is_live,
+)
+from paradev.recovery.state import StateStore
 from paradev.status import FailedPreconditionError
+from paradev.values import containers
 from paradev.values.containers import item_of
+from paradev.values.leaves import ADAPTED_KINDS, Handle, adapter_of, kind_of
+
+Forms = dict[KeyPath, str]
+"""The dtype and shape, or the like, of each value that a State begins with."""
+
+_MOST_PER_FIELD = 1000
 
 
-def load(store: Store, checkpoints: CheckpointStore) -> Snapshot | None:
-    """With every field of the State, but only such `per_rank` values as were saved."""
+def load(store: StateStore, checkpoints: CheckpointStore) -> Snapshot | None:
+    """Loads a checkpoint with every field of the State, but only the saved `per_rank` values."""
     if (saved := _choose(store, checkpoints)) is None:
         return None
     saved_own = {name for values in saved.per_rank.values() for name in values}
@@ -33,12 +48,12 @@ def load(store: Store, checkpoints: CheckpointStore) -> Snapshot | None:
             f"the run goes on with its checkpoint's seed={saved.seed}, not this State's "
             f"seed={store.seed}. For a run with that seed, use another checkpoint folder.",
         )
-    warn_of_misfits(store, forms.misfits(store.forms, saved.notes.get("forms"), saved.fields))
+    warn_of_misfits(store, misfits(store.forms, saved.notes.get("forms"), saved.fields))
     notes = saved.notes or {"ties": guess_ties(store.fields, saved.fields)}
     return _with_new_fields(store, replace(saved, notes=notes), saved_own)
 
 
-def warn_of_misfits(store: Store, found: list[str]) -> None:
+def warn_of_misfits(store: StateStore, found: list[str]) -> None:
     if found:
         store.notices.warn(
             tuple(found),
@@ -47,26 +62,25 @@ def warn_of_misfits(store: Store, found: list[str]) -> None:
         )
 
 
-def guess_ties(initial: dict[str, Any], saved: dict[str, Any]) -> dict[KeyPath, KeyPath]:
-    """Early releases saved no ties. One that the State begins with holds if both ends are equal."""
+def guess_ties(initial: dict[str, object], saved: dict[str, object]) -> dict[KeyPath, KeyPath]:
+    """Stands in for the ties that early files lack. An initial one holds if its ends are equal."""
 
     def hash_at(path: KeyPath) -> str:
-        value = saved
+        value: object = saved
         for key in path:
             value = value if key in ("<bits>", "<seeds>") else item_of(value, key)
         return digest(value)
 
-    stock = Flattener(None)
-    stock.flatten(initial)
-    return {path: first for path, first in stock.ties.items() if hash_at(path) == hash_at(first)}
+    ties = take_stock(initial).ties
+    return {path: first for path, first in ties.items() if hash_at(path) == hash_at(first)}
 
 
-def describe(fields: Any, per_rank: Any) -> str:
+def describe(fields: Iterable[str], per_rank: Iterable[str]) -> str:
     return f"the fields {sorted(fields)}" + f" and per_rank {sorted(per_rank)}" * bool(per_rank)
 
 
-def _choose(store: Store, checkpoints: CheckpointStore) -> Snapshot | None:
-    """Values of different steps must not be mixed, if an earlier checkpoint can prevent it."""
+def _choose(store: StateStore, checkpoints: CheckpointStore) -> Snapshot | None:
+    """Goes back to an earlier checkpoint, if that keeps values of different steps from mixing."""
     newest = checkpoints.load_latest(store.template())
     if newest is None or not store.roster.should_go_back(newest):
         return newest
@@ -77,7 +91,7 @@ def _choose(store: Store, checkpoints: CheckpointStore) -> Snapshot | None:
     return earlier
 
 
-def _with_new_fields(store: Store, saved: Snapshot, saved_own: set[str]) -> Snapshot:
+def _with_new_fields(store: StateStore, saved: Snapshot, saved_own: set[str]) -> Snapshot:
     new = {name: value for name, value in store.fields.items() if name not in saved.fields}
     if names := [*new, *(name for name in store.per_rank if name not in saved_own)]:
         store.notices.warn(
@@ -94,3 +108,57 @@ def _with_new_fields(store: Store, saved: Snapshot, saved_own: set[str]) -> Snap
     kept = {path: form for path, form in store.forms.items() if path[0] in new}
     notes["forms"] = notes["forms"] | kept if "forms" in notes else store.forms
     return replace(saved, fields=saved.fields | added.values, notes=notes)
+
+
+def forms_of(fields: dict[str, object]) -> Forms:
+    """Gives the forms of the first values in each field."""
+    return {
+        path: form
+        for name, value in fields.items()
+        for path, form in islice(_walk(value, (name,)), _MOST_PER_FIELD)
+    }
+
+
+def misfits(own: Forms, saved_start: Forms | None, saved: dict[str, object]) -> list[str]:
+    """Says where the saved values look like another run's, once at most for each field.
+
+    A field may grow as a run goes on. So a resume is amiss only where this run begins neither as
+    the saved one began, nor as it ended. An early file does not say how its run began.
+    """
+    found: dict[object, str] = {}
+    for path, form in own.items():
+        if path[0] in found or path[0] not in saved or form == "None":
+            continue
+        value: object = functools.reduce(item_of, path, saved)
+        present = "nothing" if value is None else _form(value)
+        if saved_start is None:  # Lists, and arrays that begin empty, are there to grow.
+            is_amiss = "[" in form and "[" in present and "[0" not in form
+        else:
+            is_amiss = saved_start.get(path) != form
+        if is_amiss and present != form:
+            found[path[0]] = f"{name_path(path)} is {form} here and {present} there"
+    return list(found.values())
+
+
+def _walk(value: object, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+    yield path, _form(value)
+    if containers.is_container(value):
+        for key, item in containers.entries(value):
+            yield from _walk(item, (*path, key))
+
+
+def _form(value: object) -> str:
+    if isinstance(value, ForParallelTensor | ForTorchTensor):
+        value = value.content
+    if isinstance(value, np.ndarray | Handle):
+        array: Any = value
+        return f"{array.dtype}{list(array.shape)}"
+    if (kind := kind_of(value)) in ADAPTED_KINDS:
+        return adapter_of(kind).describe(value)
+    if containers.is_container(value):
+        return f"a {'dict' if isinstance(value, dict) else 'sequence'} of {len(value)}"
+    if isinstance(value, StandIn) or is_live(value):
+        return "an object"
+    if isinstance(value, np.generic) and value.dtype.name not in ("float64", "int64", "bool"):
+        return "a scalar" if isinstance(value, str | bytes) else f"a {value.dtype.name} scalar"
+    return "None" if value is None else "a scalar" if containers.is_atom(value) else "a generator"

@@ -22,6 +22,7 @@ def derived_seed(seed: int, *branch: int) -> int:
 def shards(
     seed: int, step: int, length: int, batch_size: int, count: int
 ) -> list[NDArray[np.int64]]:
+    """Gives the rows of a step's batch, in up to `count` parts."""
     epoch, index = divmod(step, -(-length // batch_size))
     batch = _epoch_order(seed, epoch, length)[index * batch_size :][:batch_size]
     return np.array_split(batch, min(count, len(batch)))

@@ -7,31 +7,47 @@ as `device.steps`, and sleeps again. A script that has no steps therefore never 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import logging
 import time
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import xxhash
+
+from paradev.collectives.call import Call
 from paradev.collectives.group import Group
+from paradev.collectives.pairs import copy_into
 from paradev.diagnostics import tracing
 from paradev.process import clock, launch
+from paradev.process.frames import call_site
 from paradev.recovery.membership import Membership
-from paradev.recovery.preamble import Preamble
+from paradev.status import InvalidArgumentError
+from paradev.values import parcels
+from paradev.values.arrays import Bytes
 from paradev.values.leaves import Wrap
 
 _NAP_SECONDS = 0.01
 
+# These bound what a sleeping spare holds, also for a script that never begins a loop.
+_MOST_CALLS = 1000
+_MOST_BYTES = 64 << 20
+
+_SPLITS = ("split", "job")
+
 
 class _WakeUp(NamedTuple):
-    pass
+    """A member tells the spares that it has come to its steps."""
 
 
 class _Ready(NamedTuple):
-    pass
+    """A spare tells everyone that it has come to its steps, and can join."""
 
 
 class _Admission(NamedTuple):
-    """Every member sends it to every spare, so no single death can lose it."""
+    """The new members. Each member sends it to every spare, so no single death can lose it."""
 
     epoch: int
     peers: list[int]
@@ -41,6 +57,12 @@ class _Admission(NamedTuple):
 
 
 class Spares:
+    """Who a device's spares are, on a member, and how to sleep and be admitted, on a spare.
+
+    Its methods run on the user's thread. Its message handlers run under the hub's lock, on
+    whichever thread polls, and only add to what the methods wait for.
+    """
+
     def __init__(self, group: Group, wrap: Wrap, membership: Membership, count: int) -> None:
         """The last `count` ranks of a newly opened group are spares."""
         self._group, self._membership = group, membership
@@ -56,14 +78,14 @@ class Spares:
         group.handle(_Admission, self._on_admission)
         if count:
             group.renew(0, [group.hub.own] if self.is_spare else self._members, 0)
-        self._preamble = Preamble(group, wrap, self.waiting)
+        self._early_calls = _EarlyCalls(group, wrap, self.waiting)
 
     @property
     def is_spare(self) -> bool:
         return self._group.hub.own in self.waiting
 
     def ready(self) -> tuple[int, ...]:
-        """Spares join in order, so that a run can be replayed, unless one has been too slow."""
+        """Lists those that may join. They do so in order, for replays, unless one is too slow."""
         if self._may_overtake:
             return tuple(peer for peer in self._living() if peer in self._ready)
         return tuple(itertools.takewhile(self._ready.__contains__, self._living()))
@@ -81,7 +103,7 @@ class Spares:
 
     def sleep_until_admitted(self) -> None:
         group = self._group
-        self._preamble.end()
+        self._early_calls.end()
         group.renew(0, [group.hub.own], 0)  # Forgets the calls that it made alone.
         self._membership.restart(0)
         for peer in group.addresses:
@@ -96,14 +118,14 @@ class Spares:
         launch.tell_supervisor("admitted")
 
     def wake(self) -> None:
-        self._preamble.end()
+        self._early_calls.end()
         for peer in self.waiting:
             self._group.tell(peer, _WakeUp())
 
     def release(self) -> None:
         """Lets the spares go on to the opening of another device, whose spares they become."""
         if self.is_spare:
-            self._preamble.end()
+            self._early_calls.end()
         else:
             self.wake()
         self.waiting = []
@@ -119,7 +141,7 @@ class Spares:
             group.hub.poll()
 
     def welcome(self, newcomers: tuple[int, ...]) -> None:
-        """Follows the renewal of the group that took them in."""
+        """Tells the spares of the newcomers, once the group has taken them in."""
         group, audience = self._group, self.waiting
         self.waiting = [peer for peer in audience if peer not in newcomers]
         state = group.ledger.epoch, group.peers, group.sequence.number, self._membership.serial
@@ -144,3 +166,107 @@ class Spares:
             self._epoch, self._members = admission.epoch, admission.peers
             if self._group.hub.own in admission.peers:
                 self._admission = admission
+
+
+class _Result(NamedTuple):
+    """Rank 0's result of a call. Its body is the sealed value, if the spare is to take it."""
+
+    label: str
+    digest: str
+    manifest_start: int
+
+
+class _EarlyCalls:
+    """Passes on the collectives before the first loop, which a spare makes later and alone.
+
+    Rank 0 sends the spares its result of each. A spare takes that result where it does not depend
+    on the number of ranks. It keeps its own for the others, since it may go on to divide by a
+    `device.size` of 1, and warns if the two differ.
+    """
+
+    def __init__(self, group: Group, wrap: Wrap, spares: list[int]) -> None:
+        self._group, self._wrap, self._spares = group, wrap, spares
+        self._calls = self._bytes = 0
+        self._results: defaultdict[str, deque[tuple[_Result, Bytes | None]]] = defaultdict(deque)
+        self._differing: list[str] = []
+        if group.hub.own in spares:
+            group.handle(_Result, self._file)
+            group.spectator = self._follow
+        elif spares and group.rank == 0:
+            group.spectator = self._forward
+
+    def end(self) -> None:
+        self._group.spectator = None
+        missed = [label for label, results in self._results.items() if results]
+        labels, self._differing = dict.fromkeys(self._differing + missed), []
+        self._results.clear()
+        if labels and self._group.hub.own == self._spares[0]:
+            logging.getLogger("paradev").warning(
+                "paradev: a spare runs the script alone up to its first steps, and so does not "
+                "get the members' result of %s. If it joins, steps that use such a result go "
+                "wrong. Put the value in the State, and split devices inside the step.",
+                ", ".join(list(labels)[:5]),
+            )
+
+    def _forward(self, call: Call, value: object) -> object:
+        if value is None:
+            return None
+        result, body = _describe(call, value)
+        is_sent = body is not None and _is_same_on_any_size(call)
+        if body is not None and is_sent:
+            self._bytes += len(body)
+        for peer in self._spares:
+            self._group.tell(peer, result, body if is_sent and self._bytes <= _MOST_BYTES else None)
+        self._calls += 1
+        if self._calls == _MOST_CALLS:
+            self._group.spectator = None
+        return value
+
+    def _file(self, peer: int, result: _Result, body: Bytes | None) -> None:
+        self._results[result.label].append((result, body))
+        self._calls += 1
+
+    def _follow(self, call: Call, value: object) -> object:
+        label = _label(call)
+        if not self._results[label]:
+            if value is not None and self._calls == _MOST_CALLS:
+                self._differing.append(label)
+            return value
+        theirs, body = self._results[label].popleft()
+        if body is None:
+            if call.kind in _SPLITS or _describe(call, value)[0] != theirs:
+                self._differing.append(label)
+            return value
+        taken = parcels.unseal(body, theirs.manifest_start, self._wrap)
+        if call.kind == "all_reduce":
+            with contextlib.suppress(InvalidArgumentError):  # Then the value was not `out`.
+                copy_into(value, taken)
+                return value
+        return taken
+
+
+def _label(call: Call) -> str:
+    return f"{call.kind} at {call.site or call_site()}"
+
+
+def _describe(call: Call, value: object) -> tuple[_Result, Bytes | None]:
+    if call.kind in _SPLITS:
+        return _Result(_label(call), "", 0), None
+    body, manifest_start = parcels.seal(value)
+    return _Result(_label(call), xxhash.xxh3_128_hexdigest(body.data), manifest_start), body
+
+
+def _is_same_on_any_size(call: Call) -> bool:
+    if call.kind == "all_reduce":
+        return call.op not in ("sum", "prod")
+    return call.kind in ("broadcast", "mirror")
+
+
+@contextlib.contextmanager
+def unseen_by_spares(group: Group) -> Iterator[None]:
+    """Hides collectives whose results a spare does not need, so that it is not warned of them."""
+    spectator, group.spectator = group.spectator, None
+    try:
+        yield
+    finally:
+        group.spectator = spectator

@@ -6,19 +6,24 @@ import contextlib
 import copy
 import numbers
 import os
-import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paradev.checkpoints import CheckpointStore, check_storable
-from paradev.recovery import foreign, generators, torch_shards
-from paradev.recovery.flat import Flattener
-from paradev.recovery.forms import Forms, forms_of
+from paradev.checkpoints.codec import KeyPath
+from paradev.recovery import generators
+from paradev.recovery.flat import Flattener, overwrite, take_stock
 from paradev.recovery.journal import Journal, Unstorable
 from paradev.recovery.notices import Notices, name_fields, name_path
-from paradev.recovery.origins import Origins
-from paradev.recovery.revive import overwrite
-from paradev.recovery.roster import Roster
+from paradev.recovery.objects import (
+    TORCH,
+    Notes,
+    Origins,
+    is_live,
+    keeps_identity,
+    live_objects,
+)
+from paradev.recovery.per_rank import Roster
 from paradev.status import DataLossError, InvalidArgumentError
 from paradev.values import containers
 from paradev.values.containers import defined_classes
@@ -35,17 +40,23 @@ _WRITES = (
 
 
 def checked_count(value: object, name: str, least: int) -> int:
+    """Gives a user's argument as an int, or raises InvalidArgumentError."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InvalidArgumentError(f"{name} must be an integer of {least} or more, not {value!r}")
     return int(value)
 
 
-class Store:
-    """The inside of a `State`, whose own attributes all belong to the user."""
+class StateStore:
+    """The inside of a `State`, whose own attributes all belong to the user.
+
+    It owns the fields, the journals that undo their changes, and what must outlast a loop, since a
+    State may run through several. It has no lock, and belongs to the thread that runs the loop. The
+    checkpoint writer's thread gets only arrays that cannot change.
+    """
 
     def __init__(self, seed: int, save_every: int, checkpoints: CheckpointStore | None) -> None:
-        self.fields: dict[str, Any] = {}
-        self.per_rank: dict[str, Any] = {}
+        self.fields: dict[str, object] = {}
+        self.per_rank: dict[str, object] = {}
         self.seed, self.save_every, self.checkpoints = seed, save_every, checkpoints
         self.step = 0
         self.has_started = False
@@ -53,10 +64,10 @@ class Store:
         self.notices = Notices()
         self.roster = Roster(self.per_rank, self.notices)
         self.origins = Origins({})
-        self.forms: Forms = {}
-        self.own_forms: Forms = {}
-        """Those with which the run began, for the fields and for `per_rank`."""
-        self.parted: list[str] = []
+        self.forms: dict[KeyPath, str] = {}
+        self.own_forms: dict[KeyPath, str] = {}
+        """The dtypes and shapes with which the run began, for the fields and for `per_rank`."""
+        self.separated: list[str] = []
         """For each object that was given for two fields, where."""
         self.shardings: list[tuple[int, int, int]] = []
         """The different arguments that `step.shards` has had, while they are few."""
@@ -72,15 +83,13 @@ class Store:
             journal.written_fields(_WATCHED_ARRAYS)  # No step depends on what went before.
         if self.has_started:
             return
-        stock = Flattener(None)
+        self.origins = Origins({})
         if objects:
-            stock.flatten(self.fields | self.per_rank)
-        self.origins = Origins(stock.objects)
-        self.forms, self.own_forms = forms_of(self.fields), forms_of(self.per_rank)
-        if self.parted:
+            self.origins = TORCH.adapter.origins_of(take_stock(self.fields | self.per_rank).objects)
+        if self.separated:
             self.notices.warn(
                 "parted",
-                f"State was given one object for {'; '.join(self.parted)}, and each field has a "
+                f"State was given one object for {'; '.join(self.separated)}, and each field has a "
                 "copy of its own. To keep them one, assign one to the other once the State is "
                 "made. If they should be apart, give each its own.",
             )
@@ -98,13 +107,13 @@ class Store:
         if self._marks <= _WATCHED_STEPS:
             self.look_for_writes(_WATCHED_ARRAYS)
 
-    def freeze(self) -> list[Any]:
-        """Makes every array read-only, and gives the torch objects."""
+    def freeze(self) -> list[object]:
+        """Makes every array read-only, and lists the live objects."""
         with self._checking():
             return [live for journal in self._journals for live in journal.freeze()]
 
-    def live_fields(self) -> list[Any]:
-        """The torch objects among the fields, found without a walk in Python."""
+    def live_fields(self) -> list[object]:
+        """Lists the live objects among the fields, without a walk in Python."""
         with self._checking():
             return self._journals[0].objects()
 
@@ -118,7 +127,7 @@ class Store:
         return any(journal.copies_arrays for journal in self._journals)
 
     def roll_back(self) -> None:
-        """In place, so that the user's references to containers and generators stay good."""
+        """Undoes the step in place, so that the user's references to containers stay good."""
         for journal in self._journals:
             journal.roll_back()
             if not journal.copies_arrays:
@@ -154,16 +163,16 @@ class Store:
         if len(self.shardings) < _MOST_SHARDINGS:
             self.shardings.append(sharding)
 
-    def template(self) -> Any:
-        """Where to find the classes of stored namedtuples, the likeliest last."""
+    def template(self) -> object:
+        """Gives a nest with the classes for stored namedtuples, the likeliest last."""
         return defined_classes(), self.fields, self.per_rank
 
-    def history(self) -> dict[str, Any]:
-        """What a checkpoint or a newcomer must know of the run, beyond its values."""
+    def history(self) -> Notes:
+        """Gives what a checkpoint or a newcomer must know of the run, beyond its values."""
         return {"forms": self.forms, "shardings": self.shardings}
 
-    def install(self, values: dict[str, Any], step: int, seed: int, notes: dict[str, Any]) -> None:
-        """What is not among `values` stays as it is."""
+    def install(self, values: dict[str, object], step: int, seed: int, notes: Notes) -> None:
+        """Takes the job's state. What is not among `values` stays as it is."""
         for name, value in overwrite(self.fields | self.per_rank, values).items():
             (self.fields if name in self.fields else self.per_rank)[name] = value
         self.step, self.seed, self.forms = step, seed, notes["forms"]
@@ -194,21 +203,41 @@ class Store:
 class State:
     """The values that `device.steps` commits, rolls back, copies to newcomers and saves.
 
-    Each field is an attribute. Those of `fields` are the same on every rank, and those of
-    `per_rank` are each rank's own. With a `checkpoint` folder or URL, the loop resumes from it,
-    saves every `save_every` steps and at its end, and keeps the newest `keep` files.
+    ```python
+    state = paradev.State({"w": np.zeros(3), "losses": []}, checkpoint="runs/a")
+    for step in device.steps(state, count=5):
+        with step:
+            state.w = state.w + step.rng.random(3)
+            state.losses.append(float(state.w.sum()))
+    ```
 
-    Each is copied, but for torch's parameters, generators, modules, optimisers and schedulers.
+    Each field is an attribute. It may hold numpy's arrays, scalars and generators, None, numbers,
+    str, bytes and ParallelTensors, in dicts, lists and tuples. These are copied in. Torch's
+    modules, optimisers, schedulers, parameters and generators are held as they are, and so is
+    anything else with `state_dict` and `load_state_dict`, once torch is imported.
+
+    Dicts, lists and generators may be changed in place. Arrays become read-only, so that a rollback
+    needs no copy: write `state.w = state.w - g`, since `state.w -= g` raises.
+
+    - `fields` has the values that are the same on every rank. A loop begins by giving every rank
+      those of the newest checkpoint, or else rank 0's.
+    - `per_rank` has the values that are each member's own. They are rolled back and saved, but
+      lost with their rank, which logs a warning.
+    - `seed` fixes `step.shards` and `step.rng`.
+    - `checkpoint` is a folder or a URL. The loop resumes from it, and saves there at its end.
+    - `save_every` is the number of steps between saves, and between checks that the ranks' fields
+      have not drifted apart.
+    - `keep` is the number of checkpoint files that stay.
     """
 
     __slots__ = ("_store",)
-    _store: Store
+    _store: StateStore
 
     def __init__(
         self,
-        fields: Mapping[str, Any],
+        fields: Mapping[str, object],
         *,
-        per_rank: Mapping[str, Any] | None = None,
+        per_rank: Mapping[str, object] | None = None,
         seed: int = 0,
         checkpoint: str | os.PathLike[str] | None = None,
         save_every: int = 100,
@@ -216,9 +245,10 @@ class State:
     ) -> None:
         keep = checked_count(keep, "keep", 1)
         checkpoints = None if checkpoint is None else CheckpointStore(checkpoint, keep)
-        store = Store(
+        store = StateStore(
             checked_count(seed, "seed", 0), checked_count(save_every, "save_every", 1), checkpoints
         )
+        adapter = TORCH.if_in_use()
         for given, target in (
             (fields, store.fields),
             ({} if per_rank is None else per_rank, store.per_rank),
@@ -232,26 +262,26 @@ class State:
                     raise InvalidArgumentError(f"{name!r} cannot be the name of a field")
                 if name in store.fields:
                     raise InvalidArgumentError(f"{name!r} is in both fields and per_rank")
-                if "torch" in sys.modules:
-                    torch_shards.refuse_sharded(value, f"state.{name}")
+                if adapter:
+                    adapter.check_field(value, f"state.{name}")
                 _check(value, name)
-                kept = filter(foreign.has_identity, foreign.live_objects(value))
+                kept = filter(keeps_identity, live_objects(value))
                 target[name] = copy.deepcopy(value, {id(found): found for found in kept})
-        if "torch" in sys.modules:
-            torch_shards.check_optimizers([store.fields, store.per_rank])
-        store.parted = _parted({**fields, **(per_rank or {})})
+        if adapter:
+            adapter.check_together([store.fields, store.per_rank])
+        store.separated = _separated({**fields, **(per_rank or {})})
         store.freeze()
         object.__setattr__(self, "_store", store)
 
     @property
     def committed_steps(self) -> int:
-        """Including those before a resume, once the loop has begun."""
+        """The number of committed steps. Once a loop has begun, it includes those of a resume."""
         return self._store.step
 
     def __getattr__(self, name: str) -> Any:
         return self._owner(name)[name]
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         self._owner(name)[name] = value
 
     def __dir__(self) -> list[str]:
@@ -260,7 +290,7 @@ class State:
     def __repr__(self) -> str:
         return f"<State after {self.committed_steps} steps: {', '.join(self.__dir__()[1:])}>"
 
-    def _owner(self, name: str) -> dict[str, Any]:
+    def _owner(self, name: str) -> dict[str, object]:
         if not name.startswith("__") and name != "_store":
             for fields in self._store.fields, self._store.per_rank:
                 if name in fields:
@@ -268,17 +298,15 @@ class State:
         raise AttributeError(f"the state has no field {name!r}. Give it to State(...) first.")
 
 
-def _check(value: Any, name: str) -> None:
+def _check(value: object, name: str) -> None:
     with contextlib.suppress(RecursionError):  # The check below says where.
         value = Flattener(Origins({})).plain(value, (name,))
     check_storable(value, f"state.{name}")
 
 
-def _parted(given: dict[str, Any]) -> list[str]:
-    """Where copying each field apart makes two of something that can change."""
-    stock = Flattener(None)
-    if len(given) > 1:
-        stock.flatten(given)
+def _separated(given: dict[str, object]) -> list[str]:
+    """Says where copying each field apart makes two of something that can change."""
+    stock = take_stock(given if len(given) > 1 else {})
     return [
         f"{name_path(first)} and {name_path(path)}"
         for path, first in stock.ties.items()
@@ -286,9 +314,9 @@ def _parted(given: dict[str, Any]) -> list[str]:
     ][:3]
 
 
-def _is_copied_and_mutable(value: Any) -> bool:
+def _is_copied_and_mutable(value: object) -> bool:
     if isinstance(value, tuple):
         return any(map(_is_copied_and_mutable, value))
-    if foreign.is_live(value):
-        return not foreign.has_identity(value)
+    if is_live(value):
+        return not keeps_identity(value)
     return containers.is_container(value) or generators.is_part(value)

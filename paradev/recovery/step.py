@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from paradev.executor.context import Context
-from paradev.recovery import seeds
-from paradev.recovery.state import checked_count
-from paradev.recovery.torch_shards import TorchShards
+from paradev.recovery import hooks, seeds
+from paradev.recovery.state import StateStore, checked_count
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 
-if TYPE_CHECKING:
-    from paradev.recovery.loop import Loop
-
 S = TypeVar("S")
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -46,11 +42,36 @@ def _collectives_barred(context: Context) -> Iterator[None]:
 
 
 class Step:
-    """Use it in a `with` block, which commits on every survivor or on none."""
+    """One attempt at a step, which `device.steps` yields. Enter it by `with step:`.
 
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._number, self._seed = loop.store.step, loop.store.seed
+    ```python
+    data = np.arange(100.0)
+    state = paradev.State({"total": 0.0})
+    for step in device.steps(state, count=10):
+        with step:
+            shards = step.shards(len(data), batch_size=20, count=4)
+            state.total += step.sum(lambda rows: data[rows].sum(), shards)
+        if step.committed and device.rank == 0:
+            print(step.number, state.total)
+    ```
+
+    The block ends in one agreement, so it commits on every survivor or on none. If a rank was lost,
+    the State is rolled back, the device shrinks, and a step with the same number follows. An
+    exception in the block keeps its type on its own rank, and the others get a `StatusError` with
+    its traceback. Use a step only on the thread that runs its loop.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        store: StateStore,
+        begin: Callable[[], None],
+        end: Callable[[BaseException | None], None],
+        stop: Callable[[], None],
+    ) -> None:
+        self._context, self._store = context, store
+        self._begin, self._end, self._stop = begin, end, stop
+        self._number, self._seed = store.step, store.seed
         self._is_entered = self._is_open = self._committed = False
         self._sums = 0
         self._branch: tuple[int, ...] = (seeds.STEP, self._number)
@@ -58,41 +79,81 @@ class Step:
 
     @property
     def number(self) -> int:
-        """From 0. A step that did not commit comes again with the same number."""
+        """The step's number, from 0. One that did not commit comes again with the same."""
         return self._number
 
     @property
     def committed(self) -> bool:
+        """Whether the block counted.
+
+        Log under `if step.committed`: after a discarded block, its variables may be stale or unset.
+        """
         return self._committed
 
     @property
     def rng(self) -> np.random.Generator:
-        """A stream that depends only on the seed and the step, and within `sum` on the shard."""
+        """A generator that depends only on the seed and the step, and is the same on every rank.
+
+        Inside the function given to `sum`, each shard has one of its own.
+        """
         if self._rng is None:
             self._rng = seeds.generator(self._seed, *self._branch)
         return self._rng
 
     def stop(self) -> None:
-        """On any rank, ends the loop on all after this step, or outside the block the next."""
-        self._loop.wants_to_stop = True
+        """Ends the loop on all ranks after this step, with a save. Any one rank may call it.
+
+        ```python
+        state = paradev.State({"error": 1.0})
+        for step in device.steps(state):
+            with step:
+                state.error /= 2
+                if state.error < 0.01:
+                    step.stop()
+        ```
+
+        Called after the block, it allows one more step.
+        """
+        self._stop()
 
     def shards(self, length: int, batch_size: int, count: int) -> list[NDArray[np.int64]]:
-        """This step's batch of indices below `length`, in `count` parts, the same on every rank.
+        """Gives this step's batch of indices below `length`, as up to `count` arrays.
 
-        Each epoch covers each index once, so its last batch may be short. No part is empty.
+        ```python
+        for step in device.steps(paradev.State({}, seed=7), count=3):
+            with step:
+                print([len(rows) for rows in step.shards(10, batch_size=4, count=2)])
+        ```
+
+        They depend only on the seed and the step, and so are the same on every rank. Each epoch
+        covers each index once, so its last batch may be short. No array is empty.
         """
         length = checked_count(length, "length", 1)
         batch_size = checked_count(batch_size, "batch_size", 1)
         count = checked_count(count, "count", 1)
-        self._loop.store.note_shards(length, batch_size, count)
+        self._store.note_shards(length, batch_size, count)
         return seeds.shards(self._seed, self._number, length, batch_size, count)
 
-    def sum(self, function: Callable[[S], Any], shards: Iterable[S]) -> Any:
-        """The sum of `function(shard)`, with the same bits on any number of ranks. Collective.
+    def sum(self, function: Callable[[S], T], shards: Iterable[S]) -> T:
+        """Deals the shards among the ranks, and gives all of them the sum of `function(shard)`.
+
+        ```python
+        for step in device.steps(paradev.State({}), count=1):
+            with step:
+                total = step.sum(lambda n: {"sum": np.full(2, n), "count": 1}, range(8))
+                assert total["count"] == 8
+        ```
+
+        It is collective. Results are added in a binary tree over the shard numbers, so the sum has
+        the same bits on any number of ranks.
+
+        The function returns an array, a scalar or a nest of them, with the same keys, dtypes and
+        shapes for every shard. `None` leaves stay `None`, and half precision is added in float32.
+        It may reuse its buffers. It must not change the State, and it cannot make collectives.
 
         The gradients that it leaves on the State's torch parameters are summed too, into `.grad`.
         """
-        context = self._loop.context
+        context = self._context
         if not self._is_open or self._branch[0] == seeds.SHARD:
             raise FailedPreconditionError(
                 "call step.sum inside `with step:`, and not within itself"
@@ -103,30 +164,28 @@ class Step:
             raise InvalidArgumentError("step.sum needs at least one shard")
         tree, outer = TreeSum(context, len(shards)), (self._branch, self._rng)
         self._sums += 1
-        torch_shards = None
-        if "torch" in sys.modules:
-            fields = {"objects": self._loop.store.live_fields()}
-            torch_shards = TorchShards(context, fields, len(shards))
+        adapter = hooks.TORCH.if_in_use()
+        sum_hooks = adapter.for_sum(context, self._store, len(shards)) if adapter else None
         try:
             with _collectives_barred(context):
                 for index in tree.own_shards():
                     self._branch, self._rng = (seeds.SHARD, self._number, self._sums, index), None
-                    with self._isolating(torch_shards, index):
+                    with self._isolating(sum_hooks, index):
                         tree.add(index, functools.partial(function, shards[index]))
         finally:
             self._branch, self._rng = outer
-        total = tree.total()
-        if torch_shards:
-            torch_shards.finish()
+        total: T = tree.total()
+        if sum_hooks:
+            sum_hooks.finish()
         return total
 
     def _isolating(
-        self, torch_shards: TorchShards | None, shard: int
+        self, sum_hooks: hooks.SumHooks | None, shard: int
     ) -> contextlib.AbstractContextManager[None]:
-        if not torch_shards:
+        if not sum_hooks:
             return contextlib.nullcontext()
         branch = seeds.TORCH_SHARD, self._number, self._sums, shard
-        return torch_shards.running(shard, seeds.derived_seed(self._seed, *branch))
+        return sum_hooks.running(shard, seeds.derived_seed(self._seed, *branch))
 
     def _check_entered(self) -> None:
         if not self._is_entered:
@@ -137,7 +196,7 @@ class Step:
             raise FailedPreconditionError("a step is entered once: take the next from the loop")
         self._is_entered = self._is_open = True
         try:
-            self._loop.begin_step()
+            self._begin()
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -148,7 +207,7 @@ class Step:
     ) -> bool:
         self._is_open = False
         try:
-            self._loop.end_step(error)
+            self._end(error)
         finally:
-            self._committed = self._loop.store.step > self._number
+            self._committed = self._store.step > self._number
         return True

@@ -8,26 +8,75 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 from paradev.collectives.failures import verdicts
-from paradev.collectives.failures.ledger import Manner
+from paradev.collectives.failures.ledger import Abort, Manner
+from paradev.collectives.group import Group
+from paradev.collectives.inbox import Key
 from paradev.executor.context import Context
 from paradev.recovery.agenda import Agenda
 from paradev.recovery.consensus import Decision
-from paradev.recovery.mail import Mail
+from paradev.recovery.mail import Mail, Tally
 from paradev.recovery.membership import Membership, Purpose, manner_of_loss
-from paradev.recovery.outcome import Ballot, exhaustion_error, fatal_error
 from paradev.recovery.spares import Spares
-from paradev.status import Code, StatusError, error_for
+from paradev.status import Code, Status, StatusError, clipped, error_for, name_ranks, status_of
 from paradev.transport import mpi
 
 Commit = Callable[[], None]
 
-# Nearly every ballot is this one, so it travels as None, which is much quicker to pickle.
-_PLAIN_YES = Ballot(wants_to_stop=False, got_sigterm=False, write_error=None)
+
+_PEER_CODES = (Code.UNAVAILABLE, Code.DEADLINE_EXCEEDED, Code.ABORTED)
+
+
+class Outcome(NamedTuple):
+    """What one rank says at the end of a transaction. It is the content of that rank's vote."""
+
+    wants_to_stop: bool
+    got_sigterm: bool
+    write_error: Status | None
+    ready_spares: tuple[int, ...] = ()
+    is_last_try: bool = False
+    """A newcomer does not know of the tries before it came."""
+    tally: Tally | None = None
+    failure: Status | None = None
+    is_retryable: bool = False
+    """Whether the failure is only that a peer was lost or had failed."""
+    is_own: bool = False
+    """Whether the failure began on this rank."""
+    new_parts: tuple[tuple[int, int], ...] = ()
+    """With a failure, the devices that were split off on this rank during the transaction."""
+    waiting_mail: tuple[Key, ...] = ()
+    """With a failure, the pair messages from before the transaction that this rank holds."""
+
+    def failed(self, error: BaseException, groups: list[Group]) -> Outcome:
+        """Adds this rank's failure. `groups` are those of the device and its parts."""
+        # Only errors that the runtime makes for several ranks have statuses.
+        shared = error if isinstance(error, StatusError) and error.statuses else None
+        is_on_request = any(map(_was_aborted_on_request, groups))
+        is_retryable = bool(shared and shared.code in _PEER_CODES and not is_on_request)
+        # After a loss every rank's failure goes to every other, and nobody reads its traceback.
+        status = Status(shared.code, clipped(shared.message)) if shared and is_retryable else None
+        status = status or status_of(error)
+        if not isinstance(error, StatusError):
+            status = Status(Code.ABORTED, status.message, status.traceback)
+        return self._replace(
+            failure=status,
+            is_retryable=is_retryable,
+            is_own=not shared or any(group.rank in shared.ranks for group in groups[:1]),
+        )
+
+
+# Nearly every outcome is this one, so it travels as None, which is much quicker to pickle.
+_PLAIN_YES = Outcome(wants_to_stop=False, got_sigterm=False, write_error=None)
 
 
 class Transactions:
+    """Runs one loop's transactions, one at a time, on the loop's thread.
+
+    It owns the count of retries, and is the only one to change the members while the loop runs.
+    """
+
     def __init__(
         self,
         context: Context,
@@ -48,6 +97,7 @@ class Transactions:
         self._shared_parts: list[Context] = []
 
     def begin(self, step: int | None) -> None:
+        """Begins the step of that number, or with None some work between steps."""
         self._label_calls(step)
         self._group.failures.inquest.expects_losses = self.can_survive
         self.mail.begin_transaction()
@@ -59,43 +109,45 @@ class Transactions:
             context.device.sync()
 
     def conclude(
-        self, label: str, ballot: Ballot, error: BaseException | None, commit: Commit
+        self, label: str, outcome: Outcome, error: BaseException | None, commit: Commit
     ) -> None:
         """Calls `commit` if all went well, and raises if trying again cannot help."""
         is_last_try = self._retries >= self._agenda.terms.max_retries
         if is_last_try or self._spares.waiting:
-            ballot = ballot._replace(is_last_try=is_last_try, ready_spares=self._spares.ready())
+            outcome = outcome._replace(is_last_try=is_last_try, ready_spares=self._spares.ready())
         is_step = self._group.step is not None
         if tally := self.mail.tally(is_exact=not is_step):
-            ballot = ballot._replace(tally=tally)
+            outcome = outcome._replace(tally=tally)
         try:
-            decision, own_error = self._vote(ballot, error)
+            decision, own_error = self._vote(outcome, error)
         finally:
             self._label_calls(None)
             self._group.failures.inquest.expects_losses = False
-        ballots: dict[int, Ballot] = {
+        outcomes: dict[int, Outcome] = {
             rank: decision.votes[peer].content or _PLAIN_YES
             for rank, peer in enumerate(self._group.peers)
             if peer in decision.votes
         }
         fatal: BaseException | None = None
-        commits = len(ballots) == self._group.size and not any(b.failure for b in ballots.values())
+        commits = len(outcomes) == self._group.size and not any(
+            each.failure for each in outcomes.values()
+        )
         if commits:
             self._retries = 0
             commit()
-            for cast in ballots.values():
-                self._agenda.is_terminating |= cast.got_sigterm
-                self._agenda.is_over |= cast.got_sigterm or cast.wants_to_stop
+            for each in outcomes.values():
+                self._agenda.is_terminating |= each.got_sigterm
+                self._agenda.is_over |= each.got_sigterm or each.wants_to_stop
         else:
             self._retries += 1
-            self._sort_new_parts(ballots)
-            fatal = self._fatal_error(decision, ballots, label)
+            self._sort_new_parts(outcomes)
+            fatal = self._fatal_error(decision, outcomes, label)
             if fatal and own_error:
                 fatal = own_error
-        tallies = [cast.tally for cast in ballots.values() if cast.tally]
+        tallies = [each.tally for each in outcomes.values() if each.tally]
         self.mail.count(tallies, is_exact=not is_step, has_committed=commits)
-        fatal = fatal or _write_error(ballots)
-        newcomers = () if fatal else self._newcomers(ballots)
+        fatal = fatal or _write_error(outcomes)
+        newcomers = () if fatal else self._newcomers(outcomes)
         if newcomers and is_step:
             # The user's code after the block comes first, and a newcomer would not run it.
             self._agenda.has_vacancy, newcomers = True, ()
@@ -105,7 +157,7 @@ class Transactions:
                 for context in self._context.family():
                     stack.enter_context(context.pairs.keeping_messages())
                 self._renew(decision, newcomers)
-            waiting = [key for cast in ballots.values() for key in cast.waiting_mail]
+            waiting = [key for each in outcomes.values() for key in each.waiting_mail]
             self.mail.follow_renewal(peers_before, waiting)
         if fatal:
             # What a failed peer made this rank raise meanwhile would only be clutter.
@@ -113,18 +165,18 @@ class Transactions:
             raise fatal
 
     def _label_calls(self, step: int | None) -> None:
-        """So that collectives of different steps cannot pair up."""
+        """Marks the group's calls, so that collectives of different steps cannot pair up."""
         self._group.step, self._group.sequence.salt = step, 0 if step is None else step + 1
 
     def _vote(
-        self, ballot: Ballot, error: BaseException | None
+        self, outcome: Outcome, error: BaseException | None
     ) -> tuple[Decision, BaseException | None]:
-        """Also gives this rank's error, unless that only came of a lost or failed peer."""
+        """Gives the decision, and this rank's error unless that came of a lost or failed peer."""
         own_error = None
 
-        def on_trouble(cause: BaseException) -> Ballot:
+        def on_trouble(cause: BaseException) -> Outcome:
             nonlocal own_error
-            failed = ballot.failed(cause, [context.group for context in self._context.family()])
+            failed = outcome.failed(cause, [context.group for context in self._context.family()])
             new_parts = tuple(map(_identity, self._new_parts()))
             failed = failed._replace(new_parts=new_parts, waiting_mail=self.mail.waiting())
             own_error = None if failed.is_retryable else cause
@@ -132,7 +184,7 @@ class Transactions:
             return failed
 
         if error is None:
-            content = None if ballot == _PLAIN_YES else ballot
+            content = None if outcome == _PLAIN_YES else outcome
             decision = self._membership.decide(Purpose.COMMIT, content, on_trouble)
         else:
             decision = self._membership.decide_in_trouble(Purpose.COMMIT, on_trouble(error))
@@ -151,10 +203,10 @@ class Transactions:
                 context.device.sync()
 
     def _fatal_error(
-        self, decision: Decision, ballots: dict[int, Ballot], label: str
+        self, decision: Decision, outcomes: dict[int, Outcome], label: str
     ) -> StatusError | None:
         group = self._group
-        if fatal := fatal_error(ballots, group.size, label):
+        if fatal := _merged_failure(outcomes, group.size, label):
             return fatal
         gone = {
             group.peers.index(peer): departure
@@ -166,24 +218,24 @@ class Transactions:
             error = verdicts.departure_error(gone, places, group.size, label)
             group.failures.inquest.explain(error)
             return error
-        return exhaustion_error(ballots, group.size, label, self._agenda.terms.max_retries)
+        return _exhaustion_error(outcomes, group.size, label, self._agenda.terms.max_retries)
 
     def _new_parts(self) -> list[Context]:
         return [part for part in self._context.family()[1:] if part not in self._shared_parts]
 
-    def _sort_new_parts(self, ballots: dict[int, Ballot]) -> None:
+    def _sort_new_parts(self, outcomes: dict[int, Outcome]) -> None:
         """Closes the devices that a failed transaction split off on some of their ranks only."""
-        held = {self._group.peers[rank]: cast.new_parts for rank, cast in ballots.items()}
+        held = {self._group.peers[rank]: each.new_parts for rank, each in outcomes.items()}
         for part in self._new_parts():
             if any(_identity(part) not in held[peer] for peer in part.group.peers if peer in held):
                 part.end(None)
         self._shared_parts = self._context.family()[1:]
 
-    def _newcomers(self, ballots: dict[int, Ballot]) -> tuple[int, ...]:
-        room = self._spares.full_size - len(ballots)
+    def _newcomers(self, outcomes: dict[int, Outcome]) -> tuple[int, ...]:
+        room = self._spares.full_size - len(outcomes)
         if not room or self._agenda.is_over:
             return ()
-        ready = {peer for ballot in ballots.values() for peer in ballot.ready_spares}
+        ready = {peer for outcome in outcomes.values() for peer in outcome.ready_spares}
         return tuple(sorted(ready.intersection(self._spares.waiting))[:room])
 
     def _renew(self, decision: Decision, newcomers: tuple[int, ...]) -> None:
@@ -202,12 +254,49 @@ class Transactions:
 
 
 def _identity(part: Context) -> tuple[int, int]:
-    """The same on all its ranks: the peer that was its first, and that one's address for it."""
+    """Names a split device alike on all its ranks: by its first peer, and that one's address."""
     return next(iter(part.group.addresses.items()))
 
 
-def _write_error(ballots: dict[int, Ballot]) -> StatusError | None:
-    for rank, ballot in ballots.items():
-        if ballot.write_error:
-            return error_for(ballot.write_error.code, ballot.write_error.message, [rank])
+def _write_error(outcomes: dict[int, Outcome]) -> StatusError | None:
+    for rank, outcome in outcomes.items():
+        if outcome.write_error:
+            return error_for(outcome.write_error.code, outcome.write_error.message, [rank])
     return None
+
+
+def _merged_failure(outcomes: dict[int, Outcome], size: int, label: str) -> StatusError | None:
+    """Makes the error for a rank that has none of its own to raise. `outcomes` are by rank."""
+    fatal = {r: each for r, each in outcomes.items() if each.failure and not each.is_retryable}
+    if not fatal:
+        return None
+    culprits = [rank for rank, outcome in fatal.items() if outcome.is_own] or list(fatal)
+    statuses = [(r in outcomes and outcomes[r].failure) or Status() for r in range(size)]
+    lead = statuses[culprits[0]]
+    message = f"{label} failed on {name_ranks(culprits)}: {lead.message}"
+    trace = "".join(f"\n  | {line}" for line in lead.traceback.splitlines())
+    return error_for(lead.code, f"{message}\nOn rank {culprits[0]}:{trace}", culprits, statuses)
+
+
+def _exhaustion_error(
+    outcomes: dict[int, Outcome], size: int, label: str, max_retries: int
+) -> StatusError | None:
+    """Makes the error for a failure that could be retried, if it has been too often."""
+    if not any(outcome.is_last_try for outcome in outcomes.values()):
+        return None
+    if lost := [rank for rank in range(size) if rank not in outcomes]:
+        cause = Status(Code.UNAVAILABLE, f"the loss of {name_ranks(lost)}")
+    else:
+        failures = [outcome.failure for outcome in outcomes.values() if outcome.failure]
+        cause = min(failures, key=lambda failure: failure.code is Code.ABORTED)
+    message = f"{label} failed, with max_retries={max_retries} used up. The last cause: "
+    return error_for(cause.code, message + cause.message, lost)
+
+
+def _was_aborted_on_request(group: Group) -> bool:
+    stoppage = group.ledger.pair_stoppage()
+    return (
+        isinstance(stoppage, Abort)
+        and not stoppage.is_weak
+        and stoppage.status.code is not Code.DEADLINE_EXCEEDED
+    )

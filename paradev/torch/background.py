@@ -6,8 +6,7 @@ and its collectives keep their place in the order of the device's.
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -42,17 +41,6 @@ def start_or_run(device: ParallelDevice, work: Callable[[], object]) -> PendingO
     except Exception as error:
         return FinishedOp(None, error)
     return FinishedOp(None)
-
-
-@contextlib.contextmanager
-def unseen_by_spares(device: ParallelDevice) -> Iterator[None]:
-    """For collectives whose results a spare does not need, so that it is not warned of them."""
-    group = device._group
-    spectator, group.spectator = group.spectator, None
-    try:
-        yield
-    finally:
-        group.spectator = spectator
 
 
 def first_failure(started: Iterable[PendingOp]) -> Exception | None:

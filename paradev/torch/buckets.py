@@ -17,8 +17,9 @@ import numpy as np
 from paradev.core.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
 from paradev.torch import background
+from paradev.torch.leaves import as_gradient, from_torch, to_torch
 from paradev.values.arrays import Array
-from paradev.values.leaves import Kind, as_array, as_gradient, contiguous, to_torch
+from paradev.values.leaves import contiguous
 
 # Each bucket costs a hand-over between threads, and the last overlaps with nothing.
 BUCKET_BYTES = 8 * 2**20
@@ -147,6 +148,6 @@ class Averaging:
                 self._usage[self._places[slot], _SPARSE if gradient.is_sparse else _DENSE] = 1
                 gradient = gradient.to_dense() if gradient.is_sparse else gradient
                 gradient = gradient if self._scale == 1 else gradient * self._scale
-            inputs[slot.name] = array = contiguous(as_array(gradient, Kind.TORCH))
+            inputs[slot.name] = array = contiguous(from_torch(gradient))
             outputs[slot.name] = self._means[slot] = slot.array_for(array)
         return inputs, outputs

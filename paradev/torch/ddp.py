@@ -23,10 +23,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paradev.collectives import opening
 from paradev.parallel_device import ParallelDevice
-from paradev.recovery.torch_shards import parameters_in, shards_are_even
 from paradev.status import FailedPreconditionError, UnimplementedError
 from paradev.torch.dealer import Dealer
 from paradev.torch.gradients import Averager
+from paradev.torch.state.contents import parameters_in
+from paradev.torch.state.shards import shards_are_even
 
 _NOT_HELD = "trains parameters that are not among the State's fields"
 

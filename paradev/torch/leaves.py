@@ -54,16 +54,19 @@ def as_gradient(total: Tensor, parameter: Tensor, *, is_sparse: bool) -> Tensor:
     return torch.empty_like(parameter).copy_(total)
 
 
+def describe(tensor: Tensor) -> str:
+    """Gives a tensor's dtype and shape, as in `float32[2, 3]`."""
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
 class _TorchLeaves(LeafAdapter):
     is_leaf = staticmethod(is_dense)
     to_array = staticmethod(from_torch)
     from_array = staticmethod(to_torch)
+    describe = staticmethod(describe)
 
     def copy(self, leaf: Tensor) -> Tensor:
         return leaf.clone()
-
-    def describe(self, leaf: Tensor) -> str:
-        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
 
     def describe_refused(self, value: object) -> str | None:
         is_tensor = type(value).__module__.startswith("torch") and hasattr(value, "layout")

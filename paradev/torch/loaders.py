@@ -77,8 +77,8 @@ class StepLoader:
 
     def shards(self, step: Step) -> Shards:
         """This step's batch in up to `count` parts, for `step.sum`."""
-        group = step._loop.context.group
-        step._loop.store.note_shards(*self._sizes)
+        group = step._context.group
+        step._store.note_shards(*self._sizes)
         place = _Place(step._seed, step.number, group.rank, group.size)
         orders = _orders(place.seed, place.step, self._sizes)
         if place != self._next:  # a retry, a shrink or a resume

@@ -19,10 +19,11 @@ import torch
 import torch.distributed as dist
 
 from paradev.parallel_device import ParallelDevice
+from paradev.recovery.spares import unseen_by_spares
 from paradev.status import Code, InvalidArgumentError, UnimplementedError
-from paradev.torch import background, work
+from paradev.torch import work
+from paradev.torch.leaves import describe, from_torch
 from paradev.torch.work import Done, Receiving
-from paradev.values.leaves import Kind, as_array
 
 NAME = "paradev"
 
@@ -137,11 +138,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Done:
         with contextlib.ExitStack() as stack:
             if self.device._group.spectator and sys._getframe(1).f_code.co_name == _DDP_CHECK:
-                stack.enter_context(background.unseen_by_spares(self.device))
+                stack.enter_context(unseen_by_spares(self.device._group))
             return _filled(outputs[0], self.device.all_gather(inputs[0].detach(), parts=True))
 
     def all_gather_single(self, output: Any, given: Any, opts: Any = None) -> Done:
-        self.device.barrier(name=f"all_gather of {_form(given)}")  # Ours would take uneven parts.
+        self.device.barrier(
+            name=f"all_gather of {describe(given)}"
+        )  # Ours would take uneven parts.
         return _filled([output], [self.device.all_gather(given.detach().reshape(-1))])
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Done:
@@ -202,8 +205,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             _filled([tensor], [self._reduced(tensor, op)])
 
     def _reduce_in_pieces(self, tensor: Any, op: str) -> None:
-        host, name = tensor.cpu().contiguous(), _form(tensor)
-        flat = as_array(host, Kind.TORCH).reshape(-1)
+        host, name = tensor.cpu().contiguous(), describe(tensor)
+        flat = from_torch(host).reshape(-1)
         scratch = np.empty(_PIECE_BYTES // flat.itemsize, flat.dtype)
         for start in range(0, len(flat), len(scratch)):
             piece = flat[start : start + len(scratch)]
@@ -222,16 +225,14 @@ def _op_name(opts: Any) -> str:
     return name
 
 
-def _form(tensor: Any) -> str:
-    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-
-
 def _filled(targets: Tensors, values: Tensors) -> Done:
     if len(targets) != len(values):
         raise InvalidArgumentError(f"{len(values)} tensors came, for a list of {len(targets)}")
     for target, value in zip(targets, values, strict=True):
         is_widened = (target.dtype, value.dtype) == (torch.bool, torch.int64)  # Our sums count.
         if target.numel() != value.numel() or (target.dtype != value.dtype and not is_widened):
-            raise InvalidArgumentError(f"{_form(value)} came, for a tensor of {_form(target)}")
+            raise InvalidArgumentError(
+                f"{describe(value)} came, for a tensor of {describe(target)}"
+            )
         target.detach().copy_(value.reshape(target.shape))
     return Done(list(targets))

@@ -18,12 +18,30 @@ import numpy as np
 import torch
 
 from paradev.parallel_device import ParallelDevice
-from paradev.recovery.torch_shards import global_generators, seeded
-from paradev.torch import background
+from paradev.recovery.spares import unseen_by_spares
 
 # The upper half of a seed of ours. It is part of the generator's state, so a stream is still known
 # for a rank's own when activation checkpointing comes back to it.
 _MARK = 0x70617261
+
+
+def global_generators() -> list[torch.Generator]:
+    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *on_gpus]
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seeds torch's default generators for the length of a block."""
+    generators = global_generators()
+    states = [generator.get_state() for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
 
 
 @contextlib.contextmanager
@@ -58,7 +76,7 @@ class OwnStreams:
         With `parts_ways`, rank 0 alone has drawn from the CPU's generator. The script cannot then
         rely on that being shared, so the other ranks get new seeds if they need them.
         """
-        with background.unseen_by_spares(device):
+        with unseen_by_spares(device._group):
             everyones = device.all_gather(_seeds(), parts=True, name="seeds")
         # A spare is alone for now, and takes it that the ranks which it will join are seeded alike.
         columns = enumerate(zip(*everyones * (1 + device._spares.is_spare), strict=False))

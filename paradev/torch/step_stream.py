@@ -13,12 +13,12 @@ from typing import Any
 
 from paradev.checkpoints.hashes import checksum
 from paradev.recovery import seeds
-from paradev.recovery.foreign import live_objects
+from paradev.recovery.objects import has_state_dict, live_objects
 from paradev.recovery.state import checked_count
 from paradev.recovery.step import Step
-from paradev.recovery.torch_shards import shards_are_even
 from paradev.status import DataLossError, FailedPreconditionError, InvalidArgumentError
 from paradev.torch.randomness import all_seeded
+from paradev.torch.state.shards import shards_are_even
 
 _END = object()
 
@@ -30,7 +30,7 @@ class StepStream:
     """
 
     def __init__(self, source: Iterable[Any]) -> None:
-        self._has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
+        self._has_state = has_state_dict(source)
         is_iterator = isinstance(source, Iterator)
         if not (is_iterator and self._has_state) and (
             is_iterator or not isinstance(source, Iterable)
@@ -59,7 +59,7 @@ class StepStream:
         iterator, self._iterator = self._iterator, None
         # A source that was loaded may write its state differently. So after a recovery all ranks
         # load theirs, or their States would differ.
-        last_epoch, self._epoch = self._epoch, step._loop.context.group.ledger.epoch
+        last_epoch, self._epoch = self._epoch, step._context.group.ledger.epoch
         if iterator is None or (self._has_state and self._epoch != last_epoch):
             iterator = self._reopen(step)
         items = []
@@ -85,11 +85,11 @@ class StepStream:
         self._position = dict(position)
 
     def _branch_in(self, step: Step) -> tuple[int, ...]:
-        store = step._loop.store
+        store = step._store
         if any(found is self for found in store.live_fields()):
             return ()
         if any(found is self for found in live_objects(store.per_rank)):
-            return (step._loop.context.device.member,)
+            return (step._context.device.member,)
         raise FailedPreconditionError(
             "this StepStream is not in the loop's State, so a rollback or a resume would not move "
             "it. Give it to State(...) as a field."
@@ -102,7 +102,7 @@ class StepStream:
             if self._gives_the_last(step, iterator):
                 return iterator
         if taken > 1:
-            step._loop.store.notices.warn(
+            step._store.notices.warn(
                 ("stream", id(self)),
                 f"the stream's {type(self._source).__name__} has no state dict that brings it back "
                 f"to item {taken}, as when it has a shuffle buffer, so it is read again from its "

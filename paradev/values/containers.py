@@ -1,4 +1,11 @@
-"""The containers that a State can hold, and walks over them that skip long runs of numbers."""
+"""The containers that a State and a checkpoint can hold, and the walks that all their users share.
+
+`Nest` is for what travels between ranks: it takes any container, and visits every leaf. A State
+may hold a million losses in a list, and must know which containers are one object. So these walks
+take only the types that can be stored, skip runs of *atoms*, and keep what they do not change.
+
+A file's namedtuples get their classes from here, without importing anything that the file names.
+"""
 
 from __future__ import annotations
 
@@ -7,10 +14,12 @@ import functools
 import operator
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeGuard
 
 import numpy as np
+
+Container = dict[Hashable, object] | list[object] | tuple[object, ...]
 
 _CONTAINERS = (dict, OrderedDict, list, tuple)
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -21,34 +30,46 @@ def _is_atomic(kind: type) -> bool:
     return kind in _ATOMS or (issubclass(kind, np.generic) and not issubclass(kind, np.void))
 
 
-def is_atom(value: Any) -> bool:
-    """Whether it has no parts and cannot change."""
+def is_atom(value: object) -> bool:
+    """Says whether it has no parts and cannot change."""
     return type(value) in _ATOMS or _is_atomic(value.__class__)
 
 
-def are_atoms(values: Iterable[Any]) -> bool:
+def are_atoms(values: Iterable[object]) -> bool:
     kinds = set(map(type, values))
     return kinds <= _ATOMS or all(map(_is_atomic, kinds))
 
 
-def is_container(value: Any) -> bool:
+def is_container(value: object) -> TypeGuard[Container]:
     return type(value) in _CONTAINERS or is_namedtuple(value)
 
 
-def entries(container: Any) -> Iterable[tuple[Any, Any]]:
+def entries(container: Container) -> Iterable[tuple[Hashable, object]]:
     return container.items() if isinstance(container, dict) else enumerate(container)
 
 
-def item_of(container: Any, key: Any) -> Any:
-    """None if it has no such item, or is no container."""
+def item_of(container: object, key: Hashable) -> object:
+    """Gives None if it has no such item, or is no container."""
     if isinstance(container, dict):
         return container.get(key)
-    is_there = isinstance(container, list | tuple) and type(key) is int and key < len(container)
-    return container[key] if is_there and key >= 0 else None
+    if isinstance(container, list | tuple) and type(key) is int and 0 <= key < len(container):
+        item: object = container[key]
+        return item
+    return None
 
 
-def mapped(container: Any, function: Callable[[Any, Any], Any]) -> Any:
-    """Its like with `function(key, item)` for each item but atoms, or itself if none changes."""
+def leaves(nest: object) -> Iterator[object]:
+    """Yields what lies in nested containers and is neither one of them nor an atom."""
+    if is_container(nest):
+        items = nest.values() if isinstance(nest, dict) else nest
+        for item in () if are_atoms(items) else items:
+            yield from leaves(item)
+    elif not is_atom(nest):
+        yield nest
+
+
+def mapped(container: Container, function: Callable[[Hashable, object], object]) -> Container:
+    """Replaces each item but the atoms by `function(key, item)`, in a copy if any changes."""
     values = container.values() if isinstance(container, dict) else container
     if are_atoms(values):
         return container
@@ -64,8 +85,8 @@ def is_namedtuple(value: object) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
-def namedtuple_classes(nest: Any) -> Iterator[Any]:
-    """The class of each namedtuple in `nest`, and each such class that stands in it itself."""
+def namedtuple_classes(nest: object) -> Iterator[Any]:
+    """Yields the class of each namedtuple in `nest`, and each class that stands in it itself."""
     if is_namedtuple(nest):
         yield type(nest)
     elif isinstance(nest, type):
@@ -76,7 +97,7 @@ def namedtuple_classes(nest: Any) -> Iterator[Any]:
 
 
 def defined_classes() -> list[type]:
-    """Every namedtuple class of this process. Those that their modules still name come last."""
+    """Lists this process's namedtuple classes. Those that their modules still name come last."""
     found: list[type] = [tuple]
     for cls in found:
         found += type.__subclasses__(cls)
@@ -92,15 +113,15 @@ def _is_named_by_its_module(cls: type) -> bool:
     return getattr(sys.modules.get(cls.__module__), "__dict__", {}).get(cls.__name__) is cls
 
 
-def stand_in(name: str, fields: tuple[str, ...], values: tuple[Any, ...]) -> Any:
-    """A namedtuple that looks like the saved one, for when its class is not at hand."""
+def stand_in(name: str, fields: tuple[str, ...], values: tuple[object, ...]) -> object:
+    """Makes a namedtuple that looks like the saved one, for when its class is not at hand."""
     return _stand_in_class(name, fields)._make(values)
 
 
 @functools.cache
 def _stand_in_class(name: str, fields: tuple[str, ...]) -> Any:
     # Loaded state is sent to other ranks, and pickle cannot find this class by its name.
-    def reduce(self: tuple[Any, ...]) -> Any:
+    def reduce(self: tuple[object, ...]) -> object:
         return stand_in, (name, fields, tuple(self))
 
     base = collections.namedtuple("base", fields, rename=True)  # type: ignore[misc]

@@ -166,16 +166,3 @@ def restore(array: Array, kind: Kind, wrap: Wrap, like: object = None) -> Any:
     if array.ndim:
         return array
     return array.item() if kind is Kind.PYTHON_SCALAR else array[()]
-
-
-def to_torch(array: Array, like: Any = None) -> Any:  # SHIM
-    return adapter_of(Kind.TORCH).from_array(array, like)
-
-
-def as_gradient(total: Any, parameter: Any, *, is_sparse: bool) -> Any:
-    """A dense sum in the form that autograd gives, which fused and sparse optimisers rely on."""
-    if is_sparse:
-        return total.to(parameter.device).to_sparse(1)
-    if parameter.is_cpu and parameter.is_contiguous():
-        return total
-    return sys.modules["torch"].empty_like(parameter).copy_(total)

@@ -5,27 +5,25 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
-from typing import Any
 
-from paradev.recovery import foreign
-from paradev.recovery.notices import KeyPath
+import torch
+from torch import Tensor
 
-Overlap = list[tuple[KeyPath, str | None, int]]
-"""For each tensor: a path, its name in the module there if it is in one, and its first byte."""
+from paradev.recovery.objects import Objects, Overlap
+from paradev.torch.state import contents
 
 
-def find(objects: dict[KeyPath, Any]) -> list[Overlap]:
-    """Those that concern a tensor which a recovery makes anew. The rest are filled in place."""
-    if not any(map(foreign.is_value, objects.values())):
+def find(objects: Objects) -> list[Overlap]:
+    """Finds the overlaps of tensors that a recovery makes anew. The rest are filled in place."""
+    if not any(map(contents.is_value, objects.values())):
         return []
     spans = sorted(
         (
             (tensor.data_ptr(), tensor.data_ptr() + _extent(tensor), path, name, tensor)
             for path, live in objects.items()
             for name, tensor in _tensors_of(live)
-            if foreign.has_memory(tensor) and tensor.numel()
+            if contents.has_memory(tensor) and tensor.numel()
         ),
         key=lambda span: span[0],
     )
@@ -40,18 +38,17 @@ def find(objects: dict[KeyPath, Any]) -> list[Overlap]:
     return [
         group
         for group in groups
-        if len(group) > 1 and any(foreign.is_value(objects[path]) for path, _, _ in group)
+        if len(group) > 1 and any(contents.is_value(objects[path]) for path, _, _ in group)
     ]
 
 
-def join(overlap: Overlap, objects: dict[KeyPath, Any]) -> None:
+def join(overlap: Overlap, objects: Objects) -> None:
     """Moves the tensors that are values into one memory: that of another, if there is one."""
-    torch = sys.modules["torch"]
-    movable: list[tuple[Any, int]] = []
-    fixed: list[tuple[Any, int]] = []
+    movable: list[tuple[Tensor, int]] = []
+    fixed: list[tuple[Tensor, int]] = []
     for path, name, offset in overlap:
         if (tensor := dict(_tensors_of(objects.get(path))).get(name)) is not None:
-            is_movable = name is None and foreign.is_value(tensor)
+            is_movable = name is None and contents.is_value(tensor)
             (movable if is_movable else fixed).append((tensor, offset))
     if not movable:
         return
@@ -72,18 +69,17 @@ def join(overlap: Overlap, objects: dict[KeyPath, Any]) -> None:
         position = (start + offset) // tensor.element_size()
         tensor.data = values.new_empty(0).set_(memory, position, values.shape, values.stride())
         if not fixed:
-            foreign.fill(tensor, values)
+            contents.fill(tensor, values)
 
 
-def _tensors_of(live: Any) -> Iterator[tuple[str | None, Any]]:
-    torch = sys.modules["torch"]
-    if isinstance(live, torch.Tensor):
+def _tensors_of(live: object) -> Iterator[tuple[str | None, Tensor]]:
+    if isinstance(live, Tensor):
         yield None, live
     elif isinstance(live, torch.nn.Module):
         yield from live.named_parameters()
         yield from live.named_buffers()
 
 
-def _extent(tensor: Any) -> int:
+def _extent(tensor: Tensor) -> int:
     items = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     return int(items * tensor.element_size())

@@ -1,18 +1,15 @@
-"""Values in a State that belong to torch or to a device, to and from their stand-ins.
-
-Torch's objects change in place, and refer to each other. So a State holds the user's own objects,
-and gives them their earlier contents back. Torch is imported only for a stored torch tensor.
-"""
+"""The contents of torch's objects, to the plain values that stand in for them and back."""
 
 from __future__ import annotations
 
 import copy
-import sys
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
 
 from paradev.checkpoints.codec import (
     ForParallelTensor,
@@ -22,68 +19,82 @@ from paradev.checkpoints.codec import (
     StandIn,
 )
 from paradev.recovery import generators
+from paradev.recovery.objects import has_state_dict, live_objects
+from paradev.torch.leaves import from_torch, is_dense, to_torch
 from paradev.values.arrays import faithful_copy
-from paradev.values.containers import are_atoms, is_container, mapped
-from paradev.values.leaves import Handle, Kind, as_array, kind_of, to_torch
+from paradev.values.containers import is_container, item_of, mapped
+from paradev.values.leaves import Handle
 
 
-def is_live(value: Any) -> bool:
-    """Whether it is one of torch's objects that a State can hold, or follows their protocol."""
-    if (torch := sys.modules.get("torch")) is None or isinstance(value, type):
+class Stateful(Protocol):
+    """A module, an optimiser, a scheduler, or anything else that follows their protocol."""
+
+    def state_dict(self) -> object: ...
+
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+Live: TypeAlias = Tensor | torch.Generator | Stateful
+
+
+def is_live(value: object) -> bool:
+    """Says whether it is one of torch's objects that a State can hold, or has a state dict."""
+    if isinstance(value, type):
         return False
-    is_known = isinstance(value, torch.Generator) or kind_of(value) is Kind.TORCH
-    return is_known or has_state_dict(value)
+    return isinstance(value, torch.Generator) or is_dense(value) or has_state_dict(value)
 
 
-def has_state_dict(value: Any) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
-def has_identity(live: Any) -> bool:
-    """Whether others may refer to it, as an optimiser does to a parameter. Else it is a value."""
-    torch = sys.modules["torch"]
-    is_bare = isinstance(live, torch.Tensor) and not isinstance(live, torch.nn.Parameter)
+def has_identity(live: Live) -> bool:
+    """Says whether others may refer to it, as an optimiser does to a parameter."""
+    is_bare = isinstance(live, Tensor) and not isinstance(live, torch.nn.Parameter)
     return not is_bare or bool(live.requires_grad)
 
 
-def is_value(live: Any) -> bool:
-    """Whether it is a tensor that a recovery makes anew."""
-    is_tensor = isinstance(live, sys.modules["torch"].Tensor)
+def is_value(live: Live) -> bool:
+    """Says whether it is a tensor that a recovery makes anew, and does not fill in place."""
+    is_tensor = isinstance(live, Tensor)
     return is_tensor and not (has_identity(live) and live.is_leaf)
 
 
-def has_memory(tensor: Any) -> bool:
-    """Whether its items lie at addresses, as those of a subclass or a lazy device may not."""
-    torch = sys.modules["torch"]
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and kind_of(tensor) is Kind.TORCH
+def has_memory(tensor: Tensor) -> bool:
+    """Says whether its items lie at addresses, as those of a subclass or a lazy device may not."""
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter) and is_dense(tensor)
     return is_plain and bool(tensor.is_cpu or tensor.is_cuda)
 
 
-def live_objects(value: Any) -> Iterator[Any]:
-    if is_container(value) and "torch" in sys.modules:
-        items = value.values() if isinstance(value, dict) else value
-        for item in () if are_atoms(items) else items:
-            yield from live_objects(item)
-    elif is_live(value):
-        yield value
+def modules_in(value: object) -> list[Module]:
+    """Lists the modules in a nest and their submodules, each once."""
+    roots = [found for found in live_objects(value) if isinstance(found, Module)]
+    return list(dict.fromkeys(module for root in roots for module in root.modules()))
 
 
-def stand_in(live: Any, *, copies: bool) -> StandIn:
-    """Without `copies` it holds views."""
-    if kind_of(live) is Kind.TORCH:
-        array = as_array(live, Kind.TORCH)
+def parameters_in(value: object) -> list[Tensor]:
+    """Lists the parameters of a nest's modules, and the tensors that stand alone, each once."""
+    lone = [found for found in live_objects(value) if isinstance(found, Tensor) and found.is_leaf]
+    owned = [p for module in modules_in(value) for p in module.parameters(recurse=False)]
+    return list(dict.fromkeys(lone + owned))
+
+
+def updates_only(optimizer: torch.optim.Optimizer, parameters: set[Tensor]) -> bool:
+    return all(parameters.issuperset(group["params"]) for group in optimizer.param_groups)
+
+
+def stand_in(live: Live, *, copies: bool) -> StandIn:
+    """Gives an object's contents as plain values, which without `copies` are views."""
+    if is_dense(live):
+        array = from_torch(live)
         return ForTorchTensor(faithful_copy(array) if copies and live.is_cpu else array)
-    if isinstance(live, sys.modules["torch"].Generator):
+    if isinstance(live, torch.Generator):
         return ForTorchGenerator(live.get_state().numpy())
-    return ForStateDict(borrow(live.state_dict(), copies=copies))
+    return ForStateDict(to_plain(live.state_dict(), copies=copies))
 
 
-def borrow(value: Any, *, copies: bool) -> Any:
-    """The plain form of what belongs to a torch object, and may change. It has new containers."""
+def to_plain(value: object, *, copies: bool) -> object:
+    """Gives a part of a state dict with stand-ins for torch's objects, in new containers."""
     if isinstance(value, dict):
-        return {key: borrow(item, copies=copies) for key, item in value.items()}
+        return {key: to_plain(item, copies=copies) for key, item in value.items()}
     if is_container(value):
-        found = mapped(value, lambda _, item: borrow(item, copies=copies))
+        found = mapped(value, lambda _, item: to_plain(item, copies=copies))
         return copy.copy(found) if found is value else found
     if isinstance(value, Handle):
         return ForParallelTensor(value.numpy())
@@ -92,60 +103,62 @@ def borrow(value: Any, *, copies: bool) -> Any:
     return _copied(value) if copies else value
 
 
-def load(target: Any, saved: StandIn) -> None:
-    torch = sys.modules["torch"]
+def load(target: Live, saved: StandIn) -> None:
+    """Gives `target` the saved contents, in place."""
     if isinstance(saved, ForTorchTensor):
         fill(target, to_torch(saved.content.copy()))
     elif isinstance(saved, ForTorchGenerator):
         target.set_state(to_torch(saved.content.copy()))
     else:
-        content = revived(target.state_dict(), saved.content)
+        content = from_plain(target.state_dict(), saved.content)
         target.load_state_dict(content)
         if isinstance(target, torch.optim.Optimizer):
-            _restore_forms(target, content)
+            _restore_dtypes_and_layouts(target, content)
         elif isinstance(target, torch.amp.GradScaler) and target.is_enabled():
             target._per_optimizer_states.clear()  # It would refuse to unscale or step again.
 
 
-def fill(tensor: Any, values: Any) -> None:
-    """Torch refuses to write to an expanded tensor, whose items along an axis are all one."""
+def fill(tensor: Tensor, values: Tensor) -> None:
+    """Copies into a tensor, even an expanded one, to which torch itself refuses to write."""
     once = tuple(slice(None if stride else 1) for stride in tensor.stride())
     tensor.data[once].copy_(values[once])
 
 
-def revived(present: Any, saved: Any) -> Any:
-    """A state dict that shares nothing with `saved`, in the kinds of dict that `present` has."""
+def from_plain(present: object, saved: object) -> Any:
+    """Undoes `to_plain`, sharing nothing with `saved`, in the kinds of dict that `present` has."""
     if isinstance(saved, ForTorchTensor):
         return to_torch(faithful_copy(saved.content))
     if isinstance(saved, dict):
-        olds = present if isinstance(present, dict) else {}
-        items: Any = {key: revived(olds.get(key), item) for key, item in saved.items()}
+        known = present if isinstance(present, dict) else {}
+        items = {key: from_plain(known.get(key), item) for key, item in saved.items()}
         if isinstance(present, Counter | OrderedDict):
             items = type(present)(items)
             vars(items).update(vars(present))  # A module keeps its layers' versions there.
         return items
     if isinstance(saved, list | tuple):
-        olds = dict(enumerate(present)) if isinstance(present, list | tuple) else {}
-        parts = [revived(olds.get(i), item) for i, item in enumerate(saved)]
+        olds = present if isinstance(present, list | tuple) else ()
+        parts = [from_plain(item_of(olds, i), item) for i, item in enumerate(saved)]
         return parts if isinstance(saved, list) else tuple.__new__(type(saved), parts)
     return _copied(saved)
 
 
-def _copied(value: Any) -> Any:
+def _copied(value: object) -> object:
     if type(value) is np.ndarray:
         return faithful_copy(value)
     return copy.deepcopy(value) if generators.is_part(value) else value
 
 
-def _restore_forms(optimizer: Any, content: dict[str, Any]) -> None:
-    """Loading casts state to its parameter's dtype, which changes bits. And a fused step takes
-    it to have its parameter's layout, which the files of early releases do not hold."""
+def _restore_dtypes_and_layouts(optimizer: torch.optim.Optimizer, content: dict[str, Any]) -> None:
+    """Undoes the cast of an optimiser's state to its parameter's dtype, which changes bits.
+
+    A fused step also takes the state to have its parameter's layout, which early files do not hold.
+    """
     for group, saved_group in zip(optimizer.param_groups, content["param_groups"], strict=True):
         for parameter, index in zip(group["params"], saved_group["params"], strict=True):
             for key, saved in content["state"].get(index, {}).items():
-                if kind_of(saved) is Kind.TORCH:
+                if is_dense(saved):
                     state = optimizer.state[parameter]
                     state[key] = saved.to(state[key].device)
                     if saved.shape == parameter.shape and not parameter.is_contiguous():
-                        blank = sys.modules["torch"].empty_like(parameter, dtype=saved.dtype)
+                        blank = torch.empty_like(parameter, dtype=saved.dtype)
                         state[key] = blank.copy_(saved)

@@ -16,12 +16,15 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
 
 from paradev.checkpoints.hashes import checksum
-from paradev.recovery.foreign import live_objects
-from paradev.recovery.state import Store
+from paradev.recovery.objects import live_objects
+from paradev.recovery.state import StateStore
 from paradev.status import FailedPreconditionError
+from paradev.torch.state.contents import Live
 
 _REMEDY = (
     "Put `stream = paradev.torch.StepStream(source)` in the State in its place, and call "
@@ -36,10 +39,10 @@ _Watches = dict[int, tuple[str, Callable[[], bool]]]
 
 
 class OpenIterators:
-    """One State's. It outlasts a loop, since the next may follow a step that was undone."""
+    """Follows the iterables of one State. It outlasts a loop, whose last step may be undone."""
 
     def __init__(self) -> None:
-        self._sources: list[tuple[str, Any]] = []
+        self._sources: list[tuple[str, Live]] = []
         self._stale: _Watches = {}
         self._starts: dict[str, int] = {}
         self._undone: dict[str, set[int]] = {}
@@ -49,7 +52,7 @@ class OpenIterators:
         self._lost: str | None = None
         """A source whose lagging state dict has been taken for its position."""
 
-    def begin_loop(self, store: Store) -> None:
+    def begin_loop(self, store: StateStore) -> None:
         self._sources = _sources_in(store)
         for name, source in self._sources:
             if not isinstance(source, Iterator) or _iterators_within(source):
@@ -84,7 +87,7 @@ class OpenIterators:
         self._stale = {}
 
     @contextlib.contextmanager
-    def undoing(self, store: Store) -> Iterator[None]:
+    def undoing(self, store: StateStore) -> Iterator[None]:
         self._sources = _sources_in(store)
         self._stale |= self._open_now()
         self._lost = self._lost or self._lagging_at(store.step)
@@ -96,7 +99,7 @@ class OpenIterators:
                 self._lagging[name] = store.step
 
     @contextlib.contextmanager
-    def copying(self, store: Store) -> Iterator[None]:
+    def copying(self, store: StateStore) -> Iterator[None]:
         step, found, before = store.step, self._open_now(), self._positions()
         self._lost = self._lost or self._lagging_at(step)
         yield
@@ -133,10 +136,9 @@ def _lost_position(name: str) -> FailedPreconditionError:
     )
 
 
-def _sources_in(store: Store) -> list[tuple[str, Any]]:
-    torch = sys.modules.get("torch")
-    containers = (Mapping, Sequence, *((torch.nn.Module, torch.Tensor) if torch else ()))
-    sources: dict[str, Any] = {}
+def _sources_in(store: StateStore) -> list[tuple[str, Live]]:
+    containers = Mapping, Sequence, Module, Tensor
+    sources: dict[str, Live] = {}
     for field, value in (store.fields | store.per_rank).items():
         for found in live_objects(value):
             if isinstance(found, Iterable | Iterator) and not isinstance(found, containers):
@@ -145,17 +147,17 @@ def _sources_in(store: Store) -> list[tuple[str, Any]]:
     return list(sources.items())
 
 
-def _iterators_within(source: Any) -> list[Any]:
-    """Files are left out, since loading may seek in them."""
+def _iterators_within(source: object) -> list[object]:
+    """Lists the iterators that it holds. Files are left out, since loading may seek in them."""
     held = getattr(source, "__dict__", {}).values()
     return [each for each in held if _is_iterator(each) and not isinstance(each, io.IOBase)]
 
 
-def _iterators_over(source: Any) -> list[Any]:
-    """Those that refer to it. One that is its own iterator is read directly by any wrapper."""
+def _iterators_over(source: object) -> list[object]:
+    """Lists the iterators that refer to it. Any wrapper reads an iterator itself directly."""
     if isinstance(source, Iterator):
         return []
-    found: list[Any] = []
+    found: list[object] = []
     level, seen = [source], {id(source)}
     for _ in range(_MOST_LINKS):
         referrers = [each for each in gc.get_referrers(*level) if id(each) not in seen]
@@ -167,26 +169,26 @@ def _iterators_over(source: Any) -> list[Any]:
             for each in referrers
             if type(each) in _LINKS and not (type(each) is dict and "__builtins__" in each)
         ]
-    return [each for each in found if not _is_ours(each)]
+    return [each for each in found if not _is_incidental(each)]
 
 
-def _is_iterator(value: Any) -> bool:
+def _is_iterator(value: object) -> bool:
     return hasattr(type(value), "__next__")
 
 
-def _is_ours(iterator: Any) -> bool:
-    """Such as the loop itself, or one that is going through the State's fields."""
+def _is_incidental(iterator: object) -> bool:
+    """Says whether it is the loop itself, say, or is only going through the State's fields."""
     if inspect.isgenerator(iterator):
         return iterator.gi_running
     return type(iterator).__name__.startswith(("dict_", "tuple_"))
 
 
-def _has_begun(iterator: Any) -> bool:
+def _has_begun(iterator: object) -> bool:
     """A generator that has not been started will look up the position when it is."""
     return not inspect.isgenerator(iterator) or iterator.gi_suspended
 
 
-def _watch(iterator: Any) -> Callable[[], bool]:
+def _watch(iterator: object) -> Callable[[], bool]:
     """Gives a function that says whether the program could still read from it."""
     try:
         reference = weakref.ref(iterator)

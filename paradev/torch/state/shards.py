@@ -1,114 +1,37 @@
-"""What `step.sum` does about torch, so that no shard can tell which ran before it on its rank.
-
-Only for a process that has imported torch.
-"""
+"""What `step.sum` does about torch, so that no shard can tell which ran before it on its rank."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
-import sys
 import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Module
 
 from paradev.executor.context import Context
-from paradev.recovery.foreign import live_objects
+from paradev.recovery.hooks import SumHooks
+from paradev.recovery.objects import live_objects
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import InvalidArgumentError
-from paradev.values.leaves import as_gradient
+from paradev.torch.leaves import as_gradient
+from paradev.torch.randomness import seeded
+from paradev.torch.state.contents import modules_in, parameters_in
 
 shards_are_even: ContextVar[bool | None] = ContextVar("shards_are_even", default=None)
 """Within the function given to `step.sum`, whether all ranks call it equally often."""
 
-_counting: weakref.WeakSet[Any] = weakref.WeakSet()  # modules that have been warned of
-
-# Torch's classes that hold one rank's part, by a module that is loaded if they are in use.
-_SHARDED = {
-    "torch.distributed.fsdp": ("FSDPModule", "FullyShardedDataParallel"),
-    "torch.distributed.tensor": ("DTensor",),
-    "torch.distributed._shard.sharded_tensor": ("ShardedTensor",),
-    "torch.distributed.optim": ("ZeroRedundancyOptimizer",),
-}
+_counting: weakref.WeakSet[Module] = weakref.WeakSet()  # modules that have been warned of
 
 
-def modules_in(value: Any) -> list[Any]:
-    """With their submodules, each once."""
-    kind = sys.modules["torch"].nn.Module
-    roots = [found for found in live_objects(value) if isinstance(found, kind)]
-    return list(dict.fromkeys(module for root in roots for module in root.modules()))
+class TorchSum(SumHooks):
+    """Takes care of the gradients, buffers and flags of the State's fields, during one sum."""
 
-
-def parameters_in(value: Any) -> list[Any]:
-    """Those of modules, and tensors that stand alone, each once."""
-    kind = sys.modules["torch"].Tensor
-    lone = [found for found in live_objects(value) if isinstance(found, kind) and found.is_leaf]
-    owned = [p for module in modules_in(value) for p in module.parameters(recurse=False)]
-    return list(dict.fromkeys(lone + owned))
-
-
-def check_optimizers(value: Any) -> None:
-    held = set(parameters_in(value))
-    for found in live_objects(value):
-        is_optimizer = isinstance(found, sys.modules["torch"].optim.Optimizer)
-        if is_optimizer and not all(held.issuperset(g["params"]) for g in found.param_groups):
-            raise InvalidArgumentError(
-                f"the State's {type(found).__name__} updates parameters that the State does not "
-                "hold, so a step could not be undone. Give the State their module too."
-            )
-
-
-def refuse_sharded(value: Any, where: str) -> None:
-    kinds = [
-        kind
-        for module, names in _SHARDED.items()
-        for name in names
-        if (kind := getattr(sys.modules.get(module), name, None))
-    ]
-    if not kinds:
-        return
-    parts = [*live_objects(value), *modules_in(value)]
-    optimizers = [each for each in parts if isinstance(each, sys.modules["torch"].optim.Optimizer)]
-    parts += [p for module in modules_in(value) for p in module.parameters(recurse=False)]
-    parts += [p for each in optimizers for group in each.param_groups for p in group["params"]]
-    for kind in kinds:
-        if any(isinstance(part, kind) for part in parts):
-            raise InvalidArgumentError(
-                f"{where} holds a {kind.__name__}, which keeps only a part of its values on each "
-                "rank. A State needs the whole on every rank, since a lost rank would take its "
-                "part along. Give it the unsharded model, bare or in DistributedDataParallel, and "
-                "a plain optimiser. If those do not fit in memory, train without a State, save "
-                "with torch.distributed.checkpoint, and run `paradev run --restarts 3`."
-            )
-
-
-def global_generators() -> list[Any]:
-    torch = sys.modules["torch"]
-    on_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
-    return [torch.default_generator, *on_gpus]
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seeds torch's default generators for the length of a block."""
-    generators = global_generators()
-    states = [generator.get_state() for generator in generators]
-    try:
-        for generator in generators:
-            generator.manual_seed(seed)
-        yield
-    finally:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-
-
-class TorchShards:
-    """One sum's care of the gradients, buffers and flags of the State's fields."""
-
-    def __init__(self, context: Context, fields: dict[str, Any], count: int) -> None:
+    def __init__(self, context: Context, fields: list[object], count: int) -> None:
         self._context, self._is_even = context, count % context.group.size == 0
         modules, parameters = modules_in(fields), parameters_in(fields)
         if not self._is_even:
@@ -119,7 +42,7 @@ class TorchShards:
             _Gradients(TreeSum(context, count), [p for p in parameters if p.requires_grad is flag])
             for flag in (True, False)
         ]
-        self._settings = _Settings(modules, parameters)
+        self._settings = _BuffersAndFlags(modules, parameters)
         self._changes: _Changes = {}, {}
         self._is_needed = bool(modules or parameters)
         self._numbers = {m: _numbers_of(m) for m in modules} if context.group.rank == 0 else {}
@@ -141,7 +64,7 @@ class TorchShards:
             each.add(shard, gradients)
 
     def finish(self) -> None:
-        """Adds the summed gradients to `.grad`, and keeps shard 0's settings. Collective."""
+        """Adds the summed gradients to `.grad`, and keeps shard 0's buffers and flags."""
         if not self._is_needed:
             return
         _warn_of_changed_numbers(self._numbers)
@@ -155,20 +78,20 @@ class TorchShards:
 class _Gradients:
     """The sum of some parameters' gradients over the shards."""
 
-    def __init__(self, tree: TreeSum, parameters: list[Any]) -> None:
+    def __init__(self, tree: TreeSum, parameters: list[Tensor]) -> None:
         self._tree, self._parameters = tree, parameters
         self.is_sparse: dict[int, bool] = {}
         """For each parameter that has had a gradient."""
         self._blank: list[int] = []
         """Shards with no gradient. They wait, so that an evaluation adds up no zeros."""
 
-    def swap(self, gradients: list[Any] | None = None) -> list[Any]:
+    def swap(self, gradients: list[Tensor | None] | None = None) -> list[Tensor | None]:
         taken = [parameter.grad for parameter in self._parameters]
         for index, parameter in enumerate(self._parameters):
             parameter.grad = gradients and gradients[index]
         return taken
 
-    def add(self, shard: int, gradients: list[Any]) -> None:
+    def add(self, shard: int, gradients: list[Tensor | None]) -> None:
         if found := {i: g.is_sparse for i, g in enumerate(gradients) if g is not None}:
             self._merge(found)
             self._add_blanks()
@@ -197,7 +120,7 @@ class _Gradients:
             self._add(shard, [None] * len(self._parameters))
         self._blank.clear()
 
-    def _add(self, shard: int, gradients: list[Any]) -> None:
+    def _add(self, shard: int, gradients: list[Tensor | None]) -> None:
         dense = [
             (p.new_zeros(()).expand(p.shape) if g is None else g.to_dense())
             if p.is_floating_point() or p.is_complex()
@@ -208,14 +131,14 @@ class _Gradients:
             self._tree.add(shard, lambda: dense)
 
 
-_Changes = tuple[dict[int, Any], dict[int, bool]]
+_Changes = tuple[dict[int, Tensor | None], dict[int, bool]]
 """The new values of buffers and of flags, by their places."""
 
 
-class _Settings:
+class _BuffersAndFlags:
     """Buffers, `training` and `requires_grad`, as they were before the sum."""
 
-    def __init__(self, modules: list[Any], parameters: list[Any]) -> None:
+    def __init__(self, modules: list[Module], parameters: list[Tensor]) -> None:
         self._buffers = [
             (module, name, buffer, None if buffer is None else buffer.detach().clone())
             for module in modules
@@ -254,11 +177,11 @@ class _Settings:
             setattr(owner, name, flag)
 
 
-def _numbers_of(module: Any) -> dict[str, Any]:
+def _numbers_of(module: Module) -> dict[str, float]:
     return {name: value for name, value in vars(module).items() if type(value) in (int, float)}
 
 
-def _warn_of_changed_numbers(before: dict[Any, dict[str, Any]]) -> None:
+def _warn_of_changed_numbers(before: dict[Module, dict[str, float]]) -> None:
     """They are not reset as buffers are, since they may describe a cache that stays."""
     for module, numbers in before.items():
         if (now := _numbers_of(module)) != numbers and module not in _counting:
@@ -272,8 +195,7 @@ def _warn_of_changed_numbers(before: dict[Any, dict[str, Any]]) -> None:
             )
 
 
-def _refuse_collective_layers(modules: list[Any], count: int, size: int) -> None:
-    torch = sys.modules["torch"]
+def _refuse_collective_layers(modules: list[Module], count: int, size: int) -> None:
     is_synced = any(isinstance(m, torch.nn.SyncBatchNorm) and m.training for m in modules)
     if is_synced and torch.distributed.is_initialized():
         raise InvalidArgumentError(
@@ -282,9 +204,8 @@ def _refuse_collective_layers(modules: list[Any], count: int, size: int) -> None
         )
 
 
-def _start_scalers(fields: dict[str, Any], parameters: list[Any]) -> None:
+def _start_scalers(fields: list[object], parameters: list[Tensor]) -> None:
     """A GradScaler makes its scale at its first use, which a rank with no shard would miss."""
-    torch = sys.modules["torch"]
     for found in live_objects(fields):
         if isinstance(found, torch.amp.GradScaler) and parameters:
             found.scale(torch.zeros((), device=parameters[0].device))

@@ -1,62 +1,57 @@
-"""What a step depends on, though it is not among a State's contents.
+"""The adapter that watches what a step depends on, though it is not among a State's contents.
 
 That is open iterators, torch's global generators, optimisers that the State was not given, and
-DistributedDataParallel wrappers. A loop tells this class of each step and recovery.
+DistributedDataParallel wrappers.
 """
 
 from __future__ import annotations
 
 import contextlib
-import sys
 import weakref
 from collections.abc import Iterator
-from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from paradev.executor.context import Context
-from paradev.recovery import torch_shards
-from paradev.recovery.foreign import live_objects
-from paradev.recovery.open_iterators import OpenIterators
-from paradev.recovery.state import Store
+from paradev.recovery.hooks import HookAdapter, LoopHooks
+from paradev.recovery.objects import live_objects
+from paradev.recovery.state import StateStore
+from paradev.torch.randomness import global_generators
+from paradev.torch.state.contents import parameters_in, updates_only
+from paradev.torch.state.iterators import OpenIterators
+from paradev.torch.state.shards import TorchSum
 
-_open_iterators: weakref.WeakKeyDictionary[Store, OpenIterators] = weakref.WeakKeyDictionary()
+_open_iterators: weakref.WeakKeyDictionary[StateStore, OpenIterators] = weakref.WeakKeyDictionary()
 
 
-class Outsiders:
-    def __init__(self, context: Context, store: Store) -> None:
+class _TorchLoop(LoopHooks):
+    def __init__(self, context: Context, store: StateStore) -> None:
         self._context, self._store = context, store
         self._iterators = _open_iterators.setdefault(store, OpenIterators())
-        self._torch = sys.modules.get("torch")
-        self._generators: list[tuple[Any, Any]] = []
+        self._generators: list[tuple[torch.Generator, Tensor]] = []
         """Torch's global ones, with their states at the start of the step."""
-        self._judged: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._judged: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_drawn = False
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
-        """For the length of a loop."""
+    def running(self) -> Iterator[None]:
         self._iterators.begin_loop(self._store)
         with contextlib.ExitStack() as stack:
-            if self._torch:
-                optimizers = sys.modules["torch.optim.optimizer"]
-                stack.enter_context(optimizers.register_optimizer_step_post_hook(self._on_update))
-                if (
-                    self._torch.distributed.is_available()
-                    and self._torch.distributed.is_initialized()
-                ):
-                    from paradev.torch import ddp
+            stack.enter_context(register_optimizer_step_post_hook(self._on_update))
+            if torch.distributed.is_available() and torch.distributed.is_initialized():
+                from paradev.torch import ddp
 
-                    stack.enter_context(
-                        ddp.standing_in(self._context.device, self._store.live_fields())
-                    )
+                fields = self._store.live_fields()
+                stack.enter_context(ddp.standing_in(self._context.device, fields))
             yield
 
     def begin_step(self) -> None:
-        if self._torch:
-            self._generators = [(g, g.get_state()) for g in torch_shards.global_generators()]
+        self._generators = [(g, g.get_state()) for g in global_generators()]
         self._iterators.begin_step()
 
     def check_step(self) -> None:
-        """Raises if the step that has just run must not commit."""
         self._iterators.check_step()
         if not self._has_drawn:
             drawn = [g for g, state in self._generators if not state.equal(g.get_state())]
@@ -70,28 +65,25 @@ class Outsiders:
 
     @contextlib.contextmanager
     def undoing(self) -> Iterator[None]:
-        """Goes around the State's rollback."""
         with self._iterators.undoing(self._store):
             for generator, state in self._generators:
                 generator.set_state(state)
             yield
 
     def copying(self) -> contextlib.AbstractContextManager[None]:
-        """Goes around the copy of the job's state, which may load a checkpoint."""
         return self._iterators.copying(self._store)
 
     def check_save(self) -> None:
-        """Raises if a checkpoint made now would resume at another place."""
         if self._store.checkpoints:
             self._iterators.check_save()
 
-    def _on_update(self, optimizer: Any, *_: object) -> None:
+    def _on_update(self, optimizer: Optimizer, *_: object) -> None:
         group = self._context.group
         if group.step is None or group.barred_because or optimizer in self._judged:
             return
         self._judged.add(optimizer)
-        held = set(torch_shards.parameters_in([self._store.fields, self._store.per_rank]))
-        is_covered = all(held.issuperset(each["params"]) for each in optimizer.param_groups)
+        held = set(parameters_in([self._store.fields, self._store.per_rank]))
+        is_covered = updates_only(optimizer, held)
         has_memory = any(optimizer.state.values())
         if not self._holds(optimizer) and (has_memory or not is_covered):
             self._warn(
@@ -101,7 +93,7 @@ class Outsiders:
                 type(optimizer).__name__,
             )
 
-    def _holds(self, value: Any) -> bool:
+    def _holds(self, value: object) -> bool:
         fields = [self._store.fields, self._store.per_rank]
         return any(found is value for found in live_objects(fields))
 
@@ -109,7 +101,18 @@ class Outsiders:
         self._store.notices.warn(message, f"step {self._store.step} {message % subject}")
 
 
-def _name_of(generator: Any) -> str:
+def _name_of(generator: torch.Generator) -> str:
     if generator.device.type == "cpu":
         return "torch.default_generator"
     return f"torch.cuda.default_generators[{generator.device.index}]"
+
+
+class _TorchHooks(HookAdapter):
+    def for_loop(self, context: Context, store: StateStore) -> LoopHooks:
+        return _TorchLoop(context, store)
+
+    def for_sum(self, context: Context, store: StateStore, count: int) -> TorchSum:
+        return TorchSum(context, store.live_fields(), count)
+
+
+ADAPTER = _TorchHooks()
