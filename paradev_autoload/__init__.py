@@ -28,7 +28,7 @@ def install() -> None:
         return
 
     @functools.wraps(original)
-    def init_process_group(backend: Any = None, *arguments: Any, **options: Any) -> Any:
+    def init_process_group(backend: object = None, *arguments: object, **options: object) -> object:
         if not (isinstance(backend, str) and backend.lower() == "paradev"):
             if _is_spare():  # The members do not wait for it, so it makes a group of one.
                 given = inspect.signature(original).bind(backend, *arguments, **options).arguments

@@ -168,7 +168,7 @@ class Step:
         sum_hooks = adapter.for_sum(context, self._store, len(shards)) if adapter else None
         try:
             with _collectives_barred(context):
-                for index in tree.own_shards():
+                for index in tree.own_shards:
                     self._branch, self._rng = (seeds.SHARD, self._number, self._sums, index), None
                     with self._isolating(sum_hooks, index):
                         tree.add(index, functools.partial(function, shards[index]))

@@ -17,7 +17,7 @@ from paradev.collectives import moves, reductions
 from paradev.collectives.call import Call
 from paradev.executor.context import Context
 from paradev.status import InvalidArgumentError
-from paradev.values.arrays import Array
+from paradev.values.arrays import Array, DType
 from paradev.values.leaves import Kind, Wrap, as_array, kind_of, restore
 from paradev.values.nests import Nest
 
@@ -32,7 +32,7 @@ class _Form(NamedTuple):
     """What every shard's result must have in common."""
 
     keys: list[str | None]
-    leaves: list[tuple[Any, tuple[int, ...]] | None]
+    leaves: list[tuple[DType, tuple[int, ...]] | None]
     """The dtype and shape of each, unless it is None."""
 
     def __str__(self) -> str:
@@ -43,19 +43,23 @@ class _Form(NamedTuple):
         return ", ".join(shown)[:400]
 
 
+def own_shards(count: int, rank: int, size: int) -> range:
+    """Gives the run of shards that a rank computes."""
+    return range(*moves.row_bounds(count, size)[rank : rank + 2])
+
+
 class TreeSum:
+    """One sum on one rank. Give `add` each of `own_shards` in order, and then call `total`."""
+
     def __init__(self, context: Context, count: int) -> None:
         self._context, self._count = context, count
+        self.own_shards = own_shards(count, context.group.rank, context.group.size)
         self._stack: list[_Subtree] = []
         self._form: _Form | None = None
-        self._template: Any = None
+        self._template: object = None
         self._spent: list[Array] | None = None
 
-    def own_shards(self) -> range:
-        group = self._context.group
-        return range(*moves.row_bounds(self._count, group.size)[group.rank : group.rank + 2])
-
-    def add(self, shard: int, compute: Callable[[], Any]) -> None:
+    def add(self, shard: int, compute: Callable[[], object]) -> None:
         arrays = self._arrays_of(Nest(compute()), shard)
         stack = self._stack
         if not (stack and _are_siblings(stack[-1], _Subtree(shard, 1, arrays))):
@@ -65,16 +69,17 @@ class TreeSum:
                 if not (is_ours and arrays[index].flags.carray):
                     arrays[index] = arrays[index].copy()
         # Used again for the result, these spare the page faults of new arrays.
-        is_last = shard == self.own_shards()[-1]
+        is_last = shard == self.own_shards[-1]
         self._spent = stack[-1].sums if is_last and len(stack) > 1 else None
         _push(stack, _Subtree(shard, 1, arrays))
 
     def total(self) -> Any:
+        """Gives the sum over all ranks' shards. It is collective."""
         return self._context.blocking("step.sum", self._combine)
 
     def _arrays_of(self, nest: Nest, shard: int) -> list[Array]:
         arrays, kinds = [], []
-        leaves: list[Any] = []
+        leaves: list[tuple[DType, tuple[int, ...]] | None] = []
         for index, leaf in enumerate(nest.leaves):
             kinds.append(kind := kind_of(leaf))
             if leaf is None:
@@ -96,7 +101,7 @@ class TreeSum:
             raise _unlike(self._stack[0].start, self._form, shard, form)
         return arrays
 
-    def _combine(self, call: Call) -> Any:
+    def _combine(self, call: Call) -> object:
         call.facts["number of shards"] = self._count
         group, stack, wrap = call.group, self._stack, self._context.wrap
         spans = [(subtree.start, subtree.width) for subtree in stack]
@@ -156,7 +161,7 @@ def _collapse(stack: list[_Subtree]) -> list[Array]:
     return subtree.sums
 
 
-def _rebuild(form: _Form, template: Any, sums: Sequence[Array], wrap: Wrap) -> Any:
+def _rebuild(form: _Form, template: object, sums: Sequence[Array], wrap: Wrap) -> object:
     nest, remaining = Nest(template), iter(sums)
     return nest.rebuild(
         [

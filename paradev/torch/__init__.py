@@ -9,8 +9,7 @@ import paradev_autoload
 
 if TYPE_CHECKING:
     from paradev.torch.data_parallel import DataParallel
-    from paradev.torch.loaders import StepLoader
-    from paradev.torch.step_stream import StepStream
+    from paradev.torch.loaders import StepLoader, StepStream
 
 __all__ = ["DataParallel", "StepLoader", "StepStream"]
 
@@ -19,7 +18,7 @@ __all__ = ["DataParallel", "StepLoader", "StepStream"]
 _MODULES = {
     "DataParallel": "data_parallel",
     "StepLoader": "loaders",
-    "StepStream": "step_stream",
+    "StepStream": "loaders",
 }
 
 

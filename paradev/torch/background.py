@@ -26,12 +26,12 @@ def start(device: ParallelDevice, work: Callable[[], object]) -> PendingOp:
 
 
 def run_now(device: ParallelDevice, work: Callable[[], object]) -> None:
-    """On this thread, in a way that pairs with a peer's `start`."""
+    """Runs `work` on this thread, in a way that pairs with a peer's `start`."""
     device.execute("torch_collective", work=work)
 
 
 def start_or_run(device: ParallelDevice, work: Callable[[], object]) -> PendingOp:
-    """Shared memory takes a core, so with none to spare a second thread only adds switches."""
+    """Starts `work`, or runs it here if shared memory would leave a second thread no core."""
     hub = device._group.hub
     cores = cores_per_rank(list(hub.neighbours.values()))
     if device._group.transport != "shared memory" or cores > torch.get_num_threads():

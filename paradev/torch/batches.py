@@ -9,9 +9,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import weakref
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -21,24 +22,93 @@ from paradev.collectives.moves import row_bounds
 from paradev.parallel_device import ParallelDevice
 from paradev.recovery.seeds import derived_seed
 from paradev.status import InvalidArgumentError
-from paradev.torch.dealer import Deal, Dealer
 from paradev.torch.randomness import OwnStreams, all_seeded
 
+B = TypeVar("B")
 
-class _Parts:
+
+class Deal(NamedTuple):
+    """How many examples of a batch each rank has."""
+
+    number: int
+    counts: list[int]
+    own: int
+
+
+class Dealer:
+    """Knows which batch a device is at, and so how much each rank's gradients count.
+
+    There is one for each device, since one loop may feed several models, and loops may nest.
+    """
+
+    def __init__(self) -> None:
+        self.deal: Deal | None = None
+        self._has_unused_weights = False
+        """Whether a batch was dealt unevenly, in a loop that has had no backward pass so far."""
+        self._passes = 0
+        self._open_loops: dict[object, Deal] = {}
+        self._settlers: list[weakref.WeakMethod[Callable[[], None]]] = []
+
+    def add_settler(self, settle: Callable[[], None]) -> None:
+        """`settle` is a method that averages what has accumulated, while its weights still hold."""
+        self._settlers = [*(each for each in self._settlers if each()), weakref.WeakMethod(settle)]
+
+    def note_pass(self) -> bool:
+        """Says whether its batch seems to have been stored, and so to have lost its weights."""
+        was_stored = self._has_unused_weights and self.deal is None
+        self._passes, self._has_unused_weights = self._passes + 1, False
+        return was_stored
+
+    @contextlib.contextmanager
+    def looping(self) -> Iterator[Callable[[Deal], None]]:
+        """Gives the function that all ranks call with each batch."""
+        loop, passes = object(), self._passes
+
+        def announce(deal: Deal) -> None:
+            try:
+                if _weights(deal) != _weights(self.deal):
+                    self._settle()
+            finally:
+                self.deal = self._open_loops[loop] = deal
+                if self._passes == passes and _weights(deal) and torch.is_grad_enabled():
+                    self._has_unused_weights = True
+
+        try:
+            yield announce
+            self._settle()  # An optimiser's step on the leftovers may follow the loop.
+            self.deal = None
+        finally:
+            # An outer loop's batch counts again. With none, that of `next(iter(loader))` stays.
+            last = self._open_loops.pop(loop, None)
+            if self.deal is None or self.deal is last:
+                self.deal = next(reversed(self._open_loops.values()), self.deal)
+
+    def _settle(self) -> None:
+        for reference in self._settlers:
+            if settle := reference():
+                settle()
+
+
+def _weights(deal: Deal | None) -> list[int] | None:
+    """None if all ranks count equally."""
+    return deal.counts if deal and len(set(deal.counts)) > 1 else None
+
+
+class _OwnParts:
     """The batch sampler of the inner loader. It lasts, so that persistent workers can."""
 
     def __init__(self) -> None:
-        self.remaining: list[list[Any]] = []
+        self.remaining: list[list[object]] = []
 
-    def __iter__(self) -> Iterator[list[Any]]:
+    def __iter__(self) -> Iterator[list[object]]:
         return iter(self.remaining)
 
 
 class ShardedLoader:
-    """An epoch has the batches that rank 0's loader would have given. Iterating is collective.
+    """What `DataParallel.shard` gives: a loader of this rank's part of each batch.
 
-    A batch is dealt among fewer ranks rather than in parts of less than `least` examples.
+    An epoch has the batches that rank 0's loader would have given. Iterating is collective. It has
+    the loader's length, `dataset`, `batch_size`, `sampler` and `batch_sampler`.
     """
 
     def __init__(
@@ -46,7 +116,7 @@ class ShardedLoader:
         device: ParallelDevice,
         dealer: Dealer,
         streams: OwnStreams,
-        loader: Any,
+        loader: DataLoader,
         *,
         fill: bool,
         least: int,
@@ -67,7 +137,7 @@ class ShardedLoader:
                 "of the data would be used. Give the DataLoader shuffle=True instead."
             )
         self._device, self._dealer, self._fill, self._least = device, dealer, fill, least
-        self._loader, self._parts, self._inner = loader, _Parts(), copy.copy(loader)
+        self._loader, self._parts, self._inner = loader, _OwnParts(), copy.copy(loader)
         # A DataLoader refuses assignment, and a new one would lose a subclass's ways.
         vars(self._inner).update(batch_sampler=self._parts, in_order=True, _iterator=None)
         self._streams = streams
@@ -104,12 +174,12 @@ class ShardedLoader:
                     yield part
 
     def _seeding(self, seed: int, number: int) -> contextlib.AbstractContextManager[None]:
-        """Or the ranks would augment their examples alike. Workers have seeds of their own."""
+        """Keeps the ranks from augmenting alike. Workers have seeds of their own."""
         if self._loader.num_workers or self._device.size == 1:
             return contextlib.nullcontext()
         return all_seeded(derived_seed(seed, self._device.member, number))
 
-    def _draw(self) -> tuple[int, list[list[Any]]]:
+    def _draw(self) -> tuple[int, list[list[object]]]:
         """Draws as the loader itself would, so that a seeded script shuffles as it did alone."""
         loader = self._loader
         if self._seed is None or not loader.persistent_workers:
@@ -117,18 +187,19 @@ class ShardedLoader:
             self._seed = int(blank.random_(generator=loader.generator))
         return self._seed, [list(batch) for batch in loader.batch_sampler]
 
-    def _own(self, batch: list[Any]) -> list[Any]:
+    def _own(self, batch: list[object]) -> list[object]:
         rank = self._device.rank
         start, stop = self._bounds(batch)[rank : rank + 2]
         return batch[start:stop] or (batch if self._fill else [])
 
-    def _bounds(self, batch: list[Any]) -> list[int]:
+    def _bounds(self, batch: list[object]) -> list[int]:
+        """Cuts a batch, among fewer ranks rather than in parts of less than `least` examples."""
         size = self._device.size
         takers = max(1, min(size, len(batch) // self._least))
         return [*row_bounds(len(batch), takers), *[len(batch)] * (size - takers)]
 
 
-def _check_same_dataset(device: ParallelDevice, dataset: Any) -> None:
+def _check_same_dataset(device: ParallelDevice, dataset: object) -> None:
     """Rank 0's indices must mean the same everywhere. An unseeded `random_split` breaks that."""
     own = f"{len(dataset)} examples" if isinstance(dataset, Sized) else "no length"
     while isinstance(dataset, Subset):
@@ -145,8 +216,9 @@ def _check_same_dataset(device: ParallelDevice, dataset: Any) -> None:
 
 
 def in_lockstep(
-    device: ParallelDevice, dealer: Dealer, streams: OwnStreams, batches: Iterable[Any]
-) -> Iterator[Any]:
+    device: ParallelDevice, dealer: Dealer, streams: OwnStreams, batches: Iterable[B]
+) -> Iterator[B]:
+    """Runs `DataParallel.lockstep`."""
     sized = ((batch, _examples_in(batch)) for batch in batches if batch is not None)
     filled = (pair for pair in sized if pair[1])  # An empty batch must not pass for the end.
     streams.compare_seeds(device)
@@ -162,11 +234,12 @@ def in_lockstep(
                 batch = batch if own else filler
             announce(Deal(number, counts, own))
             streams.begin_batch()
+            assert batch is not None
             yield batch
 
 
 def _examples_in(batch: Any) -> int:
-    """The length of its first array."""
+    """Gives the length of a batch's first array."""
     pending = [batch]
     while pending:
         value = pending.pop()

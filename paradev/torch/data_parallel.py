@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import torch
+from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paradev.parallel_device import ParallelDevice
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.torch import pitfalls
-from paradev.torch.batches import ShardedLoader, in_lockstep
-from paradev.torch.dealer import Dealer
+from paradev.torch.batches import Dealer, ShardedLoader, in_lockstep
 from paradev.torch.gradients import Averager, copy_from_rank_0, share_buffers
 from paradev.torch.randomness import OwnStreams
+
+T = TypeVar("T")
 
 # By parameter, so that a model's new DataParallel takes the place of its last.
 _hooks = WeakIdKeyDictionary()
@@ -24,9 +26,28 @@ _streams = WeakIdKeyDictionary()  # by device
 
 
 class DataParallel:
-    """Gives `model` rank 0's weights, and has every backward pass leave the ranks' mean gradients.
+    """Gives `model` rank 0's weights, and has each backward pass leave the ranks' mean gradients.
 
-    It wraps nothing: go on using `model`. Making it is collective.
+    ```python
+    from paradev.torch import DataParallel
+
+    model = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    parallel = DataParallel(model, device)
+    for x in parallel.shard(torch.utils.data.DataLoader(torch.ones(20, 3), batch_size=8)):
+        optimizer.zero_grad()
+        loss = model(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        print(parallel.examples, parallel.mean(loss.item()))
+    ```
+
+    It wraps nothing: go on using `model`. Making it is collective, and it takes the place of the
+    model's last. For several models, pass one `torch.nn.ModuleList`, or give each its own.
+
+    Inside `shard` and `lockstep`, each rank's gradients are weighted by its number of examples in
+    the batch that was fetched last. So do not fetch ahead or store batches. With any other loader,
+    ranks count equally. Use it from one thread.
     """
 
     def __init__(self, model: torch.nn.Module, device: ParallelDevice) -> None:
@@ -52,16 +73,25 @@ class DataParallel:
 
     @property
     def examples(self) -> int:
-        """In the whole batch that `shard` or `lockstep` dealt last."""
+        """The number of examples in the whole batch that `shard` or `lockstep` dealt last."""
         if not (deal := self._dealer.deal):
             raise FailedPreconditionError("examples is known inside a shard or lockstep loop only")
         return sum(deal.counts)
 
-    def shard(self, loader: Any, *, fill: bool = True) -> ShardedLoader:
-        """A loader that gives each rank its part of every batch of `loader`, a DataLoader.
+    def shard(self, loader: DataLoader, *, fill: bool = True) -> ShardedLoader:
+        """Gives a loader of this rank's part of each batch that rank 0's `loader` would give.
 
-        A rank with no part of a short batch gets a filler whose gradients do not count, or without
-        `fill` skips that batch.
+        ```python
+        for x, y in parallel.shard(validation_loader, fill=False):
+            correct += (model(x).argmax(1) == y).sum()
+        correct = device.all_reduce(correct)
+        ```
+
+        Any finite sampler works, and so do workers. It refuses a `DistributedSampler`, and datasets
+        whose length or `random_split` differs among ranks.
+
+        A rank with no part of a short batch gets a filler whose gradients do not count, so that it
+        still takes the optimiser's step. Without `fill` it skips that batch, as evaluation wants.
         """
         # It cannot train on one row, which the whole batch would not have asked of it.
         has_norm = any(isinstance(each, torch.nn.BatchNorm1d) for each in self._model.modules())
@@ -70,18 +100,45 @@ class DataParallel:
             self._device, self._dealer, self._streams, loader, fill=fill, least=least
         )
 
-    def lockstep(self, batches: Iterable[Any]) -> Iterator[Any]:
-        """Yields this rank's own batches, then fillers for as long as any other rank has more."""
+    def lockstep(self, batches: Iterable[T]) -> Iterator[T]:
+        """Yields this rank's own batches, then fillers for as long as any other rank has more.
+
+        ```python
+        for x in parallel.lockstep(read_batches(f"part-{device.rank}")):
+            model(x).mean().backward()
+        ```
+
+        It is for sources without indices, of which each rank reads its own share. A batch's size is
+        the length of its first tensor.
+        """
         return in_lockstep(self._device, self._dealer, self._streams, batches)
 
-    def mean(self, value: Any) -> Any:
-        """The mean over the whole batch, of each rank's mean over its part. Collective."""
+    def mean(self, value: T) -> T:
+        """Gives the mean over the whole batch, from each rank's mean over its part.
+
+        ```python
+        scheduler.step(parallel.mean(loss))
+        ```
+
+        It is collective. Use it for logs, and for anything that all ranks must decide alike.
+        """
         weight = deal.own if (deal := self._dealer.deal) else None
-        return self._device.all_reduce(value, "mean", weight=weight, name="mean over the batch")
+        mean: T = self._device.all_reduce(value, "mean", weight=weight, name="mean over the batch")
+        return mean
 
     @contextlib.contextmanager
     def accumulating(self) -> Iterator[None]:
-        """Backward passes in this block send nothing. The next one outside it averages the sum."""
+        """Keeps the backward passes of a `with` block from sending anything.
+
+        ```python
+        with parallel.accumulating():
+            model(first_half).mean().backward()
+        model(second_half).mean().backward()
+        ```
+
+        The next pass outside it averages the sum, and so does the end of a `shard` or `lockstep`
+        loop. Accumulating without it is right too, only slower.
+        """
         outer, self._averager.is_accumulating = self._averager.is_accumulating, True
         try:
             yield

@@ -15,29 +15,31 @@ import contextlib
 import logging
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paradev.collectives import opening
 from paradev.parallel_device import ParallelDevice
 from paradev.status import FailedPreconditionError, UnimplementedError
-from paradev.torch.dealer import Dealer
+from paradev.torch.batches import Dealer
 from paradev.torch.gradients import Averager
 from paradev.torch.state.contents import parameters_in
 from paradev.torch.state.shards import shards_are_even
 
 _NOT_HELD = "trains parameters that are not among the State's fields"
 
-_tenures = WeakIdKeyDictionary()  # by parameter, that of the last loop that held it
-_stand_ins: weakref.WeakKeyDictionary[Any, _StandIn] = weakref.WeakKeyDictionary()  # by wrapper
+_holds = WeakIdKeyDictionary()  # by parameter, that of the last loop that held it
+_substitutes: weakref.WeakKeyDictionary[Module, _Substitute] = (
+    weakref.WeakKeyDictionary()
+)  # by wrapper
 _own_pre_forward = DistributedDataParallel._pre_forward
 _own_post_forward = DistributedDataParallel._post_forward
 
 
-class _Tenure:
+class _Hold:
     """One loop's hold on its State's parameters."""
 
     def __init__(self, device: ParallelDevice) -> None:
@@ -52,51 +54,54 @@ class _Tenure:
 
 
 @contextlib.contextmanager
-def standing_in(device: ParallelDevice, fields: list[Any]) -> Iterator[None]:
-    """For the length of a loop, and after it if the wrappers' own ranks are no longer all there."""
+def standing_in(device: ParallelDevice, fields: list[object]) -> Iterator[None]:
+    """Takes the wrappers' passes during a loop, and after it if one of their ranks is lost."""
     DistributedDataParallel._pre_forward = torch._disable_dynamo(_pre_forward)
     DistributedDataParallel._post_forward = torch._disable_dynamo(_post_forward)
     opening.offer_spares(device._group, None)  # This loop may be using them.
-    tenure = _Tenure(device)
-    _tenures.update((parameter, tenure) for parameter in parameters_in(fields))
+    hold = _Hold(device)
+    _holds.update((parameter, hold) for parameter in parameters_in(fields))
     try:
         yield
     finally:
-        tenure.is_running = False
+        hold.is_running = False
 
 
-def _pre_forward(wrapper: Any, /, *inputs: Any, **options: Any) -> Any:
-    stand_in = _stand_ins.get(wrapper) or _stand_ins.setdefault(wrapper, _StandIn())
-    stand_in.is_acting = stand_in.takes_pass(wrapper)
-    if not stand_in.is_acting:
+def _pre_forward(wrapper: DistributedDataParallel, /, *inputs: object, **options: object) -> object:
+    substitute = _substitutes.get(wrapper) or _substitutes.setdefault(wrapper, _Substitute())
+    substitute.is_acting = substitute.takes_pass(wrapper)
+    if not substitute.is_acting:
         return _own_pre_forward(wrapper, *inputs, **options)
     if wrapper.device_ids:
         [inputs], [options] = wrapper.to_kwargs(inputs, options, wrapper.device_ids[0])
     return inputs, options
 
 
-def _post_forward(wrapper: Any, output: Any) -> Any:
-    return output if _stand_ins[wrapper].is_acting else _own_post_forward(wrapper, output)
+def _post_forward(wrapper: DistributedDataParallel, output: object) -> object:
+    return output if _substitutes[wrapper].is_acting else _own_post_forward(wrapper, output)
 
 
-class _StandIn:
-    """One wrapper's. All ranks choose alike, whichever of them have called it before."""
+class _Substitute:
+    """Takes the passes of one wrapper, where it can.
+
+    All ranks choose alike, whichever of them have called the wrapper before.
+    """
 
     def __init__(self) -> None:
         self.is_acting = False
-        self._tenure: _Tenure | None = None
+        self._hold: _Hold | None = None
         self._averager: Averager | None = None
         self._handles = WeakIdKeyDictionary()
         self._needs_new_reducer = self._has_warned = False
         self._hook: str | None = None
 
-    def takes_pass(self, wrapper: Any) -> bool:
-        tenure = self._find_tenure(wrapper)
+    def takes_pass(self, wrapper: DistributedDataParallel) -> bool:
+        hold = self._find_hold(wrapper)
         if (is_even := shards_are_even.get()) is not None:
-            return self._takes_shard(wrapper, tenure, is_even=is_even)
-        if not tenure:
+            return self._takes_shard(wrapper, hold, is_even=is_even)
+        if not hold:
             return False
-        is_whole = tenure.is_whole()
+        is_whole = hold.is_whole()
         if feature := self._hook or _own_way(wrapper):
             if not is_whole:
                 raise FailedPreconditionError(
@@ -108,8 +113,8 @@ class _StandIn:
                 f"with {feature} reduces over its own process group, so the loss of a rank will "
                 "end the job. To survive that, make the wrapper without it.",
             )
-        elif tenure.is_running or not is_whole:
-            averager = self._take_over(wrapper, tenure)
+        elif hold.is_running or not is_whole:
+            averager = self._take_over(wrapper, hold)
             if torch.is_grad_enabled():
                 averager.is_accumulating = not wrapper.require_backward_grad_sync
             return True
@@ -119,16 +124,18 @@ class _StandIn:
             _renew_reducer(wrapper)
         return False
 
-    def _takes_shard(self, wrapper: Any, tenure: _Tenure | None, *, is_even: bool) -> bool:
+    def _takes_shard(
+        self, wrapper: DistributedDataParallel, hold: _Hold | None, *, is_even: bool
+    ) -> bool:
         if not torch.is_grad_enabled():
             return True
-        if tenure and tenure.is_running and not (feature := _own_way(wrapper)):
+        if hold and hold.is_running and not (feature := _own_way(wrapper)):
             if self._hook:
                 self._warn(wrapper, f"has {self._hook}, which step.sum does not call.")
             else:
-                self._take_over(wrapper, tenure)
+                self._take_over(wrapper, hold)
             return True
-        cause = f"has {feature}" if tenure and tenure.is_running else _NOT_HELD
+        cause = f"has {feature}" if hold and hold.is_running else _NOT_HELD
         if not is_even:
             raise UnimplementedError(
                 f"step.sum: a DistributedDataParallel {cause}, so it reduces for itself and needs "
@@ -142,21 +149,21 @@ class _StandIn:
         )
         return False
 
-    def _find_tenure(self, wrapper: Any) -> _Tenure | None:
-        if self._tenure and self._tenure.is_running:
-            return self._tenure
-        found = {_tenures.get(p) for p in wrapper.module.parameters() if p.requires_grad}
-        tenure = found.pop() if len(found) == 1 else None
+    def _find_hold(self, wrapper: DistributedDataParallel) -> _Hold | None:
+        if self._hold and self._hold.is_running:
+            return self._hold
+        found = {_holds.get(p) for p in wrapper.module.parameters() if p.requires_grad}
+        hold = found.pop() if len(found) == 1 else None
         # A loop over a part of the ranks cannot stand in for a wrapper that spans others.
-        if tenure and tenure.device._context.parent and tenure.is_whole():
-            tenure = tenure if wrapper.process_group.size() == tenure.device.size else None
-        if tenure is not self._tenure:
+        if hold and hold.device._context.parent and hold.is_whole():
+            hold = hold if wrapper.process_group.size() == hold.device.size else None
+        if hold is not self._hold:
             self._stop_averaging()
-            self._tenure, self._hook = tenure, _hook_of(wrapper)
-            self._needs_new_reducer |= bool(tenure)
-        return self._tenure
+            self._hold, self._hook = hold, _hook_of(wrapper)
+            self._needs_new_reducer |= bool(hold)
+        return self._hold
 
-    def _take_over(self, wrapper: Any, tenure: _Tenure) -> Averager:
+    def _take_over(self, wrapper: DistributedDataParallel, hold: _Hold) -> Averager:
         if not self._averager:
             wrapper._remove_autograd_hooks()
 
@@ -165,7 +172,7 @@ class _StandIn:
                 averager.is_accumulating = True
 
             averager = self._averager = Averager(
-                wrapper.module, tenure.device, Dealer(), self._handles, rest
+                wrapper.module, hold.device, Dealer(), self._handles, rest
             )
             rest()
         return self._averager
@@ -175,19 +182,19 @@ class _StandIn:
         while self._handles:
             self._handles.popitem()[1].remove()
 
-    def _warn(self, wrapper: Any, message: str) -> None:
+    def _warn(self, wrapper: DistributedDataParallel, message: str) -> None:
         if not self._has_warned and wrapper.process_group.rank() == 0:
             logging.getLogger("paradev").warning("paradev: a DistributedDataParallel %s", message)
         self._has_warned = True
 
 
-def _hook_of(wrapper: Any) -> str | None:
+def _hook_of(wrapper: DistributedDataParallel) -> str | None:
     has_hook = wrapper.logger and wrapper._get_ddp_logging_data().get("comm_hook")
     return "a communication hook" if has_hook or hasattr(wrapper, "buffer_hook") else None
 
 
-def _own_way(wrapper: Any) -> str | None:
-    """What makes the wrapper do more than to average, so that it cannot be left out."""
+def _own_way(wrapper: DistributedDataParallel) -> str | None:
+    """Names what makes the wrapper do more than to average, so that it cannot be left out."""
     features = {
         "mixed_precision": wrapper.mixed_precision,
         "delay_all_reduce_named_params": wrapper._delay_all_reduce_params,
@@ -201,8 +208,8 @@ def _own_way(wrapper: Any) -> str | None:
     return next((name for name, is_used in features.items() if is_used), None)
 
 
-def _renew_reducer(wrapper: Any) -> None:
-    """The old one has lost its hooks on the ranks that called the wrapper in the loop."""
+def _renew_reducer(wrapper: DistributedDataParallel) -> None:
+    """Replaces a reducer, which has lost its hooks on the ranks that called the wrapper."""
     is_static, wrapper.static_graph = wrapper.static_graph, False
     parameters, are_sparse = wrapper._build_params_for_reducer()
     wrapper._remove_autograd_hooks()

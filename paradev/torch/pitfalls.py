@@ -6,9 +6,11 @@ import logging
 import sys
 import traceback
 from collections.abc import Callable, Container
-from typing import Any
 
 import torch
+from torch import Tensor
+from torch.autograd.graph import Node
+from torch.nn import Module
 
 from paradev.checkpoints.hashes import checksum
 from paradev.parallel_device import ParallelDevice
@@ -45,6 +47,8 @@ _CHECK_EVERY = 128
 
 
 class Pitfalls:
+    """Gives each of this module's warnings once, on rank 0."""
+
     def __init__(self, device: ParallelDevice) -> None:
         self._device = device
         self._told: set[str] = set()
@@ -54,7 +58,7 @@ class Pitfalls:
             self._told.add(message)
             logging.getLogger("paradev").warning("paradev: in data parallel training, %s", message)
 
-    def inspect(self, model: Any, averaged: Container[Any]) -> None:
+    def inspect(self, model: Module, averaged: Container[Tensor]) -> None:
         """Looks at the model, and at the backward pass that is running."""
         norm = torch.nn.modules.batchnorm._BatchNorm
         for module in model.modules():
@@ -74,7 +78,7 @@ class Pitfalls:
             nodes += fresh
 
 
-def _roots_of_backward() -> list[Any]:
+def _roots_of_backward() -> list[Node]:
     """A hook is not told the loss, and on a GPU it runs on another thread than the script."""
     calls = [
         frame
@@ -86,7 +90,7 @@ def _roots_of_backward() -> list[Any]:
     return [node for loss in losses if (node := getattr(loss, "grad_fn", None)) is not None]
 
 
-def _is_sum(node: Any) -> bool:
+def _is_sum(node: Node) -> bool:
     """Whether the loss adds up examples. A sum beside a mean is taken for a penalty on weights."""
     name = node.name()
     terms = [term for term, _ in node.next_functions if term is not None]
@@ -97,14 +101,14 @@ def _is_sum(node: Any) -> bool:
     return _is_summed_loss(node)
 
 
-def _is_summed_loss(node: Any) -> bool:
+def _is_summed_loss(node: Node) -> bool:
     return getattr(node, "_saved_reduction", None) == _SUM_REDUCTION
 
 
 class DriftWatch:
     """Now and then, a hash of some weights is averaged along with the gradients."""
 
-    def __init__(self, model: Any, on_drift: Callable[[], None]) -> None:
+    def __init__(self, model: Module, on_drift: Callable[[], None]) -> None:
         self._model, self._on_drift = model, on_drift
         self._passes = 0
 

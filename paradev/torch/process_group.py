@@ -9,21 +9,23 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
 
+from paradev.core.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
 from paradev.recovery.spares import unseen_by_spares
 from paradev.status import Code, InvalidArgumentError, UnimplementedError
-from paradev.torch import work
+from paradev.torch import background
 from paradev.torch.leaves import describe, from_torch
-from paradev.torch.work import Done, Receiving
 
 NAME = "paradev"
 
@@ -33,10 +35,15 @@ _DDP_CHECK = "_verify_param_shape_across_processes"
 _OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 _BITWISE_OPS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
-Tensors = Sequence[Any]
+Tensors = Sequence[Tensor]
+
+_executor = threading.local()
+_in_backward: list[PendingOp] = []
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    """The backend "paradev". It owns its device, and the receives that have not been waited for."""
+
     def __init__(self, device: ParallelDevice) -> None:
         super().__init__(device.rank, device.size)
         self.device = device
@@ -64,7 +71,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     group_desc = property(getGroupDesc)
 
     def new_group(
-        self, ranks: list[int], timeout: timedelta, group_name: str, group_desc: Any, **_: Any
+        self,
+        ranks: list[int],
+        timeout: timedelta,
+        group_name: str,
+        group_desc: str | None,
+        **_: object,
     ) -> ProcessGroup | None:
         device = self.device
         device.barrier(name=f"new_group({list(ranks)})")
@@ -83,11 +95,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def abort(self) -> None:
         self.device.abort_collectives(Code.ABORTED, "the process group was aborted")
 
-    def barrier(self, opts: Any = None) -> Done:
-        self.device.barrier(timeout=work.seconds(opts and opts.timeout))
+    def barrier(self, opts: dist.BarrierOptions | None = None) -> Done:
+        self.device.barrier(timeout=_seconds(opts and opts.timeout))
         return Done([])
 
-    def allreduce(self, tensors: Any, opts: Any = dist.ReduceOp.SUM) -> Done:
+    def allreduce(
+        self,
+        tensors: Tensor | Tensors,
+        opts: dist.AllreduceOptions | dist.ReduceOp = dist.ReduceOp.SUM,
+    ) -> Done:
         tensors = _listed(tensors)
         op = _op_name(opts)
 
@@ -95,11 +111,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             for tensor in tensors:
                 self._reduce_in_place(tensor, op)
 
-        return work.start(self.device, tensors, run, is_async=getattr(opts, "asyncOp", True))
+        return _start(self.device, tensors, run, is_async=getattr(opts, "asyncOp", True))
 
     allreduce_coalesced = allreduce
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Done:
+    def reduce(self, tensors: Tensors, opts: dist.ReduceOptions) -> Done:
         op, root = _op_name(opts), opts.rootRank
         if op in _BITWISE_OPS:
             total = self._reduced(tensors[0], op)
@@ -107,14 +123,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             total = self.device.reduce(tensors[0], _OPS.get(op, op), root)
         return _filled(tensors, [total]) if self.device.rank == root else Done(list(tensors))
 
-    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Done:
+    def reduce_scatter(
+        self, outputs: Tensors, inputs: Sequence[Tensors], opts: dist.ReduceScatterOptions
+    ) -> Done:
         flat = torch.cat([part.detach().reshape(-1) for part in inputs[0]])
         if len({part.numel() for part in inputs[0]}) == 1:
             return self.reduce_scatter_single(outputs[0], flat, opts)
         parts = self._reduced(flat, _op_name(opts)).split([part.numel() for part in inputs[0]])
         return _filled(outputs, [parts[self.device.rank]])
 
-    def reduce_scatter_single(self, output: Any, given: Any, opts: Any) -> Done:
+    def reduce_scatter_single(
+        self, output: Tensor, given: Tensor, opts: dist.ReduceScatterOptions
+    ) -> Done:
         op, flat = _op_name(opts), given.detach().reshape(-1)
         if op in _BITWISE_OPS:
             own = self._reduced(flat, op).tensor_split(self.device.size)[self.device.rank]
@@ -122,12 +142,14 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             own = self.device.reduce_scatter(flat, _OPS.get(op, op))
         return _filled([output], [own])
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Done:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: dist.ReduceScatterOptions
+    ) -> Done:
         for output, given in zip(outputs, inputs, strict=True):
             self.reduce_scatter_single(output, given, opts)
         return Done(list(outputs))
 
-    def broadcast(self, tensors: Tensors, opts: Any) -> Done:
+    def broadcast(self, tensors: Tensors, opts: dist.BroadcastOptions) -> Done:
         # Scripts often receive a scalar into `torch.zeros(1)`.
         given = [torch.atleast_1d(tensor.detach()) for tensor in tensors]
         values = self.device.broadcast(given, opts.rootRank)
@@ -135,40 +157,47 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             Done(list(tensors)) if self.device.rank == opts.rootRank else _filled(tensors, values)
         )
 
-    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any = None) -> Done:
+    def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: object = None) -> Done:
         with contextlib.ExitStack() as stack:
             if self.device._group.spectator and sys._getframe(1).f_code.co_name == _DDP_CHECK:
                 stack.enter_context(unseen_by_spares(self.device._group))
             return _filled(outputs[0], self.device.all_gather(inputs[0].detach(), parts=True))
 
-    def all_gather_single(self, output: Any, given: Any, opts: Any = None) -> Done:
+    def all_gather_single(self, output: Tensor, given: Tensor, opts: object = None) -> Done:
         self.device.barrier(
             name=f"all_gather of {describe(given)}"
         )  # Ours would take uneven parts.
         return _filled([output], [self.device.all_gather(given.detach().reshape(-1))])
 
-    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Done:
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: object) -> Done:
         for output, given in zip(outputs, inputs, strict=True):
             self.all_gather_single(output, given)
         return Done(list(outputs))
 
-    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: Any) -> Done:
+    def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: dist.GatherOptions) -> Done:
         parts = self.device.gather(inputs[0].detach(), opts.rootRank, parts=True)
         return Done([]) if parts is None else _filled(outputs[0], parts)
 
-    def scatter(self, outputs: Tensors, inputs: Sequence[Tensors], opts: Any) -> Done:
+    def scatter(
+        self, outputs: Tensors, inputs: Sequence[Tensors], opts: dist.ScatterOptions
+    ) -> Done:
         parts = [part.detach() for part in inputs[0]] if inputs else None
         return _filled(outputs, [self.device.scatter(parts, opts.rootRank, parts=True)])
 
-    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Done:
+    def alltoall(self, outputs: Tensors, inputs: Tensors, opts: object = None) -> Done:
         return _filled(outputs, self.device.all_to_all([x.detach() for x in inputs], parts=True))
 
     def all_to_all_single(
-        self, output: Any, given: Any, output_rows: list[int], rows: list[int], opts: Any = None
+        self,
+        output: Tensor,
+        given: Tensor,
+        output_rows: list[int],
+        rows: list[int],
+        opts: object = None,
     ) -> Done:
-        def split(tensor: Any, sizes: list[int]) -> Any:
+        def split(tensor: Tensor, sizes: list[int]) -> Tensors:
             whole = tensor.detach()
-            return whole.split(sizes) if sizes else whole.tensor_split(self.device.size)
+            return list(whole.split(sizes) if sizes else whole.tensor_split(self.device.size))
 
         self.alltoall(split(output, output_rows), split(given, rows))
         return Done([output])
@@ -186,13 +215,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def recv_anysource(self, tensors: Tensors, tag: int) -> Done:
         raise UnimplementedError('the backend "paradev" receives only from a named rank: pass src=')
 
-    def _reduced(self, tensor: Any, op: str) -> Any:
+    def _reduced(self, tensor: Tensor, op: str) -> Tensor:
         if op in _BITWISE_OPS:
             parts = self.device.all_gather(tensor.detach().unsqueeze(0), name=op)
             return functools.reduce(_BITWISE_OPS[op], parts)
         return self.device.all_reduce(tensor, _OPS.get(op, op))
 
-    def _reduce_in_place(self, tensor: Any, op: str) -> None:
+    def _reduce_in_place(self, tensor: Tensor, op: str) -> None:
         if tensor.is_sparse:
             parts = self.device.all_gather(tensor.detach().coalesce(), parts=True, name=op)
             if op != "SUM":
@@ -204,7 +233,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         else:
             _filled([tensor], [self._reduced(tensor, op)])
 
-    def _reduce_in_pieces(self, tensor: Any, op: str) -> None:
+    def _reduce_in_pieces(self, tensor: Tensor, op: str) -> None:
         host, name = tensor.cpu().contiguous(), describe(tensor)
         flat = from_torch(host).reshape(-1)
         scratch = np.empty(_PIECE_BYTES // flat.itemsize, flat.dtype)
@@ -215,11 +244,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             tensor.copy_(host)
 
 
-def _listed(tensors: Any) -> list[Any]:
+def _listed(tensors: Tensor | Tensors) -> list[Tensor]:
     return [tensors] if isinstance(tensors, torch.Tensor) else list(tensors)
 
 
-def _op_name(opts: Any) -> str:
+def _op_name(opts: dist.ReduceOp | dist.ReduceOptions) -> str:
     op = getattr(opts, "reduceOp", opts)
     name: str = getattr(op, "op", op).name
     return name
@@ -236,3 +265,137 @@ def _filled(targets: Tensors, values: Tensors) -> Done:
             )
         target.detach().copy_(value.reshape(target.shape))
     return Done(list(targets))
+
+
+class Done(dist.Work):  # type: ignore[misc]
+    """The handle of a call that has finished."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        super().__init__()
+        self._tensors = tensors
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def result(self) -> list[Tensor]:
+        return self._tensors
+
+    def get_future(self) -> Future:
+        self.wait()
+        future = Future()
+        future.set_result(self._tensors)
+        return future
+
+
+class Receiving(Done):
+    """The handle of a receive. A message waits at its receiver, so it is taken when it is wanted.
+
+    `queue` holds the unfinished receives of one source and tag, which must match in order.
+    """
+
+    def __init__(
+        self,
+        tensors: list[Tensor],
+        receive: Callable[[float | None], object],
+        queue: list[Receiving],
+    ) -> None:
+        super().__init__(tensors)
+        self._receive, self._queue = receive, queue
+        self._error: Exception | None = None
+        queue.append(self)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        while self in self._queue:
+            oldest = self._queue[0]
+            try:
+                oldest._receive(_seconds(timeout))
+            except Exception as error:
+                oldest._error = error
+            del self._queue[0]
+        if self._error:
+            raise self._error
+        return True
+
+    def is_completed(self) -> bool:
+        return self.wait()
+
+
+class _OrderedFuture(Future):  # type: ignore[misc]
+    """A future whose callbacks wait for it, and run on the thread that adds them.
+
+    They may make collectives, as PowerSGD's do. If a race chose their thread, one rank would make
+    those inside the executor's op and another after it, and the two would not pair.
+    """
+
+    def then(self, callback: Callable[[Future], object]) -> Future:
+        self._await()
+        return super().then(callback)
+
+    def add_done_callback(self, callback: Callable[[Future], None]) -> None:
+        self._await()
+        super().add_done_callback(callback)
+
+    def _await(self) -> None:
+        with contextlib.suppress(Exception):  # The callback will find it.
+            self.wait()
+
+
+class Running(Done):
+    """The handle of a collective on the executor's thread."""
+
+    def __init__(
+        self, device: ParallelDevice, tensors: list[Tensor], run: Callable[[], None]
+    ) -> None:
+        super().__init__(tensors)
+        future = self._future = _OrderedFuture()
+
+        def work() -> None:
+            _executor.is_current = True
+            try:
+                run()
+            except Exception as error:
+                future.set_exception(error)
+                raise
+            future.set_result(tensors)
+
+        self._pending: PendingOp = background.start(device, work)
+        if torch._C._current_graph_task_id() != -1:
+            # DistributedDataParallel waits on the future, and would take our error for its
+            # value. This runs just before, at the end of the backward pass.
+            _in_backward.append(self._pending)
+            torch.autograd.Variable._execution_engine.queue_callback(_raise_failure_of_backward)
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._pending.join(_seconds(timeout))
+        return True
+
+    def is_completed(self) -> bool:
+        return self._pending.done
+
+    def get_future(self) -> Future:
+        return self._future
+
+
+def _start(
+    device: ParallelDevice, tensors: list[Tensor], run: Callable[[], None], *, is_async: bool
+) -> Done:
+    """Ranks may differ in `is_async`, as they do under DistributedDataParallel's `join`."""
+    # In a callback of joined futures, a started collective would wait behind its own caller.
+    if is_async and not getattr(_executor, "is_current", False):
+        return Running(device, tensors, run)
+    background.run_now(device, run)
+    return Done(tensors)
+
+
+def _raise_failure_of_backward() -> None:
+    started, _in_backward[:] = list(_in_backward), []
+    if failure := background.first_failure(started):
+        raise failure
+
+
+def _seconds(timeout: timedelta | None) -> float | None:
+    """Torch writes "no timeout of its own" as zero or less."""
+    return timeout.total_seconds() if timeout and timeout > timedelta() else None

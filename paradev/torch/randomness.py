@@ -11,11 +11,12 @@ import contextlib
 import random
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import Module
 
 from paradev.parallel_device import ParallelDevice
 from paradev.recovery.spares import unseen_by_spares
@@ -46,7 +47,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def all_seeded(seed: int) -> Iterator[None]:
-    """Augmentations draw from any of three global generators."""
+    """Seeds torch's, numpy's and Python's global generators, on which augmentations draw."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     random.seed(seed)
     np.random.seed(seed)
@@ -59,7 +60,7 @@ def all_seeded(seed: int) -> Iterator[None]:
 
 
 class OwnStreams:
-    """One device's. A rank's stream is a function of the shared one, and of the rank."""
+    """One device's random streams. A rank's is a function of the shared one, and of the rank."""
 
     def __init__(self, device: ParallelDevice) -> None:
         self._device = weakref.ref(device)
@@ -88,11 +89,13 @@ class OwnStreams:
         self._seeds = _seeds()
         self.begin_batch()
 
-    def attach(self, model: Any) -> None:
-        """Unlike a hook, what this sets is left out of the model's copies, pickles and scripts."""
+    def attach(self, model: Module) -> None:
+        """Wraps the model's call. Unlike a hook, that is left out of its copies and pickles."""
         if type(model).forward is not torch.nn.Module.forward:
             inner = model._compiled_call_impl or model._call_impl
-            model._compiled_call_impl = _Call(self, inner.inner if type(inner) is _Call else inner)
+            model._compiled_call_impl = _OwnStreamCall(
+                self, inner.inner if type(inner) is _OwnStreamCall else inner
+            )
         else:  # a container, whose parts are called one by one
             for part in model.children():
                 self.attach(part)
@@ -135,11 +138,11 @@ class OwnStreams:
         return _checksum([generators[place] for place in self._alike])
 
 
-class _Call:
-    def __init__(self, streams: OwnStreams, inner: Any) -> None:
+class _OwnStreamCall:
+    def __init__(self, streams: OwnStreams, inner: Callable[..., object]) -> None:
         self._streams, self.inner = streams, inner
 
-    def __call__(self, /, *inputs: Any, **options: Any) -> Any:
+    def __call__(self, /, *inputs: object, **options: object) -> object:
         if torch.compiler.is_compiling() or not self._streams.is_needed():
             return self.inner(*inputs, **options)
         with self._streams.drawing():
@@ -154,7 +157,7 @@ def _seeds() -> list[int]:
     return [generator.initial_seed() for generator in global_generators()]
 
 
-def _checksum(generators: list[Any] | None = None) -> int:
+def _checksum(generators: list[torch.Generator] | None = None) -> int:
     total = 0
     for generator in global_generators() if generators is None else generators:
         total = zlib.crc32(generator.get_state().numpy(), total)

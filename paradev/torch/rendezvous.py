@@ -6,7 +6,6 @@ import inspect
 import multiprocessing
 import os
 from collections.abc import Callable
-from typing import Any
 
 import torch.distributed as dist
 
@@ -21,7 +20,9 @@ _PLACE = {"RANK", "WORLD_SIZE"}
 _WITHOUT_SPAWN = 'replace `spawn(main, ...)` with `main(int(os.environ["RANK"]), ...)`.'
 
 
-def init_process_group(original: Callable[..., None], *arguments: Any, **options: Any) -> None:
+def init_process_group(
+    original: Callable[..., None], *arguments: object, **options: object
+) -> None:
     given = inspect.signature(original).bind(NAME, *arguments, **options).arguments
     if dist.is_initialized():
         return original(**given)  # Torch says what is wrong.
@@ -63,7 +64,7 @@ def _export_ranks() -> None:
             os.environ[name] = value
 
 
-def _check_launch(device: ParallelDevice, given: dict[str, Any]) -> None:
+def _check_launch(device: ParallelDevice, given: dict[str, object]) -> None:
     rank, size = given.get("rank", -1), given.get("world_size", -1)
     is_launched, own = launch.is_launched(), (device.rank, device.size)
     variables = {} if is_launched else dict(os.environ)

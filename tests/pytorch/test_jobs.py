@@ -58,8 +58,8 @@ def test_on_three_ranks_and_then_with_kills_in_a_backward_pass_and_in_a_step(tmp
     if {MPI != "openmpi"}:  # Only Open MPI survives a kill.
         sys.exit()
 
-    from paradev.torch import buckets
-    buckets.BUCKET_BYTES = 1
+    from paradev.torch import gradients
+    gradients.BUCKET_BYTES = 1
     model = torch.nn.Sequential(*(torch.nn.Linear(1, 1) for _ in range(3)))
     parallel = paradev.torch.DataParallel(model, device)
     model[0].weight.register_hook(lambda _: die_if(device.member == 2))

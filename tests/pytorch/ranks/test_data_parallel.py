@@ -12,14 +12,15 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDataset
 
 import paradev
-from paradev.torch import DataParallel, buckets
+from paradev.torch import DataParallel
+from paradev.torch import gradients as averaging
 
 pytestmark = pytest.mark.mpi
 
 
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
-    monkeypatch.setattr(buckets, "BUCKET_BYTES", 200)
+    monkeypatch.setattr(averaging, "BUCKET_BYTES", 200)
 
 
 def layers(seed=0):
