@@ -9,12 +9,12 @@ import threading
 from collections.abc import Callable, Iterator
 
 from paradev.collectives import probes
+from paradev.collectives.membership import Membership
+from paradev.collectives.membership.agenda import Action, Agenda, LoopOptions
 from paradev.diagnostics import tracing
 from paradev.executor.context import Context
 from paradev.process import launch
 from paradev.recovery import hooks
-from paradev.recovery.agenda import Agenda, Task, Terms
-from paradev.recovery.membership import Membership
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares
 from paradev.recovery.state import StateStore
@@ -46,7 +46,7 @@ class Loop:
         self._context, self._store = context, store
         self._wants_to_stop = False
         self._group, self._spares = context.group, spares
-        terms = Terms(None, 1, max_retries, store.save_every, store.checkpoints is not None)
+        terms = LoopOptions(None, 1, max_retries, store.save_every, store.checkpoints is not None)
         self._agenda = Agenda(terms)
         self._transactions = Transactions(context, membership_of, spares, self._agenda)
         self._mail = self._transactions.mail
@@ -65,9 +65,11 @@ class Loop:
         self._spares.wake()
         self._replicas.note_members()  # One rank gives the warnings, from the first on.
         with self._running(), self._hooks.running():
-            while (task := agenda.next_task(self._store.step, self._group.size)) is not Task.FINISH:
+            while (
+                task := agenda.next_task(self._store.step, self._group.size)
+            ) is not Action.FINISH:
                 self._replicas.note_members()
-                if task is Task.STEP:
+                if task is Action.STEP:
                     step = Step(
                         self._context, self._store, self._begin_step, self._end_step, self._stop
                     )
@@ -188,15 +190,15 @@ class Loop:
             stack.push(wind_up)
             yield
 
-    def _do_between_steps(self, task: Task) -> None:
-        if task is Task.COPY:
+    def _do_between_steps(self, task: Action) -> None:
+        if task is Action.COPY:
             with self._hooks.copying():
                 self._attempt("copying the state", lambda: self._replicas.copy(self._mail))
-        elif task is Task.ADMIT:
+        elif task is Action.ADMIT:
             self._attempt("admitting a spare", self._await_spares)
-        elif task is Task.COUNT_MAIL:
+        elif task is Action.COUNT_MAIL:
             self._attempt("counting the messages under way", lambda: _do_nothing)
-        elif task is Task.GIVE_UP:
+        elif task is Action.GIVE_UP:
             raise UnavailableError(
                 f"after {self._store.step} steps only {self._group.size} of the ranks are left, and "
                 f"min_ranks is {self._agenda.terms.min_ranks}"
@@ -204,9 +206,9 @@ class Loop:
         else:
             self._attempt("checking and saving the state", lambda: self._save(task))
 
-    def _save(self, task: Task) -> Commit:
+    def _save(self, task: Action) -> Commit:
         self._hooks.check_save()
-        return self._replicas.compare_and_save(must_be_durable=task is Task.SAVE_DURABLY)
+        return self._replicas.compare_and_save(must_be_durable=task is Action.SAVE_DURABLY)
 
     def _await_spares(self) -> Commit:
         group, spares = self._group, self._spares

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, cast
 
 from paradev.checkpoints import BackgroundWriter, Encoded, Snapshot, digest, encode
 from paradev.checkpoints.codec import KeyPath
+from paradev.collectives.membership.agenda import Agenda, LoopOptions
+from paradev.collectives.membership.messages import MessageTracker
 from paradev.executor.context import Context
 from paradev.recovery import resume
-from paradev.recovery.agenda import Agenda, Terms
 from paradev.recovery.flat import Flat, Flattener, Reviver
-from paradev.recovery.mail import Mail
 from paradev.recovery.notices import Notices, name_path
 from paradev.recovery.objects import (
     Notes,
@@ -44,7 +44,7 @@ class _Standing(NamedTuple):
 
     has_state: bool
     is_newcomer: bool
-    terms: Terms
+    terms: LoopOptions
     initial: _InitialHashes | None
 
 
@@ -95,7 +95,7 @@ class Replicas:
     def _members(self) -> list[int]:
         return [self._group.hub.peers[peer].member for peer in self._group.peers]
 
-    def copy(self, mail: Mail) -> Callable[[], None]:
+    def copy(self, mail: MessageTracker) -> Callable[[], None]:
         """Fetches and verifies the job's state, for the ranks that lack it."""
         device, store, agenda = self._device, self._store, self._agenda
         self.note_members()
@@ -307,7 +307,7 @@ class Replicas:
 
 def _check_terms(standings: list[_Standing]) -> None:
     """A newcomer takes the job's terms, since it worked out its own as a device of one."""
-    ranks_by_terms: dict[Terms, list[int]] = {}
+    ranks_by_terms: dict[LoopOptions, list[int]] = {}
     for rank, standing in enumerate(standings):
         if not standing.is_newcomer:
             ranks_by_terms.setdefault(standing.terms, []).append(rank)

@@ -19,11 +19,11 @@ import xxhash
 
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
+from paradev.collectives.membership import Membership
 from paradev.collectives.pairs import copy_into
 from paradev.diagnostics import tracing
 from paradev.process import clock, launch
 from paradev.process.frames import call_site
-from paradev.recovery.membership import Membership
 from paradev.status import InvalidArgumentError
 from paradev.values import parcels
 from paradev.values.arrays import Bytes

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from paradev.collectives.failures import verdicts
 from paradev.collectives.failures.ledger import Abort, Manner
 from paradev.collectives.group import Group
-from paradev.collectives.inbox import Key
+from paradev.collectives.membership import Membership, Purpose, manner_of_loss
+from paradev.collectives.membership.agenda import Agenda
+from paradev.collectives.membership.consensus import Decision
+from paradev.collectives.membership.messages import MessageTracker, Tally
+from paradev.collectives.pairs import Key
 from paradev.executor.context import Context
-from paradev.recovery.agenda import Agenda
-from paradev.recovery.consensus import Decision
-from paradev.recovery.mail import Mail, Tally
-from paradev.recovery.membership import Membership, Purpose, manner_of_loss
 from paradev.recovery.spares import Spares
 from paradev.status import Code, Status, StatusError, clipped, error_for, name_ranks, status_of
 from paradev.transport import mpi
@@ -86,7 +86,7 @@ class Transactions:
     ) -> None:
         self.can_survive = mpi.is_running() and mpi.survives_deaths()
         can_recover = self.can_survive or agenda.terms.has_checkpoint
-        self.mail = Mail(context, agenda, can_recover=can_recover)
+        self.mail = MessageTracker(context, agenda, can_recover=can_recover)
         self._context, self._group, self._membership = (
             context,
             context.group,
