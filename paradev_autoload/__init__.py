@@ -10,7 +10,6 @@ import inspect
 import os
 import sys
 from pathlib import Path
-from typing import Any
 
 # The rank, the number of ranks, and the same on this host: Open MPI's names, MPICH's and srun's.
 _LAUNCHERS = (

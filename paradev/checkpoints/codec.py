@@ -1,4 +1,4 @@
-"""Nests of values as a JSON tree, with the arrays set aside. docs/checkpoints.md specifies it.
+"""Nests of values as a JSON tree, with the arrays set aside. docs/reference/formats.md specifies it.
 
 Checkpoints, copies for other ranks and hashes all use this one encoding. To store a new type, add
 a row to `_KINDS`. That needs no new format version, since a release refuses a file with a kind

@@ -1,4 +1,4 @@
-"""The bytes of a checkpoint file. docs/checkpoints.md specifies them.
+"""The bytes of a checkpoint file. docs/reference/formats.md specifies them.
 
 The file is valid safetensors, but is written here: that library can neither stream to an open
 file nor hash on the way. There are two checksums. The header has its own, so that a flipped bit

@@ -1,7 +1,7 @@
 """Steps that survive a failure: the State, the loop that runs it, and the spares that join it.
 
 state, step    what the user holds
-loop           runs each task of the agenda through `transactions`, which commit on all or none
+loop           runs each action of the agenda through `transactions`, which commit on all or none
 journal        undoes a step in place
 replicas       copies, compares and saves the state, in the plain form that `flat` gives it
 resume         chooses and checks the checkpoint to go on from

@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple, object
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,7 +31,7 @@ from paradev.recovery.objects import (
 from paradev.status import FailedPreconditionError
 from paradev.values import containers
 from paradev.values.arrays import faithful_copy
-from paradev.values.containers import Container, item_of
+from paradev.values.containers import item_of
 from paradev.values.leaves import Handle, Wrap
 
 
@@ -188,7 +188,7 @@ def overwrite(old: dict[str, object], new: dict[str, object]) -> dict[str, objec
     return {name: adopt(old[name], value) for name, value in new.items()}
 
 
-def _refilled(target: object, content: Container) -> object:
+def _refilled(target: object, content: Any) -> object:
     if target is None or target is content or isinstance(target, tuple):
         return content
     if isinstance(target, list):

@@ -1,4 +1,4 @@
-"""The loop behind `device.steps`. It runs each task of its agenda as a transaction."""
+"""The loop behind `device.steps`. It runs each action of its agenda as a transaction."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ _NO_HOOKS = hooks.LoopHooks()
 class Loop:
     """One call of `device.steps` on one rank.
 
-    The agenda says what comes next, and is the same on every member. `Transactions` decides whether
-    each task counts, and `Replicas` copies, compares and saves the state. The loop owns all three,
+    The agenda says what comes next, and is the same on every member. `Transactions` decides if
+    each action counts, and `Replicas` copies, compares and saves the state. It owns all three,
     and SIGTERM's handler while it runs. It has no lock: all runs on the thread that iterates it.
     """
 
@@ -46,8 +46,8 @@ class Loop:
         self._context, self._store = context, store
         self._wants_to_stop = False
         self._group, self._spares = context.group, spares
-        terms = LoopOptions(None, 1, max_retries, store.save_every, store.checkpoints is not None)
-        self._agenda = Agenda(terms)
+        options = LoopOptions(None, 1, max_retries, store.save_every, store.checkpoints is not None)
+        self._agenda = Agenda(options)
         self._transactions = Transactions(context, membership_of, spares, self._agenda)
         self._mail = self._transactions.mail
         self._replicas = Replicas(context, store, self._agenda, spares.is_spare)
@@ -55,8 +55,8 @@ class Loop:
         self._got_sigterm = False
 
     def run(self, count: int | None, min_ranks: int | None) -> Iterator[Step]:
-        """Yields each attempt at a step, and does the other tasks between them."""
-        agenda = self._agenda
+        """Yields each attempt at a step, and does the other actions between them."""
+        agenda, store, group = self._agenda, self._store, self._group
         agenda.terms = agenda.terms._replace(steps=count, min_ranks=min_ranks or 1)
         if self._spares.is_spare:
             self._spares.sleep_until_admitted()
@@ -65,14 +65,10 @@ class Loop:
         self._spares.wake()
         self._replicas.note_members()  # One rank gives the warnings, from the first on.
         with self._running(), self._hooks.running():
-            while (
-                task := agenda.next_task(self._store.step, self._group.size)
-            ) is not Action.FINISH:
+            while (action := agenda.next_action(store.step, group.size)) is not Action.FINISH:
                 self._replicas.note_members()
-                if task is Action.STEP:
-                    step = Step(
-                        self._context, self._store, self._begin_step, self._end_step, self._stop
-                    )
+                if action is Action.STEP:
+                    step = Step(self._context, store, self._begin_step, self._end_step, self._stop)
                     self._mail.begin_turn()
                     try:
                         yield step
@@ -83,7 +79,7 @@ class Loop:
                     if not step.committed:
                         self._mail.undo_turn(is_over=True)
                 else:
-                    self._do_between_steps(task)
+                    self._do_between_steps(action)
         if agenda.is_terminating:
             raise SystemExit(128 + signal.SIGTERM)
 
@@ -96,7 +92,7 @@ class Loop:
         self._transactions.begin(self._store.step)
         self._store.mark()
         self._hooks.begin_step()
-        probes.reach(probes.Point.STEP, self._group)
+        probes.reach(probes.Point.STEP, self._group.calls)
 
     def _stop(self) -> None:
         self._wants_to_stop = True
@@ -190,25 +186,25 @@ class Loop:
             stack.push(wind_up)
             yield
 
-    def _do_between_steps(self, task: Action) -> None:
-        if task is Action.COPY:
+    def _do_between_steps(self, action: Action) -> None:
+        if action is Action.COPY:
             with self._hooks.copying():
                 self._attempt("copying the state", lambda: self._replicas.copy(self._mail))
-        elif task is Action.ADMIT:
+        elif action is Action.ADMIT:
             self._attempt("admitting a spare", self._await_spares)
-        elif task is Action.COUNT_MAIL:
+        elif action is Action.COUNT_MAIL:
             self._attempt("counting the messages under way", lambda: _do_nothing)
-        elif task is Action.GIVE_UP:
+        elif action is Action.GIVE_UP:
             raise UnavailableError(
-                f"after {self._store.step} steps only {self._group.size} of the ranks are left, and "
-                f"min_ranks is {self._agenda.terms.min_ranks}"
+                f"after {self._store.step} steps only {self._group.size} of the ranks are left, "
+                f"and min_ranks is {self._agenda.terms.min_ranks}"
             )
         else:
-            self._attempt("checking and saving the state", lambda: self._save(task))
+            self._attempt("checking and saving the state", lambda: self._save(action))
 
-    def _save(self, task: Action) -> Commit:
+    def _save(self, action: Action) -> Commit:
         self._hooks.check_save()
-        return self._replicas.compare_and_save(must_be_durable=task is Action.SAVE_DURABLY)
+        return self._replicas.compare_and_save(must_be_durable=action is Action.SAVE_DURABLY)
 
     def _await_spares(self) -> Commit:
         group, spares = self._group, self._spares

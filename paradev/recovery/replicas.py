@@ -26,7 +26,9 @@ from paradev.status import (
     InvalidArgumentError,
     Status,
     StatusError,
+    minority,
     name_ranks,
+    ranks_by_value,
     status_of,
 )
 from paradev.values import containers
@@ -83,7 +85,7 @@ class Replicas:
         self._initial: _InitialHashes | None = None
 
     def note_members(self) -> None:
-        """Warns of lost `per_rank` values. Call it before each task, so that it warns at once."""
+        """Warns of lost `per_rank` values. Call it before each action, so that it warns at once."""
         if self._group.peers == self._noted_peers:
             return
         store, self._noted_peers = self._store, list(self._group.peers)
@@ -93,7 +95,7 @@ class Replicas:
         store.roster.note_losses(self._members(), store.step)
 
     def _members(self) -> list[int]:
-        return [self._group.hub.peers[peer].member for peer in self._group.peers]
+        return [self._group.messenger.member_of(peer) for peer in self._group.peers]
 
     def copy(self, mail: MessageTracker) -> Callable[[], None]:
         """Fetches and verifies the job's state, for the ranks that lack it."""
@@ -202,7 +204,7 @@ class Replicas:
             resume.warn_of_misfits(store, next(filter(None, everyones), []))
         if not values:
             return []
-        return [Flat(values, notes or {"ties": resume.guess_ties(store.per_rank, values)})]
+        return [Flat(values, notes or Notes(ties=resume.guess_ties(store.per_rank, values)))]
 
     def _tied_per_rank(self) -> list[Flat]:
         """Gives this rank's present values, if they share something with the new fields."""
@@ -281,8 +283,8 @@ class Replicas:
         store = self._store
         own = {name: digest(value) for name, value in fields.items()}
         hashes = self._device.all_gather(own, parts=True, name="state hash")
-        usual = max(hashes, key=hashes.count)
-        if odd := [rank for rank, found in enumerate(hashes) if found != usual]:
+        if odd := minority({rank: frozenset(each.items()) for rank, each in enumerate(hashes)}):
+            usual = next(each for rank, each in enumerate(hashes) if rank not in odd)
             names = [name for name in usual if any(hashes[r][name] != usual[name] for r in odd)]
             raise DataLossError(
                 f"after {store.step} steps, {', '.join(f'state.{name}' for name in names)} on "
@@ -307,17 +309,11 @@ class Replicas:
 
 def _check_terms(standings: list[_Standing]) -> None:
     """A newcomer takes the job's terms, since it worked out its own as a device of one."""
-    ranks_by_terms: dict[LoopOptions, list[int]] = {}
-    for rank, standing in enumerate(standings):
-        if not standing.is_newcomer:
-            ranks_by_terms.setdefault(standing.terms, []).append(rank)
-    if len(ranks_by_terms) > 1:
-        lines = [f"  {name_ranks(ranks)}  {terms}" for terms, ranks in ranks_by_terms.items()]
-        usual = max(ranks_by_terms.values(), key=len)
-        raise InvalidArgumentError(
-            "\n".join(["steps: ranks disagree on the arguments of steps or State", *lines]),
-            [rank for ranks in ranks_by_terms.values() if ranks is not usual for rank in ranks],
-        )
+    terms = {rank: each.terms for rank, each in enumerate(standings) if not each.is_newcomer}
+    if odd := minority(terms):
+        lines = [f"  {name_ranks(ranks)}  {each}" for each, ranks in ranks_by_value(terms).items()]
+        heading = "steps: ranks disagree on the arguments of steps or State"
+        raise InvalidArgumentError("\n".join([heading, *lines]), odd)
 
 
 def _initial_hashes(store: StateStore) -> _InitialHashes:

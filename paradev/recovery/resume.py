@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -66,10 +66,7 @@ def guess_ties(initial: dict[str, object], saved: dict[str, object]) -> dict[Key
     """Stands in for the ties that early files lack. An initial one holds if its ends are equal."""
 
     def hash_at(path: KeyPath) -> str:
-        value: object = saved
-        for key in path:
-            value = value if key in ("<bits>", "<seeds>") else item_of(value, key)
-        return digest(value)
+        return digest(_value_at(saved, [key for key in path if key not in ("<bits>", "<seeds>")]))
 
     ties = take_stock(initial).ties
     return {path: first for path, first in ties.items() if hash_at(path) == hash_at(first)}
@@ -129,7 +126,7 @@ def misfits(own: Forms, saved_start: Forms | None, saved: dict[str, object]) -> 
     for path, form in own.items():
         if path[0] in found or path[0] not in saved or form == "None":
             continue
-        value: object = functools.reduce(item_of, path, saved)
+        value = _value_at(saved, path)
         present = "nothing" if value is None else _form(value)
         if saved_start is None:  # Lists, and arrays that begin empty, are there to grow.
             is_amiss = "[" in form and "[" in present and "[0" not in form
@@ -138,6 +135,10 @@ def misfits(own: Forms, saved_start: Forms | None, saved: dict[str, object]) -> 
         if is_amiss and present != form:
             found[path[0]] = f"{name_path(path)} is {form} here and {present} there"
     return list(found.values())
+
+
+def _value_at(nest: object, path: Iterable[Hashable]) -> object:
+    return functools.reduce(item_of, path, nest)
 
 
 def _walk(value: object, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:

@@ -15,6 +15,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+import numpy as np
 import xxhash
 
 from paradev.collectives.call import Call
@@ -23,8 +24,8 @@ from paradev.collectives.membership import Membership
 from paradev.collectives.pairs import copy_into
 from paradev.diagnostics import tracing
 from paradev.process import clock, launch
-from paradev.process.frames import call_site
 from paradev.status import InvalidArgumentError
+from paradev.transport.mailbox import Body
 from paradev.values import parcels
 from paradev.values.arrays import Bytes
 from paradev.values.leaves import Wrap
@@ -73,11 +74,11 @@ class Spares:
         self._may_overtake = False
         self._admission: _Admission | None = None
         self._epoch = 0
-        group.handle(_WakeUp, self._on_wake_up)
-        group.handle(_Ready, lambda peer, message, body: self._ready.add(peer))
-        group.handle(_Admission, self._on_admission)
+        group.messenger.handle(_WakeUp, self._on_wake_up)
+        group.messenger.handle(_Ready, lambda peer, message, body: self._ready.add(peer))
+        group.messenger.handle(_Admission, self._on_admission)
         if count:
-            group.renew(0, [group.hub.own] if self.is_spare else self._members, 0)
+            group.install_view(0, [group.hub.own] if self.is_spare else self._members, 0)
         self._early_calls = _EarlyCalls(group, wrap, self.waiting)
 
     @property
@@ -104,23 +105,27 @@ class Spares:
     def sleep_until_admitted(self) -> None:
         group = self._group
         self._early_calls.end()
-        group.renew(0, [group.hub.own], 0)  # Forgets the calls that it made alone.
+        group.install_view(0, [group.hub.own], 0)  # Forgets the calls that it made alone.
         self._membership.restart(0)
-        for peer in group.addresses:
-            group.tell(peer, _Ready())
+        for peer in group.messenger.addresses:
+            group.messenger.tell(peer, _Ready())
         self._sleep(lambda: self._admission is not None)
         assert self._admission
         epoch, peers, number, serial, self.waiting = self._admission
         self._membership.restart(serial)
-        group.renew(epoch, peers, number)
-        for peer in group.addresses.keys() - {*peers, *self.waiting, *group.ledger.departures}:
+        group.install_view(epoch, peers, number)
+        for peer in group.messenger.addresses.keys() - {
+            *peers,
+            *self.waiting,
+            *group.ledger.departures,
+        }:
             group.hub.write_off(peer)  # It was evicted, and may never say farewell.
         launch.tell_supervisor("admitted")
 
     def wake(self) -> None:
         self._early_calls.end()
         for peer in self.waiting:
-            self._group.tell(peer, _WakeUp())
+            self._group.messenger.tell(peer, _WakeUp())
 
     def release(self) -> None:
         """Lets the spares go on to the opening of another device, whose spares they become."""
@@ -146,7 +151,7 @@ class Spares:
         self.waiting = [peer for peer in audience if peer not in newcomers]
         state = group.ledger.epoch, group.peers, group.sequence.number, self._membership.serial
         for peer in audience:
-            group.tell(peer, _Admission(*state, self.waiting))
+            group.messenger.tell(peer, _Admission(*state, self.waiting))
 
     @tracing.asleep()
     def _sleep(self, is_wanted: Callable[[], bool]) -> None:
@@ -187,16 +192,16 @@ class _EarlyCalls:
     def __init__(self, group: Group, wrap: Wrap, spares: list[int]) -> None:
         self._group, self._wrap, self._spares = group, wrap, spares
         self._calls = self._bytes = 0
-        self._results: defaultdict[str, deque[tuple[_Result, Bytes | None]]] = defaultdict(deque)
+        self._results: defaultdict[str, deque[tuple[_Result, Body]]] = defaultdict(deque)
         self._differing: list[str] = []
         if group.hub.own in spares:
-            group.handle(_Result, self._file)
-            group.spectator = self._follow
+            group.messenger.handle(_Result, self._file)
+            group.gate.set_spectator(self._follow)
         elif spares and group.rank == 0:
-            group.spectator = self._forward
+            group.gate.set_spectator(self._forward)
 
     def end(self) -> None:
-        self._group.spectator = None
+        self._group.gate.set_spectator(None)
         missed = [label for label, results in self._results.items() if results]
         labels, self._differing = dict.fromkeys(self._differing + missed), []
         self._results.clear()
@@ -216,13 +221,15 @@ class _EarlyCalls:
         if body is not None and is_sent:
             self._bytes += len(body)
         for peer in self._spares:
-            self._group.tell(peer, result, body if is_sent and self._bytes <= _MOST_BYTES else None)
+            self._group.messenger.tell(
+                peer, result, body if is_sent and self._bytes <= _MOST_BYTES else None
+            )
         self._calls += 1
         if self._calls == _MOST_CALLS:
-            self._group.spectator = None
+            self._group.gate.set_spectator(None)
         return value
 
-    def _file(self, peer: int, result: _Result, body: Bytes | None) -> None:
+    def _file(self, peer: int, result: _Result, body: Body) -> None:
         self._results[result.label].append((result, body))
         self._calls += 1
 
@@ -233,7 +240,7 @@ class _EarlyCalls:
                 self._differing.append(label)
             return value
         theirs, body = self._results[label].popleft()
-        if body is None:
+        if not isinstance(body, np.ndarray):
             if call.kind in _SPLITS or _describe(call, value)[0] != theirs:
                 self._differing.append(label)
             return value
@@ -246,7 +253,7 @@ class _EarlyCalls:
 
 
 def _label(call: Call) -> str:
-    return f"{call.kind} at {call.site or call_site()}"
+    return f"{call.kind} at {call.site}"
 
 
 def _describe(call: Call, value: object) -> tuple[_Result, Bytes | None]:
@@ -265,8 +272,9 @@ def _is_same_on_any_size(call: Call) -> bool:
 @contextlib.contextmanager
 def unseen_by_spares(group: Group) -> Iterator[None]:
     """Hides collectives whose results a spare does not need, so that it is not warned of them."""
-    spectator, group.spectator = group.spectator, None
+    spectator = group.gate.spectator
+    group.gate.set_spectator(None)
     try:
         yield
     finally:
-        group.spectator = spectator
+        group.gate.set_spectator(spectator)

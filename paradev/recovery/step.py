@@ -20,25 +20,20 @@ from paradev.status import FailedPreconditionError, InvalidArgumentError
 S = TypeVar("S")
 T = TypeVar("T")
 
+_BARRED = "the function given to step.sum cannot make collectives: ranks call it unequally often"
+
 
 @contextlib.contextmanager
 def _collectives_barred(context: Context) -> Iterator[None]:
     contexts = context.family()
     for each in contexts:
         each.drain()
-    try:
+    with contextlib.ExitStack() as stack:
         for each in contexts:
-            each.group.stop_express()
-            each.group.barred_because = (
-                "the function given to step.sum cannot make collectives: ranks call it unequally "
-                "often"
-            )
+            stack.enter_context(each.group.gate.barring(_BARRED))
         yield
         for each in context.family():
             each.drain()  # so that a collective in an async queue meets the bar too
-    finally:
-        for each in contexts:
-            each.group.barred_because = None
 
 
 class Step:

@@ -10,7 +10,6 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from paradev.collectives.failures import verdicts
 from paradev.collectives.failures.ledger import Abort, Manner
 from paradev.collectives.group import Group
 from paradev.collectives.membership import Membership, Purpose, manner_of_loss
@@ -20,7 +19,17 @@ from paradev.collectives.membership.messages import MessageTracker, Tally
 from paradev.collectives.pairs import Key
 from paradev.executor.context import Context
 from paradev.recovery.spares import Spares
-from paradev.status import Code, Status, StatusError, clipped, error_for, name_ranks, status_of
+from paradev.status import (
+    Code,
+    Status,
+    StatusError,
+    clipped,
+    error_for,
+    merge_failures,
+    name_ranks,
+    quoted_traceback,
+    status_of,
+)
 from paradev.transport import mpi
 
 Commit = Callable[[], None]
@@ -86,20 +95,17 @@ class Transactions:
     ) -> None:
         self.can_survive = mpi.is_running() and mpi.survives_deaths()
         can_recover = self.can_survive or agenda.terms.has_checkpoint
-        self.mail = MessageTracker(context, agenda, can_recover=can_recover)
-        self._context, self._group, self._membership = (
-            context,
-            context.group,
-            membership_of(context),
-        )
+        self.mail = MessageTracker(context.pairs, context.family, agenda, can_recover=can_recover)
+        self._context, self._group = context, context.group
+        self._membership = membership_of(context)
         self._membership_of, self._spares, self._agenda = membership_of, spares, agenda
         self._retries = 0
         self._shared_parts: list[Context] = []
 
     def begin(self, step: int | None) -> None:
         """Begins the step of that number, or with None some work between steps."""
-        self._label_calls(step)
-        self._group.failures.inquest.expects_losses = self.can_survive
+        self._group.set_step(step)  # so that collectives of different steps cannot pair up
+        self._group.failures.expect_losses(self.can_survive)
         self.mail.begin_transaction()
         self._shared_parts = self._context.family()[1:]
 
@@ -121,8 +127,8 @@ class Transactions:
         try:
             decision, own_error = self._vote(outcome, error)
         finally:
-            self._label_calls(None)
-            self._group.failures.inquest.expects_losses = False
+            self._group.set_step(None)
+            self._group.failures.expect_losses(False)
         outcomes: dict[int, Outcome] = {
             rank: decision.votes[peer].content or _PLAIN_YES
             for rank, peer in enumerate(self._group.peers)
@@ -163,10 +169,6 @@ class Transactions:
             # What a failed peer made this rank raise meanwhile would only be clutter.
             fatal.__suppress_context__ |= fatal is not own_error
             raise fatal
-
-    def _label_calls(self, step: int | None) -> None:
-        """Marks the group's calls, so that collectives of different steps cannot pair up."""
-        self._group.step, self._group.sequence.salt = step, 0 if step is None else step + 1
 
     def _vote(
         self, outcome: Outcome, error: BaseException | None
@@ -214,10 +216,7 @@ class Transactions:
             if departure.manner is Manner.RAISED or not self.can_survive
         }
         if gone:
-            places = {rank: group.place_of(rank) for rank in gone}
-            error = verdicts.departure_error(gone, places, group.size, label)
-            group.failures.inquest.explain(error)
-            return error
+            return group.failures.loss_error(gone, label)
         return _exhaustion_error(outcomes, group.size, label, self._agenda.terms.max_retries)
 
     def _new_parts(self) -> list[Context]:
@@ -255,7 +254,7 @@ class Transactions:
 
 def _identity(part: Context) -> tuple[int, int]:
     """Names a split device alike on all its ranks: by its first peer, and that one's address."""
-    return next(iter(part.group.addresses.items()))
+    return next(iter(part.group.messenger.addresses.items()))
 
 
 def _write_error(outcomes: dict[int, Outcome]) -> StatusError | None:
@@ -273,9 +272,9 @@ def _merged_failure(outcomes: dict[int, Outcome], size: int, label: str) -> Stat
     culprits = [rank for rank, outcome in fatal.items() if outcome.is_own] or list(fatal)
     statuses = [(r in outcomes and outcomes[r].failure) or Status() for r in range(size)]
     lead = statuses[culprits[0]]
-    message = f"{label} failed on {name_ranks(culprits)}: {lead.message}"
-    trace = "".join(f"\n  | {line}" for line in lead.traceback.splitlines())
-    return error_for(lead.code, f"{message}\nOn rank {culprits[0]}:{trace}", culprits, statuses)
+    message = merge_failures(label, dict.fromkeys(culprits, lead)).message
+    trace = quoted_traceback(culprits[0], lead.traceback.rstrip("\n"))
+    return error_for(lead.code, message + trace, culprits, statuses)
 
 
 def _exhaustion_error(

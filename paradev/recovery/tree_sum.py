@@ -103,14 +103,14 @@ class TreeSum:
 
     def _combine(self, call: Call) -> object:
         call.facts["number of shards"] = self._count
-        group, stack, wrap = call.group, self._stack, self._context.wrap
+        view, stack, wrap = call.view, self._stack, self._context.wrap
         spans = [(subtree.start, subtree.width) for subtree in stack]
-        shared = call.share((self._form, spans, self._template if group.rank == 0 else None))
+        shared = call.share((self._form, spans, self._template if view.rank == 0 else None))
         form, _, template = shared[0]
         for other, their_spans, _ in shared:
             if other and other != form:
                 raise _unlike(0, form, their_spans[0][0], other)
-        if group.size == 1:
+        if view.size == 1:
             sums = _collapse(stack)
         elif [len(their_spans) for _, their_spans, _ in shared] == [1, 1]:
             sums = self._spent or [np.empty_like(array) for array in stack[0].sums]
@@ -120,7 +120,7 @@ class TreeSum:
         return _rebuild(form, template, sums, wrap)
 
     def _combine_by_slices(self, call: Call, wrap: Wrap) -> list[Array]:
-        size = call.group.size
+        size = call.view.size
         sliced = [[moves.split_rows(a.reshape(-1), size) for a in s.sums] for s in self._stack]
         outgoing = [
             [
@@ -133,7 +133,7 @@ class TreeSum:
         for subtrees in moves.all_to_all(call, wrap, outgoing, parts=True):
             for subtree in subtrees:
                 _push(stack, _Subtree(*subtree))
-        joined: list[Array] = moves.gather(call, wrap, _collapse(stack), None, parts=False)
+        joined: list[Array] = moves.all_gather(call, wrap, _collapse(stack), parts=False)
         return joined
 
 

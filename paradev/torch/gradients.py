@@ -207,7 +207,9 @@ class Averager:
 
     def _on_gradient(self, entry: _Entry) -> None:
         group = self._device._group
-        if group.size == 1 or group.barred_because:  # `step.sum` adds gradients in its own way.
+        if (
+            group.size == 1 or group.gate.barred_because
+        ):  # `step.sum` adds gradients in its own way.
             return
         running = self._running and self._running()
         if not running:

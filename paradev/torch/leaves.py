@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import NotImplementedType
+from typing import TypeGuard
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ from paradev.values.leaves import LeafAdapter, Reduction, contiguous
 _NARROW_FLOATS = ("bfloat16", "float8_")
 
 
-def is_dense(value: object) -> bool:
+def is_dense(value: object) -> TypeGuard[Tensor]:
     """Says whether it is a tensor that an array can stand for."""
     if not isinstance(value, Tensor):
         return False

@@ -16,7 +16,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
@@ -110,28 +110,23 @@ class StepLoader:
         """Gives this step's batch as a sequence for `step.sum`. Its `examples` counts the rows."""
         group = step._context.group
         step._store.note_shards(*self._sizes)
-        at = _Turn(step._seed, step.number, group.rank, group.size)
-        requests = _requests(at.seed, at.step, self._sizes)
-        if at != self._next:  # a retry, a shrink or a resume
+        turn = _Turn(step._seed, step.number, group.rank, group.size)
+        requests = _requests(turn.seed, turn.step, self._sizes)
+        if turn != self._next:  # a retry, a shrink or a resume
             self._stream = iter(())  # The old workers end before new ones start.
-            self._stream = self._prefetch(at)
+            self._stream = self._prefetch(turn)
         self._next = None  # in case loading fails half way
-        loaded = {
-            index: next(self._stream) for index in own_shards(len(requests), at.rank, at.size)
-        }
-        self._next = at._replace(step=at.step + 1)
+        own = own_shards(len(requests), turn.rank, turn.size)
+        loaded = {index: next(self._stream) for index in own}
+        self._next = turn._replace(step=turn.step + 1)
         return Shards(self._reader, requests, loaded)
 
-    def _prefetch(self, at: _Turn) -> Iterator[object]:
-        if at.rank >= min(self._sizes):  # It would search for ever for a shard of its own.
+    def _prefetch(self, turn: _Turn) -> Iterator[object]:
+        if turn.rank >= min(self._sizes):  # It would search for ever for a shard of its own.
             return iter(())
-        options: dict[str, Any] = {
-            **self._options,
-            "in_order": True,
-            "generator": torch.Generator(),
-        }
+        options: dict[str, Any] = self._options | {"in_order": True, "generator": torch.Generator()}
         options["worker_init_fn"] = functools.partial(_start_worker, options.get("worker_init_fn"))
-        sampler = _own_requests(at, self._sizes)
+        sampler = _own_requests(turn, self._sizes)
         loader: Iterable[object] = DataLoader(
             self._reader, None, sampler=sampler, collate_fn=_as_is, **options
         )
@@ -154,12 +149,9 @@ class Shards(Sequence[Any]):
     def __getitem__(self, index: int | slice) -> Any:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self))[index]]
-        # Given out once, since a function may change its shard in place.
-        return (
-            self._loaded.pop(index)
-            if index in self._loaded
-            else self._reader[self._requests[index]]
-        )
+        if index in self._loaded:  # It is given out once, since a function may change it in place.
+            return self._loaded.pop(index)
+        return self._reader[self._requests[index]]
 
 
 class _Reader:
@@ -196,14 +188,25 @@ def _requests(seed: int, step: int, sizes: tuple[int, int, int]) -> list[_Reques
     ]
 
 
-def _own_requests(at: _Turn, sizes: tuple[int, int, int]) -> Iterator[_Request]:
-    for step in itertools.count(at.step):
-        requests = _requests(at.seed, step, sizes)
-        yield from (requests[index] for index in own_shards(len(requests), at.rank, at.size))
+def _own_requests(turn: _Turn, sizes: tuple[int, int, int]) -> Iterator[_Request]:
+    for step in itertools.count(turn.step):
+        requests = _requests(turn.seed, step, sizes)
+        yield from (requests[index] for index in own_shards(len(requests), turn.rank, turn.size))
 
 
 def _as_is(shard: object) -> object:
     return shard
+
+
+class _Position(TypedDict):
+    """A stream's state dict, which checkpoints store."""
+
+    taken: int
+    start: object
+    """The source's state dict before its first item."""
+    before_last: object
+    last: int | None
+    """The checksum of the last item."""
 
 
 class StepStream(Generic[T]):
@@ -233,16 +236,13 @@ class StepStream(Generic[T]):
 
     def __init__(self, source: Iterable[T]) -> None:
         self._has_state = has_state_dict(source)
-        is_iterator = isinstance(source, Iterator)
-        if not (is_iterator and self._has_state) and (
-            is_iterator or not isinstance(source, Iterable)
-        ):
+        if not (self._has_state if isinstance(source, Iterator) else isinstance(source, Iterable)):
             raise InvalidArgumentError(
                 "StepStream needs a source that can be read again, such as a dataset or a loader, "
                 f"not a {type(source).__name__}. Give a class your generator as its __iter__."
             )
         self._source: Any = source
-        self._position = {"taken": 0, "start": self._state(), "before_last": None, "last": None}
+        self._position = _Position(taken=0, start=self._state(), before_last=None, last=None)
         self._iterator: Iterator[object] | None = None
         self._branch: tuple[int, ...] | None = None
         self._epoch: int | None = None
@@ -276,17 +276,16 @@ class StepStream(Generic[T]):
         self._iterator = iterator
         return items
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> _Position:
         """Gives the position, which the State keeps."""
-        return dict(self._position)
+        return self._position.copy()
 
-    def load_state_dict(self, position: dict[str, Any]) -> None:
+    def load_state_dict(self, position: _Position) -> None:
         """Goes to a position. The source is moved by the next `take`."""
-        if not position["taken"] or any(
-            position[k] != self._position[k] for k in ("taken", "last")
-        ):
+        own = self._position["taken"], self._position["last"]
+        if not position["taken"] or (position["taken"], position["last"]) != own:
             self._iterator = None
-        self._position = dict(position)
+        self._position = position.copy()
 
     def _branch_in(self, step: Step) -> tuple[int, ...]:
         store = step._store

@@ -84,7 +84,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         part = device.split(0, ranks.index(device.rank)) if is_member else device.split(None)
         if part is None:
             return None
-        part._group.timeout = timeout.total_seconds()
+        part._group.set_timeout(timeout.total_seconds())
         group = ProcessGroup(part)
         group._name, group._description = group_name, group_desc or "undefined"
         return group
@@ -159,7 +159,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: object = None) -> Done:
         with contextlib.ExitStack() as stack:
-            if self.device._group.spectator and sys._getframe(1).f_code.co_name == _DDP_CHECK:
+            if self.device._group.gate.spectator and sys._getframe(1).f_code.co_name == _DDP_CHECK:
                 stack.enter_context(unseen_by_spares(self.device._group))
             return _filled(outputs[0], self.device.all_gather(inputs[0].detach(), parts=True))
 

@@ -112,7 +112,7 @@ class OwnStreams:
 
     def is_needed(self) -> bool:
         group, seeds = (device := self._device()) and device._group, _seeds()
-        if not group or group.size == 1 or group.barred_because or group.closed_because:
+        if not group or group.size == 1 or group.gate.barred_because or group.closed_because:
             return False
         is_capturing = len(seeds) > 1 and torch.cuda.is_current_stream_capturing()
         if is_capturing or torch._C._are_functorch_transforms_active() or seeds[0] >> 32 == _MARK:

@@ -30,7 +30,7 @@ def _is_atomic(kind: type) -> bool:
     return kind in _ATOMS or (issubclass(kind, np.generic) and not issubclass(kind, np.void))
 
 
-def is_atom(value: object) -> bool:
+def is_atom(value: Any) -> bool:
     """Says whether it has no parts and cannot change."""
     return type(value) in _ATOMS or _is_atomic(value.__class__)
 

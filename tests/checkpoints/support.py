@@ -39,7 +39,7 @@ def flip_bit(path, position, bit=0):
 
 
 def rewrite_header(path, old, new):
-    """Edits a header and renews both checksums, going by docs/checkpoints.md alone."""
+    """Edits a header and renews both checksums, going by docs/reference/formats.md alone."""
     content = path.read_bytes()
     end = 8 + int.from_bytes(content[:8], "little")
     checksum = json.loads(content[8:end])["__metadata__"]["header_checksum"].encode()

@@ -44,16 +44,16 @@ def is_live(value: object) -> bool:
     return isinstance(value, torch.Generator) or is_dense(value) or has_state_dict(value)
 
 
-def has_identity(live: Live) -> bool:
+def has_identity(live: object) -> bool:
     """Says whether others may refer to it, as an optimiser does to a parameter."""
-    is_bare = isinstance(live, Tensor) and not isinstance(live, torch.nn.Parameter)
-    return not is_bare or bool(live.requires_grad)
+    if isinstance(live, Tensor) and not isinstance(live, torch.nn.Parameter):
+        return bool(live.requires_grad)
+    return True
 
 
-def is_value(live: Live) -> bool:
+def is_value(live: object) -> bool:
     """Says whether it is a tensor that a recovery makes anew, and does not fill in place."""
-    is_tensor = isinstance(live, Tensor)
-    return is_tensor and not (has_identity(live) and live.is_leaf)
+    return isinstance(live, Tensor) and not (has_identity(live) and live.is_leaf)
 
 
 def has_memory(tensor: Tensor) -> bool:
@@ -108,7 +108,8 @@ def load(target: Live, saved: StandIn) -> None:
     if isinstance(saved, ForTorchTensor):
         fill(target, to_torch(saved.content.copy()))
     elif isinstance(saved, ForTorchGenerator):
-        target.set_state(to_torch(saved.content.copy()))
+        generator: torch.Generator = target
+        generator.set_state(to_torch(saved.content.copy()))
     else:
         content = from_plain(target.state_dict(), saved.content)
         target.load_state_dict(content)

@@ -18,7 +18,7 @@ from paradev.recovery.hooks import SumHooks
 from paradev.recovery.objects import live_objects
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import InvalidArgumentError
-from paradev.torch.leaves import as_gradient
+from paradev.torch.leaves import as_gradient, describe
 from paradev.torch.randomness import seeded
 from paradev.torch.state.contents import modules_in, parameters_in
 
@@ -167,8 +167,7 @@ class _BuffersAndFlags:
         buffers, flags = changes
         for index, value in buffers.items():
             module, name, buffer, _ = self._buffers[index]
-            are_tensors = value is not None and buffer is not None
-            if are_tensors and (value.shape, value.dtype) == (buffer.shape, buffer.dtype):
+            if value is not None and buffer is not None and describe(value) == describe(buffer):
                 buffer.data.copy_(value)
             else:
                 setattr(module, name, value)

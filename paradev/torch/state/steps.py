@@ -79,7 +79,7 @@ class _TorchLoop(LoopHooks):
 
     def _on_update(self, optimizer: Optimizer, *_: object) -> None:
         group = self._context.group
-        if group.step is None or group.barred_because or optimizer in self._judged:
+        if group.step is None or group.gate.barred_because or optimizer in self._judged:
             return
         self._judged.add(optimizer)
         held = set(parameters_in([self._store.fields, self._store.per_rank]))
