@@ -1,8 +1,8 @@
-"""Nests of values as a JSON tree, with the arrays set aside. docs/reference/formats.md specifies it.
+"""Nests of values as a JSON tree, with the arrays set aside.
 
-Checkpoints, copies for other ranks and hashes all use this one encoding. To store a new type, add
-a row to `_KINDS`. That needs no new format version, since a release refuses a file with a kind
-that it does not know.
+Checkpoints, copies for other ranks and hashes all use this encoding, which
+docs/reference/formats.md specifies. To store a new type, add a row to `_KINDS`. That needs no new
+format version, since a release refuses a file with a kind that it does not know.
 """
 
 from __future__ import annotations
