@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from paradev.core.pending import FinishedOp, PendingOp
-from paradev.ops.registry import register_op
+from paradev.ops.plugins.registration import register_op
 from paradev.parallel_device import ParallelDevice
 from paradev.transport.peers import cores_per_rank
 
