@@ -1,25 +1,24 @@
-"""Graphs to protobuf and back. A file names ops and holds data, and all of it is checked."""
+"""Writes graphs as protobuf and reads them. A file names ops and holds data, all of it checked."""
 
 from __future__ import annotations
 
 import io
 import os
 import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO
 
+import ml_dtypes
 import numpy as np
 import xxhash
 from google.protobuf.message import DecodeError
 
 from paradev.core.dispatch import WEAK_SCALARS
 from paradev.executor.context import Context
-from paradev.graph import primitives
+from paradev.graph import ir
 from paradev.graph import schema_pb2 as schema
-from paradev.graph.graph import Graph
-from paradev.graph.ir import Node, fill, split_inputs
-from paradev.graph.slicing import Interface
-from paradev.graph.tracing.tracer import Tracer, output_names
-from paradev.graph.values import decode, encode
+from paradev.graph.ir import Interface, Node, Operand
+from paradev.graph.tracing.tracer import Tracer
 from paradev.ops import registry
 from paradev.status import (
     DataLossError,
@@ -29,6 +28,7 @@ from paradev.status import (
     ResourceExhaustedError,
     UnimplementedError,
 )
+from paradev.values.arrays import Array
 
 VERSION = 1
 MOST_BYTES = 2**30
@@ -41,15 +41,17 @@ _HEAD = re.compile(
     rb"(%b(?:\x10%b)?(?:\x19.{8})?)(?:\x22(%b))?" % (re.escape(_OPENING), _VARINT, _VARINT), re.S
 )
 _LONGEST_HEAD, _CHUNK_BYTES = 64, 2**18
+_DEEPEST = 24  # Protobuf reads 100 levels of messages, and each of these takes two.
+_DTYPE = re.compile(r"[<|][biufcSUmM]\d{1,6}(\[\w{1,12}\])?")
 
 
-def dump(graph: Graph) -> bytes:
-    graphs = [graph, *graph.functions.values()]
-    _check_node_count(sum(len(each._tracer.nodes) for each in graphs))
-    stored = [[_stored(each._tracer, node) for node in each.nodes] for each in graphs]
+def dump(graphs: Sequence[tuple[Tracer, Interface | None]]) -> bytes:
+    """Gives the file for a graph and, after it, its functions."""
+    _check_node_count(sum(len(tracer.nodes) for tracer, _ in graphs))
+    stored = [_stored_nodes(tracer) for tracer, _ in graphs]
     constants = [n.attrs["value"] for nodes in stored for n in nodes if n.op == "constant"]
     _check_size(sum(value.nbytes for value in constants))
-    first, *functions = map(_encode_graph, graphs, stored)
+    first, *functions = [_encode_graph(*g, nodes) for g, nodes in zip(graphs, stored, strict=True)]
     library = schema.Library(graph=first, functions=functions).SerializeToString(deterministic=True)
     checksum = xxhash.xxh3_64_intdigest(library)
     whole = schema.Export(format=_FORMAT, version=VERSION, checksum=checksum, library=library)
@@ -57,24 +59,23 @@ def dump(graph: Graph) -> bytes:
     return whole.SerializeToString()
 
 
-def essence(graph: Graph) -> bytes:
-    """The same for two graphs that differ only in the lines that made them."""
-    message = _encode_graph(graph, [_stored(graph._tracer, node) for node in graph.nodes])
+def essence(tracer: Tracer, interface: Interface | None) -> bytes:
+    """Gives bytes that are the same for two graphs that differ only in the lines that made them."""
+    message = _encode_graph(tracer, interface, _stored_nodes(tracer))
     for node in message.nodes:
         node.site = ""
     return message.SerializeToString(deterministic=True)
 
 
-def load(device: Any, source: Any) -> Graph:
+def read(source: object) -> list[schema.Graph]:
+    """Checks a file or its bytes, and gives its graph and then its functions, still to decode."""
     try:
         library = _read(source)
     except MemoryError:
         raise ResourceExhaustedError("there is not enough memory to read this graph") from None
-    _check_node_count(sum(len(each.nodes) for each in (library.graph, *library.functions)))
-    graph = _decode_graph(device, library.graph)
-    for function in library.functions:
-        graph.add_function(_decode_graph(device, function))
-    return graph
+    graphs = [library.graph, *library.functions]
+    _check_node_count(sum(len(each.nodes) for each in graphs))
+    return graphs
 
 
 def _check_size(size: int) -> None:
@@ -92,15 +93,18 @@ def _check_node_count(count: int) -> None:
         )
 
 
-def _stored(tracer: Tracer, node: Node) -> Node:
-    if node.name not in tracer.inputs:
-        return node
-    value = tracer.tensors[tracer.inputs[node.name]].numpy()
-    return Node(node.name, primitives.constant, (), {"value": value}, (), (), node.site)
+def _stored_nodes(tracer: Tracer) -> list[Node]:
+    """Gives the nodes, with a constant in place of each captured tensor."""
+
+    def constant(node: Node) -> Node:
+        value = tracer.tensors[tracer.inputs[node.name]].numpy()
+        return Node(node.name, ir.constant, (), {"value": value}, (), (), node.site)
+
+    return [constant(node) if node.name in tracer.inputs else node for node in tracer.nodes]
 
 
-def _encode_graph(graph: Graph, nodes: list[Node]) -> schema.Graph:
-    message, what, context = schema.Graph(name=graph.name), "", graph._tracer.context
+def _encode_graph(tracer: Tracer, interface: Interface | None, nodes: list[Node]) -> schema.Graph:
+    message, what, context = schema.Graph(name=tracer.name), "", tracer.context
     try:
         for node in nodes:
             what = f"node {node.name!r}"
@@ -112,19 +116,19 @@ def _encode_graph(graph: Graph, nodes: list[Node]) -> schema.Graph:
                 operands=node._operands,
                 site=node.site,
             )
-        if interface := graph._interface:
+        if interface:
             what = "an argument or a result"
             fields = interface._asdict()
             fields.update(arguments=encode(interface.arguments), results=encode(interface.results))
             message.interface.CopyFrom(schema.Interface(**fields))
     except InvalidArgumentError as error:
-        raise InvalidArgumentError(f"cannot export {what} of {graph.name}: {error}") from None
-    if graph._tracer.uses_rank:
+        raise InvalidArgumentError(f"cannot export {what} of {tracer.name}: {error}") from None
+    if tracer.uses_rank:
         message.seat.rank, message.seat.size = context.device.rank, context.device.size
     return message
 
 
-def _read(source: Any) -> schema.Library:
+def _read(source: object) -> schema.Library:
     if isinstance(source, bytes | bytearray | memoryview):
         _check_size(memoryview(source).nbytes)
         return _opened(io.BytesIO(bytes(source)))
@@ -139,7 +143,7 @@ def _read(source: Any) -> schema.Library:
 
 
 def _drained(pipe: BinaryIO) -> BinaryIO:
-    """In pieces, since a read reserves all that it asks for."""
+    """Reads a pipe in pieces, since a read reserves all that it asks for."""
     file = io.BytesIO()
     is_export = file.write(opening := pipe.read(len(_OPENING))) and opening == _OPENING
     while is_export and file.write(pipe.read(_CHUNK_BYTES)):
@@ -148,7 +152,7 @@ def _drained(pipe: BinaryIO) -> BinaryIO:
 
 
 def _opened(file: BinaryIO) -> schema.Library:
-    """The library is checked before it is held, so that a damaged one costs no memory."""
+    """Checks the library before it is held, so that a damaged one costs no memory."""
     _check_size(size := file.seek(0, io.SEEK_END))
     file.seek(0)
     if not (head := _HEAD.match(opening := file.read(_LONGEST_HEAD))):
@@ -176,14 +180,14 @@ def _opened(file: BinaryIO) -> schema.Library:
         raise DataLossError(f"the exported graph is damaged or cut short: {error}") from None
 
 
-def _decode_graph(device: Any, message: schema.Graph) -> Graph:
-    graph = Graph(device, message.name)
-    tracer, what = graph._tracer, ""
+def decode_graph(tracer: Tracer, message: schema.Graph) -> Interface | None:
+    """Checks each node and adds it to an empty tracer. Gives the interface of a function."""
+    device, what = tracer.context.device, ""
     if message.HasField("seat"):
         seat = message.seat.rank, message.seat.size
         if not isinstance(tracer.context, Context) or seat != (device.rank, device.size):
             raise FailedPreconditionError(
-                f"{graph.name} holds what only rank {seat[0]} of {seat[1]} should compute, so it "
+                f"{tracer.name} holds what only rank {seat[0]} of {seat[1]} should compute, so it "
                 f"cannot run on {device}. Export it from each rank."
             )
         tracer.uses_rank = True
@@ -193,17 +197,17 @@ def _decode_graph(device: Any, message: schema.Graph) -> Graph:
             tracer.append(_decode_node(tracer, node))
         if message.HasField("interface"):
             what = "the interface"
-            graph._interface = _decode_interface(tracer, message.interface)
+            return _decode_interface(tracer, message.interface)
     except NotFoundError as error:
-        raise NotFoundError(f"cannot load {what} of {graph.name}: {error}") from None
+        raise NotFoundError(f"cannot load {what} of {tracer.name}: {error}") from None
     except (InvalidArgumentError, ValueError, TypeError, LookupError, AttributeError) as error:
         raise DataLossError(f"{what} of the exported graph is not valid: {error}") from None
-    return graph
+    return None
 
 
 def _decode_node(tracer: Tracer, message: schema.Node) -> Node:
     tracer.check_free(message.name)
-    op = primitives.by_name.get(message.op) or registry.find(message.op)
+    op = ir.PRIMITIVES.get(message.op) or registry.find(message.op)
     inputs = tuple(map(decode, message.inputs))
     for x in inputs:
         if type(x) not in WEAK_SCALARS and not (type(x) is str and x in tracer.symbols):
@@ -211,13 +215,12 @@ def _decode_node(tracer: Tracer, message: schema.Node) -> Node:
     if message.operands > len(inputs):
         raise ValueError("it has more operands than inputs")
     attrs = {name: decode(message.attrs[name]) for name in sorted(message.attrs)}
-    if op is primitives.constant and type(attrs.get("value")) is not np.ndarray:
+    if op is ir.constant and type(attrs.get("value")) is not np.ndarray:
         raise ValueError("its value is no array")
     node = Node(message.name, op, inputs, attrs, (), (), message.site, message.operands)
-    values = [tracer.symbols[x] if isinstance(x, str) else x for x in inputs]
-    own, filled = split_inputs(node, values)
+    own, filled = ir.split_inputs(node, ir.input_values(node, tracer.symbols))
     dtypes = tracer.output_dtypes(op, inputs[: len(own)], filled)
-    outputs = output_names(node.name, len(dtypes))
+    outputs = ir.output_names(node.name, len(dtypes))
     return Node(node.name, op, inputs, attrs, outputs, dtypes, node.site, node._operands)
 
 
@@ -227,6 +230,103 @@ def _decode_interface(tracer: Tracer, message: schema.Interface) -> Interface:
     known = {name for node in tracer.nodes[: message.node_count] for name in node.outputs}
     if not known.issuperset(inputs + outputs) or list(map(type, arguments)) != [tuple, dict]:
         raise ValueError("it names a value that the function lacks")
-    fill(arguments, inputs)  # Each operand must have its place.
-    fill(results, outputs)
+    ir.fill(arguments, inputs)  # Each operand must have its place.
+    ir.fill(results, outputs)
     return Interface(arguments, inputs, results, outputs, message.node_count)
+
+
+# Attrs and constants. Only the kinds of value listed here can come out of a file.
+
+
+def encode(value: object, depth: int = 0) -> schema.Value:
+    def items(found: Iterable[object]) -> schema.Values:
+        if depth >= _DEEPEST:
+            raise InvalidArgumentError(f"it is nested more than {_DEEPEST} deep")
+        return schema.Values(items=[encode(item, depth + 1) for item in found])
+
+    match value:
+        case None:
+            return schema.Value(none=True)
+        case Operand(index):
+            return schema.Value(operand=index)
+        case str():
+            return schema.Value(text=value)
+        case np.ndarray():
+            return schema.Value(array=_encode_array(value))
+        case np.generic():
+            return schema.Value(scalar=_encode_array(np.asarray(value)))
+        case bool():
+            return schema.Value(flag=value)
+        case int():
+            return schema.Value(integer=str(int(value)))
+        case float():
+            return schema.Value(real=value)
+        case complex():
+            return schema.Value(complex=items([value.real, value.imag]))
+        case tuple() | range():
+            return schema.Value(tuple=items(value))
+        case list():
+            return schema.Value(list=items(value))
+        case dict():
+            return schema.Value(dict=items([part for pair in value.items() for part in pair]))
+        case slice():
+            return schema.Value(slice=items([value.start, value.stop, value.step]))
+        case np.dtype() | type() if not np.dtype(value).hasobject:
+            return schema.Value(dtype=_dtype_name(np.dtype(value)))
+    if value is Ellipsis:
+        return schema.Value(ellipsis=True)
+    raise InvalidArgumentError(f"{value!r:.80} is no number, string, dtype, array or nest of those")
+
+
+def decode(value: schema.Value) -> Any:
+    """Undoes `encode`. Raises ValueError or TypeError for what that cannot have made."""
+    kind = value.WhichOneof("kind")
+    if kind is None:
+        raise ValueError("a value is of no known kind")
+    held = getattr(value, kind)
+    return _DECODERS[kind](list(map(decode, held.items)) if type(held) is schema.Values else held)
+
+
+def _dtype_name(dtype: np.dtype[np.generic]) -> str:
+    if dtype.type.__module__ == "ml_dtypes":
+        return dtype.name
+    if not _DTYPE.fullmatch(name := dtype.newbyteorder("<").str):
+        raise InvalidArgumentError(f"the dtype {dtype} cannot be stored")
+    return name
+
+
+def _dtype(name: str) -> np.dtype[np.generic]:
+    found = name if _DTYPE.fullmatch(name) else vars(ml_dtypes).get(name)
+    if not (found is name or (isinstance(found, type) and issubclass(found, np.generic))):
+        raise ValueError(f"{name!r:.40} is not a dtype")
+    return np.dtype(found)
+
+
+def _encode_array(array: Array) -> schema.Array:
+    name = _dtype_name(array.dtype)
+    data = array.astype(_dtype(name), copy=False).tobytes("A")
+    return schema.Array(dtype=name, shape=array.shape, data=data, is_fortran=np.isfortran(array))
+
+
+def _array(message: schema.Array) -> Array:
+    flat = np.frombuffer(message.data, _dtype(message.dtype)).copy()
+    return flat.reshape(tuple(message.shape), order="F" if message.is_fortran else "C")
+
+
+_DECODERS: dict[str, Callable[..., object]] = {
+    "none": lambda _: None,
+    "ellipsis": lambda _: ...,
+    "flag": bool,
+    "integer": int,
+    "real": float,
+    "complex": lambda parts: complex(*parts),
+    "text": str,
+    "dtype": _dtype,
+    "array": _array,
+    "scalar": lambda message: _array(message)[()],
+    "tuple": tuple,
+    "list": list,
+    "dict": lambda parts: dict(zip(parts[::2], parts[1::2], strict=True)),
+    "slice": lambda parts: slice(*parts),
+    "operand": Operand,
+}

@@ -1,21 +1,23 @@
 """Rewrites that make a graph cheaper and keep the bits of its results.
 
-None of these drops, merges or reorders a node that has effects. Each rank optimises its own graph,
-and a collective that is dead on one may be needed on another.
+`optimize` never drops, merges or reorders a node that has effects: each rank optimises its own
+graph, and a collective that is dead on one may be needed on another. Only `fuse_all_reduces`
+touches collectives, and its caller sees to it that all ranks fuse alike.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Hashable
-from typing import Any, TypeVar
+import itertools
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from paradev.config.settings import DeviceOptions
-from paradev.graph import primitives
-from paradev.graph.ir import Body, Input, Node, has_effects, identity, sources, split_inputs
+from paradev.graph import ir
+from paradev.graph.ir import Body, Input, Node, Operand, ValueType, has_effects, identity, sources
 from paradev.ops import kernels
 from paradev.status import AlreadyExistsError, InvalidArgumentError, StatusError
 
@@ -35,11 +37,24 @@ _user_rules: dict[str, Rule] = {}
 
 
 def register_pass(name: str) -> Callable[[R], R]:
-    """Has the decorated `rule(node, producer)` rewrite the graphs that are optimised from now on.
+    """Has the decorated `rule(node, producer)` rewrite each graph that is optimised afterwards.
 
-    It is shown each built-in compute op in order, and `producer(input)` is the node that makes an
-    input, or None for a Python scalar. It gives None to keep the node, `node.replace(...)`, or the
-    name of an earlier value that is to stand for the node's output.
+    The rule is shown each built-in compute op in order, after the built-in passes. An input is a
+    value's name or a Python scalar, and `producer(input)` gives the node that makes it, or None
+    for a scalar. The rule returns None to keep the node, `node.replace(...)`, or the name of an
+    earlier value that is to stand for the node's output. The dtype must stay the same.
+
+    ```python
+    @paradev.register_pass("exp_of_log")
+    def exp_of_log(node, producer):
+        source = producer(node.inputs[0]) if node.op == "exp" else None
+        if source and source.op == "log":
+            return source.inputs[0]
+
+
+    graph = paradev.function(lambda x: np.exp(np.log(x)) + 1).graph(device.tensor(2.0))
+    assert [node.op for node in graph.optimized()] == ["placeholder", "add"]
+    ```
     """
     if not isinstance(name, str) or not name:
         raise InvalidArgumentError(f'a pass needs a name, as in @register_pass("x"), not {name!r}')
@@ -69,24 +84,20 @@ def optimize(body: Body) -> Body:
 
 
 def rewrite(body: Body, rule: Rule) -> Body:
+    """Shows the rule each node that has one output and no effects, and takes what it gives."""
     nodes: list[Node] = []
-    producers: dict[Any, Node] = {}
-    renamed: dict[Any, Any] = {}
-
-    def current(x: Input) -> Any:
-        return renamed.get(x, x) if isinstance(x, str) else x
-
+    producers: dict[Input, Node] = {}
+    renamed: dict[str, str] = {}
     for node in body.nodes:
-        if any(x in renamed for x in sources(node)):
-            node = node.replace(inputs=[current(x) for x in node.inputs])
-        is_free = len(node.outputs) == 1 and node._op is not primitives.placeholder
+        node = ir.with_sources(node, renamed)
+        is_free = len(node.outputs) == 1 and node._op is not ir.placeholder
         found = rule(node, producers.get) if is_free and not has_effects(node._op) else None
         if isinstance(found, str):
             renamed[node.outputs[0]] = found
         else:
             nodes.append(found or node)
             producers.update(dict.fromkeys(node.outputs, nodes[-1]))
-    return Body(nodes, body.inputs, [current(name) for name in body.outputs])
+    return Body(nodes, body.inputs, [renamed.get(name, name) for name in body.outputs])
 
 
 def drop_dead_nodes(body: Body) -> Body:
@@ -99,25 +110,23 @@ def drop_dead_nodes(body: Body) -> Body:
 
 
 def skip_marker(node: Node, producer: Producer) -> str | None:
-    """These ops speak only to tapes, and hand on their first input."""
+    """Skips an op that speaks only to tapes, and hands on its first input."""
     source = producer(node.inputs[0]) if node.op in _MARKERS else None
-    if source and not any(map(primitives.is_weak, source.dtypes)):
+    if source and not any(map(ir.is_number, source.dtypes)):
         return sources(node)[0]
     return None
 
 
 def fold_constant(node: Node, producer: Producer) -> Node | None:
-    if isinstance(node._op, primitives.Primitive) or node._op.takes_context:
+    if isinstance(node._op, ir.Primitive) or node._op.takes_context or kernels.has_choice(node._op):
         return None
-    if kernels.has_choice(node._op):
-        return None
-    values: list[Any] = []
+    values = []
     for x in node.inputs:
         source = producer(x)
-        if source and source._op is not primitives.constant:
+        if source and source._op is not ir.constant:
             return None
         values.append(source.attrs["value"] if source else x)
-    inputs, attrs = split_inputs(node, values)
+    inputs, attrs = ir.split_inputs(node, values)
     try:
         with np.errstate(all="raise"):
             value = np.asarray(node._op.kernel(*inputs, **attrs))
@@ -126,13 +135,14 @@ def fold_constant(node: Node, producer: Producer) -> Node | None:
     # The order of a later sum follows strides, and only these survive the way to a worker.
     if value.nbytes > _LARGEST_CONSTANT or not value.flags.forc:
         return None
-    changes: dict[str, Any] = {"inputs": (), "attrs": {"value": value}, "_operands": 0}
-    return dataclasses.replace(node, _op=primitives.constant, **changes)
+    return Node(node.name, ir.constant, (), {"value": value}, node.outputs, node.dtypes, node.site)
 
 
 def merge_common_subexpressions(body: Body) -> Body:
-    """BLAS has another routine, with other bits, for a matrix times its own transpose. So the two
-    factors of a product are never made to share memory."""
+    """Merges equal nodes, unless that makes the two factors of a product share memory.
+
+    BLAS has another routine, with other bits, for a matrix times its own transpose.
+    """
     merged = _merged(body, ())
     before, after = _owners(body), _owners(merged)
     products = {node.name: node for node in merged.nodes if node.op in _PRODUCTS}
@@ -160,7 +170,7 @@ def _merged(body: Body, pinned: Collection[str]) -> Body:
 
 
 def _owners(body: Body) -> dict[str, str]:
-    """For each value, the one whose memory it may be a view of."""
+    """Gives, for each value, the one whose memory it may be a view of."""
     owners: dict[str, str] = {}
     for node in body.nodes:
         viewed = sources(node)[:1] if node.op in _VIEWS else []
@@ -169,8 +179,10 @@ def _owners(body: Body) -> dict[str, str]:
 
 
 def _checked(name: str, rule: Rule) -> Rule:
+    """Wraps a user's rule, so that a bad result is an error that names the pass."""
+
     def checked(node: Node, producer: Producer) -> Node | str | None:
-        if isinstance(node._op, primitives.Primitive) or node._operands:
+        if isinstance(node._op, ir.Primitive) or node._operands:
             return None
         found = rule(node, producer)
         try:
@@ -185,8 +197,8 @@ def _checked(name: str, rule: Rule) -> Rule:
     return checked
 
 
-def _dtypes_of(found: object, node: Node, producer: Producer) -> tuple[Any, ...]:
-    def dtype_of(x: Input) -> Any:
+def _dtypes_of(found: object, node: Node, producer: Producer) -> tuple[ValueType, ...]:
+    def dtype_of(x: Input) -> ValueType:
         if type(x) in (int, float, complex):
             return type(x)
         if not isinstance(x, str) or not (source := producer(x)):
@@ -199,4 +211,77 @@ def _dtypes_of(found: object, node: Node, producer: Producer) -> tuple[Any, ...]
         raise InvalidArgumentError("a rule gives None, a value's name or node.replace(...)")
     if found._op.is_collective or found._op.output_count != 1:
         raise InvalidArgumentError("a pass can add only compute ops that have one output")
-    return primitives.output_dtypes(found._op, [dtype_of(x) for x in found.inputs], found.attrs)
+    return ir.compute_dtypes(found._op, [dtype_of(x) for x in found.inputs], found.attrs)
+
+
+# Fusing all-reduces
+
+
+def may_fuse(body: Body) -> bool:
+    """Says whether like all-reduces follow each other. All ranks give the same answer."""
+    kinds = [_fusable_op(node) for node in body.nodes if node._op.is_collective]
+    return any(a is not None and a == b for a, b in itertools.pairwise(kinds))
+
+
+def fusion_plan(body: Body) -> list[int]:
+    """Gives how many leaves each collective carries, which shows what has been joined."""
+    return [len(node.inputs) for node in body.nodes if node._op.is_collective]
+
+
+def fuse_all_reduces(body: Body) -> Body:
+    """Joins all-reduces that follow each other, and are independent, into one call."""
+    nodes: list[Node] = []
+    group: list[Node] = []
+    deferred: list[Node] = []  # They need the group's results, so they move behind it.
+    awaited: set[str] = set()
+
+    def close_group() -> None:
+        nodes.extend([_joined(group)] if len(group) > 1 else group)
+        nodes.extend(deferred)
+        for collection in group, deferred, awaited:
+            collection.clear()
+
+    for node in body.nodes:
+        must_wait = not awaited.isdisjoint(sources(node))
+        if has_effects(node._op):
+            if must_wait or not (group and _are_alike(group[0], node)):
+                close_group()
+            must_wait = _fusable_op(node) is not None
+            (group if must_wait else nodes).append(node)
+        else:
+            (deferred if must_wait else nodes).append(node)
+        if must_wait:
+            awaited.update(node.outputs)
+    close_group()
+    return Body(nodes, body.inputs, body.outputs)
+
+
+def _fusable_op(node: Node) -> object:
+    """Gives the reduction of an all-reduce that can be fused, and None for any other node."""
+    is_plain = node.op == "all_reduce" and node.attrs.get("weight") is None
+    return node.attrs.get("op", "sum") if is_plain and node.inputs else None
+
+
+def _are_alike(first: Node, second: Node) -> bool:
+    return _fusable_op(first) == _fusable_op(second) and (
+        first.attrs.get("timeout") == second.attrs.get("timeout")
+    )
+
+
+def _joined(group: Sequence[Node]) -> Node:
+    nest, inputs = {}, list[Input]()
+    for index, node in enumerate(group):
+        # Keys sort in the order of the outputs, and ranks that disagree on a name are still told.
+        key = f"{index:0{len(str(len(group)))}} {node.attrs.get('name') or 'all_reduce'}"
+        moved = [Operand(len(inputs) + place) for place in range(len(node.inputs))]
+        nest[key] = ir.fill(node.attrs["nest"], moved)
+        inputs += node.inputs
+    return dataclasses.replace(
+        group[0],
+        name="+".join(node.name for node in group),
+        inputs=tuple(inputs),
+        attrs={**group[0].attrs, "name": "fused", "nest": nest},
+        outputs=tuple(name for node in group for name in node.outputs),
+        dtypes=tuple(dtype for node in group for dtype in node.dtypes),
+        site=", ".join(dict.fromkeys(node.site for node in group)),
+    )

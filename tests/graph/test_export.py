@@ -13,7 +13,7 @@ import paradev
 from paradev import DataLossError, Graph, InvalidArgumentError, ResourceExhaustedError
 from paradev.graph import export
 from paradev.graph import schema_pb2 as schema
-from paradev.graph.values import decode, encode
+from paradev.graph.export import decode, encode
 
 SAMPLE = Path(__file__).with_name("version_1.pb")
 WEIGHTS = np.arange(6.0).reshape(2, 3) / 10

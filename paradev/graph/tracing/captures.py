@@ -1,8 +1,8 @@
-"""What a function reads besides its arguments, and a trace would freeze without a word.
+"""Finds what a function reads besides its arguments, which a trace would silently freeze.
 
-A `Watch` says which code runs. From that code's globals and closures and from the arguments, the
-search follows every attribute that any of it names, and every item. So it may guard a value that
-was not read, which costs a needless trace, but it needs to know nothing of where code lives.
+A `CodeObserver` says which code runs. From that code's globals and closures and from the arguments,
+the search follows every attribute that any of it names, and every item. So it may guard a value
+that was not read, which costs a needless trace, but it needs to know nothing of where code lives.
 
 One search runs along with the trace, always a step ahead of the code, to find what the code changes
 itself. A second, at the end, gives the guards.
@@ -31,10 +31,9 @@ from typing import Any
 import numpy as np
 
 from paradev.core.tensor import ParallelTensor
-from paradev.graph.mentions import mentions_in
 from paradev.graph.tracing import guards
 from paradev.graph.tracing.guards import ATOMS, MISSING, Guard, attempt
-from paradev.graph.tracing.observer import Origin, Watch, origin_of
+from paradev.graph.tracing.observer import CodeObserver, Origin, names_in, origin_of
 from paradev.status import FailedPreconditionError
 from paradev.values.leaves import Kind, kind_of
 
@@ -49,41 +48,43 @@ _WRAPPERS: tuple[type, ...] = (
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
-class Surroundings:
-    def __init__(self, roots: Iterable[Any]) -> None:
+class Captures:
+    """This finds the captures of one trace, starting from the function and its arguments."""
+
+    def __init__(self, roots: Iterable[object]) -> None:
         self._roots = list(roots)
         self._codes: list[tuple[types.CodeType, dict[str, Any] | None]] = []
         self._before = _Search(self._roots)
-        self._watch = Watch()
+        self._observer = CodeObserver()
 
-    def watching(self) -> contextlib.AbstractContextManager[None]:
-        return self._watch.watching(self._on_code)
+    def observing(self) -> contextlib.AbstractContextManager[None]:
+        return self._observer.observing(self._on_code)
 
     def after_trace(self, name: str) -> tuple[list[Guard], str]:
-        """What the trace rests on, and anything else that it read, which no guard can check."""
+        """Gives the guards of the trace, and names anything that it read that none can check."""
         if not all(guard.holds() for guard in self._before.generators):
-            raise frozen_draws(name)
+            raise _frozen_draws(name)
         after = _Search(self._roots)
         for code, namespace in self._codes:
             after.add_code(code, namespace)
         after.finish()
         changed = [guard for guard in after.relevant(self._before) if not guard.holds()]
-        return changed[:1] + after.relevant(after), self._watch.unknowable or after.unknowable
+        return changed[:1] + after.relevant(after), self._observer.unknowable or after.unknowable
 
     def _on_code(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
         self._codes.append((code, namespace))
         self._before.add_code(code, namespace)
 
 
-def guards_of_copies(functions: Iterable[Any]) -> list[Guard]:
-    """For functions that run elsewhere. One that cannot be imported takes its variables along."""
+def guards_of_copies(functions: Iterable[object]) -> list[Guard]:
+    """Guards the variables that functions take along to workers that cannot import them."""
     search = _Search(list(functions))
     search.add_copied_code()
     return search.relevant(search)
 
 
 class _Holder:
-    """An object, a class or a module, and the names for which it has been searched."""
+    """A holder is an object, class or module, with the names for which it has been searched."""
 
     def __init__(self, value: Any) -> None:
         self.value, self.searched = value, set[str]()
@@ -98,22 +99,24 @@ class _Holder:
 
 
 class _Search:
-    def __init__(self, roots: list[Any]) -> None:
+    """A search walks from its roots to all that the code so far could reach, and guards it."""
+
+    def __init__(self, roots: list[object]) -> None:
         self.generators: list[Guard] = []
         self.unknowable = ""
         self._guards: list[Guard] = []
-        self._pending: deque[tuple[str, Any]] = deque(("an argument", root) for root in roots)
-        self._seen: dict[Any, Any] = {}
+        self._pending: deque[tuple[str, object]] = deque(("an argument", root) for root in roots)
+        self._seen: dict[object, object] = {}
         self._holders: list[_Holder] = []
         self._names, self._assigned = set[str](), set[str]()
         self._read, self._only_written = set[str](), set[str]()
         self._reflects = False
-        self._imports: list[tuple[str, Any]] = []
+        self._imports: list[tuple[str, str | None]] = []
         self._ran: dict[int, types.CodeType] = {}
         self._functions: defaultdict[int, list[types.FunctionType]] = defaultdict(list)
 
     def add_code(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
-        found = mentions_in(code)
+        found = names_in(code)
         self._read |= found.read
         self._only_written |= found.only_written
         reflected, count = self._reflects, len(self._names) + len(self._assigned)
@@ -175,7 +178,7 @@ class _Search:
                 self._guards.append(Guard("", read, True))
 
     def relevant(self, search: _Search) -> list[Guard]:
-        """Its guards, but for counters and logs, which are written and never read."""
+        """Gives a search's guards, but for counters and logs, which are written and never read."""
         idle = self._only_written - self._read
         return [
             guard
@@ -187,8 +190,8 @@ class _Search:
     def _absent_from(self, holder: _Holder) -> frozenset[str]:
         return frozenset((self._names & self._read).difference(holder.own))
 
-    def _is_new(self, key: Any, kept: Any) -> bool:
-        """`kept` keeps the ids in the key from being used again."""
+    def _is_new(self, key: object, kept: object) -> bool:
+        """Marks the key as seen. `kept` keeps the ids in it from being used again."""
         is_new = key not in self._seen
         self._seen[key] = kept
         return is_new
@@ -199,7 +202,7 @@ class _Search:
             if not issubclass(type(value), _INERT) and value is not MISSING:
                 self._visit(name, value)
 
-    def _bind(self, name: str, read: Callable[[], Any]) -> None:
+    def _bind(self, name: str, read: Callable[[], object]) -> None:
         self._guards.append(Guard(name, read, value := attempt(read)))
         self._pending.append((name, value))
 
@@ -308,8 +311,8 @@ class _Search:
                 ):
                     self._visit_computed(name, value)
 
-    def _visit_computed(self, name: str, holder: Any) -> None:
-        """An attribute that lies in no dict. One that is made anew at each read tells nothing."""
+    def _visit_computed(self, name: str, holder: object) -> None:
+        """Guards an attribute that lies in no dict, unless it is made anew at each read."""
         with contextlib.suppress(TypeError):
             holder = weakref.proxy(holder)  # A trace does not keep its `self` alive.
         read = functools.partial(getattr, holder, name, MISSING)
@@ -317,12 +320,12 @@ class _Search:
         if found is not MISSING and guards.is_same(attempt(read), found):
             self._bind(name, read)
 
-    def _add_generator(self, state: Any) -> None:
-        if self._is_new(state, state):
+    def _add_generator(self, state: Callable[[], object] | None) -> None:
+        if state and self._is_new(state, state):
             self.generators.append(Guard("", lambda: pickle.dumps(state()), pickle.dumps(state())))
 
 
-def frozen_draws(name: str) -> FailedPreconditionError:
+def _frozen_draws(name: str) -> FailedPreconditionError:
     return FailedPreconditionError(
         f"{name} draws from a random generator, so every call would get the numbers that the trace "
         "got. Draw outside and pass the array, or use paradev.normal_like(x, seed) or uniform_like "
@@ -330,7 +333,7 @@ def frozen_draws(name: str) -> FailedPreconditionError:
     )
 
 
-def _origin_of_class(value: Any) -> Origin:
+def _origin_of_class(value: object) -> Origin:
     kind = value if isinstance(value, type) else type(value)
     module = sys.modules.get(kind.__module__)
     return origin_of(vars(module)) if module else Origin.USER
@@ -343,19 +346,19 @@ def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _with_inner(constant)
 
 
-def _is_passive(value: Any) -> bool:
+def _is_passive(value: object) -> bool:
     return value is MISSING or issubclass(type(value), (*_INERT, *_CONTAINERS, np.ndarray))
 
 
-def _is_torch(value: Any) -> bool:
+def _is_torch(value: object) -> bool:
     return kind_of(value) is Kind.TORCH
 
 
-def _is_special(name: str, value: Any) -> bool:
+def _is_special(name: str, value: object) -> bool:
     return name.startswith("__") and type(value) is types.FunctionType
 
 
-def _is_data(name: Any, value: Any, holder: _Holder) -> bool:
+def _is_data(name: object, value: object, holder: _Holder) -> bool:
     """Following every module and class that a module has would lead through the whole process."""
     is_far = holder.is_namespace and issubclass(type(value), types.ModuleType | type)
     return isinstance(name, str) and not name.startswith("__") and not is_far
@@ -366,7 +369,7 @@ def _slots_of(kind: type) -> Iterator[str]:
         yield from (n for n, x in vars(base).items() if type(x) is types.MemberDescriptorType)
 
 
-def _state_reader(value: Any) -> Callable[[], Any] | None:
+def _state_reader(value: Any) -> Callable[[], object] | None:
     kind = type(value)
     if issubclass(kind, random.Random) and kind is not random.SystemRandom:
         return value.getstate  # type: ignore[no-any-return]

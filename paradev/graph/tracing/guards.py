@@ -6,7 +6,7 @@ import functools
 import mmap
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -20,10 +20,12 @@ _BYTES_PER_CHECK = 512  # A hash of that many costs about as much as looking at 
 
 
 class Guard(NamedTuple):
+    """A guard holds for as long as `read` gives `value`."""
+
     name: str
-    """Of the variable or attribute through which the code gets there."""
-    read: Callable[[], Any]
-    value: Any
+    """The variable or attribute through which the code gets there."""
+    read: Callable[[], object]
+    value: object
     cost: int = 1
 
     def holds(self) -> bool:
@@ -31,6 +33,8 @@ class Guard(NamedTuple):
 
 
 class Guards:
+    """This checks many guards at once, and quickly while each reads the very same object."""
+
     def __init__(self, guards: Iterable[Guard]) -> None:
         self._guards = list(guards)
         self._reads = [guard.read for guard in self._guards]
@@ -38,7 +42,7 @@ class Guards:
 
     @property
     def cost(self) -> int:
-        """Of checking them, in looks at one variable."""
+        """What checking them costs, in looks at one variable."""
         return sum(guard.cost for guard in self._guards)
 
     def costliest(self) -> Guard:
@@ -56,14 +60,14 @@ class Guards:
         return next((guard for guard in self._guards if not guard.holds()), None)
 
 
-def attempt(read: Callable[[], Any]) -> Any:
+def attempt(read: Callable[[], object]) -> object:
     try:
         return read()
     except Exception:
         return MISSING
 
 
-def is_same(found: Any, value: Any) -> bool:
+def is_same(found: object, value: object) -> bool:
     return found is value or (
         isinstance(value, ATOMS)
         and type(found) is type(value)
@@ -71,27 +75,27 @@ def is_same(found: Any, value: Any) -> bool:
     )
 
 
-def items_of(container: Any) -> list[Any]:
-    """With a dict's keys."""
+def items_of(container: Iterable[object]) -> list[object]:
+    """Gives a container's items, and of a dict the keys too."""
     if isinstance(container, dict):
         return [*container, *dict.values(container)]
     return list(container.flat if isinstance(container, np.ndarray) else container)
 
 
-def of_items(name: str, container: Any, items: list[Any]) -> Guard:
+def of_items(name: str, container: Iterable[object], items: list[object]) -> Guard:
     return Guard(name, functools.partial(_has_items, container, items), True, len(items))
 
 
-def of_memory(name: str, value: Any) -> Guard:
-    """For an array, a torch tensor or a buffer."""
+def of_memory(name: str, value: object) -> Guard:
+    """Guards the bytes of an array, a torch tensor or a buffer."""
     if _is_read_only(value):
         return Guard(name, functools.partial(_is_read_only, value), True)
     read = functools.partial(_has_digest, value, _digest(value))
     return Guard(name, read, True, as_array(value, kind_of(value)).nbytes // _BYTES_PER_CHECK)
 
 
-def _is_read_only(value: Any) -> bool:
-    """With all that it is a view of."""
+def _is_read_only(value: object) -> bool:
+    """Says whether the array is read-only, and all that it is a view of."""
     while isinstance(value, np.ndarray) and not value.flags.writeable:
         if value.base is None or isinstance(value.base, bytes | mmap.mmap):
             return True
@@ -99,17 +103,17 @@ def _is_read_only(value: Any) -> bool:
     return False
 
 
-def _has_items(container: Any, items: list[Any]) -> bool:
+def _has_items(container: Iterable[object], items: list[object]) -> bool:
     found = items_of(container)
     return len(found) == len(items) and (
         all(map(operator.is_, found, items)) or all(map(is_same, found, items))
     )
 
 
-def _has_digest(value: Any, digest: Any) -> bool:
-    return bool(_digest(value) == digest)
+def _has_digest(value: object, digest: object) -> bool:
+    return _digest(value) == digest
 
 
-def _digest(value: Any) -> Any:
+def _digest(value: object) -> object:
     array = value if type(value) is np.ndarray else as_array(value, kind_of(value))
     return array.shape, array.dtype, xxhash.xxh3_128_digest(array.ravel("K").view(np.uint8).data)

@@ -1,14 +1,17 @@
-"""Sees which code a trace runs, wherever it is installed and however it is reached."""
+"""Sees which code a trace runs, however it is reached, and reads the names in its bytecode."""
 
 from __future__ import annotations
 
 import contextlib
+import dis
 import enum
+import functools
 import os
+import re
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 _STANDARD_FOLDER = os.path.dirname(os.__file__) + os.sep
 _TRUSTED_PACKAGES = ("numpy", "ml_dtypes", "optree", "cloudpickle", "mpi4py")
@@ -22,11 +25,13 @@ _OUTSIDE_WORLD = {
     "urandom": "the system's random numbers",
 }
 
-OnCode = Callable[[types.CodeType, dict[str, Any] | None], None]
+OnCode = Callable[[types.CodeType, dict[str, object] | None], None]
 """Takes code, and its globals if it is the user's."""
 
 
 class Origin(enum.Enum):
+    """This says whose a piece of code is, and so how far it is searched for captures."""
+
     USER = enum.auto()
     """Installed packages too, since nothing tells the user's own from the others."""
     STANDARD = enum.auto()
@@ -37,7 +42,7 @@ class Origin(enum.Enum):
 
 
 def origin_of(namespace: Mapping[str, Any]) -> Origin:
-    """Of the module that has these globals."""
+    """Gives the origin of the module that has these globals."""
     package = str(namespace.get("__name__")).partition(".")[0]
     if package == "paradev":
         return Origin.PARADEV
@@ -49,18 +54,20 @@ def origin_of(namespace: Mapping[str, Any]) -> Origin:
     return Origin.USER
 
 
-class Watch:
+class CodeObserver:
+    """This sees the calls of one thread, through Python's hook for profilers."""
+
     _on_code: OnCode
 
     def __init__(self) -> None:
         self.unknowable = ""
         """Something that the code has read, and that cannot be checked for changes."""
-        self._origins: dict[int, tuple[Origin, Any]] = {}
+        self._origins: dict[int, tuple[Origin, object]] = {}
         self._told: dict[tuple[int, int], types.CodeType] = {}
         self._muted_by: types.FrameType | None = None
 
     @contextlib.contextmanager
-    def watching(self, on_code: OnCode) -> Iterator[None]:
+    def observing(self, on_code: OnCode) -> Iterator[None]:
         """Tells of the user's code, and of standard code that it calls, before that runs.
 
         A profiler has the same hook, and is paused meanwhile.
@@ -83,7 +90,7 @@ class Watch:
             else:
                 outer.enable()
             self._muted_by = None
-            del self._on_code  # Its owner has this watch, and the cycle would keep values alive.
+            del self._on_code  # Its owner has this observer, and the cycle would keep values alive.
 
     def _on_event(self, frame: types.FrameType, event: str, called: Any) -> None:
         if self._muted_by:
@@ -117,3 +124,81 @@ class Watch:
         while frame and self._origin(frame) in (Origin.STANDARD, Origin.TRUSTED):
             frame = frame.f_back
         return frame is not None and self._origin(frame) is Origin.USER
+
+
+# The names in a piece of code
+
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM")
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_GLOBAL", "STORE_DEREF")
+_ADDERS = ("append", "appendleft", "extend")
+_REFLECTION = {"getattr", "hasattr", "vars", "dir", "globals", "eval", "asdict", "astuple"}
+_REFLECTION |= {"__dict__", "__getattribute__", "attrgetter", "methodcaller", "getmembers"}
+# What follows `getattr` in `getattr(self.a, "b", None)`, which names its attribute after all.
+_LITERAL_ARGUMENTS = re.compile(
+    r"LOAD_(FAST\w*|DEREF|GLOBAL) (LOAD_ATTR )*LOAD_CONST (LOAD_(CONST|SMALL_INT) )?(PRE)?CALL\b"
+)
+
+
+class CodeNames(NamedTuple):
+    """These are the names in a piece of code, sorted by what it does with them."""
+
+    attributes: frozenset[str]
+    """These include the strings that could be given to `getattr`."""
+    globals: frozenset[str]
+    assigned: frozenset[str]
+    """Attributes that it sets."""
+    only_written: frozenset[str]
+    """Those that it only sets or updates, as in `calls += 1` or `self.log.append(x)`."""
+    read: frozenset[str]
+    imports: tuple[str, ...]
+    """The modules that it imports, with their leading dots."""
+    reflects: bool
+    """Whether it can reach attributes that it does not name."""
+
+
+@functools.lru_cache(4096)
+def names_in(code: types.CodeType) -> CodeNames:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    attributes = [step for step in steps if step.opname in _ATTRIBUTE_LOADS]
+    globals_ = [step for step in steps if step.opname in _GLOBAL_LOADS]
+    loads = [*attributes, *globals_, *(step for step in steps if step.opname == "LOAD_DEREF")]
+    # Every link of `self.counts["a"] += 1` begins at the column at which the whole target does.
+    targets = {_start(step) for step in steps if step.opname in _STORES}
+    targets |= {_start(step) for step in attributes if step.argval in _ADDERS}
+    stores = [step for step in steps if step.opname in _STORES and step.argval]
+    kept_lines = {_start(step)[0] for step in steps if step.opname.startswith("STORE_FAST")}
+    written = {
+        (line, step.argval)
+        for step in (*loads, *stores)
+        for line, column in [_start(step)]
+        if column is not None and (line, column) in targets and line not in kept_lines
+    }
+    strings = {text for text in code.co_consts if isinstance(text, str) and text.isidentifier()}
+    read = strings | {s.argval for s in loads if (_start(s)[0], s.argval) not in written}
+    return CodeNames(
+        frozenset(strings | {step.argval for step in attributes}),
+        frozenset(step.argval for step in globals_),
+        frozenset(step.argval for step in steps if step.opname == "STORE_ATTR"),
+        frozenset(name for _, name in written) - read,
+        frozenset(read),
+        tuple(
+            "." * steps[index - 2].argval + step.argval
+            for index, step in enumerate(steps)
+            if step.opname == "IMPORT_NAME"
+        ),
+        any(_reflects(steps, index) for index in range(len(steps))),
+    )
+
+
+def _reflects(steps: list[dis.Instruction], index: int) -> bool:
+    step = steps[index]
+    if step.opname not in (*_GLOBAL_LOADS, *_ATTRIBUTE_LOADS) or step.argval not in _REFLECTION:
+        return False
+    following = " ".join(later.opname for later in steps[index + 1 : index + 10])
+    return not (step.argval in ("getattr", "hasattr") and _LITERAL_ARGUMENTS.match(following))
+
+
+def _start(step: dis.Instruction) -> tuple[int | None, int | None]:
+    place = step.positions or dis.Positions()
+    return place.lineno, place.col_offset

@@ -1,4 +1,4 @@
-"""A call's arguments: the tensors that a graph takes, and the rest, which choose the graph."""
+"""Takes a call's arguments apart, and records what a function does with them."""
 
 from __future__ import annotations
 
@@ -7,16 +7,21 @@ import contextlib
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Hashable
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
+import optree
 
 from paradev.core.dispatch import Dispatcher, dispatchers
 from paradev.core.tensor import ParallelTensor, StandIn
-from paradev.graph.ir import identity
+from paradev.executor.context import Context
+from paradev.graph.ir import Body, Operand, identity
+from paradev.graph.tracing.captures import Captures
+from paradev.graph.tracing.guards import Guard
+from paradev.graph.tracing.tracer import Tracer
 from paradev.ops.registry import Op
-from paradev.status import InvalidArgumentError, StatusError
+from paradev.status import FailedPreconditionError, InvalidArgumentError, StatusError
 from paradev.values.leaves import Kind, kind_of
 
 _PLAIN_KINDS = (Kind.ARRAY, Kind.NUMPY_SCALAR, Kind.TORCH, Kind.TENSOR)
@@ -24,10 +29,8 @@ _NAMESPACE = "paradev.function"
 
 
 @functools.cache
-def flattener() -> Callable[[Any], tuple[list[Any], Any]]:
-    """The order of a dict's keys counts, since traced code may loop over them."""
-    import optree
-
+def _flattener() -> Callable[[Any], tuple[list[object], optree.PyTreeSpec]]:
+    """Unlike in `Nest`, the order of a dict's keys counts, since traced code may loop over them."""
     setting = contextlib.ExitStack()
     setting.enter_context(optree.dict_insertion_ordered(True, namespace=_NAMESPACE))
     atexit.register(setting.close)
@@ -35,16 +38,26 @@ def flattener() -> Callable[[Any], tuple[list[Any], Any]]:
 
 
 class Arguments:
+    """These are a call's tensors, which a graph takes, and a key of the rest, which chooses it.
+
+    `places` says which of the `leaves` each tensor is. `op` is there only for its name.
+    """
+
     __slots__ = ("context", "key", "leaves", "places", "spec", "tensors")
 
-    def __init__(self, op: Op, args: Any, kwargs: Any, context: Dispatcher | None) -> None:
-        """`op` is only there for its name."""
-        self.leaves, self.spec = leaves, spec = flattener()((args, kwargs))
+    def __init__(
+        self,
+        op: Op,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+        context: Dispatcher | None,
+    ) -> None:
+        self.leaves, self.spec = leaves, spec = _flattener()((args, kwargs))
         self.context = context = context or _device_of(op.name, leaves)
         self.tensors: list[ParallelTensor] = []
         self.places: list[int] = []
         # A shrink changes the size, which the traced code may have read, and with it the ranks.
-        key: list[Any] = [spec, context.device.size]
+        key: list[Hashable] = [spec, context.device.size]
         for index, leaf in enumerate(leaves):
             if not (isinstance(leaf, ParallelTensor) and leaf._context is context):
                 if kind_of(leaf) not in _PLAIN_KINDS:
@@ -56,8 +69,18 @@ class Arguments:
             key.append(leaf.dtype)
         self.key = tuple(key)
 
-    def names(self, function: Callable[..., Any]) -> list[str]:
-        """For each leaf, the name of its parameter and the keys that lead to it."""
+    def with_tensors(self, tensors: Sequence[object]) -> list[object]:
+        """Gives the leaves with other values in the places of the tensors."""
+        leaves = list(self.leaves)
+        for index, tensor in zip(self.places, tensors, strict=True):
+            leaves[index] = tensor
+        return leaves
+
+    def unflatten(self, leaves: Sequence[object]) -> Any:
+        return self.spec.unflatten(leaves)
+
+    def names(self, function: Callable[..., object]) -> list[str]:
+        """Gives, for each leaf, the name of its parameter and the keys that lead to it."""
         try:
             parameters = list(inspect.signature(function).parameters.values())
         except (TypeError, ValueError):
@@ -76,7 +99,7 @@ class ByIdentity:
 
     __slots__ = ("_id", "target")
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self._id, self.target = id(value), weakref.ref(value)
 
     def __hash__(self) -> int:
@@ -86,8 +109,8 @@ class ByIdentity:
         return type(other) is ByIdentity and self.target() is other.target() is not None
 
 
-def _static_key(name: str, value: Any) -> Hashable:
-    kind: Any = type(value)
+def _static_key(name: str, value: object) -> Hashable:
+    kind: type = type(value)
     is_hashable = kind.__hash__ is not None
     if kind.__hash__ is object.__hash__ or (not is_hashable and hasattr(value, "__dict__")):
         with contextlib.suppress(TypeError):
@@ -102,7 +125,7 @@ def _static_key(name: str, value: Any) -> Hashable:
     )
 
 
-def _device_of(name: str, leaves: list[Any]) -> Dispatcher:
+def _device_of(name: str, leaves: list[object]) -> Dispatcher:
     for leaf in leaves:
         if isinstance(leaf, ParallelTensor) and type(leaf) is not StandIn:
             return leaf._context
@@ -120,3 +143,50 @@ def _is_open_device(context: Dispatcher) -> bool:
         context.check_open()
         return context.device is not context
     return False
+
+
+class Recording(NamedTuple):
+    body: Body
+    spec: optree.PyTreeSpec
+    leaves: list[object]
+    """Those of the result, with an `Operand` for each of the body's outputs."""
+    guards: list[Guard]
+    unknowable: str
+    """Something that the code read, and that no guard can check."""
+
+
+def record(python: Callable[..., object], arguments: Arguments, tracer: Tracer) -> Recording:
+    """Runs the function on symbols, and finds what it reads besides its arguments."""
+    names = arguments.names(python)
+    symbols = [tracer.take(place, names[index]) for place, index in enumerate(arguments.places)]
+    leaves = arguments.with_tensors(symbols)
+    captures = Captures([python, *(x for x in leaves if not isinstance(x, ParallelTensor))])
+    args, kwargs = arguments.unflatten(leaves)
+    outputs: list[str] = []
+    with tracer.recording():
+        with captures.observing():
+            result = python(*args, **kwargs)
+        results, spec = _flattener()(result)
+        for index, leaf in enumerate(results):
+            if isinstance(leaf, ParallelTensor):
+                results[index] = Operand(len(outputs))
+                outputs.append(tracer.symbol_for(leaf)._name)
+    body = Body(list(tracer.nodes), dict(tracer.inputs), outputs)
+    guards, unknowable = captures.after_trace(tracer.name)
+    for passed in tracer.objects:
+        name = f"an op's {type(passed.value).__name__} attribute"
+        if not passed.holds():
+            raise FailedPreconditionError(
+                f"{tracer.name} changes {name} after passing it, and a graph would see only its "
+                "last value. Pass a new object each time, or a dict."
+            )
+        if not isinstance(tracer.context, Context):  # The workers have a copy.
+            guards.append(Guard(name, passed.holds, True))
+    return Recording(body, spec, results, guards, unknowable)
+
+
+def result_leaf(leaf: object, outputs: Sequence[ParallelTensor]) -> object:
+    """Gives a leaf of one call's result. Each call gets its own copy of an array."""
+    if type(leaf) is Operand:
+        return outputs[leaf.index]
+    return leaf.copy() if isinstance(leaf, np.ndarray) else leaf

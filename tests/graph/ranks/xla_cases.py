@@ -8,7 +8,6 @@ import pytest
 from graph.support import XLA, assert_close, bits, data
 
 import paradev
-from paradev.graph import translations
 from paradev.graph.runtime import xla
 
 pytestmark = pytest.mark.mpi
@@ -58,7 +57,7 @@ def test_a_training_step_is_compiled_between_its_collectives(device, compiled):
 
 
 def test_every_translation_gives_numpys_dtypes_and_values(device, compiled):
-    names = sorted(translations._UFUNCS | translations._FLOAT_UFUNCS)
+    names = sorted(xla._UFUNCS | xla._FLOAT_UFUNCS)
 
     def everything(x, y, n):
         ufuncs = [getattr(np, name) for name in names[device.rank :: 2]]
