@@ -18,9 +18,7 @@ from paradev.autodiff.escapes import Escapes, KernelWatch
 from paradev.autodiff.flattening import flattened, leaves_of, with_stand_ins
 from paradev.autodiff.packing_rules import DERIVATIVES
 from paradev.core import interpreters
-from paradev.core.dispatch import Dispatcher, known_dtype
-from paradev.core.interpreters import Use, active
-from paradev.core.reads import Follower
+from paradev.core.dispatch import Dispatcher, Follower, Use, active, known_dtype
 from paradev.core.tensor import StandIn
 from paradev.executor import calls, packing
 from paradev.executor.context import Context

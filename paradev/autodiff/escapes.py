@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from paradev.autodiff.flattening import can_vary, leaves_of
-from paradev.core.interpreters import Use
-from paradev.core.reads import Follower
+from paradev.core.dispatch import Follower, Use
 from paradev.ops.derivatives import CONSTANT
 from paradev.ops.registry import Op
 

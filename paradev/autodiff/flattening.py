@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from paradev.autodiff.stand_ins import as_tensor
-from paradev.core.dispatch import known_dtype
-from paradev.core.interpreters import Use
+from paradev.core.dispatch import Use, known_dtype
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
-from paradev.ops.builtin.transposes import AppliedToNest, joined
+from paradev.ops.builtin.collective import AppliedToNest, joined
 from paradev.ops.derivatives import is_real
 from paradev.status import InvalidArgumentError
 from paradev.values.nests import Nest

@@ -16,8 +16,8 @@ from paradev.core.dispatch import Dispatcher
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
 from paradev.executor.context import Context
+from paradev.ops.builtin.collective import AppliedToNest, Leaves, items, joined, on_nests
 from paradev.ops.builtin.indexing import INDEX_INPUT
-from paradev.ops.builtin.transposes import AppliedToNest, Leaves, items, joined, on_nests
 from paradev.ops.derivatives import Changes, Derivative, Tensor, total
 
 

@@ -10,8 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from paradev.core.dispatch import Dispatcher, PerThread, array_of
-from paradev.core.interpreters import active
+from paradev.core.dispatch import Dispatcher, PerThread, active, array_of
 from paradev.core.tensor import ParallelTensor, StandIn
 from paradev.executor import packing
 from paradev.ops.registry import Op

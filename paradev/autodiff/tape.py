@@ -22,7 +22,7 @@ from paradev.autodiff.packing_rules import is_controller
 from paradev.autodiff.stand_ins import as_tensor
 from paradev.core import interpreters
 from paradev.core.tensor import ParallelTensor
-from paradev.ops.builtin.transposes import AppliedToNest
+from paradev.ops.builtin.collective import AppliedToNest
 from paradev.ops.derivatives import Applied, Derivative, Tensor
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.values.nests import Nest

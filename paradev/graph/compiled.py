@@ -19,8 +19,7 @@ from paradev.autodiff.accumulator import ForwardAccumulator
 from paradev.autodiff.differentiator import is_followed
 from paradev.autodiff.tape import GradientTape
 from paradev.collectives.call import Call
-from paradev.core.dispatch import Dispatcher
-from paradev.core.interpreters import Use, active
+from paradev.core.dispatch import Dispatcher, Use, active
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
 from paradev.executor.context import Context

@@ -12,8 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 import numpy as np
 from numpy.typing import DTypeLike
 
-from paradev.core.dispatch import Dispatcher
-from paradev.core.interpreters import active
+from paradev.core.dispatch import Dispatcher, active
 from paradev.core.tensor import ParallelTensor
 from paradev.graph import ir, passes
 from paradev.graph.compiled import Compiled, Tensors

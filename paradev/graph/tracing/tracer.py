@@ -16,8 +16,16 @@ from numpy.typing import DTypeLike
 
 from paradev.collectives.call import checked_rank
 from paradev.collectives.moves import row_bounds
-from paradev.core.dispatch import WEAK_SCALARS, Dispatcher, array_of, dispatchers, known_dtype
-from paradev.core.interpreters import Use, active, refuse_in_trace
+from paradev.core.dispatch import (
+    WEAK_SCALARS,
+    Dispatcher,
+    Use,
+    active,
+    array_of,
+    dispatchers,
+    known_dtype,
+    refuse_in_trace,
+)
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import calls, packing
 from paradev.executor.context import Context
