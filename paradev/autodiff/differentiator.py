@@ -10,29 +10,39 @@ from __future__ import annotations
 import abc
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 import numpy as np
 
-from paradev.autodiff.escapes import Escapes, KernelWatch
-from paradev.autodiff.flattening import flattened, leaves_of, with_stand_ins
+from paradev.autodiff.lost_derivatives import KernelCheck, OtherThreads, RunCheck, lost_by
 from paradev.autodiff.packing_rules import DERIVATIVES
-from paradev.core import interpreters
-from paradev.core.dispatch import Dispatcher, Follower, Use, active, known_dtype
+from paradev.autodiff.stand_ins import can_vary, leaves_of, with_stand_ins
+from paradev.collectives.catalog import Collective
+from paradev.core import dispatch
+from paradev.core.dispatch import Attrs, Dispatcher, Follower, Use, active, known_dtype
 from paradev.core.tensor import StandIn
 from paradev.executor import calls, packing
-from paradev.executor.context import Context
 from paradev.ops.attributes import KeptAttrs, snapshot
+from paradev.ops.builtin.collective import AppliedToNest, joined
 from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from paradev.values.nests import Nest
 
+T = TypeVar("T")
+Entry = TypeVar("Entry")
+Items = list[list[Tensor]]
 
-class Differentiator(Follower):
-    _followed: dict[int, Any]
-    """By the `id` of each tensor that may depend on a watched one."""
+
+class Differentiator(Follower, Generic[Entry]):
+    """A differentiator is an interpreter that shows its subclass each op on a followed tensor.
+
+    It belongs to the thread that entered it, and has no lock.
+    """
+
+    _followed: dict[int, Entry]
+    """What the subclass keeps, by the `id` of each tensor that may depend on a watched one."""
     _is_entered = False
-    _escapes: Escapes | None = None
+    _other_threads: OtherThreads | None = None
 
     def __enter__(self) -> Self:
         if self._is_entered:
@@ -40,59 +50,60 @@ class Differentiator(Follower):
                 f"this {type(self).__name__} is already in use. Make one for each block and thread."
             )
         self._is_entered = True
-        self._escapes = Escapes(lambda x: id(x) in self._followed)
-        interpreters.onlookers.append(self._escapes)
-        interpreters.push(self)
+        self._other_threads = OtherThreads(lambda x: id(x) in self._followed)
+        dispatch.onlookers.append(self._other_threads)
+        dispatch.push(self)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        assert self._escapes
-        interpreters.remove(self)
-        interpreters.onlookers.remove(self._escapes)
-        self._escapes.stop()
+        assert self._other_threads
+        dispatch.remove(self)
+        dispatch.onlookers.remove(self._other_threads)
+        self._other_threads.stop()
         self._is_entered = False
 
-    def _check_escapes(self, values: Sequence[Any]) -> None:
-        if self._escapes and self._escapes.has_any:
-            self._escapes.check(leaves_of(tuple(values)))
+    def _check_other_threads(self, values: Sequence[object]) -> None:
+        if self._other_threads and self._other_threads.has_any:
+            self._other_threads.check(leaves_of(tuple(values)))
 
     @abc.abstractmethod
     def _follow(
-        self, name: str, derivative: Derivative | None, applied: Applied, is_certain: bool
+        self, use: Use, derivative: Derivative | None, applied: Applied, is_certain: bool
     ) -> None:
         """Takes note of an op. Unless `is_certain`, it may not concern any rank."""
 
-    def check_read(self, tensor: Any, how: str) -> None:
+    def check_read(self, tensor: object, how: str) -> None:
         if id(tensor) in self._followed:
             raise lost_by(how)
 
-    def interpret(self, use: Use) -> Any:
+    def interpret(self, use: Use) -> object:
         op, followed = use.op, self._followed
         derivative = op.derivative
         if derivative is CONSTANT:
             return use.proceed()
-        self._check_escapes(use.inputs)
+        self._check_other_threads(use.inputs)
         for name, value in use.attrs.items():
             if id(value) in followed:
                 self.check_read(value, f"passing it as {name}= to {op.name}")
         if use.inputs and (op.is_collective or op in DERIVATIVES):
             return self._interpret_nest(use)
         if op is calls.RUN:
-            return _Guard(self).around(use)
+            check = RunCheck(self)
+            return check.interpret(dispatch.under(check, use))
         if op.is_users:
-            use = interpreters.under(KernelWatch(op, lambda x: id(x) in followed), use)
+            use = dispatch.under(KernelCheck(op, lambda x: id(x) in followed), use)
         result = use.proceed()
         if not followed.keys().isdisjoint(map(id, use.inputs)) or (
-            derivative and derivative.communicates and ranks_may_differ(use.context)
+            derivative and derivative.communicates and _ranks_may_differ(use.context)
         ):
             outputs = (result,) if op.output_count == 1 else result or ()
             applied = Applied(use.context, use.inputs, outputs, use.attrs)
             if use.attrs and derivative:
                 derivative = _with_attrs_kept(op.name, derivative, applied)
-            self._follow(op.name, derivative, applied, False)
+            self._follow(use, derivative, applied, False)
         return result
 
-    def _interpret_nest(self, use: Use) -> Any:
+    def _interpret_nest(self, use: Use) -> object:
         op, context, value = use.op, use.context, use.inputs[0]
         given = [x for x in leaves_of(value) if id(x) in self._followed]
         if given and use.attrs.get("out") is not None:
@@ -101,38 +112,68 @@ class Differentiator(Follower):
         is_certain = False
         if op in (packing.MIRROR, packing.UNPACK) and not active.tracer:
             is_certain = on_any_rank(context, bool(given))
-        if not (given or is_certain or (op.is_collective and ranks_may_differ(context))):
+        if not (given or is_certain or (op.is_collective and _ranks_may_differ(context))):
             return result
         if op is packing.UNPACK:
             result = with_stand_ins(result)
-        if applied := flattened(use, result):
+        if applied := _flattened(use, result):
             if use.attrs.get("weight") is not None:
                 applied.attrs = {**use.attrs, "weight": snapshot(use.attrs["weight"])}
-            self._follow(op.name, DERIVATIVES.get(op, op.derivative), applied, is_certain)
+            self._follow(use, DERIVATIVES.get(op, op.derivative), applied, is_certain)
         return result
 
 
-class _Guard(Follower):
-    """Keeps followed tensors out of `device.run`, be they its arguments or in its closure."""
+def _flattened(use: Use, result: object) -> AppliedToNest | None:
+    """Gives the leaves that the rules of a collective or a packing op see, if any can vary."""
+    op, value = use.op, use.inputs[0]
+    if op is packing.UNPACK:
+        inputs, outputs = _varying([value]), _varying(result)
+    elif op.collective:
+        inputs, outputs = _collected(op.collective, value, result, use.attrs)
+    else:
+        inputs, outputs = _packed(value if op is packing.PACK else [value], result)
+    if not (any(inputs) or any(outputs)):
+        return None
+    counts = list(map(len, inputs)), list(map(len, outputs))
+    is_rooted = op.collective is not None and op.collective.to_root
+    return AppliedToNest(
+        use.context, joined(inputs), joined(outputs), use.attrs, *counts, is_rooted
+    )
 
-    def __init__(self, differentiator: Differentiator) -> None:
-        self._differentiator = differentiator
 
-    def around(self, use: Use) -> Any:
-        return self.interpret(interpreters.under(self, use))
+def _varying(items: object) -> Items:
+    found = items if isinstance(items, list | tuple) else ()
+    return [[x for x in leaves_of(item) if can_vary(x)] for item in found]
 
-    def interpret(self, use: Use) -> Any:
-        if use.op.derivative is not CONSTANT:
-            for x in leaves_of(tuple(use.inputs)):
-                self.check_read(x, "")
-        return use.proceed()
 
-    def check_read(self, tensor: Any, how: str) -> None:
-        self._differentiator.check_read(tensor, "using it in device.run")
+def _collected(
+    kind: Collective, value: object, result: object, attrs: Attrs
+) -> tuple[Items, Items]:
+    if attrs.get("op") in ("any", "all"):
+        return [], []
+    if attrs.get("op") == "mean" and result is not None:  # That of integers is a constant float.
+        pairs = zip(leaves_of(value), Nest(result).leaves, strict=True)
+        return _varying([value]), [[y for x, y in pairs if can_vary(x)]]
+    return (
+        _varying(value if kind.takes_parts(attrs) else [value]),
+        _varying(result if kind.gives_parts(attrs) else [result]),
+    )
+
+
+def _packed(values: Sequence[object], result: object) -> tuple[Items, Items]:
+    """Gives the outputs that can vary, and the leaves of each value in the same places."""
+    nest = Nest(result)
+    outputs = {p: y for p, y in zip(nest.paths, nest.leaves, strict=True) if can_vary(y)}
+    inputs = []
+    for value in map(packing.Values, values):
+        found = dict(zip(value.paths, value.leaves, strict=True))
+        is_whole = all(found.get(path) is not None for path in outputs)
+        inputs.append([found[path] for path in outputs] if is_whole else [])
+    return inputs, [list(outputs.values())]
 
 
 def _with_attrs_kept(name: str, derivative: Derivative, applied: Applied) -> Derivative:
-    """The caller may change an attribute before the reverse rule runs."""
+    """Keeps the attrs as they are, since the caller may change one before the reverse rule runs."""
     kept = KeptAttrs(name, applied.attrs)
     applied.attrs = kept.attrs
     if not kept.objects:
@@ -145,8 +186,8 @@ def _with_attrs_kept(name: str, derivative: Derivative, applied: Applied) -> Der
     return dataclasses.replace(derivative, reverse=reverse)
 
 
-def open_nest(value: Any, what: str) -> Nest:
-    """Refuses an object that could hide a tensor."""
+def open_nest(value: object, what: str) -> Nest:
+    """Takes a nest apart, and refuses an object that could hide a tensor."""
     nest = Nest(value)
     for x in nest.leaves:
         if not (x is None or hasattr(x, "__array__") or np.isscalar(x)):
@@ -157,35 +198,37 @@ def open_nest(value: Any, what: str) -> Nest:
     return nest
 
 
-def is_complex(x: Any) -> bool:
+def is_complex(x: object) -> bool:
     return getattr(known_dtype(x), "kind", None) == "c"
 
 
-def is_followed(tensor: Any) -> bool:
+def is_followed(tensor: object) -> bool:
     return any(isinstance(i, Differentiator) and id(tensor) in i._followed for i in active.stack)
 
 
-def released(x: Any) -> Any:
-    """A stand-in becomes an array again, unless an outer transformation still follows it."""
+def released(x: object) -> object:
+    """Turns a stand-in into an array again, unless an outer transformation still follows it."""
     return np.array(x)[()] if isinstance(x, StandIn) and not is_followed(x) else x
 
 
-def all_released(value: Any) -> Any:
+def all_released(value: T) -> T:
     nest = Nest(value)
     return nest.map(released) if any(isinstance(x, StandIn) for x in nest.leaves) else value
 
 
-def ranks_may_differ(context: Dispatcher) -> bool:
-    return isinstance(context, Context) and context.group.size > 1
+def _ranks_may_differ(context: Dispatcher) -> bool:
+    return context.rank is not None and context.size > 1
 
 
 def on_any_rank(context: Dispatcher, flag: bool) -> bool:
-    if not ranks_may_differ(context):
+    """Has the ranks vote, if they may differ. It is then a collective."""
+    if not _ranks_may_differ(context):
         return flag
     return bool(active.tracer or context.device.all_reduce(float(flag), name="differentiation"))
 
 
 def checked(name: str, derivative: Derivative | None, applied: Applied) -> Derivative:
+    """Gives the op's rules, or raises if this use of it cannot be differentiated."""
     if derivative is None:
         raise UnimplementedError(
             f"the op {name} has no derivative. Give it one with register_op(..., gradient=rule), "
@@ -200,9 +243,10 @@ def checked(name: str, derivative: Derivative | None, applied: Applied) -> Deriv
     return derivative
 
 
-def conformed(change: Any, x: Tensor) -> Tensor:
+def conformed(change: object, x: Any) -> Tensor:
     """Checks the shape of a tangent or cotangent of `x`, and gives it that dtype."""
-    return x._context.apply_named("conform", (change, x), {})
+    found: Tensor = x._context.apply_named("conform", (change, x), {})
+    return found
 
 
 def cast_like(change: Tensor, x: Tensor) -> Tensor:
@@ -210,8 +254,8 @@ def cast_like(change: Tensor, x: Tensor) -> Tensor:
     return conformed(change, x) if have is None or want is None or have != want else change
 
 
-def paired(tensors: Any, changes: Any, what: str) -> list[tuple[Any, Any]]:
-    """Each leaf, with the user's tangent or cotangent for it."""
+def paired(tensors: object, changes: object, what: str) -> list[tuple[Any, object]]:
+    """Pairs each leaf with the user's tangent or cotangent for it."""
     nest = Nest(tensors)
     given: Nest = packing.Values(changes)
     if nest.keys != given.keys:
@@ -219,11 +263,3 @@ def paired(tensors: Any, changes: Any, what: str) -> list[tuple[Any, Any]]:
     if nest.keys != given.keys:
         raise InvalidArgumentError(f"the {what} must have the keys and nesting of their tensors")
     return list(zip(nest.leaves, given.leaves, strict=True))
-
-
-def lost_by(how: str) -> FailedPreconditionError:
-    return FailedPreconditionError(
-        f"this tensor is being differentiated, and {how} would lose its derivative. Keep to ops on "
-        "tensors, such as np.stack in place of np.array. To use its value as a constant, pass it "
-        "through paradev.stop_gradient first."
-    )

@@ -1,4 +1,4 @@
-"""Notices a derivative that is lost out of sight: in another thread, or in a kernel."""
+"""Notices a derivative that would be lost: in another thread, in a kernel, or in `device.run`."""
 
 from __future__ import annotations
 
@@ -6,25 +6,29 @@ import logging
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
-from paradev.autodiff.flattening import can_vary, leaves_of
+from paradev.autodiff.stand_ins import can_vary, leaves_of
 from paradev.core.dispatch import Follower, Use
+from paradev.core.tensor import ParallelTensor
 from paradev.ops.derivatives import CONSTANT
 from paradev.ops.registry import Op
+from paradev.status import FailedPreconditionError
 
 _warned: set[str] = set()
 
 
-class Escapes:
-    """What other threads compute from followed tensors. That is fine, unless it comes back."""
+class OtherThreads:
+    """This notes what other threads compute from followed tensors, and warns if that comes back.
 
-    def __init__(self, is_followed: Callable[[Any], bool]) -> None:
+    Every thread calls it after each op, without a lock. It only ever adds to what it has found.
+    """
+
+    def __init__(self, is_followed: Callable[[object], bool]) -> None:
         self.has_any = False
         self._is_followed, self._thread = is_followed, threading.get_ident()
-        self._found: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._found: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
-    def __call__(self, op: Op, inputs: Sequence[Any], result: Any) -> None:
+    def __call__(self, op: Op, inputs: Sequence[object], result: object) -> None:
         if threading.get_ident() == self._thread or op.derivative is CONSTANT:
             return
         if any(self._is_followed(x) or id(x) in self._found for x in inputs):
@@ -35,7 +39,7 @@ class Escapes:
         """Lets go of the differentiator, since a cycle would delay freeing its tensors."""
         self._is_followed = lambda x: False
 
-    def check(self, values: Sequence[Any]) -> None:
+    def check(self, values: Sequence[object]) -> None:
         if any(id(x) in self._found for x in values):
             _warn_once(
                 "a tensor that another thread computed counts as a constant, so the derivative "
@@ -44,24 +48,49 @@ class Escapes:
             )
 
 
-class KernelWatch(Follower):
-    """Stands in for a differentiator while a user's kernel runs."""
+class KernelCheck(Follower):
+    """This warns if a user's kernel, while it runs, uses a followed tensor from its closure."""
 
-    def __init__(self, op: Op, is_followed: Callable[[Any], bool]) -> None:
+    def __init__(self, op: Op, is_followed: Callable[[object], bool]) -> None:
         self._op, self._is_followed = op, is_followed
 
-    def interpret(self, use: Use) -> Any:
+    def interpret(self, use: Use) -> object:
         if use.op.derivative is not CONSTANT:
             for x in use.inputs:
                 self.check_read(x, "")
         return use.proceed()
 
-    def check_read(self, tensor: Any, how: str) -> None:
+    def check_read(self, tensor: object, how: str) -> None:
         if self._is_followed(tensor):
             _warn_once(
                 f"the kernel of {self._op.name} uses a tensor that is being differentiated and is "
                 "none of its inputs, so the derivative lacks that part. Pass it as an input."
             )
+
+
+class RunCheck(Follower):
+    """This keeps followed tensors out of `device.run`, be they its arguments or in its closure."""
+
+    def __init__(self, differentiator: Follower) -> None:
+        self._differentiator = differentiator
+
+    def interpret(self, use: Use) -> object:
+        if use.op.derivative is not CONSTANT:
+            for x in leaves_of(tuple(use.inputs)):
+                if isinstance(x, ParallelTensor):
+                    self.check_read(x, "")
+        return use.proceed()
+
+    def check_read(self, tensor: ParallelTensor, how: str) -> None:
+        self._differentiator.check_read(tensor, "using it in device.run")
+
+
+def lost_by(how: str) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"this tensor is being differentiated, and {how} would lose its derivative. Keep to ops on "
+        "tensors, such as np.stack in place of np.array. To use its value as a constant, pass it "
+        "through paradev.stop_gradient first."
+    )
 
 
 def _warn_once(text: str) -> None:

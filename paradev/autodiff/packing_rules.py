@@ -11,50 +11,51 @@ from typing import Any
 
 import numpy as np
 
-from paradev.autodiff.stand_ins import as_tensor, here
+from paradev.autodiff.stand_ins import as_tensor
 from paradev.core.dispatch import Dispatcher
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
-from paradev.executor.context import Context
 from paradev.ops.builtin.collective import AppliedToNest, Leaves, items, joined, on_nests
 from paradev.ops.builtin.indexing import INDEX_INPUT
-from paradev.ops.derivatives import Changes, Derivative, Tensor, total
+from paradev.ops.derivatives import Applied, Changes, Derivative, Tensor, total
 
 
-def is_controller(context: Dispatcher) -> bool:
-    return context is not here and not isinstance(context, Context)
+def _is_controller(context: object) -> bool:
+    return isinstance(context, Dispatcher) and context.is_controller
 
 
-def _is_own(applied: AppliedToNest, x: Any) -> bool:
+def _is_own(applied: Applied, x: object) -> bool:
     return isinstance(x, ParallelTensor) and x._context is applied.context
 
 
-def _returned(applied: AppliedToNest, g: Tensor, x: Any, merge: Callable[[Any], Any]) -> Any:
-    """`g` on the device of `x`. A controller has no component, so it merges those of its ranks."""
+def _returned(
+    applied: Applied, g: Tensor | None, x: object, merge: Callable[[Leaves], Tensor | None]
+) -> Tensor | None:
+    """Takes `g` to the device of `x`. A controller has no component, so it merges its ranks'."""
     if not isinstance(x, ParallelTensor):
         return None
-    if is_controller(applied.context) and not is_controller(x._context):
-        g = merge(applied.device.unpack(g))
-    return x._context.device.tensor(g)
+    if _is_controller(applied.context) and not x._context.is_controller:
+        g = merge(applied.context.device.unpack(g))
+    returned: Tensor = x._context.device.tensor(g)
+    return returned
 
 
-def _first(parts: Sequence[Any]) -> Any:
+def _first(parts: Leaves) -> Tensor:
     return parts[0]
 
 
-def _tensor_reverse(applied: Any, cotangents: Changes, needed: Sequence[bool]) -> Changes:
+def _tensor_reverse(applied: Applied, cotangents: Changes, needed: Sequence[bool]) -> Changes:
+    def to_source(g: Tensor, x: Tensor) -> Tensor | None:
+        return g if _is_own(applied, x) else _returned(applied, g, x, total)
+
     return [
-        None
-        if g is None or not is_needed
-        else g
-        if _is_own(applied, x)
-        else _returned(applied, g, x, total)
+        to_source(g, x) if is_needed and g is not None else None
         for g, x, is_needed in zip(cotangents, applied.inputs, needed, strict=True)
     ]
 
 
-def _tensor_forward(applied: Any, tangents: Changes) -> Changes:
-    return [None if d is None else applied.device.tensor(d) for d in tangents]
+def _tensor_forward(applied: Applied, tangents: Changes) -> Changes:
+    return [None if d is None else applied.context.device.tensor(d) for d in tangents]
 
 
 def _mirror_reverse(applied: AppliedToNest, cotangents: Leaves) -> Changes:
@@ -73,7 +74,7 @@ def _shard_reverse(applied: AppliedToNest, cotangents: Leaves) -> Changes:
         rows = applied.call("row_range", counts, applied.ranks())
         return applied.call("scatter_add", np.zeros_like(x), g, rows, key=(INDEX_INPUT,))
 
-    def whole(g: Tensor, x: Any) -> Tensor:
+    def whole(g: Tensor, x: Tensor) -> Tensor | None:
         if not isinstance(x, ParallelTensor):
             return None
         return _returned(applied, applied.collect("all_gather", g), x, _first)
@@ -94,7 +95,7 @@ def _pack_forward(applied: AppliedToNest, tangents: Leaves) -> Any:
 
 def _unpack_reverse(applied: AppliedToNest, cotangents: Leaves) -> Any:
     parts = items(cotangents, applied.output_counts)
-    if is_controller(applied.context):
+    if _is_controller(applied.context):
         # A rank that has no component of a gathered tensor ignores what it is given for it.
         return applied.device.pack([part or max(parts, key=len) for part in parts])
     returned = applied.collect("all_to_all", applied.device.tensor(parts), parts=True)

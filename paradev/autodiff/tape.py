@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,37 +12,48 @@ from paradev.autodiff.differentiator import (
     cast_like,
     checked,
     conformed,
-    lost_by,
     on_any_rank,
     open_nest,
     paired,
     released,
 )
-from paradev.autodiff.flattening import can_vary
-from paradev.autodiff.packing_rules import is_controller
-from paradev.autodiff.stand_ins import as_tensor
-from paradev.core import interpreters
+from paradev.autodiff.lost_derivatives import lost_by
+from paradev.autodiff.stand_ins import as_tensor, can_vary
+from paradev.core import dispatch
+from paradev.core.dispatch import Dispatcher, Use
 from paradev.core.tensor import ParallelTensor
 from paradev.ops.builtin.collective import AppliedToNest
 from paradev.ops.derivatives import Applied, Derivative, Tensor
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.values.nests import Nest
 
+T = TypeVar("T")
+
 
 class _Record(NamedTuple):
     name: str
+    context: Dispatcher
     derivative: Derivative | None
     applied: Applied
 
     def on_any_rank(self, flag: bool) -> bool:
         is_shared = self.derivative and self.derivative.communicates
-        return on_any_rank(self.applied.context, flag) if is_shared else flag
+        return on_any_rank(self.context, flag) if is_shared else flag
 
 
-class GradientTape(Differentiator):
-    """Records the ops of this thread that depend on a watched tensor, inside a `with` block.
+class GradientTape(Differentiator[ParallelTensor]):
+    """Inside a `with` block, a tape records this thread's ops that depend on a watched tensor.
 
-    It gives gradients once and then frees what it held, unless it is `persistent`.
+    It gives gradients once and then frees what it held, unless it is `persistent`. To
+    differentiate a derivative, compute that inside the block of an outer tape or accumulator.
+
+    ```python
+    x = device.tensor([1.0, 2.0])
+    with paradev.GradientTape() as tape:
+        tape.watch(x)
+        y = np.sum(x * x)
+    assert tape.gradient(y, x).tolist() == [2, 4]
+    ```
     """
 
     def __init__(self, persistent: bool = False) -> None:
@@ -53,19 +65,21 @@ class GradientTape(Differentiator):
         self._reads: dict[int, str] = {}
         """How doubtful tensors were read, which is an error if that turns out to matter."""
 
-    def watch(self, value: Any) -> Any:
-        """Follows a tensor, or a nest of them, and gives it back.
+    def watch(self, value: T) -> T:
+        """Follows a floating-point tensor, or a nest of them, and gives it back.
 
-        In place of a plain array it gives a stand-in, which must be used from then on.
+        In place of a plain array it gives a stand-in, which must be used from then on:
+        `w = tape.watch(w)`.
         """
         self._check_unspent()
         nest = Nest(value)
         tensors = [as_tensor(leaf) for leaf in nest.leaves]
         self._watch_all(tensors)
-        return nest.rebuild(tensors)
+        watched: T = nest.rebuild(tensors)
+        return watched
 
-    def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
-        """The gradient of the sum of `target`, over all its elements and ranks, by each source.
+    def gradient(self, target: object, sources: T, output_gradients: object = None) -> T:
+        """Gives the gradient by each source of the sum of `target`, over its elements and ranks.
 
         Both may be nests. A source on which the target does not depend gets None. The elements are
         weighted by `output_gradients`, if given. It is collective if the tape saw a collective.
@@ -79,40 +93,43 @@ class GradientTape(Differentiator):
                     "no tape can follow. Write `x = tape.watch(x)`, or use paradev.grad."
                 )
         found = self._gradients(target, wanted.leaves, output_gradients)
-        return wanted.map(lambda x: released(found.get(id(x))))
+        gradients: T = wanted.map(lambda x: released(found.get(id(x))))
+        return gradients
 
-    def check_read(self, tensor: Any, how: str) -> None:
+    def check_read(self, tensor: object, how: str) -> None:
         if id(tensor) in self._doubtful:
             self._reads[id(tensor)] = how
         else:
             super().check_read(tensor, how)
 
-    def _watch_all(self, tensors: list[Any]) -> None:
+    def _watch_all(self, tensors: Sequence[object]) -> None:
         for x in filter(can_vary, tensors):
             self._followed[id(x)] = x
             self._doubtful.discard(id(x))
 
-    def _gradients(self, target: Any, sources: list[Any], seeds: Any = None) -> dict[int, Tensor]:
-        """By the `id` of each source."""
+    def _gradients(
+        self, target: object, sources: Sequence[object], seeds: object = None
+    ) -> dict[int, Tensor | None]:
+        """Gives the gradients by the `id` of each source."""
         cotangents: dict[int, Tensor] = {}
         for y, seed in self._seeds(target, seeds):
             _accumulate(cotangents, y, seed)
         path = self._path_from(sources)
         if not self._is_persistent:
-            interpreters.remove(self)
+            dispatch.remove(self)
             self._is_spent, self._followed, self._records = True, {}, []
             self._doubtful, self._reads = set(), {}
         return _walk_back(path, cotangents, set(map(id, sources)))
 
     def _follow(
-        self, name: str, derivative: Derivative | None, applied: Applied, is_certain: bool
+        self, use: Use, derivative: Derivative | None, applied: Applied, is_certain: bool
     ) -> None:
         followed, doubtful = self._followed, self._doubtful
         outputs = [y for y in applied.outputs if can_vary(y)]
         is_shared = derivative and derivative.communicates
         if not (outputs or is_shared):
             return
-        self._records.append(_Record(name, derivative, applied))
+        self._records.append(_Record(use.op.name, use.context, derivative, applied))
         for y in outputs:
             followed[id(y)] = y
         if (doubtful or is_shared) and not is_certain:
@@ -121,7 +138,7 @@ class GradientTape(Differentiator):
                 doubtful.update(map(id, outputs))
 
     def _has_collectives(self) -> bool:
-        return any(derivative and derivative.communicates for _, derivative, _ in self._records)
+        return any(r.derivative and r.derivative.communicates for r in self._records)
 
     def _check_unspent(self) -> None:
         if self._is_spent:
@@ -130,9 +147,9 @@ class GradientTape(Differentiator):
                 "once, use GradientTape(persistent=True)."
             )
 
-    def _seeds(self, target: Any, given: Any) -> list[tuple[Tensor, Tensor]]:
+    def _seeds(self, target: object, given: object) -> list[tuple[Tensor, Tensor]]:
         leaves = open_nest(target, "the value to differentiate").leaves
-        self._check_escapes(leaves)
+        self._check_other_threads(leaves)
         if given is None:
             targets = [y for y in leaves if id(y) in self._followed]
             return [(y, np.ones_like(self._on_every_rank(y))) for y in targets]
@@ -142,16 +159,16 @@ class GradientTape(Differentiator):
             if seed is not None and id(y) in self._followed
         ]
 
-    def _on_every_rank(self, y: Tensor) -> Tensor:
-        """A controller can run no op on the result of `reduce` or `gather`, which the root has."""
-        for _, _, applied in self._records if is_controller(y._context) else ():
+    def _on_every_rank(self, y: ParallelTensor) -> Any:
+        """Broadcasts a result that only the root has, on which a controller can run no op."""
+        for *_, applied in self._records if y._context.is_controller else ():
             is_rooted = isinstance(applied, AppliedToNest) and applied.is_rooted
             if is_rooted and any(output is y for output in applied.outputs):
                 return y._context.device.broadcast(y, applied.attrs.get("root", 0))
         return y
 
-    def _path_from(self, sources: list[Any]) -> list[tuple[_Record, list[bool]]]:
-        """The records that depend on a source, and which of their inputs do."""
+    def _path_from(self, sources: Sequence[object]) -> list[tuple[_Record, list[bool]]]:
+        """Gives the records that depend on a source, and which of their inputs do."""
         followed, path = self._followed, []
         reached = {id(x) for x in sources} & followed.keys()
         for record in self._records:
@@ -166,12 +183,12 @@ class GradientTape(Differentiator):
 
 def _walk_back(
     path: list[tuple[_Record, list[bool]]], cotangents: dict[int, Tensor], sources: set[int]
-) -> dict[int, Tensor]:
-    """Lets go of each record and cotangent as soon as it has been used."""
+) -> dict[int, Tensor | None]:
+    """Applies the reverse rules, and lets go of each record and cotangent once it is used."""
     kept = {}
     while path:
         record, needed = path.pop()
-        name, derivative, applied = record
+        name, _, derivative, applied = record
         given, has_any = [], False
         for key in map(id, applied.outputs):
             given.append(g := cotangents.pop(key, None))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import numpy as np
 
@@ -17,8 +17,7 @@ from paradev.autodiff.differentiator import (
     open_nest,
     released,
 )
-from paradev.autodiff.flattening import can_vary, leaves_of
-from paradev.autodiff.stand_ins import as_tensor
+from paradev.autodiff.stand_ins import as_tensor, can_vary, leaves_of
 from paradev.autodiff.tape import GradientTape
 from paradev.core.tensor import ParallelTensor
 from paradev.ops import registry
@@ -27,25 +26,50 @@ from paradev.ops.derivatives import Applied, Changes, Derivative
 from paradev.status import InvalidArgumentError
 from paradev.values.nests import Nest
 
-Function = Callable[..., Any]
+P = ParamSpec("P")
+T = TypeVar("T")
+R = TypeVar("R")
+Aux = TypeVar("Aux")
+Argnums = int | Sequence[int]
 
 
+@overload
 def value_and_grad(
-    function: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False
-) -> Function:
-    """A function that gives the result of `function`, and its gradient by an argument.
+    function: Callable[Concatenate[T, P], R],
+    argnums: Literal[0] = 0,
+    *,
+    has_aux: Literal[False] = False,
+) -> Callable[Concatenate[T, P], tuple[R, T]]: ...
+@overload
+def value_and_grad(
+    function: Callable[Concatenate[T, P], tuple[R, Aux]],
+    argnums: Literal[0] = 0,
+    *,
+    has_aux: Literal[True],
+) -> Callable[Concatenate[T, P], tuple[tuple[R, Aux], T]]: ...
+@overload
+def value_and_grad(
+    function: Callable[P, R], argnums: Argnums = 0, *, has_aux: bool = False
+) -> Callable[P, tuple[R, Any]]: ...
+def value_and_grad(
+    function: Callable[..., object], argnums: Argnums = 0, *, has_aux: bool = False
+) -> Callable[..., object]:
+    """Makes a function that gives `(value, gradient)`: the result of `function`, and its `grad`.
 
-    The gradient is that of the sum over the result's elements and over the ranks, and has the form
-    of the argument. Several `argnums` give a tuple. With `has_aux`, `function` returns a pair, of
-    which only the first is differentiated.
+    With `has_aux` it gives `((value, aux), gradient)`.
+
+    ```python
+    value, gradient = paradev.value_and_grad(lambda x: np.sum(x * x))(device.tensor([1.0, 2.0]))
+    assert (value.item(), gradient.tolist()) == (5, [2, 4])
+    ```
     """
     _check_callable(function)
     positions: list[Any] = list(argnums) if isinstance(argnums, list | tuple) else [argnums]
     if not all(isinstance(position, int) for position in positions):
         raise InvalidArgumentError(f"argnums must be an integer or a tuple of them: {argnums!r}")
 
-    @_named_after(function)
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(function, updated=())
+    def differentiated(*args: object, **kwargs: object) -> object:
         if not all(-len(args) <= position < len(args) for position in positions):
             raise InvalidArgumentError(
                 f"argnums is {argnums}, but {len(args)} arguments were passed by position"
@@ -58,14 +82,14 @@ def value_and_grad(
         sources = [x for nest in nests.values() for x in nest.leaves]
         with GradientTape() as tape:
             tape._watch_all(sources)
-            result = function(*arguments, **kwargs)
+            result: Any = function(*arguments, **kwargs)
         if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
             raise InvalidArgumentError("with has_aux, the function must return a pair: value, aux")
         if result is None and not tape._has_collectives():  # `reduce` gives most ranks None.
             raise InvalidArgumentError("the function to differentiate returned None")
         found = tape._gradients(result[0] if has_aux else result, sources)
 
-        def gradient(x: Any) -> Any:
+        def gradient(x: ParallelTensor | None) -> object:
             g = found.get(id(x))
             return released(np.zeros_like(x) if g is None and x is not None else g)
 
@@ -75,22 +99,67 @@ def value_and_grad(
     return differentiated
 
 
+@overload
 def grad(
-    function: Function, argnums: int | Sequence[int] = 0, *, has_aux: bool = False
-) -> Function:
-    """`value_and_grad` without the value. With `has_aux` it gives the gradient and then the aux."""
+    function: Callable[Concatenate[T, P], R],
+    argnums: Literal[0] = 0,
+    *,
+    has_aux: Literal[False] = False,
+) -> Callable[Concatenate[T, P], T]: ...
+@overload
+def grad(
+    function: Callable[Concatenate[T, P], tuple[R, Aux]],
+    argnums: Literal[0] = 0,
+    *,
+    has_aux: Literal[True],
+) -> Callable[Concatenate[T, P], tuple[T, Aux]]: ...
+@overload
+def grad(
+    function: Callable[P, object], argnums: Argnums = 0, *, has_aux: bool = False
+) -> Callable[P, Any]: ...
+def grad(
+    function: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False
+) -> Callable[..., object]:
+    """Makes a function that takes the arguments of `function`, and gives its gradient by one.
+
+    The gradient is that of a sum: over the result's elements, and over the ranks. The argument is
+    a tensor, a plain array, a float or a nest of those, and its gradient has the same form and
+    dtypes, with zeros for what the result does not depend on.
+
+    `argnums` is the argument's position, and a tuple of positions gives a tuple of gradients. With
+    `has_aux`, `function` returns `(value, aux)`, and the call gives `(gradient, aux)`. If
+    `function` uses a collective, all ranks must make the call.
+
+    ```python
+    def loss(weights, x):
+        return np.sum(weights["w"] * x + weights["b"])
+
+
+    weights = device.tensor({"w": [1.0, 1.0], "b": 0.0})
+    gradient = paradev.grad(loss)(weights, device.tensor([3.0, 4.0]))
+    assert (gradient["w"].tolist(), gradient["b"].item()) == ([3, 4], 2)
+    ```
+    """
     both = value_and_grad(function, argnums, has_aux=has_aux)
 
-    @_named_after(function)
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(function, updated=())
+    def differentiated(*args: object, **kwargs: object) -> object:
         result, gradient = both(*args, **kwargs)
         return (gradient, result[1]) if has_aux else gradient
 
     return differentiated
 
 
-def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-    """`function(*primals)`, and its derivative along `tangents`."""
+def jvp(
+    function: Callable[..., R], primals: Sequence[object], tangents: Sequence[object]
+) -> tuple[R, R]:
+    """Gives `function(*primals)`, and its derivative along `tangents`, in forward mode.
+
+    ```python
+    value, slope = paradev.jvp(lambda x, y: x * y, (2.0, 3.0), (1.0, 0.0))
+    assert (value, slope) == (6, 3)
+    ```
+    """
     _check_callable(function)
     if not isinstance(primals, tuple | list) or not isinstance(tangents, tuple | list):
         raise InvalidArgumentError(
@@ -103,29 +172,49 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     return all_released(result), all_released(accumulator.jvp(result))
 
 
-def stop_gradient(value: Any) -> Any:
-    """The same tensor, or nest of them, as a constant."""
-    return open_nest(value, "the argument of stop_gradient").map(_stopped)
+def stop_gradient(value: T) -> T:
+    """Gives the same tensor, or nest of them, as a constant that no derivative follows.
+
+    ```python
+    assert paradev.grad(lambda x: x * paradev.stop_gradient(x))(3.0) == 3
+    ```
+    """
+    stopped: T = open_nest(value, "the argument of stop_gradient").map(_stopped)
+    return stopped
 
 
-def _stopped(x: Any) -> Any:
+def _stopped(x: object) -> object:
     return x._context.apply_named("stop_gradient", (x,), {}) if can_vary(x) else x
 
 
-def custom_gradient(gradient: Function) -> Callable[[Function], Function]:
+def custom_gradient(gradient: Callable[..., object]) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Has `gradient(g, y, *args, **kwargs)` stand for the derivative of the decorated function.
 
     `y` is the function's result, one tensor, and `g` its gradient. The rule gives the gradient of
-    the positional argument, or a tuple with one for each. None stands for zeros.
+    the positional argument, or a tuple with one for each. None stands for zeros. Keywords go
+    to the function and the rule as they are, and are not differentiated. A rule that is written in
+    ops serves forward mode and higher orders too.
+
+    The function may read values and call any library, though it cannot then be traced or run from
+    a controller. For that, or for several outputs, give the same rule to `register_op`.
+
+    ```python
+    @paradev.custom_gradient(lambda g, y, x: g * np.exp(x - y))
+    def softplus(x):
+        return np.logaddexp(0, np.asarray(x))
+
+
+    assert paradev.grad(softplus)(0.0) == 0.5
+    ```
     """
     _check_callable(gradient)
 
-    def decorate(function: Function) -> Function:
+    def decorate(function: Callable[..., R]) -> Callable[..., R]:
         _check_callable(function)
         name = getattr(function, "__name__", "the function")
 
         @functools.wraps(function)
-        def customised(*args: Any, **kwargs: Any) -> Any:
+        def customised(*args: object, **kwargs: object) -> Any:
             for key, value in kwargs.items():
                 if any(map(is_followed, leaves_of(value))):
                     raise InvalidArgumentError(
@@ -151,7 +240,9 @@ def custom_gradient(gradient: Function) -> Callable[[Function], Function]:
     return decorate
 
 
-def _custom(name: str, gradient: Function, nest: Nest, kwargs: dict[str, Any]) -> Derivative:
+def _custom(
+    name: str, gradient: Callable[..., object], nest: Nest, kwargs: dict[str, object]
+) -> Derivative:
     places = [index for index, x in enumerate(nest.leaves) if isinstance(x, ParallelTensor)]
     # The caller may change an array before the rule runs. An object may be the rule's own notes.
     nest.leaves = [None if isinstance(x, ParallelTensor) else x for x in nest.leaves]
@@ -183,9 +274,9 @@ def _custom(name: str, gradient: Function, nest: Nest, kwargs: dict[str, Any]) -
     return Derivative(reverse)
 
 
-def _variables(nest: Nest, what: str) -> list[Any]:
-    """New tensors, so that other uses of the same one, as in a closure, are not differentiated."""
-    found = []
+def _variables(nest: Nest, what: str) -> list[object]:
+    """Makes new tensors, so that other uses of the same one, as in a closure, stay constants."""
+    found: list[object] = []
     for index, leaf in enumerate(nest.leaves):
         x = np.copy(leaf) if isinstance(leaf, ParallelTensor) else as_tensor(leaf)
         if x is not None and (not can_vary(x) or is_complex(x)):
@@ -200,7 +291,3 @@ def _variables(nest: Nest, what: str) -> list[Any]:
 def _check_callable(function: object) -> None:
     if not callable(function):
         raise InvalidArgumentError(f"expected a function, not {function!r:.80}")
-
-
-def _named_after(function: Function) -> Callable[[Function], Function]:
-    return functools.wraps(function, updated=())

@@ -18,21 +18,20 @@ import numpy as np
 from paradev.autodiff.accumulator import ForwardAccumulator
 from paradev.autodiff.differentiator import is_followed
 from paradev.autodiff.tape import GradientTape
-from paradev.collectives.call import Call
 from paradev.core.dispatch import Dispatcher, Use, active
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
-from paradev.executor.context import Context
 from paradev.graph import ir, passes
 from paradev.graph.ir import Body, Operand, ValueType
 from paradev.graph.runtime.kernel import DtypeRule, GraphKernel, check_jax_installed
 from paradev.graph.tracing.guards import Guards
 from paradev.graph.tracing.recording import Arguments, ByIdentity, Recording, record, result_leaf
-from paradev.graph.tracing.tracer import Tracer, component_shapes
+from paradev.graph.tracing.tracer import Tracer
 from paradev.ops import kernels
 from paradev.ops.derivatives import Applied, Changes, Derivative
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
+from paradev.values.arrays import Array
 
 Tensors = Sequence[ParallelTensor]
 
@@ -63,16 +62,15 @@ class Compiled:
         derivative: Derivative | None = None,
     ) -> None:
         self._context, self._name, self._bodies = context, name, bodies
-        options, is_local = context.options, isinstance(context, Context)
+        options = context.options
         if jit := options.jit_level > 0:
             check_jax_installed()
         self.communicates = any(_may_communicate(n._op) for body in bodies for n in body.nodes)
         is_worth = all(passes.is_worth_optimizing(body, options) for body in bodies)
         ready = _each_once(passes.optimize, bodies) if is_worth else bodies
-        is_common = len(bodies) == 1 and (not is_local or context.device.size == 1)
+        is_common = len(bodies) == 1 and (context.is_controller or context.size == 1)
         self._kernel = GraphKernel(ready, is_worth, is_common, jit)
-        is_plain = options.device_type == "CPU" and all(map(_is_plain, self._kernel.ops()))
-        self._is_direct = is_local and is_plain
+        self._is_plain = options.device_type == "CPU" and all(map(_is_plain, self._kernel.ops()))
         dtypes = _output_dtypes(name, bodies)
         self.op = GraphOp(
             name,
@@ -80,7 +78,7 @@ class Compiled:
             None if any(dtype is None for dtype in dtypes) else DtypeRule(dtypes),
             len(dtypes),
             is_builtin=False,
-            takes_context=len(bodies) > 1 or not is_plain,
+            takes_context=len(bodies) > 1 or not self._is_plain,
             derivative=derivative,
         )
 
@@ -97,31 +95,19 @@ class Compiled:
     def _differentiable(self) -> Compiled:
         """The op for tapes and accumulators, which also gives all its intermediate values."""
         bodies = _each_once(_keeping_all, self._bodies)
-        derivative = _derivative(self._name, bodies, self.communicates)
+        derivative = _derivative(self._context, self._name, bodies, self.communicates)
         return Compiled(self._context, self._name, bodies, derivative)
 
-    def _run(self, op: Op, tensors: Sequence[Any], attrs: dict[str, Any]) -> Any:
-        context: Any = self._context
-        queue = context.thread.queue
-        if self._is_direct and queue.is_direct:
-            values = [x._value for x in tensors if x._value is not None]
-            if len(values) == len(tensors):
-                return self._run_here(context, values)
-        # The op must have a number among the collectives, so that its failure frees the peers.
-        if self.communicates and not getattr(queue, "is_pipelined", False):
-            return context.run_for_all(op, tensors, attrs, False, None)
-        return context.run_eagerly(op, tensors, attrs)
+    def _run(self, op: Op, tensors: Tensors, attrs: ir.Attrs) -> Any:
+        direct = self._run_directly if self._is_plain else None
+        return self._context.run_graph(op, tensors, self.communicates, direct)
 
-    def _run_here(self, context: Context, values: Sequence[Any]) -> Any:
+    def _run_directly(self, context: Dispatcher, values: Sequence[Array]) -> Sequence[Array]:
         """As a built-in op does, it skips the task, the queue and the copying of outputs."""
-        context.check_open()
-        try:
-            results = tracing.timed(self._name, self._kernel.program())(context, values)
-        except BaseException:
-            context.count_failure()
-            raise
-        outputs = tuple([ParallelTensor(context, np.asarray(result)) for result in results])
-        return outputs[0] if len(outputs) == 1 else outputs
+        results: Sequence[Array] = tracing.timed(self._name, self._kernel.program())(
+            context, values
+        )
+        return results
 
 
 def _may_communicate(op: Op) -> bool:
@@ -163,7 +149,9 @@ def _keeping_all(body: Body) -> Body:
     return Body(body.nodes, body.inputs, [*body.outputs, *(v for v in made if v not in results)])
 
 
-def _derivative(name: str, bodies: Sequence[Body], communicates: bool) -> Derivative:
+def _derivative(
+    context: Dispatcher, name: str, bodies: Sequence[Body], communicates: bool
+) -> Derivative:
     """Makes the rules for bodies that give all their intermediate values.
 
     A rule replays the graph over those, so nothing runs twice, and the ops' own rules do the rest.
@@ -196,7 +184,7 @@ def _derivative(name: str, bodies: Sequence[Body], communicates: bool) -> Deriva
     def as_rule(function: Traced) -> Callable[..., Changes]:
         def rule(applied: Applied, *rest: Sequence[object]) -> Changes:
             arguments = map(tuple, (applied.inputs, applied.outputs, *rest))
-            found: Changes = function._call(tuple(arguments), {}, applied.context)
+            found: Changes = function._call(tuple(arguments), {}, context)
             return found
 
         return rule
@@ -267,12 +255,8 @@ class Traced:
 
     def _fail(self, context: Dispatcher, error: Exception) -> NoReturn:
         """Raises a trace's error as the op's, in which peers that needed no trace may wait."""
-
-        def body(call: Call) -> NoReturn:
-            raise error
-
-        if self._has_collectives and isinstance(context, Context):
-            context.blocking(self.name, body)
+        if self._has_collectives:
+            context.fail_collective(self.name, error)
         cause = error.__cause__, error.__suppress_context__
         try:
             context.reject(self.name, error)
@@ -290,14 +274,14 @@ class Trace:
         def for_rank(rank: int) -> Body:
             """A controller traces again for each rank whose shapes would be read otherwise."""
             for other, tracer, recording in traced:
-                shapes = [component_shapes(tensors[place]) for place in tracer.measured]
+                shapes = [tensors[place]._shapes() for place in tracer.measured]
                 if not tracer.uses_rank and all(found[rank] == found[other] for found in shapes):
                     return recording.body
             tracer = Tracer(context, name, tensors, rank)
             traced.append((rank, tracer, record(python, arguments, tracer)))
             return traced[-1][2].body
 
-        ranks = range(1 if isinstance(context, Context) else context.device.size)
+        ranks = range(context.size if context.is_controller else 1)
         bodies = [for_rank(rank) for rank in ranks]
         first, *others = recordings = [recording for _, _, recording in traced]
         self._spec, self._leaves = first.spec, first.leaves
@@ -312,12 +296,12 @@ class Trace:
         count = len(arguments.tensors)
         self._captured = tensors[count:]
         measured = {place for _, tracer, _ in traced for place in tracer.measured if place < count}
-        self._shapes = [(place, component_shapes(tensors[place])) for place in measured]
+        self._shapes = [(place, tensors[place]._shapes()) for place in measured]
         self._is_all_tensors = all(type(leaf) is Operand for leaf in self._leaves)
 
     def fits(self, tensors: Tensors) -> bool:
         """Says whether the tensors have those shapes that the code read."""
-        return all(component_shapes(tensors[place]) == shapes for place, shapes in self._shapes)
+        return all(tensors[place]._shapes() == shapes for place, shapes in self._shapes)
 
     def is_fresh(self) -> bool:
         """Says whether all else that the code read is unchanged."""

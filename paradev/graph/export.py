@@ -8,13 +8,11 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, BinaryIO
 
-import ml_dtypes
 import numpy as np
 import xxhash
 from google.protobuf.message import DecodeError
 
 from paradev.core.dispatch import WEAK_SCALARS
-from paradev.executor.context import Context
 from paradev.graph import ir
 from paradev.graph import schema_pb2 as schema
 from paradev.graph.ir import Interface, Node, Operand
@@ -28,7 +26,7 @@ from paradev.status import (
     ResourceExhaustedError,
     UnimplementedError,
 )
-from paradev.values.arrays import Array
+from paradev.values.arrays import Array, DType, is_ml_dtype, ml_dtype
 
 VERSION = 1
 MOST_BYTES = 2**30
@@ -182,13 +180,13 @@ def _opened(file: BinaryIO) -> schema.Library:
 
 def decode_graph(tracer: Tracer, message: schema.Graph) -> Interface | None:
     """Checks each node and adds it to an empty tracer. Gives the interface of a function."""
-    device, what = tracer.context.device, ""
+    context, what = tracer.context, ""
     if message.HasField("seat"):
         seat = message.seat.rank, message.seat.size
-        if not isinstance(tracer.context, Context) or seat != (device.rank, device.size):
+        if seat != (context.rank, context.size):
             raise FailedPreconditionError(
                 f"{tracer.name} holds what only rank {seat[0]} of {seat[1]} should compute, so it "
-                f"cannot run on {device}. Export it from each rank."
+                f"cannot run on {context.device}. Export it from each rank."
             )
         tracer.uses_rank = True
     try:
@@ -287,19 +285,16 @@ def decode(value: schema.Value) -> Any:
     return _DECODERS[kind](list(map(decode, held.items)) if type(held) is schema.Values else held)
 
 
-def _dtype_name(dtype: np.dtype[np.generic]) -> str:
-    if dtype.type.__module__ == "ml_dtypes":
+def _dtype_name(dtype: DType) -> str:
+    if is_ml_dtype(dtype):
         return dtype.name
     if not _DTYPE.fullmatch(name := dtype.newbyteorder("<").str):
         raise InvalidArgumentError(f"the dtype {dtype} cannot be stored")
     return name
 
 
-def _dtype(name: str) -> np.dtype[np.generic]:
-    found = name if _DTYPE.fullmatch(name) else vars(ml_dtypes).get(name)
-    if not (found is name or (isinstance(found, type) and issubclass(found, np.generic))):
-        raise ValueError(f"{name!r:.40} is not a dtype")
-    return np.dtype(found)
+def _dtype(name: str) -> DType:
+    return np.dtype(name) if _DTYPE.fullmatch(name) else ml_dtype(name)
 
 
 def _encode_array(array: Array) -> schema.Array:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
-from paradev.core.dispatch import Dispatcher
+from paradev.core.dispatch import Device, Dispatcher, context_of
 from paradev.graph.compiled import Traced
-from paradev.graph.graph import Graph, context_of
+from paradev.graph.graph import Graph
 from paradev.graph.tracing.recording import Arguments
 from paradev.status import InvalidArgumentError
-
-if TYPE_CHECKING:
-    from paradev.parallel_device import ParallelDevice
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -24,18 +21,18 @@ Owner = TypeVar("Owner")
 
 @overload
 def function(
-    python: Callable[P, R], /, *, name: str | None = None, device: ParallelDevice | None = None
+    python: Callable[P, R], /, *, name: str | None = None, device: Device | None = None
 ) -> Function[P, R]: ...
 @overload
 def function(
-    *, name: str | None = None, device: ParallelDevice | None = None
+    *, name: str | None = None, device: Device | None = None
 ) -> Callable[[Callable[P, R]], Function[P, R]]: ...
 def function(
     python: Callable[P, R] | None = None,
     /,
     *,
     name: str | None = None,
-    device: ParallelDevice | None = None,
+    device: Device | None = None,
 ) -> object:
     """Has the decorated function or method run as a graph, which is one op on each rank.
 

@@ -7,12 +7,12 @@ import difflib
 import os
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, overload
+from typing import Any, Self, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from paradev.core.dispatch import Dispatcher, active
+from paradev.core.dispatch import Device, active, context_of
 from paradev.core.tensor import ParallelTensor
 from paradev.graph import ir, passes
 from paradev.graph.compiled import Compiled, Tensors
@@ -22,16 +22,6 @@ from paradev.graph.tracing.tracer import Symbol, Tracer
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError, NotFoundError
 from paradev.values.nests import Nest, show_path
-
-if TYPE_CHECKING:
-    from paradev.parallel_device import ParallelDevice
-
-
-def context_of(device: Any) -> Dispatcher:
-    context = getattr(device, "_context", None) if hasattr(device, "all_reduce") else None
-    if not isinstance(context, Dispatcher):
-        raise InvalidArgumentError(f"expected a ParallelDevice, not {device!r:.80}")
-    return context
 
 
 class Graph:
@@ -52,7 +42,7 @@ class Graph:
     ```
     """
 
-    def __init__(self, device: ParallelDevice, name: str = "graph") -> None:
+    def __init__(self, device: Device, name: str = "graph") -> None:
         if not isinstance(name, str):
             raise InvalidArgumentError(f"a graph's name must be a string, not {name!r}")
         self._tracer = Tracer(context_of(device), name, [])
@@ -64,9 +54,8 @@ class Graph:
     @classmethod
     def _traced(cls, python: Callable[..., object], name: str, arguments: Arguments) -> Self:
         """Gives the graph of a function, whose arguments are placeholders to be fed."""
-        graph = cls(arguments.context.device, name)
-        tracer, count = graph._tracer, len(arguments.tensors)
-        tracer.tensors += arguments.tensors
+        graph, count = cls(arguments.context.device), len(arguments.tensors)
+        graph._tracer = tracer = Tracer(arguments.context, name, list(arguments.tensors))
         recording = record(python, arguments, tracer)
         names = list(tracer.inputs)[:count]
         tracer.examples = {name: tracer.inputs.pop(name) for name in names}
@@ -217,7 +206,7 @@ class Graph:
         return export.dump([(g._tracer, g._interface) for g in (self, *self._functions.values())])
 
     @staticmethod
-    def load(device: ParallelDevice, source: bytes | str | os.PathLike[str]) -> Graph:
+    def load(device: Device, source: bytes | str | os.PathLike[str]) -> Graph:
         """Reads a graph from what `export` gave, or from the path of a file that holds that.
 
         It checks every node. It unpickles nothing, and runs no text of the file as code.

@@ -16,9 +16,10 @@ from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 import numpy as np
 
+from paradev.collectives.catalog import Collective
 from paradev.core.dispatch import without_options
 from paradev.ops import registry
-from paradev.ops.registry import DtypeRule, Kernel, Op
+from paradev.ops.registry import DtypeRule, Kernel, Op, Trait
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import Array
 from paradev.values.nests import Nest
@@ -255,11 +256,12 @@ def _find(name: str) -> Primitive:
     return PRIMITIVES[name]
 
 
-def _primitive(rule: DtypeRule | None) -> Callable[[Kernel], Primitive]:
+def _primitive(rule: DtypeRule | None, traits: Trait = Trait.NONE) -> Callable[[Kernel], Primitive]:
     """Defines a primitive by its kernel. Without a dtype rule it is a check, and has no output."""
 
     def define(kernel: Kernel) -> Primitive:
-        op = Primitive(kernel.__name__, kernel, rule, 1 if rule else 0, inspect.signature(kernel))
+        signature = inspect.signature(kernel)
+        op = Primitive(kernel.__name__, kernel, rule, 1 if rule else 0, signature, traits=traits)
         return PRIMITIVES.setdefault(op.name, op)
 
     return define
@@ -280,7 +282,7 @@ def dimension(x: Array, /, *, axis: int) -> int:
     return int(np.shape(x)[axis])
 
 
-@_primitive(lambda x: _python_type(x))
+@_primitive(lambda x: _python_type(x), Trait.SHAPED_BY_VALUES)
 def item(x: Array, /) -> object:
     return np.asarray(x).item()
 
@@ -324,20 +326,10 @@ def present_leaves(nest: object) -> list[Any]:
     return [leaf for leaf in Nest(nest).leaves if leaf is not None]
 
 
-def result_form(op: Op, nest: object, attrs: Attrs, size: int) -> object:
-    """Gives the nesting of a collective's result, from that of its value."""
-    if not attrs.get("parts"):
-        return nest
-    if op.name in ("scatter", "all_to_all"):
-        if not isinstance(nest, list | tuple) or len(nest) != size:
-            raise InvalidArgumentError(f"{op.name}: parts=True takes a list of {size} items")
-        nest = nest[0]
-    return nest if op.name == "scatter" else [nest] * size
-
-
-def origins(op: Op, attrs: Attrs, size: int) -> list[int]:
+def origins(collective: Collective, attrs: Attrs, size: int) -> list[int]:
     """Gives, for each output of a collective, the place of the input that it is like."""
-    return [x.index for x in present_leaves(result_form(op, attrs.get("nest"), attrs, size))]
+    form = collective.result_form(attrs.get("nest"), attrs, size)
+    return [operand.index for operand in present_leaves(form)]
 
 
 # The dtypes of outputs
@@ -361,11 +353,12 @@ def collective_dtypes(
     op: Op, dtypes: Sequence[ValueType], attrs: Attrs, size: int
 ) -> tuple[ValueType, ...]:
     """Does the same for a collective, on a rank that gets its result."""
+    assert op.collective
     own = without_options(dict(attrs))
     op.check_arguments(collective_arguments(own, dtypes), own)
     if own.get("out") is not None:
         raise InvalidArgumentError(f"{op.name}: a graph makes new tensors, so it takes no out=")
-    keeps_numbers = own.get("parts") or op.name in ("all_reduce", "reduce", "broadcast")
+    keeps_numbers = own.get("parts") or op.collective.keeps_shape
 
     def one(dtype: ValueType) -> ValueType:
         found = None if dtype is None else op.output_dtypes([np.dtype(dtype)], own)
@@ -373,7 +366,7 @@ def collective_dtypes(
             return _python_type(found[0])
         return found[0] if found else None
 
-    return tuple([one(dtypes[place]) for place in origins(op, attrs, size)])
+    return tuple([one(dtypes[place]) for place in origins(op.collective, attrs, size)])
 
 
 def _python_type(dtype: ValueType) -> type:

@@ -19,6 +19,7 @@ from paradev.config.settings import DeviceOptions
 from paradev.graph import ir
 from paradev.graph.ir import Body, Input, Node, Operand, ValueType, has_effects, identity, sources
 from paradev.ops import kernels
+from paradev.ops.registry import Trait
 from paradev.status import AlreadyExistsError, InvalidArgumentError, StatusError
 
 Producer = Callable[[Input], Node | None]
@@ -27,11 +28,6 @@ R = TypeVar("R", bound=Rule)
 
 _DEFAULT_MIN_NODES = 4
 _LARGEST_CONSTANT = 2**20
-_MARKERS = ("copy", "stop_gradient", "custom_gradient")
-_PRODUCTS = ("matmul", "dot", "einsum", "tensordot", "cofactor")
-_VIEWS = {"transpose", "swapaxes", "moveaxis", "reshape", "ravel", "squeeze", "expand_dims"}
-_VIEWS |= {"getitem", "section", "broadcast_to", "conform", "reshape_like", "sum_like", "part_like"}
-_VIEWS |= {"broadcast_like"}
 
 _user_rules: dict[str, Rule] = {}
 
@@ -76,7 +72,7 @@ def is_worth_optimizing(body: Body, options: DeviceOptions) -> bool:
 
 
 def optimize(body: Body) -> Body:
-    body = rewrite(rewrite(drop_dead_nodes(body), skip_marker), fold_constant)
+    body = rewrite(rewrite(drop_dead_nodes(body), skip_identity), fold_constant)
     body = merge_common_subexpressions(body)
     for name, rule in list(_user_rules.items()):
         body = merge_common_subexpressions(rewrite(body, _checked(name, rule)))
@@ -109,9 +105,9 @@ def drop_dead_nodes(body: Body) -> Body:
     return Body(kept[::-1], body.inputs, body.outputs)
 
 
-def skip_marker(node: Node, producer: Producer) -> str | None:
+def skip_identity(node: Node, producer: Producer) -> str | None:
     """Skips an op that speaks only to tapes, and hands on its first input."""
-    source = producer(node.inputs[0]) if node.op in _MARKERS else None
+    source = producer(node.inputs[0]) if Trait.IDENTITY in node._op.traits else None
     if source and not any(map(ir.is_number, source.dtypes)):
         return sources(node)[0]
     return None
@@ -145,7 +141,7 @@ def merge_common_subexpressions(body: Body) -> Body:
     """
     merged = _merged(body, ())
     before, after = _owners(body), _owners(merged)
-    products = {node.name: node for node in merged.nodes if node.op in _PRODUCTS}
+    products = {node.name: node for node in merged.nodes if Trait.PRODUCT in node._op.traits}
     pinned: set[str] = set()
     for node in body.nodes:
         if node.name in products:
@@ -173,7 +169,7 @@ def _owners(body: Body) -> dict[str, str]:
     """Gives, for each value, the one whose memory it may be a view of."""
     owners: dict[str, str] = {}
     for node in body.nodes:
-        viewed = sources(node)[:1] if node.op in _VIEWS else []
+        viewed = sources(node)[:1] if Trait.VIEW in node._op.traits else []
         owners.update({name: owners[viewed[0]] if viewed else name for name in node.outputs})
     return owners
 

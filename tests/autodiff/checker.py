@@ -4,7 +4,7 @@ import numpy as np
 import optree
 
 import paradev
-from paradev.core import interpreters
+from paradev.core import dispatch
 
 STEP = 1e-6
 
@@ -14,11 +14,11 @@ class Spy:
 
     def __enter__(self):
         self.names = []
-        interpreters.push(self)
+        dispatch.push(self)
         return self.names
 
     def __exit__(self, *exception):
-        interpreters.remove(self)
+        dispatch.remove(self)
 
     def interpret(self, use):
         self.names.append(use.op.name)

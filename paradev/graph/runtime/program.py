@@ -12,9 +12,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from paradev.core.dispatch import WEAK_SCALARS
 from paradev.executor.context import Context
-from paradev.executor.preparing import compute_task
 from paradev.graph import ir
 from paradev.graph.ir import Body, Node, sources, split_inputs
 from paradev.ops import kernels, running
@@ -147,13 +145,9 @@ def _run_as_task(node: Node, context: Context | None, *values: Array) -> Sequenc
     """Runs the node on a plugin's device, or by a kernel that a user has registered."""
     cut = len(values) - node._operands
     inputs, attrs = split_inputs(node, [*values[:cut], *map(on_host, values[cut:])])
-    if context is None or not context.thread.task:  # The graph was compiled before the kernel came.
+    if context is None or not context.is_in_kernel:  # The kernel came after the graph was made.
         return running.run_alone(node._op, inputs, attrs)
-    tensors = [x if type(x) in WEAK_SCALARS else context.tensor_type(context, x) for x in inputs]
-    task, _ = compute_task(context, node._op, tensors, attrs, False, None)
-    task.node_name, outputs = node.name, task.outputs
-    task.run()
-    return [context.stored(tensor) for tensor in outputs]
+    return context.run_node(node._op, inputs, attrs, node.name)
 
 
 def _run_on_host(node: Node, context: Context, *values: Array) -> Sequence[object]:

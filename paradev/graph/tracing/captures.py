@@ -35,7 +35,7 @@ from paradev.graph.tracing import guards
 from paradev.graph.tracing.guards import ATOMS, MISSING, Guard, attempt
 from paradev.graph.tracing.observer import CodeObserver, Origin, names_in, origin_of
 from paradev.status import FailedPreconditionError
-from paradev.values.leaves import Kind, kind_of
+from paradev.values.leaves import ADAPTED_KINDS, generator_reader, kind_of
 
 _CONTAINERS = (dict, list, set, deque)
 _INERT = (*ATOMS, ParallelTensor, np.dtype, np.ufunc, types.CodeType, io.IOBase)
@@ -241,7 +241,11 @@ class _Search:
             if not issubclass(kind, tuple | frozenset):
                 self._guards.append(guards.of_items(name, value, items))
             self._pending += [(name, x) for x in items if not issubclass(type(x), _INERT)]
-        elif is_array or issubclass(kind, bytearray | array.array | memoryview) or _is_torch(value):
+        elif (
+            is_array
+            or issubclass(kind, bytearray | array.array | memoryview)
+            or kind_of(value) in ADAPTED_KINDS
+        ):
             self._guards.append(guards.of_memory(name, value))
         elif hasattr(kind, "__next__") and _origin_of_class(value) is not Origin.USER:
             self.unknowable = f"the iterator {name}"
@@ -281,8 +285,8 @@ class _Search:
             self._pending.append((name, type(value)))
             if holder.origin is Origin.PARADEV and callable(value):
                 self._pending.append((name, getattr(value, "__wrapped__", None)))
-        elif holder.own.get("__name__") == "torch":
-            self._add_generator(_state_reader(value.default_generator))
+        else:  # A module may have a generator of its own, as torch does.
+            self._add_generator(generator_reader(value))
         self._holders.append(holder)
         self._visit_attributes(holder)
 
@@ -350,10 +354,6 @@ def _is_passive(value: object) -> bool:
     return value is MISSING or issubclass(type(value), (*_INERT, *_CONTAINERS, np.ndarray))
 
 
-def _is_torch(value: object) -> bool:
-    return kind_of(value) is Kind.TORCH
-
-
 def _is_special(name: str, value: object) -> bool:
     return name.startswith("__") and type(value) is types.FunctionType
 
@@ -377,6 +377,4 @@ def _state_reader(value: Any) -> Callable[[], object] | None:
         if issubclass(kind, np.random.Generator):
             return lambda: (value.bit_generator.state, value.bit_generator.seed_seq)
         return getattr(value, "get_state", None)
-    if (kind.__module__, kind.__name__) == ("torch._C", "Generator"):
-        return lambda: value.get_state().numpy()
-    return None
+    return None if issubclass(kind, types.ModuleType) else generator_reader(value)

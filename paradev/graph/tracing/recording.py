@@ -15,16 +15,15 @@ import optree
 
 from paradev.core.dispatch import Dispatcher, dispatchers
 from paradev.core.tensor import ParallelTensor, StandIn
-from paradev.executor.context import Context
 from paradev.graph.ir import Body, Operand, identity
 from paradev.graph.tracing.captures import Captures
 from paradev.graph.tracing.guards import Guard
 from paradev.graph.tracing.tracer import Tracer
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError, StatusError
-from paradev.values.leaves import Kind, kind_of
+from paradev.values.leaves import ARRAY_KINDS, Kind, kind_of
 
-_PLAIN_KINDS = (Kind.ARRAY, Kind.NUMPY_SCALAR, Kind.TORCH, Kind.TENSOR)
+_PLAIN_KINDS = (*ARRAY_KINDS, Kind.NUMPY_SCALAR)
 _NAMESPACE = "paradev.function"
 
 
@@ -57,7 +56,7 @@ class Arguments:
         self.tensors: list[ParallelTensor] = []
         self.places: list[int] = []
         # A shrink changes the size, which the traced code may have read, and with it the ranks.
-        key: list[Hashable] = [spec, context.device.size]
+        key: list[Hashable] = [spec, context.size]
         for index, leaf in enumerate(leaves):
             if not (isinstance(leaf, ParallelTensor) and leaf._context is context):
                 if kind_of(leaf) not in _PLAIN_KINDS:
@@ -180,7 +179,7 @@ def record(python: Callable[..., object], arguments: Arguments, tracer: Tracer) 
                 f"{tracer.name} changes {name} after passing it, and a graph would see only its "
                 "last value. Pass a new object each time, or a dict."
             )
-        if not isinstance(tracer.context, Context):  # The workers have a copy.
+        if tracer.context.is_controller:  # The workers have a copy.
             guards.append(Guard(name, passed.holds, True))
     return Recording(body, spec, results, guards, unknowable)
 

@@ -15,15 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paradev.collectives.catalog import Collective
 from paradev.collectives.moves import row_bounds
 from paradev.graph import ir
 from paradev.graph.ir import Node, Shape, ValueType
 from paradev.ops.definitions import OpDef
+from paradev.ops.registry import Trait
 from paradev.ops.running import NUMPY_REFUSALS, refusal
 from paradev.status import InvalidArgumentError
-
-_SHAPED_BY_VALUES = ("item", "row_range", "zero_rows", "keep_like")
-_INVERTING = ("inv", "solve_columns")
 
 
 class Doubt(enum.IntEnum):
@@ -71,10 +70,12 @@ class ShapeGuesser:
         inputs = [
             self.guesses[x] if isinstance(x, str) else Guess((), Doubt.NONE, x) for x in node.inputs
         ]
-        if node._op.is_collective:
-            places = ir.origins(node._op, node.attrs, self.size())
-            pairs = zip([inputs[place] for place in places], node.dtypes, strict=False)
-            return [guess and self._of_collective(node, guess, dtype) for guess, dtype in pairs]
+        if collective := node._op.collective:
+            like = [inputs[place] for place in ir.origins(collective, node.attrs, self.size())]
+            return [
+                guess and self._of_collective(collective, node.attrs, guess, dtype)
+                for guess, dtype in zip(like, node.dtypes, strict=False)
+            ]
         known = [guess for guess in inputs if guess]
         if (definition := node._op.definition) and len(known) == len(inputs):
             return _by_rule(node, definition, known)
@@ -83,22 +84,24 @@ class ShapeGuesser:
             return [None] * len(node.outputs)
         return [_by_running(node, known, [self.dtype_of(x) for x in node.inputs])]
 
-    def _of_collective(self, node: Node, guess: Guess, dtype: ValueType) -> Guess:
+    def _of_collective(
+        self, collective: Collective, attrs: ir.Attrs, guess: Guess, dtype: ValueType
+    ) -> Guess:
         if ir.is_number(dtype):
             return Guess((), Doubt.VALUES, dtype(1))
         doubt, size = guess.doubt if guess.number is None else Doubt.NONE, self.size()
-        if node.op in ("all_reduce", "reduce", "broadcast"):
+        if collective.keeps_shape:
             return Guess(guess.shape, doubt)
-        if node.attrs.get("parts"):
+        if attrs.get("parts"):
             return Guess(guess.shape, max(doubt, Doubt.PEERS))
         if not guess.shape:
             return Guess((size,), doubt)
         rows, *others = guess.shape
-        if node.op not in ("all_gather", "gather"):
+        if collective.splits:
             rank = self.rank() if rows % size else 0
             bounds = row_bounds(rows, size)
             rows = bounds[rank + 1] - bounds[rank]
-        if node.op in ("scatter", "reduce_scatter") or size == 1:
+        if not collective.joins or size == 1:
             return Guess((rows, *others), doubt)
         return Guess((rows * size, *others), max(doubt, Doubt.PEERS))
 
@@ -112,7 +115,7 @@ def _by_running(node: Node, inputs: list[Guess], dtypes: list[ValueType]) -> Gue
         else guess.number
         for guess, dtype in zip(inputs, dtypes, strict=True)
     ]
-    if node.op in _INVERTING and len(shape := inputs[0].shape) > 1:
+    if Trait.INVERTS in node._op.traits and len(shape := inputs[0].shape) > 1:
         values[0] = np.broadcast_to(np.eye(shape[-2], shape[-1], dtype=dtypes[0]), shape)
     arguments, attrs = ir.split_inputs(node, values)
     try:
@@ -143,13 +146,15 @@ def _with_gaps(shape: Sequence[int | None] | None) -> Guess | None:
 
 
 def _doubt(node: Node, inputs: list[Guess], dtypes: list[ValueType]) -> Doubt:
-    cut = len(inputs) - node._operands
-    is_masking = node.op == "getitem" and any(dtype == np.bool_ for dtype in dtypes[1:cut])
-    if is_masking or node.op in _SHAPED_BY_VALUES or any(g.number is None for g in inputs[cut:]):
+    traits, cut = node._op.traits, len(inputs) - node._operands
+    if (
+        Trait.SHAPED_BY_VALUES in traits
+        or (Trait.TAKES_MASKS in traits and any(dtype == np.bool_ for dtype in dtypes[1:cut]))
+        or (Trait.TAKES_COUNTS in traits and inputs[1].number is None)
+        or any(guess.number is None for guess in inputs[cut:])
+    ):
         return Doubt.VALUES
-    if node.op == "repeat" and inputs[1].number is None:
-        return Doubt.VALUES
-    # The value of a number bears on a shape only from within an attr.
-    is_number = ir.is_number(node.dtypes[0]) or node.op == "repeat"
+    # Otherwise the value of a number bears on a shape only from within an attr.
+    is_number = ir.is_number(node.dtypes[0]) or Trait.TAKES_COUNTS in traits
     counted = [g for index, g in enumerate(inputs) if is_number or index >= cut or g.number is None]
     return max([guess.doubt for guess in counted], default=Doubt.NONE)

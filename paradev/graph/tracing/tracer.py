@@ -28,7 +28,6 @@ from paradev.core.dispatch import (
 )
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import calls, packing
-from paradev.executor.context import Context
 from paradev.graph import ir
 from paradev.graph.ir import Attrs, Input, Node, Operand, Shape, ValueType
 from paradev.graph.tracing.shapes import Doubt, ShapeGuesser
@@ -69,9 +68,9 @@ class Tracer:
         self.uses_rank = False
         """Whether the nodes are right for one rank only."""
         self.shapes = ShapeGuesser(
-            self.producers, self.dtype_of, self._shape_of, lambda: context.device.size, self.rank
+            self.producers, self.dtype_of, self._shape_of, lambda: context.size, self.rank
         )
-        self._rank = context.group.rank if isinstance(context, Context) else rank
+        self._rank = rank if context.rank is None else context.rank
         self._captured: dict[int, Symbol] = {}
         self._name_counts: Counter[str] = Counter()
         self._replaying: Node | None = None
@@ -82,8 +81,7 @@ class Tracer:
     def recording(self) -> Iterator[None]:
         """Records this thread's ops. Interpreters outside see the whole graph later, as one op."""
         for context in list(dispatchers):
-            if isinstance(context, Context):
-                context.group.stop_express()  # An express collective passes no interpreter.
+            context.stop_express()  # An express collective passes no interpreter.
         outside = active.stack, active.tracer
         active.stack, active.tracer = (self,), self
         try:
@@ -161,7 +159,7 @@ class Tracer:
         dtypes = [self.dtype_of(x) for x in inputs]
         if not op.is_collective:
             return ir.compute_dtypes(op, dtypes, attrs)
-        found = ir.collective_dtypes(op, dtypes, attrs, self.context.device.size)
+        found = ir.collective_dtypes(op, dtypes, attrs, self.context.size)
         return found if self._gets_result(op, attrs) else ()
 
     def _note_object(self, value: object) -> object:
@@ -173,7 +171,7 @@ class Tracer:
         if place is None:
             return placeholder.attrs.get("shape")
         self.measured.add(place)
-        shapes = component_shapes(self.tensors[place])
+        shapes = self.tensors[place]._shapes()
         return shapes[self._rank or 0 if len(shapes) > 1 else 0]
 
     def _check_device(self, context: Dispatcher) -> None:
@@ -233,7 +231,7 @@ class Tracer:
             refuse_in_trace(use.op.name)
         if use.op in _PACKING:
             return self._packing(use)
-        if use.op.is_collective:
+        if use.op.collective:
             return self._collective(use.op, use.inputs, use.attrs)
         outputs = self._record(use.op, use.inputs, use.attrs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
@@ -277,12 +275,13 @@ class Tracer:
         return self.add(op, inputs, attrs)
 
     def _collective(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> object:
+        assert op.collective
         if not inputs:
             self._record(op, (), attrs)
             return None
         nest = Nest(inputs[0])
         places = [index for index, leaf in enumerate(nest.leaves) if leaf is not None]
-        if not places and op.name in ("broadcast", "scatter"):
+        if not places and op.collective.from_root:
             raise InvalidArgumentError(
                 f"{op.name}: a graph must know the dtypes of what arrives, so every rank passes "
                 "a value like the root's, and not None"
@@ -293,7 +292,7 @@ class Tracer:
         outputs = iter(self._record(op, leaves, {**attrs, "nest": ir.plain(form)}))
         if not self._gets_result(op, attrs):
             return None
-        result = Nest(ir.result_form(op, form, attrs, self.context.device.size))
+        result = Nest(op.collective.result_form(form, attrs, self.context.size))
         return result.map(lambda leaf: None if leaf is None else next(outputs))
 
     def _as_input(self, op: Op, nest: Nest, index: int) -> object:
@@ -307,14 +306,14 @@ class Tracer:
         return leaf if is_ready else self._constant(leaf)
 
     def _gets_result(self, op: Op, attrs: Attrs) -> bool:
-        if op.name not in ("reduce", "gather"):
+        if not (op.collective and op.collective.to_root):
             return True
-        if not isinstance(self.context, Context):
+        if self.context.is_controller:
             raise InvalidArgumentError(
                 f"{op.name} gives a value on one rank only, which a controller's graph cannot "
                 f"hold. Use all_{op.name}."
             )
-        return self.rank() == checked_rank(attrs.get("root", 0), self.context.device.size, "root")
+        return self.rank() == checked_rank(attrs.get("root", 0), self.context.size, "root")
 
     def _packing(self, use: Use) -> object:
         """Records `tensor`, `mirror`, `shard` or `pack` as the ops that it amounts to."""
@@ -331,12 +330,12 @@ class Tracer:
             whole = self.symbol_for(leaf)
             if whole.shape == ():
                 raise InvalidArgumentError("cannot split a 0-d value among ranks: it has no axis 0")
-            bounds, rank = row_bounds(len(whole), self.context.device.size), self.rank()
+            bounds, rank = row_bounds(len(whole), self.context.size), self.rank()
             rows = slice(bounds[rank], bounds[rank + 1])
             return self._copy(self._call("getitem", whole, key=(rows,)))
 
         if use.op in (packing.PACK, packing.SHARD):
-            self.uses_rank |= isinstance(self.context, Context)
+            self.uses_rank |= not self.context.is_controller
             return use.proceed() if use.op is packing.PACK else packing.Values(value).map(own_rows)
         tensors = packing.Values(value).map(tensor)
         if use.op is packing.TENSOR:
@@ -354,13 +353,6 @@ class Tracer:
 
     def _call(self, op: str, *inputs: object, **attrs: object) -> Symbol:
         return self.add(registry.find(op), inputs, attrs)[0]
-
-
-def component_shapes(tensor: ParallelTensor) -> tuple[Shape, ...]:
-    """Of the components that this process traces for: its own, or on a controller all."""
-    if isinstance(tensor._context, Context):
-        return (tensor.shape,)
-    return tuple([shape for _, shape in tensor._components()])  # type: ignore[attr-defined]
 
 
 class Symbol(ParallelTensor):
