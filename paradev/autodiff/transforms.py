@@ -41,7 +41,7 @@ def value_and_grad(
     has_aux: Literal[False] = False,
 ) -> Callable[Concatenate[T, P], tuple[R, T]]: ...
 @overload
-def value_and_grad(
+def value_and_grad(  # type: ignore[overload-overlap]
     function: Callable[Concatenate[T, P], tuple[R, Aux]],
     argnums: Literal[0] = 0,
     *,
@@ -107,7 +107,7 @@ def grad(
     has_aux: Literal[False] = False,
 ) -> Callable[Concatenate[T, P], T]: ...
 @overload
-def grad(
+def grad(  # type: ignore[overload-overlap]
     function: Callable[Concatenate[T, P], tuple[R, Aux]],
     argnums: Literal[0] = 0,
     *,

@@ -19,7 +19,7 @@ import numpy as np
 from paradev.collectives.catalog import Collective
 from paradev.core.dispatch import without_options
 from paradev.ops import registry
-from paradev.ops.registry import DtypeRule, Kernel, Op, Trait
+from paradev.ops.registry import Kernel, Op, Trait
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import Array
 from paradev.values.nests import Nest
@@ -256,7 +256,9 @@ def _find(name: str) -> Primitive:
     return PRIMITIVES[name]
 
 
-def _primitive(rule: DtypeRule | None, traits: Trait = Trait.NONE) -> Callable[[Kernel], Primitive]:
+def _primitive(
+    rule: Callable[..., Any] | None, traits: Trait = Trait.NONE
+) -> Callable[[Kernel], Primitive]:
     """Defines a primitive by its kernel. Without a dtype rule it is a check, and has no output."""
 
     def define(kernel: Kernel) -> Primitive:
@@ -344,7 +346,8 @@ def compute_dtypes(op: Op, dtypes: Sequence[ValueType], attrs: Attrs) -> tuple[V
     """Checks a use of a compute op as far as can be before it runs, and gives its dtypes."""
     op.check_arguments(dtypes, attrs)
     if isinstance(op, Primitive):
-        return (op.dtype_rule(*dtypes, **attrs),) if op.dtype_rule else ()
+        rule: Callable[..., Any] | None = op.dtype_rule
+        return (rule(*dtypes, **attrs),) if rule else ()
     found = op.output_dtypes(dtypes, attrs) if all(d is not None for d in dtypes) else None
     return (None,) * op.output_count if found is None else tuple(found)
 

@@ -109,14 +109,12 @@ class ByIdentity:
 
 
 def _static_key(name: str, value: object) -> Hashable:
-    kind: type = type(value)
-    is_hashable = kind.__hash__ is not None
-    if kind.__hash__ is object.__hash__ or (not is_hashable and hasattr(value, "__dict__")):
-        with contextlib.suppress(TypeError):
-            if not isinstance(value, np.ndarray):
+    hasher: object = type(value).__hash__
+    if not isinstance(value, np.ndarray):
+        if hasher is object.__hash__ or (hasher is None and hasattr(value, "__dict__")):
+            with contextlib.suppress(TypeError):
                 return ByIdentity(value)
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, np.ndarray):
+        with contextlib.suppress(TypeError):
             return identity(value)
     raise InvalidArgumentError(
         f"{name} cannot take {value!r:.80}. An argument is a tensor, an array, a hashable Python "

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from paradev.collectives.call import checked_rank
+from paradev.collectives.gate import hold_everywhere
 from paradev.collectives.moves import row_bounds
 from paradev.core.dispatch import (
     WEAK_SCALARS,
@@ -22,7 +23,6 @@ from paradev.core.dispatch import (
     Use,
     active,
     array_of,
-    dispatchers,
     known_dtype,
     refuse_in_trace,
 )
@@ -80,8 +80,7 @@ class Tracer:
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Records this thread's ops. Interpreters outside see the whole graph later, as one op."""
-        for context in list(dispatchers):
-            context.stop_express()  # An express collective passes no interpreter.
+        hold_everywhere("a trace", lambda: active.tracer)  # Express calls pass no interpreter.
         outside = active.stack, active.tracer
         active.stack, active.tracer = (self,), self
         try:
@@ -523,7 +522,7 @@ class Number(Symbol):
     __gt__, __ge__ = _comparison("gt"), _comparison("ge")
     __eq__, __ne__ = _comparison("eq"), _comparison("ne")
 
-    def __neg__(self) -> ParallelTensor:
+    def __neg__(self) -> Any:
         return self * -1
 
     def __index__(self) -> int:

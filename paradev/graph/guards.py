@@ -1,1 +1,0 @@
-from paradev.graph.tracing.guards import Guards as Guards  # SHIM

@@ -1,1 +1,0 @@
-from paradev.graph.runtime.kernel import GraphKernel as GraphKernel  # SHIM

@@ -1,1 +1,0 @@
-from paradev.graph.ir import Node as Node  # SHIM
