@@ -15,8 +15,8 @@ from paradev.core.dispatch import Attrs, Dispatcher, PerThread, active, array_of
 from paradev.core.tensor import ParallelTensor, StandIn
 from paradev.executor import packing
 from paradev.ops.derivatives import is_real
+from paradev.ops.kernels import NUMPY_REFUSALS, refusal
 from paradev.ops.registry import Op
-from paradev.ops.running import NUMPY_REFUSALS, refusal
 from paradev.status import InvalidArgumentError
 from paradev.values.nests import Nest
 

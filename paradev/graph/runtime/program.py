@@ -15,9 +15,10 @@ import numpy as np
 from paradev.executor.context import Context
 from paradev.graph import ir
 from paradev.graph.ir import Body, Node, sources, split_inputs
-from paradev.ops import kernels, running
+from paradev.ops import kernels
+from paradev.ops import kernels as running
 from paradev.ops.device_types import DeviceType, on_host
-from paradev.ops.running import NUMPY_REFUSALS, refusal
+from paradev.ops.kernels import NUMPY_REFUSALS, refusal
 from paradev.status import InvalidArgumentError, StatusError, error_for
 from paradev.values.arrays import Array
 

@@ -20,8 +20,8 @@ from paradev.collectives.moves import row_bounds
 from paradev.graph import ir
 from paradev.graph.ir import Node, Shape, ValueType
 from paradev.ops.definitions import OpDef
+from paradev.ops.kernels import NUMPY_REFUSALS, refusal
 from paradev.ops.registry import Trait
-from paradev.ops.running import NUMPY_REFUSALS, refusal
 from paradev.status import InvalidArgumentError
 
 
