@@ -1,4 +1,4 @@
-"""Prints the tables of results.md. Give names of tables to run only those."""
+"""Prints the tables of benchmarks/results.md. Give names of tables to run only those."""
 
 import importlib.util
 import statistics
@@ -169,6 +169,7 @@ TABLES: dict[str, Callable[[], None]] = {
     "functions": partial(script, "Traced functions", "functions.py"),
     "torch": partial(script, "PyTorch", "torch_ddp.py"),
     "tracing": partial(script, "Diagnosis", "tracing.py"),
+    "imports": partial(script, "Imports", "importing.py"),
 }
 
 if __name__ == "__main__":

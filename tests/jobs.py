@@ -37,15 +37,6 @@ _MARK = "PARADEV_TEST_JOB"
 _SHARED_MEMORY = Path("/dev/shm")
 _WITH_OWN_SHARED_MEMORY = ["unshare", "-m", "sh", "-c", 'mount --bind "$0" /dev/shm && exec "$@"']
 _CLEANUP_SECONDS = 30
-# `python -m paradev`, but for the package's `__init__`: that imports numpy and the whole runtime,
-# which the supervisor does not use. tests/launcher runs the command as users do.
-_LEAN_PARADEV = [
-    sys.executable,
-    "-c",
-    "import importlib.util as u, runpy, sys; "
-    "sys.modules['paradev'] = u.module_from_spec(u.find_spec('paradev')); "
-    "runpy.run_module('paradev', run_name='__main__')",
-]
 
 
 @dataclass(frozen=True)
@@ -221,7 +212,7 @@ def start_program(
     """Starts `program`, the words that would follow `python`. `options` go to the launcher."""
     defaults = mpi_environment(tmp_path, mpi)
     if launcher == "paradev":
-        command = [*_LEAN_PARADEV, "run", "-n", ranks, *options]
+        command = [*PARADEV, "run", "-n", ranks, *options]
     elif launcher == "python":
         assert ranks == 1, "plain python runs one rank"
         command = [sys.executable, *options]

@@ -1,0 +1,28 @@
+"""`import paradev` loads a name's module only when the name is used."""
+
+import subprocess
+import sys
+
+import pytest
+
+import paradev
+
+
+def modules_after(code):
+    command = [sys.executable, "-c", f"import sys, paradev; {code}; print(*sys.modules)"]
+    return set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+
+
+def test_the_import_loads_no_dependency():
+    assert not modules_after("pass") & {"numpy", "mpi4py", "google.protobuf", "optree"}
+
+
+def test_a_device_needs_neither_mpi_nor_the_launcher_until_it_is_opened():
+    loaded = modules_after("paradev.ParallelDevice")
+    assert "numpy" in loaded
+    assert not loaded & {"mpi4py.MPI", "google.protobuf", "paradev.launcher", "paradev.graph"}
+
+
+def test_an_unknown_name_is_an_attribute_error():
+    with pytest.raises(AttributeError, match="ParalelDevice"):
+        paradev.ParalelDevice  # noqa: B018

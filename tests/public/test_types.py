@@ -1,0 +1,17 @@
+"""A user's type checker knows what the public calls take and give."""
+
+from pathlib import Path
+
+import pytest
+from mypy import api
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.slow
+def test_mypy_knows_the_results_and_refuses_wrong_arguments(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)  # mypy does not follow an editable install.
+    program = Path(__file__).with_name("typed_program.py")
+    # Under --strict an ignore that silences nothing is an error too.
+    report, _, code = api.run(["--strict", f"--cache-dir={tmp_path}", str(program)])
+    assert code == 0, report
