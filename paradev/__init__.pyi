@@ -30,13 +30,13 @@ from .ops.builtin.functions import normal_like as normal_like
 from .ops.builtin.functions import scatter_add as scatter_add
 from .ops.builtin.functions import uniform_like as uniform_like
 from .ops.definitions import Attr as Attr
-from .ops.device_types import register_device as register_device
-from .ops.kernels import register_kernel as register_kernel
-from .ops.plugins.defining import define_op as define_op
 from .ops.plugins.libraries import load_library as load_library
 from .ops.plugins.listings import list_kernels as list_kernels
 from .ops.plugins.listings import list_ops as list_ops
-from .ops.registry import register_op as register_op
+from .ops.plugins.registration import define_op as define_op
+from .ops.plugins.registration import register_device as register_device
+from .ops.plugins.registration import register_kernel as register_kernel
+from .ops.plugins.registration import register_op as register_op
 from .parallel_device import CacheStats as CacheStats
 from .parallel_device import ParallelDevice as ParallelDevice
 from .parallel_device import join_cluster as join_cluster
