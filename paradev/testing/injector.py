@@ -103,14 +103,4 @@ def _strike(fault: Fault) -> None:
             time.sleep(seconds)
 
 
-_injector = _Injector()
-
-
-def observe(point, group, *step):  # type: ignore  # SHIM
-    if step:
-        return _injector(point, group, *step)
-    if _injector(point, group.hub.peers[group.hub.own].member, group.step):
-        group.channel.interrupt()
-
-
-probes.observer = observe
+probes.observer = _Injector()

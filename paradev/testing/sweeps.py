@@ -100,12 +100,12 @@ def _run_rank(folder: str, source: str) -> None:
         function = pickle.load(parcel)
     collectives = 0
 
-    def count(point: probes.Point, *_: object) -> bool:
+    def count(point: probes.Point, member: int, step: int | None) -> bool:
         nonlocal collectives
         collectives += point is probes.Point.COLLECTIVE
         return False
 
-    probes.observer = probes.observer or count  # type: ignore  # SHIM
+    probes.observer = probes.observer or count
     with ParallelDevice() as device:
         result = function(device)
     shown = repr(result)[:_SHOWN_LENGTH]

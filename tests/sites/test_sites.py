@@ -10,7 +10,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 README = (ROOT / "README.md").read_text()
-MIRRORING, RECOVERY = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+BLOCKS = re.findall(r"```python\n(.*?)```", README, re.DOTALL)
+MIRRORING, RECOVERY = sorted(BLOCKS, key=lambda block: "device.steps" in block)
 CLEAN_RUN, RUN_WITH_KILLS = re.findall(r"^    paradev run -n (.*)", README, re.MULTILINE)
 
 # The README's loop with a checkpoint, which waits for SIGTERM if it comes to step 60.
