@@ -37,6 +37,18 @@ def test_the_running_step_is_committed_and_saved(tmp_path, mpi, name):
     assert [int(path.name.split("-")[1]) for path in (tmp_path / "checkpoints").iterdir()] == [6]
 
 
+def test_loading_mpi_leaves_hup_to_the_script(tmp_path, mpi):
+    source = """
+        import signal
+        signal.signal(signal.SIGHUP, lambda *_: print("handled"))
+        from mpi4py import MPI
+        signal.raise_signal(signal.SIGHUP)
+    """
+    with start_script(tmp_path, source, 2, mpi=mpi) as job:
+        result = job.finish()
+    assert result.lines(0) == result.lines(1) == ["handled"], result
+
+
 def test_a_member_may_miss_its_handler_before_the_supervisor_has_the_signal():
     policy = Policy(1, 10, lambda message, ranks: None, spares=1)
     policy.unhandled(1, signal.SIGUSR2)

@@ -36,6 +36,8 @@ def main() -> None:
     sys.meta_path.insert(0, _ImportWatcher())
     for number in signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, _take_for_term)
+    # UCX, which most MPIs load, would take HUP as a request to log more, over any handler.
+    os.environ.setdefault("UCX_DEBUG_SIGNO", "0")
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         _run(sys.argv[1:])
