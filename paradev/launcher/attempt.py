@@ -90,7 +90,7 @@ class Attempt:
         listener = resources.enter_context(rank_socket.listen(folder, self._spec.processes))
         parent = self._start_launcher([site], folder, memory_folder)
         resources.callback(listener.close)  # Before the wait, to free parents not yet accepted.
-        self._supervisor.listen_here(listener)
+        self._supervisor.listen_here(folder, listener)
         return parent
 
     def _start_hosts(self, folder: str) -> _LauncherParent | None:

@@ -80,9 +80,9 @@ class Supervisor:
         self._next_look = 0.0
         self._launcher_was_told = False
 
-    def listen_here(self, listener: socket.socket) -> None:
+    def listen_here(self, folder: str, listener: socket.socket) -> None:
         """Takes the ranks to be on this host, where their parents connect to `listener`."""
-        self._ranks = LocalRanks(listener, self.loop, self, self._resources)
+        self._ranks = LocalRanks(folder, listener, self.loop, self, self._resources)
 
     def wait_for_start(self, is_done: Callable[[bool], bool]) -> bool:
         """Runs the loop until `is_done`, which is told when time is up, and must then raise.

@@ -1,11 +1,12 @@
 """Signals to all of a job's processes at once, as systemd and schedulers send them."""
 
 import signal
+import sys
 import time
 
 import psutil
 import pytest
-from jobs import needs_mpich, start_program, start_script
+from jobs import OPEN_MPI_LAUNCHER, needs_mpich, run_script, start_program, start_script
 from launcher import saving
 
 from paradev.launcher.policy import Policy
@@ -123,3 +124,21 @@ def test_stopped_helpers_hold_up_neither_the_start_nor_the_end(tmp_path, mpi):
         result = job.finish()
     assert result.code == 4, result
     assert "without a status" not in result.stderr
+
+
+def test_a_rank_parent_that_is_stopped_before_it_connects_is_woken(tmp_path):
+    # Each rank parent's process stops itself just before it starts Python.
+    launcher = tmp_path / "mpirun"
+    launcher.write_text(f"""#!{sys.executable}
+import os, sys
+words = sys.argv[1:]
+if "-n" in words:
+    start = words.index("-n") + 2
+    words[start:start] = ["/bin/sh", "-c", 'kill -STOP $$; exec "$@"', "sh"]
+os.execv("{OPEN_MPI_LAUNCHER}", ["{OPEN_MPI_LAUNCHER}", *words])
+""")
+    launcher.chmod(0o755)
+    result = run_script(
+        tmp_path, "print('ran')", 1, options=["--launcher", launcher], mpi="openmpi"
+    )
+    assert (result.code, result.lines(0)) == (0, ["ran"]), result

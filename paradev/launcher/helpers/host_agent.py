@@ -76,7 +76,7 @@ class _HostAgent:
         self._loop, self._folder = EventLoop(), folder
         self._tunnel = Tunnel(self._loop, 0, 1, self._on_message, lambda noise: None, is_agent=True)
         listener = resources.enter_context(rank_socket.listen(self._folder, socket.SOMAXCONN))
-        self._ranks = LocalRanks(listener, self._loop, self, resources)
+        self._ranks = LocalRanks(folder, listener, self._loop, self, resources)
         self._pipes: dict[int, list[str]] = {}
         name, cores = socket.gethostname(), cgroups.usable_cores()
         self._tunnel.send("hello", name, cores, folder, memory_folder, _addresses())

@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -55,16 +55,18 @@ class LocalRanks:
 
     def __init__(
         self,
+        folder: str,
         listener: socket.socket,
         loop: EventLoop,
         watcher: Watcher,
         resources: contextlib.ExitStack,
     ) -> None:
+        self._folder, self._has_started = folder, False
         self._loop, self._watcher, self._resources = loop, watcher, resources
         self._ranks: dict[int, _Rank] = {}
         self._untidy: set[int] = set()
         self._parent_pids: set[int] = set()
-        resources.enter_context(signals.keeping_awake(self._parent_pids))
+        resources.enter_context(signals.keeping_awake(self._parent_pids, self._stopped_early))
         loop.watch(listener, partial(self._accept, listener))
 
     @property
@@ -74,6 +76,7 @@ class LocalRanks:
 
     def start(self, streams: Mapping[int, Sequence[int]]) -> None:
         """Starts the ranks, and takes over each one's stdin, stdout, stderr and event pipe."""
+        self._has_started = True
         for rank, given in streams.items():
             state, descriptors = self._ranks[rank], list(given)
             for name in rank_socket.PIPES_TO_A_RANK:
@@ -103,6 +106,10 @@ class LocalRanks:
             if pipe in state.pipes and not state.has_ended:
                 with contextlib.suppress(BlockingIOError, BrokenPipeError):
                     os.write(state.pipes[pipe], f"{line}\n".encode())
+
+    def _stopped_early(self) -> Iterable[int]:
+        """Finds parents that were stopped before they connected, by the job's folder."""
+        return () if self._has_started else signals.stopped_with_argument(self._folder)
 
     def _accept(self, listener: socket.socket) -> None:
         parent = self._resources.enter_context(listener.accept()[0])

@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from paradev.process import syscalls
 
@@ -69,17 +69,20 @@ def was_told_to_stop(pid: int) -> bool:
 
 
 @contextlib.contextmanager
-def keeping_awake(pids: Collection[int]) -> Iterator[None]:
+def keeping_awake(
+    pids: Collection[int], find_more: Callable[[], Iterable[int]] = tuple
+) -> Iterator[None]:
     """Continues any of these processes that is stopped while this one runs. `pids` may change.
 
     One must be seen stopped twice, since it may just have been the first of a suspended job.
+    `find_more` is asked for others at each look, on the waking thread.
     """
     is_over = threading.Event()
 
     def watch() -> None:
         stopped: set[int] = set()
         while not is_over.wait(_WAKING_SECONDS):
-            before, stopped = stopped, set(filter(_is_stopped, list(pids)))
+            before, stopped = stopped, set(filter(_is_stopped, [*pids, *find_more()]))
             for pid in before & stopped:
                 wake(pid)
 
@@ -95,6 +98,14 @@ def wake(pid: int) -> None:
     if _is_stopped(pid):
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGCONT)
+
+
+def stopped_with_argument(word: str) -> Iterator[int]:
+    """Yields the stopped processes that have this word in their command line."""
+    for pid in filter(_is_stopped, map(int, filter(str.isdigit, os.listdir("/proc")))):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+            if os.fsencode(word) in file.read().split(b"\0"):
+                yield pid
 
 
 def _is_stopped(pid: int) -> bool:
