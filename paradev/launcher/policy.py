@@ -4,6 +4,7 @@ import math
 import signal
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from paradev.launcher.spec import RankOutcome
 
@@ -16,6 +17,8 @@ START_SECONDS = 120.0
 OPENING_SECONDS = 1800.0
 """As a device's default timeout, for a script that starts MPI itself."""
 LONGEST_FINALIZE_SECONDS = 30.0
+# A rank gets these for what another has done, and may report one before the culprit reports.
+_PEERS_ERRORS = ("AbortedError", "DeadlineExceededError", "UnavailableError", "UnknownError")
 
 
 @dataclass
@@ -28,6 +31,8 @@ class _Rank:
     status: int | None = None
     failure_code: int = 0
     traceback: str = ""
+    error: str = ""
+    """The name of its uncaught exception's type."""
     resilient: bool = False
     """It expects to go on after losing a peer, so a failure starts no grace period."""
     starting: bool = False
@@ -121,10 +126,10 @@ class Policy:
         if self._ranks[rank].alive:
             self._ranks[rank].status_due = now + STATUS_SECONDS
 
-    def failed(self, rank: int, code: int, traceback: str) -> None:
+    def failed(self, rank: int, code: int, traceback: str, error: str = "") -> None:
         """Notes that the script has failed, though its process may linger."""
         state = self._ranks[rank]
-        state.traceback = traceback
+        state.traceback, state.error = traceback, error
         if not state.condemned:
             self._note_departure(rank)
             state.failure_code = code
@@ -275,15 +280,20 @@ class Policy:
             return []
         gave_up = all(s.opening for s in members) and any(s.failure_code for s in members)
 
-        def is_lost(spare: _Rank) -> bool:
-            # With a traceback, it has the error that the members have.
-            if spare.condemned or (spare.opening and spare.traceback):
+        shared_errors = {*_PEERS_ERRORS, *(state.error for state in members)}
+        before_members = list(takewhile(lambda r: not self._ranks[r].is_member, self._departures))
+
+        def is_lost(rank: int) -> bool:
+            spare = self._ranks[rank]
+            if spare.condemned:
                 return False
+            if spare.opening and spare.traceback:  # It may only have the error that members have.
+                return rank in before_members and spare.error not in shared_errors
             is_late = gave_up and not spare.opening
             return not spare.alive or spare.frozen or bool(spare.failure_code) or is_late
 
         spares = (r for r, state in enumerate(self._ranks) if state.in_reserve and not state.opened)
-        return [rank for rank in spares if is_lost(self._ranks[rank])]
+        return [rank for rank in spares if is_lost(rank)]
 
     def exit_code(self, launcher_code: int) -> int:
         if self._abort_code or self._dropped_spares:

@@ -313,8 +313,8 @@ class Supervisor:
                 self._debuggers.ask(rank)
             case {"event": "traceback", "text": str(piece)}:
                 self._traceback_pieces[rank].append(piece)
-            case {"event": "failed", "code": int(code)}:
+            case {"event": "failed", "code": int(code), "error": str(error)}:
                 text = "".join(self._traceback_pieces[rank])
-                self.policy.failed(rank, code, text)
+                self.policy.failed(rank, code, text, error)
                 if text:
                     self._reports.traceback(text, rank)

@@ -72,6 +72,43 @@ def test_a_failed_opening_is_the_spares_fault_only_if_it_died(policy, spare_rais
     assert policy.spares_in_the_way() == dropped
 
 
+@pytest.mark.parametrize(
+    ("spares_error", "members_error", "dropped"),
+    [
+        ("KeyboardInterrupt", None, [SPARE]),
+        ("KeyboardInterrupt", "AbortedError", [SPARE]),
+        ("InvalidArgumentError", "InvalidArgumentError", []),
+        ("AbortedError", "KeyboardInterrupt", []),
+    ],
+)
+def test_a_spare_that_raises_first_is_dropped_if_the_error_is_its_own(
+    policy, spares_error, members_error, dropped
+):
+    for rank in range(3):
+        policy.opening(rank, 60)
+    policy.failed(SPARE, 1, "a traceback", spares_error)
+    policy.advance(0)
+    if members_error:
+        policy.failed(0, 1, "a traceback", members_error)
+    policy.advance(PATIENCE_SECONDS)
+    assert policy.spares_in_the_way() == dropped
+
+
+def test_a_spare_that_raises_while_it_loads_mpi_costs_no_restart(tmp_path):
+    source = """
+        import os, sys, types, paradev
+        def interrupt(name, *_):
+            if name == "mpi4py.MPI":
+                raise KeyboardInterrupt
+        if os.environ["PARADEV_MEMBER"] == "1":
+            sys.meta_path.insert(0, types.SimpleNamespace(find_spec=interrupt))
+        with paradev.ParallelDevice() as device:
+            print(device.size, os.environ["PARADEV_ATTEMPT"], os.environ["PARADEV_SPARES"])
+    """
+    result = run_script(tmp_path, source, 1, mpi="openmpi", options=["--spares", 1])
+    assert (result.code, result.lines(0)) == (0, ["1 0 0"]), result
+
+
 def test_a_member_that_is_killed_at_the_start_is_no_fault_of_the_spares(policy):
     for rank in range(3):
         policy.opening(rank, 60)

@@ -160,7 +160,7 @@ def _report_failure(exception: BaseException, code: int) -> None:
     else:
         sys.excepthook(type(exception), exception, exception.__traceback__)
     _send_text("traceback", text)
-    _send(event="failed", code=code)
+    _send(event="failed", code=code, error=type(exception).__name__)
 
 
 def _tell_runtime(exception: BaseException | None) -> None:
