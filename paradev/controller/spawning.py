@@ -78,7 +78,7 @@ def spawn(n: int, **options: object) -> ParallelDevice:
             listener.listen(int(n))
             job = _start_workers(int(n), address, path)
             stack.callback(job.end)
-            check = partial(_check_start, job, clock.awake() + _STARTING_SECONDS)
+            check = partial(_check_start, job, clock.Deadline(_STARTING_SECONDS, clock.awake))
             link = SocketLink(_accept(listener, int(n), check, stack))
         stack.callback(link.close)
         session, members = Session(link), list(range(n))
@@ -115,12 +115,12 @@ def _start_workers(ranks: int, address: str, path: list[str]) -> BackgroundJob:
     return BackgroundJob(["-m", _MODULE, address], ranks, env)
 
 
-def _check_start(job: BackgroundJob, deadline: float) -> None:
+def _check_start(job: BackgroundJob, deadline: clock.Deadline) -> None:
     if job.has_ended:
         job.end()
         errors = "".join(job.last_errors).rstrip()
         raise FailedPreconditionError(f"the workers could not start\n{errors}")
-    if clock.awake() > deadline:
+    if deadline.has_passed:
         raise DeadlineExceededError(f"the workers did not start in {_STARTING_SECONDS:g} s")
 
 

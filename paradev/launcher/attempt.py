@@ -18,6 +18,7 @@ from paradev.launcher.remote_ranks import RemoteHost
 from paradev.launcher.spec import JobResult, JobSpec, LaunchError
 from paradev.launcher.supervisor import JobContext, Supervisor
 from paradev.process import cgroups
+from paradev.process.clock import Deadline
 
 _LAUNCHER_EXIT_SECONDS = 1.0
 _PARENT_EXIT_SECONDS = 30.0
@@ -150,9 +151,8 @@ class Attempt:
         """Waits while it ends what remains, unless that is stuck in the kernel."""
         assert parent.stdin
         parent.stdin.close()
-        clock = self._loop.clock
-        deadline = clock.awake() + _PARENT_EXIT_SECONDS
-        while parent.returncode is None and clock.awake() < deadline:
+        deadline = Deadline(_PARENT_EXIT_SECONDS, self._loop.clock.awake)
+        while parent.returncode is None and not deadline.has_passed:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 parent.wait(TICK_SECONDS / 8)
         self._parent_pids.remove(parent.pid)

@@ -17,6 +17,7 @@ from paradev.launcher.helpers.tunnel import Message, Tunnel
 from paradev.launcher.output import Relay
 from paradev.launcher.plan import RankPlan, Site
 from paradev.launcher.spec import LaunchError
+from paradev.process.clock import Deadline
 
 _CHUNK_BYTES = 1 << 14
 _LEAVE_SECONDS = 3.0
@@ -188,9 +189,8 @@ class RemoteRanks:
         """Dismisses the agents. Each gets a moment, as one that ends by itself leaves nothing."""
         for host in self.hosts:
             host.tunnel.send("leave")
-        clock = self._loop.clock
-        deadline = clock.awake() + _LEAVE_SECONDS
-        while clock.awake() < deadline and any(h.site and not h.tunnel.at_end for h in self.hosts):
+        deadline = Deadline(_LEAVE_SECONDS, self._loop.clock.awake)
+        while not deadline.has_passed and any(h.site and not h.tunnel.at_end for h in self.hosts):
             self._loop.run_once()
         for host in self.hosts:
             host.dismiss()

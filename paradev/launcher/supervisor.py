@@ -24,6 +24,7 @@ from paradev.launcher.policy import START_SECONDS, Policy
 from paradev.launcher.remote_ranks import RemoteRanks
 from paradev.launcher.spec import JobSpec, LaunchError
 from paradev.process import syscalls
+from paradev.process.clock import Deadline
 
 _TIDY_SECONDS = 5
 _LOOK_SECONDS = 0.5
@@ -89,10 +90,10 @@ class Supervisor:
 
         Returns False if an interrupt came first.
         """
-        deadline = self._clock.awake() + START_SECONDS
+        deadline = Deadline(START_SECONDS, self._clock.awake)
         self.loop.watch(self._interrupts, self._interrupts.receive)
         while self._interrupts.last is None:
-            if is_done(self._clock.awake() >= deadline):
+            if is_done(deadline.has_passed):
                 return self._interrupts.last is None
             self._run_loop_once()
         self.loop.ignore(self._interrupts)
@@ -186,12 +187,12 @@ class Supervisor:
     def _wait_until_tidy(self) -> None:
         """Lets the ranks' children end. A launcher that is shut down would kill them at once."""
         self.loop.watch(self._interrupts, self._interrupts.receive)
-        deadline = self._clock.awake() + _TIDY_SECONDS
-        while not self._ranks.is_tidy and self._clock.awake() < deadline:
+        deadline = Deadline(_TIDY_SECONDS, self._clock.awake)
+        while not self._ranks.is_tidy and not deadline.has_passed:
             self._run_loop_once()
         # Output from other hosts may be waiting for a slow reader.
         while self.remote.is_backed_up:
-            if self._interrupts.last and self._clock.awake() >= deadline:
+            if self._interrupts.last and deadline.has_passed:
                 break
             self._run_loop_once()
 
