@@ -1,1 +1,0 @@
-"""What the ranks of `paradev doctor` and `paradev bench` run."""

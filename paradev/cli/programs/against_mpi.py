@@ -1,1 +1,0 @@
-from paradev.cli.bench_ranks import all_reduce, values  # noqa  # SHIM
