@@ -173,6 +173,12 @@ class Call:
         if self.timeout is not None:
             checked_timeout(self.timeout)
 
+    def checked_root(self, root: object, x: object) -> Rank:
+        """Notes what was passed, so that an error can show it, and then checks the root."""
+        self.subject, self.facts["root"] = x, root
+        self.facts["root"] = checked = checked_rank(root, self.view.size, "root")
+        return checked
+
     def enter_kernel(self, inputs: object) -> None:
         """Notes the inputs of an op, for its error and for the flight recorder."""
         self.subject = inputs

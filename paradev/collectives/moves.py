@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.call import Call, checked_rank
+from paradev.collectives.call import Call
 from paradev.collectives.catalog import collective
 from paradev.native import _native
 from paradev.status import InvalidArgumentError
@@ -57,7 +57,7 @@ def barrier(call: Call, wrap: Wrap) -> None:
 def broadcast(call: Call, wrap: Wrap, x: object, root: int = 0, *, is_checked: bool = True) -> Any:
     """With `is_checked`, a rank that passes arrays must expect the root's dtypes and shapes."""
     view = call.view
-    root = _root(call, root, x)
+    root = call.checked_root(root, x)
     skeleton, layouts, arrays = parcels.pack(x) if view.rank == root else (None, [], [])
     # The root's own template is only needed if another rank has one, so it waits until then.
     template = _template(call, x, root) if is_checked and view.rank != root else None
@@ -85,7 +85,7 @@ def all_gather(call: Call, wrap: Wrap, x: object, parts: bool = False) -> Any:
 def gather(call: Call, wrap: Wrap, x: object, root: Any = 0, parts: bool = False) -> Any:
     if call.kind != "gather":  # SHIM
         return all_gather(call, wrap, x, parts)
-    return _gather(call, wrap, x, _root(call, root, x), parts)
+    return _gather(call, wrap, x, call.checked_root(root, x), parts)
 
 
 def _gather(call: Call, wrap: Wrap, x: object, root: int | None, parts: bool) -> object:
@@ -134,7 +134,7 @@ def all_to_all(call: Call, wrap: Wrap, x: object, parts: bool = False) -> Any:
 @collective(splits=True, from_root=True)
 def scatter(call: Call, wrap: Wrap, x: object, root: int = 0, parts: bool = False) -> object:
     view = call.view
-    root = _root(call, root, x)
+    root = call.checked_root(root, x)
     packed: list[Any] = [(None, [], [])] * view.size
     if view.rank == root:
         items = _checked_items(x, view.size) if parts else _split_nest(x, view.size, wrap)
@@ -229,12 +229,6 @@ def _swap_items(call: Call, wrap: Wrap, items: list[object], root: int | None) -
         parcels.unpack(skeleton, layouts, arrays, wrap)
         for (skeleton, layouts), arrays in zip(coming, receives, strict=True)
     ]
-
-
-def _root(call: Call, root: object, x: object) -> int:
-    call.subject, call.facts["root"] = x, root
-    call.facts["root"] = checked = checked_rank(root, call.view.size, "root")
-    return checked
 
 
 def _template(call: Call, x: object, root: int) -> list[object]:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from paradev.collectives.call import Call, checked_rank
+from paradev.collectives.call import Call
 from paradev.collectives.catalog import collective
 from paradev.collectives.moves import split_rows
 from paradev.native import _native
@@ -302,9 +302,8 @@ def reduce(
     out: object = None,
     weight: object = None,
 ) -> object:
-    call.subject, call.facts["root"] = x, root
-    call.facts["root"] = root = checked_rank(root, call.view.size, "root")
-    return _reduce_nest(call, wrap, x, op, out, weight, keep=root == call.view.rank)
+    is_root = call.checked_root(root, x) == call.view.rank
+    return _reduce_nest(call, wrap, x, op, out, weight, keep=is_root)
 
 
 @collective(reduced_dtype=result_dtype, splits=True)
