@@ -1,11 +1,13 @@
 """What MPI and the kernel give a rank, in memory: messages, and news of deaths."""
 
 import math
+import os
 from collections import defaultdict, deque
 
 import numpy as np
 
-from paradev.transport.mpi import LinkError
+from paradev.transport.mpi import WireError
+from paradev.transport.peers import ProcessInfo
 
 
 class Network:
@@ -95,7 +97,7 @@ class Receive:
             self.is_over = self.is_filled or self.is_cancelled
             if not self.is_over and self.source in self._network.known_dead(self._dest):
                 self.is_over = True
-                raise LinkError("the peer has died")
+                raise WireError("the peer has died")
         return self.is_over
 
     def cancel(self):
@@ -114,7 +116,7 @@ class Ping:
     def test(self):
         network, peer = self._world.network, self._world.processes[self._peer]
         if self._peer in network.known_dead(self._source):
-            raise LinkError("the peer has died")
+            raise WireError("the peer has died")
         is_running = not peer.fate and peer.frozen_until <= self._world.now
         return is_running and peer.answers_pings and not network.is_cut(self._source, self._peer)
 
@@ -123,11 +125,23 @@ class Wire:
     """Stands in for `paradev.transport.mpi.Wire`."""
 
     is_world, largest_tag, null_request = True, 1 << 20, Done()
+    survives_deaths = True
 
     def __init__(self, process):
         self._process, self._network = process, process.world.network
-        self.rank = self.launch_rank = process.member
-        self.size = len(process.world.hosts)
+        self.rank, self.size = process.member, len(process.world.hosts)
+        self.spares, self.lifelines = process.world.spares, Lifelines(process)
+        host = process.world.hosts[self.rank]
+        self.process = ProcessInfo(self.rank, host, host, os.getpid(), frozenset({self.rank}), host)
+
+    def open(self, wait_for):
+        pass
+
+    def is_done(self, request):
+        return request.test()
+
+    def cancel(self, request):
+        request.cancel()
 
     def piece_bytes(self, one_host):
         return 63_488
@@ -135,7 +149,7 @@ class Wire:
     def send(self, peer, tag, data):
         self._process.before_sending()
         if peer in self.failed_peers():
-            raise LinkError("the peer has died")
+            raise WireError("the peer has died")
         self._process.traffic.append((peer, len(data)))
         self._network.send(self.rank, peer, tag, bytes(data))
         return Done()

@@ -8,7 +8,7 @@ import pytest
 from paradev import StatusError
 from paradev.collectives.pairs import Inbox
 from paradev.process import clock
-from paradev.transport import leaving
+from paradev.transport import lifetime
 from simulation.lives import Alarm, Shortage, Signal, Suspension, WholeLives
 from simulation.network import Wire
 from simulation.sweep import Scenario, Violation
@@ -107,7 +107,7 @@ def test_an_interrupted_receive_that_loses_its_message_is_caught(monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "flaw", "kind", "complaint"),
     [
-        (leaving._Vigil, "_is_silent", lambda vigil, peer: False, "cut", "hung"),
+        (lifetime._Vigil, "_is_silent", lambda vigil, peer: False, "cut", "hung"),
         (Wire, "answer_pings", lambda wire, tag: None, "kill", "(gave up on|failed for no)"),
         (clock, "_LONGEST_TICK_SECONDS", math.inf, "suspension", "(gave up on|failed for no)"),
     ],

@@ -16,7 +16,7 @@ from paradev.collectives.group import Group
 from paradev.native import _native
 from paradev.process.syscalls import memfd_create
 from paradev.transport import hub, shared_memory
-from paradev.transport.peers import Peer
+from paradev.transport.peers import ProcessInfo
 from simulation import world
 from simulation.network import Wire
 
@@ -70,9 +70,8 @@ class _Hub(hub.Hub):
     """Connected by hand, since opening takes a message between every two ranks."""
 
     def __init__(self, process):
-        super().__init__()
-        self.wire, self.peers = Wire(process), process.world.peers
-        self.own, self.size = self.wire.rank, self.wire.size
+        super().__init__(Wire(process), process.clock)
+        self.peers = process.world.peers
         self.piece_bytes = self.wire.piece_bytes(one_host=False)
         host = self.peers[self.own].host
         self.neighbours = {rank: peer for rank, peer in self.peers.items() if peer.host == host}
@@ -120,7 +119,7 @@ def count(hosts, ranks_per_host, transport="auto"):
     names = [str(host) for host in range(hosts) for _ in range(ranks_per_host)]
     job = _World(names, 0, 60, 0, (), transport)
     job.peers = {
-        rank: Peer(rank, host, host, 0, frozenset(), host) for rank, host in enumerate(names)
+        rank: ProcessInfo(rank, host, host, 0, frozenset(), host) for rank, host in enumerate(names)
     }
     job.segments = {host: memfd_create("host") for host in set(names) if ranks_per_host > 1}
     try:

@@ -11,7 +11,6 @@ import random
 import threading
 import time
 import traceback
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import paradev
@@ -19,8 +18,7 @@ from paradev.collectives import opening
 from paradev.collectives.group import ThreadNames
 from paradev.process import clock, launch
 from paradev.transport import hub, lifetime, mpi, shared_memory
-from paradev.transport.peers import Peer
-from simulation.network import Lifelines, Network, Wire
+from simulation.network import Network, Wire
 
 _LONGEST_RUN = 120.0
 # A sleeper with nothing to receive oversleeps this much, which makes long waits cheap.
@@ -73,6 +71,24 @@ class Partition(NamedTuple):
 
 class _Killed(BaseException):
     """Unwinds the thread of a dead rank, which can no longer be seen to do anything."""
+
+
+class Clock(clock.Clock):
+    """A rank's clock, on the world's time. A rank that sleeps passes the baton."""
+
+    def __init__(self, process):
+        self._process = process
+        super().__init__()
+
+    def monotonic(self):
+        return self._process.world.now
+
+    def sleep(self, seconds):
+        self._process.sleep(seconds, _IDLE_SECONDS)
+        self._process.make_progress()
+
+    def give_way(self):
+        self._process.sleep(1e-6, 1.1e-3)
 
 
 class Process:
@@ -167,7 +183,7 @@ class Process:
         _local.process = self
         os.sched_setaffinity(0, _ONE_CORE)
         self.baton.acquire()
-        self.clock = clock.Clock()
+        self.clock = Clock(self)
         with contextlib.suppress(_Killed):
             try:
                 self._run(script)
@@ -180,8 +196,10 @@ class Process:
         self.world.pass_baton(None)
 
     def _run(self, script):
+        self.hub = hub.Hub(Wire(self), self.clock)
+        self.hub.connect(self.world.timeout)
         with paradev.ParallelDevice(
-            transport=self.world.transport, timeout=self.world.timeout
+            self.hub, transport=self.world.transport, timeout=self.world.timeout
         ) as device:
             script(device, self)
 
@@ -264,23 +282,10 @@ def install(monkeypatch):
 
         monkeypatch.setattr(module, name, either)
 
-    def sleep(process, seconds):
-        process.sleep(seconds, _IDLE_SECONDS)
-        process.make_progress()
-
-    def hub_for(process, comm, timeout):
-        process.hub = hub.Hub()
-        process.hub.connect(SimpleNamespace(size=len(process.world.hosts)), timeout)
-        return process.hub
-
     def open_group(process, *arguments, real=opening.open_group):
         opened = real(*arguments)
         process.await_the_others()
         return opened
-
-    def this_process(process, member):
-        host = process.world.hosts[process.member]
-        return Peer(member, host, host, os.getpid(), frozenset({member}), host)
 
     def attach_segment(
         process, pid, descriptor, seats, crowded, sequence, check, real=shared_memory.attach_segment
@@ -300,20 +305,13 @@ def install(monkeypatch):
     on_ranks(time, "monotonic", lambda process: process.world.now)
     on_ranks(clock, "now", lambda process: process.clock.now())
     on_ranks(clock, "awake", lambda process: process.clock.awake())
-    on_ranks(clock, "hold", lambda process, *wish: process.clock.hold(*wish))
-    on_ranks(time, "sleep", sleep)
-    on_ranks(os, "sched_yield", lambda process: process.sleep(1e-6, 1.1e-3))
+    on_ranks(clock, "wait_until", lambda process, *how: process.clock.wait_until(*how))
+    on_ranks(time, "sleep", lambda process, seconds: process.clock.sleep(seconds))
     on_ranks(traceback.StackSummary, "format", lambda process, stack: [])  # only for speed
-    on_ranks(lifetime, "hub_for", hub_for)
     on_ranks(lifetime, "enrol", lambda process, resident: None)
     on_ranks(opening, "open_group", open_group)
-    on_ranks(hub, "this_process", this_process)
     on_ranks(shared_memory, "attach_segment", attach_segment)
-    on_ranks(hub, "Lifelines", Lifelines)
     on_ranks(launch, "spares", lambda process: process.world.spares)
     on_ranks(ThreadNames, "current", lambda process, names: "main")
-    on_ranks(mpi, "Wire", lambda process, comm, wait_for: Wire(process))
     on_ranks(mpi, "is_running", lambda process: True)
     on_ranks(mpi, "survives_deaths", lambda process: True)
-    on_ranks(mpi, "is_done", lambda process, request: request.test())
-    on_ranks(mpi, "cancel", lambda process, request: request.cancel())
