@@ -11,13 +11,14 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NamedTuple
 
-from paradev.collectives.failures.ledger import Description, Rank, label
+from paradev.collectives.failures.ledger import Description, label
 from paradev.collectives.messenger import Messenger, View
 from paradev.native import _native
-from paradev.process import clock
+from paradev.process.clock import Clock, Deadline, process_clock
 from paradev.process.frames import call_site
+from paradev.process.ids import Rank
 from paradev.status import CancelledError, InvalidArgumentError
-from paradev.transport.channel import Channel, SoloChannel, Streams
+from paradev.transport.channels import Channel, SoloChannel, Streams
 from paradev.transport.hub import Hub
 from paradev.values.nests import describe_leaves
 
@@ -62,22 +63,18 @@ def checked_rank(rank: object, size: int, role: str) -> Rank:
     return int(rank)
 
 
-class Watch:
-    """The clock of one wait. It starts when the wait stops being brief, so it is never early."""
+class Watch(Deadline):
+    """The deadline of a wait, with its name and the time of its one warning."""
 
-    def __init__(self, label: str, timeout: float) -> None:
-        self.label, self.timeout = label, timeout
-        self.start = clock.now()
-        self.warn_after = min(60.0, timeout / 2)
-
-    @property
-    def waited(self) -> float:
-        return clock.now() - self.start
+    def __init__(self, label: str, seconds: float, clock: Clock = process_clock) -> None:
+        super().__init__(seconds, clock.now)
+        self.label, self._warn_after = label, min(60.0, seconds / 2)
+        self.timeout = seconds  # SHIM
 
     def is_warning_due(self) -> bool:
-        if self.waited < self.warn_after:
+        if self.waited < self._warn_after:
             return False
-        self.warn_after = math.inf
+        self._warn_after = math.inf
         return True
 
 
@@ -157,14 +154,14 @@ class Call:
 
     @property
     def watch(self) -> Watch:
-        """The call's deadline, which starts when it is first asked for."""
+        """The call's deadline, which starts when a wait stops being brief, so is never early."""
         if not self._watch:
             calls = self._calls
             try:
                 timeout = calls.timeout_for(self.timeout)
             except InvalidArgumentError:  # The call is failing for that, and still has to wait.
                 timeout = calls.messenger.timeout
-            self._watch = Watch(label(self.kind, self.number, self.name), timeout)
+            self._watch = Watch(label(self.kind, self.number, self.name), timeout, calls.hub.clock)
         return self._watch
 
     def check_options(self) -> None:

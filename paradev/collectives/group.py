@@ -27,24 +27,16 @@ from paradev.collectives.call import (
     Calls,
     Interruption,
     Origin,
-    Watch,
 )
-from paradev.collectives.failures.ledger import (
-    DEATH,
-    Casualty,
-    Departure,
-    Manner,
-    News,
-    PeerId,
-    Rank,
-)
+from paradev.collectives.failures.ledger import DEATH, Casualty, Departure, Manner, News
 from paradev.collectives.failures.reporting import Failures, excuse_losses, unexcused_losses
 from paradev.collectives.gate import Gate
 from paradev.collectives.messenger import Messenger, View
 from paradev.collectives.pairs import Pairs
 from paradev.native import _native
+from paradev.process.clock import Deadline, nap_after
 from paradev.process.frames import call_site
-from paradev.process.waiting import nap_after, wait_until
+from paradev.process.ids import Peer, Rank
 from paradev.status import (
     AbortedError,
     Code,
@@ -55,8 +47,7 @@ from paradev.status import (
     status_of,
 )
 from paradev.transport import lifetime
-from paradev.transport.channel import Channel, SoloChannel
-from paradev.transport.channels import Channels
+from paradev.transport.channels import Channel, Channels, SoloChannel
 from paradev.transport.hub import Died, Hub
 from paradev.transport.mailbox import Undelivered
 from paradev.values.leaves import Wrap
@@ -114,7 +105,7 @@ class Group:
         return self.view.size
 
     @property
-    def peers(self) -> list[PeerId]:
+    def peers(self) -> list[Peer]:
         return self.view.peers
 
     @property
@@ -160,7 +151,7 @@ class Group:
 
     # The ranks
 
-    def connect(self, addresses: dict[PeerId, int], segment: _native.Segment | None) -> None:
+    def connect(self, addresses: dict[Peer, int], segment: _native.Segment | None) -> None:
         """Begins the first epoch. `addresses` is in rank order."""
         with self.hub.lock:
             self.messenger.addresses = addresses
@@ -169,13 +160,13 @@ class Group:
             for peer in self.hub.dead:
                 self._record(peer, Died(), None)
 
-    def install_view(self, epoch: int, peers: list[PeerId], number: int) -> None:
+    def install_view(self, epoch: int, peers: list[Peer], number: int) -> None:
         """Begins an epoch with these ranks, whose calls go on from `number`.
 
         A call that another thread has running, and that an abort is ending, is waited for: its
         transfer must not see the segment's seats change.
         """
-        watch = Watch("", self.timeout)
+        deadline = Deadline(self.timeout, self.hub.clock.now)
 
         def has_installed() -> bool:
             with self.hub.lock:
@@ -185,15 +176,12 @@ class Group:
                 self._install(epoch, peers, number)
                 return True
 
-        def check() -> None:
-            if watch.waited > watch.timeout:
-                reason = "another thread's op on the device did not end while its ranks changed"
-                self.depart(error := FailedPreconditionError(reason))
-                raise error
+        if not self.hub.clock.wait_until(has_installed, deadline=deadline):
+            reason = "another thread's op on the device did not end while its ranks changed"
+            self.depart(error := FailedPreconditionError(reason))
+            raise error
 
-        wait_until(has_installed, check)
-
-    def _install(self, epoch: int, peers: list[PeerId], number: int) -> None:
+    def _install(self, epoch: int, peers: list[Peer], number: int) -> None:
         messenger, sequence = self.messenger, self.sequence
         # Whoever drops a rank also decides what to tell the supervisor.
         unexcused_losses.difference_update(map(messenger.member_of, self.peers))
@@ -327,7 +315,7 @@ class Group:
         with self._joining:
             while call.phase is ISSUED:
                 self.check_open()
-                wait_until(lambda: not self.sequence.holder, self.check_open)
+                self.hub.clock.wait_until(lambda: not self.sequence.holder, self.check_open)
                 for first, body in list(self.calls.outstanding)[:1]:
                     try:
                         first.result = self._take_turn(first, body)
@@ -480,14 +468,14 @@ class Group:
         # A post wakes a sleeper in shared memory, so only failures wait for the nap to end.
         return max(nap_after(watch.waited), 1e-3)
 
-    def _lose(self, peer: PeerId) -> NoReturn:
+    def _lose(self, peer: Peer) -> NoReturn:
         """Ends a call for which MPI has failed to reach a peer."""
         self.hub.declare_dead(peer)
         self.check()
         self.messenger.announce(Casualty(peer))
         raise Interruption
 
-    def _record(self, peer: PeerId, news: News | Died, body: object) -> None:
+    def _record(self, peer: Peer, news: News | Died, body: object) -> None:
         self.ledger.record(peer, DEATH if isinstance(news, Died) else news)
         self._doubt_ledger()
         self.calls.channel.interrupt()
@@ -496,7 +484,7 @@ class Group:
         """Has the next call look at the ledger, as an express call would only if it had to wait."""
         self.gate.hold("news of a failure", lambda: not self.ledger.is_clean)
 
-    def _on_undelivered(self, peer: PeerId, loss: Undelivered, body: object) -> None:
+    def _on_undelivered(self, peer: Peer, loss: Undelivered, body: object) -> None:
         """Nothing says what the message was, so no call may go on as if none were missing."""
         status, sender = loss.status, self.messenger.member_of(peer)
         text = f"rank {self.rank} could not read a message of member {sender}: {status.message}"

@@ -17,7 +17,7 @@ from paradev.collectives.call import Call
 from paradev.collectives.catalog import collective
 from paradev.native import _native
 from paradev.status import InvalidArgumentError
-from paradev.transport.channel import Streams
+from paradev.transport.channels import Streams
 from paradev.values import parcels
 from paradev.values.arrays import Array, dtype_code
 from paradev.values.leaves import (

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 from paradev.collectives.call import Call
 from paradev.collectives.failures.errors import OPENING_THREAD
-from paradev.collectives.failures.ledger import Rank
 from paradev.collectives.group import Group, ThreadNames
 from paradev.native import _native
 from paradev.process import launch
+from paradev.process.ids import Rank
 from paradev.transport import lifetime, shared_memory
 from paradev.transport.hub import Hub
 
@@ -40,7 +40,7 @@ class _Lobby:
         self.turn, self.thread_names = threading.RLock(), ThreadNames()
         self.group = Group(hub, timeout, is_lobby=True)
         self.group.connect(dict.fromkeys(range(hub.size), self.group.messenger.address), None)
-        self._spares = launch.spares() if hub.wire and hub.wire.is_world else 0
+        self._spares = hub.spares
         self.is_first = True
         self.release_spares: Callable[[], None] | None = None
 

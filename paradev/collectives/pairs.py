@@ -10,13 +10,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paradev.collectives.call import Calls, Interruption, Watch, checked_rank, checked_timeout
-from paradev.collectives.failures.ledger import PeerId, Rank
 from paradev.collectives.failures.reporting import Failures, excuse_losses, unexcused_losses
 from paradev.collectives.messenger import Messenger
 from paradev.collectives.reductions import checked_target
 from paradev.diagnostics.records import Category
 from paradev.native import _native
-from paradev.process.waiting import wait_until
+from paradev.process.ids import Peer, Rank
 from paradev.status import DataLossError, InvalidArgumentError, Status, error_for, status_of
 from paradev.transport import mpi
 from paradev.transport.mailbox import Body
@@ -29,7 +28,7 @@ _INLINE_BYTES = 2048
 
 Stamp = tuple[int, int]
 """When a message was sent: the device's epoch, and the turns that a loop has begun in it."""
-Key = tuple[PeerId, str | None]
+Key = tuple[Peer, str | None]
 """The sender's peer, and the message's name."""
 
 
@@ -55,7 +54,7 @@ class Inbox:
     def __len__(self) -> int:
         return sum(map(len, self._queues.values()))
 
-    def put(self, peer: PeerId, letter: Letter, body: Bytes) -> None:
+    def put(self, peer: Peer, letter: Letter, body: Bytes) -> None:
         if not any(start <= letter.stamp < end for start, end in self._void):
             self._queues.setdefault((peer, letter.name), deque()).append((letter, body))
 
@@ -131,7 +130,7 @@ class Pairs:
         self.balance: Counter[str | None] = Counter()
         """By name, the messages sent less those received. Over all ranks, those under way."""
         self._balance_at_turn = self.balance.copy()
-        self.correspondents: set[PeerId] = set()
+        self.correspondents: set[Peer] = set()
         """The peers at the other end of the calls behind `balance`."""
         self.calls = 0
         self.lost: dict[str | None, str] = {}
@@ -229,7 +228,7 @@ class Pairs:
         else:
             self._mail(peer, Letter(stamp, name, manifest_start, None), body)
 
-    def _mail(self, peer: PeerId, letter: Letter, body: Bytes | None = None) -> None:
+    def _mail(self, peer: Peer, letter: Letter, body: Bytes | None = None) -> None:
         with self._hub.lock:
             self.messenger.tell(peer, letter, body)
             self._count(peer, letter.name, +1)
@@ -241,7 +240,7 @@ class Pairs:
         rank = checked_rank(source, self.messenger.view.size, "source")
         _check_name(name)
         label = f"recv from rank {rank}" + _quoted(name)
-        watch = Watch(label, self.collectives.timeout_for(timeout))
+        watch = Watch(label, self.collectives.timeout_for(timeout), self._hub.clock)
         key = self.messenger.view.peers[rank], name
         with self._hub.lock:
             self._follow_epoch()
@@ -293,7 +292,7 @@ class Pairs:
                 return None, error
             raise
 
-    def _count(self, peer: PeerId, name: str | None, change: int) -> None:
+    def _count(self, peer: Peer, name: str | None, change: int) -> None:
         with self._hub.lock:
             self.calls += 1
             self.correspondents.add(peer)
@@ -339,9 +338,9 @@ class Pairs:
         # What was sent before a failure can still be received, until the failure has been raised.
         if failures.has_raised and (known := ledger.pair_stoppage()):
             raise failures.stoppage_error(known, watch.label)
-        wait_until(has_arrived, check)
+        self._hub.clock.wait_until(has_arrived, check)
 
-    def _file(self, peer: PeerId, letter: Letter, body: Body) -> None:
+    def _file(self, peer: Peer, letter: Letter, body: Body) -> None:
         if isinstance(body, Status):  # It keeps its place, so that later ones pair as they should.
             letter, body = letter._replace(refusal=body), None
         if body is None:

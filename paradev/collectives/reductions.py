@@ -16,7 +16,7 @@ from paradev.collectives.moves import split_rows
 from paradev.native import _native
 from paradev.process.frames import call_site
 from paradev.status import InvalidArgumentError
-from paradev.transport.channel import Streams
+from paradev.transport.channels import Streams
 from paradev.values.arrays import Array, DType, is_ml_dtype
 from paradev.values.leaves import (
     ADAPTED_KINDS,

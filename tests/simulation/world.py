@@ -16,7 +16,7 @@ from typing import NamedTuple
 import paradev
 from paradev.collectives import opening
 from paradev.collectives.group import ThreadNames
-from paradev.process import clock, launch
+from paradev.process import clock
 from paradev.transport import hub, lifetime, mpi, shared_memory
 from simulation.network import Network, Wire
 
@@ -311,7 +311,6 @@ def install(monkeypatch):
     on_ranks(lifetime, "enrol", lambda process, resident: None)
     on_ranks(opening, "open_group", open_group)
     on_ranks(shared_memory, "attach_segment", attach_segment)
-    on_ranks(launch, "spares", lambda process: process.world.spares)
     on_ranks(ThreadNames, "current", lambda process, names: "main")
     on_ranks(mpi, "is_running", lambda process: True)
     on_ranks(mpi, "survives_deaths", lambda process: True)

@@ -4,15 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from paradev.collectives.failures.ledger import (
-    Abort,
-    Departure,
-    Description,
-    Manner,
-    PeerId,
-    Rank,
-    Report,
-)
+from paradev.collectives.failures.ledger import Abort, Departure, Description, Manner, Report
+from paradev.process.ids import Peer, Rank
 from paradev.status import (
     Code,
     Status,
@@ -47,7 +40,7 @@ _RESET = "Call reset_collectives() on every rank to use the device again."
 _SHRINK = "To carry on without {}, call shrink() on every other rank."
 
 
-def abort_error(abort: Abort, peers: list[PeerId], label: str) -> StatusError:
+def abort_error(abort: Abort, peers: list[Peer], label: str) -> StatusError:
     status = abort.status
     ranks = [peers.index(peer) for peer in abort.culprits if peer in peers]
     error = error_for(status.code, status.message, ranks, [status] * len(peers))

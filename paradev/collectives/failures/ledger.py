@@ -16,12 +16,9 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from paradev.process.ids import Peer, Rank
 from paradev.status import Code, Status
 from paradev.values.nests import Leaf
-
-Rank = int
-PeerId = int
-MemberId = int
 
 
 class Abort(NamedTuple):
@@ -30,7 +27,7 @@ class Abort(NamedTuple):
     epoch: int
     start: int
     status: Status
-    culprits: tuple[PeerId, ...]
+    culprits: tuple[Peer, ...]
     is_weak: bool = False
     """Only there to free waiting peers, so any other cause makes the better error."""
 
@@ -60,7 +57,7 @@ class Casualty(NamedTuple):
     Others may have heard only that the peer left with the call finished, and would go on waiting.
     """
 
-    peer: PeerId
+    peer: Peer
 
 
 class Description(NamedTuple):
@@ -96,7 +93,7 @@ class Noticed(NamedTuple):
     """The sender has met a departure, so whatever it does next is a consequence."""
 
     epoch: int
-    culprits: tuple[PeerId, ...]
+    culprits: tuple[Peer, ...]
     """Empty until the sender has settled on them."""
 
 
@@ -113,18 +110,18 @@ News = Abort | Casualty | Departure | Noticed | Report | Reset
 class Ledger:
     """The news of failures that has reached this rank. The hub's lock guards changes to it."""
 
-    def __init__(self, peers: list[PeerId]) -> None:
+    def __init__(self, peers: list[Peer]) -> None:
         self.peers = peers
         self.epoch = 0
-        self.departures: dict[PeerId, Departure] = {}
+        self.departures: dict[Peer, Departure] = {}
         self._events: list[Abort | Departure] = []  # in order of arrival
-        self._reports: dict[int, dict[PeerId, Report]] = {}
-        self._notices: list[tuple[PeerId, Noticed]] = []
-        self._consequences: set[PeerId] = set()  # peers that left after noticing a departure
-        self._casualties: set[PeerId] = set()
-        self._resets: dict[int, dict[PeerId, int]] = {}
+        self._reports: dict[int, dict[Peer, Report]] = {}
+        self._notices: list[tuple[Peer, Noticed]] = []
+        self._consequences: set[Peer] = set()  # peers that left after noticing a departure
+        self._casualties: set[Peer] = set()
+        self._resets: dict[int, dict[Peer, int]] = {}
 
-    def record(self, peer: PeerId, news: News) -> None:
+    def record(self, peer: Peer, news: News) -> None:
         if isinstance(news, Report):
             self._reports.setdefault(news.number, {}).setdefault(peer, news)
         elif isinstance(news, Casualty):
@@ -166,7 +163,7 @@ class Ledger:
                 weak = weak or event
         return weak
 
-    def untold_deaths(self) -> list[PeerId]:
+    def untold_deaths(self) -> list[Peer]:
         dead = (peer for peer, gone in self.departures.items() if gone.manner is Manner.DIED)
         return [peer for peer in dead if peer in self.peers and peer not in self._casualties]
 
@@ -184,7 +181,7 @@ class Ledger:
         ]
         return min(events, key=lambda e: isinstance(e, Abort) and e.is_weak, default=None)
 
-    def reports(self, number: int) -> dict[PeerId, Report]:
+    def reports(self, number: int) -> dict[Peer, Report]:
         return self._reports.get(number, {})
 
     def has_all_reports(self, number: int) -> bool:
@@ -197,10 +194,10 @@ class Ledger:
         if self._reports:
             self._reports = {at: found for at, found in self._reports.items() if at >= number}
 
-    def noticers(self) -> set[PeerId]:
+    def noticers(self) -> set[Peer]:
         return {peer for peer, notice in self._notices if notice.epoch == self.epoch}
 
-    def settled_culprits(self) -> tuple[PeerId, ...]:
+    def settled_culprits(self) -> tuple[Peer, ...]:
         """Those that some rank has already named to its user."""
         named = (notice.culprits for _, notice in self._notices if notice.epoch == self.epoch)
         return next(filter(None, named), ())
@@ -208,15 +205,15 @@ class Ledger:
     def everyone_is_accounted_for(self) -> bool:
         return self.noticers().union(self.departures).issuperset(self.peers)
 
-    def culprits(self) -> tuple[PeerId, ...]:
+    def culprits(self) -> tuple[Peer, ...]:
         return self.causes_among([peer for peer in self.peers if peer in self.departures])
 
-    def causes_among(self, gone: Sequence[PeerId]) -> tuple[PeerId, ...]:
+    def causes_among(self, gone: Sequence[Peer]) -> tuple[Peer, ...]:
         """The departed ranks that are the cause and not a consequence."""
         causes = [peer for peer in gone if peer not in self._consequences] or gone
         return tuple([peer for peer in causes if not _has_left(self.departures[peer])] or causes)
 
-    def has_noticer_before(self, peer: PeerId) -> bool:
+    def has_noticer_before(self, peer: Peer) -> bool:
         """Whether a lower rank has met the departure too, and so is about to name the culprits."""
         lower = self.peers[: self.peers.index(peer)]
         return bool(self.noticers().intersection(lower).difference(self.departures))
@@ -226,13 +223,13 @@ class Ledger:
         aborts = (event for event in self._events if isinstance(event, Abort))
         return next((a for a in aborts if a.epoch == self.epoch and a.start == 0), None)
 
-    def missing_resets(self) -> list[PeerId]:
+    def missing_resets(self) -> list[Peer]:
         return [peer for peer in self.peers if peer not in self._resets.get(self.epoch, {})]
 
     def highest_reset_number(self) -> int:
         return max(self._resets[self.epoch].values())
 
-    def renew(self, epoch: int, peers: list[PeerId]) -> None:
+    def renew(self, epoch: int, peers: list[Peer]) -> None:
         """Begins an epoch. What faster ranks have already said about it stays."""
         self.epoch, self.peers = epoch, peers
         self._resets = {at: numbers for at, numbers in self._resets.items() if at >= epoch}

@@ -14,10 +14,7 @@ from paradev.collectives.failures.ledger import (
     Casualty,
     Departure,
     Manner,
-    MemberId,
     Noticed,
-    PeerId,
-    Rank,
     Report,
     Reset,
     is_deadline,
@@ -26,7 +23,9 @@ from paradev.collectives.failures.stalls import FlightRecords, RollCall
 from paradev.collectives.gate import hold_everywhere
 from paradev.collectives.messenger import Messenger
 from paradev.native import _native
-from paradev.process import clock, launch
+from paradev.process import launch
+from paradev.process.clock import Deadline
+from paradev.process.ids import Member, Peer, Rank
 from paradev.status import (
     CancelledError,
     Code,
@@ -42,7 +41,7 @@ _SETTLING_SECONDS = 0.03
 # How long it then waits for a lower rank to name the culprits, in case that one has been stopped.
 _DEFERRING_SECONDS = 0.5
 
-unexcused_losses: set[MemberId] = set()
+unexcused_losses: set[Member] = set()
 """The members that an error has named since this process's last call that succeeded."""
 
 
@@ -58,7 +57,7 @@ def excuse_losses() -> None:
         launch.tell_supervisor("recovered", lost=lost)
 
 
-def _note_losses(members: Iterable[MemberId]) -> None:
+def _note_losses(members: Iterable[Member]) -> None:
     if launch.is_supervised():
         unexcused_losses.update(members)
         hold_everywhere("unexcused losses", lambda: unexcused_losses)  # to see the next success
@@ -77,7 +76,7 @@ class Failures:
         self._messenger, self._ledger, self._calls = messenger, messenger.ledger, calls
         self._roll_call = RollCall(messenger, calls)
         self._records = self.inquest = FlightRecords(messenger)  # SHIM: inquest
-        self._places: dict[PeerId, str] = {}
+        self._places: dict[Peer, str] = {}
         self.has_raised = False
         """Whether the user has met a lasting failure in this epoch."""
         self.latest_local_abort: Abort | None = None
@@ -140,7 +139,7 @@ class Failures:
         self, watch: Watch, suspects: Callable[[], list[Rank]], number: int | None
     ) -> None:
         """Warns, and later aborts, naming those among the suspects that are not in the call."""
-        is_over = watch.waited >= watch.timeout
+        is_over = watch.has_passed
         if not is_over and not watch.is_warning_due():
             return
         places, silent = self._roll_call.absentees(suspects(), number)
@@ -154,7 +153,7 @@ class Failures:
                     *(watch.label, self._messenger.view.rank, watch.waited, who, lines),
                 )
             return
-        message = f"{watch.label} waited {watch.timeout:g} s for {who}{lines}"
+        message = f"{watch.label} waited {watch.seconds:g} s for {who}{lines}"
         if self._messenger.is_lobby:
             raise DeadlineExceededError(message, places)
         # Taken now and sent along, since the late rank will have moved on when it hears of this.
@@ -265,7 +264,7 @@ class Failures:
             self._records.explain(error, stoppage.status.traceback if is_deadline(stoppage) else "")
         return error
 
-    def departure_error(self, culprits: tuple[PeerId, ...], label: str) -> StatusError:
+    def departure_error(self, culprits: tuple[Peer, ...], label: str) -> StatusError:
         """The error of a wait that needs these peers, which the ledger shows to be gone."""
         peers, departures = self._messenger.view.peers, self._ledger.departures
         gone = {peers.index(peer): departures[peer] for peer in culprits}
@@ -285,22 +284,21 @@ class Failures:
         self._records.explain(error)
         return error
 
-    def _settle_culprits(self) -> tuple[PeerId, ...]:
+    def _settle_culprits(self) -> tuple[Peer, ...]:
         """Finds whom to blame for a departure, such that all survivors say the same."""
         messenger, ledger, own = self._messenger, self._ledger, self._messenger.hub.own
         if self._records.expects_losses:  # The agreement that follows settles who is lost.
             return ledger.culprits()
-        start = clock.awake()
+        wait = Deadline(_DEFERRING_SECONDS, messenger.hub.clock.awake)
 
-        def known_culprits() -> tuple[PeerId, ...]:
+        def known_culprits() -> tuple[Peer, ...]:
             return tuple(peer for peer in ledger.settled_culprits() if peer in ledger.departures)
 
         def is_settled() -> bool:
-            waited = clock.awake() - start
             if named := ledger.settled_culprits():
-                return named == known_culprits() or waited > _DEFERRING_SECONDS
+                return named == known_culprits() or wait.has_passed
             patience = _DEFERRING_SECONDS if ledger.has_noticer_before(own) else _SETTLING_SECONDS
-            return ledger.everyone_is_accounted_for() or waited > patience
+            return ledger.everyone_is_accounted_for() or wait.waited > patience
 
         if own not in ledger.noticers():
             messenger.announce(Noticed(ledger.epoch, ()))
@@ -317,7 +315,7 @@ class Failures:
         reason = f"rank {rank} called reset_collectives(), which every rank must do"
         self.abort(Status(Code.FAILED_PRECONDITION, reason), [rank], is_weak=True)
         messenger.announce(Reset(ledger.epoch, call.number))
-        watch = Watch(call.kind, self._calls.timeout_for(call.timeout))
+        watch = Watch(call.kind, self._calls.timeout_for(call.timeout), messenger.hub.clock)
 
         def check() -> None:
             messenger.check_open()

@@ -12,15 +12,16 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from paradev.collectives.call import Calls
-from paradev.collectives.failures.ledger import PeerId, Rank, label
+from paradev.collectives.failures.ledger import label
 from paradev.collectives.messenger import Messenger, Reply
 from paradev.diagnostics import flight, rings, stacks, tracing
 from paradev.diagnostics.flight import History
+from paradev.process.ids import Peer, Rank
 from paradev.status import StatusError, UnavailableError, name_ranks
 
 _ASKED_PER_HOST, _MOST_STACKS = 2, 4
 
-Histories = dict[PeerId, History]
+Histories = dict[Peer, History]
 
 
 class _PlaceRequest(NamedTuple):
@@ -53,7 +54,7 @@ class RollCall:
         messenger = self._messenger
         peers = {messenger.view.peers[rank]: rank for rank in ranks}
         questions = dict.fromkeys(peers, _PlaceRequest())
-        answers: dict[PeerId, _Place] = messenger.ask(questions, lambda got: len(got) == len(peers))
+        answers: dict[Peer, _Place] = messenger.ask(questions, lambda got: len(got) == len(peers))
         places: dict[Rank, str] = {}
         waiting = places if number is None else {}
         for peer, rank in peers.items():
@@ -70,7 +71,7 @@ class RollCall:
                 waiting[rank] = f"host {host}, inside {answer.label}"
         return places or waiting, [rank for peer, rank in peers.items() if peer not in answers]
 
-    def _answer(self, peer: PeerId, request: _PlaceRequest, reply: Reply) -> None:
+    def _answer(self, peer: Peer, request: _PlaceRequest, reply: Reply) -> None:
         calls, now = self._calls, self._calls.sequence
         last = label(now.kind, now.number, now.name)
         reply(_Place(now.number, calls.finished, calls.is_waiting, last))
@@ -79,7 +80,7 @@ class RollCall:
 class _HistoryRequest(NamedTuple):
     """Asks a rank for the `Histories` of its host."""
 
-    silent: list[PeerId]
+    silent: list[Peer]
     wants_stack: bool
     histories: Histories
     """Those of the asker's host, since it may have left by the time that it is asked in turn."""
@@ -96,7 +97,7 @@ class FlightRecords:
         self._messenger, self._hub = messenger, messenger.hub
         self._heard: Histories = {}  # from the requests of others
         self._records: dict[tuple[Rank, ...], str] = {}  # by culprits
-        self._peers: list[PeerId] = []
+        self._peers: list[Peer] = []
         self._failed_at: int | None = None
         self._marked: BaseException | None = None
         self.expects_losses = False
@@ -163,11 +164,11 @@ class FlightRecords:
             histories[rank] = history
         return flight.render(histories, culprits)
 
-    def _gather(self, talkers: list[PeerId], silent: list[PeerId]) -> Histories:
+    def _gather(self, talkers: list[Peer], silent: list[Peer]) -> Histories:
         found, hosts = self._read_host(silent), self._informants(silent)
         gone = self._messenger.ledger.departures
 
-        def is_enough(answers: Mapping[PeerId, Histories]) -> bool:
+        def is_enough(answers: Mapping[Peer, Histories]) -> bool:
             return all(
                 any(peer in answers for peer in choices) or all(peer in gone for peer in choices)
                 for choices in [*hosts, *([peer] for peer in talkers)]
@@ -182,10 +183,10 @@ class FlightRecords:
                 found |= {peer: history for peer, history in histories.items() if history.stack}
         return found
 
-    def _informants(self, silent: list[PeerId]) -> list[list[PeerId]]:
+    def _informants(self, silent: list[Peer]) -> list[list[Peer]]:
         """Whom to ask on each other host. Ranks in the same place on their hosts ask each other."""
         hub, gone = self._hub, self._messenger.ledger.departures
-        hosts: dict[str, list[PeerId]] = {}
+        hosts: dict[str, list[Peer]] = {}
         for peer in self._messenger.view.peers:
             if peer == hub.own or (peer not in gone and peer not in silent):
                 hosts.setdefault(hub.peers[peer].machine, []).append(peer)
@@ -195,7 +196,7 @@ class FlightRecords:
             for peers in hosts.values()
         ]
 
-    def _read_host(self, silent: list[PeerId]) -> Histories:
+    def _read_host(self, silent: list[Peer]) -> Histories:
         neighbours, probed = self._hub.neighbours, silent[:_MOST_STACKS]
         return {
             peer: history
@@ -204,7 +205,7 @@ class FlightRecords:
             and (history := flight.history_of(neighbours[peer].pid, is_silent=peer in probed))
         }
 
-    def _answer(self, peer: PeerId, request: _HistoryRequest, reply: Reply) -> None:
+    def _answer(self, peer: Peer, request: _HistoryRequest, reply: Reply) -> None:
         self._heard |= {p: History(history.lines) for p, history in request.histories.items()}
         # Getting stacks means reading source files, and waiting for a silent neighbour's dump.
         if request.wants_stack or request.silent:
@@ -212,7 +213,7 @@ class FlightRecords:
         else:
             reply(self._histories_for(peer, request))
 
-    def _histories_for(self, peer: PeerId, request: _HistoryRequest) -> Histories:
+    def _histories_for(self, peer: Peer, request: _HistoryRequest) -> Histories:
         hub = self._hub
         if peer not in hub.neighbours:
             histories = self._read_host(request.silent)
@@ -223,8 +224,8 @@ class FlightRecords:
             histories[hub.own] = histories[hub.own]._replace(stack=stacks.of_this_process())
         return histories
 
-    def _mark_recovery(self, before: set[PeerId], after: set[PeerId]) -> None:
-        def members(peers: set[PeerId]) -> str:
+    def _mark_recovery(self, before: set[Peer], after: set[Peer]) -> None:
+        def members(peers: set[Peer]) -> str:
             return name_ranks(map(self._messenger.member_of, peers))
 
         changes = [f"went on without {members(before - after)}"] if before - after else []

@@ -9,18 +9,19 @@ from __future__ import annotations
 
 import enum
 import pickle
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from paradev.collectives import probes
 from paradev.collectives.call import Call, Calls
-from paradev.collectives.failures.ledger import Abort, Manner, MemberId, PeerId, is_deadline
+from paradev.collectives.failures.ledger import Abort, Manner, is_deadline
 from paradev.collectives.group import Group
 from paradev.collectives.membership.consensus import Consensus, Decision, Message, Promise
 from paradev.collectives.messenger import Messenger
-from paradev.process import clock, launch
+from paradev.process import launch
+from paradev.process.clock import Deadline
+from paradev.process.ids import Member, Peer
 from paradev.status import (
     AbortedError,
     Code,
@@ -87,6 +88,7 @@ class Membership:
         if not drain:  # SHIM
             group, blocking, drain = group.group, group.blocking, group.drain
         self._group, self._blocking, self._drain = group, blocking, drain
+        self._clock = group.hub.clock
         self._agreements = _Agreements(group.messenger, group.calls, group.close)
 
     @property
@@ -110,7 +112,7 @@ class Membership:
         decision = self.decide(Purpose.AGREE, flag, on_trouble)
         return all(v.purpose == Purpose.AGREE and v.content for v in decision.votes.values())
 
-    def shrink(self, *, tells_supervisor: bool = True) -> list[MemberId]:
+    def shrink(self, *, tells_supervisor: bool = True) -> list[Member]:
         """Goes on with the ranks that do the same, and gives the members that are lost."""
         group = self._group
         if group.step is not None:
@@ -140,7 +142,7 @@ class Membership:
         If the data path fails, `on_trouble` gives the content to vote with instead, or raises.
         """
         seen: list[Decision] = []
-        began = time.monotonic()
+        began = self._clock.monotonic()
 
         def on_data_path(call: Call) -> None:
             own, peers = self._vote(purpose, content), call.view.peers
@@ -160,7 +162,7 @@ class Membership:
 
     def decide_in_trouble(self, purpose: Purpose, content: object) -> Decision:
         """Decides by messages alone. Something must have freed the peers from the data path."""
-        return self._decide_by_messages(purpose, content, None, time.monotonic())
+        return self._decide_by_messages(purpose, content, None, self._clock.monotonic())
 
     def _decide_by_messages(
         self, purpose: Purpose, content: object, accepted: Decision | None, began: float
@@ -168,7 +170,7 @@ class Membership:
         group = self._group
         while True:
             decision = self._agreements.settle(self._vote(purpose, content), accepted, began)
-            accepted, began = None, time.monotonic()
+            accepted, began = None, self._clock.monotonic()
             if group.hub.own not in decision.votes:
                 group.close("this rank was evicted from the device")
                 raise AbortedError(
@@ -183,7 +185,7 @@ class Membership:
                 self.adopt(decision)
                 self.interrupt(Code.ABORTED, "gave up the step")
 
-    def adopt(self, decision: Decision, newcomers: tuple[PeerId, ...] = ()) -> list[PeerId]:
+    def adopt(self, decision: Decision, newcomers: tuple[Peer, ...] = ()) -> list[Peer]:
         """Begins an epoch with the voters, and gives the peers that are lost."""
         group, votes = self._group, decision.votes
         lost = [peer for peer in group.peers if peer not in votes]
@@ -198,7 +200,7 @@ class Membership:
         """Renumbers a spare's agreements, so that those with itself are not the members'."""
         self._agreements.restart(serial)
 
-    def excuse(self, peers: list[PeerId]) -> None:
+    def excuse(self, peers: list[Peer]) -> None:
         """Tells the supervisor that the failure of these peers is not the job's."""
         if peers:
             members = [self._group.hub.peers[peer].member for peer in peers]
@@ -216,12 +218,12 @@ class _Agreements:
 
     def __init__(self, messenger: Messenger, calls: Calls, close: Callable[[str], None]) -> None:
         self._messenger, self._calls, self._close = messenger, calls, close
-        self.serial = 0
+        self._clock, self.serial = messenger.hub.clock, 0
         self._last: Decision | None = None
         # An agreement waits for every vote, so it ends on no rank before it has begun on all.
         # Its beginning bounds the peers' truce, so it is on a clock that never stands still.
-        self._last_began, self._last_ended = messenger.made_at, clock.now()
-        self._mail: defaultdict[int, list[tuple[PeerId, _Envelope]]] = defaultdict(list)
+        self._last_began, self._last_ended = messenger.made_at, self._clock.now()
+        self._mail: defaultdict[int, list[tuple[Peer, _Envelope]]] = defaultdict(list)
         messenger.handle(_Envelope, self._on_envelope)
 
     def settle(self, vote: Vote, accepted: Decision | None, began: float) -> Decision:
@@ -231,14 +233,15 @@ class _Agreements:
 
         last_sent: tuple[Message, _Envelope] | None = None
 
-        def send(peer: PeerId, message: Message) -> None:
+        def send(peer: Peer, message: Message) -> None:
             nonlocal last_sent
             if not last_sent or last_sent[0] is not message:
                 last_sent = message, _sealed(serial, message)
             messenger.tell(peer, last_sent[1])
 
         consensus = Consensus(list(messenger.view.peers), messenger.hub.own, vote, accepted, send)
-        patience, dead = _Patience(), set[PeerId]()
+        dead: set[Peer] = set()
+        progress, silence = -1, Deadline(None, self._clock.now)
         can_suspect = not messenger.hub.neighbours.keys() >= set(messenger.view.peers)
 
         def note_deaths() -> None:
@@ -247,7 +250,9 @@ class _Agreements:
             news = {p for p in departures if departures[p].manner is Manner.DIED} - dead
             dead.update(news)
             if can_suspect and news.intersection(messenger.view.peers):
-                consensus.dead_may_have_decided |= time.monotonic() > self._last_began + self._truce
+                consensus.dead_may_have_decided |= (
+                    self._clock.monotonic() > self._last_began + self._truce
+                )
 
         def is_decided() -> bool:
             # Mail first: peers may have decided and then left, and their decision stands.
@@ -259,8 +264,11 @@ class _Agreements:
             return consensus.decision is not None
 
         def check() -> None:
+            nonlocal progress, silence
             messenger.check_open()
-            self._evict(consensus, patience.silence(consensus.progress))
+            if progress != consensus.progress:
+                progress, silence = consensus.progress, Deadline(None, self._clock.now)
+            self._evict(consensus, silence.waited)
 
         with messenger.lock:
             messenger.hub.poll()
@@ -271,6 +279,7 @@ class _Agreements:
         return self.record(consensus.decision, began)
 
     def _evict(self, consensus: Consensus, silence: float) -> None:
+        """Gives up on the peers that have held the agreement up for `silence` seconds, if due."""
         messenger = self._messenger
         # The coordinator is first to lose patience, or it would be blamed for whom it waits for.
         is_first = consensus.is_coordinator or bool(consensus.absent())
@@ -280,12 +289,12 @@ class _Agreements:
             silent += [peer for peer in consensus.absent() if peer in stoppage.culprits]
         # Killing a peer turns its silence into proof. One on another host can only be suspected.
         remote = {peer for peer in silent if not messenger.hub.kill(peer)}
-        is_truce = clock.now() < self._last_ended + self._truce
+        is_truce = self._clock.now() < self._last_ended + self._truce
         consensus.exclude({}, set() if is_truce else remote)
         if not consensus.has_majority:
             self._stop(consensus.suspects())
 
-    def _stop(self, suspects: list[PeerId]) -> NoReturn:
+    def _stop(self, suspects: list[Peer]) -> NoReturn:
         messenger = self._messenger
         missing = suspects or [
             peer for peer in messenger.view.peers if peer in messenger.ledger.departures
@@ -309,35 +318,23 @@ class _Agreements:
         """Ends an agreement, and keeps its decision for the peers that still need it."""
         with self._messenger.lock:
             self._last, self.serial = decision, self.serial + 1
-            self._last_began, self._last_ended = began, clock.now()
+            self._last_began, self._last_ended = began, self._clock.now()
             for peer, envelope in self._mail.pop(self.serial - 1, ()):
                 self._on_envelope(peer, envelope, None)
         return decision
 
     def restart(self, serial: int) -> None:
         with self._messenger.lock:
-            self._last, self.serial, self._last_ended = None, serial, clock.now()
+            self._last, self.serial, self._last_ended = None, serial, self._clock.now()
 
-    def _on_envelope(self, peer: PeerId, envelope: _Envelope, body: object) -> None:
+    def _on_envelope(self, peer: Peer, envelope: _Envelope, body: object) -> None:
         if envelope.serial >= self.serial:
             self._mail[envelope.serial].append((peer, envelope))
         elif envelope.serial == self.serial - 1 and self._last and envelope.is_promise:
             self._messenger.tell(peer, _sealed(envelope.serial, self._last))
 
 
-class _Patience:
-    """The time for which an agreement has not got further."""
-
-    def __init__(self) -> None:
-        self._progress, self._since = -1, clock.now()
-
-    def silence(self, progress: int) -> float:
-        if progress != self._progress:
-            self._progress, self._since = progress, clock.now()
-        return clock.now() - self._since
-
-
-def manner_of_loss(decision: Decision, peer: PeerId) -> Manner:
+def manner_of_loss(decision: Decision, peer: Peer) -> Manner:
     """A peer that was evicted counts as dead."""
     return decision.gone[peer].manner if peer in decision.gone else Manner.DIED
 

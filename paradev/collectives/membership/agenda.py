@@ -10,7 +10,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paradev.collectives.failures.ledger import PeerId
+from paradev.process.ids import Peer
 
 
 class Action(enum.Enum):
@@ -58,7 +58,7 @@ class Agenda:
     """Whether pair messages are counted again before each step. See `messages.py`."""
     unreceived: list[str | None] = field(default_factory=list)
     """The names of the messages that were under way at the last count."""
-    correspondents: set[PeerId] | None = None
+    correspondents: set[Peer] | None = None
     """The peers that those may concern. None, for any, from a step's end until the next count."""
     is_mail_in_doubt: bool = False
     """Whether a rank has been lost since a count that may be out of date."""

@@ -14,9 +14,9 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
-from paradev.collectives.failures.ledger import PeerId
 from paradev.collectives.membership.agenda import Agenda
 from paradev.collectives.pairs import Key, Pairs
+from paradev.process.ids import Peer
 
 _LOSS = "when a rank was lost"
 _REMEDY = "Receive each message in the step that sends it, and keep its value in the State."
@@ -26,7 +26,7 @@ class Tally(NamedTuple):
     """One rank's share of a count."""
 
     balances: list[tuple[str | None, int]]
-    correspondents: set[PeerId]
+    correspondents: set[Peer]
     has_talked_between_blocks: bool
 
 
@@ -86,7 +86,7 @@ class MessageTracker:
     def tally(self, *, is_exact: bool) -> Tally | None:
         """This rank's share, or None for the usual one. An exact one names the correspondents."""
         is_news = self._has_talked_between_blocks and not self._agenda.counts_mail
-        balances, peers = list[tuple[str | None, int]](), set[PeerId]()
+        balances, peers = list[tuple[str | None, int]](), set[Peer]()
         for device in self._devices():
             balances += device.pairs.balance.items()
             if is_exact and device.pairs.correspondents:
@@ -123,7 +123,7 @@ class MessageTracker:
         parts = self._devices()
         return tuple(key for part in parts for key in part.pairs.waiting(before_turn=is_step))
 
-    def follow_renewal(self, peers_before: list[PeerId], waiting: list[Key]) -> None:
+    def follow_renewal(self, peers_before: list[Peer], waiting: list[Key]) -> None:
         """Finds the messages that a loss has left with the wrong address, or with none."""
         agenda, peers = self._agenda, self._pairs.messenger.view.peers
         moved = {peer for rank, peer in enumerate(peers_before) if peers[rank : rank + 1] != [peer]}

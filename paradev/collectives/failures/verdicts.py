@@ -1,1 +1,0 @@
-from paradev.collectives.failures.errors import departure_error  # noqa # SHIM

@@ -1,1 +1,0 @@
-from paradev.collectives.pairs import Key  # noqa # SHIM

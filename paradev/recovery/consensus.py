@@ -1,1 +1,0 @@
-from paradev.collectives.membership.consensus import Decision  # noqa # SHIM

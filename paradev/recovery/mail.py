@@ -1,1 +1,0 @@
-from paradev.collectives.membership.messages import MessageTracker as Mail, Tally  # noqa # SHIM
