@@ -29,7 +29,6 @@ Set it before opening a device. While there is one, every collective passes thro
 
 
 def reach(point: Point, calls: Calls) -> None:
-    calls = getattr(calls, "calls", calls)  # SHIM
     if observer and not calls.messenger.is_lobby:
         member = calls.messenger.member_of(calls.hub.own)
         if observer(point, member, calls.step):

@@ -75,7 +75,7 @@ class Failures:
     def __init__(self, messenger: Messenger, calls: Calls) -> None:
         self._messenger, self._ledger, self._calls = messenger, messenger.ledger, calls
         self._roll_call = RollCall(messenger, calls)
-        self._records = self.inquest = FlightRecords(messenger)  # SHIM: inquest
+        self._records = FlightRecords(messenger)
         self._places: dict[Peer, str] = {}
         self.has_raised = False
         """Whether the user has met a lasting failure in this epoch."""

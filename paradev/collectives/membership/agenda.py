@@ -79,7 +79,5 @@ class Agenda:
             return Action.SAVE
         return Action.STEP
 
-    next_task = next_action  # SHIM
-
     def reach(self, step: int) -> None:
         self.is_over |= self.terms.steps is not None and step >= self.terms.steps

@@ -45,12 +45,10 @@ class MessageTracker:
         self,
         pairs: Pairs,
         devices: Callable[[], Sequence[_Device]],
-        agenda: Agenda = None,
+        agenda: Agenda,
         *,
-        can_recover: bool,  # type: ignore[assignment] # SHIM
+        can_recover: bool,
     ) -> None:
-        if not agenda:  # SHIM
-            pairs, devices, agenda = pairs.pairs, pairs.family, devices  # type: ignore
         self._pairs, self._devices, self._agenda = pairs, devices, agenda
         self._must_warn = can_recover
         self._calls_at_end_of_block: int | None = None

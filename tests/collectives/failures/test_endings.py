@@ -165,7 +165,7 @@ def test_no_rank_finalises_when_a_peer_has_given_up_a_first_opening(tmp_path):
     source = """
         import pytest
         from mpi4py import MPI
-        import paradev
+        import paradev.transport.lifetime
 
         paradev.transport.lifetime._FINALISE_SECONDS = 600  # No watchdog may hide a hang.
         paradev.ParallelDevice().close()
@@ -183,7 +183,7 @@ def test_no_rank_finalises_when_a_peer_has_given_up_a_first_opening(tmp_path):
 def test_a_finalisation_that_hangs_is_cut_short(tmp_path):
     source = """
         import os
-        import paradev
+        import paradev.transport.lifetime
 
         paradev.transport.lifetime._FINALISE_SECONDS = 1
         if paradev.ParallelDevice().rank == 1:
