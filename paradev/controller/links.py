@@ -13,8 +13,7 @@ import numpy as np
 from paradev.status import Status, error_for
 from paradev.transport.hub import Died, Hub
 from paradev.transport.mailbox import Body, Undelivered
-from paradev.values.arrays import Array, bytes_of
-from paradev.values.parcels import dtype_code
+from paradev.values.arrays import Array, bytes_of, dtype_code
 
 Receiver = Callable[[int, bytes | None, list[Array]], None]
 """Takes a member, and its message with the arrays beside it. None means that it is gone."""
