@@ -29,7 +29,7 @@ from paradev.executor.local import Executor, queue_of
 from paradev.executor.op_queue import Node, OpQueue
 from paradev.executor.preparing import collective_task, compute_task, holds_only_tensors
 from paradev.executor.step_scopes import Resources, StepScopes
-from paradev.executor.tasks import LocalOp, Placeholder, Task
+from paradev.executor.invocation import LocalOp, Placeholder, Task
 from paradev.ops import kernels, registry
 from paradev.ops.registry import Op
 from paradev.ops.running import NUMPY_REFUSALS, Target, refusal

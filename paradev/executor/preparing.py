@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from paradev.core.dispatch import collective_dtypes, known_dtype
 from paradev.core.tensor import ParallelTensor
-from paradev.executor.tasks import Task
+from paradev.executor.invocation import Task
 from paradev.ops import kernels
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from paradev.controller import plugins
 from paradev.diagnostics import tracing
 from paradev.executor import calls
-from paradev.executor.tasks import Task
+from paradev.executor.invocation import Task
 from paradev.process.frames import is_ours
 
 _DOORS = (

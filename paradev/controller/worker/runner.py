@@ -24,7 +24,7 @@ from paradev.controller.protocol import (
     Instruction,
     failure_of,
 )
-from paradev.controller.worker.deeds import deeds
+from paradev.controller.worker.handlers import deeds
 from paradev.core.pending import CancellationToken
 from paradev.executor.context import Context
 from paradev.executor.local import Executor

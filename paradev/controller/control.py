@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
-from paradev.controller.client.device import ControllerDevice
+from paradev.controller.client.backend import ControllerDevice
 from paradev.controller.client.session import Session
 from paradev.controller.links import HubLinks
 from paradev.controller.worker.server import Worker, greeting, vital_thread
