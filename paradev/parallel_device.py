@@ -1,255 +1,664 @@
-"""The device: a thin front over its context and its group of ranks."""
+"""The device as users call it. Its ops go to its context, and all else to its backend.
+
+The two are a rank's (`executor/`) or a controller's (`controller/client/`).
+"""
 
 from __future__ import annotations
 
 import contextlib
-import numbers
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Literal, NoReturn, Self, TypedDict, TypeVar, Unpack, overload
+
+from numpy.typing import DTypeLike
 
 from paradev.cluster import joining
-from paradev.cluster.roster import Roster
 from paradev.cluster.terms import Terms
 from paradev.collectives import opening
-from paradev.collectives.call import checked_timeout
+from paradev.collectives.call import Call, checked_rank, checked_timeout
 from paradev.collectives.group import Group
-from paradev.communicating import Communicating
 from paradev.config import settings
-from paradev.config.layout import TaskId, rank_named
-from paradev.config.settings import DeviceOptions, Placement
-from paradev.core.dispatch import refuse_in_trace
+from paradev.config.layout import rank_named
+from paradev.config.settings import ExecutorSettings, Placement
+from paradev.core.backend import Backend, PerRank
+from paradev.core.dispatch import active, refuse_in_trace
 from paradev.core.pending import CancellationToken, PendingOp
-from paradev.executor import calls, packing
-from paradev.executor.context import Context
-from paradev.executor.local import Executor
-from paradev.executor.plugin_context import open_context
-from paradev.ops.plugins import agreeing
+from paradev.core.tensor import ParallelTensor
+from paradev.executor import packing
+from paradev.executor.backend import RankBackend
+from paradev.executor.op_queue import Executor
+from paradev.ops.builtin.collective import ops as _OPS
 from paradev.ops.plugins.libraries import Library
 from paradev.recovery.loop import Loop
-from paradev.recovery.membership import Membership
 from paradev.recovery.spares import Spares
 from paradev.recovery.state import State, checked_count
 from paradev.recovery.step import Step
-from paradev.status import Code, InvalidArgumentError, Status, clipped
+from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status, clipped
+from paradev.values.arrays import Array
+
+T = TypeVar("T")
+U = TypeVar("U")
+_Plain = Array | complex | ParallelTensor
+"""What becomes one tensor. Anything else may be a nest."""
+
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    timeout: float | None
+
+
+class _Reducing(_Options, total=False):
+    out: object
+    weight: object
 
 
 @dataclass(frozen=True)
 class CacheStats:
+    """What `device.cache_stats()` gives."""
+
     kernels: int
-    """One for each op and combination of input dtypes that has been used."""
+    """One for each combination of op, attribute names and input dtypes that has been used."""
     kernels_per_function: dict[str, int]
     """The same, by the name of the op. A traced function has one for each of its graphs."""
     pending_exchanges: int
     """Messages that have arrived at this rank and not been received."""
 
 
-class ParallelDevice(Communicating):
-    """One component on each rank of `comm`, by default the world. Opening it is collective.
+class ParallelDevice:
+    """A device with one component on each rank. Under plain `python` it has one.
 
-    `timeout` is the default deadline of every wait for a peer, in seconds. `transport="mpi"` turns
-    shared memory off. See `Executor` for `streaming`, `is_async` and `in_flight_limit`.
-    `config` is a ConfigProto or a ServerDef, as a message, bytes, text or a path.
-    `device_type` names a plugin's, such as "TORCH". By default it is the config's, or "CPU".
+    ```python
+    with paradev.ParallelDevice() as device:
+        x = device.shard(np.arange(12.0).reshape(6, 2))
+        assert device.all_reduce(x.sum()).item() == 66
+    ```
+
+    Opening it is collective, and a bad argument on one rank raises on all.
+
+    - `comm` is an mpi4py communicator, by default the world. It stays free for your own calls.
+    - `streaming`, `is_async` and `in_flight_limit` are the switches of the device's `Executor`.
+    - `timeout` is the deadline of every wait for a peer, in seconds. `math.inf` is none.
+    - `transport="mpi"` turns shared memory off. Ranks must agree on it, and on `streaming`.
+    - `config` is a `ConfigProto` or a `ServerDef`, as a message, bytes, text or a path.
+    - `device_type` names a plugin's, such as `"TORCH"`. By default it is the config's, or `"CPU"`.
+
+    Every rank makes the same collectives in the same order. Each takes an array, a scalar, a tensor
+    or a nest of them, and gives the same kind of value in new memory. It cuts axis 0 as
+    `np.array_split` does. Its `name` shows in errors and must match across ranks, and its `timeout`
+    replaces the device's.
+
+    `spawn` and `control` give a device that one process drives. That process is no rank, so its
+    collectives take tensors only, and the members that need a rank raise. Use those inside `run`.
     """
+
+    _group: Group
+    _spares: Spares
+    """Only a rank has these two."""
 
     def __init__(
         self,
-        comm: Any = None,
+        comm: object = None,
         *,
         streaming: bool = True,
         is_async: bool = False,
         in_flight_limit: int = 0,
         timeout: float = settings.DEFAULT_TIMEOUT,
         transport: str = "auto",
-        config: Any = None,
+        config: object = None,
         device_type: str | None = None,
     ) -> None:
         terms = config if isinstance(config, Terms) else Terms(config, timeout)
 
+        def switches() -> ExecutorSettings:
+            asked = ExecutorSettings(streaming, is_async, in_flight_limit)
+            return (
+                asked
+                if terms.allows_streaming
+                else ExecutorSettings(False, is_async, in_flight_limit)
+            )
+
         def wish() -> opening.Wish:
-            self._switches = settings.ExecutorSettings(streaming, is_async, in_flight_limit)
-            if not terms.allows_streaming:
-                self._switches = settings.ExecutorSettings(False, is_async, in_flight_limit)
-            self._may_share_memory = settings.may_share_memory(transport)
+            """Checks the arguments inside the opening, so that a bad one raises on every rank."""
+            agreed = {"streaming": bool(switches().streaming), "transport": transport}
+            may_share_memory = settings.may_share_memory(transport)
             terms.choose_device_type(device_type)
-            agreed = {"streaming": bool(self._switches.streaming), "transport": transport}
             agreed |= terms.agreed()
             limit = checked_timeout(terms.timeout)
-            return opening.Wish(0, 0, limit, self._may_share_memory, agreed, terms.confer)
+            return opening.Wish(0, 0, limit, may_share_memory, agreed, terms.confer)
 
         group, spare_count = opening.open_group(comm, terms.patience, wish)
-        self._open(group, terms.options, terms.take_effect(group, spare_count), spare_count)
+        tasks, shares = terms.take_effect(group, spare_count), settings.may_share_memory(transport)
+        self._attach(RankBackend(group, switches(), terms.options, tasks, shares), spare_count)
 
-    def _open(
-        self, group: Group, options: DeviceOptions, tasks: dict[int, TaskId], spare_count: int = 0
-    ) -> None:
-        self._group, self._roster = group, Roster(group, tasks)
-        self._context = open_context(self, group, self._switches, options)
-        self._context.options, self._context.placement = options, options.placement
-        self._membership = Membership(self._context)
-        self._spares = Spares(group, self._context.wrap, self._membership, spare_count)
-        if self._spares.is_spare:
-            self._spares.sleep_until_steps_begin()
+    @staticmethod
+    def _over(backend: Backend) -> ParallelDevice:
+        """Makes the device of a backend that is open already."""
+        device = object.__new__(ParallelDevice)
+        device._attach(backend)
+        return device
+
+    def _attach(self, backend: Backend, spare_count: int = 0) -> None:
+        self._backend, self._context = backend, backend.context
+        self._context.device = self
+        self._local = local = backend if isinstance(backend, RankBackend) else None
+        """The backend again, if this process is a rank."""
+        if local:
+            self._group = local.group
+            self._spares = Spares(
+                local.group, local.context.wrap, local.context.membership, spare_count
+            )
+            if self._spares.is_spare:
+                self._spares.sleep_until_steps_begin()
 
     def __enter__(self) -> Self:
-        self._group.check_open()
+        self._context.check_open()
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._context.end(error)
+        self._backend.end(error)
 
     def __repr__(self) -> str:
-        state = "closed" if self._group.closed_because else f"over {self._group.transport}"
-        return f"<ParallelDevice: rank {self.rank} of {self.size}" + (
-            f", {state}>" if self.size > 1 or self._group.closed_because else ">"
-        )
+        return repr(self._backend)
+
+    def sync(self) -> None:
+        """Waits for this thread's executor, and raises a failure that it holds.
+
+        After a failure in an async queue, every op fails with it until this call has raised it.
+        """
+        self._backend.sync()
+
+    def close(self) -> None:
+        """Waits for pending ops, and raises an error that nobody has collected.
+
+        The end of a `with` block, or of the script, does the same. After an exception they cancel
+        pending ops instead. A closed device and its tensors raise `FailedPreconditionError`.
+        """
+        self._backend.end(None)
+
+    # Ranks
 
     @property
     def rank(self) -> int:
-        return self._group.rank
+        """This process's place in the device, from 0. A shrink may change it."""
+        return self._group.view.rank if self._local else _refuse("rank")
 
     @property
     def size(self) -> int:
-        return self._group.size
+        """The number of ranks."""
+        return self._context.size
 
     @property
     def member(self) -> int:
         """This process's rank at launch, which no split or shrink changes."""
-        return self._group.hub.peers[self._group.hub.own].member
-
-    def split(self, color: int | None, key: int = 0) -> ParallelDevice | None:
-        """A device of the ranks that pass the same color, ordered by key and then by rank.
-
-        Collective. A color of None gives None. Closing this device closes the new one too.
-        """
-
-        def wish() -> opening.Wish:
-            if not isinstance(color, numbers.Integral | None) or not isinstance(
-                key, numbers.Integral
-            ):
-                raise InvalidArgumentError(f"color and key must be integers: {color!r}, {key!r}")
-            return opening.Wish(color, key, self._group.timeout, self._may_share_memory, {})
-
-        return self._split("split", wish)
-
-    def _split(self, kind: str, wish: Callable[[], opening.Wish]) -> ParallelDevice | None:
-        group = self._context.blocking(kind, lambda call: opening.split(call, wish))
-        if group is None:
-            return None
-        part = object.__new__(ParallelDevice)
-        part._switches, part._may_share_memory = self._switches, self._may_share_memory
-        part._open(group, self._context.options, self._roster.tasks)
-        part._context.placement, part._context.parent = self._context.placement, self._context
-        self._context.children.append(part._context)
-        return part
-
-    def sync(self) -> None:
-        """Waits for this thread's executor, and raises a failure that it holds."""
-        self._context.check_open()
-        self._context.thread.queue.sync()
-
-    def close(self) -> None:
-        """Waits for pending ops, and raises an error that nobody has collected."""
-        self._context.end(None)
-
-    # Cluster
+        hub = (self._local or _refuse("member")).group.hub
+        return hub.peers[hub.own].member
 
     @property
     def name(self) -> str:
-        """This rank's, like /job:worker/replica:0/task:0/device:CPU:0. It never changes."""
-        return str(self._roster.own)
+        """This rank's name, like `/job:worker/replica:0/task:0/device:CPU:0`. It never changes."""
+        return str((self._local or _refuse("name")).own_task)
 
     @property
     def names(self) -> list[str]:
         """Every rank's name, in rank order."""
-        return list(map(str, self._roster.in_rank_order()))
+        return list(map(str, self._backend.tasks()))
 
     def rank_of(self, name: str) -> int:
-        return rank_named(name, self._roster.in_rank_order())
+        """Gives the rank with a name such as `"/job:worker/task:0"`, or raises `NotFoundError`."""
+        return rank_named(name, self._backend.tasks())
 
-    def job(self, name: str | None = None) -> ParallelDevice | None:
-        """A device of that job's ranks, and None on the others. Collective.
+    @overload
+    def split(self, color: int, key: PerRank = 0) -> ParallelDevice: ...
+    @overload
+    def split(self, color: None, key: PerRank = 0) -> None: ...
+    @overload
+    def split(self, color: Sequence[int | None], key: PerRank = 0) -> dict[int, ParallelDevice]: ...
+    def split(self, color: PerRank, key: PerRank = 0) -> object:
+        """Gives a device of the ranks that pass the same color, ordered by key and then by rank.
 
-        Without a name, each rank gets the device of its own job.
+        It is collective. A color of None gives None. The part has this device's settings, and
+        closes with it. A controller may pass a list with an item for each rank, and then gets a
+        dict of the devices by color.
+
+        ```python
+        half = device.split(device.rank % 2)
+        assert half.rank == device.rank // 2
+        ```
         """
+        return _devices_over(self._backend.split(color, key))
 
-        def wish() -> opening.Wish:
-            color, timeout = self._roster.color_in(name), self._group.timeout
-            return opening.Wish(color, 0, timeout, self._may_share_memory, {"job": name})
+    @overload
+    def job(self, name: str) -> ParallelDevice | None: ...
+    @overload
+    def job(self, name: None = None) -> ParallelDevice: ...
+    def job(self, name: str | None = None) -> object:
+        """Gives a device of that job's ranks, and None on the others. It is collective.
 
-        return self._split("job", wish)
+        Without a name, each rank gets the device of its own job, and a controller a dict by job.
+        """
+        return _devices_over(self._backend.job(name))
 
     def peer_health(self, rank: int | str) -> Status:
-        """OK, or UNAVAILABLE for a rank that has died or left. It waits for nobody."""
-        return self._roster.health(rank)
+        """Gives `UNAVAILABLE` if the rank of that number or name has died or left, and else `OK`.
+
+        It waits for nobody. Silence proves nothing, so a rank that is busy or cut off is `OK`.
+        """
+        found = self.rank_of(rank) if isinstance(rank, str) else rank
+        return self.peer_states()[checked_rank(found, self.size, "the peer")]
 
     def peer_states(self) -> list[Status]:
-        """`peer_health` of every rank."""
-        return self._roster.states()
+        """Gives `peer_health` of every rank."""
+        return self._backend.peer_states()
 
     # Tensors
 
-    def tensor(self, local: Any, dtype: Any = None) -> Any:
-        """A copy of each rank's own value, or a nest of such."""
+    @overload
+    def tensor(
+        self, local: _Plain | list[float], dtype: DTypeLike | None = None
+    ) -> ParallelTensor: ...
+    @overload
+    def tensor(self, local: object, dtype: DTypeLike | None = None) -> Any: ...
+    def tensor(self, local: object, dtype: DTypeLike | None = None) -> object:
+        """Makes a tensor of a copy of each rank's own value. A controller's goes to every rank.
+
+        The value is an array, a scalar, a list of numbers or a torch tensor. A nest of dicts, lists
+        and tuples gives a nest of tensors, as it does in `mirror`, `shard` and `pack`.
+
+        ```python
+        assert device.tensor(device.rank, np.float32).item() == device.rank
+        ```
+        """
         return self._context.convey(packing.TENSOR, local, dtype=dtype)
 
-    def mirror(self, value: Any) -> Any:
-        """Rank 0's value on each rank. Collective."""
+    @overload
+    def mirror(self, value: _Plain | list[float]) -> ParallelTensor: ...
+    @overload
+    def mirror(self, value: object) -> Any: ...
+    def mirror(self, value: object) -> object:
+        """Makes a tensor with rank 0's value on each rank. It is collective.
+
+        ```python
+        weights = device.mirror(np.random.default_rng().normal(size=3))
+        ```
+        """
         return self._context.convey(packing.MIRROR, value)
 
-    def shard(self, value: Any) -> Any:
-        """Each rank's slice of axis 0, cut as `np.array_split` does, of a value that all hold."""
+    @overload
+    def shard(self, value: _Plain | list[float]) -> ParallelTensor: ...
+    @overload
+    def shard(self, value: object) -> Any: ...
+    def shard(self, value: object) -> object:
+        """Makes a tensor with each rank's slice of axis 0, from a value that all ranks hold.
+
+        ```python
+        assert device.shard(np.ones((2 * device.size, 3))).shape == (2, 3)
+        ```
+        """
         return self._context.convey(packing.SHARD, value)
 
-    def pack(self, values: list[Any]) -> Any:
-        """`values[r]` on rank r."""
+    @overload
+    def pack(self, values: Sequence[_Plain]) -> ParallelTensor: ...
+    @overload
+    def pack(self, values: Sequence[object]) -> Any: ...
+    def pack(self, values: Sequence[object]) -> object:
+        """Makes a tensor with `values[r]` on rank r. The values must have one dtype.
+
+        ```python
+        assert device.pack([10 * r for r in range(device.size)]).item() == 10 * device.rank
+        ```
+        """
         return self._context.convey(packing.PACK, values)
 
-    def unpack(self, tensor: Any) -> list[Any]:
-        """Every component, in rank order. Collective."""
-        parts: list[Any] = self._context.convey(packing.UNPACK, tensor)
+    def unpack(self, tensor: object) -> list[Any]:
+        """Gives every component of a tensor, or of a nest of them, in rank order. It is collective.
+
+        ```python
+        assert device.unpack(device.tensor(device.rank)) == list(range(device.size))
+        ```
+        """
+        parts: list[object] = self._context.convey(packing.UNPACK, tensor)
         return parts
+
+    # Collectives
+
+    @overload
+    def all_reduce(self, x: Array, op: str = ..., **options: Unpack[_Reducing]) -> Array: ...
+    @overload
+    def all_reduce(self, x: int, op: Literal["mean"], **options: Unpack[_Reducing]) -> float: ...
+    @overload
+    def all_reduce(self, x: T, op: str = ..., **options: Unpack[_Reducing]) -> T: ...
+    def all_reduce(
+        self,
+        x: object,
+        op: str = "sum",
+        *,
+        out: object = None,
+        weight: object = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> object:
+        """Gives every rank the sum, mean, prod, min, max, any or all of the ranks' values.
+
+        All ranks get the same bits. `out` takes the result and is returned, and may be `x` itself.
+        `weight` is this rank's share in a mean, such as its number of samples.
+
+        ```python
+        means = device.all_reduce({"loss": 0.5, "grad": np.ones(2)}, "mean")
+        assert means["loss"] == 0.5
+        ```
+        """
+        if weight is None and self._local:  # Native code declines whatever is unusual.
+            try:
+                result = self._group.express.express_all_reduce(x, op, out, name, timeout)
+            except BaseException as error:
+                raise self._group.conclude_express(error, x, op) from None
+            if result is not NotImplemented:
+                return result
+        return self._context.collective(
+            _OPS["all_reduce"], x, name, timeout, op=op, out=out, weight=weight
+        )
+
+    def reduce(
+        self,
+        x: T,
+        op: str = "sum",
+        root: int = 0,
+        *,
+        out: object = None,
+        weight: object = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> T | None:
+        """Gives the root what `all_reduce` would, and the other ranks None.
+
+        ```python
+        assert device.reduce(1) == (device.size if device.rank == 0 else None)
+        ```
+        """
+        result: T | None = self._context.collective(
+            _OPS["reduce"], x, name, timeout, op=op, root=root, out=out, weight=weight
+        )
+        return result
+
+    def reduce_scatter(
+        self,
+        x: T,
+        op: str = "sum",
+        *,
+        weight: object = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> T:
+        """Gives each rank its slice of axis 0 of what `all_reduce` would.
+
+        ```python
+        assert device.reduce_scatter(np.ones(device.size)).tolist() == [device.size]
+        ```
+        """
+        result: T = self._context.collective(
+            _OPS["reduce_scatter"], x, name, timeout, op=op, weight=weight
+        )
+        return result
+
+    @overload
+    def all_gather(self, x: T, *, parts: Literal[True], **options: Unpack[_Options]) -> list[T]: ...
+    @overload
+    def all_gather(self, x: Array | complex, **options: Unpack[_Options]) -> Array: ...
+    @overload
+    def all_gather(self, x: object, *, parts: bool = ..., **options: Unpack[_Options]) -> Any: ...
+    def all_gather(
+        self,
+        x: object,
+        *,
+        parts: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> object:
+        """Gives every rank the ranks' values, joined on axis 0. Their lengths may differ.
+
+        Scalars are stacked. With `parts` it takes any picklable value, and gives a list of them.
+
+        ```python
+        assert device.all_gather(device.rank).tolist() == list(range(device.size))
+        ```
+        """
+        return self._join_rows("all_gather", x, parts, name, timeout)
+
+    def gather(
+        self,
+        x: object,
+        root: int = 0,
+        *,
+        parts: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Gives the root what `all_gather` would, and the other ranks None.
+
+        ```python
+        greetings = device.gather(f"from {device.rank}", parts=True)
+        ```
+        """
+        return self._context.collective(_OPS["gather"], x, name, timeout, root=root, parts=parts)
+
+    @overload
+    def broadcast(self, x: None, root: int = 0, **options: Unpack[_Options]) -> Any: ...
+    @overload
+    def broadcast(self, x: T | None, root: int = 0, **options: Unpack[_Options]) -> T: ...
+    def broadcast(
+        self, x: object, root: int = 0, *, name: str | None = None, timeout: float | None = None
+    ) -> object:
+        """Gives every rank a copy of the root's value, which may be anything picklable.
+
+        The other ranks pass None, or arrays with the keys, shapes and dtypes of the root's.
+
+        ```python
+        assert device.broadcast({"rate": 0.1} if device.rank == 0 else None) == {"rate": 0.1}
+        ```
+        """
+        return self._context.collective(_OPS["broadcast"], x, name, timeout, root=root)
+
+    def scatter(
+        self,
+        x: object,
+        root: int = 0,
+        *,
+        parts: bool = False,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Gives each rank its slice of axis 0 of the root's value. The others may pass None.
+
+        With `parts` the value is a list with one picklable item for each rank.
+
+        ```python
+        assert device.scatter(np.arange(device.size)).tolist() == [device.rank]
+        ```
+        """
+        return self._context.collective(_OPS["scatter"], x, name, timeout, root=root, parts=parts)
+
+    def all_to_all(
+        self, x: T, *, parts: bool = False, name: str | None = None, timeout: float | None = None
+    ) -> T:
+        """Gives each rank its slice of every rank's value, joined in rank order.
+
+        With `parts` it takes a list with an item for each rank, and gives an item from each.
+
+        ```python
+        letters = [f"{device.rank} to {dest}" for dest in range(device.size)]
+        assert device.all_to_all(letters, parts=True)[0] == f"0 to {device.rank}"
+        ```
+        """
+        result: T = self._join_rows("all_to_all", x, parts, name, timeout)
+        return result
+
+    def _join_rows(
+        self, kind: str, x: object, parts: bool, name: str | None, timeout: float | None
+    ) -> Any:
+        if not parts and self._local:
+            try:
+                result = self._group.express.express_rows(kind, x, name, timeout)
+            except BaseException as error:
+                raise self._group.conclude_express(error, x, None) from None
+            if result is not NotImplemented:
+                return result
+        return self._context.collective(_OPS[kind], x, name, timeout, parts=parts)
+
+    def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
+        """Returns once every rank has called it."""
+        if self._local and not active.tracer:
+            self._local.context.blocking("barrier", Call.meet, name, timeout)
+        else:
+            self._context.execute("barrier", (), {"name": name, "timeout": timeout})
+
+    @overload
+    def lockstep(self, items: Iterable[T]) -> Iterator[T | None]: ...
+    @overload
+    def lockstep(self, items: Iterable[T], fill: U) -> Iterator[T | U]: ...
+    def lockstep(self, items: Iterable[object], fill: object = None) -> Iterator[object]:
+        """Yields this rank's items, and then `fill` for as long as any other rank has more.
+
+        Each turn is a collective, so leave the loop on all ranks or on none.
+
+        ```python
+        for count in device.lockstep([4] * device.rank, fill=0):
+            total = device.all_reduce(count)
+        ```
+        """
+
+        def turns() -> Iterator[object]:
+            iterator, missing = iter(items), object()
+            while True:
+                item = next(iterator, missing)
+                if not self.all_reduce(item is not missing, "any", name="lockstep"):
+                    return
+                yield fill if item is missing else item
+
+        return turns() if self._local else _refuse("lockstep")
+
+    # Pairs
+
+    def send(
+        self, x: object, dest: PerRank, *, name: str | None = None, timeout: float | None = None
+    ) -> None:
+        """Sends a copy of any picklable value, without waiting for the receiver.
+
+        Messages match in order for each pair of ranks and name. A rank may send to itself, and a
+        peer of None is skipped. A controller passes a list with a peer for each rank.
+
+        ```python
+        device.send("hello", (device.rank + 1) % device.size)
+        assert device.recv((device.rank - 1) % device.size) == "hello"
+        ```
+        """
+        self._backend.send(x, dest, name, timeout)
+
+    def recv(
+        self,
+        source: PerRank,
+        *,
+        out: object = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Waits for the next value that `source` has sent under this name, and gives it.
+
+        `out` takes the value and is returned. If it does not fit, the call raises and leaves the
+        message to be received. A source of None gives `out` untouched.
+        """
+        return self._backend.recv(source, out, name, timeout)
+
+    def send_recv(
+        self,
+        x: object,
+        *,
+        dest: PerRank,
+        source: PerRank,
+        out: object = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Any:
+        """Does a `send` and then a `recv`.
+
+        ```python
+        right, left = (device.rank + 1) % device.size, (device.rank - 1) % device.size
+        assert device.send_recv(device.rank, dest=right, source=left) == left
+        ```
+        """
+        return self._backend.send_recv(x, dest, source, out, name, timeout)
 
     # Ops
 
     def execute(
-        self, op: str, /, *inputs: Any, cancellation: CancellationToken | None = None, **attrs: Any
+        self,
+        op: str,
+        /,
+        *inputs: object,
+        cancellation: CancellationToken | None = None,
+        **attrs: object,
     ) -> Any:
-        """Runs an op on every rank. If it fails on any, it fails on all."""
+        """Runs an op by its name. Every rank must call it, and if it fails on any, it fails on all.
+
+        ```python
+        assert device.execute("add", device.tensor(1), 2).item() == 3
+        ```
+        """
         return self._context.execute(op, inputs, attrs, token=cancellation)
 
     def start_execute(
-        self, op: str, /, *inputs: Any, cancellation: CancellationToken | None = None, **attrs: Any
+        self,
+        op: str,
+        /,
+        *inputs: object,
+        cancellation: CancellationToken | None = None,
+        **attrs: object,
     ) -> PendingOp:
-        """Starts `execute` on the executor's thread. The op sees its inputs as they are now."""
+        """Starts `execute` on the executor's thread. See `PendingOp` for an example.
+
+        The op sees its inputs, its attributes and `np.errstate` as they are at this call.
+        """
         pending: PendingOp = self._context.execute(
             op, inputs, attrs, start=True, token=cancellation
         )
         return pending
 
-    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, function: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         """Calls `function(device, *args, **kwargs)` on each rank, with components for tensors.
 
         What it returns stays on that rank, behind tensors that `unpack` and `run` accept.
+
+        ```python
+        labels = device.run(lambda own: f"rank {own.rank}")
+        assert device.unpack(labels)[0] == "rank 0"
+        ```
         """
-        return self._context.convey(calls.RUN, (args, kwargs), function=function)
+        return self._context.convey(packing.RUN, (args, kwargs), function=function)
 
-    def executor_scope(self, executor: Executor) -> contextlib.AbstractContextManager[None]:
-        """Has this thread's ops go to another executor, for the length of a `with` block."""
-        return self._context.using(executor)
+    def executor_scope(self, executor: Executor) -> AbstractContextManager[None]:
+        """Sends this thread's ops to another `Executor`, for the length of a `with` block.
 
-    def run_options(self, options: Any) -> contextlib.AbstractContextManager[None]:
-        """Applies RunOptions to this thread's ops, for the length of a `with` block."""
-        return self._context.run_scopes.using(options)
+        On a rank the thread's ops run out at both ends, so that collectives keep their order.
+        """
+        return self._backend.executor_scope(executor)
+
+    def run_options(self, options: object) -> AbstractContextManager[None]:
+        """Applies `RunOptions` to this thread's ops, for the length of a `with` block.
+
+        ```python
+        with device.run_options("timeout_in_ms: 30000"):
+            device.barrier()
+        ```
+        """
+        return self._backend.run_options(options)
 
     @property
     def placement(self) -> Placement:
-        """The policy for inputs that are not this device's tensors."""
+        """The policy of all threads for inputs that are not this device's tensors."""
         return self._context.placement
 
     @placement.setter
@@ -258,7 +667,7 @@ class ParallelDevice(Communicating):
 
     @contextlib.contextmanager
     def placement_scope(self, policy: Placement) -> Iterator[None]:
-        """Overrides the policy for this thread, for the length of a `with` block."""
+        """Overrides `placement` for this thread, for the length of a `with` block."""
         thread = self._context.thread
         outer, thread.placement = thread.placement, settings.checked_placement(policy)
         try:
@@ -267,66 +676,87 @@ class ParallelDevice(Communicating):
             thread.placement = outer
 
     def start_step(self) -> int:
-        """Opens a step scope, and gives its id. Scopes nest, under the outermost's id."""
-        self._group.check_open()
-        return self._context.steps.start()
+        """Opens a step scope, and gives the id that kernels see as `context.step_id`.
+
+        Scopes nest, under the id of the outermost.
+        """
+        return self._backend.start_step()
 
     def end_step(self) -> None:
-        """The outermost end waits for pending ops, then frees the step's resources."""
-        self._group.check_open()
-        self._context.steps.end(self._context.drain)
+        """Ends a step scope. The outermost waits for all executors, and frees the step's resources.
+
+        An end without a start raises `FailedPreconditionError`.
+        """
+        self._backend.end_step()
 
     def cache_stats(self) -> CacheStats:
+        """Counts the cached kernels and graphs, and the messages that wait to be received."""
         self._context.check_open()
         names = [key[0].name for key in list(self._context.kernels)]
         for function, traces in list(self._context.traces.items()):
             names += [function.name] * len(traces)
-        return CacheStats(len(names), dict(Counter(names)), self._context.count_exchanges())
+        return CacheStats(len(names), dict(Counter(names)), self._backend.count_exchanges())
 
     def clear_caches(self) -> None:
-        self._context.drain()
-        self._context.kernels.clear()
-        self._context.traces.clear()
+        """Waits for all executors, and then drops the cached kernels and graphs."""
+        self._backend.clear_caches()
 
     # Plugins
 
     @property
     def device_type(self) -> str:
+        """Where values lie and kernels run: `"CPU"`, or a plugin's type."""
         return self._context.options.device_type
 
-    def load_library(self, source: Any) -> Library:
-        """`paradev.load_library` on every rank or on none. Collective."""
-        return agreeing.load_library(self._context.blocking, source)
+    def load_library(self, source: object) -> Library:
+        """Does `paradev.load_library` on every rank or on none. It is collective."""
+        return self._backend.load_library(source)
 
     def check_registries(self) -> None:
-        """Raises if the ranks' ops, kernels or device types differ, and shows how. Collective."""
-        agreeing.check_registries(self._context.blocking)
+        """Raises if the ranks' ops, kernels or device types differ. It is collective."""
+        self._backend.check_registries()
 
     # Failure
 
     def abort_collectives(self, code: Code, message: str) -> None:
-        """Fails the running and later collectives on every rank. Any thread may call it."""
-        self._group.check_open()
-        self._group.failures.abort(abort_status(code, message), [self.rank])
+        """Fails the running and later collectives on every rank. Any thread may call it.
+
+        ```python
+        device.abort_collectives(paradev.Code.DATA_LOSS, "bad shard")
+        try:
+            device.barrier()
+        except paradev.DataLossError:
+            device.reset_collectives()
+        ```
+        """
+        self._context.check_open()
+        if not isinstance(code, int) or code not in list(Code)[1:]:
+            raise InvalidArgumentError(f"an abort needs a paradev.Code other than OK, not {code!r}")
+        self._backend.abort_collectives(Status(Code(code), clipped(str(message))))
 
     def reset_collectives(self, *, timeout: float | None = None) -> None:
-        """Makes an aborted device usable again. Collective."""
-        limit = self._group.timeout if timeout is None else checked_timeout(timeout)
-        self._context.drain()
-        self._group.failures.reset(limit)
+        """Makes an aborted device usable again, and drops messages under way. It is collective."""
+        self._backend.reset_collectives(None if timeout is None else checked_timeout(timeout))
 
     def agree(self, flag: bool) -> bool:
-        """Whether every surviving rank passed True. All get the same answer, whoever dies."""
+        """Tells whether every surviving rank passed True. All get the same answer, whoever dies."""
+        local = self._local or _refuse("agree")
         refuse_in_trace("agree")
-        return self._membership.agree(flag)
+        return local.context.membership.agree(flag)
 
     def shrink(self) -> list[int]:
-        """Drops the ranks that are lost, renumbers the rest and ends an abort. Collective.
+        """Drops the ranks that are lost, renumbers the rest and ends an abort. It is collective.
 
-        Gives the lost members. A rank that does not come within the deadline is evicted.
+        It gives the lost members. A rank that does not come within the deadline is evicted.
+
+        ```python
+        try:
+            device.barrier()
+        except paradev.UnavailableError:
+            print("going on without", device.shrink())
+        ```
         """
-        refuse_in_trace("shrink")
-        return self._membership.shrink()
+        return self._backend.shrink()
 
     def steps(
         self,
@@ -339,12 +769,22 @@ class ParallelDevice(Communicating):
         """Yields steps until `count` have committed, again after each one that lost a rank.
 
         It begins by giving every rank the state of the newest checkpoint, or else of rank 0.
+        With fewer than `min_ranks` left it saves and raises. After `max_retries` retries in a row,
+        it raises the next failure. Every rank must pass the same arguments.
+
+        ```python
+        state = paradev.State(total=0.0)
+        for step in device.steps(state, 3):
+            with step:
+                state.total += device.all_reduce(1.0, "mean")
+        ```
         """
-        self._group.check_open()
+        context = (self._local or _refuse("steps")).context
+        context.check_open()
         if not isinstance(state, State):
             raise InvalidArgumentError(f"steps takes a paradev.State, not {type(state).__name__}")
         retries = checked_count(max_retries, "max_retries", 0)
-        loop = Loop(self._context, _membership_of, self._spares, state._store, retries)
+        loop = Loop(context, lambda each: each.membership, self._spares, state._store, retries)
         return loop.run(
             None if count is None else checked_count(count, "count", 0),
             None if min_ranks is None else checked_count(min_ranks, "min_ranks", 1),
@@ -352,11 +792,17 @@ class ParallelDevice(Communicating):
 
 
 def join_cluster(
-    server_def: Any, comm: Any = None, *, timeout: float = 60.0, retries: int = 0, **options: Any
+    server_def: object,
+    comm: object = None,
+    *,
+    timeout: float = 60.0,
+    retries: int = 0,
+    **options: Any,
 ) -> ParallelDevice:
     """Opens a device with this config, waiting `timeout` seconds in each attempt for all to come.
 
-    `options` go to `ParallelDevice`.
+    A late rank joins as soon as it comes. Each failed attempt is logged, and the last raises
+    `DeadlineExceededError` with the missing `ranks`. `options` go to `ParallelDevice`.
     """
 
     def open_device(terms: Terms) -> ParallelDevice:
@@ -365,12 +811,14 @@ def join_cluster(
     return joining.join(open_device, server_def, comm, timeout, retries)
 
 
-def abort_status(code: Code, message: str) -> Status:
-    if not isinstance(code, int) or code not in list(Code)[1:]:
-        raise InvalidArgumentError(f"an abort needs a paradev.Code other than OK, not {code!r}")
-    return Status(Code(code), clipped(str(message)))
+def _devices_over(parts: Backend | Mapping[T, Backend] | None) -> object:
+    if isinstance(parts, Mapping):
+        return {key: ParallelDevice._over(part) for key, part in parts.items()}
+    return parts and ParallelDevice._over(parts)
 
 
-def _membership_of(context: Context) -> Membership:
-    device: ParallelDevice = context.device
-    return device._membership
+def _refuse(name: str) -> NoReturn:
+    raise FailedPreconditionError(
+        f"a controller is no rank, so its device has no {name}. Use it in a function that runs on "
+        f"each rank, as in device.run(lambda device: device.{name})."
+    )

@@ -1,7 +1,7 @@
 """One process drives the ranks of a device.
 
     controller                                     each worker
-    device ─ context ─ queue ─ lane ─ session ═══ worker ─ runner ─ the rank's own device
+    device ─ context ─ queue ─ lane ─ session ═══ worker ─ runner ─ handlers ─ the rank's device
                                              link
 
 A tensor on the controller is a number, under which each worker keeps its component. An op is an

@@ -9,11 +9,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
-from paradev.controller.client.backend import ControllerDevice
+from paradev.controller.client.backend import open_device
 from paradev.controller.client.session import Session
 from paradev.controller.links import HubLinks
 from paradev.controller.worker.server import Worker, greeting, vital_thread
-from paradev.diagnostics.flight import Onlooker
 from paradev.parallel_device import ParallelDevice
 from paradev.process import launch
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnavailableError
@@ -24,9 +23,16 @@ _STOPPING_SECONDS = 5.0
 
 
 def control(main: Callable[[ParallelDevice], T], **options: Any) -> T | None:
-    """Calls `main(device)` on rank 0 while every rank serves it. Collective.
+    """Calls `main(device)` on rank 0, while every rank serves it. It is collective.
 
     Rank 0 gets its result, and the others None. The options are those of `ParallelDevice`.
+
+    ```python
+    def main(device):
+        return device.all_reduce(device.shard(np.arange(6.0)).sum()).item()
+
+    assert paradev.control(main) in (15, None)
+    ```
     """
     if not callable(main):
         raise InvalidArgumentError(f"control takes a function of the device, not {main!r}")
@@ -65,16 +71,13 @@ def _lead(
         session.stop(members)
         serving.join(_STOPPING_SECONDS)
 
-    number, hello = next(session.device_numbers), greeting(own)
-    session.onlooker = Onlooker(hello.pids)
-    device = ControllerDevice(session, number, members, hello, stop)
-    with _noting_interrupts(session), device:
+    with _noting_interrupts(session), open_device(session, members, greeting(own), stop) as device:
         return main(device)
 
 
 @contextlib.contextmanager
 def _noting_interrupts(session: Session) -> Iterator[None]:
-    """`paradev run` ends a job soon after Ctrl-C, unless it hears that the job has gone on."""
+    """Notes Ctrl-C, after which `paradev run` ends the job unless it hears that it goes on."""
     previous = signal.getsignal(signal.SIGINT)
 
     def note(number: int, frame: FrameType | None) -> None:

@@ -38,7 +38,7 @@ class LostArrays(list[Array]):
 
 
 def warn_of_severance(member: int, reason: object) -> None:
-    """After a message that is lost, the two ends would no longer understand each other."""
+    """Says why a peer counts as dead: after a lost message, the ends would not be in step."""
     sender = "the controller" if member == CONTROLLER else f"rank {member}"
     logging.getLogger("paradev").error(
         "paradev could not take in a message from %s, and treats it as dead: %s", sender, reason
@@ -46,10 +46,10 @@ def warn_of_severance(member: int, reason: object) -> None:
 
 
 class Link(Protocol):
-    """Ordered for each member. Any thread may use it, and no call waits for the other end."""
+    """Carries messages, in order for each member. Any thread may use it, and no call waits."""
 
     def send(self, member: int, message: bytes, arrays: Sequence[Array] = ()) -> None:
-        """The arrays are C-contiguous, and must not change while the link is busy."""
+        """Sends a message. The arrays are C-contiguous, and must not change while it is busy."""
 
     def poll(self) -> bool:
         """Moves bytes, gives the receiver what has arrived, and says whether anything moved."""

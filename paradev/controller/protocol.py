@@ -6,8 +6,12 @@ ones. Whatever comes from the user is pickled apart, so that it can fail only it
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import numpy as np
+
+from paradev.config.layout import TaskId
+from paradev.config.settings import DeviceOptions, ExecutorSettings
 from paradev.process.frames import is_ours
 from paradev.status import Status, StatusError, status_of
 
@@ -23,8 +27,8 @@ STOP = "stop"
 HELLO = "hello"  # what opening the device came to
 ACK = "ack"  # lane, the last serial that is over, its reply or failure, the members if they changed
 
-Instruction = tuple[str, tuple[Any, ...], int, list[int] | None]
-"""The name of a deed in `deeds`, its arguments, its mode, and the tensors to free first."""
+Instruction = tuple[str, tuple[object, ...], int, list[int] | None]
+"""The name of a method of `Handlers`, its arguments, its mode, and the tensors to free first."""
 
 # The bits of a mode.
 REPLIES = 1
@@ -42,7 +46,24 @@ DEVICE = 0
 """Stands for the device itself, among the numbers of tensors."""
 
 
+class Greeting(NamedTuple):
+    """What a controller needs to know of a device that its workers have opened."""
+
+    switches: ExecutorSettings
+    timeout: float
+    options: DeviceOptions
+    tasks: dict[int, TaskId]
+    pids: dict[int, int]
+    """The process ids of the members on this host."""
+
+
+Form = tuple[np.dtype, tuple[int, ...]] | str | None
+"""A component's dtype and shape, or the name of a type that is no array, or None if it has none."""
+
+
 class Failure(NamedTuple):
+    """How an instruction failed on one worker."""
+
     status: Status
     ranks: tuple[int, ...] = ()
     statuses: tuple[Status, ...] = ()

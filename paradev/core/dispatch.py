@@ -33,7 +33,7 @@ from paradev.ops.running import NUMPY_REFUSALS
 from paradev.process.frames import call_site
 from paradev.status import FailedPreconditionError, InvalidArgumentError, StatusError
 from paradev.values.arrays import Array
-from paradev.values.leaves import Handle, Kind, as_array, kind_of
+from paradev.values.leaves import ADAPTED_KINDS, Handle, Kind, as_array, kind_of
 from paradev.values.nests import Nest
 
 WEAK_SCALARS = (int, float, complex)
@@ -143,12 +143,12 @@ class Dispatcher(abc.ABC):
     is_controller = False
     """Whether the components lie in other processes, which this one drives."""
 
-    def __init__(self, device: Any = None) -> None:
+    def __init__(self, device: Any = None, options: DeviceOptions | None = None) -> None:
         self.device = device
         """The `ParallelDevice`, which kernels and derivative rules call as a user would."""
-        self.options = DeviceOptions()
+        self.options = options or DeviceOptions()
         self.run_scopes = RunScopes(tracing.scope)
-        self.placement = Placement.SILENT
+        self.placement = self.options.placement
         self.kernels: dict[tuple[Any, ...], tuple[Kernel, DTypes | None]] = {}
         """Each kernel and its output dtypes, by op, attrs and input dtypes, once checked."""
         tracing.time_kernels_of(self)
@@ -289,6 +289,10 @@ class Dispatcher(abc.ABC):
             if isinstance(interpreter, Follower):
                 interpreter.check_read(tensor, how)
 
+    def clear_caches(self) -> None:
+        self.kernels.clear()
+        self.traces.clear()
+
     def name_for(self, op: Op) -> str:
         """Names the device on which the op's kernel runs."""
         return str(self.device.name)
@@ -388,7 +392,7 @@ def array_of(value: object, dtype: DTypeLike | None = None, *, copy: bool | None
             f"cannot make a tensor of this {type(value).__name__} of {value.dtype}"
         )
     try:
-        source = as_array(value, kind) if kind is Kind.TORCH else value
+        source = as_array(value, kind) if kind in ADAPTED_KINDS else value
         array = np.array(source, dtype, order="C", copy=copy)
     except NUMPY_REFUSALS as error:
         raise InvalidArgumentError(f"cannot make a tensor of {value!r:.80}: {error}") from None

@@ -114,6 +114,10 @@ class ParallelTensor(Handle):
         assert self._value is not None
         return self._value
 
+    def _stored(self) -> Any:
+        """Waits for the value, and gives it where it lies, which may be in a plugin's memory."""
+        return self._wait()
+
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
         """Gives the shape of each component that this process drives."""
         return (self.shape,)

@@ -1,4 +1,4 @@
-"""What a device owns on one rank, and how its ops run there."""
+"""How a device's ops are issued on a rank: in place or through a queue, and in what order."""
 
 from __future__ import annotations
 
@@ -8,91 +8,94 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from paradev.collectives.call import Call, Origin
+from paradev.collectives.call import Call, Caller, Origin
+from paradev.collectives.catalog import COLLECTIVES
 from paradev.collectives.group import Group
-from paradev.collectives.pairs import Pairs
-from paradev.config.run_scopes import RunScopes
-from paradev.config.settings import ExecutorSettings, Placement, RunSettings
+from paradev.collectives.membership import Membership
+from paradev.config.settings import DeviceOptions, ExecutorSettings, Placement
 from paradev.core.dispatch import (
     WEAK_SCALARS,
+    Attrs,
     Dispatcher,
-    PerThread,
+    DTypes,
     active,
     array_of,
     attr_key,
+    collective_dtypes,
+    known_dtype,
     refuse_in_trace,
 )
 from paradev.core.pending import CancellationToken, checked_token
 from paradev.core.tensor import ParallelTensor
-from paradev.executor.local import Executor, queue_of
-from paradev.executor.op_queue import Node, OpQueue
-from paradev.executor.preparing import collective_task, compute_task, holds_only_tensors
-from paradev.executor.step_scopes import Resources, StepScopes
-from paradev.executor.invocation import LocalOp, Placeholder, Task
+from paradev.executor.invocation import Invocation, LocalOp, Runtime, ThreadState
+from paradev.executor.op_queue import Entry, OpQueue, Placeholder, queue_of
 from paradev.ops import kernels, registry
 from paradev.ops.registry import Op
 from paradev.ops.running import NUMPY_REFUSALS, Target, refusal
 from paradev.process.frames import call_site
-from paradev.status import Code, FailedPreconditionError, Status
+from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status
 from paradev.transport import lifetime
 from paradev.values.arrays import Array
+from paradev.values.nests import Nest
 
 T = TypeVar("T")
 
 
-class _PerThread(PerThread):
-    task: Task | None = None
-    """The op whose kernel this thread is running."""
-    has_queued = False
-    barred_because: str | None = None
-    """Why this thread may make no collectives."""
-
-    def __init__(self, queue: OpQueue, run_scopes: RunScopes) -> None:
-        self.queue, self._run_scopes = queue, run_scopes
-
-    @property
-    def run_options(self) -> RunSettings:
-        """Inside a queued op, those under which it was issued."""
-        return self._run_scopes.current
-
-
 class Context(Dispatcher):
-    thread: _PerThread
-    target = Target()
+    """The dispatcher of a rank. It owns the device's queues, pair calls, membership and parts.
+
+    Ranks stay in step by one rule: an op that reports for all takes its number among the
+    collectives in the order in which it was issued, even if it is refused, cancelled or dropped.
+    So a collective first waits for the calling thread's queue, and a refusal leaves a mark there.
+
+    Any thread may issue ops, and `thread` holds each one's queue and running op. There is no lock
+    here: a queue has its own, and the group is under the hub's.
+    """
+
+    thread: ThreadState
     tensor_type = ParallelTensor
 
-    def __init__(self, device: Any, group: Group, switches: ExecutorSettings) -> None:
-        super().__init__(device)
-        self.group = group
-        self.pairs = Pairs(group, self.wrap)
-        self.steps, self.resources = StepScopes(), Resources()
+    def __init__(
+        self, group: Group, switches: ExecutorSettings, options: DeviceOptions, target: Target
+    ) -> None:
+        super().__init__(options=options)
+        self.group, self.target = group, target
         self.children: list[Context] = []
         self.parent: Context | None = None
         self._own_queue = OpQueue(switches)
         self._queues = {self._own_queue}
-        self.thread = _PerThread(self._own_queue, self.run_scopes)
+        self.thread = ThreadState(self._own_queue, self.run_scopes)  # SHIM: run_scopes
+        self.runtime = Runtime(self, group, self.thread, target, self.wrap)
         self._is_closing = False
-        self.counts_failures = True
-        group.may_express = lambda: (
-            self.thread.queue.is_clear
-            and not (self.thread.task or self.thread.barred_because or group.spectator)
+        thread = self.thread
+        caller = Caller(
+            is_busy=lambda: not thread.queue.is_clear or thread.running,
+            timeout=lambda: self.run_scopes.current.timeout,
+            is_cancelled=lambda: thread.running and thread.running.is_cancelled(),
         )
-        group.call_timeout = lambda: self.run_scopes.current.timeout or group.timeout
-        group.is_cancelled = lambda: bool(self.thread.task and self.thread.task.is_cancelled())
+        self.pairs = group.serve(caller, self.wrap)
+        self.membership = Membership(group, self.blocking, self.drain)
         kernels.dispatchers.add(self)
         lifetime.enrol(self)
 
     @property
     def rank(self) -> int:
-        return self.group.rank
+        return self.group.view.rank
 
     @property
     def size(self) -> int:
-        return self.group.size
+        return self.group.view.size
 
     def stop_express(self) -> None:
-        self.group.stop_express()
+        self.group.gate.note_queued()
+
+    def count_failure(self) -> None:  # SHIM
+        self.runtime.count_failure()
+
+    def stored(self, tensor: ParallelTensor) -> Any:  # SHIM
+        return tensor._stored()
 
     def fail_collective(self, name: str, error: Exception) -> None:
         def fail(call: Call) -> NoReturn:
@@ -103,13 +106,9 @@ class Context(Dispatcher):
     def wrap(self, array: Array) -> ParallelTensor:
         return ParallelTensor(self, array)
 
-    def copy_of(self, value: Any, dtype: Any = None) -> ParallelTensor:
+    def copy_of(self, value: object, dtype: DTypeLike | None = None) -> ParallelTensor:
         self.group.check_open()
         return ParallelTensor(self, array_of(value, dtype))
-
-    def stored(self, tensor: ParallelTensor) -> Any:
-        """The value where it lies, once it is there."""
-        return tensor._wait()
 
     def name_for(self, op: Op) -> str:
         if op.takes_buffers:
@@ -119,10 +118,11 @@ class Context(Dispatcher):
     def check_open(self) -> None:
         self.group.check_open()
 
-    def run_eagerly(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    def run_eagerly(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> object:
+        # A built-in op that has been checked on these dtypes goes straight to its kernel.
         if self.thread.queue.is_direct and op.is_builtin:
-            values = []
-            key: list[Any] = [op, *attr_key(attrs)] if attrs else [op]
+            values: list[object] = []
+            key: list[object] = [op, *attr_key(attrs)] if attrs else [op]
             for x in inputs:
                 if type(x) is ParallelTensor:
                     value = x._value
@@ -140,7 +140,7 @@ class Context(Dispatcher):
                     try:
                         result = found[0](*values, **attrs) if attrs else found[0](*values)
                     except BaseException as error:
-                        self.count_failure()
+                        self.runtime.count_failure()
                         if isinstance(error, NUMPY_REFUSALS):
                             raise refusal(op, values, error) from None
                         raise
@@ -150,8 +150,13 @@ class Context(Dispatcher):
         return self.issue(op, inputs, attrs, reports_for_all=not self.thread.queue.streaming)
 
     def run_for_all(
-        self, op: Op | str, inputs: Sequence[Any], attrs: dict[str, Any], start: bool, token: Any
-    ) -> Any:
+        self,
+        op: Op | str,
+        inputs: Sequence[object],
+        attrs: Attrs,
+        start: bool,
+        token: CancellationToken | None,
+    ) -> object:
         return self.issue(op, inputs, attrs, reports_for_all=True, start=start, token=token)
 
     def run_graph(
@@ -160,7 +165,7 @@ class Context(Dispatcher):
         inputs: Sequence[ParallelTensor],
         communicates: bool,
         direct: Callable[..., Sequence[Array]] | None,
-    ) -> Any:
+    ) -> object:
         if direct and self.thread.queue.is_direct:
             values = [x._value for x in inputs if x._value is not None]
             if len(values) == len(inputs):
@@ -168,7 +173,7 @@ class Context(Dispatcher):
                 try:
                     results = direct(self, values)
                 except BaseException:
-                    self.count_failure()
+                    self.runtime.count_failure()
                     raise
                 outputs = tuple([ParallelTensor(self, np.asarray(result)) for result in results])
                 return outputs[0] if len(outputs) == 1 else outputs
@@ -176,32 +181,31 @@ class Context(Dispatcher):
             op, inputs, {}, reports_for_all=communicates or not self.thread.queue.streaming
         )
 
-    def run_node(
-        self, op: Op, values: Sequence[Any], attrs: dict[str, Any], name: str
-    ) -> list[Any]:
-        """Runs a graph's node inside the graph's kernel, on values as `stored` gives them."""
+    def run_node(self, op: Op, values: Sequence[Any], attrs: Attrs, name: str) -> list[Any]:
+        """Runs a graph's node inside the graph's kernel, on values where they lie."""
         tensors = [x if type(x) in WEAK_SCALARS else self.tensor_type(self, x) for x in values]
-        task, _ = compute_task(self, op, tensors, attrs, False, None)
-        task.node_name, outputs = name, task.outputs
-        task.run()
-        return [self.stored(tensor) for tensor in outputs]
+        invocation, _ = self._prepare(op, tensors, attrs, False, None)
+        invocation.node_name, outputs = name, invocation.outputs
+        invocation.run()
+        return [tensor._stored() for tensor in outputs]
 
     @property
     def is_in_kernel(self) -> bool:
         """Whether the calling thread is running the kernel of an op."""
-        return self.thread.task is not None
+        return self.thread.running is not None
 
     def issue(
         self,
         op: Op | str,
-        inputs: Sequence[Any],
-        attrs: dict[str, Any],
+        inputs: Sequence[object],
+        attrs: Attrs,
         *,
         reports_for_all: bool,
         start: bool = False,
         token: CancellationToken | None = None,
     ) -> Any:
-        group, queue, is_in_kernel = self.group, self.thread.queue, self.thread.task is not None
+        """Checks an op, and then runs it on this thread or queues it."""
+        group, queue, is_in_kernel = self.group, self.thread.queue, self.thread.running is not None
         group.check_open()
         if is_in_kernel and start:
             raise FailedPreconditionError("a kernel cannot start ops: they would queue behind it")
@@ -209,43 +213,45 @@ class Context(Dispatcher):
         takes_number = reports_for_all and not is_in_kernel
         try:
             op = op if isinstance(op, Op) else registry.find(op)
-            if op.is_collective and self.thread.barred_because:
+            if op.is_collective and (barred := group.gate.thread.barred_because):
                 takes_number = False
-                raise FailedPreconditionError(self.thread.barred_because)
+                raise FailedPreconditionError(barred)
             takes_number = takes_number or op.is_collective
             if not is_in_kernel:
                 queue.check_usable()
             checked_token(token)
-            prepare = collective_task if op.is_collective else compute_task
-            task, result = prepare(self, op, inputs, attrs, takes_number, token)
+            prepare = self._prepare_collective if op.is_collective else self._prepare
+            invocation, result = prepare(op, inputs, attrs, takes_number, token)
             if is_queued:
-                task.freeze(Origin(group.calling_thread(), call_site()))
-                self._enqueue(task)
+                invocation.freeze(Origin(group.calling_thread(), call_site()))
+                self._enqueue(invocation)
             elif queue.unfinished:
                 self._wait_for_turn(op.name, attrs.get("timeout") if op.is_collective else None)
         except BaseException as error:
             self._refuse(op.name if isinstance(op, Op) else str(op), error, takes_number, is_queued)
             raise
         if not is_queued:
-            task.run()
-            return task.result if result is None else result
+            invocation.run()
+            return invocation.result if result is None else result
         if start:
-            return LocalOp(task, result)
-        return LocalOp(task, result).join() if result is None and op.is_collective else result
+            return LocalOp(invocation, result)
+        return LocalOp(invocation, result).join() if result is None and op.is_collective else result
 
     def reject(self, name: str, error: Exception) -> NoReturn:
         self.group.check_open()
         queue = self.thread.queue
-        self._refuse(name, error, not queue.streaming and not self.thread.task, queue.is_async)
+        self._refuse(name, error, not queue.streaming and not self.thread.running, queue.is_async)
         raise error from None
 
-    def run_collective(self, op: Op, x: Any, name: Any, timeout: Any, attrs: dict[str, Any]) -> Any:
+    def run_collective(
+        self, op: Op, x: object, name: str | None, timeout: float | None, attrs: Attrs
+    ) -> object:
         # Where dispatching could make no difference, tensors take the shorter way too.
         if (
             type(x) is not np.ndarray
             and (self.thread.queue.is_async or self.policy is not Placement.SILENT)
             and attrs.get("out") is None
-            and holds_only_tensors(x)
+            and _holds_only_tensors(x)
         ):
             attrs = {**attrs, "name": name, "timeout": timeout}
             return self.issue(op, (x,), attrs, reports_for_all=True)
@@ -254,15 +260,19 @@ class Context(Dispatcher):
         )
 
     def blocking(
-        self, kind: str, body: Callable[[Call], T], name: Any = None, timeout: Any = None
+        self,
+        kind: str,
+        body: Callable[[Call], T],
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> T:
         """Runs a collective on this thread, after all that is queued."""
         refuse_in_trace(kind)
-        if self.thread.barred_because:
-            raise FailedPreconditionError(self.thread.barred_because)
-        task, queue = self.thread.task, self.thread.queue
-        if task:
-            return self.group.run(kind, body, name=name, timeout=timeout, origin=task.inner_origin)
+        if barred := self.group.gate.thread.barred_because:
+            raise FailedPreconditionError(barred)
+        outer, queue = self.thread.running, self.thread.queue
+        if outer:
+            return self.group.run(kind, body, name=name, timeout=timeout, origin=outer.inner_origin)
         if queue.unfinished or queue.poison:
             self.group.check_open()
             try:
@@ -275,7 +285,7 @@ class Context(Dispatcher):
         return self.group.run(kind, body, name=name, timeout=timeout)
 
     def family(self) -> list[Context]:
-        """This device and all that were split from it, if open, in an order that ranks share."""
+        """Lists this device and its parts at any depth, if open, in an order that ranks share."""
         if self.group.closed_because:
             return []
         found = [self]
@@ -283,28 +293,19 @@ class Context(Dispatcher):
             found += child.family()
         return found
 
-    def count_exchanges(self) -> int:
-        return self.pairs.waiting_count
-
-    def count_failure(self) -> None:
-        """Inside a kernel a failure is either handled, or counted as that of the kernel's op."""
-        if self.counts_failures and not self.thread.task:
-            self.group.failed_ops += 1
-            self.group.stop_express()
-
     @contextlib.contextmanager
-    def using(self, executor: Executor) -> Iterator[None]:
-        """The queue runs out at both ends of the block, so that collectives keep their order."""
+    def using(self, executor: object) -> Iterator[None]:
+        """Changes this thread's queue. Each runs out first, so collectives keep their order."""
         self.group.check_open()
         inner, outer = queue_of(executor), self.thread.queue
-        if self.thread.task:
+        if self.thread.running:
             raise FailedPreconditionError("a kernel cannot change executors: its ops run in place")
         self._queues.difference_update([old for old in list(self._queues) if old.is_spent])
         self._queues.add(inner)
         if self.thread.has_queued:  # Other threads' ops are no reason to wait.
             outer.drain()
         self.thread.queue = inner
-        self.group.stop_express()
+        self.group.gate.note_queued()
         try:
             yield
         except Exception:  # Ctrl-C and sys.exit do not wait.
@@ -314,9 +315,10 @@ class Context(Dispatcher):
             inner.drain()
         finally:
             self.thread.queue = outer
-            self.group.stop_express()
+            self.group.gate.note_queued()
 
     def drain(self) -> None:
+        """Waits for the ops of all executors."""
         self.group.check_open()
         self._drain_queues()
 
@@ -327,8 +329,8 @@ class Context(Dispatcher):
         self._is_closing = True
         with contextlib.ExitStack() as stack:  # runs last to first, whatever raises
             stack.callback(self._let_go)
-            stack.callback(self.resources.free)
-            stack.callback(self.steps.resources.free)
+            stack.callback(self.runtime.resources.free)
+            stack.callback(self.runtime.steps.resources.free)
             stack.push(lambda _, error, __: self.group.depart(error if ending is None else ending))
             stack.callback(self._own_queue.stop)
             for child in self.children:
@@ -340,39 +342,91 @@ class Context(Dispatcher):
                 stack.callback(self._own_queue.shut_down)
 
     def disown(self) -> None:
+        """Makes the device unusable in a forked child, without a word to the peers."""
         self._is_closing = True
         self.group.disown()
         self.kernels.clear()
 
+    def _prepare(
+        self,
+        op: Op,
+        inputs: Sequence[object],
+        attrs: Attrs,
+        takes_number: bool,
+        token: CancellationToken | None,
+    ) -> tuple[Invocation, object]:
+        """Checks a compute op, and gives its invocation and the result that it promises."""
+        inputs, chosen = self.place_all(op, inputs), op
+        if self.target.plugin or kernels.has_choice(op):
+            dtypes = [known_dtype(x) for x in inputs]
+            # The variant is cached in place of the op, which so stays off the eager fast path.
+            if all(dtype is not None for dtype in dtypes):
+                chosen = self.target.choices(op, dtypes, attrs)[0]
+        invocation = Invocation(self.runtime, op, inputs, attrs, takes_number, token)
+        outputs = self._promise(
+            invocation, op.output_count, self.checked_dtypes(chosen, inputs, attrs)
+        )
+        return invocation, outputs[0] if op.output_count == 1 else tuple(outputs) or None
+
+    def _prepare_collective(
+        self,
+        op: Op,
+        inputs: Sequence[object],
+        attrs: Attrs,
+        takes_number: bool,
+        token: CancellationToken | None,
+    ) -> tuple[Invocation, object]:
+        """Is `_prepare` for a collective. The result is None if only running can tell its form."""
+        nests = self.placed_nests(op, inputs, attrs)
+        placed = [nest.rebuild(nest.leaves) for nest in nests]
+        invocation = Invocation(self.runtime, op, placed, attrs, takes_number, token)
+        leaves = nests[0].leaves if nests else []
+        is_kept = COLLECTIVES[op.name].has_result(self.group.view.rank, attrs)
+        if not leaves or not is_kept or attrs.get("parts") or any(x is None for x in leaves):
+            return invocation, None
+        known = collective_dtypes(op, leaves, attrs)
+        return invocation, nests[0].rebuild(self._promise(invocation, len(leaves), known))
+
+    def _promise(
+        self, invocation: Invocation, count: int, dtypes: DTypes | None
+    ) -> list[ParallelTensor]:
+        """Makes the outputs, which get their values when the op has run."""
+        for index in range(count):
+            tensor = self.tensor_type(self, None)
+            tensor._producer, tensor._dtype = invocation, dtypes[index] if dtypes else None
+            invocation.outputs.append(tensor)
+        return invocation.outputs
+
     def _let_go(self) -> None:
-        self.traces.clear()
-        self.kernels.clear()
+        self.clear_caches()
         lifetime.dismiss(self)
         if self.parent:
             self.parent.children.remove(self)
             self.parent.pairs.inherit(self.pairs)
 
-    def _enqueue(self, node: Node, *, waits_for_room: bool = True) -> None:
-        self.group.stop_express()
+    def _enqueue(self, entry: Entry, *, waits_for_room: bool = True) -> None:
+        self.group.gate.note_queued()
         self.thread.has_queued = True
-        self.thread.queue.put(node, waits_for_room=waits_for_room)
+        self.thread.queue.put(entry, waits_for_room=waits_for_room)
 
     def _drain_queues(self) -> None:
-        if not self.thread.task:
+        if not self.thread.running:
             for queue in list(self._queues):
                 queue.drain()
 
-    def _wait_for_turn(self, kind: str, timeout: Any) -> None:
+    def _wait_for_turn(self, kind: str, timeout: object) -> None:
         timeout = self.run_scopes.current.timeout if timeout is None else timeout
 
         def check(waited: float) -> None:
             if isinstance(timeout, numbers.Real) and 0 < float(timeout) < waited:
-                message = f"{kind} waited {timeout:g} s behind ops queued on rank {self.group.rank}"
+                message = (
+                    f"{kind} waited {timeout:g} s behind ops queued on rank {self.group.view.rank}"
+                )
                 status = Status(Code.DEADLINE_EXCEEDED, message)
                 failures = self.group.failures
-                raise failures.stoppage_error(failures.abort(status, [self.group.rank]), kind)
+                raise failures.stoppage_error(failures.abort(status, [self.group.view.rank]), kind)
 
-        if not self.thread.task:
+        if not self.thread.running:
             self.thread.queue.drain(None if timeout is None else check)
 
     def _refuse(self, kind: str, error: BaseException, takes_number: bool, is_queued: bool) -> None:
@@ -386,7 +440,7 @@ class Context(Dispatcher):
             raise error
 
         def enqueue(mark: Callable[[], None]) -> bool:
-            if self.thread.task:
+            if self.thread.running:
                 return False
             with contextlib.suppress(FailedPreconditionError):  # from a queue that has stopped
                 self._enqueue(Placeholder(mark), waits_for_room=not is_interrupt)
@@ -397,7 +451,7 @@ class Context(Dispatcher):
             # Behind a failure, timing decides whether an op is refused or dropped. Neither counts.
             def count() -> None:
                 if not queue.poison:
-                    self.count_failure()
+                    self.runtime.count_failure()
 
             if not (queue.unfinished and enqueue(count)):
                 count()
@@ -406,3 +460,10 @@ class Context(Dispatcher):
             if not (must_not_wait and enqueue(lambda: group.skip(kind, error, site))):
                 self._wait_for_turn(kind, None)
                 group.run(kind, fail)
+
+
+def _holds_only_tensors(x: object) -> bool:
+    with contextlib.suppress(InvalidArgumentError):
+        leaves = Nest(x).leaves
+        return bool(leaves) and all(isinstance(leaf, ParallelTensor) for leaf in leaves)
+    return False

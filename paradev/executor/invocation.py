@@ -1,25 +1,29 @@
-"""One use of an op on one rank: checked when it is made, and run then or later."""
+"""Running one op on one rank, and all that its kernel may reach while it runs."""
 
 from __future__ import annotations
 
+import contextlib
 import contextvars
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
 from paradev.collectives.call import Call, Origin, checked_timeout
+from paradev.collectives.group import Group
+from paradev.core.dispatch import Attrs, Dispatcher, PerThread
 from paradev.core.pending import CancellationToken, PendingOp
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
-from paradev.executor.op_queue import Node
-from paradev.executor.step_scopes import Resources
+from paradev.executor.op_queue import Entry, OpQueue
 from paradev.ops import kernels
 from paradev.ops.attributes import KeptAttrs
 from paradev.ops.registry import Op
-from paradev.ops.running import NUMPY_REFUSALS, refusal
+from paradev.ops.running import NUMPY_REFUSALS, Target, refusal
+from paradev.process.shielding import Lock
 from paradev.status import (
     CancelledError,
     DeadlineExceededError,
@@ -30,69 +34,184 @@ from paradev.status import (
     status_of,
 )
 from paradev.values.arrays import Array
-from paradev.values.leaves import Kind, kind_of
+from paradev.values.leaves import Kind, Wrap, kind_of
 from paradev.values.nests import Nest
 
-if TYPE_CHECKING:
-    from paradev.executor.context import Context
+T = TypeVar("T")
+
+
+class Resources:
+    """The values that kernels keep by name, for a step or for the life of a device."""
+
+    def __init__(self) -> None:
+        self._held: dict[str, object] = {}
+
+    def get(self, name: str, create: Callable[[], object]) -> object:
+        if name not in self._held:
+            made = create()
+            if self._held.setdefault(name, made) is not made:  # Another thread was faster.
+                _close(made)
+        return self._held[name]
+
+    def free(self) -> None:
+        """Closes those that have a `close`, newest first, even if one of them raises."""
+        held, self._held = self._held, {}
+        with contextlib.ExitStack() as stack:
+            for resource in held.values():
+                stack.callback(_close, resource)
+
+
+def _close(resource: object) -> None:
+    if hasattr(resource, "close"):
+        resource.close()
+
+
+class StepScopes:
+    """The scopes of `start_step`, which all threads share. `_lock` guards them."""
+
+    def __init__(self) -> None:
+        self.step_id: int | None = None
+        self.resources = Resources()
+        self._lock = Lock()
+        self._depth = self._count = 0
+
+    def start(self) -> int:
+        with self._lock:
+            self._depth += 1
+            self._count += self._depth == 1
+            self.step_id = self._count
+            return self._count
+
+    def end(self, drain: Callable[[], None]) -> None:
+        with self._lock:
+            if not self._depth:
+                raise FailedPreconditionError("end_step() has no start_step() to match")
+            self._depth -= 1
+            if self._depth:
+                return
+            self.step_id, resources, self.resources = None, self.resources, Resources()
+        try:
+            drain()
+        finally:
+            resources.free()
+
+
+class ThreadState(PerThread):
+    running: Invocation | None = None
+    """The op whose kernel this thread is running."""
+    has_queued = False
+
+    def __init__(self, queue: OpQueue, scopes: Any) -> None:
+        self.queue = queue
+        self._scopes = scopes  # SHIM
+
+    task = property(lambda self: self.running)  # SHIM
+    run_options = property(lambda self: self._scopes.current)  # SHIM
+
+
+@dataclass(eq=False)
+class Runtime:
+    """What the ops of one device share while they run on this rank."""
+
+    dispatcher: Dispatcher
+    group: Group
+    thread: ThreadState
+    target: Target
+    wrap: Wrap
+    steps: StepScopes = field(default_factory=StepScopes)
+    resources: Resources = field(default_factory=Resources)
+    counts_failures: bool = True
+    """Whether the next collective compares the ranks' numbers of failed ops."""
+
+    def count_failure(self) -> None:
+        """Counts a failed op. One inside a kernel is handled there, or fails the kernel's op."""
+        if self.counts_failures and not self.thread.running:
+            self.group.gate.count_failure()
 
 
 class NodeDef(NamedTuple):
-    """One use of an op."""
+    """One use of an op, as its kernel sees it."""
 
     name: str
-    """The node's in a graph, and otherwise the op's."""
+    """The name of the node in a graph, and otherwise that of the op."""
     op: str
     device: str
     """The name of the device on which the kernel runs."""
-    dtypes: tuple[Any, ...]
-    """Of the inputs. A Python scalar has its type."""
+    dtypes: tuple[np.dtype | type, ...]
+    """The dtypes of the inputs. A Python scalar has its type."""
     attrs: Mapping[str, Any]
 
 
 class KernelContext:
-    """What a kernel registered with `takes_context=True` gets as its first argument."""
+    """What a kernel registered with `takes_context=True` gets as its first argument.
 
-    def __init__(self, task: Task, op: Op, attrs: Mapping[str, Any]) -> None:
-        self._task, self._op, self._attrs = task, op, attrs
-        self.device = task.context.device
-        """Its collectives and pairs may be used on plain arrays."""
-        self.rank = task.context.group.rank
-        self.step_id = task.step_id
-        """Of the step scope in which the op was issued, or None."""
+    ```python
+    @paradev.register_op("centred", takes_context=True)
+    def centred(context, x):
+        return x - context.device.all_reduce(x.mean(), "mean", weight=x.size)
+
+    device.execute("centred", device.shard(np.arange(10.0)))
+    ```
+    """
+
+    def __init__(self, invocation: Invocation, op: Op, attrs: Attrs) -> None:
+        self._invocation, self._op, self._attrs = invocation, op, attrs
+        self.device = invocation.runtime.dispatcher.device
+        """The rank's device. Its collectives, pairs and ops run in place.
+
+        A kernel cannot start ops, or change executors.
+        """
+        self.rank = invocation.runtime.group.view.rank
+        """The rank on which the kernel runs."""
+        self.step_id = invocation.step_id
+        """The id of the step scope in which the op was issued, or None."""
 
     @property
     def node(self) -> NodeDef:
-        task, op = self._task, self._op
+        """This use of the op: its name, device, input dtypes and attrs, defaults included."""
+        invocation, op = self._invocation, self._op
         attrs = {
             k: attr.default for k, attr in op.described().attrs.items() if not attr.is_required
         }
         return NodeDef(
-            task.node_name or op.name,
+            invocation.node_name or op.name,
             op.name,
-            task.context.name_for(op),
-            tuple([getattr(x, "dtype", type(x)) for x in task.inputs]),
+            invocation.runtime.dispatcher.name_for(op),
+            tuple([getattr(x, "dtype", type(x)) for x in invocation.inputs]),
             MappingProxyType({**attrs, **self._attrs}),
         )
 
     @property
     def cancelled(self) -> bool:
-        """Whether the result is no longer wanted: the op was cancelled, or failed on a peer."""
-        return self._task.is_cancelled() or self._task.has_failed_on_a_peer()
+        """Whether the op was cancelled, or has failed on a peer.
 
-    def resource(self, name: str, create: Callable[[], Any], *, per_step: bool = False) -> Any:
-        """A value that is made once, and closed when the device is, or the step ends."""
+        A long kernel should poll it, and may then return anything.
+        """
+        return self._invocation.is_cancelled() or self._invocation.has_failed_on_a_peer()
+
+    def resource(self, name: str, create: Callable[[], T], *, per_step: bool = False) -> T:
+        """Gives the result of `create()`, which is made once for the device or for the step.
+
+        Its `close()`, if it has one, is called when the device closes or the step ends, newest
+        first.
+        """
         if per_step and self.step_id is None:
             raise FailedPreconditionError("a per-step resource needs device.start_step() first")
-        return (self._task.step_resources if per_step else self._task.context.resources).get(
-            name, create
-        )
+        invocation = self._invocation
+        resources = invocation.step_resources if per_step else invocation.runtime.resources
+        return cast(T, resources.get(name, create))
 
 
-class Task(Node):
+class Invocation(Entry):
+    """One use of an op on this rank. It is checked before it is made, and runs then or later.
+
+    It belongs to the thread that issues it until it is queued, and then to the executor's thread.
+    Other threads only cancel it, or wait for it.
+    """
+
     origin: Origin | None = None
-    result: Any = None
-    """Of a collective whose outputs could not be promised."""
+    result: object = None
+    """The result of a collective whose outputs could not be promised."""
     node_name = ""
     _is_cancelled = False
     _variables: contextvars.Context | None = None
@@ -101,34 +220,24 @@ class Task(Node):
 
     def __init__(
         self,
-        context: Context,
+        runtime: Runtime,
         op: Op,
-        inputs: Sequence[Any],
-        attrs: dict[str, Any],
+        inputs: Sequence[object],
+        attrs: Attrs,
         takes_number: bool,
         token: CancellationToken | None,
     ) -> None:
         """`inputs` are tensors of this device and Python scalars, or a collective's one value."""
-        self.context, self.op, self.inputs, self.attrs = context, op, inputs, attrs
+        self.runtime, self.op, self.inputs, self.attrs = runtime, op, inputs, attrs
         self.takes_number, self._token = takes_number, token
         self.outputs: list[ParallelTensor] = []
-        self._outer: Task | None = context.thread.task  # whose kernel issued this op
-        scope = self._outer or context.steps
-        self.step_id: int | None = scope.step_id
-        self.step_resources: Resources = (
-            self._outer.step_resources if self._outer else context.steps.resources
-        )
-
-    def promise(self, count: int, dtypes: Sequence[np.dtype[Any]] | None) -> list[ParallelTensor]:
-        """Makes the outputs, which get their values when the op has run."""
-        for index in range(count):
-            tensor = self.context.tensor_type(self.context, None)
-            tensor._producer, tensor._dtype = self, dtypes[index] if dtypes else None
-            self.outputs.append(tensor)
-        return self.outputs
+        self._outer: Invocation | None = runtime.thread.running  # whose kernel issued this op
+        outer, steps = self._outer, runtime.steps
+        self.step_id: int | None = outer.step_id if outer else steps.step_id
+        self.step_resources: Resources = outer.step_resources if outer else steps.resources
 
     def freeze(self, origin: Origin) -> None:
-        """For an op that runs later, and must see its attrs and `np.errstate` as they are now."""
+        """Lets an op that runs later see its attrs and `np.errstate` as they are at the call."""
         self.origin, self._variables = origin, contextvars.copy_context()
         if self.attrs:
             queued = KeptAttrs(self.op.name, self.attrs)
@@ -149,28 +258,28 @@ class Task(Node):
             self._is_cancelled
             or (self._token and self._token.cancelled)
             or (self._outer and self._outer.is_cancelled())
-            or self.context.group.closed_because
+            or self.runtime.group.closed_because
         )
 
     def has_failed_on_a_peer(self) -> bool:
-        group = self.context.group
-        return group.is_inside_call and group.failures.has_reports()
+        group = self.runtime.group
+        return group.calls.is_inside and group.failures.has_reports()
 
     def run(self) -> None:
-        thread = self.context.thread
+        thread = self.runtime.thread
         try:
             try:
-                thread.task = self
+                thread.running = self
                 values = self._variables.run(self._run) if self._variables else self._run()
             finally:
-                thread.task = self._outer
+                thread.running = self._outer
             for tensor, value in zip(self.outputs, values, strict=True):
                 tensor._value = value
         except BaseException as error:
             if isinstance(error, CancelledError):
                 self.poisons_queue, self.must_be_seen = False, not self.is_cancelled()
             if not self.takes_number:
-                self.context.count_failure()
+                self.runtime.count_failure()
             if self.origin and not isinstance(error, Exception):
                 # Raised at a join, a SystemExit would end the script without a word.
                 raise UnknownError(f"{self.op.name} raised {status_of(error).message}") from error
@@ -180,16 +289,16 @@ class Task(Node):
 
     def drop(self, cause: BaseException) -> None:
         if self.takes_number:
-            self.context.group.skip(self.op.name, cause, self.origin.site if self.origin else "")
+            self.runtime.group.skip(self.op.name, cause, self.origin.site if self.origin else "")
         self._let_go()
 
     def _let_go(self) -> None:
-        """Outputs refer to their task, which must not keep a whole chain of values alive."""
+        """Drops the inputs. Outputs refer to this, and must not keep a chain of values alive."""
         self.inputs, self.outputs, self.attrs, self._variables = (), [], {}, None
         self._queued = None
 
     def _run(self) -> list[Array]:
-        group = self.context.group
+        group = self.runtime.group
         if queued := self._queued:
             self._queued = None
             with queued.lent() as self.attrs:
@@ -205,22 +314,22 @@ class Task(Node):
             raise CancelledError(f"{self.op.name} was cancelled")
 
     def _run_collective(self) -> list[Array]:
-        attrs, wrap = dict(self.attrs), self.context.wrap
+        attrs, wrap = dict(self.attrs), self.runtime.wrap
         name, timeout = attrs.pop("name", None), attrs.pop("timeout", None)
 
-        def body(call: Call) -> Any:
+        def body(call: Call) -> object:
             self._check_cancelled()
             return self.op.kernel(call, wrap, *self.inputs, **attrs)
 
         origin = self.origin or self.inner_origin
-        result = self.context.group.run(
+        result = self.runtime.group.run(
             self.op.name, body, name=name, timeout=timeout, origin=origin
         )
         if not self.outputs:
             self.result = result
             return []
         return [
-            self.context.stored(leaf) if isinstance(leaf, ParallelTensor) else np.asarray(leaf)
+            leaf._stored() if isinstance(leaf, ParallelTensor) else np.asarray(leaf)
             for leaf in Nest(result).leaves
             if kind_of(leaf) is not Kind.OBJECT
         ]
@@ -228,18 +337,17 @@ class Task(Node):
     def _run_kernel(self, call: Call | None) -> list[Array]:
         op = self.op
         if call:
-            call.subject = self.inputs
-            call.group.sequence.begin_kernel(self.inputs)
+            call.enter_kernel(self.inputs)
         self._check_cancelled()
-        context = self.context
-        values = [context.stored(x) if isinstance(x, ParallelTensor) else x for x in self.inputs]
-        if op.is_builtin and not (context.target.plugin or kernels.has_choice(op)):
+        target = self.runtime.target
+        values = [x._stored() if isinstance(x, ParallelTensor) else x for x in self.inputs]
+        if op.is_builtin and not (target.plugin or kernels.has_choice(op)):
             kernel = op.kernel if call else tracing.timed(op.name, op.kernel)
             try:
                 return [np.asarray(kernel(*values, **self.attrs))]
             except NUMPY_REFUSALS as error:
                 raise refusal(op, values, error) from None
-        outputs = context.target.run(op, values, self.attrs, partial(self._call_kernel, call))
+        outputs = target.run(op, values, self.attrs, partial(self._call_kernel, call))
         for output, tensor in zip(outputs, self.outputs, strict=True):
             if tensor._dtype is not None and tensor._dtype != output.dtype:
                 raise InternalError(
@@ -248,8 +356,8 @@ class Task(Node):
         return outputs
 
     def _call_kernel(
-        self, call: Call | None, op: Op, arguments: list[Any], attrs: dict[str, Any]
-    ) -> Any:
+        self, call: Call | None, op: Op, arguments: list[object], attrs: Attrs
+    ) -> object:
         kernel = op.kernel if call else tracing.timed(op.name, op.kernel)
         if op.takes_context:
             arguments.insert(0, KernelContext(self, op, attrs))
@@ -262,47 +370,37 @@ class Task(Node):
         # A kernel that has seen `cancelled` may return anything, and that is not the error.
         self._check_cancelled()
         if call and op.takes_context and self.has_failed_on_a_peer():
-            call.group.failures.check_call()
+            self.runtime.group.calls.check_running()
         return result
 
 
-class Placeholder(Node):
-    """Marks the failure of an op that never ran, once those queued before it have."""
-
-    def __init__(self, mark: Callable[[], None]) -> None:
-        self._mark = mark
-
-    def run(self) -> None:
-        self._mark()
-
-    def drop(self, cause: BaseException) -> None:
-        self._mark()
-
-
 class LocalOp(PendingOp):
-    def __init__(self, task: Task, result: Any) -> None:
-        self._task, self._result = task, result
+    """An op that has been started on this rank."""
+
+    def __init__(self, invocation: Invocation, result: object) -> None:
+        self._invocation, self._result = invocation, result
 
     @property
     def done(self) -> bool:
-        return self._task.is_done
+        return self._invocation.is_done
 
-    def join(self, timeout: float | None = None) -> Any:
-        task = self._task
+    def join(self, timeout: float | None = None) -> object:
+        invocation = self._invocation
         if timeout is None:
-            timeout = task.context.run_scopes.current.timeout
+            timeout = invocation.runtime.dispatcher.run_scopes.current.timeout
         elif timeout != 0:
             timeout = checked_timeout(timeout)
-        if not task.is_done:
-            task.context.group.check_open()
-            if not task.wait(timeout):
+        if not invocation.is_done:
+            group = invocation.runtime.group
+            group.check_open()
+            if not invocation.wait(timeout):
                 raise DeadlineExceededError(
-                    f"{task.op.name} has not ended on rank {task.context.group.rank} after "
+                    f"{invocation.op.name} has not ended on rank {group.rank} after "
                     f"{timeout:g} s. It goes on, and can be joined again or cancelled."
                 )
-        task.raise_error()
-        return task.result if self._result is None else self._result
+        invocation.raise_error()
+        return invocation.result if self._result is None else self._result
 
     def cancel(self) -> None:
-        self._task.cancel()
-        self._task.context.group.channel.interrupt()
+        self._invocation.cancel()
+        self._invocation.runtime.group.calls.channel.interrupt()

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from numpy.typing import DTypeLike
+
 from paradev.collectives.group import Group
 from paradev.config.settings import DeviceOptions, ExecutorSettings, Placement
-from paradev.core.dispatch import array_of
+from paradev.core.dispatch import Attrs, array_of
 from paradev.core.tensor import ParallelTensor
 from paradev.executor.context import Context
-from paradev.ops.device_types import on_host
+from paradev.ops.device_types import DeviceType, on_host
 from paradev.ops.plugins import libraries
 from paradev.ops.registry import Op
 from paradev.ops.running import Target
@@ -54,34 +56,30 @@ class PluginTensor(ParallelTensor):
 
 
 class PluginContext(Context):
+    """A context that puts each new value in the plugin's memory, and has no fast path."""
+
     tensor_type = PluginTensor
 
     def __init__(
-        self, device: Any, group: Group, switches: ExecutorSettings, target: Target
+        self, group: Group, switches: ExecutorSettings, options: DeviceOptions, plugin: DeviceType
     ) -> None:
-        super().__init__(device, group, switches)
-        assert target.plugin
-        self.target, self._hold = target, target.plugin.hold
+        target = Target(plugin, is_soft=options.placement is not Placement.EXPLICIT)
+        super().__init__(group, switches, options, target)
+        self._hold = plugin.hold
 
     def wrap(self, array: Array) -> ParallelTensor:
         return PluginTensor(self, self._hold(array))
 
-    def copy_of(self, value: Any, dtype: Any = None) -> ParallelTensor:
+    def copy_of(self, value: object, dtype: DTypeLike | None = None) -> ParallelTensor:
         self.group.check_open()
         return self.wrap(array_of(value, dtype))
 
-    def stored(self, tensor: ParallelTensor) -> Any:
-        return tensor._stored() if isinstance(tensor, PluginTensor) else tensor._wait()
-
-    def run_eagerly(self, op: Op, inputs: Sequence[Any], attrs: dict[str, Any]) -> Any:
+    def run_eagerly(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> object:
         return self.issue(op, inputs, attrs, reports_for_all=not self.thread.queue.streaming)
 
 
-def open_context(
-    device: Any, group: Group, switches: ExecutorSettings, options: DeviceOptions
-) -> Context:
-    plugin = libraries.device_type(options.device_type)
-    if plugin is None:
-        return Context(device, group, switches)
-    target = Target(plugin, is_soft=options.placement is not Placement.EXPLICIT)
-    return PluginContext(device, group, switches, target)
+def open_context(group: Group, switches: ExecutorSettings, options: DeviceOptions) -> Context:
+    """Makes a rank's context of the kind that the device type needs."""
+    if plugin := libraries.device_type(options.device_type):
+        return PluginContext(group, switches, options, plugin)
+    return Context(group, switches, options, Target())

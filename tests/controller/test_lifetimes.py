@@ -166,7 +166,7 @@ def test_tapes_and_functions_work_and_a_dropped_function_is_forgotten(device):
         from paradev.controller.worker.server import Worker
 
         [worker] = [each for each in gc.get_objects() if type(each) is Worker]
-        return len(worker.ops.definitions)
+        return len(worker.store.ops.definitions)
 
     values = np.arange(6.0)
     x = device.shard(values)

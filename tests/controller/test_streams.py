@@ -112,7 +112,7 @@ def test_the_in_flight_limit_pushes_back(device, tmp_path):
         total = pool.submit(enqueue)
         wait_until(lambda: len(counts) == 3 and arrivals(gate) == 3)
         with device._context.session.lock:  # Frees that are due must take no op's room.
-            for lane in device._context.lanes:
+            for lane in device._context.workers.lanes:
                 lane.free(-1)
                 lane.tend()
         assert executor.in_flight == 4

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import linecache
 import re
-import textwrap
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Collection, Mapping, Sequence
 
 from paradev.controller.protocol import Failure
-from paradev.status import Code, Status, StatusError, UnavailableError, error_for, name_ranks
-
-if TYPE_CHECKING:
-    from paradev.controller.client.context import ControllerContext
+from paradev.status import (
+    Code,
+    Status,
+    StatusError,
+    UnavailableError,
+    error_for,
+    merge_failures,
+    name_ranks,
+    quoted_traceback,
+)
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in .*\n(    )?', re.MULTILINE)
 
@@ -20,7 +24,7 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+), in .*\n(    )?', re.MULTILINE)
 def merged(
     failures: Mapping[int, Failure], members: Sequence[int], what: str, site: str, advice: str = ""
 ) -> StatusError:
-    """`failures` is by member. The lowest rank's original error leads."""
+    """Makes one error of the failures, which are by member. The lowest rank's leads."""
     by_rank = {r: failures[member] for r, member in enumerate(members) if member in failures}
     by_rank = by_rank or dict(enumerate(failures.values()))
     causes = {r: f for r, f in by_rank.items() if f.status.code is not Code.CANCELLED} or by_rank
@@ -35,15 +39,9 @@ def merged(
         for note in verdict.notes:
             error.add_note(note)
         return error
-    by_message: dict[str, list[int]] = {}
-    for rank, status in own.items():
-        by_message.setdefault(status.message, []).append(rank)
-    lines = [f"{name_ranks(ranks)}: {message}" for message, ranks in by_message.items()]
-    lead = own[min(own)]
-    text = f"{what} failed on " + "\n".join(lines)
+    _, lead, text, freed = merge_failures(what, own)
     if lead.code is not Code.CANCELLED and _FRAME.search(lead.traceback):
-        text += f"\nOn rank {min(own)}:\n{textwrap.indent(_with_source(lead.traceback), '  | ')}"
-    freed = Status(Code.CANCELLED, f"freed because {name_ranks(own)} failed")
+        text += quoted_traceback(min(own), _with_source(lead.traceback))
     statuses = [
         own.get(rank, freed if rank in by_rank else Status()) for rank in range(len(members))
     ]
@@ -51,7 +49,7 @@ def merged(
 
 
 def _with_source(traceback: str) -> str:
-    """Only this process has the lines of a notebook's cells."""
+    """Fills in missing source lines. Only this process has those of a notebook's cells."""
 
     def fill(frame: re.Match[str]) -> str:
         line = "" if frame[3] else linecache.getline(frame[1], int(frame[2])).strip()
@@ -60,24 +58,16 @@ def _with_source(traceback: str) -> str:
     return _FRAME.sub(fill, traceback)
 
 
-def died(context: ControllerContext, dead: set[int], what: str, site: str) -> StatusError:
-    members = context.members
+def died(members: Sequence[int], dead: Collection[int], what: str, site: str) -> StatusError:
     ranks = [rank for rank, member in enumerate(members) if member in dead]
     statuses = [
         Status(Code.UNAVAILABLE, f"rank {rank} died") if rank in ranks else Status()
         for rank in range(len(members))
     ]
     advice = f"To carry on without {name_ranks(ranks)}, call shrink()."
-    error = UnavailableError(
+    return UnavailableError(
         f"{what}, at {site}: {name_ranks(ranks)} died\n"
         + (advice if len(ranks) < len(members) else "No rank is left."),
         ranks,
         statuses,
     )
-    return with_flight_record(error, context)
-
-
-def with_flight_record(error: StatusError, context: ControllerContext) -> StatusError:
-    """For an error that no worker has reported."""
-    error.add_note(context.session.onlooker.record(context.members, error.ranks))
-    return error

@@ -11,20 +11,25 @@ import math
 import pickle
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paradev.collectives.call import Watch
 from paradev.controller import protocol
 from paradev.controller.client import errors
+from paradev.controller.client.session import Session
 from paradev.controller.protocol import ALWAYS, REPLIES, Failure, Instruction
 from paradev.core.pending import CancellationToken
+from paradev.process import clock
 from paradev.process.frames import call_site
 from paradev.process.shielding import shield
-from paradev.status import DeadlineExceededError, name_ranks
+from paradev.status import (
+    Code,
+    DeadlineExceededError,
+    FailedPreconditionError,
+    StatusError,
+    name_ranks,
+)
 from paradev.values.arrays import Array
-
-if TYPE_CHECKING:
-    from paradev.controller.client.context import ControllerContext
 
 _BATCH = 256
 # Without an in-flight limit, these still bound the memory that queued ops hold.
@@ -32,7 +37,57 @@ _WINDOW = 8192
 _WINDOW_BYTES = 256 << 20
 # Workers name the cause of a stall better, so their own deadline comes first.
 _DEFERRING_SECONDS = 1.5
+# How long a failure waits for word from ranks that were cancelled because of it.
+_STRAGGLER_SECONDS = 2.0
 _SYNC = "It also failed the ops queued behind it, and will until device.sync() has raised it."
+
+
+class Workers:
+    """The ranks of one device as its controller sees them, and the lanes that lead to them."""
+
+    def __init__(
+        self, session: Session, number: int, members: list[int], timeout: Callable[[], float]
+    ) -> None:
+        self.session, self.number = session, number
+        self.members = members
+        """In rank order. A receiver replaces the list when the device shrinks."""
+        self.timeout = timeout
+        """Gives the calling thread's deadline."""
+        self.closed_because: str | None = None
+        self.lanes: list[Lane] = []
+        self.spare_lanes: list[Lane] = []
+        """Those that executors have given back. Both lists change under the session's lock."""
+
+    def check_open(self) -> None:
+        if reason := self.closed_because or self.session.closed_because:
+            raise FailedPreconditionError(reason)
+
+    def take_lane(self, limit: int) -> Lane:
+        with self.session.lock:
+            if not self.spare_lanes:
+                self.lanes.append(Lane(self, limit))
+                return self.lanes[-1]
+            lane = self.spare_lanes.pop()
+            lane.recycle(limit)
+            return lane
+
+    def lose_members(self, survivors: list[int]) -> None:
+        self.members = survivors
+        for lane in list(self.lanes):
+            lane.count_finished()
+
+    def drain(self) -> None:
+        self.check_open()
+        for lane in list(self.lanes):
+            lane.wait_for(lane.serial)
+
+    def died(self, dead: set[int], what: str, site: str) -> StatusError:
+        return self.with_flight_record(errors.died(self.members, dead, what, site))
+
+    def with_flight_record(self, error: StatusError) -> StatusError:
+        """Adds where the workers are to an error that none of them has reported."""
+        error.add_note(self.session.onlooker.record(self.members, error.ranks))
+        return error
 
 
 class Stream:
@@ -54,8 +109,8 @@ class Stream:
             self.raise_failure()
 
     def raise_failure(self) -> None:
-        """A new error each time: one that was kept would keep its frames' tensors alive."""
-        self._members = self._members or self.lane.context.members
+        """Raises a new error each time: one that was kept would keep its frames' tensors alive."""
+        self._members = self._members or self.lane.workers.members
         self.was_raised = True
         raise errors.merged(self.failures, self._members, *self.origin, _SYNC)
 
@@ -71,31 +126,86 @@ class Request:
         self.failures: dict[int, Failure] = {}
         self.is_cancelled = False
 
+    @property
+    def needs_collecting(self) -> bool:
+        """Whether it is unfinished, or has a failure that the user did not ask for."""
+        is_wanted = not self.is_cancelled or any(
+            failure.status.code is not Code.CANCELLED for failure in list(self.failures.values())
+        )
+        return self.serial > self.stream.lane.finished or bool(self.failures and is_wanted)
+
+    def wait(self, timeout: float = math.inf, **options: bool) -> bool:
+        """Waits for the replies, and gives False if the timeout came first."""
+        lane, until, has_failed = self.stream.lane, clock.awake() + timeout, False
+
+        def is_enough() -> bool:
+            nonlocal until, has_failed
+            if self.failures and not has_failed:
+                until, has_failed = min(until, clock.awake() + _STRAGGLER_SECONDS), True
+            return until < math.inf and clock.awake() >= until
+
+        lane.wait_for(self.serial, is_enough, **options)
+        return has_failed or clock.awake() < until or self.serial <= lane.finished
+
+    def error(self) -> StatusError | None:
+        """Gives its error, once it has been waited for. A failure ahead of it is raised."""
+        stream, workers = self.stream, self.stream.lane.workers
+        if self.serial > stream.failed_at and not self.mode & ALWAYS:
+            stream.raise_failure()
+        answered = self.replies.keys() | self.failures.keys()
+        lost = workers.session.dead.intersection(workers.members) - answered
+        failures = self.failures.copy()  # A straggler's may be arriving.
+        codes = {failure.status.code for failure in failures.values()}
+        if lost and codes <= {Code.CANCELLED}:
+            return workers.died(lost, self.what, self.site)
+        if codes:
+            return errors.merged(failures, workers.members, self.what, self.site)
+        return None
+
+    def results(self, **options: bool) -> list[Any]:
+        """Waits for the replies and gives them in rank order, or raises the error."""
+        self.wait(**options)
+        members = self.stream.lane.workers.members
+        if not self.replies.keys() >= set(members) and (error := self.error()):
+            raise error
+        return [self.replies[member] for member in members]
+
 
 class Lane:
-    def __init__(self, context: ControllerContext, limit: int) -> None:
-        self.context, self._session = context, context.session
+    """An ordered series of instructions, which one thread of each worker runs.
+
+    Instructions get serials from 1, and gather in a batch until somebody waits, the batch is full
+    or the session's thread sends it. `finished <= _sent <= serial` always holds. At most `limit`
+    are unfinished, not counting those that are marked `ALWAYS`.
+
+    Any thread may queue, under the session's lock, and nobody waits under that. `acknowledge` runs
+    on whichever thread polls the link, under the link's lock alone.
+    """
+
+    def __init__(self, workers: Workers, limit: int) -> None:
+        self.workers, self._session = workers, workers.session
         self.number = next(self._session.lane_numbers)
         self.limit = limit or _WINDOW
         self.finished = 0
         """The last serial that is over on every member."""
         self._freed: list[int] = []
         self.free = self._freed.append
+        """Takes a tensor's number. It runs no bytecode, so a finaliser may be made of it."""
         self.patience = 0.0
         """The longest timeout that an unfinished collective was given."""
         self._sent = self._heavy_bytes = 0
         self._batch: list[Instruction] = []
-        self._acknowledged: dict[int, int] = dict.fromkeys(context.members, 0)
+        self._acknowledged: dict[int, int] = dict.fromkeys(workers.members, 0)
         self._heard = 0
         self._requests: dict[int, Request] = {}
-        self._origins: deque[tuple[int, str, str, Any]] = deque()
+        self._origins: deque[tuple[int, str, str, object]] = deque()
         self.stream = Stream(self)
         self._streams = deque([self.stream])
         self._session.lanes[self.number] = self
 
     @property
     def serial(self) -> int:
-        """Of the last instruction."""
+        """The serial of the last instruction."""
         return self._sent + len(self._batch)
 
     @property
@@ -107,15 +217,22 @@ class Lane:
             self.wait_for(self.serial - self.limit * 7 // 8)
 
     def is_past(self, serial: int) -> bool:
-        """Whether every member that lives is."""
+        """Tells whether an instruction is over on every member that lives."""
         return serial <= self.finished or self._session.dead.issuperset(self.lagging(serial))
 
     def recycle(self, limit: int) -> None:
         self.limit = limit or _WINDOW
         self.reopen()
 
-    def enqueue(self, what: str, deed: str, arguments: Any, mode: int = 0, kept: Any = None) -> int:
-        """Gives the serial. `kept` stays alive until the instruction is over."""
+    def enqueue(
+        self,
+        what: str,
+        handler: str,
+        arguments: tuple[object, ...],
+        mode: int = 0,
+        kept: object = None,
+    ) -> int:
+        """Batches an instruction, and gives its serial. `kept` stays alive until it is over."""
         if not mode & ALWAYS:
             self.make_room()
         site = call_site()
@@ -123,7 +240,7 @@ class Lane:
             batch, freed = self._batch, self._freed[:] if self._freed else None
             serial = self._sent + len(batch) + 1
             self._origins.append((serial, what, site, kept))
-            batch.append((deed, arguments, mode, freed))
+            batch.append((handler, arguments, mode, freed))
             if freed:  # Freeing twice does no harm.
                 del self._freed[: len(freed)]
         if len(batch) >= _BATCH:
@@ -136,14 +253,14 @@ class Lane:
     def request(
         self,
         what: str,
-        deed: str,
-        arguments: Any,
+        handler: str,
+        arguments: tuple[object, ...],
         mode: int = 0,
-        kept: Any = None,
+        kept: object = None,
         token: CancellationToken | None = None,
         arrays: Mapping[int, Sequence[Array]] | None = None,
     ) -> Request:
-        """Sends an instruction at once."""
+        """Sends an instruction at once, and asks every worker to reply."""
         if not mode & ALWAYS:
             self._session.note_resumption()
             self.make_room()
@@ -153,14 +270,14 @@ class Lane:
             request = Request(self.stream, what, token)
             request.serial, request.mode = self.serial + 1, mode
             self._requests[request.serial] = request
-            self._append(what, request.site, (deed, arguments, mode | REPLIES, None), kept)
+            self._append(what, request.site, (handler, arguments, mode | REPLIES, None), kept)
             if token and token.cancelled:  # The cancellation must not arrive second.
                 self.cancel(request)
             self.flush(arrays)
         return request
 
     def upload(self, what: str, outputs: list[int], arrays: Mapping[int, Sequence[Array]]) -> int:
-        """Returns when the arrays are on their way, so that the user may change them."""
+        """Sends arrays, and returns when they are on their way, so the user may change them."""
         if self._heavy_bytes > _WINDOW_BYTES or self.unfinished >= self.limit:
             self.wait_for(self.serial)
             self._heavy_bytes = 0
@@ -177,19 +294,20 @@ class Lane:
         session = self._session
         with session.lock:
             if self._batch:
-                message = protocol.BATCH, self.number, self.context.number, self._sent + 1
+                message = protocol.BATCH, self.number, self.workers.number, self._sent + 1
                 data = pickle.dumps((*message, self._batch), 5)
                 self._sent, self._batch = self._sent + len(self._batch), []
-                for member in self.context.members:
+                for member in self.workers.members:
                     session.link.send(member, data, arrays[member] if arrays else ())
             while self._origins and self._origins[0][0] <= self.finished:
                 self._origins.popleft()
 
     def tend(self) -> None:
+        """Sends what is due: the batch, the tensors to free, and cancellations."""
         self.flush()
         if freed := self._take_freed():  # Serial 0 is not acknowledged, and takes no op's room.
-            message = protocol.BATCH, self.number, self.context.number, 0
-            self._session.tell(self.context.members, *message, [("nothing", (), ALWAYS, freed)])
+            message = protocol.BATCH, self.number, self.workers.number, 0
+            self._session.tell(self.workers.members, *message, [("nothing", (), ALWAYS, freed)])
         for request in list(self._requests.values()):
             if request.failures or (request.token and request.token.cancelled):
                 self.cancel(request)
@@ -214,6 +332,7 @@ class Lane:
         self._origins.clear()
 
     def reopen(self) -> None:
+        """Lets later instructions run again, behind a failure."""
         with self._session.lock:
             self._append("sync", "", ("reopen", (), ALWAYS, None), None)
             self.stream = Stream(self)
@@ -227,10 +346,13 @@ class Lane:
         outlasts_deaths: bool = False,
         has_deadline: bool = True,
     ) -> None:
-        """Raises for a death, or a silence as long as the deadline. Ctrl-C cancels the work."""
+        """Waits until an instruction is over.
+
+        It raises for a death, or for a silence as long as the deadline. Ctrl-C cancels the work.
+        """
         if serial <= self.finished:
             return
-        context, dead = self.context, self._session.dead
+        workers, dead = self.workers, self._session.dead
         heard, watch = self._heard, None
 
         def ready() -> object:
@@ -240,12 +362,12 @@ class Lane:
 
         def check() -> None:
             nonlocal heard, watch
-            context.check_open()
+            workers.check_open()
             if not outlasts_deaths and dead.intersection(self.lagging(serial)):
                 self.stream.was_raised = True  # Survivors may have failed of it too.
-                raise errors.died(context, dead, *self._origin(serial))
+                raise workers.died(dead, *self._origin(serial))
             if not watch or heard != self._heard:
-                heard, watch = self._heard, Watch("", max(context.timeout, self.patience))
+                heard, watch = self._heard, Watch("", max(workers.timeout(), self.patience))
             if has_deadline:
                 self._check_deadline(serial, watch)
 
@@ -258,12 +380,17 @@ class Lane:
             raise
 
     def lagging(self, serial: int) -> list[int]:
-        return [member for member in self.context.members if self._acknowledged[member] < serial]
+        return [member for member in self.workers.members if self._acknowledged[member] < serial]
 
     def acknowledge(
-        self, member: int, serial: int, outcome: Any, members: list[int] | None, arrays: Any
+        self,
+        member: int,
+        serial: int,
+        outcome: tuple[object] | Failure | None,
+        members: list[int] | None,
+        arrays: list[Array],
     ) -> None:
-        """Runs under the link's lock. A serial of 0 is only a sign of life."""
+        """Takes in how far a member is. A serial of 0 is only a sign of life."""
         self._heard += 1
         if outcome is not None:
             if request := self._requests.get(serial):
@@ -275,12 +402,12 @@ class Lane:
                 self._note_failure(member, serial, outcome)
         if serial:
             self._acknowledged[member] = serial
-        if members and len(members) < len(self.context.members):
-            self.context.lose_members(members)
+        if members and len(members) < len(self.workers.members):
+            self.workers.lose_members(members)
         self.count_finished()
 
     def count_finished(self) -> None:
-        self.finished = min(map(self._acknowledged.__getitem__, self.context.members))
+        self.finished = min(map(self._acknowledged.__getitem__, self.workers.members))
         if self._requests:
             for serial in [serial for serial in list(self._requests) if serial <= self.finished]:
                 del self._requests[serial]
@@ -289,7 +416,7 @@ class Lane:
         if self.finished == self._sent:
             self.patience = self.patience if self._batch else 0.0
 
-    def _append(self, what: str, site: str, instruction: Instruction, kept: Any) -> None:
+    def _append(self, what: str, site: str, instruction: Instruction, kept: object) -> None:
         self._origins.append((self.serial + 1, what, site, kept))
         self._batch.append((*instruction[:3], self._take_freed()))
 
@@ -299,8 +426,8 @@ class Lane:
         return freed or None
 
     def _cancel(self, first: int, last: int) -> None:
-        message = protocol.CANCEL, self.number, self.context.number, first, last
-        self._session.tell(self.context.members, *message)
+        message = protocol.CANCEL, self.number, self.workers.number, first, last
+        self._session.tell(self.workers.members, *message)
 
     def _note_failure(self, member: int, serial: int, failure: Failure) -> None:
         stream = [stream for stream in list(self._streams) if stream.first <= serial][-1]
@@ -317,7 +444,7 @@ class Lane:
     def _check_deadline(self, serial: int, watch: Watch) -> None:
         is_over = watch.waited > watch.timeout + _DEFERRING_SECONDS
         if is_over or watch.is_warning_due():
-            members, stuck_at = self.context.members, self.finished + 1
+            members, stuck_at = self.workers.members, self.finished + 1
             ranks = [members.index(member) for member in self.lagging(stuck_at)]
             what, site = self._origin(stuck_at)
             if is_over:
@@ -326,7 +453,7 @@ class Lane:
                     f"{watch.timeout:g} s, and has been cancelled",
                     ranks,
                 )
-                raise errors.with_flight_record(error, self.context)
+                raise self.workers.with_flight_record(error)
             logging.getLogger("paradev").warning(
                 "paradev: %s, at %s, has waited %.3g s for %s\n%s",
                 *(what, site, watch.waited, name_ranks(ranks)),

@@ -1,31 +1,42 @@
-"""An executor's switches, as a controller applies them: which lane an op takes, and who waits."""
+"""An executor's switches, as a controller applies them: which lane an op takes, and when."""
 
 from __future__ import annotations
 
+import math
 import threading
-from typing import TYPE_CHECKING
+import time
+from collections.abc import Callable
+from typing import TypeVar
 
+from paradev.collectives.call import checked_timeout
 from paradev.config.settings import ExecutorSettings
-from paradev.controller.client.lanes import Lane, Request
-from paradev.controller.client.requests import RemoteOp, needs_no_collecting
-from paradev.executor.local import Executor, Queue
-from paradev.status import FailedPreconditionError, StatusError
+from paradev.controller.client.lanes import Lane, Request, Workers
+from paradev.controller.protocol import ALONE, NUMBERED
+from paradev.core.pending import PendingOp
+from paradev.executor.op_queue import Executor, Queue, note_unseen, stopped_error
+from paradev.process.shielding import shield
+from paradev.status import DeadlineExceededError, StatusError
 
-if TYPE_CHECKING:
-    from paradev.controller.client.context import ControllerContext
+T = TypeVar("T")
+
+_NAP_SECONDS = 1e-3
 
 
 class RemoteQueue:
-    """A pipelined queue is one lane. Otherwise each thread with work under way has its own."""
+    """What stands for an executor on a controller's device.
 
-    def __init__(self, context: ControllerContext, switches: ExecutorSettings) -> None:
-        self._context, self._limit = context, switches.in_flight_limit
+    A queue is *pipelined* if its ops do not wait for a reply, and is then one lane. Otherwise each
+    thread with work under way has its own. The lanes are dealt out under the session's lock.
+    """
+
+    def __init__(self, workers: Workers, switches: ExecutorSettings) -> None:
+        self._workers, self._limit = workers, switches.in_flight_limit
         self.is_async = switches.is_async
         self.is_pipelined = switches.streaming or switches.is_async
         self.is_stopped = False
-        self.lanes = [context.take_lane(self._limit)]
+        self.lanes = [workers.take_lane(self._limit)]
         self.uncollected: dict[Request, None] = {}
-        """Of started ops, until they have been joined or are known to have gone well."""
+        """The started ops, until they have been joined or are known to have gone well."""
         self._siblings: list[Queue] = [self]
         self._users = [threading.get_ident()]
 
@@ -46,30 +57,30 @@ class RemoteQueue:
         self._siblings.append(self)
 
     def leave_executor(self) -> None:
-        """The executor may go on to serve other devices."""
+        """Leaves the executor, which may go on to serve other devices."""
         self._siblings.remove(self)
 
     def lane(self) -> Lane:
-        """For the calling thread."""
-        self._context.check_open()
+        """Gives the calling thread's lane."""
+        self._workers.check_open()
         if self.is_stopped:
-            raise FailedPreconditionError("the executor has been shut down")
+            raise stopped_error()
         own = threading.get_ident()
         if self.is_pipelined or self._users[0] == own:
             return self.lanes[0]
-        with self._context.session.lock:
+        with self._workers.session.lock:
             if own not in self._users:
                 living = {thread.ident for thread in threading.enumerate()}
                 idle = [i for i, lane in enumerate(self.lanes) if not lane.unfinished]
                 if free := [index for index in idle if self._users[index] not in living]:
                     self._users[free[0]] = own
                 else:
-                    self.lanes.append(self._context.take_lane(self._limit))
+                    self.lanes.append(self._workers.take_lane(self._limit))
                     self._users.append(own)
             return self.lanes[self._users.index(own)]
 
     def forget_finished(self) -> None:
-        while (oldest := next(iter(self.uncollected), None)) and needs_no_collecting(oldest):
+        while (oldest := next(iter(self.uncollected), None)) and not oldest.needs_collecting:
             self.uncollected.pop(oldest, None)
 
     def drain(self) -> None:
@@ -77,7 +88,7 @@ class RemoteQueue:
             lane.wait_for(lane.serial)
 
     def sync(self) -> None:
-        self._context.check_open()
+        self._workers.check_open()
         self.drain()
         for lane in list(self.lanes):
             if (stream := lane.stream).failures:
@@ -87,12 +98,12 @@ class RemoteQueue:
 
     def shut_down(self) -> None:
         self.is_stopped = True
-        if not self._context.closed_because:
+        if not self._workers.closed_because:
             self.drain()
             self.raise_uncollected()
 
     def raise_uncollected(self) -> None:
-        started = [each for each in list(self.uncollected) if not needs_no_collecting(each)]
+        started = [each for each in list(self.uncollected) if each.needs_collecting]
         self.uncollected.clear()
         errors = []
         for request in started:
@@ -101,9 +112,100 @@ class RemoteQueue:
             except StatusError as error:
                 errors.append(error)
         if errors:
-            for other in errors[1:11]:
-                errors[0].add_note(f"Another op failed unseen: {other!r:.300}")
+            note_unseen(errors)
             raise errors[0]
         for lane in list(self.lanes):
             if lane.stream.failures and not lane.stream.was_raised:
                 lane.stream.raise_failure()
+
+
+class RemoteOp(PendingOp):
+    """An op that has been started on the workers. Joining takes it out of `uncollected`."""
+
+    def __init__(self, request: Request, result: object, uncollected: dict[Request, None]) -> None:
+        self._request, self._result, self._uncollected = request, result, uncollected
+        self._error: StatusError | None = None
+        self._is_over = False
+
+    @property
+    def done(self) -> bool:
+        lane = self._request.stream.lane
+        lagging = set(lane.lagging(self._request.serial))
+        return not lagging or bool(lagging & lane.workers.session.dead)
+
+    def join(self, timeout: float | None = None) -> object:
+        request = self._request
+        if timeout is not None and timeout != 0:
+            timeout = checked_timeout(timeout)
+        if not self._is_over:
+            if not self.done:
+                request.stream.lane.workers.check_open()
+            limit = math.inf if timeout is None else timeout
+            try:
+                is_over = request.wait(limit, has_deadline=timeout is None)
+            except (StatusError, KeyboardInterrupt):
+                self._uncollected.pop(request, None)
+                raise
+            if not is_over:
+                raise DeadlineExceededError(
+                    f"{request.what} has not ended on every rank after {timeout:g} s. It goes on, "
+                    "and can be joined again or cancelled."
+                )
+            self._uncollected.pop(request, None)
+            self._error, self._is_over = request.error(), True
+        if self._error:
+            raise self._error.with_traceback(None)
+        return self._result
+
+    def cancel(self) -> None:
+        with shield:
+            self._request.stream.lane.cancel(self._request)
+
+
+class Turns:
+    """Lets one lane at a time use a device's collectives, or ranks could order them differently.
+
+    The turn moves under the session's lock. The methods take functions, since Ctrl-C can leave a
+    generator's `with` block holding a lock.
+    """
+
+    def __init__(self, lane: Lane) -> None:
+        self._lock = lane.workers.session.lock
+        self._last = lane, 0
+        self.holds: set[object] = set()
+        """While there are any, the turn stays where it is, even when that lane's work is over."""
+
+    def take(
+        self,
+        lane: Lane,
+        send: Callable[[int], T],
+        *,
+        needs_room: bool = False,
+        may_go_alone: bool = False,
+    ) -> T:
+        """Waits for the lane's turn, and has `send(mode)` queue one instruction."""
+        while True:
+            if needs_room:
+                lane.make_room()
+            with self._lock:
+                if needs_room and lane.unfinished >= lane.limit:
+                    continue  # Another thread was faster, and nobody may wait under this lock.
+                other, serial = self._last
+                if other is not lane:
+                    serial = min(serial, other.serial)  # Its `send` may have raised.
+                if other is lane or (other.is_past(serial) and not self.holds):
+                    self._last = lane, lane.serial + 1
+                    return send(NUMBERED)
+                if may_go_alone:
+                    return send(ALONE)
+            other.wait_for(serial)
+            if self.holds:
+                time.sleep(_NAP_SECONDS)
+                shield.admit()
+
+    def follow(self, send: Callable[[Lane], T]) -> T:
+        """Queues on the lane that has the turn, and so waits for no rank, which may be lost."""
+        with self._lock:
+            lane = self._last[0]
+            self._last = lane, lane.serial + 1
+            return send(lane)

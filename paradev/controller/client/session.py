@@ -10,11 +10,12 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Protocol
 
 from paradev.controller import protocol
 from paradev.controller.links import Link
 from paradev.controller.pickling import pickled
+from paradev.controller.protocol import Failure, Greeting
 from paradev.diagnostics.flight import Onlooker
 from paradev.ops import registry
 from paradev.ops.registry import Op
@@ -24,24 +25,41 @@ from paradev.process.waiting import nap_after
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.values.arrays import Array
 
-if TYPE_CHECKING:
-    from paradev.controller.client.lanes import Lane
-
 _SPIN_SECONDS = 1e-3
 _BATCHING_SECONDS = 1e-3
 _IDLE_SECONDS = 0.05
 
 
+class Addressee(Protocol):
+    """What a session asks of each of its lanes."""
+
+    def acknowledge(
+        self,
+        member: int,
+        serial: int,
+        outcome: tuple[object] | Failure | None,
+        members: list[int] | None,
+        arrays: list[Array],
+    ) -> None: ...
+    def tend(self) -> None: ...
+
+
 class Session:
+    """A controller's dealings with one job of workers, which all its devices share.
+
+    It knows who is dead, which lanes there are, and which ops the workers have been sent. A thread
+    that waits polls the link itself. The session's own thread does so while none waits, and sends
+    the batches that others have left. Whoever makes a session has the link call its `receive`.
+    """
+
     def __init__(self, link: Link) -> None:
-        """Give the link `receive`."""
         self.link = link
         self.lock = Lock()
         """Orders what is sent. It is taken before the link's lock, and never by a receiver."""
         self.dead: set[int] = set()
-        self.greetings: dict[int, Any] = {}
+        self.greetings: dict[int, Greeting | Failure] = {}
         self.onlooker = Onlooker({})
-        self.lanes: dict[int, Lane] = {}
+        self.lanes: dict[int, Addressee] = {}
         self.lane_numbers, self.device_numbers = itertools.count(), itertools.count()
         self.tensor_numbers = itertools.count(1)
         self.closed_because: str | None = None
@@ -59,19 +77,19 @@ class Session:
             raise FailedPreconditionError(self.closed_because)
 
     def note_resumption(self) -> None:
-        """The user is waiting for work, and so has got over any Ctrl-C."""
+        """Tells the supervisor that the user, who waits for work again, has got over a Ctrl-C."""
         if self.was_interrupted:
             self.was_interrupted = False
             launch.tell_supervisor("resumed")
 
-    def tell(self, members: Iterable[int], *message: Any) -> None:
+    def tell(self, members: Iterable[int], *message: object) -> None:
         data = pickle.dumps(message, 5)
         with self.lock:
             for member in members:
                 self.link.send(member, data)
 
     def key_of(self, op: Op, members: list[int]) -> int:
-        """Sends an op that is not built in to the workers that lack it."""
+        """Numbers an op that is not built in, and sends it to the workers that lack it."""
         known = self._ops.get(op)
         if known and known[1].issuperset(members):
             return known[0]
@@ -91,8 +109,10 @@ class Session:
         return number
 
     def wait(self, ready: Callable[[], object], check: Callable[[], object]) -> None:
-        """Once the wait is no longer brief, `check` gets to end it by raising. The caller holds
-        the shield."""
+        """Polls until `ready()`. The caller holds the shield.
+
+        Once the wait has stopped being brief, `check` gets to end it by raising.
+        """
         poll, start = self.link.poll, time.monotonic()
         while not ready():
             if poll():

@@ -1,116 +1,145 @@
-"""Plain values on their way from a controller to its workers, and back."""
+"""The ops of `packing` on a controller: values and functions on their way to the workers."""
 
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import DTypeLike
 
 from paradev.collectives.moves import split_rows
-from paradev.controller.client import requests
-from paradev.controller.client.tensors import RemoteTensor
+from paradev.controller.client.context import ControllerContext, RemoteTensor, present, refilled
+from paradev.controller.client.lanes import Lane, Request
+from paradev.controller.protocol import ALWAYS, NUMBERED
 from paradev.core.dispatch import array_of
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
 from paradev.executor.packing import Values
-from paradev.status import InvalidArgumentError
+from paradev.ops.registry import Kernel, Op
+from paradev.process.shielding import shield
 from paradev.values.arrays import Array
 from paradev.values.nests import Nest
 
-if TYPE_CHECKING:
-    from paradev.controller.client.context import ControllerContext
-
-_INLINE_BYTES = 16 << 10  # Up to here, values ride in the batch that all workers get.
+_ResultForm = tuple[str, list[np.dtype | None], bytes]
+"""What a worker says of a function's result: its keys, its leaves' dtypes, its pickled nesting."""
 
 
-def copy_of(context: ControllerContext, value: Any, dtype: Any) -> ParallelTensor:
-    if not isinstance(value, RemoteTensor) or value._context.session is not context.session:
-        return _send(context, "tensor", [[array_of(value, dtype, copy=None)]])[0]
-    value._context.check_open()
-    if not set(context.members) <= set(value._context.members):
-        raise InvalidArgumentError(
-            "a tensor of another device has no component on some of this device's ranks"
-        )
-    lane = context.thread.queue.lane()
-    wanted = None if dtype is None else array_of([], dtype).dtype
-    copy = RemoteTensor(context, lane.stream, value._dtype if wanted is None else wanted)
-    arguments = copy._number, context.number_on(lane, value), wanted
-    if context.thread.queue.is_pipelined:
-        copy._serial = lane.enqueue("tensor", "copy", arguments, kept=value)
-        value._context.borrowers[lane] = copy._serial
-    else:
-        request = lane.request("tensor", "copy", arguments, kept=value)
-        copy._serial = request.serial
-        requests.replies(request)
-    return copy
-
-
-def tensor(context: ControllerContext, value: Any, dtype: Any = None) -> Any:
+def tensor(context: ControllerContext, value: object, dtype: DTypeLike | None = None) -> object:
     nest = Values(value)
     if any(isinstance(leaf, ParallelTensor) for leaf in nest.leaves):
-        return nest.map(lambda leaf: None if leaf is None else copy_of(context, leaf, dtype))
-    arrays = [array_of(leaf, dtype, copy=None) for leaf in _present(nest)]
-    return _rebuilt(nest, _send(context, "tensor", [arrays]))
+        return nest.map(lambda leaf: None if leaf is None else context.copy_of(leaf, dtype))
+    arrays = [array_of(leaf, dtype, copy=None) for leaf in present(nest)]
+    return refilled(nest, context.upload("tensor", [arrays]))
 
 
-def mirror(context: ControllerContext, value: Any) -> Any:
+def mirror(context: ControllerContext, value: object) -> object:
     tensors = tensor(context, value)
     if any(isinstance(leaf, ParallelTensor) for leaf in Values(value).leaves):
         return context.device.broadcast(tensors)
     return tensors
 
 
-def shard(context: ControllerContext, value: Any) -> Any:
-    nest, size = Values(value), len(context.members)
-    columns = [split_rows(array_of(leaf, copy=None), size) for leaf in _present(nest)]
+def shard(context: ControllerContext, value: object) -> object:
+    nest, size = Values(value), len(context.workers.members)
+    columns = [split_rows(array_of(leaf, copy=None), size) for leaf in present(nest)]
     parts = [[column[rank] for column in columns] for rank in range(size)]
-    return _rebuilt(nest, _send(context, "shard", parts))
+    return refilled(nest, context.upload("shard", parts))
 
 
-def pack(context: ControllerContext, values: Any) -> Any:
-    nests = packing.checked_parts(values, len(context.members))
-    parts = [[array_of(leaf, copy=None) for leaf in _present(nest)] for nest in nests]
-    return _rebuilt(nests[0], _send(context, "pack", parts))
+def pack(context: ControllerContext, values: object) -> object:
+    nests = packing.checked_parts(values, len(context.workers.members))
+    parts = [[array_of(leaf, copy=None) for leaf in present(nest)] for nest in nests]
+    return refilled(nests[0], context.upload("pack", parts))
 
 
-def unpack(context: ControllerContext, value: Any) -> list[Any]:
+def unpack(context: ControllerContext, value: object) -> list[object]:
     nest, lane = packing.own_tensors(context, value), context.thread.queue.lane()
-    numbers = [context.number_on(lane, leaf) for leaf in _present(nest)]
+    numbers = [context.number_on(lane, leaf) for leaf in present(nest)]
     request = lane.request("unpack", "fetch", (numbers,), kept=value)
     found = []
-    for reply, member in zip(requests.replies(request), context.members, strict=True):
+    for reply, member in zip(request.results(), context.workers.members, strict=True):
         arrays = iter(request.arrays[member])
-        found.append(_rebuilt(nest, [pickle.loads(p) if p else next(arrays) for p in reply]))
+        found.append(refilled(nest, [pickle.loads(p) if p else next(arrays) for p in reply]))
     return found
 
 
-def _send(context: ControllerContext, what: str, parts: list[list[Array]]) -> list[RemoteTensor]:
-    """`parts` has one list of arrays for all ranks, or one for each."""
-    lane, members = context.thread.queue.lane(), context.members
-    tensors = [RemoteTensor(context, lane.stream, array.dtype) for array in parts[0]]
-    numbers = [tensor._number for tensor in tensors]
-    by_member = dict(zip(members, parts * len(members), strict=False))
-    if sum(array.nbytes for part in parts for array in part) > _INLINE_BYTES:
-        serial = lane.upload(what, numbers, by_member)
-    else:
-        copies = [[array.copy() for array in part] for part in parts]
-        inline = copies[0] if len(parts) == 1 else dict(zip(members, copies, strict=True))
-        serial = lane.enqueue(what, "receive", (numbers, inline))
-    for index, tensor in enumerate(tensors):
-        tensor._serial = serial
-        tensor._forms = {m: (part[index].dtype, part[index].shape) for m, part in by_member.items()}
-    return tensors
+def run(context: ControllerContext, arguments: object, function: Callable[..., object]) -> object:
+    context.send_kernels(context.thread.queue.lane())
+    return call_on_ranks(context, arguments, function, "run")
 
 
-def _present(nest: Nest) -> list[Any]:
-    return [leaf for leaf in nest.leaves if leaf is not None]
+def call_on_ranks(
+    context: ControllerContext, arguments: object, function: Callable[..., object], what: str
+) -> object:
+    """Runs a function on each rank, and gives handles to its result.
+
+    The function is no single collective: it may make any number, or none. So a rank on which it
+    fails aborts them to free its peers, and the controller then resets them.
+    """
+    queue = context.thread.queue
+    lane = queue.lane()
+    packing.check_function(function)
+    arrays: list[Array] = []
+    call, kept = context.pickle(lane, (function, arguments), "the function or an argument", arrays)
+    context.session.note_resumption()
+    lane.stream.settle(lane.serial)  # It must start on every rank or on none.
+    whole = RemoteTensor(context, lane.stream, packing.OBJECT)
+
+    def send(mode: int) -> Request:
+        by_member = dict.fromkeys(context.workers.members, arrays) if arrays else None
+        request = lane.request(
+            what, "run", (whole._number, call), mode | ALWAYS, kept, arrays=by_member
+        )
+        if mode & NUMBERED:  # No other lane's collective may come between it and the reset.
+            context.turns.holds.add(request)
+        return request
+
+    with shield:  # Wherever Ctrl-C strikes, a function that has started is cancelled.
+        request = context.turns.take(lane, send, may_go_alone=not queue.is_pipelined)
+        try:
+            forms = request.results(outlasts_deaths=True)
+        except BaseException:
+            _realign(context, lane, request)
+            raise
+        finally:
+            context.turns.holds.discard(request)
+    return _handles(context, lane, whole, forms)
 
 
-def _rebuilt(nest: Nest, leaves: Sequence[Any]) -> Any:
-    remaining = iter(leaves)
-    return nest.map(lambda leaf: None if leaf is None else next(remaining))
+def _realign(context: ControllerContext, lane: Lane, request: Request) -> None:
+    lane.cancel(request)
+    is_lasting = context.is_aborted or any(f.is_lasting for f in list(request.failures.values()))
+    if request.mode & NUMBERED and not is_lasting and not context.workers.closed_because:
+        context.turns.follow(lambda lane: lane.request("run", "realign", (), NUMBERED | ALWAYS))
 
 
-BY_NAME: dict[str, Callable[..., Any]] = {
-    function.__name__: function for function in (tensor, mirror, shard, pack, unpack)
+def _handles(
+    context: ControllerContext, lane: Lane, whole: RemoteTensor, forms: list[_ResultForm]
+) -> object:
+    """Gives a tensor for each leaf of the result, or the whole if the ranks' nestings differ."""
+    keys, _, nesting = forms[0]
+    if any(form[0] != keys for form in forms):
+        whole._serial = lane.enqueue("run", "hold", (whole._number,), ALWAYS)
+        return whole
+    tensors: list[RemoteTensor | None] = []
+    for dtypes in zip(*(form[1] for form in forms), strict=True):
+        found = {dtype for dtype in dtypes if dtype is not None}
+        dtype = next(iter(found)) if len(found) == 1 else None
+        tensors.append(RemoteTensor(context, lane.stream, dtype) if found else None)
+    numbers = [None if tensor is None else tensor._number for tensor in tensors]
+    serial = lane.enqueue("run", "spread", (whole._number, numbers), ALWAYS)
+    for tensor in tensors:
+        if tensor is not None:
+            tensor._serial = serial
+    return Nest(pickle.loads(nesting)).rebuild(tensors)
+
+
+PACKERS: dict[Op, Kernel] = {
+    packing.TENSOR: tensor,
+    packing.MIRROR: mirror,
+    packing.SHARD: shard,
+    packing.PACK: pack,
+    packing.UNPACK: unpack,
+    packing.RUN: run,
 }

@@ -1,223 +1,296 @@
-"""What a worker can be told to do. Each deed runs on a lane's thread, and may give a reply."""
+"""What a worker can be told to do, and what it keeps for its controller."""
 
 from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 
-from paradev.controller.pickling import pickled, unpickled
-from paradev.controller.protocol import DEVICE, NUMBERED
-from paradev.core.dispatch import active, known_dtype
-from paradev.executor import calls
-from paradev.ops import kernels
+from paradev.controller.pickling import pickled
+from paradev.controller.protocol import DEVICE, NUMBERED, Form
+from paradev.core.dispatch import Attrs, active, known_dtype
+from paradev.core.pending import CancellationToken
+from paradev.core.tensor import ParallelTensor
+from paradev.executor import packing
+from paradev.executor.context import Context
+from paradev.ops import kernels, registry
+from paradev.ops.registry import Op
+from paradev.parallel_device import ParallelDevice
 from paradev.process import launch
-from paradev.status import CancelledError, InvalidArgumentError
+from paradev.process.shielding import Lock
+from paradev.status import CancelledError, Code, InvalidArgumentError, NotFoundError, Status
+from paradev.values import parcels
 from paradev.values.arrays import Array, bytes_of
 from paradev.values.leaves import contiguous
 from paradev.values.nests import Nest
 
-if TYPE_CHECKING:
-    from paradev.controller.worker.runner import Runner
-
-deeds: dict[str, Callable[..., Any]] = {}
-_NO_ATTRS: dict[str, Any] = {}
+_NO_ATTRS: Attrs = {}
 
 
-def _deed(function: Callable[..., Any]) -> None:
-    deeds[function.__name__] = function
+class MissingValue(LookupError):
+    """No component has this number, since the op that was to make it has failed."""
 
 
-@_deed
-def nothing(runner: Runner) -> None:
-    """Carries frees."""
+class _Components(dict[int, Any]):
+    """This rank's components, by the tensors' numbers."""
+
+    def __missing__(self, number: int) -> NoReturn:
+        raise MissingValue(number)
 
 
-@_deed
-def reopen(runner: Runner) -> None:
-    runner.poison = None
+class _Ops(dict[str | int, Op]):
+    """Built-in ops by name, and others by the number that the controller gave them."""
+
+    def __init__(self) -> None:
+        self.definitions: dict[int, tuple[str | None, bytes | str]] = {}
+
+    def __missing__(self, key: str | int) -> Op:
+        self[key] = op = registry.find(key) if isinstance(key, str) else self._load(key)
+        return op
+
+    def _load(self, number: int) -> Op:
+        name, data = self.definitions[number]
+        with contextlib.suppress(NotFoundError):
+            if name:
+                return registry.find(name)
+        if isinstance(data, str):
+            raise InvalidArgumentError(data)
+        op: Op = pickle.loads(data)
+        return op
 
 
-@_deed
-def apply(runner: Runner, key: Any, output: int, inputs: list[Any], attrs: bytes | None) -> None:
-    """A built-in op with one output. Inputs are tensors' numbers, and scalars in tuples."""
-    values = runner.values
-    values[output] = runner.context.run_eagerly(
-        runner.worker.ops[key],
-        [_present(values[x]) if type(x) is int else x[0] for x in inputs],
-        pickle.loads(attrs) if attrs else _NO_ATTRS,
-    )
+class Store:
+    """The devices, tensors and ops that a worker keeps under its controller's numbers.
+
+    All lanes share it without a lock: each change is one operation on a dict, and the controller
+    orders the uses of a number.
+    """
+
+    def __init__(self, device: ParallelDevice, on_close: Callable[[], None]) -> None:
+        """`on_close` is called whenever a device has been closed."""
+        self.member, self._on_close = device._group.hub.own, on_close
+        self.values, self.ops = _Components(), _Ops()
+        self.contexts: dict[int, Context] = {}
+        self.adopt(0, device)
+
+    def adopt(self, number: int, device: ParallelDevice) -> list[int]:
+        """Keeps a device, and gives its members."""
+        assert device._local
+        context = self.contexts[number] = device._local.context
+        # A controller cannot skip a call on one rank, so there is nothing to find by counting.
+        context.runtime.counts_failures = False
+        return context.group.peers
+
+    def close_device(self, context: Context) -> None:
+        try:
+            context.end(None)
+        finally:
+            for number, found in list(self.contexts.items()):
+                if found.group.closed_because:
+                    self.contexts.pop(number, None)
+            for number, value in list(self.values.items()):
+                if getattr(value, "_context", None) is context:
+                    self.values.pop(number, None)
+            self._on_close()
 
 
-@_deed
-def issue(runner: Runner, key: Any, outputs: list[int], inputs: list[Any], attrs: bytes) -> Any:
-    """Any compute op. Gives the dtypes of its outputs."""
-    result = runner.context.issue(
-        runner.worker.ops[key],
-        [_present(runner.values[x]) if type(x) is int else x[0] for x in inputs],
-        _unpickled(runner, attrs) if attrs else {},
-        reports_for_all=bool(runner.mode & NUMBERED),
-        token=runner.token,
-    )
-    tensors = (result,) if len(outputs) == 1 else result or ()
-    runner.values.update(zip(outputs, tensors, strict=True))
-    return [known_dtype(tensor) for tensor in tensors]
+class Handlers:
+    """Carries out one lane's instructions. Each names a method, whose result is the reply.
+
+    It is used on the lane's thread. Only `token` and `free_peers` are for other threads.
+    """
+
+    def __init__(self, store: Store, context: Context) -> None:
+        self.store, self.values, self.context = store, store.values, context
+        self.mode, self.token = 0, CancellationToken()
+        """Those of the instruction that is running."""
+        self.poison: BaseException | None = None
+        """The failure behind which instructions are dropped, until `reopen`."""
+        self.arrays: list[Array] = []
+        """Those that came with the batch."""
+        self.attached: list[Array] = []
+        """Those that go with the reply."""
+        self._scopes: list[contextlib.ExitStack] = []
+        self._is_inside_run = False
+        self._run_lock = Lock()  # taken before the hub's
+
+    def nothing(self) -> None:
+        """Does nothing. It is sent for the tensors that go with it, to be freed."""
+
+    def reopen(self) -> None:
+        self.poison = None
+
+    def apply(self, key: str | int, output: int, inputs: list[Any], attrs: bytes | None) -> None:
+        """Runs a built-in op with one output. Inputs are numbers, or scalars in tuples."""
+        values = self.values
+        values[output] = self.context.run_eagerly(
+            self.store.ops[key],
+            [_present(values[x]) if type(x) is int else x[0] for x in inputs],
+            pickle.loads(attrs) if attrs else _NO_ATTRS,
+        )
+
+    def issue(
+        self, key: str | int, outputs: list[int], inputs: list[Any], attrs: bytes
+    ) -> list[np.dtype | None]:
+        """Runs any compute op, and gives the dtypes of its outputs."""
+        result = self.context.issue(
+            self.store.ops[key],
+            [_present(self.values[x]) if type(x) is int else x[0] for x in inputs],
+            self._unpickled(attrs) if attrs else {},
+            reports_for_all=bool(self.mode & NUMBERED),
+            token=self.token,
+        )
+        tensors = (result,) if len(outputs) == 1 else result or ()
+        self.values.update(zip(outputs, tensors, strict=True))
+        return [known_dtype(tensor) for tensor in tensors]
+
+    def collective(self, name: str, outputs: list[int], arguments: bytes) -> None:
+        inputs, attrs = self._unpickled(arguments)
+        result = self.context.issue(name, inputs, attrs, reports_for_all=True, token=self.token)
+        leaves = [] if result is None else [x for x in Nest(result).leaves if x is not None]
+        self.values.update(zip(outputs, leaves or [None] * len(outputs), strict=True))
+
+    def receive(
+        self, outputs: list[int], parts: list[Array] | dict[int, list[Array]] | None
+    ) -> None:
+        """Keeps new components. Small ones are in `parts`, for all members or for each."""
+        if isinstance(parts, dict):
+            parts = parts[self.store.member]
+        for output, array in zip(outputs, self.arrays if parts is None else parts, strict=True):
+            self.values[output] = self.context.wrap(array)
+
+    def copy(self, output: int, source: int, dtype: np.dtype | None) -> None:
+        self.values[output] = self.context.copy_of(_present(self.values[source]), dtype)
+
+    def describe(self, number: int) -> Form:
+        tensor = self.values[number]
+        if tensor is None:
+            return None
+        if tensor._value is None:
+            return type(tensor._held()).__name__
+        return tensor.dtype, tensor.shape
+
+    def read(self, number: int, sender: int) -> object:
+        """Has one member send its component. Digests show whether the others' are the same."""
+        import xxhash
+
+        if (tensor := self.values[number]) is None:
+            return None
+        array = contiguous(tensor._wait())
+        if sender == self.store.member:
+            self.attached.append(array)
+        return array.dtype, array.shape, xxhash.xxh3_128_digest(_significant_bytes(array))
+
+    def fetch(self, numbers: list[int]) -> list[bytes | None]:
+        """Gives a pickle for each component, or None where it is the next attached array."""
+        found: list[bytes | None] = []
+        for tensor in map(self.values.__getitem__, numbers):
+            if tensor is None or isinstance(tensor, packing.Held):
+                found.append(pickled(None if tensor is None else tensor._held(), "the value"))
+            else:
+                found.append(None)
+                self.attached.append(contiguous(tensor._wait()))
+        return found
+
+    def run(self, output: int, call: bytes) -> object:
+        """Calls the user's function, keeps its result whole, and gives the result's form."""
+        context = self.context
+        try:
+            with self._inside_run():
+                if self.token.cancelled:
+                    raise CancelledError("run was cancelled")
+                function, arguments = self._unpickled(call, self.arrays)
+                result = packing.invoke(function, context.device, *packing.components(arguments))
+                nest = packing.results(result)
+                handles = [packing.handle(context, leaf) for leaf in nest.leaves]
+                self.values[output] = result, handles
+                dtypes = [None if handle is None else known_dtype(handle) for handle in handles]
+                nesting = pickled(nest.map(lambda leaf: None), "the result's nesting")
+                return repr(nest.keys), dtypes, nesting  # A key may be of the user's own class.
+        finally:
+            active.stack = ()
+            launch.tell_supervisor("resilient", on=True)  # `device.steps` turns it off as it ends.
+
+    def spread(self, source: int, outputs: list[int | None]) -> None:
+        """Gives each leaf of a run's result a number."""
+        pairs = zip(outputs, self.values.pop(source)[1], strict=True)
+        self.values.update({output: leaf for output, leaf in pairs if output is not None})
+
+    def hold(self, number: int) -> None:
+        """Makes one handle of a run's result, whose form differs between ranks."""
+        self.values[number] = packing.Held(self.context, self.values[number][0])
+
+    def split(self, wishes: dict[int, tuple[int | None, int, int]]) -> list[int] | None:
+        color, key, number = wishes[self.store.member]
+        part = self.context.device.split(color, key)
+        return None if part is None else self.store.adopt(number, part)
+
+    def method(self, name: str, args: Sequence[object], kwargs: Attrs) -> object:
+        """Calls a method of the rank's own device."""
+        return getattr(self.context.device, name)(*args, **kwargs)
+
+    def borrow_kernels(self, sent: list[kernels.KernelDef]) -> None:
+        kernels.borrow(sent)
+
+    def enter_options(self, options: str) -> None:
+        self._scopes.append(contextlib.ExitStack())
+        self._scopes[-1].enter_context(self.context.device.run_options(options))
+
+    def exit_options(self) -> None:
+        self._scopes.pop().close()
+
+    def realign(self) -> None:
+        """Resets after a failed run, in which ranks may have made different collectives."""
+        if not set(self.context.group.ledger.departures) & set(self.context.group.peers):
+            self.context.device.reset_collectives()
+
+    def close(self) -> None:
+        self.store.close_device(self.context)
+
+    def free_peers(self) -> None:
+        """Aborts for a cancelled function, which may wait in any call, as may its peers'."""
+        with self._run_lock:
+            if self._is_inside_run and self.mode & NUMBERED and self.token.cancelled:
+                self._abort("was cancelled")
+
+    @contextlib.contextmanager
+    def _inside_run(self) -> Iterator[None]:
+        self._is_inside_run = True
+        try:
+            yield
+        except BaseException:
+            if self.mode & NUMBERED:
+                self._abort("failed")
+            raise
+        finally:
+            with self._run_lock:
+                self._is_inside_run = False
+
+    def _abort(self, what: str) -> None:
+        group = self.context.group
+        status = Status(Code.CANCELLED, f"the function {what} on rank {group.rank}")
+        group.failures.abort(status, [group.rank], is_weak=True)
+
+    def _unpickled(self, data: bytes, arrays: Sequence[Array] = ()) -> Any:
+        def resolve(number: int) -> object:
+            return self.context.device if number == DEVICE else self.values[number]
+
+        return parcels.loads(data, resolve, arrays)
 
 
-@_deed
-def collective(runner: Runner, name: str, outputs: list[int], arguments: bytes) -> None:
-    inputs, attrs = _unpickled(runner, arguments)
-    result = runner.context.issue(name, inputs, attrs, reports_for_all=True, token=runner.token)
-    leaves = [] if result is None else [x for x in Nest(result).leaves if x is not None]
-    runner.values.update(zip(outputs, leaves or [None] * len(outputs), strict=True))
-
-
-@_deed
-def receive(runner: Runner, outputs: list[int], parts: Any) -> None:
-    """Small components come in the instruction: a list for all, or one for each member."""
-    if isinstance(parts, dict):
-        parts = parts[runner.worker.member]
-    for output, array in zip(outputs, runner.arrays if parts is None else parts, strict=True):
-        runner.values[output] = runner.context.wrap(array)
-
-
-@_deed
-def copy(runner: Runner, output: int, source: int, dtype: Any) -> None:
-    runner.values[output] = runner.context.copy_of(_present(runner.values[source]), dtype)
-
-
-@_deed
-def describe(runner: Runner, number: int) -> Any:
-    """The dtype and shape, or the name of a type that is no array, or None."""
-    tensor = runner.values[number]
-    if tensor is None:
-        return None
-    if tensor._value is None:
-        return type(tensor._held()).__name__
-    return tensor.dtype, tensor.shape
-
-
-@_deed
-def read(runner: Runner, number: int, sender: int) -> Any:
-    """One member sends its component. Digests show whether the others' are the same."""
-    import xxhash
-
-    if (tensor := runner.values[number]) is None:
-        return None
-    array = contiguous(tensor._wait())
-    if sender == runner.worker.member:
-        runner.attached.append(array)
-    return array.dtype, array.shape, xxhash.xxh3_128_digest(_significant_bytes(array))
-
-
-def _significant_bytes(array: Array) -> Any:
-    """A long double has padding, which holds anything."""
+def _significant_bytes(array: Array) -> bytes | memoryview:
+    """Gives an array's bytes without the padding of a long double, which holds anything."""
     if array.dtype.type in (np.longdouble, np.clongdouble):
         return repr(array.tolist()).encode()
-    return bytes_of(array)
+    return bytes_of(array).data
 
 
-@_deed
-def fetch(runner: Runner, numbers: list[int]) -> list[bytes | None]:
-    """A pickle for each component, or None where it is the next array beside the reply."""
-    found: list[bytes | None] = []
-    for tensor in map(runner.values.__getitem__, numbers):
-        if tensor is None or isinstance(tensor, calls.Held):
-            found.append(pickled(None if tensor is None else tensor._held(), "the value"))
-        else:
-            found.append(None)
-            runner.attached.append(contiguous(tensor._wait()))
-    return found
-
-
-@_deed
-def run(runner: Runner, output: int, call: bytes) -> Any:
-    """Keeps the result whole, and gives its form."""
-    context = runner.context
-    try:
-        with runner.inside_run():
-            if runner.token.cancelled:
-                raise CancelledError("run was cancelled")
-            function, arguments = _unpickled(runner, call, runner.arrays)
-            result = calls.invoke(function, context.device, *calls.components(arguments))
-            nest = calls.results(result)
-            handles = [calls.handle(context, leaf) for leaf in nest.leaves]
-            runner.values[output] = result, handles
-            dtypes = [None if handle is None else known_dtype(handle) for handle in handles]
-            nesting = pickled(nest.map(lambda leaf: None), "the result's nesting")
-            return repr(nest.keys), dtypes, nesting  # A key may be of the user's own class.
-    finally:
-        active.stack = ()
-        launch.tell_supervisor("resilient", on=True)  # `device.steps` turns it off as it ends.
-
-
-@_deed
-def spread(runner: Runner, source: int, outputs: list[int | None]) -> None:
-    """Gives each leaf of a run's result a number."""
-    pairs = zip(outputs, runner.values.pop(source)[1], strict=True)
-    runner.values.update({output: leaf for output, leaf in pairs if output is not None})
-
-
-@_deed
-def hold(runner: Runner, number: int) -> None:
-    """For a run whose results differ in form."""
-    runner.values[number] = calls.Held(runner.context, runner.values[number][0])
-
-
-@_deed
-def split(runner: Runner, wishes: dict[int, tuple[Any, Any, int]]) -> Any:
-    color, key, number = wishes[runner.worker.member]
-    part = runner.context.device.split(color, key)
-    return None if part is None else runner.worker.adopt(number, part)
-
-
-@_deed
-def method(runner: Runner, name: str, args: Any, kwargs: Any) -> Any:
-    """One of the rank's own device."""
-    return getattr(runner.context.device, name)(*args, **kwargs)
-
-
-@_deed
-def borrow_kernels(runner: Runner, sent: list[kernels.KernelDef]) -> None:
-    kernels.borrow(sent)
-
-
-@_deed
-def enter_options(runner: Runner, options: str) -> None:
-    runner.scopes.append(contextlib.ExitStack())
-    runner.scopes[-1].enter_context(runner.context.device.run_options(options))
-
-
-@_deed
-def exit_options(runner: Runner) -> None:
-    runner.scopes.pop().close()
-
-
-@_deed
-def realign(runner: Runner) -> None:
-    """After a run that failed, ranks may have made different numbers of collectives."""
-    if not set(runner.context.group.ledger.departures) & set(runner.context.group.peers):
-        runner.context.device.reset_collectives()
-
-
-@_deed
-def close(runner: Runner) -> None:
-    runner.worker.close_device(runner.context)
-
-
-def _present(tensor: Any) -> Any:
+def _present(tensor: ParallelTensor | None) -> ParallelTensor:
     if tensor is None:
         raise InvalidArgumentError(
             "an input has no component here: gather and reduce leave their result on the root"
         )
     return tensor
-
-
-def _unpickled(runner: Runner, data: bytes, arrays: Sequence[Array] = ()) -> Any:
-    def resolve(number: int) -> Any:
-        return runner.context.device if number == DEVICE else runner.values[number]
-
-    return unpickled(data, resolve, arrays)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import os
 import pickle
 import queue
+import signal
+import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from types import CodeType, FrameType
 
 from paradev.collectives.failures.ledger import Abort
-from paradev.controller.links import CONTROLLER
+from paradev.controller.links import CONTROLLER, Link
+from paradev.controller.pickling import SentKernel
 from paradev.controller.protocol import (
     ACK,
     ALONE,
@@ -24,22 +28,20 @@ from paradev.controller.protocol import (
     Instruction,
     failure_of,
 )
-from paradev.controller.worker.handlers import deeds
+from paradev.controller.worker.handlers import Handlers, MissingValue, Store
 from paradev.core.pending import CancellationToken
+from paradev.diagnostics import tracing
+from paradev.executor import packing
 from paradev.executor.context import Context
-from paradev.executor.local import Executor
-from paradev.process.shielding import Lock
+from paradev.executor.invocation import Invocation
+from paradev.executor.op_queue import Executor
+from paradev.process.frames import is_ours
 from paradev.status import (
     CancelledError,
-    Code,
     FailedPreconditionError,
     InvalidArgumentError,
-    Status,
 )
 from paradev.values.arrays import Array
-
-if TYPE_CHECKING:
-    from paradev.controller.worker.server import Worker
 
 Batch = tuple[int, list[Instruction], list[Array]]
 
@@ -51,31 +53,42 @@ _ALONE = (
 )
 
 
+# Where paradev calls the user's code.
+_DOORS = (
+    packing.invoke.__code__,
+    Invocation._run_kernel.__code__,
+    Invocation._call_kernel.__code__,
+    SentKernel.__call__.__code__,
+    *(each for each in tracing.timed.__code__.co_consts if isinstance(each, CodeType)),
+)
+
+
 class Runner:
-    def __init__(self, worker: Worker, lane: int, context: Context) -> None:
-        self.worker, self.values, self.context, self._lane = worker, worker.values, context, lane
+    """Runs one lane's instructions in order on one thread, and acknowledges them.
+
+    A failure to which no reply is due drops the instructions behind it, until the controller
+    reopens the lane. Other threads fill `inbox`, and call `cancel` and `tick`. Those only set flags
+    and tokens, so there is no lock.
+    """
+
+    def __init__(
+        self, lane: int, context: Context, store: Store, link: Link, may_spin: bool
+    ) -> None:
+        self.context, self._handlers = context, Handlers(store, context)
+        self._lane, self._link, self._may_spin = lane, link, may_spin
         self.inbox: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
-        self.thread: threading.Thread | None = None
-        self.poison: BaseException | None = None
         self.serial = 0
-        """Of the instruction that is running, or 0."""
-        self.mode, self.token = 0, CancellationToken()
-        self.arrays: list[Array] = []
-        """Those that came with the batch."""
-        self.attached: list[Array] = []
-        """Those that go with the reply."""
-        self.scopes: list[contextlib.ExitStack] = []
-        self.overdue: CancellationToken | None = None
-        """That of the last instruction which was seen running though cancelled."""
-        self.is_interrupt_due = False
+        """The serial of the instruction that is running, or 0."""
+        self._thread: threading.Thread | None = None
+        self._overdue: CancellationToken | None = None
+        """The token of the last instruction that was seen running though cancelled."""
+        self._is_interrupt_due = False
         self._cancelled: deque[range] = deque()
         self._done = self._heard_number = 0
-        self._is_inside_run = False
-        self._run_lock = Lock()  # taken before the hub's
-        self._members = context.group.peers
+        self._members = context.group.view.peers
 
     def serve(self) -> None:
-        self.thread = threading.current_thread()
+        self._thread = threading.current_thread()
         # Whatever the device's own switches are, the controller does the waiting.
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(FailedPreconditionError):  # Another lane has closed it.
@@ -83,50 +96,47 @@ class Runner:
             while batch := self._next_batch():
                 self._run_batch(*batch)
                 del batch  # or its arrays would live as long as the lane is idle
-        self.thread = None
+        self._thread = None
 
     def cancel(self, first: int, last: int) -> None:
         self._cancelled.append(range(first, last + 1))
-        token = self.token
+        token = self._handlers.token
         if first <= self.serial <= last and not token.cancelled:
             token.cancel()
-            self.context.group.channel.interrupt()
+            self.context.group.calls.channel.interrupt()
 
-    def free_peers(self) -> None:
-        """The user's function may wait in any collective or receive, and so may its peers'."""
-        with self._run_lock:
-            if self._is_inside_run and self.mode & NUMBERED and self.token.cancelled:
-                self._abort("was cancelled")
+    def tick(self) -> None:
+        """Interrupts code that has not heeded a cancellation by the second call of this."""
+        self._show_life()
+        token, thread = self._handlers.token, self._thread
+        if not (self.serial and token.cancelled and thread):
+            return
+        self._handlers.free_peers()
+        if self._overdue is not token:
+            self._overdue, self._is_interrupt_due = token, True
+        elif self._is_interrupt_due and thread is threading.main_thread():
+            signal.pthread_kill(thread.ident or 0, signal.SIGINT)  # also ends a sleep
+        elif self._is_interrupt_due:
+            self._is_interrupt_due = not _interrupt(thread)
 
-    @contextlib.contextmanager
-    def inside_run(self) -> Iterator[None]:
-        self._is_inside_run = True
-        try:
-            yield
-        except BaseException:
-            if self.mode & NUMBERED:
-                self._abort("failed")
-            raise
-        finally:
-            with self._run_lock:
-                self._is_inside_run = False
+    def on_interrupt(self, number: int, frame: FrameType | None) -> None:
+        """Handles SIGINT, and heeds only that of `tick`. The terminal's is for the controller."""
+        is_due = self._is_interrupt_due and self._overdue is self._handlers.token
+        if is_due and _is_in_user_code(frame):
+            self._is_interrupt_due = False
+            raise KeyboardInterrupt
 
-    def beat(self) -> None:
-        """A long op that gets through collectives is not stuck."""
+    def _show_life(self) -> None:
+        """Tells the controller that a long op is getting through collectives, and is not stuck."""
         number = self.context.group.sequence.number
         if self.serial and number != self._heard_number:
             self._heard_number = number
             self._send((ACK, self._lane, 0, None, None))
 
-    def _abort(self, what: str) -> None:
-        group = self.context.group
-        status = Status(Code.CANCELLED, f"the function {what} on rank {group.rank}")
-        group.failures.abort(status, [group.rank], is_weak=True)
-
     def _next_batch(self) -> Batch | None:
-        """Polling for a while spares the next op a hand-over between threads."""
-        inbox, poll = self.inbox, self.worker.poll
-        if inbox.empty() and self.worker.may_spin:
+        """Waits for a batch. Polling first spares the next op a hand-over between threads."""
+        inbox, poll = self.inbox, self._link.poll
+        if inbox.empty() and self._may_spin:
             until = time.monotonic() + _SPIN_SECONDS
             while inbox.empty() and (now := time.monotonic()) < until:
                 if poll():
@@ -136,86 +146,95 @@ class Runner:
         return inbox.get()
 
     def _run_batch(self, first: int, instructions: list[Instruction], arrays: list[Array]) -> None:
-        values, next_ack = self.values, time.monotonic() + _ACK_SECONDS
-        self.arrays = arrays
-        for serial, (deed, arguments, mode, freed) in enumerate(instructions, first):
+        handlers = self._handlers
+        values, next_ack = handlers.values, time.monotonic() + _ACK_SECONDS
+        handlers.arrays = arrays
+        for serial, (name, arguments, mode, freed) in enumerate(instructions, first):
             if freed:
                 for number in freed:
                     values.pop(number, None)
-            if mode or deed != "apply" or self.poison or self._cancelled:
-                self._run_with_care(serial, deed, arguments, mode)
+            if mode or name != "apply" or handlers.poison or self._cancelled:
+                self._run_with_care(serial, name, arguments, mode)
             else:
                 try:
-                    deeds[deed](self, *arguments)
+                    handlers.apply(*arguments)  # type: ignore[arg-type]
                 except Exception as error:
                     self._fail(serial, error, mode)
             if time.monotonic() > next_ack:
                 self._acknowledge(serial, None)
                 next_ack = time.monotonic() + _ACK_SECONDS
-        self.arrays = []
+        handlers.arrays = []
         self._acknowledge(first + len(instructions) - 1, None)
 
-    def _run_with_care(self, serial: int, deed: str, arguments: Any, mode: int) -> None:
-        group, thread = self.context.group, self.context.thread
-        self.mode, self.token = mode, CancellationToken()
+    def _run_with_care(
+        self, serial: int, name: str, arguments: Sequence[object], mode: int
+    ) -> None:
+        handlers, group = self._handlers, self.context.group
+        handlers.mode, handlers.token = mode, CancellationToken()
         self.serial, number = serial, group.sequence.number
         while self._cancelled and self._cancelled[0].stop <= serial:
             self._cancelled.popleft()
         if self._cancelled and any(serial in span for span in list(self._cancelled)):
-            self.token.cancel()
+            handlers.token.cancel()
         if mode & NUMBERED:
-            group.hand_over()
-        thread.barred_because = _ALONE if mode & ALONE else None
-        if mode & ALONE:
-            group.stop_express()
+            group.gate.hand_over()
+        group.gate.bar_thread(_ALONE if mode & ALONE else None)
         try:
             if not mode & ALWAYS:
-                if self.poison:
-                    raise self.poison.with_traceback(None)
-                if self.token.cancelled:
+                if handlers.poison:
+                    raise handlers.poison.with_traceback(None)
+                if handlers.token.cancelled:
                     raise CancelledError("the op was cancelled")
-            reply = deeds[deed](self, *arguments)
+            reply = getattr(handlers, name)(*arguments)
             self.serial = 0
         except BaseException as error:
             self.serial = 0
             if mode & NUMBERED and not mode & ALWAYS and group.sequence.number == number:
-                group.skip(deed, error, "")
+                group.skip(name, error, "")
             self._fail(serial, error, mode)
         else:
             if mode & REPLIES:
                 self._acknowledge(serial, (reply,))
 
     def _fail(self, serial: int, error: BaseException, mode: int) -> None:
-        self.attached = []
-        if error is self.poison:
+        handlers = self._handlers
+        handlers.attached = []
+        if error is handlers.poison:
             if mode & REPLIES:
                 self._acknowledge(serial, None)
             return
         if isinstance(error, MissingValue):
             error = InvalidArgumentError("an input is the output of an op that failed")
         if not mode & REPLIES:
-            self.poison = error
+            handlers.poison = error
         stoppage = self.context.group.ledger.pair_stoppage()
         is_lasting = bool(stoppage) and not (isinstance(stoppage, Abort) and stoppage.is_weak)
         self._acknowledge(serial, failure_of(error, is_lasting))
 
-    def _acknowledge(self, serial: int, outcome: tuple[Any] | Failure | None) -> None:
+    def _acknowledge(self, serial: int, outcome: tuple[object] | Failure | None) -> None:
         if serial > self._done:
-            self._done, members = serial, self.context.group.peers
+            self._done, members = serial, self.context.group.view.peers
             news, self._members = None if members == self._members else members, members
-            attached, self.attached = self.attached, []
+            attached, self._handlers.attached = self._handlers.attached, []
             self._send((ACK, self._lane, serial, outcome, news), attached)
 
-    def _send(self, message: tuple[Any, ...], arrays: Any = ()) -> None:
-        self.worker.link.send(CONTROLLER, pickle.dumps(message, 5), arrays)
+    def _send(self, message: tuple[object, ...], arrays: Sequence[Array] = ()) -> None:
+        self._link.send(CONTROLLER, pickle.dumps(message, 5), arrays)
 
 
-class MissingValue(LookupError):
-    pass
+def _is_in_user_code(frame: FrameType | None) -> bool:
+    """Tells whether an exception here would leave the user's code, and nothing of ours."""
+    while frame and not is_ours(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame is not None and frame.f_code in _DOORS
 
 
-class Values(dict[int, Any]):
-    """This rank's components, by the tensors' numbers."""
-
-    def __missing__(self, number: int) -> Any:
-        raise MissingValue(number)
+def _interrupt(thread: threading.Thread) -> bool:
+    """Raises KeyboardInterrupt in a thread's user code. False if it is elsewhere just now."""
+    ident, set_exception = thread.ident or 0, ctypes.pythonapi.PyThreadState_SetAsyncExc
+    if not _is_in_user_code(sys._current_frames().get(ident)):
+        return False
+    set_exception(ctypes.c_ulong(ident), ctypes.py_object(KeyboardInterrupt))
+    if not _is_in_user_code(sys._current_frames().get(ident)):  # It got to run in between.
+        set_exception(ctypes.c_ulong(ident), None)
+    return True

@@ -1,0 +1,1 @@
+from paradev.controller.control import control as control  # SHIM

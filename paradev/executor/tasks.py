@@ -1,0 +1,1 @@
+from paradev.executor.invocation import KernelContext as KernelContext  # SHIM
