@@ -28,8 +28,8 @@ from paradev.core.pending import CancellationToken, FinishedOp, PendingOp
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
 from paradev.ops import registry
+from paradev.ops.kernels import NUMPY_REFUSALS
 from paradev.ops.registry import Kernel, Op
-from paradev.ops.running import NUMPY_REFUSALS
 from paradev.process.frames import call_site
 from paradev.status import FailedPreconditionError, InvalidArgumentError, StatusError
 from paradev.values.arrays import Array

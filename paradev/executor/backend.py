@@ -15,7 +15,7 @@ from paradev.config.settings import DeviceOptions, ExecutorSettings
 from paradev.core.backend import PerRank
 from paradev.core.dispatch import refuse_in_trace
 from paradev.executor.plugin_context import open_context
-from paradev.ops.plugins import agreeing
+from paradev.ops.plugins import libraries
 from paradev.ops.plugins.libraries import Library
 from paradev.status import Code, InvalidArgumentError, Status
 
@@ -130,10 +130,10 @@ class RankBackend:
         self.context.clear_caches()
 
     def load_library(self, source: object) -> Library:
-        return agreeing.load_library(self.context.blocking, source)
+        return libraries.load_on_all_ranks(self.context.blocking, source)
 
     def check_registries(self) -> None:
-        agreeing.check_registries(self.context.blocking)
+        libraries.check_registries(self.context.blocking)
 
     def send(self, x: object, dest: PerRank, name: str | None, timeout: float | None) -> None:
         refuse_in_trace("send")

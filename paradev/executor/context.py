@@ -32,8 +32,8 @@ from paradev.core.tensor import ParallelTensor
 from paradev.executor.invocation import Invocation, LocalOp, Runtime, ThreadState
 from paradev.executor.op_queue import Entry, OpQueue, Placeholder, queue_of
 from paradev.ops import kernels, registry
+from paradev.ops.kernels import NUMPY_REFUSALS, Target, refusal
 from paradev.ops.registry import Op
-from paradev.ops.running import NUMPY_REFUSALS, Target, refusal
 from paradev.process.frames import call_site
 from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status
 from paradev.transport import lifetime

@@ -21,8 +21,8 @@ from paradev.diagnostics import tracing
 from paradev.executor.op_queue import Entry, OpQueue
 from paradev.ops import kernels
 from paradev.ops.attributes import KeptAttrs
+from paradev.ops.kernels import NUMPY_REFUSALS, Target, refusal
 from paradev.ops.registry import Op
-from paradev.ops.running import NUMPY_REFUSALS, Target, refusal
 from paradev.process.shielding import Lock
 from paradev.status import (
     CancelledError,

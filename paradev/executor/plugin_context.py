@@ -13,9 +13,9 @@ from paradev.core.dispatch import Attrs, array_of
 from paradev.core.tensor import ParallelTensor
 from paradev.executor.context import Context
 from paradev.ops.device_types import DeviceType, on_host
+from paradev.ops.kernels import Target
 from paradev.ops.plugins import libraries
 from paradev.ops.registry import Op
-from paradev.ops.running import Target
 from paradev.values.arrays import Array
 
 

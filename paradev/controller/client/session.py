@@ -20,8 +20,8 @@ from paradev.diagnostics.flight import Onlooker
 from paradev.ops import registry
 from paradev.ops.registry import Op
 from paradev.process import launch
+from paradev.process.clock import nap_after
 from paradev.process.shielding import Lock, shield
-from paradev.process.waiting import nap_after
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.values.arrays import Array
 
