@@ -208,16 +208,16 @@ def builtin(
     transpose: Callable[..., Tensor] | None = None,
     traits: Trait = Trait.NONE,
 ) -> Callable[[F], F]:
-    """Registers the decorated kernel as a built-in op of the same name, less a trailing `_`.
+    """Registers the decorated kernel as a built-in op.
 
     The kernel's positional-only parameters are the inputs, and the others are the attrs. `numpy` is
-    the function that calls the op on tensors, and needs `bind` if its parameters are other ones. An
-    op that is linear in its first input gives only its `transpose`, as `derivatives.linear` takes
-    it, in place of a `derivative`.
+    the function that calls the op on tensors and names it, and needs `bind` if its parameters are
+    other ones. Without it the op has the kernel's name. An op that is linear in its first input
+    gives only its `transpose`, as `derivatives.linear` takes it, in place of a `derivative`.
     """
 
     def register(kernel: F) -> F:
-        name, signature = kernel.__name__.rstrip("_"), inspect.signature(kernel)
+        name, signature = (numpy or kernel).__name__, inspect.signature(kernel)
         rules = linear(name, transpose) if transpose else derivative
         op = Op(name, kernel, dtype, signature=signature, derivative=rules, traits=traits)
         add(op, numpy, bind or _bind_by_name(signature))

@@ -10,22 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from paradev.ops.definitions import InputDType
-from paradev.ops.derivatives import (
-    CONSTANT,
-    Derivative,
-    Tensor,
-    is_real,
-    over_nonzero,
-    pointwise,
-)
-from paradev.ops.registry import (
-    Arguments,
-    Op,
-    Trait,
-    add,
-    builtin,
-    promoted,
-)
+from paradev.ops.derivatives import CONSTANT, Derivative, Tensor, is_real, over_nonzero, pointwise
+from paradev.ops.registry import Arguments, Op, Trait, add, builtin, promoted
 from paradev.values.arrays import Array, DType
 
 _STEPWISE = """
@@ -81,17 +67,17 @@ def _by_exponent(d: Tensor, a: Tensor, b: Tensor, y: Tensor) -> Tensor:
 
 
 def _by_winner(d: Tensor, own: Tensor, other: Tensor, y: Tensor) -> Tensor:
-    """A tie is shared."""
+    """Passes the change to the input that was chosen. A tie is shared."""
     return np.where(own == y, np.where(other == y, d * 0.5, d), 0)
 
 
 def _by_share(d: Tensor, own: Tensor, other: Tensor, y: Tensor) -> Tensor:
-    """`exp(own - y)` would be wrong where `y` is so large that rounding makes it `own`."""
+    # `exp(own - y)` would be wrong where `y` is so large that rounding makes it `own`.
     return d * np.exp(-np.logaddexp(0, other - own))
 
 
 def _by_angle(a: Tensor, b: Tensor) -> Tensor:
-    """`a / (a * a + b * b)`, though those squares may overflow or vanish."""
+    """Gives `a / (a * a + b * b)`, though those squares may overflow or vanish."""
     radius = np.hypot(a, b)
     return over_nonzero(over_nonzero(a, radius), radius)
 
@@ -216,9 +202,7 @@ def round_(x: Array, /, decimals: int = 0) -> Array:
     return np.round(x, decimals)
 
 
-def _dtype_or_same(
-    source: InputDType, *others: InputDType, dtype: DTypeLike | None = None
-) -> DTypeLike:
+def _dtype_or_same(source: InputDType, dtype: DTypeLike | None = None) -> DTypeLike:
     return source if dtype is None else dtype
 
 

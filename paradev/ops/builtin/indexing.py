@@ -3,22 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from paradev.ops import registry
-from paradev.ops.definitions import Axes, InputDType
-from paradev.ops.derivatives import (
-    CONSTANT,
-    Applied,
-    Changes,
-    Derivative,
-    Tensor,
-    filled,
-    widened,
-)
+from paradev.ops.definitions import InputDType
+from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor, filled, widened
 from paradev.ops.registry import (
     Arguments,
     Binder,
@@ -30,12 +21,11 @@ from paradev.ops.registry import (
     promoted,
 )
 from paradev.status import InvalidArgumentError
-from paradev.values.arrays import Array
+from paradev.values.arrays import Array, DType
 from paradev.values.leaves import Handle
 
 INDEX_INPUT = "input"
 """Marks the places in a `key` that the further inputs fill."""
-TakeMode = Literal["raise", "wrap", "clip"]
 Key = tuple[Any, ...]
 """The integers, slices and the like of an index, and `INDEX_INPUT` for each array."""
 
@@ -83,9 +73,7 @@ def _scatter_forward(applied: Applied, tangents: Changes) -> Changes:
     return [applied.call("scatter_add", *both, *applied.inputs[2:], **applied.attrs)]
 
 
-def _sum_dtype(
-    x: InputDType, values: InputDType, *indices: InputDType, **attrs: object
-) -> DTypeLike:
+def _sum_dtype(x: InputDType, values: InputDType, *indices: InputDType, key: Key) -> DType:
     return promoted(np.dtype(x), values)
 
 
@@ -108,8 +96,10 @@ def _selection(
     """Registers a kernel whose output is made of its first input's elements, and zeros."""
 
     def register(kernel: F) -> F:
+        name = (numpy or kernel).__name__
+
         def transpose(applied: Applied, g: Tensor, *inputs: Tensor, **attrs: object) -> Tensor:
-            return applied.call("unselect", g, *inputs, of=kernel.__name__, **attrs)
+            return applied.call("unselect", g, *inputs, of=name, **attrs)
 
         return builtin(numpy, bind=bind, transpose=transpose, traits=traits)(kernel)
 
@@ -132,6 +122,18 @@ def unselect(g: Array, x: Array, /, *indices: Array, of: str, **attrs: object) -
     return sums[1:].reshape(x.shape).astype(g.dtype, copy=False)
 
 
+_selection(np.tile)(lambda x, /, reps: np.tile(x, reps))
+_selection(np.roll)(lambda x, /, shift, axis=None: np.roll(x, shift, axis))
+_selection(np.tril)(lambda x, /, k=0: np.tril(x, k))
+_selection(np.triu)(lambda x, /, k=0: np.triu(x, k))
+_selection(np.diag)(lambda x, /, k=0: np.diag(x, k))
+
+
+@_selection(np.diagonal)
+def diagonal(x: Array, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
+    return np.diagonal(x, offset, axis1, axis2)
+
+
 def _bind_take(
     a: object, indices: object, axis: object = None, *, mode: str = "raise"
 ) -> Arguments:
@@ -139,9 +141,7 @@ def _bind_take(
 
 
 @_selection(np.take, _bind_take)
-def take(
-    x: Array, indices: Array, /, axis: int | None = None, *, mode: TakeMode = "raise"
-) -> Array:
+def take(x: Array, indices: Array, /, axis: int | None = None, *, mode: Any = "raise") -> Array:
     return np.take(x, indices, axis, mode=mode)
 
 
@@ -157,36 +157,6 @@ def _bind_repeat(a: object, repeats: object, axis: object = None) -> Arguments:
 @_selection(np.repeat, _bind_repeat, Trait.TAKES_COUNTS)
 def repeat(x: Array, repeats: Array, /, axis: int | None = None) -> Array:
     return np.repeat(x, repeats, axis)
-
-
-@_selection(np.tile)
-def tile(x: Array, /, reps: int | Sequence[int]) -> Array:
-    return np.tile(x, reps)
-
-
-@_selection(np.roll)
-def roll(x: Array, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
-    return np.roll(x, shift, axis)
-
-
-@_selection(np.tril)
-def tril(x: Array, /, k: int = 0) -> Array:
-    return np.tril(x, k)
-
-
-@_selection(np.triu)
-def triu(x: Array, /, k: int = 0) -> Array:
-    return np.triu(x, k)
-
-
-@_selection(np.diag)
-def diag(x: Array, /, k: int = 0) -> Array:
-    return np.diag(x, k)
-
-
-@_selection(np.diagonal)
-def diagonal(x: Array, /, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    return np.diagonal(x, offset, axis1, axis2)
 
 
 @_selection(np.pad)

@@ -23,11 +23,7 @@ from paradev.ops.derivatives import (
     summed,
     widened,
 )
-from paradev.ops.registry import (
-    Kernel,
-    NumpyFunction,
-    builtin,
-)
+from paradev.ops.registry import Kernel, NumpyFunction, builtin
 from paradev.values.arrays import Array
 
 _SAFE_LOG = 60
@@ -212,7 +208,6 @@ def _add(
 
     ufunc = _UFUNCS.get(function)  # It, or else the method, spares numpy's dispatch.
     kernel = form(ufunc.reduce if ufunc else getattr(np.ndarray, function.__name__))
-    kernel.__name__ = function.__name__
     builtin(function, dtype=dtype_rule, derivative=derivative)(kernel)
 
 

@@ -14,22 +14,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from paradev.ops.definitions import Axes, InputDType, Shape
-from paradev.ops.derivatives import (
-    Applied,
-    Changes,
-    Derivative,
-    Reverse,
-    Tensor,
-    filled,
-    widened,
-)
-from paradev.ops.registry import (
-    Arguments,
-    Trait,
-    builtin,
-    common_dtype,
-    promoted,
-)
+from paradev.ops.derivatives import Applied, Changes, Derivative, Reverse, Tensor, filled, widened
+from paradev.ops.registry import Arguments, F, NumpyFunction, Trait, builtin, common_dtype, promoted
 from paradev.values.arrays import Array
 
 
@@ -46,29 +32,20 @@ def _own_inverse(name: str) -> Callable[..., Tensor]:
     return lambda applied, g, x, **attrs: applied.call(name, g, **attrs)
 
 
-@builtin(np.reshape, transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
-def reshape(x: Array, /, shape: int | Shape) -> Array:
-    return np.asarray(x).reshape(shape)
+def _reshaping(numpy: NumpyFunction | None = None) -> Callable[[F], F]:
+    """Registers a kernel that keeps the order of the elements."""
+    return builtin(numpy, transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
 
 
-@builtin(transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
+_reshaping(np.reshape)(lambda x, /, shape: np.asarray(x).reshape(shape))
+_reshaping(np.ravel)(lambda x, /: np.ravel(x))
+_reshaping(np.expand_dims)(lambda x, /, axis: np.expand_dims(x, axis))
+_reshaping(np.squeeze)(lambda x, /, axis=None: np.squeeze(x, axis))
+
+
+@_reshaping()
 def reshape_like(x: Array, like: Array, /) -> Array:
     return np.asarray(x).reshape(np.shape(like))
-
-
-@builtin(np.ravel, transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
-def ravel(x: Array, /) -> Array:
-    return np.ravel(x)
-
-
-@builtin(np.expand_dims, transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
-def expand_dims(x: Array, /, axis: int | Sequence[int]) -> Array:
-    return np.expand_dims(x, axis)
-
-
-@builtin(np.squeeze, transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
-def squeeze(x: Array, /, axis: Axes = None) -> Array:
-    return np.squeeze(x, axis)
 
 
 def _transpose_back(applied: Applied, g: Tensor, x: Tensor, axes: Axes = None) -> Tensor:
