@@ -12,12 +12,12 @@ from paradev.autodiff.differentiator import (
     cast_like,
     checked,
     conformed,
+    lost_by,
     on_any_rank,
     open_nest,
     paired,
     released,
 )
-from paradev.autodiff.lost_derivatives import lost_by
 from paradev.autodiff.stand_ins import as_tensor, can_vary
 from paradev.core import dispatch
 from paradev.core.dispatch import Dispatcher, Use

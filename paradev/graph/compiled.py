@@ -24,7 +24,7 @@ from paradev.diagnostics import tracing
 from paradev.graph import ir, passes
 from paradev.graph.ir import Body, Operand, ValueType
 from paradev.graph.runtime.kernel import DtypeRule, GraphKernel, check_jax_installed
-from paradev.graph.tracing.guards import Guards
+from paradev.graph.tracing.captures import Guards
 from paradev.graph.tracing.recording import Arguments, ByIdentity, Recording, record, result_leaf
 from paradev.graph.tracing.tracer import Tracer
 from paradev.ops import kernels

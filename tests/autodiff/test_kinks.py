@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import paradev
-from paradev.autodiff import lost_derivatives
+from paradev.autodiff import differentiator
 
 FLAT = {
     "std of one": (np.std, [3.0]),
@@ -83,7 +83,7 @@ def test_a_product_has_slopes_where_it_underflows(x, expected):
 
 
 def test_a_derivative_that_is_lost_out_of_sight_gives_one_warning(device, caplog, monkeypatch):
-    monkeypatch.setattr(lost_derivatives, "_warned", set())
+    monkeypatch.setattr(differentiator, "_warned", set())
     held = []
     paradev.register_op("add_held")(lambda x: x + held[0].numpy())
 

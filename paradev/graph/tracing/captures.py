@@ -1,4 +1,6 @@
-"""Finds what a function reads besides its arguments, which a trace would silently freeze.
+"""Finds what a function reads besides its arguments, and guards it against change.
+
+A trace freezes such values, so each call checks that they are still the same.
 
 A `CodeObserver` says which code runs. From that code's globals and closures and from the arguments,
 the search follows every attribute that any of it names, and every item. So it may guard a value
@@ -17,6 +19,7 @@ import functools
 import gc
 import importlib.util
 import io
+import mmap
 import operator
 import os
 import pickle
@@ -26,19 +29,22 @@ import types
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from paradev.core.tensor import ParallelTensor
-from paradev.graph.tracing import guards
-from paradev.graph.tracing.guards import ATOMS, MISSING, Guard, attempt
+from paradev.graph.ir import identity
 from paradev.graph.tracing.observer import CodeObserver, Origin, names_in, origin_of
 from paradev.status import FailedPreconditionError
-from paradev.values.leaves import ADAPTED_KINDS, generator_reader, kind_of
+from paradev.values.leaves import ADAPTED_KINDS, as_array, generator_reader, kind_of
 
+_ATOMS = (int, float, complex, str, bytes, range, np.number, np.bool_, type(None))
+_MISSING = object()
+_BYTES_PER_CHECK = 512  # A hash of that many costs about as much as looking at one variable.
 _CONTAINERS = (dict, list, set, deque)
-_INERT = (*ATOMS, ParallelTensor, np.dtype, np.ufunc, types.CodeType, io.IOBase)
+_INERT = (*_ATOMS, ParallelTensor, np.dtype, np.ufunc, types.CodeType, io.IOBase)
 # These are native, and lead to the values that they were made of.
 _WRAPPERS: tuple[type, ...] = (
     *(types.MethodType, types.MethodWrapperType, types.MappingProxyType, functools.partial),
@@ -46,6 +52,47 @@ _WRAPPERS: tuple[type, ...] = (
     *(type({}.keys()), type({}.values()), type({}.items())),
 )
 _SLOTS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+
+
+class Guard(NamedTuple):
+    """A guard holds for as long as `read` gives `value`."""
+
+    name: str
+    """The variable or attribute through which the code gets there."""
+    read: Callable[[], object]
+    value: object
+    cost: int = 1
+
+    def holds(self) -> bool:
+        return _is_same(_attempt(self.read), self.value)
+
+
+class Guards:
+    """This checks many guards at once, and quickly while each reads the very same object."""
+
+    def __init__(self, guards: Iterable[Guard]) -> None:
+        self._guards = list(guards)
+        self._reads = [guard.read for guard in self._guards]
+        self._values = [guard.value for guard in self._guards]
+
+    @property
+    def cost(self) -> int:
+        """What checking them costs, in looks at one variable."""
+        return sum(guard.cost for guard in self._guards)
+
+    def costliest(self) -> Guard:
+        return max(self._guards, key=lambda guard: guard.cost)
+
+    def hold(self) -> bool:
+        try:
+            if all(map(operator.is_, map(operator.call, self._reads), self._values)):
+                return True
+        except Exception:  # It has been deleted, or has changed size under another thread.
+            pass
+        return self.first_broken() is None
+
+    def first_broken(self) -> Guard | None:
+        return next((guard for guard in self._guards if not guard.holds()), None)
 
 
 class Captures:
@@ -93,7 +140,7 @@ class _Holder:
         self.origin = origin_of(vars(value)) if is_module else _origin_of_class(value)
         self.is_namespace = is_module or isinstance(value, type)
         has_dict = kind.__dictoffset__ and (self.is_namespace or self.origin is not Origin.PARADEV)
-        own = attempt(lambda: object.__getattribute__(value, "__dict__")) if has_dict else {}
+        own = _attempt(lambda: object.__getattribute__(value, "__dict__")) if has_dict else {}
         self.own: Any = vars(value) if self.is_namespace else own if isinstance(own, dict) else {}
         self.is_native = not self.is_namespace and not (has_dict or hasattr(kind, "__getattr__"))
 
@@ -133,7 +180,7 @@ class _Search:
                 self._pending.append(("globals()", namespace))
             for name in names:
                 if self._is_new((id(namespace), name), namespace):
-                    self._bind(name, functools.partial(namespace.get, name, MISSING))
+                    self._bind(name, functools.partial(namespace.get, name, _MISSING))
             if "random" in found.attributes | found.globals:
                 self._add_generator(np.random.get_state)
             self._ran[id(code)] = code
@@ -199,11 +246,11 @@ class _Search:
     def _run(self) -> None:
         while self._pending:
             name, value = self._pending.popleft()
-            if not issubclass(type(value), _INERT) and value is not MISSING:
+            if not issubclass(type(value), _INERT) and value is not _MISSING:
                 self._visit(name, value)
 
     def _bind(self, name: str, read: Callable[[], object]) -> None:
-        self._guards.append(Guard(name, read, value := attempt(read)))
+        self._guards.append(Guard(name, read, value := _attempt(read)))
         self._pending.append((name, value))
 
     def _visit(self, name: str, value: Any) -> None:
@@ -237,16 +284,16 @@ class _Search:
         if issubclass(kind, (*_CONTAINERS, tuple, frozenset)) or (
             is_array and value.dtype.hasobject
         ):
-            items = guards.items_of(value)
+            items = _items_of(value)
             if not issubclass(kind, tuple | frozenset):
-                self._guards.append(guards.of_items(name, value, items))
+                self._guards.append(_guard_items(name, value, items))
             self._pending += [(name, x) for x in items if not issubclass(type(x), _INERT)]
         elif (
             is_array
             or issubclass(kind, bytearray | array.array | memoryview)
             or kind_of(value) in ADAPTED_KINDS
         ):
-            self._guards.append(guards.of_memory(name, value))
+            self._guards.append(_guard_memory(name, value))
         elif hasattr(kind, "__next__") and _origin_of_class(value) is not Origin.USER:
             self.unknowable = f"the iterator {name}"
 
@@ -255,7 +302,7 @@ class _Search:
         if origin_of(function.__globals__) is not Origin.USER:
             # It may be a wrapper, such as that of paradev.grad.
             for cell in function.__closure__ or ():
-                if callable(held := attempt(lambda cell=cell: cell.cell_contents)):  # type: ignore[misc]
+                if callable(held := _attempt(lambda cell=cell: cell.cell_contents)):  # type: ignore[misc]
                     self._pending.append((function.__name__, held))
             return
         self._functions[id(function.__code__)].append(function)
@@ -301,12 +348,12 @@ class _Search:
         holder.searched |= names
         for name in names:
             if holder.is_namespace and not is_users:
-                if isinstance(found := own.get(name), (*ATOMS, *_CONTAINERS)) and name in own:
-                    self._bind(name, functools.partial(own.get, name, MISSING))
+                if isinstance(found := own.get(name), (*_ATOMS, *_CONTAINERS)) and name in own:
+                    self._bind(name, functools.partial(own.get, name, _MISSING))
                 else:
                     self._pending.append((name, found))
             elif name in own or (is_users and name in self._assigned and not holder.is_native):
-                self._bind(name, functools.partial(own.get, name, MISSING))
+                self._bind(name, functools.partial(own.get, name, _MISSING))
             if not holder.is_namespace and name not in own and not name.startswith("__"):
                 is_slot = isinstance(getattr(kind, name, None), _SLOTS)
                 is_public = holder.origin is Origin.PARADEV and not name.startswith("_")
@@ -319,9 +366,9 @@ class _Search:
         """Guards an attribute that lies in no dict, unless it is made anew at each read."""
         with contextlib.suppress(TypeError):
             holder = weakref.proxy(holder)  # A trace does not keep its `self` alive.
-        read = functools.partial(getattr, holder, name, MISSING)
-        found = attempt(read)
-        if found is not MISSING and guards.is_same(attempt(read), found):
+        read = functools.partial(getattr, holder, name, _MISSING)
+        found = _attempt(read)
+        if found is not _MISSING and _is_same(_attempt(read), found):
             self._bind(name, read)
 
     def _add_generator(self, state: Callable[[], object] | None) -> None:
@@ -351,7 +398,7 @@ def _with_inner(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def _is_passive(value: object) -> bool:
-    return value is MISSING or issubclass(type(value), (*_INERT, *_CONTAINERS, np.ndarray))
+    return value is _MISSING or issubclass(type(value), (*_INERT, *_CONTAINERS, np.ndarray))
 
 
 def _is_special(name: str, value: object) -> bool:
@@ -378,3 +425,65 @@ def _state_reader(value: Any) -> Callable[[], object] | None:
             return lambda: (value.bit_generator.state, value.bit_generator.seed_seq)
         return getattr(value, "get_state", None)
     return None if issubclass(kind, types.ModuleType) else generator_reader(value)
+
+
+# Reading and comparing values
+
+
+def _attempt(read: Callable[[], object]) -> object:
+    try:
+        return read()
+    except Exception:
+        return _MISSING
+
+
+def _is_same(found: object, value: object) -> bool:
+    return found is value or (
+        isinstance(value, _ATOMS)
+        and type(found) is type(value)
+        and identity(found) == identity(value)
+    )
+
+
+def _items_of(container: Iterable[object]) -> list[object]:
+    """Gives a container's items, and of a dict the keys too."""
+    if isinstance(container, dict):
+        return [*container, *dict.values(container)]
+    return list(container.flat if isinstance(container, np.ndarray) else container)
+
+
+def _guard_items(name: str, container: Iterable[object], items: list[object]) -> Guard:
+    return Guard(name, functools.partial(_has_items, container, items), True, len(items))
+
+
+def _guard_memory(name: str, value: object) -> Guard:
+    """Guards the bytes of an array, a torch tensor or a buffer."""
+    if _is_read_only(value):
+        return Guard(name, functools.partial(_is_read_only, value), True)
+    read = functools.partial(_has_digest, value, _digest(value))
+    return Guard(name, read, True, as_array(value, kind_of(value)).nbytes // _BYTES_PER_CHECK)
+
+
+def _is_read_only(value: object) -> bool:
+    """Says whether the array is read-only, and all that it is a view of."""
+    while isinstance(value, np.ndarray) and not value.flags.writeable:
+        if value.base is None or isinstance(value.base, bytes | mmap.mmap):
+            return True
+        value = value.base
+    return False
+
+
+def _has_items(container: Iterable[object], items: list[object]) -> bool:
+    found = _items_of(container)
+    return len(found) == len(items) and (
+        all(map(operator.is_, found, items)) or all(map(_is_same, found, items))
+    )
+
+
+def _has_digest(value: object, digest: object) -> bool:
+    return _digest(value) == digest
+
+
+def _digest(value: object) -> object:
+    array = value if type(value) is np.ndarray else as_array(value, kind_of(value))
+    return array.shape, array.dtype, xxhash.xxh3_128_digest(array.ravel("K").view(np.uint8).data)

@@ -16,8 +16,7 @@ import optree
 from paradev.core.dispatch import Dispatcher, dispatchers
 from paradev.core.tensor import ParallelTensor, StandIn
 from paradev.graph.ir import Body, Operand, identity
-from paradev.graph.tracing.captures import Captures
-from paradev.graph.tracing.guards import Guard
+from paradev.graph.tracing.captures import Captures, Guard
 from paradev.graph.tracing.tracer import Tracer
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError, StatusError
