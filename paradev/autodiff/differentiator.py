@@ -23,7 +23,7 @@ from paradev.collectives.catalog import Collective
 from paradev.core import dispatch
 from paradev.core.dispatch import Attrs, Dispatcher, Follower, Use, active, known_dtype
 from paradev.core.tensor import ParallelTensor, StandIn
-from paradev.executor import calls, packing
+from paradev.executor import packing
 from paradev.ops.attributes import KeptAttrs, snapshot
 from paradev.ops.builtin.collective import AppliedToNest, joined
 from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor
@@ -92,7 +92,7 @@ class Differentiator(Follower, Generic[Entry]):
                 self.check_read(value, f"passing it as {name}= to {op.name}")
         if use.inputs and (op.is_collective or op in DERIVATIVES):
             return self._interpret_nest(use)
-        if op is calls.RUN:
+        if op is packing.RUN:
             check = _RunCheck(self)
             return check.interpret(dispatch.under(check, use))
         if op.is_users:

@@ -27,7 +27,7 @@ from paradev.core.dispatch import (
     refuse_in_trace,
 )
 from paradev.core.tensor import ParallelTensor
-from paradev.executor import calls, packing
+from paradev.executor import packing
 from paradev.graph import ir
 from paradev.graph.ir import Attrs, Input, Node, Operand, Shape, ValueType
 from paradev.graph.tracing.shapes import Doubt, ShapeGuesser
@@ -226,7 +226,7 @@ class Tracer:
 
     def interpret(self, use: Use) -> object:
         self._check_device(use.context)
-        if use.op in (packing.UNPACK, calls.RUN):
+        if use.op in (packing.UNPACK, packing.RUN):
             refuse_in_trace(use.op.name)
         if use.op in _PACKING:
             return self._packing(use)
