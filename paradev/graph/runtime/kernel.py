@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from paradev.executor.context import Context
-from paradev.executor.tasks import KernelContext
+from paradev.executor.invocation import KernelContext
 from paradev.graph import passes
 from paradev.graph.ir import Body, ValueType
 from paradev.graph.runtime.program import Program
