@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Any
 
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
@@ -13,6 +12,7 @@ from paradev.config.layout import Layout, TaskId
 from paradev.config.settings import Config, DeviceOptions
 from paradev.ops import device_types, kernels
 from paradev.ops.plugins import libraries
+from paradev.process.ids import Peer
 from paradev.status import InvalidArgumentError, StatusError
 from paradev.transport.peers import BLAS_VARIABLES
 
@@ -25,9 +25,14 @@ _AGREED_OPTIONS = {
 }
 
 
-class Terms:
-    def __init__(self, source: object, timeout: Any = settings.DEFAULT_TIMEOUT) -> None:
-        """Raises nothing: a rank with a bad config must still come, to tell the others."""
+class DeviceConfig:
+    """One rank's config and timeout for a device that is being opened.
+
+    The opening calls `choose_device_type`, `agreed`, `confer` and `take_effect`, in that order.
+    Making one raises nothing, since a rank with a bad config must still come to tell the others.
+    """
+
+    def __init__(self, source: object, timeout: float = settings.DEFAULT_TIMEOUT) -> None:
         self._describes_launch = source is None
         self._config, self._error = Config(), None
         try:
@@ -60,7 +65,7 @@ class Terms:
         return self._config.layout
 
     def agreed(self) -> dict[str, object]:
-        """What must be the same on every rank. Raises if this rank's config is bad."""
+        """Gives what must be the same on every rank. Raises if this rank's config is bad."""
         if self._error:
             raise self._error
         facts: dict[str, object] = {"cluster": f"({self.layout})"} if self.layout else {}
@@ -72,7 +77,7 @@ class Terms:
     def confer(self, call: Call) -> None:
         """Checks which task each rank takes itself for. Rank 0 warns for all."""
         if plugin := device_types.registered.get(self.options.device_type):
-            hub = call.group.hub
+            hub = call.hub
             hosts = [hub.peers[peer].host for peer in range(hub.own + 1)]
             plugin.start(hosts.count(hosts[-1]) - 1)
         said = call.share((self._config.task, self._config.ignored))
@@ -82,11 +87,11 @@ class Terms:
             ignored |= files.SHARED_IDENTITY
         elif self.layout:
             _check_claims(claims, self.layout)
-        if call.group.rank == 0:
+        if call.view.rank == 0:
             files.warn_of(ignored, "config")
 
-    def take_effect(self, group: Group, spare_count: int) -> dict[int, TaskId]:
-        """For a newly opened group, which is closed if it does not fit. Gives each peer's task."""
+    def take_effect(self, group: Group, spare_count: int) -> dict[Peer, TaskId]:
+        """Applies the config to a new group, or closes it as a misfit. Gives each peer's task."""
         hub, size = group.hub, group.size - spare_count
         layout = self.layout or Layout.of_one_job(size)
         places = {peer: rank for rank, peer in enumerate(group.peers)}

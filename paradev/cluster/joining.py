@@ -16,7 +16,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
-from paradev.cluster.terms import Terms
+from paradev.cluster.device_config import DeviceConfig
 from paradev.collectives.call import checked_timeout
 from paradev.config.layout import Layout
 from paradev.process import launch
@@ -33,6 +33,8 @@ _meetings: Counter[int] = Counter()  # by communicator, so that old signatures d
 
 
 class Schedule(NamedTuple):
+    """How long each attempt lasts, and how many follow the first."""
+
     timeout: float
     retries: int
 
@@ -81,16 +83,21 @@ class _Arrivals:
 
 
 def join(
-    open_device: Callable[[Terms], T], source: object, comm: object, timeout: float, retries: int
+    open_device: Callable[[DeviceConfig], T],
+    source: object,
+    comm: object,
+    timeout: float,
+    retries: int,
 ) -> T:
+    """Opens a device with the config in `source`, waiting for the others through all attempts."""
     if isinstance(retries, bool) or not isinstance(retries, numbers.Integral) or retries < 0:
         raise InvalidArgumentError(f"retries must be a whole number from 0, not {retries!r}")
     schedule = Schedule(checked_timeout(timeout), int(retries))
-    terms, arrivals = Terms(source), _Arrivals(comm)
-    terms.patience, layout = schedule.total, terms.layout
+    config, arrivals = DeviceConfig(source), _Arrivals(comm)
+    config.patience, layout = schedule.total, config.layout
     try:
         with _logging_attempts(schedule, arrivals, layout):
-            return open_device(terms)
+            return open_device(config)
     except DeadlineExceededError as error:
         missing = arrivals.missing()
         cause = _absence(missing, layout) if missing else error.message

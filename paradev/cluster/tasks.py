@@ -7,14 +7,16 @@ from paradev.collectives.failures.ledger import Manner
 from paradev.collectives.group import Group
 from paradev.config import layout
 from paradev.config.layout import TaskId
+from paradev.process.ids import Peer
 from paradev.status import Code, Status
 
 _FATES = {Manner.DIED: "died", Manner.LEFT: "has left", Manner.RAISED: "ended with "}
 
 
-class Roster:
-    def __init__(self, group: Group, tasks: dict[int, TaskId]) -> None:
-        """`tasks` is by peer, so that a process keeps its name through splits and shrinks."""
+class TaskDirectory:
+    """Names a device's ranks. It goes by peer, so a name lasts through splits and shrinks."""
+
+    def __init__(self, group: Group, tasks: dict[Peer, TaskId]) -> None:
         self._group, self.tasks = group, tasks
 
     @property
@@ -25,7 +27,7 @@ class Roster:
         return [self.tasks[peer] for peer in self._group.peers]
 
     def color_in(self, job: object) -> int | None:
-        """For a split into one job, or for None into all of them."""
+        """Gives this rank's color in a split into one job or, for None, into all of them."""
         tasks = self.in_rank_order()
         if job is not None and layout.checked_job(job, tasks) != self.own.job:
             return None

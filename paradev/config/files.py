@@ -28,7 +28,7 @@ _MOST_NAMED = 100
 
 
 def load(source: object) -> Config:
-    """From a message, bytes, text, a path or the plain form. None stands for the variable."""
+    """Reads a message, bytes, text, a path or the plain form. None stands for the variable."""
     if isinstance(source, Config):
         return source
     if source is not None:
@@ -70,9 +70,9 @@ def warn_of(ignored: Ignored, whole: str) -> None:
 
 
 def _parse(source: object) -> Config:
-    from paradev.config import effects  # Late, since it imports protobuf.
+    from paradev.config import messages  # Late, since it imports protobuf.
 
-    return effects.of_config(source)
+    return messages.of_config(source)
 
 
 def _unpack(value: str) -> Config:

@@ -18,6 +18,8 @@ _DEFAULT_JOB = "worker"
 
 
 class TaskId(NamedTuple):
+    """A process's name in its cluster, which it keeps through splits and shrinks."""
+
     job: str
     number: int
     device_type: str = "CPU"
@@ -27,7 +29,7 @@ class TaskId(NamedTuple):
 
     @classmethod
     def named(cls, name: object, device_type: str = "CPU") -> TaskId:
-        """The replica and the device may be left out, since each task has only one."""
+        """Parses a name. The replica and the device may be left out: a task has one of each."""
         match = _DEVICE_NAME.fullmatch(name) if isinstance(name, str) else None
         if not match or (match[3] or "CPU").upper() not in ("CPU", device_type):
             raise InvalidArgumentError(
@@ -38,7 +40,7 @@ class TaskId(NamedTuple):
 
 
 def rank_named(name: object, tasks: Sequence[TaskId]) -> int:
-    """`tasks` are a device's, in rank order."""
+    """Finds a device name among a device's tasks, which are in rank order."""
     if (task := TaskId.named(name, tasks[0].device_type)) not in tasks:
         raise NotFoundError(f"this device has no {task}. Its tasks are {_census(tasks)}.")
     return tasks.index(task)
@@ -59,6 +61,8 @@ def _census(tasks: Sequence[TaskId]) -> str:
 
 @dataclass(frozen=True)
 class Layout:
+    """The jobs of a cluster. A task's rank is its number plus the tasks of earlier jobs."""
+
     jobs: tuple[tuple[str, int], ...]
     """Each job's name and number of tasks, in the order of their ranks."""
 
@@ -73,7 +77,7 @@ class Layout:
 
     @classmethod
     def of_one_job(cls, size: int) -> Layout:
-        """For a device that was given no cluster."""
+        """Gives the layout of a device that was given no cluster."""
         return cls(((_DEFAULT_JOB, size),))
 
     def __str__(self) -> str:
@@ -84,7 +88,7 @@ class Layout:
         return sum(count for _, count in self.jobs)
 
     def tasks(self) -> list[TaskId]:
-        """In rank order."""
+        """Gives the tasks in rank order."""
         return [TaskId(name, number) for name, count in self.jobs for number in range(count)]
 
     def rank_of(self, task: TaskId) -> int:

@@ -13,6 +13,8 @@ _NONE = RunSettings()
 
 
 class RunScopes:
+    """Holds the RunOptions of each thread's innermost block. `trace` opens a block of tracing."""
+
     def __init__(self, trace: Callable[[bool], contextlib.AbstractContextManager[None]]) -> None:
         self._trace = trace
         # Not a thread-local: a queued op takes its issuer's variables to the executor's thread.
@@ -24,10 +26,10 @@ class RunScopes:
 
     @contextlib.contextmanager
     def using(self, source: object) -> Iterator[None]:
-        """What `source` leaves unset stays as the enclosing block has it."""
-        from paradev.config import effects  # Late, since it imports protobuf.
+        """Opens a block. What `source` leaves unset stays as the enclosing block has it."""
+        from paradev.config import messages  # Late, since it imports protobuf.
 
-        (inner, ignored), outer = effects.of_run_options(source), self.current
+        (inner, ignored), outer = messages.of_run_options(source), self.current
         files.warn_of(ignored, "RunOptions")
         token = self._current.set(
             RunSettings(inner.trace_level or outer.trace_level, inner.timeout or outer.timeout)

@@ -18,7 +18,15 @@ Ignored = dict[str, str]
 
 
 class Placement(enum.IntEnum):
-    """What an op does with an input that is a plain array, or a tensor of another device."""
+    """What an op does with an input that is a plain array, or a tensor of another device.
+
+    `EXPLICIT` refuses it, `WARN` copies it with a warning, and `SILENT` just copies it.
+    `SILENT_FOR_INT32` copies int32 and refuses the rest.
+
+    ```python
+    device.placement = paradev.Placement.EXPLICIT
+    ```
+    """
 
     EXPLICIT = 0
     WARN = 1
@@ -36,6 +44,8 @@ def checked_placement(policy: object) -> Placement:
 
 @dataclass(frozen=True)
 class ExecutorSettings:
+    """How an executor queues ops. Making one checks the values."""
+
     streaming: bool
     is_async: bool
     in_flight_limit: int

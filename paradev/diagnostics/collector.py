@@ -5,22 +5,20 @@ from __future__ import annotations
 import signal
 from collections.abc import Callable, Mapping
 
-from paradev.diagnostics import rings, shipments
-from paradev.diagnostics.rings import Rings
-from paradev.diagnostics.shipments import Shipment, Source
-from paradev.diagnostics.timeline import Timeline
+from paradev.diagnostics import recorder
+from paradev.diagnostics.timeline import Shipment, Source, Timeline
 from paradev.diagnostics.trace_file import TraceWriter, trace_path
 from paradev.transport.peers import this_process
 
 
 class Collector:
-    """Lasts through all attempts of a job."""
+    """Owns the trace of a job through all its attempts, on the supervisor's thread."""
 
     def __init__(self, env: Mapping[str, str], notice: Callable[[str], None]) -> None:
         self._path, is_asked_for = trace_path(env)
         self._notice = notice
         self._timeline: Timeline | None = None
-        self._nearby: dict[int, tuple[Source, Rings | None]] = {}
+        self._nearby: dict[int, tuple[Source, recorder.Rings | None]] = {}
         self._machine = this_process(0).machine
         if is_asked_for:
             self._open()
@@ -29,16 +27,16 @@ class Collector:
         shipment = Shipment.from_text(text)
         source = shipment.source
         if source.machine == self._machine and source.member not in self._nearby:
-            self._nearby[source.member] = source, rings.attach(source.pid)
+            self._nearby[source.member] = source, recorder.attach(source.pid)
         (self._timeline or self._open()).add(shipment)
 
     def ended(self, rank: int, status: int | None) -> None:
-        """`status` is an exit code, or minus a signal, or None if it is not known."""
+        """Notes a rank's end. `status` is an exit code, minus a signal, or None if unknown."""
         if not self._timeline:
             return
         source, theirs = self._nearby.get(rank, (None, None))
         if source and theirs:
-            self._timeline.add(shipments.remains(source, theirs, theirs.shipped))
+            self._timeline.add(Shipment.of_remains(source, theirs))
         if status is None:
             self._timeline.note_death(rank, "lost")
         elif status < 0:

@@ -8,9 +8,9 @@ import textwrap
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-from paradev.diagnostics import records, rings, stacks
-from paradev.diagnostics.records import Category, Record, Work
-from paradev.status import name_ranks
+from paradev.diagnostics import recorder, stacks
+from paradev.diagnostics.recorder import Category, Record, Work, work_of
+from paradev.status import name_ranks, ranks_by_value
 
 HEADING = "Flight record, oldest op first:"
 
@@ -19,16 +19,18 @@ _RECORD = re.compile(f"^{HEADING}\n(?:  .*\n)*", re.MULTILINE)
 
 
 class History(NamedTuple):
+    """What one rank did last, in words."""
+
     lines: tuple[str, ...]
     stack: str = ""
     remark: str = ""
 
 
 def history_of(pid: int, *, is_silent: bool = False) -> History | None:
-    """Of a process on this host. One that is silent is made to show its stack."""
-    if not (found := rings.of(pid)):
+    """Reads the history of a process on this host. A silent one is made to show its stack."""
+    if not (found := recorder.of(pid)):
         return None
-    lines = lines_of(records.unpack(found.recent(_READ_RECORDS)))
+    lines = _lines_of(found.recent(_READ_RECORDS))
     if not is_silent:
         return History(lines)
     if stacks.is_stopped(pid):
@@ -41,12 +43,12 @@ class Onlooker:
     """Reads the recorders of ranks on this host, for a controller, which is none of them."""
 
     def __init__(self, pids: Mapping[int, int]) -> None:
-        """By member. The processes must be alive now, and may be dead when they are read."""
-        self._rings = {member: rings.attach(pid) for member, pid in pids.items()}
+        """Takes the pid of each member. They must be alive now, but not when they are read."""
+        self._rings = {member: recorder.attach(pid) for member, pid in pids.items()}
 
     def record(self, members: Sequence[int], culprits: Collection[int]) -> str:
         histories = {
-            rank: History(lines_of(records.unpack(found.recent(_READ_RECORDS))))
+            rank: History(_lines_of(found.recent(_READ_RECORDS)))
             if (found := self._rings.get(member))
             else History((), remark="the controller cannot read its recorder")
             for rank, member in enumerate(members)
@@ -54,21 +56,19 @@ class Onlooker:
         return render(histories, culprits)
 
 
-def lines_of(recent: list[Record]) -> tuple[str, ...]:
-    """Repeats of an op share a line."""
+def _lines_of(recent: list[Record]) -> tuple[str, ...]:
+    """Describes the last ops. Repeats of one share a line."""
     lines = []
     repeats = itertools.groupby(reversed([r for r in recent if r.start]), _likeness)
     for _, run in itertools.islice(repeats, _SHOWN_LINES):
         newest, *older = run
-        lines.append(_line(records.work_of(newest.work), newest, older))
+        lines.append(_line(work_of(newest.work), newest, older))
     return tuple(reversed(lines)) or ("nothing yet",)
 
 
 def render(histories: Mapping[int, History], culprits: Collection[int]) -> str:
-    """By rank. The culprits come first; past a few kinds of history, only the last op is shown."""
-    alike: dict[tuple[bool, History], list[int]] = {}
-    for rank, history in sorted(histories.items()):
-        alike.setdefault((rank not in culprits, history), []).append(rank)
+    """Words the ranks' histories, culprits first. Past a few kinds, only the last op is shown."""
+    alike = ranks_by_value({rank: (rank not in culprits, h) for rank, h in histories.items()})
     camps = sorted(alike.items(), key=lambda camp: (camp[0][0], -len(camp[1])))
     text = [HEADING]
     brief: dict[str, list[int]] = {}
@@ -85,12 +85,12 @@ def render(histories: Mapping[int, History], culprits: Collection[int]) -> str:
 
 
 def without_record(traceback: str) -> str:
-    """Each rank takes its own record, which should not make equal failures look different."""
+    """Cuts out a rank's own record, which would make equal failures look different."""
     return _RECORD.sub("", traceback)
 
 
 def _likeness(record: Record) -> object:
-    is_pair = records.work_of(record.work).category in (Category.SEND, Category.RECEIVE)
+    is_pair = work_of(record.work).category in (Category.SEND, Category.RECEIVE)
     return record.work, bool(record.end), record.device, is_pair and record.number
 
 

@@ -1,4 +1,4 @@
-"""The memory in which a process records its ops.
+"""The memory in which a process records its ops, as `native/recorder.h` lays it out.
 
 It is a memfd, which other processes of the host open through /proc while its owner lives. They can
 then read it whatever becomes of the owner, and it has no name to leak.
@@ -7,15 +7,18 @@ then read it whatever becomes of the owner, and it has no name to leak.
 from __future__ import annotations
 
 import contextlib
+import enum
 import mmap
 import os
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
-from paradev.diagnostics.records import LAYOUT
-from paradev.native import _native
 from paradev.process import syscalls
 
+LAYOUT = struct.Struct("qqqQIHHI164s")
+"""The fields of `Record`. The last is the same for every repeat of an op, and is decoded once."""
+_WORK = struct.Struct("=IQ5qBBB13s32s64s")
 FLIGHT_RECORDS, TRACE_RECORDS = 256, 1 << 15
 _FLIGHT = 128
 _TRACE = _FLIGHT + FLIGHT_RECORDS * LAYOUT.size
@@ -24,7 +27,67 @@ _BYTES = _TRACE + TRACE_RECORDS * LAYOUT.size
 _WORD = struct.Struct("Q")
 
 
+class Category(enum.IntEnum):
+    COLLECTIVE = 0
+    EXECUTED = 1
+    """An op that ends with an exchange of statuses."""
+    COMPUTE = 2
+    SEND = 3
+    RECEIVE = 4
+    STEP = 5
+
+
+class Record(NamedTuple):
+    """One op of one rank. Times are in nanoseconds on the machine's monotonic clock."""
+
+    start: int
+    arrival: int
+    """When it was ready for its peers or, for a receive, when the message came. May be 0."""
+    end: int
+    """0 while it is unfinished."""
+    number: int
+    """Of the call or the step. For a pair, the peer's member id."""
+    device: int
+    ranks: int
+    turn: int
+    thread: int
+    work: bytes
+
+
+class Work(NamedTuple):
+    """What an op did, which is the same for all its repeats."""
+
+    category: Category
+    kind: str
+    name: str
+    data: str
+    """Like `float32[128, 10] and 3 more`."""
+    nbytes: int
+    failed: bool
+
+
+def unpack(data: bytes) -> list[Record]:
+    return list(map(Record._make, LAYOUT.iter_unpack(data)))
+
+
+def work_of(raw: bytes) -> Work:
+    arrays, nbytes, *shape, category, failed, axes, dtype, kind, name = _WORK.unpack(raw)
+    lengths = [*map(str, shape[:axes]), *["..."] * (axes > len(shape))]
+    data = _text(dtype) + (f"[{', '.join(lengths)}]" if axes else "")
+    if data.startswith("_"):  # one of our own messages
+        data = ""
+    elif arrays > 1:
+        data += f" and {arrays - 1} more"
+    return Work(Category(category), _text(kind), _text(name), data, nbytes, bool(failed))
+
+
+def _text(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="ignore") + ("..." if field[-1] else "")
+
+
 class _Word:
+    """A counter at the head of the memory."""
+
     def __init__(self, index: int) -> None:
         self._offset = index * _WORD.size
 
@@ -37,6 +100,12 @@ class _Word:
 
 
 class Rings:
+    """One process's two rings of records: a short one that is always on, and the trace's.
+
+    The owner's native code writes them under its GIL. Readers take no lock, since the owner may be
+    dead or stopped.
+    """
+
     begun, traced = _Word(0), _Word(1)
     """How many records each ring has had."""
     shipped = _Word(2)
@@ -48,13 +117,13 @@ class Rings:
     def __init__(self, descriptor: int) -> None:
         self.memory = mmap.mmap(descriptor, _BYTES)
 
-    def recent(self, count: int = FLIGHT_RECORDS) -> bytes:
-        """The records last begun, oldest first."""
+    def recent(self, count: int = FLIGHT_RECORDS) -> list[Record]:
+        """Gives the records last begun, oldest first."""
         begun = self.begun
-        return self._read(_FLIGHT, FLIGHT_RECORDS, max(begun - count, 0), begun)
+        return unpack(self._read(_FLIGHT, FLIGHT_RECORDS, max(begun - count, 0), begun))
 
     def trace_from(self, index: int) -> tuple[int, bytes]:
-        """The records from `index` on that are still there, and the index of the first."""
+        """Gives the index of the first record from `index` on that is left, and the records."""
         traced = self.traced
         first = max(index, traced - TRACE_RECORDS)
         data = self._read(_TRACE, TRACE_RECORDS, first, traced)
@@ -73,8 +142,11 @@ _known: dict[int, Rings] = {}  # by pid
 
 
 def own() -> Rings:
-    """Recording begins with the first call."""
+    """Gives this process's rings. Recording begins with the first call."""
     if (pid := os.getpid()) not in _known:
+        from paradev.native import _native  # It imports numpy, which a mere reader does not need.
+
+        os.register_at_fork(after_in_child=lambda: _native.record_into(None))
         try:
             with open(syscalls.memfd_create(_name(pid)), "r+b") as file:
                 file.truncate(_BYTES)
@@ -86,13 +158,14 @@ def own() -> Rings:
 
 
 def of(pid: int) -> Rings | None:
-    """Those of a process on this host. Once found, they outlive it."""
+    """Gives the rings of a process on this host. Once found, they outlive it."""
     if pid not in _known and (rings := attach(pid)):
         _known[pid] = rings
     return _known.get(pid)
 
 
 def attach(pid: int) -> Rings | None:
+    """Maps the rings of a living process on this host, for as long as the caller keeps them."""
     with contextlib.suppress(OSError):
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with contextlib.suppress(OSError, ValueError):
@@ -106,9 +179,4 @@ def _name(pid: int) -> str:
     return f"paradev-recorder-{pid}"
 
 
-def _disown() -> None:
-    _native.record_into(None)
-    _known.clear()
-
-
-os.register_at_fork(after_in_child=_disown)
+os.register_at_fork(after_in_child=_known.clear)

@@ -20,8 +20,7 @@ import time
 import traceback
 from pathlib import Path
 
-from paradev.diagnostics import rings
-from paradev.native import _native
+from paradev.diagnostics import recorder
 from paradev.process import syscalls
 from paradev.process.frames import is_ours
 
@@ -33,7 +32,8 @@ _FRESH_SECONDS, _PATIENCE_SECONDS, _POLL_SECONDS = 0.3, 0.4, 0.01
 
 
 def appoint_witness() -> None:
-    own = rings.own()
+    """Lets neighbours get this process's stacks, unless the user has taken the signal."""
+    own = recorder.own()
     if own.witness or signal.getsignal(_SIGNAL) != signal.SIG_DFL:
         return
     for thread in threading.enumerate():
@@ -59,8 +59,8 @@ def of_this_process() -> str:
 
 
 def of_silent_neighbour(pid: int) -> str:
-    """Empty where it cannot be had."""
-    theirs = rings.of(pid)
+    """Gives the stacks of a process that does not answer, or "" where they cannot be had."""
+    theirs = recorder.of(pid)
     if not theirs or not theirs.witness:
         return ""
     with contextlib.suppress(OSError):
@@ -77,7 +77,7 @@ def is_stopped(pid: int) -> bool:
 
 
 def _state(task: str) -> str:
-    """A thread that wants the GIL wakes every few milliseconds, so one look could mislead."""
+    """Gives a thread's state. One that wants the GIL wakes often, so one look could mislead."""
     for _ in range(40):
         state = chr(Path(f"/proc/{task}/stat").read_bytes().rpartition(b")")[2][1])
         if state != "R":
@@ -86,7 +86,9 @@ def _state(task: str) -> str:
     return state
 
 
-def _request_dump(pid: int, theirs: rings.Rings) -> str:
+def _request_dump(pid: int, theirs: recorder.Rings) -> str:
+    from paradev.native import _native  # It imports numpy, which the supervisor does not need.
+
     with open(f"/proc/{pid}/fd/{theirs.witness_file}", "r+b", buffering=0) as file:
         # Every waiting neighbour comes at about the same time, and one dump serves them all.
         now = time.monotonic_ns()

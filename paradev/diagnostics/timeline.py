@@ -2,25 +2,123 @@
 
 A rank *waits* in a collective from its own arrival until the last rank's, and the rest is
 *transfer*. So a record is held back until every rank's record of the same call has come.
+
+The clocks of several machines are put on one scale. Times of day give a first guess. Collectives
+then correct it, with no traffic of their own: no rank can leave one before every rank has arrived.
+So the error is at most the duration of the quickest collective, and drift is corrected as it shows.
 """
 
 from __future__ import annotations
 
+import base64
+import bisect
 import itertools
+import json
 import time
+import zlib
 from collections import deque
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from paradev.diagnostics import clocks, events, records
-from paradev.diagnostics.clocks import Clock
-from paradev.diagnostics.events import Form
-from paradev.diagnostics.records import Category, Record
-from paradev.diagnostics.shipments import Mark, Shipment, Source
-from paradev.diagnostics.trace_file import TraceWriter
+from paradev.diagnostics import trace_file
+from paradev.diagnostics.recorder import LAYOUT, Category, Record, Rings
+from paradev.diagnostics.trace_file import Form, TraceWriter
+from paradev.process.ids import Member
 
 _HELD_RECORDS, _HELD_SECONDS = 100_000, 10.0
 _LEAD_NANOSECONDS = 10**9  # Some rank may have begun before the first that is heard from.
+_REMEMBERED_CHANGES = 1024
 _MARKS = -1  # in place of a thread
+
+_Fields = tuple[int, int, int, int, int, int, int, int, bytes]  # a `Record`, but quicker to make
+
+
+class Source(NamedTuple):
+    """Which process a shipment is from, and when it was packed."""
+
+    member: Member
+    host: str
+    machine: str
+    """Processes of one machine share a monotonic clock."""
+    pid: int
+    now: int
+    wall_time: int
+    """The time of day at `now`, as a first guess at how the machines' clocks relate."""
+
+    @staticmethod
+    def at_present(member: Member, host: str, machine: str, pid: int) -> Source:
+        return Source(member, host, machine, pid, time.monotonic_ns(), time.time_ns())
+
+
+class Mark(NamedTuple):
+    """A failure or a recovery."""
+
+    category: str
+    title: str
+    text: str
+    start: int
+    end: int = 0
+
+
+class Shipment(NamedTuple):
+    """A piece of one rank's trace, on its way to the process that writes the timeline."""
+
+    source: Source
+    first: int
+    """The index of the first record among all of this process's. Shipments may overlap."""
+    data: bytes
+    threads: Sequence[tuple[int, str]] = ()
+    marks: Sequence[Mark] = ()
+    is_last: bool = False
+
+    def as_text(self) -> str:
+        head = json.dumps([self.source, self.first, self.threads, self.marks, self.is_last])
+        return base64.b64encode(zlib.compress(head.encode() + b"\n" + self.data, 1)).decode()
+
+    @staticmethod
+    def from_text(text: str) -> Shipment:
+        head, _, data = zlib.decompress(base64.b64decode(text)).partition(b"\n")
+        source, first, threads, marks, is_last = json.loads(head)
+        return Shipment(Source(*source), first, data, threads, [Mark(*m) for m in marks], is_last)
+
+    @staticmethod
+    def of_remains(source: Source, rings: Rings) -> Shipment:
+        """Packs what a process that has ended left unshipped, then the ops that it was inside."""
+        first, data = rings.trace_from(rings.shipped)
+        recent = rings.recent() if rings.is_tracing else []
+        data += b"".join(LAYOUT.pack(*r) for r in reversed(recent) if r.start and not r.end)
+        return Shipment(Source.at_present(*source[:4]), first, data, is_last=True)
+
+
+class _MachineClock:
+    """Converts one machine's times to the common scale.
+
+    A change never moves a time that has been converted, and never reorders two times.
+    """
+
+    def __init__(self, offset: int, is_aligned: bool) -> None:
+        self.offset, self.is_aligned = offset, is_aligned
+        self._latest = 0
+        self._starts, self._pieces = [0], [(offset, 0)]
+
+    def convert(self, time: int) -> int:
+        if time > self._latest:
+            self._latest = time
+        if time > self._starts[-1]:
+            offset, floor = self._pieces[-1]
+        else:
+            offset, floor = self._pieces[max(bisect.bisect_left(self._starts, time) - 1, 0)]
+        time += offset
+        return time if time > floor else floor
+
+    def change(self, offset: int) -> None:
+        self.offset = offset
+        if self._starts[-1] == self._latest:
+            self._pieces[-1] = offset, self._pieces[-1][1]
+        else:
+            self._pieces.append((offset, self.convert(self._latest)))
+            self._starts.append(self._latest)
+            del self._starts[:-_REMEMBERED_CHANGES], self._pieces[:-_REMEMBERED_CHANGES]
 
 
 class _Meeting:
@@ -28,10 +126,11 @@ class _Meeting:
 
     def __init__(self, ranks: int) -> None:
         self.missing = ranks
-        self.windows: dict[Clock, tuple[int, int]] = {}
-        self.latecomers: dict[Clock, int] = {}
+        self.windows: dict[_MachineClock, tuple[int, int]] = {}
+        """Each machine's last arrival and first departure."""
+        self.latecomers: dict[_MachineClock, int] = {}
 
-    def add(self, clock: Clock, member: int, arrival: int, end: int) -> None:
+    def add(self, clock: _MachineClock, member: Member, arrival: int, end: int) -> None:
         self.missing -= 1
         last, first = self.windows.get(clock, (0, end))
         if arrival > last:
@@ -39,14 +138,26 @@ class _Meeting:
         self.windows[clock] = max(last, arrival), min(first, end)
 
     def last_arrival(self) -> tuple[int, int]:
-        """Its time on the common scale, and its member."""
+        """Gives the time of the last arrival on the common scale, and whose it was."""
         return max((c.convert(w[0]), self.latecomers[c]) for c, w in self.windows.items())
+
+    def align(self, reference: _MachineClock) -> None:
+        """Corrects the clocks that have some rank leave before another has arrived."""
+        windows = self.windows
+        anchor = reference if reference in windows else max(windows, key=lambda c: c.is_aligned)
+        arrival, departure = (time + anchor.offset for time in windows[anchor])
+        for clock, (own_arrival, own_departure) in windows.items():
+            if clock is not anchor:
+                offset = min(max(clock.offset, arrival - own_departure), departure - own_arrival)
+                if offset != clock.offset:
+                    clock.change(offset)
+                clock.is_aligned |= anchor.is_aligned
 
 
 class _Stream:
     """What one process has shipped."""
 
-    def __init__(self, member: int, clock: Clock) -> None:
+    def __init__(self, member: Member, clock: _MachineClock) -> None:
         self.member, self.clock = member, clock
         self.received = self.latest = 0
         self.has_ended = False
@@ -57,9 +168,14 @@ class _Stream:
 
 
 class Timeline:
+    """Turns shipments into the lines of a trace.
+
+    It has no lock: the supervisor uses it on its one thread, and a rank under its hub's lock.
+    """
+
     def __init__(self, writer: TraceWriter) -> None:
         self._writer = writer
-        self._clocks: dict[str, Clock] = {}
+        self._clocks: dict[str, _MachineClock] = {}
         self._streams: dict[int, _Stream] = {}
         self._meetings: dict[tuple[int, int, int], _Meeting] = {}
         self._places: dict[tuple[int, str, int], str] = {}
@@ -69,7 +185,7 @@ class Timeline:
 
     def add(self, shipment: Shipment) -> None:
         stream = self._stream_of(shipment.source)
-        found = list(records.LAYOUT.iter_unpack(shipment.data))
+        found = list(LAYOUT.iter_unpack(shipment.data))
         # Several may tell of a death, each when it noticed, and only the first was prompt.
         moments = [max(r[:3]) for r in found] if stream.has_ended else [shipment.source.now]
         stream.latest = max([stream.latest, *moments])
@@ -83,13 +199,13 @@ class Timeline:
         self._hold(stream, found[max(-lost, 0) :])
         self._write(is_final=all(stream.has_ended for stream in self._streams.values()))
 
-    def note_death(self, member: int, title: str) -> None:
-        """At the last moment that is known of it."""
+    def note_death(self, member: Member, title: str) -> None:
+        """Marks a death at the last moment that is known of the process."""
         if stream := self._streams.get(member):
             stream.marks.append(Mark("failure", title, "", stream.latest))
             stream.has_ended = True
 
-    def give_up_on(self, member: int) -> None:
+    def give_up_on(self, member: Member) -> None:
         if stream := self._streams.get(member):
             stream.has_ended = True
 
@@ -107,26 +223,26 @@ class Timeline:
             self._origin = source.wall_time - _LEAD_NANOSECONDS
         if source.machine not in self._clocks:
             offset = source.wall_time - self._origin - source.now
-            self._clocks[source.machine] = Clock(offset, is_aligned=not self._clocks)
+            self._clocks[source.machine] = _MachineClock(offset, is_aligned=not self._clocks)
         stream = self._streams[source.member] = _Stream(source.member, self._clocks[source.machine])
         # Perfetto takes pid 0 for the kernel's idle task.
         place, name = f'"pid":{source.member + 1}', f"rank {source.member} on {source.host}"
-        self._lines.append(events.metadata("process_name", place, name=name))
+        self._lines.append(trace_file.metadata("process_name", place, name=name))
         if self._is_restart:
             stream.marks.append(Mark("restart", "restarted", "", source.now))
         return stream
 
-    def _hold(self, stream: _Stream, found: list[tuple[Any, ...]]) -> None:
+    def _hold(self, stream: _Stream, found: list[_Fields]) -> None:
         due, offset = time.monotonic() + _HELD_SECONDS, stream.clock.offset
         is_settled = stream.clock is next(iter(self._clocks.values()))
         for fields in found:
             start, _, end, _, _, _, _, thread, work = fields
-            form, meeting = events.form_of(work), None
+            form, meeting = trace_file.form_of(work), None
             # Most records are compute ops, which on the reference clock have nothing to wait for.
             if is_settled and form.compute_args and end:
                 place = stream.places.get(thread) or self._place(stream, thread)
                 times = max(start + offset, 0), max(end + offset, 0)
-                self._lines.append(events.piece(form.head, place, *times, form.compute_args))
+                self._lines.append(trace_file.piece(form.head, place, *times, form.compute_args))
                 continue
             record = Record._make(fields)
             if form.is_joint and not form.failed and record.end:
@@ -145,7 +261,7 @@ class Timeline:
             del self._meetings[key]
             # An op's exchange of statuses can be skipped, so only a collective proves anything.
             if len(meeting.windows) > 1 and form.category is Category.COLLECTIVE:
-                clocks.align(meeting.windows, next(iter(self._clocks.values())))
+                meeting.align(next(iter(self._clocks.values())))
         return meeting
 
     def _write(self, is_final: bool) -> None:
@@ -172,7 +288,7 @@ class Timeline:
         place = stream.places.get(record.thread) or self._place(stream, record.thread)
         start, end = convert(record.start), convert(record.end or stream.latest)
         args = f"{form.args}{record.number}" + ("}" if record.end else ',"unfinished":true}')
-        write(events.piece(form.head, place, start, end, args))
+        write(trace_file.piece(form.head, place, start, end, args))
         if category is Category.COMPUTE or category is Category.STEP:
             return
         arrival = convert(record.arrival) if record.arrival else start
@@ -191,25 +307,25 @@ class Timeline:
         if together > arrival:
             # Being slow to start up does not make a rank a straggler.
             blame = "{}" if late is None or form.is_opening else f'{{"for":{late}}}'
-            write(events.piece(events.WAITING, place, arrival, together, blame))
+            write(trace_file.piece(trace_file.WAITING, place, arrival, together, blame))
         if end > together:
-            write(events.piece(events.TRANSFER, place, together, end))
+            write(trace_file.piece(trace_file.TRANSFER, place, together, end))
 
     def _write_marks(self, stream: _Stream) -> None:
         for category, title, text, start, end in stream.marks:
             place = stream.places.get(_MARKS) or self._place(stream, _MARKS)
             times = stream.clock.convert(start), stream.clock.convert(end) if end else None
-            self._lines.append(events.mark(category, title, text, place, *times))
+            self._lines.append(trace_file.mark(category, title, text, place, *times))
         stream.marks = []
 
     def _place(self, stream: _Stream, thread: int) -> str:
-        """A thread keeps its track through restarts."""
+        """Gives a thread its track, which it keeps through restarts."""
         name = stream.thread_names.get(thread, "thread")
         namesakes = sum(stream.thread_names.get(other, "thread") == name for other in stream.places)
         key = stream.member, name, namesakes
         if key not in self._places:
             tid = 1_000_000 + len(self._places)
             self._places[key] = f'"pid":{stream.member + 1},"tid":{tid}'
-            self._lines.append(events.metadata("thread_name", self._places[key], name=name))
+            self._lines.append(trace_file.metadata("thread_name", self._places[key], name=name))
         stream.places[thread] = self._places[key]
         return self._places[key]

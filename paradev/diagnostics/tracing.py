@@ -13,18 +13,21 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any, Protocol
+from typing import Any, ParamSpec, Protocol, TypeVar
 
-from paradev.diagnostics import rings, shipments
-from paradev.diagnostics.records import LAYOUT, Category
-from paradev.diagnostics.shipments import Mark, Shipment
-from paradev.diagnostics.timeline import Timeline
+from paradev.diagnostics import recorder
+from paradev.diagnostics.recorder import LAYOUT, Category
+from paradev.diagnostics.timeline import Mark, Shipment, Source, Timeline
 from paradev.diagnostics.trace_file import VARIABLE, TraceWriter, trace_path
 from paradev.native import _native
 from paradev.process import launch
 from paradev.status import status_of
 from paradev.transport import lifetime
 from paradev.transport.hub import Hub
+from paradev.transport.peers import ProcessInfo
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _SHIPPING_SECONDS, _LOOKS_FOR_DEATHS = 0.1, 10
 _LONGEST_TEXT, _MOST_MARKS = 2000, 1000
@@ -35,13 +38,19 @@ class _HasKernels(Protocol):
     """Each key begins with its op."""
 
 
-class _Tracer:
+class _Shipper:
+    """Switches this process's trace on and off, and sends it away from a thread of its own.
+
+    `_switching` guards the switch. `_shipping` guards what has been shipped, and is taken before
+    the hub's lock, which guards the timeline of a rank that writes one.
+    """
+
     def __init__(self, hub: Hub) -> None:
         self.hub, self.scopes = hub, 0
         self.marks: deque[Mark] = deque(maxlen=_MOST_MARKS)
         self._path = trace_path(os.environ)[0]
         self._timeline: Timeline | None = None
-        self._shipping = threading.Lock()  # taken before the hub's
+        self._shipping = threading.Lock()
         self._buried: set[int] = set()
         self._has_started = self._has_ended = False
         hub.services[Shipment] = self._collect
@@ -51,7 +60,7 @@ class _Tracer:
             was_on, self.scopes = bool(self.scopes), self.scopes + change
             if was_on == bool(self.scopes):
                 return
-            rings.own().is_tracing = not was_on
+            recorder.own().is_tracing = not was_on
             _native.set_tracing(not was_on)
             for dispatcher in _dispatchers:
                 for key, (kernel, dtypes) in list(dispatcher.kernels.items()):
@@ -71,7 +80,7 @@ class _Tracer:
         self._ship(is_needed=True, is_last=True)
 
     def disown(self) -> None:
-        """`_forget` does that, also for a tracer that has not started."""
+        """`_forget` does that, also for one that has not started."""
 
     def _keep_shipping(self) -> None:
         while not self._has_ended:
@@ -83,7 +92,7 @@ class _Tracer:
             self._ship()
 
     def _ship(self, *, is_needed: bool = False, is_last: bool = False) -> None:
-        hub, own = self.hub, rings.own()
+        hub, own = self.hub, recorder.own()
         with self._shipping:
             if self._has_ended:
                 return
@@ -93,7 +102,7 @@ class _Tracer:
             marks = [self.marks.popleft() for _ in range(len(self.marks))]
             if data or marks or is_needed:
                 threads = [(_key(thread), thread.name) for thread in threading.enumerate()]
-                source = shipments.source_of(hub.peers[hub.own])
+                source = _source_of(hub.peers[hub.own])
                 self._send(Shipment(source, first, data, threads, marks, is_last))
                 own.shipped = first + len(data) // LAYOUT.size
 
@@ -105,9 +114,8 @@ class _Tracer:
                 for peer in dead - self.hub.neighbours.keys():
                     self._timeline.give_up_on(self.hub.peers[peer].member)
         for neighbour in [self.hub.peers[peer] for peer in dead & self.hub.neighbours.keys()]:
-            if (theirs := rings.of(neighbour.pid)) and (theirs.traced or theirs.is_tracing):
-                source = shipments.source_of(neighbour)
-                self._send(shipments.remains(source, theirs, theirs.shipped))
+            if (theirs := recorder.of(neighbour.pid)) and (theirs.traced or theirs.is_tracing):
+                self._send(Shipment.of_remains(_source_of(neighbour), theirs))
 
     def _send(self, shipment: Shipment) -> None:
         if launch.is_supervised():
@@ -125,33 +133,33 @@ class _Tracer:
         self._timeline.add(shipment)
 
 
-_tracer: _Tracer | None = None
+_shipper: _Shipper | None = None
 _switching = threading.RLock()
 _dispatchers: weakref.WeakSet[_HasKernels] = weakref.WeakSet()
 
 
 def serve(hub: Hub) -> None:
     """Makes the first hub of this process the one by which its trace travels."""
-    global _tracer
+    global _shipper
     with _switching:
-        if _tracer or hub.peers[hub.own].pid != os.getpid():  # or else a simulated rank's
+        if _shipper or hub.peers[hub.own].pid != os.getpid():  # or else a simulated rank's
             return
-        _tracer = _Tracer(hub)
+        _shipper = _Shipper(hub)
     if os.environ.pop(VARIABLE, None):  # Removed, or a child process would write over the file.
-        _tracer.switch(+1)
+        _shipper.switch(+1)
 
 
 def is_on() -> bool:
-    return bool(_tracer and _tracer.scopes)
+    return bool(_shipper and _shipper.scopes)
 
 
 @contextlib.contextmanager
 def scope(is_wanted: bool) -> Iterator[None]:
-    """The whole process is traced while any thread is inside a block that wants it."""
+    """Traces the whole process while any thread is inside a block that wants it."""
     with contextlib.ExitStack() as stack:
-        if is_wanted and _tracer:
-            _tracer.switch(+1)
-            stack.callback(_tracer.switch, -1)
+        if is_wanted and _shipper:
+            _shipper.switch(+1)
+            stack.callback(_shipper.switch, -1)
         yield
 
 
@@ -160,18 +168,18 @@ def step(number: int) -> _native.Span:
 
 
 def time_kernels_of(dispatcher: _HasKernels) -> None:
-    """Its kernels are swapped for timed ones while a trace is on, so that otherwise no op pays."""
+    """Swaps its kernels for timed ones whenever a trace is on, so that otherwise no op pays."""
     with _switching:
         _dispatchers.add(dispatcher)
 
 
-def timed(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """The kernel itself while no trace is on."""
+def timed(name: str, kernel: Callable[P, T]) -> Callable[P, T]:
+    """Gives a kernel that records its calls or, while no trace is on, the kernel itself."""
     if not is_on():
         return kernel
     span, category = _native.Span, int(Category.COMPUTE)
 
-    def run(*values: Any, **attrs: Any) -> Any:
+    def run(*values: P.args, **attrs: P.kwargs) -> T:
         with span(category, name, None, 0, values):
             return kernel(*values, **attrs)
 
@@ -181,10 +189,10 @@ def timed(name: str, kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 def mark(category: str, title: str, text: str, since: int | None = None) -> None:
     """Marks this moment, or the time since an earlier one."""
-    if _tracer and _tracer.scopes:
+    if _shipper and _shipper.scopes:
         now = time.monotonic_ns()
         times = (now, 0) if since is None else (since, now)
-        _tracer.marks.append(Mark(category, title, text[:_LONGEST_TEXT], *times))
+        _shipper.marks.append(Mark(category, title, text[:_LONGEST_TEXT], *times))
 
 
 @contextlib.contextmanager
@@ -197,14 +205,18 @@ def asleep() -> Iterator[None]:
         mark("spare", "asleep", "", since)
 
 
+def _source_of(process: ProcessInfo) -> Source:
+    return Source.at_present(process.member, process.host, process.machine, process.pid)
+
+
 def _key(thread: threading.Thread) -> int:
-    """As native code names a thread."""
+    """Gives the number by which native code knows a thread."""
     return (thread.ident or 0) >> 8 & 0xFFFFFFFF
 
 
 def _forget() -> None:
-    global _tracer, _switching
-    _tracer, _switching = None, threading.RLock()
+    global _shipper, _switching
+    _shipper, _switching = None, threading.RLock()
     _native.set_tracing(False)
 
 

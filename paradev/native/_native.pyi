@@ -1,7 +1,11 @@
-from typing import Any, final
+from collections.abc import Callable
+from mmap import mmap
+from typing import Any, TypeAlias, final
 
 import numpy as np
 from numpy.typing import NDArray
+
+_Array: TypeAlias = NDArray[np.generic]
 
 REGION_BYTES: int
 """The bytes of a segment that belong to one rank."""
@@ -96,37 +100,48 @@ def exit_after_python(seconds: float, code: int, words: str, /) -> None:
     """The same, from when the interpreter has shut down, and before mpi4py finalises MPI."""
 
 def cancel_exit() -> None: ...
-def record_into(rings: Any, /) -> None: ...
+def record_into(rings: mmap | None, /) -> None: ...
 def set_tracing(is_on: bool, /) -> None: ...
 def signal_thread(pid: int, thread: int, number: int, /) -> None: ...
 
 @final
 class Segment:
-    """See `Channel` for the transfers. `check` is called while they wait, and may raise."""
+    """See `Channel` for the transfers.
+
+    `check` is called while they wait. It raises, or gives the seconds until its next call.
+    """
 
     def __new__(
-        cls, descriptor: int, seats: int, crowded: bool, sequence: Sequence, check: Any, /
+        cls,
+        descriptor: int,
+        seats: int,
+        crowded: bool,
+        sequence: Sequence,
+        check: Callable[[], float],
+        /,
     ) -> Segment: ...
     def seat(self, seats: list[int], rank: int, /) -> None:
         """Gives each rank its region. Comes before any transfer."""
-    def express_all_reduce(self, x: Any, op: Any, out: Any, name: Any, timeout: Any, /) -> Any:
+    def express_all_reduce(
+        self, x: object, op: object, out: object, name: object, timeout: object, /
+    ) -> Any:
         """A whole call, or NotImplemented. On failure the thread is left holding the sequence."""
-    def express_rows(self, kind: str, x: Any, name: Any, timeout: Any, /) -> Any:
+    def express_rows(self, kind: str, x: object, name: object, timeout: object, /) -> Any:
         """The same for all_gather and all_to_all."""
     def share(self, fingerprint: int, data: bytes, /) -> list[bytes]: ...
     def reduce(
         self,
         fingerprint: int,
         op: str,
-        inputs: list[list[NDArray[Any]]],
-        outputs: list[list[NDArray[Any]]],
+        inputs: list[list[_Array]],
+        outputs: list[list[_Array]],
         /,
     ) -> None: ...
     def move(
         self,
         fingerprint: int,
-        sends: list[list[NDArray[Any]]],
-        receives: list[list[NDArray[Any]]],
+        sends: list[list[_Array]],
+        receives: list[list[_Array]],
         /,
     ) -> None: ...
     def withdraw(self) -> None: ...
@@ -136,35 +151,37 @@ class Segment:
 
 @final
 class Reducer:
-    """The reductions of a `TwoLevelChannel`. The last three arguments are a `Route`."""
+    """The reductions of a `TwoLevelChannel`. It takes a `Link`, and a `Route` at the end."""
 
     def __new__(
         cls,
         sequence: Sequence,
         segment: Segment | None,
-        link: Any,
+        link: object,
         ranks: int,
         neighbours: list[int],
-        seat: int,
+        local_rank: int,
         lanes: int,
-        deputy: int | None,
-        ward: int | None,
+        stand_in: int | None,
+        stands_in_for: int | None,
         partners: list[tuple[int, bool]],
         /,
     ) -> Reducer: ...
-    def express_all_reduce(self, x: Any, op: Any, out: Any, name: Any, timeout: Any, /) -> Any: ...
+    def express_all_reduce(
+        self, x: object, op: object, out: object, name: object, timeout: object, /
+    ) -> Any: ...
     def reduce(
         self,
         fingerprint: int,
         op: str,
-        inputs: list[list[NDArray[Any]]],
-        outputs: list[list[NDArray[Any] | None]],
+        inputs: list[list[_Array]],
+        outputs: list[list[_Array | None]],
         /,
     ) -> None: ...
 
-def fingerprint(salt: int, /, *facts: str | NDArray[Any] | None) -> int:
+def fingerprint(salt: int, /, *facts: str | _Array | None) -> int:
     """A hash that is the same in every process. An array gives its shape and kernel type."""
 
-def has_kernel(dtype: np.dtype[Any], op: str, /) -> bool: ...
-def overlap(inputs: list[NDArray[Any]], outputs: list[NDArray[Any]], /) -> bool:
+def has_kernel(dtype: np.dtype[np.generic], op: str, /) -> bool: ...
+def overlap(inputs: list[_Array], outputs: list[_Array], /) -> bool:
     """Whether an output shares memory with an input or with another output."""

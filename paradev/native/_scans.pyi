@@ -1,9 +1,9 @@
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 def scan(
-    shadow: tuple[Any, list[Any], dict[int, Any]],
-    admit: Callable[[Any], Any] | None,
+    shadow: tuple[object, Sequence[object], Mapping[int, object]],
+    admit: Callable[[Any], object] | None,
     handle: type,
     records: bool,
     /,

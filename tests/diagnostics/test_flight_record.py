@@ -7,7 +7,7 @@ import pytest
 from jobs import run_script
 
 import paradev
-from paradev.diagnostics import flight, rings
+from paradev.diagnostics import flight, recorder
 from paradev.diagnostics.flight import History
 
 
@@ -119,7 +119,7 @@ def test_names_and_shapes(value, name, shown):
 
 
 def test_the_ring_holds_the_newest_ops_however_many_there_were():
-    count = 3 * rings.FLIGHT_RECORDS + 5
+    count = 3 * recorder.FLIGHT_RECORDS + 5
     with paradev.ParallelDevice() as device:
         for index in range(1, count + 1):
             device.barrier(name=f"b{index}")

@@ -5,8 +5,7 @@ from jobs import run_script
 
 from paradev.diagnostics.report.findings import rank_times
 from paradev.diagnostics.report.loading import load
-from paradev.diagnostics.shipments import Mark
-from paradev.diagnostics.timeline import Timeline
+from paradev.diagnostics.timeline import Mark, Timeline
 from paradev.diagnostics.trace_file import TraceWriter
 
 MS = 10**6

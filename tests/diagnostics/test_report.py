@@ -11,8 +11,7 @@ from selenium.webdriver import ActionChains
 from paradev.cli.main import main
 from paradev.diagnostics.report.findings import costs
 from paradev.diagnostics.report.loading import load
-from paradev.diagnostics.shipments import Mark
-from paradev.diagnostics.timeline import Timeline
+from paradev.diagnostics.timeline import Mark, Timeline
 from paradev.diagnostics.trace_file import TraceWriter
 
 SAMPLE = Path(__file__).with_name("version_1.json")

@@ -3,10 +3,9 @@ import random
 import pytest
 from diagnostics.traces import collective, pick, read, shipment
 
-from paradev.diagnostics import rings, timeline
-from paradev.diagnostics.records import LAYOUT, Category, unpack
-from paradev.diagnostics.shipments import Shipment
-from paradev.diagnostics.timeline import Timeline
+from paradev.diagnostics import recorder, timeline
+from paradev.diagnostics.recorder import LAYOUT, Category, unpack
+from paradev.diagnostics.timeline import Shipment, Timeline
 from paradev.diagnostics.trace_file import TraceWriter
 from paradev.native import _native
 
@@ -70,7 +69,7 @@ def test_records_whose_peers_never_come_are_not_held_without_bound(path, monkeyp
 
 
 def test_a_full_ring_gives_its_newest_records_and_says_where_they_start():
-    own, count = rings.own(), rings.TRACE_RECORDS + 1000
+    own, count = recorder.own(), recorder.TRACE_RECORDS + 1000
     before, was_on = own.traced, bool(own.is_tracing)
     _native.set_tracing(True)
     for number in range(count):
@@ -78,7 +77,7 @@ def test_a_full_ring_gives_its_newest_records_and_says_where_they_start():
     _native.set_tracing(was_on)
     own.shipped = own.traced
     first, data = own.trace_from(before)
-    assert len(data) == (rings.TRACE_RECORDS - 1) * LAYOUT.size
+    assert len(data) == (recorder.TRACE_RECORDS - 1) * LAYOUT.size
     assert [record.number for record in unpack(data)] == list(range(first - before, count))
 
 

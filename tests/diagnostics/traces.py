@@ -4,8 +4,8 @@ import json
 import struct
 from collections import defaultdict
 
-from paradev.diagnostics.records import LAYOUT, Category
-from paradev.diagnostics.shipments import Shipment, Source
+from paradev.diagnostics.recorder import LAYOUT, Category
+from paradev.diagnostics.timeline import Shipment, Source
 
 
 def read(path):

@@ -80,7 +80,7 @@ def straggler(times: list[RankTime]) -> RankTime | None:
 
 
 def costs(trace: Trace) -> list[Cost]:
-    """Of collectives and pairs, by name."""
+    """Gives the collectives and pairs that took longest, by name."""
     row_names = _row_names({label.name for label in trace.labels})
     found: dict[str, Cost] = {}
     calls: defaultdict[str, Counter[int]] = defaultdict(Counter)
@@ -111,7 +111,7 @@ def costs(trace: Trace) -> list[Cost]:
 
 
 def incidents(trace: Trace) -> list[Incident]:
-    """What several ranks marked alike is told once."""
+    """Gives the marks in order. What several ranks marked alike is told once."""
     found: list[Incident] = []
     latest: dict[tuple[str, str], tuple[Incident, set[int]]] = {}
     for time, rank, category, title, text, duration in trace.marks:
@@ -137,7 +137,7 @@ def _lengths(table: Table) -> Table:
 
 
 def _covered(table: Table) -> float:
-    """The time inside any of these, since a rank's threads may wait at once."""
+    """Gives the time inside any of these, since a rank's threads may wait at once."""
     table = table[np.argsort(table[:, START], kind="stable")]
     reached = np.maximum.accumulate(table[:, END])
     starts = np.maximum(table[:, START], np.concatenate([table[:1, START], reached[:-1]]))

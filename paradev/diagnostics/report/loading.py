@@ -8,12 +8,12 @@ from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from paradev.diagnostics.trace_file import TraceError, TraceReader
+from paradev.diagnostics.trace_file import Event, TraceError, TraceReader
 
 Table = NDArray[np.float64]
 """A row for each event, with these columns."""
@@ -32,7 +32,9 @@ class Label(NamedTuple):
     is_incomplete: bool
 
 
-class Mark(NamedTuple):
+class RankMark(NamedTuple):
+    """A failure or a recovery, as one rank marked it."""
+
     time: float
     rank: int
     category: str
@@ -49,7 +51,7 @@ class Trace:
     lanes: dict[tuple[int, int, str], Table] = field(default_factory=dict)
     """By rank, thread and lane, in order of start. A wait or a transfer has the label of its op,
     and the number of a wait is the rank that it was for."""
-    marks: list[Mark] = field(default_factory=list)
+    marks: list[RankMark] = field(default_factory=list)
     naps: dict[int, list[tuple[float, float]]] = field(default_factory=dict)
     """When each spare slept."""
     is_cut_short: bool = False
@@ -68,6 +70,7 @@ class Trace:
 
 
 def load(path: Path) -> Trace:
+    """Reads a whole trace, or raises `TraceError`."""
     reader, loader = TraceReader(path), _Loader()
     for batch in reader.batches():
         try:
@@ -92,10 +95,10 @@ class _Loader:
         self._rows: defaultdict[tuple[int, int, str], array[float]] = defaultdict(
             lambda: array("d")
         )
-        self._labels: dict[tuple[Any, ...], int] = {}
+        self._labels: dict[tuple[object, ...], int] = {}
         self._parent = 0
 
-    def add(self, events: list[Any]) -> None:
+    def add(self, events: list[Event]) -> None:
         for event in events:
             category, args, rank = event.get("cat"), event["args"], int(event["pid"]) - 1
             if lane := _LANES.get(category):
@@ -108,7 +111,7 @@ class _Loader:
                 self._rows[rank, int(event["tid"]), lane].extend(row)
             elif category in _MARKS:
                 words = category, str(event["name"]), str(args["text"])
-                mark = Mark(float(event["ts"]), rank, *words, float(event.get("dur", 0)))
+                mark = RankMark(float(event["ts"]), rank, *words, float(event.get("dur", 0)))
                 self._trace.marks.append(mark)
             elif category == "spare":
                 start = float(event["ts"])
@@ -126,7 +129,7 @@ class _Loader:
         self._trace.marks.sort()
         return self._trace
 
-    def _label(self, event: Any) -> int:
+    def _label(self, event: Event) -> int:
         args = event["args"]
         is_incomplete = "failed" in args or "unfinished" in args
         key = event["cat"], event["name"], args.get("data", ""), args.get("bytes", 0), is_incomplete
@@ -137,7 +140,9 @@ class _Loader:
         return self._labels[key]
 
 
-def _number(category: str, args: dict[str, Any]) -> Any:
+def _number(category: str, args: Event) -> float:
     if category == "pair":
-        return args["to"] if "to" in args else args["from"]
-    return args["step"] if category == "step" else args.get("number", NO_NUMBER)
+        number: float = args["to"] if "to" in args else args["from"]
+    else:
+        number = args["step"] if category == "step" else args.get("number", NO_NUMBER)
+    return number

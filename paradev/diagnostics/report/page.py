@@ -9,7 +9,6 @@ import json
 import zlib
 from importlib import resources
 from string import Template
-from typing import Any
 
 import numpy as np
 
@@ -59,27 +58,29 @@ def _asset(name: str) -> str:
     return (resources.files(__package__) / name).read_text("utf-8")
 
 
-def _pack(trace: Trace) -> tuple[list[dict[str, Any]], bytes]:
-    """Each thread's lanes, and their columns one after another, as timeline.js reads them."""
-    tracks: dict[tuple[int, int], dict[str, Any]] = {}
+def _pack(trace: Trace) -> tuple[list[dict[str, object]], bytes]:
+    """Gives each thread's lanes, and their columns one after another, as timeline.js reads them."""
+    lanes: dict[tuple[int, int], list[object]] = {}
     columns = []
 
     def order(key: tuple[int, int, str]) -> tuple[int, bool, int]:
         return key[0], trace.threads.get(key[:2]) != "MainThread", key[1]
 
     for rank, thread, lane in sorted(trace.lanes, key=order):
-        name = trace.threads.get((rank, thread), "thread")
-        track = tracks.setdefault((rank, thread), {"rank": rank, "thread": name, "lanes": []})
+        of_thread = lanes.setdefault((rank, thread), [])
         for table in _layers(trace.lanes[rank, thread, lane], _DEEPEST_OPS if lane == "op" else 1):
-            track["lanes"].append({"kind": lane, "count": len(table)})
+            of_thread.append({"kind": lane, "count": len(table)})
             kinds = {START: "<f8", END: "<f8", NUMBER: "<f8", LABEL: "<u4"}
             columns += [table[:, column].astype(kind).tobytes() for column, kind in kinds.items()]
             columns.append(bytes(len(table) % 2 * 4))
-    return list(tracks.values()), b"".join(columns)
+    return [
+        {"rank": key[0], "thread": trace.threads.get(key, "thread"), "lanes": of_thread}
+        for key, of_thread in lanes.items()
+    ], b"".join(columns)
 
 
 def _layers(table: Table, most: int) -> list[Table]:
-    """The outermost events, then those inside them, and so on."""
+    """Gives the outermost events, then those inside them, and so on."""
     layers: list[Table] = []
     while len(table) and len(layers) < most:
         reached = np.concatenate([[-np.inf], np.maximum.accumulate(table[:-1, END])])

@@ -1,0 +1,4 @@
+# SHIM
+from paradev.cluster.tasks import TaskDirectory
+
+Roster = TaskDirectory

@@ -1,0 +1,4 @@
+# SHIM
+from paradev.cluster.device_config import DeviceConfig
+
+Terms = DeviceConfig

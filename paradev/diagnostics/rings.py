@@ -1,0 +1,3 @@
+# SHIM
+from paradev.diagnostics.recorder import of as of  # SHIM
+from paradev.diagnostics.recorder import own as own  # SHIM
