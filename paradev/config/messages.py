@@ -31,7 +31,7 @@ def create_config(
 ) -> ConfigProto:
     """Makes the config that TensorFlow's `TF_CreateConfig` does.
 
-    `xla` turns the compilation of graphs on. The other two are accepted for compatibility: a rank
+    `xla` has graphs compiled with XLA. The other two are accepted for compatibility: a rank
     has one CPU and paradev allocates no GPU memory, so opening a device warns of other values.
 
     ```python

@@ -62,7 +62,7 @@ def test_run_options_nest_stay_on_their_thread_and_follow_a_queued_op():
     with ParallelDevice() as device:
 
         def look():
-            options = device._context.thread.run_options
+            options = device._context.run_scopes.current
             seen.append((options.trace_level, options.timeout))
 
         @paradev.register_op("config_test_look", outputs=0)

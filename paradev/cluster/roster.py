@@ -1,4 +1,0 @@
-# SHIM
-from paradev.cluster.tasks import TaskDirectory
-
-Roster = TaskDirectory
