@@ -287,6 +287,3 @@ class Wire:
 
     def free(self) -> None:
         self._comm.Free()
-
-
-LinkError = WireError  # SHIM

@@ -96,6 +96,3 @@ class Lifelines:
         if peer in self._descriptors:
             self._poller.unregister(self._descriptors[peer])
             os.close(self._descriptors.pop(peer))
-
-
-Peer = ProcessInfo  # SHIM

@@ -200,7 +200,7 @@ def test_the_environment_carries_a_config_without_its_file_or_protobuf(tmp_path,
     path.unlink()
     assert len(caught) == 1
     assert files.load(None) == EVERY_EFFECT
-    script = "import sys; from paradev.config import files; print(files.load(None).layout, *sys.modules)"
+    script = "import sys, paradev.config.files as f; print(f.load(None).layout, *sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
     assert printed.startswith("ps: 1, w: 2")
     assert "protobuf" not in printed

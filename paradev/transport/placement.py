@@ -1,4 +1,0 @@
-# SHIM
-from paradev.transport.topology import Topology
-
-Placement = Topology
