@@ -61,7 +61,7 @@ _SIGNALS = (Interruption, _native.MismatchError)
 class Group:
     """Runs a device's collectives on this rank, and changes its ranks.
 
-    Each part owns one kind of state, and none refers back to the group:
+    Each part owns one kind of state, and none knows the group:
 
     | Part | Owns |
     |---|---|

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections import Counter, deque
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from paradev.collectives.messenger import Messenger
 from paradev.collectives.reductions import checked_target
 from paradev.diagnostics.records import Category
 from paradev.native import _native
-from paradev.process.ids import Peer, Rank
+from paradev.process.ids import Member, Peer, Rank
 from paradev.status import DataLossError, InvalidArgumentError, Status, error_for, status_of
 from paradev.transport import mpi
 from paradev.transport.mailbox import Body
@@ -139,7 +139,7 @@ class Pairs:
 
     @property
     def waiting_count(self) -> int:
-        """Messages that have arrived and not been received."""
+        """The number of messages that have arrived and not been received."""
         with self._hub.lock:
             self._hub.poll()
             self._follow_epoch()
@@ -150,7 +150,7 @@ class Pairs:
             return self._inbox.keys(before_mark=before_turn)
 
     def begin_turn(self) -> None:
-        """All ranks call it alike, each time that a loop hands them a step."""
+        """Starts a turn that can be taken back. All ranks call it alike."""
         with self._hub.lock:
             self._follow_epoch()
             self._stamp = self._turn_began = self._stamp[0], self._stamp[1] + 1
@@ -163,8 +163,10 @@ class Pairs:
             self._inbox.mark(None)
 
     def undo_turn(self, *, is_over: bool) -> None:
-        """Takes back what the turn has sent and received. Unless it `is_over`, it may go on to
-        exchange more, in the epoch that its failure has begun."""
+        """Takes back what the turn has sent and received.
+
+        Unless it `is_over`, it may go on to exchange more, in the epoch that its failure has begun.
+        """
         with self._hub.lock:
             epoch, turn = self._stamp
             self._inbox.drop(self._turn_began, (epoch, turn + is_over))
@@ -185,7 +187,7 @@ class Pairs:
                 self._keeps_messages = False
 
     def settle(self) -> None:
-        """All ranks call it alike, when they know that no message is under way."""
+        """Clears the counts. All ranks call it alike, once no message is under way."""
         self.balance.clear()
         self.correspondents.clear()
 
@@ -233,7 +235,7 @@ class Pairs:
             self.messenger.tell(peer, letter, body)
             self._count(peer, letter.name, +1)
 
-    def receive(self, source: object, out: object, name: str | None, timeout: object) -> Any:
+    def receive(self, source: object, out: object, name: str | None, timeout: object) -> object:
         self.messenger.check_open()
         if _is_nobody(source):
             return out
@@ -276,7 +278,7 @@ class Pairs:
     def _open(
         self, letter: Letter, body: Bytes, rank: Rank, label: str
     ) -> tuple[object, Exception | None]:
-        """The value, or else the error that the message stands for."""
+        """Gives the value, or else the error that the message stands for."""
         if refusal := letter.refusal:
             what = "its send failed"
             if letter.inline_body is None:
@@ -300,7 +302,7 @@ class Pairs:
             if not self.balance[name]:
                 del self.balance[name]
 
-    def _member(self, rank: Rank) -> int:
+    def _member(self, rank: Rank) -> Member:
         return self._hub.peers[self.messenger.view.peers[rank]].member
 
     def _take(self, key: Key, rank: Rank, watch: Watch, taken: list[tuple[Letter, Bytes]]) -> None:
@@ -359,7 +361,7 @@ class Pairs:
 
 
 def _is_nobody(peer: object) -> bool:
-    """Neighbours are often kept in an array, which makes `PROC_NULL` a numpy integer."""
+    """Whether it is None or `PROC_NULL`, which in an array of neighbours is a numpy integer."""
     return mpi.is_null_peer(int(peer) if isinstance(peer, np.integer) else peer)
 
 
@@ -375,6 +377,7 @@ def _quoted(name: object) -> str:
 
 
 def copy_into(out: object, value: object) -> None:
+    """Writes a nest into the arrays of `out`, none of which changes unless all fit."""
     targets, sources = Nest(out), Nest(value)
     if targets.keys != sources.keys:
         raise InvalidArgumentError("out must have the same keys and nesting as the message")

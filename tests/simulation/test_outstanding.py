@@ -90,3 +90,29 @@ def test_a_call_is_issued_while_another_thread_runs_one():
         assert group.join(second) is Phase.ENDED
         runner.join()
         assert group.join(first) is True
+
+
+@on_both_transports
+@pytest.mark.usefixtures("simulated")
+def test_a_call_that_is_skipped_behind_an_outstanding_one_keeps_its_place(transport):
+    def script(device, process):
+        first = issue_sum(device, np.ones(1))
+        if device.rank == 0:
+            device._group.skip("barrier", paradev.DataLossError("refused"), "")
+        else:
+            with pytest.raises(paradev.DataLossError, match="barrier #2 failed on rank 0: refused"):
+                device.barrier()
+        assert device.all_reduce(1) == device._group.join(first)[0] == 3
+
+    run(script, transport)
+
+
+def test_no_call_is_issued_inside_another_or_behind_a_bar():
+    with paradev.ParallelDevice() as device:
+        group = device._group
+        with pytest.raises(paradev.FailedPreconditionError, match="must run in place"):
+            group.run("outer", lambda call: issue_sum(device, 1))
+        barred = pytest.raises(paradev.FailedPreconditionError, match="not here")
+        with barred, group.gate.barring("not here"):
+            issue_sum(device, 1)
+        assert issue_sum(device, 1).number == 2

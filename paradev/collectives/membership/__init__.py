@@ -53,19 +53,24 @@ class Purpose(enum.IntEnum):
 
 
 class Vote(NamedTuple):
+    """What a rank casts. The highest number and epoch say where the next view begins."""
+
     purpose: int
     content: Any
-    """Whatever the purpose calls for."""
     number: int
     epoch: int
 
 
 class _Envelope(NamedTuple):
+    """Carries a message of the agreement with this serial.
+
+    A decision holds every rank's vote, and goes from all to all. So it is pickled once for all its
+    receivers, who unpickle only the first that they get.
+    """
+
     serial: int
     is_promise: bool
     pickled: bytes
-    """A decision holds every rank's vote, and goes from all to all. So it is pickled once for all
-    its receivers, who unpickle only the first that they get."""
 
 
 def _sealed(serial: int, message: Message) -> _Envelope:
@@ -335,7 +340,7 @@ class _Agreements:
 
 
 def manner_of_loss(decision: Decision, peer: Peer) -> Manner:
-    """A peer that was evicted counts as dead."""
+    """Says how a peer was lost. One that was evicted counts as dead."""
     return decision.gone[peer].manner if peer in decision.gone else Manner.DIED
 
 

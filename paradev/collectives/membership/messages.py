@@ -56,7 +56,7 @@ class MessageTracker:
         self._in_turn: Sequence[_Device] = []
 
     def begin_turn(self) -> None:
-        """A turn is one pass through the body of the user's `for`, its block included."""
+        """Starts one pass through the body of the user's `for`, its block included."""
         self._in_turn = self._devices()
         for device in self._in_turn:
             device.pairs.begin_turn()
@@ -82,7 +82,7 @@ class MessageTracker:
         self._calls_at_end_of_block = self._calls()
 
     def tally(self, *, is_exact: bool) -> Tally | None:
-        """This rank's share, or None for the usual one. An exact one names the correspondents."""
+        """Gives this rank's share, or None for the usual one. An exact one names the peers."""
         is_news = self._has_talked_between_blocks and not self._agenda.counts_mail
         balances, peers = list[tuple[str | None, int]](), set[Peer]()
         for device in self._devices():
@@ -96,7 +96,7 @@ class MessageTracker:
         return Tally(balances, peers, is_news) if balances or peers or is_news else None
 
     def count(self, tallies: list[Tally], *, is_exact: bool, has_committed: bool) -> None:
-        """Follows each agreement, with every rank's share."""
+        """Adds up every rank's share, after each agreement."""
         agenda, total = self._agenda, dict[str | None, int]()
         for tally in tallies:
             agenda.counts_mail |= tally.has_talked_between_blocks
