@@ -14,7 +14,7 @@ import re
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar, get_args
+from typing import NoReturn, TypeVar, get_args
 
 from paradev.collectives import probes
 from paradev.collectives.call import (
@@ -93,7 +93,7 @@ class Group:
         for kind in *get_args(News), Died:
             messenger.handle(kind, self._record)
         messenger.handle(Undelivered, self._on_undelivered)
-        calls.group, self.failures.reset = self, self.reset  # type: ignore[attr-defined] # SHIM
+        calls.group = self  # type: ignore[attr-defined] # SHIM
         messenger.listen()
 
     @property
@@ -120,17 +120,9 @@ class Group:
     def timeout(self) -> float:
         return self.messenger.timeout
 
-    @timeout.setter
-    def timeout(self, seconds: float) -> None:  # SHIM
-        self.set_timeout(seconds)
-
     @property
     def step(self) -> int | None:
         return self.calls.step
-
-    @step.setter
-    def step(self, step: int | None) -> None:  # SHIM
-        self.set_step(step)
 
     def set_timeout(self, seconds: float) -> None:
         self.messenger.timeout = seconds
@@ -490,35 +482,6 @@ class Group:
         text = f"rank {self.rank} could not read a message of member {sender}: {status.message}"
         code = Code.INTERNAL if status.code is Code.UNKNOWN else status.code
         self.failures.abort(Status(code, text, status.traceback), [self.rank])
-
-    # SHIM: everything from here to the end of the class.
-
-    def __getattr__(self, name: str) -> Any:
-        for part in self.messenger, self.calls, self.gate:
-            if hasattr(part, name):
-                return getattr(part, name)
-        renamed = {"renew": self.install_view, "stop_express": self.gate.note_queued}
-        if name in renamed:
-            return renamed[name]
-        if name == "is_inside_call":
-            return self.calls.is_inside
-        raise AttributeError(name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        fields = {"call_timeout": "timeout", "is_cancelled": "is_cancelled"}
-        if name == "may_express":
-            self.calls.caller = self.calls.caller._replace(is_busy=lambda: not value())
-        elif name in fields:
-            self.calls.caller = self.calls.caller._replace(**{fields[name]: value})
-        elif name == "spectator":
-            self.gate.set_spectator(value)
-        elif name == "failed_ops":
-            self.gate.count_failure()
-        elif name == "barred_because":
-            self.gate.barred_because = value
-            self.gate.hold("a bar", lambda: self.gate.barred_because)
-        else:
-            super().__setattr__(name, value)
 
 
 class ThreadNames:

@@ -82,9 +82,7 @@ def all_gather(call: Call, wrap: Wrap, x: object, parts: bool = False) -> Any:
 
 
 @collective(joins=True, to_root=True)
-def gather(call: Call, wrap: Wrap, x: object, root: Any = 0, parts: bool = False) -> Any:
-    if call.kind != "gather":  # SHIM
-        return all_gather(call, wrap, x, parts)
+def gather(call: Call, wrap: Wrap, x: object, root: int = 0, parts: bool = False) -> Any:
     return _gather(call, wrap, x, call.checked_root(root, x), parts)
 
 

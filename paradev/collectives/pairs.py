@@ -111,16 +111,7 @@ class Pairs:
     discards. A *turn* is one pass through the body of the user's loop over `steps`.
     """
 
-    def __init__(
-        self,
-        messenger: Messenger,
-        calls: Calls,
-        failures: Failures = None,  # type: ignore[assignment] # SHIM
-        wrap: Wrap = None,  # type: ignore[assignment] # SHIM
-    ) -> None:
-        if not wrap:  # SHIM
-            group, wrap = messenger, calls  # type: ignore[assignment]
-            messenger, calls, failures = group.messenger, group.calls, group.failures  # type: ignore[attr-defined]
+    def __init__(self, messenger: Messenger, calls: Calls, failures: Failures, wrap: Wrap) -> None:
         self.messenger, self.collectives = messenger, calls
         self._hub, self._ledger, self._failures = messenger.hub, messenger.ledger, failures
         self._wrap = wrap

@@ -70,8 +70,6 @@ class Failures:
     share with the messenger's handlers is in the ledger, under the hub's lock.
     """
 
-    reset: Callable[[float], None]  # SHIM
-
     def __init__(self, messenger: Messenger, calls: Calls) -> None:
         self._messenger, self._ledger, self._calls = messenger, messenger.ledger, calls
         self._roll_call = RollCall(messenger, calls)
@@ -112,9 +110,6 @@ class Failures:
         )
         view = self._messenger.view
         return errors.abort_error(self.abort(status, [view.rank]), view.peers, kind)
-
-    def check_call(self) -> None:  # SHIM
-        self._calls.check_running()
 
     def has_reports(self) -> bool:
         """Whether the running call has failed on some rank."""

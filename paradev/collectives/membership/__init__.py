@@ -87,11 +87,9 @@ class Membership:
     def __init__(
         self,
         group: Group,
-        blocking: Callable[[str, Callable[[Call], None]], None] = None,  # type: ignore[assignment] # noqa # SHIM
-        drain: Callable[[], None] = None,  # type: ignore[assignment] # noqa # SHIM
+        blocking: Callable[[str, Callable[[Call], None]], None],
+        drain: Callable[[], None],
     ) -> None:
-        if not drain:  # SHIM
-            group, blocking, drain = group.group, group.blocking, group.drain
         self._group, self._blocking, self._drain = group, blocking, drain
         self._clock = group.hub.clock
         self._agreements = _Agreements(group.messenger, group.calls, group.close)

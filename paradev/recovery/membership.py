@@ -1,1 +1,0 @@
-from paradev.collectives.membership import Membership, Purpose, manner_of_loss  # noqa # SHIM
