@@ -13,7 +13,7 @@ from paradev.collectives.call import Calls, Interruption, Watch, checked_rank, c
 from paradev.collectives.failures.reporting import Failures, excuse_losses, unexcused_losses
 from paradev.collectives.messenger import Messenger
 from paradev.collectives.reductions import checked_target
-from paradev.diagnostics.records import Category
+from paradev.diagnostics.recorder import Category
 from paradev.native import _native
 from paradev.process.ids import Member, Peer, Rank
 from paradev.status import DataLossError, InvalidArgumentError, Status, error_for, status_of

@@ -14,7 +14,8 @@ from typing import NamedTuple
 from paradev.collectives.call import Calls
 from paradev.collectives.failures.ledger import label
 from paradev.collectives.messenger import Messenger, Reply
-from paradev.diagnostics import flight, rings, stacks, tracing
+from paradev.diagnostics import flight, stacks, tracing
+from paradev.diagnostics import recorder as rings
 from paradev.diagnostics.flight import History
 from paradev.process.ids import Peer, Rank
 from paradev.status import StatusError, UnavailableError, name_ranks
