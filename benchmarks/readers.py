@@ -24,7 +24,7 @@ import xxhash
 import paradev
 from paradev.checkpoints import CheckpointStore, Snapshot
 from paradev.config import files
-from paradev.diagnostics import events
+from paradev.diagnostics import trace_file as events
 from paradev.diagnostics.report import loading, page
 from paradev.diagnostics.trace_file import TraceError, TraceWriter
 from paradev.graph import schema_pb2 as schema

@@ -13,13 +13,13 @@ from .config.messages import ServerDef as ServerDef
 from .config.messages import create_config as create_config
 from .config.messages import create_run_options as create_run_options
 from .config.settings import Placement as Placement
-from .controller.controlling import control as control
+from .controller.control import control as control
 from .controller.spawning import spawn as spawn
 from .core.pending import CancellationToken as CancellationToken
 from .core.pending import PendingOp as PendingOp
 from .core.tensor import ParallelTensor as ParallelTensor
-from .executor.local import Executor as Executor
-from .executor.tasks import KernelContext as KernelContext
+from .executor.invocation import KernelContext as KernelContext
+from .executor.op_queue import Executor as Executor
 from .graph.function import Function as Function
 from .graph.function import function as function
 from .graph.graph import Graph as Graph

@@ -9,7 +9,7 @@ import psutil
 
 import paradev
 from paradev.cli.bench_ranks import WORLD, contest, report
-from paradev.diagnostics.records import Category
+from paradev.diagnostics.recorder import Category
 from paradev.native._native import Span
 
 # Longer than the interval at which a trace is shipped, so that its writing counts where it belongs.
