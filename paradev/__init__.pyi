@@ -19,6 +19,7 @@ from .core.pending import CancellationToken as CancellationToken
 from .core.pending import PendingOp as PendingOp
 from .core.tensor import ParallelTensor as ParallelTensor
 from .executor.invocation import KernelContext as KernelContext
+from .executor.invocation import NodeDef as NodeDef
 from .executor.op_queue import Executor as Executor
 from .graph.function import Function as Function
 from .graph.function import function as function
@@ -30,6 +31,9 @@ from .ops.builtin.functions import normal_like as normal_like
 from .ops.builtin.functions import scatter_add as scatter_add
 from .ops.builtin.functions import uniform_like as uniform_like
 from .ops.definitions import Attr as Attr
+from .ops.definitions import OpDef as OpDef
+from .ops.kernels import KernelDef as KernelDef
+from .ops.plugins.libraries import Library as Library
 from .ops.plugins.libraries import load_library as load_library
 from .ops.plugins.listings import list_kernels as list_kernels
 from .ops.plugins.listings import list_ops as list_ops
