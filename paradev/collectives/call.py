@@ -140,10 +140,6 @@ class Call:
         """What ranks must agree on, besides the kind, name, op and arrays."""
 
     @property
-    def group(self) -> Any:  # SHIM
-        return self._calls.group  # type: ignore[attr-defined]
-
-    @property
     def site(self) -> str:
         """The user's line that made the call."""
         return (self.origin and self.origin.site) or call_site()

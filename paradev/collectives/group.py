@@ -93,7 +93,6 @@ class Group:
         for kind in *get_args(News), Died:
             messenger.handle(kind, self._record)
         messenger.handle(Undelivered, self._on_undelivered)
-        calls.group = self  # type: ignore[attr-defined] # SHIM
         messenger.listen()
 
     @property

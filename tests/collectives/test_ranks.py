@@ -5,7 +5,14 @@ import re
 import psutil
 import pytest
 from jobs import MPI, run_script
-from ranks.launching import COLLECTIVES, TESTS, assert_all_pass, every_count_and_transport, over
+from ranks.launching import (
+    COLLECTIVES,
+    OVER_MESSAGES,
+    TESTS,
+    assert_all_pass,
+    every_count_and_transport,
+    over,
+)
 
 pytestmark = pytest.mark.job
 
@@ -14,7 +21,7 @@ PROPERTIES = COLLECTIVES / "test_properties.py"
 
 def test_the_quick_files_on_two_ranks(tmp_path):
     files = [COLLECTIVES / f"test_{name}.py" for name in ("mismatch", "pairs", "split")]
-    assert_all_pass(tmp_path, 2, *files, *over("auto"))
+    assert_all_pass(tmp_path, 2, *files, "-k", f"not torch and not {OVER_MESSAGES}")
 
 
 @every_count_and_transport

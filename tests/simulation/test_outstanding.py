@@ -12,7 +12,7 @@ from simulation.world import World
 
 pytestmark = pytest.mark.simulation
 
-on_both_transports = pytest.mark.parametrize("transport", ["auto", "mpi"])
+on_both_transports = pytest.mark.parametrize("transport", ["auto", "mpi"], ids="over {}".format)
 
 
 def run(script, transport):
