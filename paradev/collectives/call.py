@@ -11,7 +11,7 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NamedTuple
 
-from paradev.collectives.failures.ledger import Description, label
+from paradev.collectives.ledger import Description, label
 from paradev.collectives.messenger import Messenger, View
 from paradev.native import _native
 from paradev.process.clock import Clock, Deadline, process_clock

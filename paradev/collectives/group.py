@@ -28,9 +28,9 @@ from paradev.collectives.call import (
     Interruption,
     Origin,
 )
-from paradev.collectives.failures.ledger import DEATH, Casualty, Departure, Manner, News
-from paradev.collectives.failures.reporting import Failures, excuse_losses, unexcused_losses
+from paradev.collectives.failures import Failures, excuse_losses, unexcused_losses
 from paradev.collectives.gate import Gate
+from paradev.collectives.ledger import DEATH, Casualty, Departure, Manner, News
 from paradev.collectives.messenger import Messenger, View
 from paradev.collectives.pairs import Pairs
 from paradev.native import _native

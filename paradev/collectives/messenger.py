@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
-from paradev.collectives.failures.ledger import Ledger
+from paradev.collectives.ledger import Ledger
 from paradev.process.clock import Deadline
 from paradev.process.ids import Member, Peer, Rank
 from paradev.status import FailedPreconditionError

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from paradev.collectives.call import Calls, Interruption, Watch, checked_rank, checked_timeout
-from paradev.collectives.failures.reporting import Failures, excuse_losses, unexcused_losses
+from paradev.collectives.failures import Failures, excuse_losses, unexcused_losses
 from paradev.collectives.messenger import Messenger
 from paradev.collectives.reductions import checked_target
 from paradev.diagnostics.recorder import Category

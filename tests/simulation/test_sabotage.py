@@ -5,7 +5,7 @@ import math
 import pytest
 
 from paradev.collectives.call import Call
-from paradev.collectives.failures.ledger import Abort
+from paradev.collectives.ledger import Abort
 from paradev.collectives.membership.consensus import Consensus
 from paradev.collectives.messenger import Messenger
 from paradev.recovery.replicas import Replicas

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from paradev.collectives.failures.ledger import Abort, Departure, Description, Manner, Report
+from paradev.collectives.ledger import Abort, Departure, Description, Manner, Report
 from paradev.process.ids import Peer, Rank
 from paradev.status import (
     Code,

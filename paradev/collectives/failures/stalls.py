@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from paradev.collectives.call import Calls
-from paradev.collectives.failures.ledger import label
+from paradev.collectives.ledger import label
 from paradev.collectives.messenger import Messenger, Reply
 from paradev.diagnostics import flight, stacks, tracing
 from paradev.diagnostics import recorder as rings

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, NoReturn
 
 from paradev.collectives import probes
 from paradev.collectives.call import Call, Calls
-from paradev.collectives.failures.ledger import Abort, Manner, is_deadline
 from paradev.collectives.group import Group
+from paradev.collectives.ledger import Abort, Manner, is_deadline
 from paradev.collectives.membership.consensus import Consensus, Decision, Message, Promise
 from paradev.collectives.messenger import Messenger
 from paradev.process import launch
