@@ -1,4 +1,7 @@
-"""The I/O around the ledger: telling peers of failures, and waiting for their side of the story."""
+"""The I/O around the ledger: telling peers of failures, and waiting for their side of the story.
+
+`stalls.py` finds out where the ranks are, and `errors.py` words what the user sees.
+"""
 
 from __future__ import annotations
 

@@ -1,0 +1,1 @@
+from paradev.collectives.ledger import Abort as Abort, Manner as Manner  # noqa # SHIM
