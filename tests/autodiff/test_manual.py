@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from jobs import run_script
 
+pytestmark = pytest.mark.job
+
 ROOT = Path(__file__).parents[2]
 EXAMPLES = [ROOT / "mpirun_examples" / f"{n}.py" for n in ("tensor_parallel", "conjugate_gradient")]
 

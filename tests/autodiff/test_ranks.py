@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+import pytest
 from jobs import start_program
 from ranks.launching import assert_all_pass
+
+pytestmark = [pytest.mark.job, pytest.mark.slow]
 
 FOLDER = Path(__file__).parent / "ranks"
 

@@ -293,6 +293,8 @@ def test_warnings_name_the_variable(device, caplog):
     assert "traced 32 times, now since shift changed" in message
 
 
+@pytest.mark.slow
+@pytest.mark.torch
 def test_torch_values_are_followed_and_its_draws_refused(device):
     torch = pytest.importorskip("torch")
     layer, x = torch.nn.Linear(1, 1), np.ones(1, np.float32)

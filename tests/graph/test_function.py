@@ -311,6 +311,7 @@ def test_intermediate_values_are_freed_as_the_graph_runs(device):
     assert peak < 3.5 * x.numpy().nbytes
 
 
+@pytest.mark.slow
 def test_a_long_chain_needs_no_recursion_and_its_op_pickles_small(device):
     @paradev.function
     def chain(x):

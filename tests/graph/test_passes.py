@@ -121,6 +121,7 @@ def test_a_pass_that_breaks_the_graph_is_named(device, own_passes, rule, message
         paradev.function(np.sin)(data(2))
 
 
+@pytest.mark.slow
 @np.errstate(all="ignore")
 def test_random_graphs_keep_their_bits(device):
     x, y = device.tensor(data(17, 17)), device.tensor(data(17, 17, seed=1, dtype=np.float32))

@@ -4,12 +4,16 @@ import os
 import re
 from pathlib import Path
 
+import pytest
 from jobs import run_script
 from ranks.launching import assert_all_pass
+
+pytestmark = pytest.mark.job
 
 CASES = Path(__file__).with_name("ranks")
 
 
+@pytest.mark.slow
 def test_every_rank_runs_the_script(tmp_path):
     assert_all_pass(tmp_path, 3, CASES / "spmd_cases.py")
 

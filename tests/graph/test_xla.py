@@ -11,6 +11,8 @@ from ranks.launching import assert_all_pass
 import paradev
 
 
+@pytest.mark.slow
+@pytest.mark.job
 def test_stretches_are_compiled(tmp_path):
     assert_all_pass(tmp_path, 2, Path(__file__).with_name("ranks") / "xla_cases.py")
 
