@@ -2,7 +2,7 @@
 
     controller                                     each worker
     device ─ context ─ queue ─ lane ─ session ═══ worker ─ runner ─ handlers ─ the rank's device
-                                             link
+                                             connection
 
 A tensor on the controller is a number, under which each worker keeps its component. An op is an
 instruction on a *lane*: an ordered series that one thread of each worker runs. Lanes run side by

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from paradev.controller.client.backend import open_device
 from paradev.controller.client.session import Session
-from paradev.controller.links import HubLinks
+from paradev.controller.connections import HubConnections
 from paradev.controller.worker.server import Worker, greeting, vital_thread
 from paradev.parallel_device import ParallelDevice
 from paradev.process import launch
@@ -42,28 +42,31 @@ def control(main: Callable[[ParallelDevice], T], **options: Any) -> T | None:
         )
     with ParallelDevice(**options) as own:
         hub = own._group.hub
-        links = HubLinks(hub)
-        worker = Worker(own, links.to_controller, may_spin=hub.own != 0)
-        links.to_controller.receiver = worker.receive
+        connections = HubConnections(hub)
+        worker = Worker(own, connections.to_controller, may_spin=hub.own != 0)
+        connections.to_controller.receiver = worker.receive
         try:
-            links.addresses = own.all_gather(links.address, parts=True, name="control")
+            connections.addresses = own.all_gather(connections.address, parts=True, name="control")
             if hub.own == 0:
-                return _lead(main, own, links, worker)
+                return _lead(main, own, connections, worker)
             worker.serve()
         finally:
-            hub.forget(links.address)
+            hub.forget(connections.address)
         if worker.is_orphaned:
             raise UnavailableError("the controller, on rank 0, died", [0])
         return None
 
 
 def _lead(
-    main: Callable[[ParallelDevice], T], own: ParallelDevice, links: HubLinks, worker: Worker
+    main: Callable[[ParallelDevice], T],
+    own: ParallelDevice,
+    connections: HubConnections,
+    worker: Worker,
 ) -> T:
-    session, members = Session(links.to_workers), list(own._group.peers)
-    links.to_workers.receiver = session.receive
-    with links.hub.lock:
-        session.dead.update(links.hub.dead)
+    session, members = Session(connections.to_workers), list(own._group.peers)
+    connections.to_workers.receiver = session.receive
+    with connections.hub.lock:
+        session.dead.update(connections.hub.dead)
     serving = vital_thread("paradev-lane", worker.serve)
     serving.start()
 

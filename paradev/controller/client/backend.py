@@ -66,8 +66,8 @@ class ControllerBackend:
 
     def peer_states(self) -> list[Status]:
         self._workers.check_open()
-        self._session.link.nap(0)
-        self._session.link.poll()
+        self._session.connection.nap(0)
+        self._session.connection.poll()
         return [
             Status(Code.UNAVAILABLE, f"rank {rank} ({self._greeting.tasks[member]}) died")
             if member in self._session.dead
@@ -238,7 +238,7 @@ class ControllerBackend:
             found = self._on_all(name, "method", name, (), kwargs)
         finally:
             for lane in self._workers.lanes:
-                if any(failure.is_lasting for failure in lane.stream.failures.values()):
+                if any(failure.is_lasting for failure in lane.stretch.failures.values()):
                     lane.reopen()
         self.context.is_aborted = False
         return found[0]
@@ -255,7 +255,7 @@ class ControllerBackend:
         request = self.context.turns.follow(
             lambda lane: lane.request(what, handler, arguments, NUMBERED | ALWAYS)
         )
-        lane = request.stream.lane
+        lane = request.stretch.lane
         lane.patience = max(lane.patience, 3 * self._workers.timeout())
         return request.results(outlasts_deaths=True)
 

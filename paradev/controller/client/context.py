@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from paradev.collectives.catalog import COLLECTIVES
-from paradev.controller.client.lanes import Lane, Request, Stream, Workers
+from paradev.controller.client.lanes import Lane, Request, Stretch, Workers
 from paradev.controller.client.queues import RemoteOp, RemoteQueue, Turns
 from paradev.controller.client.session import Session
 from paradev.controller.pickling import kernels_for, pickled
@@ -56,17 +56,19 @@ class RemoteTensor(ParallelTensor):
     """A number, under which each worker keeps its component until this handle goes."""
 
     # Python would swallow a Ctrl-C that struck in a finaliser, so this one runs no bytecode.
-    __slots__ = ("__del__", "_forms", "_number", "_serial", "_stream")
+    __slots__ = ("__del__", "_forms", "_number", "_serial", "_stretch")
 
     _context: ControllerContext
     _serial: int
     """The serial of the instruction that makes it, once that has been queued."""
 
-    def __init__(self, context: ControllerContext, stream: Stream, dtype: np.dtype | None) -> None:
-        self._stream, self._number = stream, next(context.session.tensor_numbers)
+    def __init__(
+        self, context: ControllerContext, stretch: Stretch, dtype: np.dtype | None
+    ) -> None:
+        self._stretch, self._number = stretch, next(context.session.tensor_numbers)
         self._context, self._value, self._dtype = context, None, dtype
         self._forms: dict[int, Form] | None = None
-        self.__del__ = MethodType(stream.lane.free, self._number)
+        self.__del__ = MethodType(stretch.lane.free, self._number)
 
     def _wait(self) -> Array:
         members = self._context.workers.members
@@ -121,11 +123,11 @@ class RemoteTensor(ParallelTensor):
         return tuple(shape for _, shape in self._components())
 
     def _has_failed(self) -> bool:
-        return getattr(self, "_serial", 0) >= self._stream.failed_at
+        return getattr(self, "_serial", 0) >= self._stretch.failed_at
 
     def _shapes_at_hand(self) -> list[object]:
         """Gives the shapes if they come in a moment. Any failure is left to be raised later."""
-        context, lane = self._context, self._stream.lane
+        context, lane = self._context, self._stretch.lane
         members, session = context.workers.members, context.session
         is_usable = not (
             context.workers.closed_because or session.closed_because or self._has_failed()
@@ -268,8 +270,8 @@ class ControllerContext(Dispatcher):
         if not isinstance(tensor, RemoteTensor):
             tensor._wait()  # Such as a traced tensor, which says what is wrong.
             raise InvalidArgumentError("this tensor is not of the controller's device")
-        if tensor._stream is not lane.stream:
-            tensor._stream.settle(tensor._serial)
+        if tensor._stretch is not lane.stretch:
+            tensor._stretch.settle(tensor._serial)
         return tensor._number
 
     def copy_of(self, value: object, dtype: DTypeLike | None = None) -> ParallelTensor:
@@ -282,7 +284,7 @@ class ControllerContext(Dispatcher):
             )
         lane = self.thread.queue.lane()
         wanted = None if dtype is None else array_of([], dtype).dtype
-        copy = RemoteTensor(self, lane.stream, value._dtype if wanted is None else wanted)
+        copy = RemoteTensor(self, lane.stretch, value._dtype if wanted is None else wanted)
         arguments = copy._number, self.number_on(lane, value), wanted
         if self.thread.queue.is_pipelined:
             copy._serial = lane.enqueue("tensor", "copy", arguments, kept=value)
@@ -296,7 +298,7 @@ class ControllerContext(Dispatcher):
     def upload(self, what: str, parts: list[list[Array]]) -> list[RemoteTensor]:
         """Makes a tensor of each array. `parts` has one list for all ranks, or one for each."""
         lane, members = self.thread.queue.lane(), self.workers.members
-        tensors = [RemoteTensor(self, lane.stream, array.dtype) for array in parts[0]]
+        tensors = [RemoteTensor(self, lane.stretch, array.dtype) for array in parts[0]]
         numbers = [tensor._number for tensor in tensors]
         by_member = dict(zip(members, parts * len(members), strict=False))
         if sum(array.nbytes for part in parts for array in part) > _INLINE_BYTES:
@@ -320,11 +322,11 @@ class ControllerContext(Dispatcher):
         # A built-in op that has been checked on these dtypes needs only its inputs' numbers.
         if op.is_builtin and op.output_count == 1 and not op.takes_context:
             lane = queue.lane()
-            stream = lane.stream
+            stretch = lane.stretch
             encoded: list[object] = []
             key: list[object] = [op, *attr_key(attrs)] if attrs else [op]
             for x in inputs:
-                if type(x) is RemoteTensor and x._stream is stream:
+                if type(x) is RemoteTensor and x._stretch is stretch:
                     encoded.append(x._number)
                     key.append(x._dtype)
                 elif type(x) in WEAK_SCALARS:
@@ -334,7 +336,7 @@ class ControllerContext(Dispatcher):
                     break
             else:
                 if (found := self.kernels.get(tuple(key))) and found[1]:
-                    output = RemoteTensor(self, stream, found[1][0])
+                    output = RemoteTensor(self, stretch, found[1][0])
                     arguments = op.name, output._number, encoded, _plain(op, attrs)
                     if queue.is_pipelined:
                         output._serial = lane.enqueue(op.name, "apply", arguments)
@@ -386,7 +388,7 @@ class ControllerContext(Dispatcher):
         encode = self._encode_collective if op.is_collective else self._encode
         handler, arguments, outputs, result, used = encode(lane, op, inputs, attrs)
         # Other lanes free their tensors in their own time. This one's last as long as `used`.
-        kept = op, [x for x in used if isinstance(x, RemoteTensor) and x._stream.lane is not lane]
+        kept = op, [x for x in used if isinstance(x, RemoteTensor) and x._stretch.lane is not lane]
 
         def send(mode: int) -> tuple[Request | None, int]:
             if not replies:
@@ -445,7 +447,7 @@ class ControllerContext(Dispatcher):
 
     def _new_tensors(self, lane: Lane, count: int, dtypes: DTypes | None) -> list[RemoteTensor]:
         return [
-            RemoteTensor(self, lane.stream, dtypes[i] if dtypes else None) for i in range(count)
+            RemoteTensor(self, lane.stretch, dtypes[i] if dtypes else None) for i in range(count)
         ]
 
     def _check_sent_variables(self, op: Op) -> None:

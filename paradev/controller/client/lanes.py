@@ -90,7 +90,7 @@ class Workers:
         return error
 
 
-class Stream:
+class Stretch:
     """A lane's instructions from one reported failure to the next."""
 
     def __init__(self, lane: Lane) -> None:
@@ -118,8 +118,8 @@ class Stream:
 class Request:
     """An instruction to which every worker replies."""
 
-    def __init__(self, stream: Stream, what: str, token: CancellationToken | None) -> None:
-        self.stream, self.what, self.site, self.token = stream, what, call_site(), token
+    def __init__(self, stretch: Stretch, what: str, token: CancellationToken | None) -> None:
+        self.stretch, self.what, self.site, self.token = stretch, what, call_site(), token
         self.serial = self.mode = 0
         self.replies: dict[int, Any] = {}
         self.arrays: dict[int, list[Array]] = {}
@@ -132,11 +132,11 @@ class Request:
         is_wanted = not self.is_cancelled or any(
             failure.status.code is not Code.CANCELLED for failure in list(self.failures.values())
         )
-        return self.serial > self.stream.lane.finished or bool(self.failures and is_wanted)
+        return self.serial > self.stretch.lane.finished or bool(self.failures and is_wanted)
 
     def wait(self, timeout: float = math.inf, **options: bool) -> bool:
         """Waits for the replies, and gives False if the timeout came first."""
-        lane, until, has_failed = self.stream.lane, clock.awake() + timeout, False
+        lane, until, has_failed = self.stretch.lane, clock.awake() + timeout, False
 
         def is_enough() -> bool:
             nonlocal until, has_failed
@@ -149,9 +149,9 @@ class Request:
 
     def error(self) -> StatusError | None:
         """Gives its error, once it has been waited for. A failure ahead of it is raised."""
-        stream, workers = self.stream, self.stream.lane.workers
-        if self.serial > stream.failed_at and not self.mode & ALWAYS:
-            stream.raise_failure()
+        stretch, workers = self.stretch, self.stretch.lane.workers
+        if self.serial > stretch.failed_at and not self.mode & ALWAYS:
+            stretch.raise_failure()
         answered = self.replies.keys() | self.failures.keys()
         lost = workers.session.dead.intersection(workers.members) - answered
         failures = self.failures.copy()  # A straggler's may be arriving.
@@ -165,7 +165,7 @@ class Request:
     def results(self, **options: bool) -> list[Any]:
         """Waits for the replies and gives them in rank order, or raises the error."""
         self.wait(**options)
-        members = self.stream.lane.workers.members
+        members = self.stretch.lane.workers.members
         if not self.replies.keys() >= set(members) and (error := self.error()):
             raise error
         return [self.replies[member] for member in members]
@@ -179,7 +179,7 @@ class Lane:
     are unfinished, not counting those that are marked `ALWAYS`.
 
     Any thread may queue, under the session's lock, and nobody waits under that. `acknowledge` runs
-    on whichever thread polls the link, under the link's lock alone.
+    on whichever thread polls the connection, under the connection's lock alone.
     """
 
     def __init__(self, workers: Workers, limit: int) -> None:
@@ -199,8 +199,8 @@ class Lane:
         self._heard = 0
         self._requests: dict[int, Request] = {}
         self._origins: deque[tuple[int, str, str, object]] = deque()
-        self.stream = Stream(self)
-        self._streams = deque([self.stream])
+        self.stretch = Stretch(self)
+        self._stretches = deque([self.stretch])
         self._session.lanes[self.number] = self
 
     @property
@@ -267,7 +267,7 @@ class Lane:
         with self._session.lock:
             if arrays:
                 self.flush()
-            request = Request(self.stream, what, token)
+            request = Request(self.stretch, what, token)
             request.serial, request.mode = self.serial + 1, mode
             self._requests[request.serial] = request
             self._append(what, request.site, (handler, arguments, mode | REPLIES, None), kept)
@@ -287,7 +287,7 @@ class Lane:
             self._append(what, call_site(), ("receive", (outputs, None), 0, None), None)
             self.flush(arrays)
             serial = self.serial
-        self.wait_for(serial, lambda: not self._session.link.is_busy)
+        self.wait_for(serial, lambda: not self._session.connection.is_busy)
         return serial
 
     def flush(self, arrays: Mapping[int, Sequence[Array]] | None = None) -> None:
@@ -298,7 +298,7 @@ class Lane:
                 data = pickle.dumps((*message, self._batch), 5)
                 self._sent, self._batch = self._sent + len(self._batch), []
                 for member in self.workers.members:
-                    session.link.send(member, data, arrays[member] if arrays else ())
+                    session.connection.send(member, data, arrays[member] if arrays else ())
             while self._origins and self._origins[0][0] <= self.finished:
                 self._origins.popleft()
 
@@ -335,8 +335,8 @@ class Lane:
         """Lets later instructions run again, behind a failure."""
         with self._session.lock:
             self._append("sync", "", ("reopen", (), ALWAYS, None), None)
-            self.stream = Stream(self)
-            self._streams.append(self.stream)
+            self.stretch = Stretch(self)
+            self._stretches.append(self.stretch)
 
     def wait_for(
         self,
@@ -364,7 +364,7 @@ class Lane:
             nonlocal heard, watch
             workers.check_open()
             if not outlasts_deaths and dead.intersection(self.lagging(serial)):
-                self.stream.was_raised = True  # Survivors may have failed of it too.
+                self.stretch.was_raised = True  # Survivors may have failed of it too.
                 raise workers.died(dead, *self._origin(serial))
             if not watch or heard != self._heard:
                 heard, watch = self._heard, Watch("", max(workers.timeout(), self.patience))
@@ -411,8 +411,8 @@ class Lane:
         if self._requests:
             for serial in [serial for serial in list(self._requests) if serial <= self.finished]:
                 del self._requests[serial]
-        while len(self._streams) > 1 and self._streams[1].first <= self.finished + 1:
-            self._streams.popleft()
+        while len(self._stretches) > 1 and self._stretches[1].first <= self.finished + 1:
+            self._stretches.popleft()
         if self.finished == self._sent:
             self.patience = self.patience if self._batch else 0.0
 
@@ -430,12 +430,12 @@ class Lane:
         self._session.tell(self.workers.members, *message)
 
     def _note_failure(self, member: int, serial: int, failure: Failure) -> None:
-        stream = [stream for stream in list(self._streams) if stream.first <= serial][-1]
-        if serial < stream.failed_at:
-            stream.failures, stream.origin = {}, self._origin(serial)
-            stream.failed_at = serial
-        if serial == stream.failed_at:
-            stream.failures[member] = failure
+        stretch = [stretch for stretch in list(self._stretches) if stretch.first <= serial][-1]
+        if serial < stretch.failed_at:
+            stretch.failures, stretch.origin = {}, self._origin(serial)
+            stretch.failed_at = serial
+        if serial == stretch.failed_at:
+            stretch.failures[member] = failure
 
     def _origin(self, serial: int) -> tuple[str, str]:
         found = [origin[1:3] for origin in self._origins.copy() if origin[0] == serial]

@@ -48,8 +48,8 @@ class RemoteQueue:
     def is_spent(self) -> bool:
         """Whether it has nothing left to wait for or to report."""
         self.forget_finished()
-        streams = [lane.stream for lane in self.lanes]
-        is_seen = all(stream.was_raised or not stream.failures for stream in streams)
+        stretches = [lane.stretch for lane in self.lanes]
+        is_seen = all(stretch.was_raised or not stretch.failures for stretch in stretches)
         return is_seen and not self.unfinished and not self.uncollected
 
     def join_executor(self, executor: Executor) -> None:
@@ -91,9 +91,9 @@ class RemoteQueue:
         self._workers.check_open()
         self.drain()
         for lane in list(self.lanes):
-            if (stream := lane.stream).failures:
+            if (stretch := lane.stretch).failures:
                 lane.reopen()
-                stream.raise_failure()
+                stretch.raise_failure()
         self.raise_uncollected()
 
     def shut_down(self) -> None:
@@ -115,8 +115,8 @@ class RemoteQueue:
             note_unseen(errors)
             raise errors[0]
         for lane in list(self.lanes):
-            if lane.stream.failures and not lane.stream.was_raised:
-                lane.stream.raise_failure()
+            if lane.stretch.failures and not lane.stretch.was_raised:
+                lane.stretch.raise_failure()
 
 
 class RemoteOp(PendingOp):
@@ -129,7 +129,7 @@ class RemoteOp(PendingOp):
 
     @property
     def done(self) -> bool:
-        lane = self._request.stream.lane
+        lane = self._request.stretch.lane
         lagging = set(lane.lagging(self._request.serial))
         return not lagging or bool(lagging & lane.workers.session.dead)
 
@@ -139,7 +139,7 @@ class RemoteOp(PendingOp):
             timeout = checked_timeout(timeout)
         if not self._is_over:
             if not self.done:
-                request.stream.lane.workers.check_open()
+                request.stretch.lane.workers.check_open()
             limit = math.inf if timeout is None else timeout
             try:
                 is_over = request.wait(limit, has_deadline=timeout is None)
@@ -159,7 +159,7 @@ class RemoteOp(PendingOp):
 
     def cancel(self) -> None:
         with shield:
-            self._request.stream.lane.cancel(self._request)
+            self._request.stretch.lane.cancel(self._request)
 
 
 class Turns:

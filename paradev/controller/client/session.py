@@ -1,4 +1,4 @@
-"""A controller's end of its link: who is alive, which lanes there are, and how to wait."""
+"""A controller's end of its connection: who is alive, which lanes there are, and how to wait."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from paradev.controller import protocol
-from paradev.controller.links import Link
+from paradev.controller.connections import Connection
 from paradev.controller.pickling import pickled
 from paradev.controller.protocol import Failure, Greeting
 from paradev.diagnostics.flight import Onlooker
@@ -48,14 +48,15 @@ class Session:
     """A controller's dealings with one job of workers, which all its devices share.
 
     It knows who is dead, which lanes there are, and which ops the workers have been sent. A thread
-    that waits polls the link itself. The session's own thread does so while none waits, and sends
-    the batches that others have left. Whoever makes a session has the link call its `receive`.
+    that waits polls the connection itself. The session's own thread does so while none waits, and
+    sends the batches that others have left. Its maker has the connection call `receive`.
     """
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.link = connection  # SHIM
         self.lock = Lock()
-        """Orders what is sent. It is taken before the link's lock, and never by a receiver."""
+        """Orders what is sent. It is taken before the connection's, and never by a receiver."""
         self.dead: set[int] = set()
         self.greetings: dict[int, Greeting | Failure] = {}
         self.onlooker = Onlooker({})
@@ -86,7 +87,7 @@ class Session:
         data = pickle.dumps(message, 5)
         with self.lock:
             for member in members:
-                self.link.send(member, data)
+                self.connection.send(member, data)
 
     def key_of(self, op: Op, members: list[int]) -> int:
         """Numbers an op that is not built in, and sends it to the workers that lack it."""
@@ -113,7 +114,7 @@ class Session:
 
         Once the wait has stopped being brief, `check` gets to end it by raising.
         """
-        poll, start = self.link.poll, time.monotonic()
+        poll, start = self.connection.poll, time.monotonic()
         while not ready():
             if poll():
                 start = time.monotonic()
@@ -124,7 +125,7 @@ class Session:
                 shield.admit()
                 self.check_open()
                 check()
-                self.link.nap(nap_after(waited))
+                self.connection.nap(nap_after(waited))
 
     def receive(self, member: int, data: bytes | None, arrays: list[Array]) -> None:
         if data is None:
@@ -149,7 +150,9 @@ class Session:
         """Sends what the user's threads have left in a batch, and receives while they are away."""
         while not self.closed_because:
             try:
-                self.wake.get(timeout=_BATCHING_SECONDS if self.link.is_busy else _IDLE_SECONDS)
+                self.wake.get(
+                    timeout=_BATCHING_SECONDS if self.connection.is_busy else _IDLE_SECONDS
+                )
                 time.sleep(_BATCHING_SECONDS)
                 while not self.wake.empty():
                     self.wake.get()
@@ -158,7 +161,7 @@ class Session:
             with self.lock:
                 if self.closed_because:
                     return
-                while self.link.poll():
+                while self.connection.poll():
                     pass
                 for lane in list(self.lanes.values()):
                     lane.tend()

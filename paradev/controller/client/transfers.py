@@ -83,8 +83,8 @@ def call_on_ranks(
     arrays: list[Array] = []
     call, kept = context.pickle(lane, (function, arguments), "the function or an argument", arrays)
     context.session.note_resumption()
-    lane.stream.settle(lane.serial)  # It must start on every rank or on none.
-    whole = RemoteTensor(context, lane.stream, packing.OBJECT)
+    lane.stretch.settle(lane.serial)  # It must start on every rank or on none.
+    whole = RemoteTensor(context, lane.stretch, packing.OBJECT)
 
     def send(mode: int) -> Request:
         by_member = dict.fromkeys(context.workers.members, arrays) if arrays else None
@@ -126,7 +126,7 @@ def _handles(
     for dtypes in zip(*(form[1] for form in forms), strict=True):
         found = {dtype for dtype in dtypes if dtype is not None}
         dtype = next(iter(found)) if len(found) == 1 else None
-        tensors.append(RemoteTensor(context, lane.stream, dtype) if found else None)
+        tensors.append(RemoteTensor(context, lane.stretch, dtype) if found else None)
     numbers = [None if tensor is None else tensor._number for tensor in tensors]
     serial = lane.enqueue("run", "spread", (whole._number, numbers), ALWAYS)
     for tensor in tensors:

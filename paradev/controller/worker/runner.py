@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from types import CodeType, FrameType
 
 from paradev.collectives.failures.ledger import Abort
-from paradev.controller.links import CONTROLLER, Link
+from paradev.controller.connections import CONTROLLER, Connection
 from paradev.controller.pickling import SentKernel
 from paradev.controller.protocol import (
     ACK,
@@ -72,10 +72,10 @@ class Runner:
     """
 
     def __init__(
-        self, lane: int, context: Context, store: Store, link: Link, may_spin: bool
+        self, lane: int, context: Context, store: Store, connection: Connection, may_spin: bool
     ) -> None:
         self.context, self._handlers = context, Handlers(store, context)
-        self._lane, self._link, self._may_spin = lane, link, may_spin
+        self._lane, self._connection, self._may_spin = lane, connection, may_spin
         self.inbox: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
         self.serial = 0
         """The serial of the instruction that is running, or 0."""
@@ -135,7 +135,7 @@ class Runner:
 
     def _next_batch(self) -> Batch | None:
         """Waits for a batch. Polling first spares the next op a hand-over between threads."""
-        inbox, poll = self.inbox, self._link.poll
+        inbox, poll = self.inbox, self._connection.poll
         if inbox.empty() and self._may_spin:
             until = time.monotonic() + _SPIN_SECONDS
             while inbox.empty() and (now := time.monotonic()) < until:
@@ -219,7 +219,7 @@ class Runner:
             self._send((ACK, self._lane, serial, outcome, news), attached)
 
     def _send(self, message: tuple[object, ...], arrays: Sequence[Array] = ()) -> None:
-        self._link.send(CONTROLLER, pickle.dumps(message, 5), arrays)
+        self._connection.send(CONTROLLER, pickle.dumps(message, 5), arrays)
 
 
 def _is_in_user_code(frame: FrameType | None) -> bool:

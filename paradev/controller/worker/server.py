@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable
 
 from paradev.controller import protocol
-from paradev.controller.links import Link
+from paradev.controller.connections import Connection
 from paradev.controller.protocol import Greeting as Greeting  # SHIM
 from paradev.controller.worker.handlers import Store
 from paradev.controller.worker.runner import Runner
@@ -29,16 +29,16 @@ class Worker:
     """Takes a controller's messages, and deals its instructions out to one `Runner` for each lane.
 
     The first lane runs on the thread that calls `serve`, and each other on a thread of its own. A
-    listening thread polls the link while they are busy. Whoever makes a worker has the link call
-    its `receive`, which runs under the link's lock and so never waits.
+    listening thread polls the connection while they are busy. The worker's maker has the
+    connection call `receive`, which runs under the connection's lock and so never waits.
     """
 
-    def __init__(self, device: ParallelDevice, link: Link, *, may_spin: bool) -> None:
+    def __init__(self, device: ParallelDevice, connection: Connection, *, may_spin: bool) -> None:
         """A worker that shares the controller's process must not spin."""
-        self.link, self.may_spin = link, may_spin
+        self.connection, self.may_spin = connection, may_spin
         self.store = Store(device, self._end_closed_lanes)
         self.is_orphaned = False
-        self._runners = {0: Runner(0, self.store.contexts[0], self.store, link, may_spin)}
+        self._runners = {0: Runner(0, self.store.contexts[0], self.store, connection, may_spin)}
         self._started, self._stopped = threading.Event(), threading.Event()
         self._heard = time.monotonic()
 
@@ -92,7 +92,9 @@ class Worker:
     def _open_lane(self, lane: int, device: int) -> Runner | None:
         if not (context := self.store.contexts.get(device)):
             return None
-        runner = self._runners[lane] = Runner(lane, context, self.store, self.link, self.may_spin)
+        runner = self._runners[lane] = Runner(
+            lane, context, self.store, self.connection, self.may_spin
+        )
 
         def serve() -> None:
             self._started.wait()  # The controller may have finished opening before this rank.
@@ -111,7 +113,7 @@ class Worker:
         """Receives while the lanes are busy or asleep."""
         next_tick = time.monotonic()
         while not self._stopped.is_set():
-            if self.link.poll():
+            if self.connection.poll():
                 continue
             now = time.monotonic()
             if now > next_tick:
@@ -119,10 +121,10 @@ class Worker:
                 next_tick = now + _TICK_SECONDS
             if not self.may_spin:
                 self._stopped.wait(_TICK_SECONDS)
-            elif now - self._heard < 1e-3 and not self.link.is_busy:
+            elif now - self._heard < 1e-3 and not self.connection.is_busy:
                 time.sleep(1e-3)  # A lane is likely to be polling.
             else:
-                self.link.nap(min((now - self._heard) / 8, _TICK_SECONDS))
+                self.connection.nap(min((now - self._heard) / 8, _TICK_SECONDS))
         give_up = clock.awake() + _STOPPING_SECONDS
         while any(runner.serial for runner in list(self._runners.values())):
             if clock.awake() > give_up:
