@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from types import TracebackType
 from typing import Any, Literal, NoReturn, Self, TypedDict, TypeVar, Unpack, overload
 
-from numpy.typing import DTypeLike
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
 
 from paradev.cluster import joining
 from paradev.cluster.terms import Terms
@@ -327,7 +328,9 @@ class ParallelDevice:
     # Collectives
 
     @overload
-    def all_reduce(self, x: Array, op: str = ..., **options: Unpack[_Reducing]) -> Array: ...
+    def all_reduce(
+        self, x: NDArray[np.integer], op: Literal["mean"], **options: Unpack[_Reducing]
+    ) -> Array: ...
     @overload
     def all_reduce(self, x: int, op: Literal["mean"], **options: Unpack[_Reducing]) -> float: ...
     @overload

@@ -278,10 +278,6 @@ class Dispatcher(abc.ABC):
         """On a rank, raises the error from within the next collective, which frees the peers."""
         return
 
-    def stop_express(self) -> None:
-        """Has the next collective take the way past the interpreters, which native code skips."""
-        return
-
     @staticmethod
     def check_read(tensor: ParallelTensor, how: str) -> None:
         """Lets interpreters object to a value's leaving its tensor: no derivative can follow it."""
@@ -336,7 +332,7 @@ class Dispatcher(abc.ABC):
             return op.output_dtypes(dtypes, attrs) if attrs and not op.is_builtin else found[1]
         op.check_arguments(inputs, attrs)
         if self.options.log_device_placement:
-            shown = ", ".join("?" if t is None else getattr(t, "__name__", str(t)) for t in dtypes)
+            shown = ", ".join("?" if t is None else registry.show_dtypes([t]) for t in dtypes)
             logging.getLogger("paradev").warning("%s(%s): %s", op.name, shown, self.name_for(op))
         # A user's op without a dtype rule may not have run yet, and we must not wait for it here.
         if any(dtype is None for dtype in dtypes):

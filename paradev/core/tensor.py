@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from paradev.ops import registry
 from paradev.ops.builtin import compositions
 from paradev.ops.builtin.indexing import split_key
+from paradev.ops.device_types import read_only
 from paradev.status import InvalidArgumentError, StatusError, UnimplementedError
 from paradev.values.arrays import Array
 from paradev.values.leaves import Handle
@@ -92,15 +93,7 @@ class ParallelTensor(Handle):
         self._context.check_read(
             self, "reading it as an array, as numpy(), np.asarray and send do,"
         )
-        return self._readable()
-
-    def _readable(self) -> Array:
-        value = self._wait()
-        # numpy lets a view be made writable again for as long as the array behind it is.
-        (value.base if isinstance(value.base, np.ndarray) else value).flags.writeable = False
-        view = value.view()
-        view.flags.writeable = False
-        return view
+        return read_only(self._wait())
 
     def _held(self) -> object:
         """Gives what `unpack` and `run` take this rank's component to be."""
@@ -325,6 +318,10 @@ class StandIn(ParallelTensor):
     """A plain array, while it is being differentiated. It belongs to no rank but this process."""
 
     __slots__ = ()
+
+    def _readable(self) -> Array:
+        """Gives the array as `numpy` does, but past the interpreters."""
+        return read_only(self._wait())
 
     def __repr__(self) -> str:
         return f"StandIn({self._value!r})"

@@ -14,7 +14,7 @@ from paradev.config.layout import TaskId
 from paradev.config.settings import DeviceOptions, ExecutorSettings
 from paradev.core.backend import PerRank
 from paradev.core.dispatch import refuse_in_trace
-from paradev.executor.plugin_context import open_context
+from paradev.executor.context import open_context
 from paradev.ops.plugins import libraries
 from paradev.ops.plugins.libraries import Library
 from paradev.status import Code, InvalidArgumentError, Status

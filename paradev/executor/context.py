@@ -32,7 +32,9 @@ from paradev.core.tensor import ParallelTensor
 from paradev.executor.invocation import Invocation, LocalOp, Runtime, ThreadState
 from paradev.executor.op_queue import Entry, OpQueue, Placeholder, queue_of
 from paradev.ops import kernels, registry
+from paradev.ops.device_types import DeviceType, on_host
 from paradev.ops.kernels import NUMPY_REFUSALS, Target, refusal
+from paradev.ops.plugins import libraries
 from paradev.ops.registry import Op
 from paradev.process.frames import call_site
 from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status
@@ -87,15 +89,6 @@ class Context(Dispatcher):
     @property
     def size(self) -> int:
         return self.group.view.size
-
-    def stop_express(self) -> None:
-        self.group.gate.note_queued()
-
-    def count_failure(self) -> None:  # SHIM
-        self.runtime.count_failure()
-
-    def stored(self, tensor: ParallelTensor) -> Any:  # SHIM
-        return tensor._stored()
 
     def fail_collective(self, name: str, error: Exception) -> None:
         def fail(call: Call) -> NoReturn:
@@ -467,3 +460,72 @@ def _holds_only_tensors(x: object) -> bool:
         leaves = Nest(x).leaves
         return bool(leaves) and all(isinstance(leaf, ParallelTensor) for leaf in leaves)
     return False
+
+
+class PluginTensor(ParallelTensor):
+    """A tensor in a plugin's memory. Whatever reads it gets a copy on the host.
+
+    Its value is a `Buffer`, or an array of a dtype that the plugin cannot hold.
+    """
+
+    __slots__ = ()
+
+    def _stored(self) -> Any:
+        return super()._wait()
+
+    def _wait(self) -> Array:
+        array: Array = on_host(self._stored())
+        return array
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._stored().shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return int(self._stored().size)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of a 0-d tensor")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        if self._value is None:
+            return super().__repr__()
+        shown = repr(ParallelTensor(self._context, on_host(self._value)))
+        return f"{shown[:-1]}, device_type={self._context.device.device_type})"
+
+
+class PluginContext(Context):
+    """A context that puts each new value in the plugin's memory, and has no fast path."""
+
+    tensor_type = PluginTensor
+
+    def __init__(
+        self, group: Group, switches: ExecutorSettings, options: DeviceOptions, plugin: DeviceType
+    ) -> None:
+        target = Target(plugin, is_soft=options.placement is not Placement.EXPLICIT)
+        super().__init__(group, switches, options, target)
+        self._hold = plugin.hold
+
+    def wrap(self, array: Array) -> ParallelTensor:
+        return PluginTensor(self, self._hold(array))
+
+    def copy_of(self, value: object, dtype: DTypeLike | None = None) -> ParallelTensor:
+        self.group.check_open()
+        return self.wrap(array_of(value, dtype))
+
+    def run_eagerly(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> object:
+        return self.issue(op, inputs, attrs, reports_for_all=not self.thread.queue.streaming)
+
+
+def open_context(group: Group, switches: ExecutorSettings, options: DeviceOptions) -> Context:
+    """Makes a rank's context of the kind that the device type needs."""
+    if plugin := libraries.device_type(options.device_type):
+        return PluginContext(group, switches, options, plugin)
+    return Context(group, switches, options, Target())

@@ -21,6 +21,7 @@ from paradev.diagnostics import tracing
 from paradev.executor.op_queue import Entry, OpQueue
 from paradev.ops import kernels
 from paradev.ops.attributes import KeptAttrs
+from paradev.ops.definitions import InputDType
 from paradev.ops.kernels import NUMPY_REFUSALS, Target, refusal
 from paradev.ops.registry import Op
 from paradev.process.shielding import Lock
@@ -105,7 +106,6 @@ class ThreadState(PerThread):
         self.queue = queue
         self._scopes = scopes  # SHIM
 
-    task = property(lambda self: self.running)  # SHIM
     run_options = property(lambda self: self._scopes.current)  # SHIM
 
 
@@ -137,7 +137,7 @@ class NodeDef(NamedTuple):
     op: str
     device: str
     """The name of the device on which the kernel runs."""
-    dtypes: tuple[np.dtype | type, ...]
+    dtypes: tuple[InputDType, ...]
     """The dtypes of the inputs. A Python scalar has its type."""
     attrs: Mapping[str, Any]
 

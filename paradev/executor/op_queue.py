@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import queue
 import threading
 import weakref
@@ -48,9 +47,9 @@ class Entry:
             return True
         if self._queue.is_own_thread():
             raise FailedPreconditionError("a kernel cannot wait for an op that is queued behind it")
-        give_up = math.inf if timeout is None else clock.awake() + timeout
+        deadline = clock.Deadline(timeout, clock.awake)
         # In naps, for the clock, and since Ctrl-C can leave the lock with another waiter.
-        while not self.is_done and (left := give_up - clock.awake()) > 0:
+        while not self.is_done and (left := deadline.left) > 0:
             if self._unfinished.acquire(timeout=min(left, _LONGEST_NAP)):
                 self._unfinished.release()
         return self.is_done
@@ -147,10 +146,10 @@ class OpQueue:
         last = self._last
         if not last or self.is_own_thread():
             return
-        start = clock.now()
+        watch = clock.Deadline(None, clock.now)
         while not last.wait(_CHECK_SECONDS if check else None):
             if check:
-                check(clock.now() - start)
+                check(watch.waited)
 
     def sync(self) -> None:
         self.drain()

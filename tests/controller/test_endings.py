@@ -11,6 +11,8 @@ import os, signal, sys, time
 import numpy as np
 import paradev, pytest
 
+pytestmark = pytest.mark.job
+
 def drive(main, **options):
     if sys.argv[1] == "control":
         return paradev.control(main, **options)
@@ -30,7 +32,7 @@ def start(tmp_path, way, source, **options):
     return start_script(tmp_path, PRELUDE + source, ranks, launcher, env, [way], **options)
 
 
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("way", ["spawn", pytest.param("control", marks=pytest.mark.slow)])
 def test_dead_workers_give_unavailable_and_shrink_carries_on(tmp_path, way):
     source = """
 def train(own):
@@ -75,6 +77,7 @@ drive(main, in_flight_limit=64)
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_ctrl_c_cancels_the_work_and_leaves_the_device_usable(tmp_path, way):
     source = """
 def main(device):
@@ -106,6 +109,7 @@ drive(main)
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_workers_end_when_their_controller_dies(tmp_path, way):
     source = """
 def main(device):
@@ -121,6 +125,7 @@ drive(main)
         assert job.finish().code in (-9, 137)
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_is_named_and_then_evicted(tmp_path):
     source = """
 def main(device):
@@ -140,6 +145,7 @@ drive(main, timeout=8)
     assert (result.code, result.stdout) == (0, "[2] 11\n"), result
 
 
+@pytest.mark.slow
 def test_an_exception_in_main_fails_the_job_with_one_traceback(tmp_path):
     source = """
         import paradev
@@ -155,6 +161,7 @@ def test_an_exception_in_main_fails_the_job_with_one_traceback(tmp_path):
     assert (result.code, result.stderr.count("Traceback")) == (1, 1), result
 
 
+@pytest.mark.slow
 def test_plain_python_can_control_itself_and_bad_starts_say_why(tmp_path):
     source = """
         import os
@@ -193,6 +200,7 @@ def test_plain_python_can_control_itself_and_bad_starts_say_why(tmp_path):
     assert "(77,)" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_rank_spawns_from_a_thread_and_workers_with_broken_threads_die(tmp_path):
     (tmp_path / "lib").mkdir()
     (tmp_path / "lib" / "mine.py").write_text("def size(own): return own.size")
@@ -226,6 +234,7 @@ def test_a_rank_spawns_from_a_thread_and_workers_with_broken_threads_die(tmp_pat
     assert result.code == 0, result
 
 
+@pytest.mark.slow
 def test_control_refuses_spares(tmp_path):
     result = run_script(
         tmp_path, "import paradev; paradev.control(print)", 1, options=["--spares", 1]

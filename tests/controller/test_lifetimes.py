@@ -17,6 +17,8 @@ from numpy.testing import assert_allclose
 import paradev
 from paradev import Executor
 
+pytestmark = pytest.mark.job
+
 
 def wait_until(ready):
     give_up = time.monotonic() + 60
@@ -125,6 +127,7 @@ def test_threads_share_a_stream(device):
 
 
 @pytest.mark.parametrize("streaming", [True, False], ids=["streaming", "not streaming"])
+@pytest.mark.slow
 def test_ctrl_c_is_neither_lost_nor_harmful_wherever_it_strikes(device, streaming):
     """Python looks for signals as a function begins and when a C function has returned."""
     x, package = device.pack([1, 10, 100]), os.path.dirname(paradev.controller.__file__)

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from jobs import run_script, start_program
 
+pytestmark = [pytest.mark.job, pytest.mark.slow]
+
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "mpirun_examples" / "controller.py"
 

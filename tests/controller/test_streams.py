@@ -17,6 +17,8 @@ from numpy.testing import assert_array_equal
 import paradev
 from paradev import Code, Executor
 
+pytestmark = pytest.mark.job
+
 
 def wait_until(ready):
     give_up = time.monotonic() + 60
@@ -175,6 +177,7 @@ def test_a_second_thread_cannot_slip_collectives_into_a_run(device, tmp_path):
         assert first.result() == 3
 
 
+@pytest.mark.slow
 def test_a_running_op_can_be_cancelled_or_time_out(device, tmp_path):
     x, token = device.mirror(0), paradev.CancellationToken()
     with device.executor_scope(Executor(streaming=False)):

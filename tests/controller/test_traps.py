@@ -7,6 +7,8 @@ import pytest
 
 import paradev
 
+pytestmark = [pytest.mark.job, pytest.mark.slow]
+
 
 def big_sums():
     """Workers cannot import this module, and a local function is sent whole."""

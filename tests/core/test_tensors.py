@@ -88,6 +88,8 @@ def test_what_is_no_plain_array_makes_no_tensor(device, value):
             make(value)
 
 
+@pytest.mark.torch
+@pytest.mark.slow
 def test_torch_tensors_are_copied_in():
     torch = pytest.importorskip("torch")
     source = torch.arange(6.0, dtype=torch.bfloat16).reshape(2, 3).T.requires_grad_()

@@ -3,6 +3,8 @@
 import pytest
 from jobs import run_script
 
+pytestmark = pytest.mark.job
+
 NOBODY_JOINS = """
     import paradev
 
@@ -50,6 +52,7 @@ def test_an_error_that_nobody_collected_fails_the_job_at_exit(tmp_path, launcher
     assert "KeyError: 'nobody joined this'" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_collective_interrupted_while_waiting_its_turn_keeps_ranks_in_step(tmp_path):
     result = run_script(tmp_path, CTRL_C, 2)
     assert result.code == 0, result

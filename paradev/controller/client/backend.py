@@ -54,12 +54,8 @@ class ControllerBackend:
         self._parts: list[ControllerBackend] = []
 
     def __repr__(self) -> str:
-        state = ", closed" if self._is_closed else ""
+        state = ", closed" if self._workers.is_closed else ""
         return f"<ParallelDevice: controller of {self.context.size} ranks{state}>"
-
-    @property
-    def _is_closed(self) -> bool:
-        return bool(self._workers.closed_because or self._session.closed_because)
 
     def tasks(self) -> list[layout.TaskId]:
         return [self._greeting.tasks[member] for member in self._workers.members]
@@ -114,7 +110,7 @@ class ControllerBackend:
         return {**parts}
 
     def end(self, ending: BaseException | None) -> None:
-        if self._is_closed:
+        if self._workers.is_closed:
             return
         context = self.context
         with contextlib.ExitStack() as stack:  # runs last to first, whatever raises

@@ -115,9 +115,7 @@ class RemoteTensor(ParallelTensor):
         dtype = "" if self._dtype is None else f"dtype={self._dtype}, "
         state = "failed, " if self._has_failed() else "" if shapes else "pending, "
         listed = f", shapes {_listed(shapes)}" if shapes else ""
-        return (
-            f"ParallelTensor({state}{dtype}on {len(self._context.workers.members)} ranks{listed})"
-        )
+        return f"ParallelTensor({state}{dtype}on {self._context.size} ranks{listed})"
 
     def _shapes(self) -> tuple[tuple[int, ...], ...]:
         return tuple(shape for _, shape in self._components())
@@ -127,12 +125,10 @@ class RemoteTensor(ParallelTensor):
 
     def _shapes_at_hand(self) -> list[object]:
         """Gives the shapes if they come in a moment. Any failure is left to be raised later."""
-        context, lane = self._context, self._stretch.lane
-        members, session = context.workers.members, context.session
-        is_usable = not (
-            context.workers.closed_because or session.closed_because or self._has_failed()
-        )
-        is_usable &= session.dead.isdisjoint(members) and lane.unfinished < lane.limit
+        workers, lane = self._context.workers, self._stretch.lane
+        members = workers.members
+        is_usable = not (workers.is_closed or self._has_failed()) and lane.unfinished < lane.limit
+        is_usable &= workers.session.dead.isdisjoint(members)
         if self._forms is None and is_usable and hasattr(self, "_serial"):
             with contextlib.suppress(StatusError):
                 request = lane.request("repr", "describe", (self._number,), kept=self)

@@ -58,6 +58,10 @@ class Workers:
         self.spare_lanes: list[Lane] = []
         """Those that executors have given back. Both lists change under the session's lock."""
 
+    @property
+    def is_closed(self) -> bool:
+        return bool(self.closed_because or self.session.closed_because)
+
     def check_open(self) -> None:
         if reason := self.closed_because or self.session.closed_because:
             raise FailedPreconditionError(reason)
@@ -136,16 +140,17 @@ class Request:
 
     def wait(self, timeout: float = math.inf, **options: bool) -> bool:
         """Waits for the replies, and gives False if the timeout came first."""
-        lane, until, has_failed = self.stretch.lane, clock.awake() + timeout, False
+        lane, deadline, has_failed = self.stretch.lane, clock.Deadline(timeout, clock.awake), False
 
         def is_enough() -> bool:
-            nonlocal until, has_failed
+            nonlocal deadline, has_failed
             if self.failures and not has_failed:
-                until, has_failed = min(until, clock.awake() + _STRAGGLER_SECONDS), True
-            return until < math.inf and clock.awake() >= until
+                has_failed = True
+                deadline = clock.Deadline(min(deadline.left, _STRAGGLER_SECONDS), clock.awake)
+            return deadline.seconds < math.inf and deadline.has_passed
 
         lane.wait_for(self.serial, is_enough, **options)
-        return has_failed or clock.awake() < until or self.serial <= lane.finished
+        return has_failed or not deadline.has_passed or self.serial <= lane.finished
 
     def error(self) -> StatusError | None:
         """Gives its error, once it has been waited for. A failure ahead of it is raised."""
@@ -442,7 +447,7 @@ class Lane:
         return found[-1] if found else ("the op", call_site())
 
     def _check_deadline(self, serial: int, watch: Watch) -> None:
-        is_over = watch.waited > watch.timeout + _DEFERRING_SECONDS
+        is_over = watch.waited > watch.seconds + _DEFERRING_SECONDS
         if is_over or watch.is_warning_due():
             members, stuck_at = self.workers.members, self.finished + 1
             ranks = [members.index(member) for member in self.lagging(stuck_at)]
@@ -450,7 +455,7 @@ class Lane:
             if is_over:
                 error = DeadlineExceededError(
                     f"{what}, at {site}, made no progress on {name_ranks(ranks)} for "
-                    f"{watch.timeout:g} s, and has been cancelled",
+                    f"{watch.seconds:g} s, and has been cancelled",
                     ranks,
                 )
                 raise self.workers.with_flight_record(error)

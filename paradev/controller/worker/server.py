@@ -125,9 +125,9 @@ class Worker:
                 time.sleep(1e-3)  # A lane is likely to be polling.
             else:
                 self.connection.nap(min((now - self._heard) / 8, _TICK_SECONDS))
-        give_up = clock.awake() + _STOPPING_SECONDS
+        deadline = clock.Deadline(_STOPPING_SECONDS, clock.awake)
         while any(runner.serial for runner in list(self._runners.values())):
-            if clock.awake() > give_up:
+            if deadline.has_passed:
                 if self.is_orphaned:
                     os._exit(1)
                 if not self._runners[0].serial:

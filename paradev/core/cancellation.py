@@ -1,1 +1,0 @@
-from paradev.core.pending import CancellationToken as CancellationToken  # SHIM

@@ -1,1 +1,0 @@
-from paradev.core.dispatch import Follower as Follower  # SHIM
