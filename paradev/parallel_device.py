@@ -776,7 +776,7 @@ class ParallelDevice:
         it raises the next failure. Every rank must pass the same arguments.
 
         ```python
-        state = paradev.State(total=0.0)
+        state = paradev.State({"total": 0.0})
         for step in device.steps(state, 3):
             with step:
                 state.total += device.all_reduce(1.0, "mean")

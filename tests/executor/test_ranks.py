@@ -2,11 +2,15 @@
 
 from pathlib import Path
 
-from ranks.launching import assert_all_pass, every_count_and_transport, over
+import pytest
+from ranks.launching import assert_all_pass, over
+
+pytestmark = pytest.mark.job
 
 FOLDER = Path(__file__).with_name("ranks")
+SLOW = [pytest.param(*job, marks=pytest.mark.slow) for job in [(2, "mpi"), (3, "auto"), (3, "mpi")]]
 
 
-@every_count_and_transport
+@pytest.mark.parametrize(("ranks", "transport"), [(2, "auto"), *SLOW])
 def test_on_every_rank(tmp_path, ranks, transport):
     assert_all_pass(tmp_path, ranks, FOLDER, *over(transport))
