@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from paradev.cluster import joining
-from paradev.cluster.terms import Terms
+from paradev.cluster.device_config import DeviceConfig
 from paradev.collectives import opening
 from paradev.collectives.call import Call, checked_rank, checked_timeout
 from paradev.collectives.group import Group
@@ -111,7 +111,7 @@ class ParallelDevice:
         config: object = None,
         device_type: str | None = None,
     ) -> None:
-        terms = config if isinstance(config, Terms) else Terms(config, timeout)
+        terms = config if isinstance(config, DeviceConfig) else DeviceConfig(config, timeout)
 
         def switches() -> ExecutorSettings:
             asked = ExecutorSettings(streaming, is_async, in_flight_limit)
@@ -808,7 +808,7 @@ def join_cluster(
     `DeadlineExceededError` with the missing `ranks`. `options` go to `ParallelDevice`.
     """
 
-    def open_device(terms: Terms) -> ParallelDevice:
+    def open_device(terms: DeviceConfig) -> ParallelDevice:
         return ParallelDevice(comm, config=terms, **options)
 
     return joining.join(open_device, server_def, comm, timeout, retries)

@@ -68,7 +68,7 @@ class Context(Dispatcher):
         self.parent: Context | None = None
         self._own_queue = OpQueue(switches)
         self._queues = {self._own_queue}
-        self.thread = ThreadState(self._own_queue, self.run_scopes)  # SHIM: run_scopes
+        self.thread = ThreadState(self._own_queue)
         self.runtime = Runtime(self, group, self.thread, target, self.wrap)
         self._is_closing = False
         thread = self.thread

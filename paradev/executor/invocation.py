@@ -102,11 +102,8 @@ class ThreadState(PerThread):
     """The op whose kernel this thread is running."""
     has_queued = False
 
-    def __init__(self, queue: OpQueue, scopes: Any) -> None:
+    def __init__(self, queue: OpQueue) -> None:
         self.queue = queue
-        self._scopes = scopes  # SHIM
-
-    run_options = property(lambda self: self._scopes.current)  # SHIM
 
 
 @dataclass(eq=False)

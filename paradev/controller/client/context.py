@@ -36,8 +36,7 @@ from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
 from paradev.executor.op_queue import Executor, OpQueue, queue_of
 from paradev.graph.runtime.kernel import GraphKernel
-from paradev.graph.tracing.captures import guards_of_copies
-from paradev.graph.tracing.guards import Guards  # SHIM
+from paradev.graph.tracing.captures import Guards, guards_of_copies
 from paradev.ops import kernels, registry
 from paradev.ops.registry import Kernel, Op
 from paradev.status import InvalidArgumentError, StatusError

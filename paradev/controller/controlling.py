@@ -1,1 +1,0 @@
-from paradev.controller.control import control as control  # SHIM

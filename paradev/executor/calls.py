@@ -1,1 +1,0 @@
-from paradev.executor.packing import RUN as RUN  # SHIM

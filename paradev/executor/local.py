@@ -1,1 +1,0 @@
-from paradev.executor.op_queue import Executor as Executor  # SHIM

@@ -1,1 +1,0 @@
-from paradev.executor.invocation import KernelContext as KernelContext  # SHIM
