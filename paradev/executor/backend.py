@@ -7,8 +7,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from paradev.collectives import opening
-from paradev.collectives.failures.ledger import Manner
 from paradev.collectives.group import Group
+from paradev.collectives.ledger import Manner
 from paradev.config import layout
 from paradev.config.layout import TaskId
 from paradev.config.settings import DeviceOptions, ExecutorSettings

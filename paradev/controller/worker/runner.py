@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Sequence
 from types import CodeType, FrameType
 
-from paradev.collectives.failures.ledger import Abort
+from paradev.collectives.ledger import Abort
 from paradev.controller.connections import CONTROLLER, Connection
 from paradev.controller.pickling import SentKernel
 from paradev.controller.protocol import (
