@@ -36,8 +36,8 @@ def install() -> None:
             return original(backend, *arguments, **options)
         import importlib
 
-        rendezvous = importlib.import_module("paradev.torch.rendezvous")
-        return rendezvous.init_process_group(original, *arguments, **options)
+        ours = importlib.import_module("paradev.torch.process_group")
+        return ours.init_process_group(original, *arguments, **options)
 
     vars(init_process_group)["knows_paradev"] = True
     for module in distributed, distributed.distributed_c10d:

@@ -27,12 +27,7 @@ from paradev.checkpoints.file_format import (
     write_checkpoint,
 )
 from paradev.checkpoints.folders import folder_at, storage_errors
-from paradev.status import (
-    DataLossError,
-    FailedPreconditionError,
-    InvalidArgumentError,
-    StatusError,
-)
+from paradev.status import DataLossError, FailedPreconditionError, InvalidArgumentError, StatusError
 
 _log = logging.getLogger("paradev")
 

@@ -14,20 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paradev.checkpoints.codec import (
-    ForParallelTensor,
-    KeyPath,
-    StandIn,
-)
+from paradev.checkpoints.codec import ForParallelTensor, KeyPath, StandIn
 from paradev.recovery import generators
 from paradev.recovery.notices import name_path
-from paradev.recovery.objects import (
-    TORCH,
-    Notes,
-    Origins,
-    Restore,
-    is_live,
-)
+from paradev.recovery.objects import TORCH, Notes, Origins, Restore, is_live
 from paradev.status import FailedPreconditionError
 from paradev.values import containers
 from paradev.values.arrays import faithful_copy

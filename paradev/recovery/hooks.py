@@ -6,7 +6,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
 
 from paradev.executor.context import Context
 from paradev.recovery.state import StateStore
@@ -50,12 +52,10 @@ class SumHooks(ABC):
         """Follows the sum of the function's results. It is collective."""
 
 
-class HookAdapter(ABC):
-    @abstractmethod
-    def for_loop(self, context: Context, store: StateStore) -> LoopHooks: ...
-
-    @abstractmethod
-    def for_sum(self, context: Context, store: StateStore, count: int) -> SumHooks: ...
+class HookAdapter(NamedTuple):
+    for_loop: Callable[[Context, StateStore], LoopHooks]
+    for_sum: Callable[[Context, list[object], int], SumHooks]
+    """It also takes the live objects among the fields, and the number of shards."""
 
 
 TORCH = Slot[HookAdapter]("torch", "state.steps")

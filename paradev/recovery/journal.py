@@ -17,11 +17,7 @@ import xxhash
 
 from paradev.native import _scans
 from paradev.recovery import generators
-from paradev.recovery.objects import (
-    TORCH,
-    Undo,
-    is_live,
-)
+from paradev.recovery.objects import TORCH, Undo, is_live
 from paradev.values import containers
 from paradev.values.arrays import Array
 from paradev.values.containers import is_namedtuple

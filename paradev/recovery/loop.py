@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Iterator
 
 from paradev.collectives import probes
-from paradev.collectives.membership import Membership
 from paradev.collectives.membership.agenda import Action, Agenda, LoopOptions
 from paradev.diagnostics import tracing
 from paradev.executor.context import Context
@@ -17,17 +16,52 @@ from paradev.process import launch
 from paradev.recovery import hooks
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares
-from paradev.recovery.state import StateStore
+from paradev.recovery.state import State, StateStore, checked_count
 from paradev.recovery.step import Step
 from paradev.recovery.transactions import Commit, Outcome, Transactions
-from paradev.status import FailedPreconditionError, UnavailableError
+from paradev.status import FailedPreconditionError, InvalidArgumentError, UnavailableError
 
 # How long a job that can go on without a spare waits for one that is still starting.
 _SPARE_SECONDS = 5.0
 _NO_HOOKS = hooks.LoopHooks()
 
 
-class Loop:
+def steps(
+    context: Context,
+    spares: Spares,
+    state: State,
+    count: int | None,
+    min_ranks: int | None,
+    max_retries: int,
+) -> Iterator[Step]:
+    """Checks the arguments of `device.steps` at once. All else waits until it is iterated."""
+    if not isinstance(state, State):
+        raise InvalidArgumentError(f"steps takes a paradev.State, not {type(state).__name__}")
+    store, max_retries = state._store, checked_count(max_retries, "max_retries", 0)
+    count = None if count is None else checked_count(count, "count", 0)
+    least = 1 if min_ranks is None else checked_count(min_ranks, "min_ranks", 1)
+    options = LoopOptions(count, least, max_retries, store.save_every, bool(store.checkpoints))
+    return _Loop(context, spares, store, options).run(None if min_ranks is None else least)
+
+
+class Loop:  # SHIM
+    def __init__(
+        self,
+        context: Context,
+        _: Callable[[Context], object],
+        spares: Spares,
+        store: StateStore,
+        retries: int,
+    ) -> None:
+        state = object.__new__(State)
+        object.__setattr__(state, "_store", store)
+        self._arguments, self._retries = (context, spares, state), retries
+
+    def run(self, count: int | None, min_ranks: int | None) -> Iterator[Step]:
+        return steps(*self._arguments, count, min_ranks, self._retries)
+
+
+class _Loop:
     """One call of `device.steps` on one rank.
 
     The agenda says what comes next, and is the same on every member. `Transactions` decides if
@@ -36,28 +70,21 @@ class Loop:
     """
 
     def __init__(
-        self,
-        context: Context,
-        membership_of: Callable[[Context], Membership],
-        spares: Spares,
-        store: StateStore,
-        max_retries: int,
+        self, context: Context, spares: Spares, store: StateStore, options: LoopOptions
     ) -> None:
         self._context, self._store = context, store
         self._wants_to_stop = False
         self._group, self._spares = context.group, spares
-        options = LoopOptions(None, 1, max_retries, store.save_every, store.checkpoints is not None)
         self._agenda = Agenda(options)
-        self._transactions = Transactions(context, membership_of, spares, self._agenda)
+        self._transactions = Transactions(context, spares, self._agenda)
         self._mail = self._transactions.mail
         self._replicas = Replicas(context, store, self._agenda, spares.is_spare)
         self._hooks = self._find_hooks()
         self._got_sigterm = False
 
-    def run(self, count: int | None, min_ranks: int | None) -> Iterator[Step]:
+    def run(self, min_ranks: int | None) -> Iterator[Step]:
         """Yields each attempt at a step, and does the other actions between them."""
         agenda, store, group = self._agenda, self._store, self._group
-        agenda.terms = agenda.terms._replace(steps=count, min_ranks=min_ranks or 1)
         if self._spares.is_spare:
             self._spares.sleep_until_admitted()
         else:

@@ -1,11 +1,18 @@
-"""Warnings about a State, each given once for the job."""
+"""Warnings about a State, each given once for the job, and what those about `per_rank` need."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
 
+from paradev.checkpoints import Snapshot
 from paradev.checkpoints.codec import KeyPath
+from paradev.status import name_ranks
+
+_REMEDY = (
+    "If results depend on them, keep them among the fields, or give the State a checkpoint and run "
+    "with min_ranks at the job's size, --restarts and no spares"
+)
 
 
 class Notices:
@@ -31,3 +38,64 @@ def name_path(path: KeyPath) -> str:
 
 def name_fields(names: Iterable[str]) -> str:
     return ", ".join(f"state.{name}" for name in names)
+
+
+class Roster:
+    """The members that began a State's steps, against which losses and resumes are judged."""
+
+    def __init__(self, names: Collection[str], notices: Notices) -> None:
+        self.members: tuple[int, ...] = ()
+        """Those that began the steps, if there are `per_rank` fields."""
+        self._names, self._notices = names, notices
+
+    def short_of(self, present: Collection[int]) -> tuple[int, ...]:
+        """Gives all the members if any of them is not present, as `Snapshot.short_of` wants."""
+        return () if set(self.members).issubset(present) else self.members
+
+    def note_losses(self, present: Collection[int], step: int) -> None:
+        if self.short_of(present):
+            lost = _name_members(set(self.members).difference(present))
+            self._notices.warn(
+                "lost",
+                f"the per_rank values of {name_fields(self._names)} were lost with {lost} after "
+                f"{step} steps, and any spare that joins begins with its initial ones. {_REMEDY}.",
+            )
+
+    def should_go_back(self, newest: Snapshot) -> bool:
+        """Says whether this job restarts one that saved `newest` after a loss, and went on."""
+        return (
+            bool(self.members) and newest.short_of == self.members and not newest.notes.get("ended")
+        )
+
+    def note_going_back(self, newest: Snapshot, step: int) -> None:
+        lost = _name_members(set(self.members) - newest.per_rank.keys())
+        self._notices.warn(
+            "back",
+            f"going back to step {step}, since the checkpoint of step {newest.step} lacks the "
+            f"per_rank values of {name_fields(self._names)} for {lost}."
+            + " To go on from it with initial values there, remove the earlier files."
+            * bool(step),
+        )
+
+    def note_resume(self, saved: Snapshot) -> None:
+        if not any(saved.per_rank.values()):
+            return  # Any that this State has are new, which has a warning of its own.
+        faults = []
+        if missing := set(self.members) - saved.per_rank.keys():
+            faults.append(f"none for {_name_members(missing)}, so the initial values stay there")
+        if extra := saved.per_rank.keys() - set(self.members):
+            faults.append(f"those of {_name_members(extra)}, which this job lacks and drops")
+        if lost := set(saved.short_of) - saved.per_rank.keys() - missing:
+            faults.append(f"none for {_name_members(lost)}, which its run had lost")
+        if faults:
+            names = name_fields(next(filter(None, saved.per_rank.values())))
+            self._notices.warn(
+                "resumed",
+                f"of the per_rank values of {names}, the checkpoint of step {saved.step} has "
+                f"{', and '.join(faults)}. If results depend on them, resume on the ranks that "
+                "saved it, or keep them among the fields, which fit any number of ranks.",
+            )
+
+
+def _name_members(members: Collection[int]) -> str:
+    return name_ranks(members).replace("rank", "member")

@@ -14,11 +14,7 @@ from paradev.executor.context import Context
 from paradev.recovery import resume
 from paradev.recovery.flat import Flat, Flattener, Reviver
 from paradev.recovery.notices import Notices, name_path
-from paradev.recovery.objects import (
-    Notes,
-    has_state_dict,
-    keeps_identity,
-)
+from paradev.recovery.objects import Notes, has_state_dict, keeps_identity
 from paradev.recovery.state import StateStore
 from paradev.status import (
     DataLossError,

@@ -14,9 +14,7 @@ from paradev.checkpoints import CheckpointStore, Snapshot, digest
 from paradev.checkpoints.codec import ForParallelTensor, ForTorchTensor, KeyPath, StandIn
 from paradev.recovery.flat import Flattener, take_stock
 from paradev.recovery.notices import name_fields, name_path
-from paradev.recovery.objects import (
-    is_live,
-)
+from paradev.recovery.objects import is_live
 from paradev.recovery.state import StateStore
 from paradev.status import FailedPreconditionError
 from paradev.values import containers

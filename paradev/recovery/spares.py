@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -23,7 +22,9 @@ from paradev.collectives.group import Group
 from paradev.collectives.membership import Membership
 from paradev.collectives.pairs import copy_into
 from paradev.diagnostics import tracing
-from paradev.process import clock, launch
+from paradev.process import launch
+from paradev.process.clock import Deadline
+from paradev.process.ids import Peer
 from paradev.status import InvalidArgumentError
 from paradev.transport.mailbox import Body
 from paradev.values import parcels
@@ -51,10 +52,10 @@ class _Admission(NamedTuple):
     """The new members. Each member sends it to every spare, so no single death can lose it."""
 
     epoch: int
-    peers: list[int]
+    peers: list[Peer]
     number: int
     serial: int
-    waiting: list[int]
+    waiting: list[Peer]
 
 
 class Spares:
@@ -69,8 +70,8 @@ class Spares:
         self._group, self._membership = group, membership
         self.full_size = group.size - count
         self._members, self.waiting = group.peers[: self.full_size], group.peers[self.full_size :]
-        self._ready: set[int] = set()
-        self._wakers: set[int] = set()
+        self._ready: set[Peer] = set()
+        self._wakers: set[Peer] = set()
         self._may_overtake = False
         self._admission: _Admission | None = None
         self._epoch = 0
@@ -85,22 +86,21 @@ class Spares:
     def is_spare(self) -> bool:
         return self._group.hub.own in self.waiting
 
-    def ready(self) -> tuple[int, ...]:
+    def ready(self) -> tuple[Peer, ...]:
         """Lists those that may join. They do so in order, for replays, unless one is too slow."""
         if self._may_overtake:
             return tuple(peer for peer in self._living() if peer in self._ready)
         return tuple(itertools.takewhile(self._ready.__contains__, self._living()))
 
-    def _living(self) -> list[int]:
+    def _living(self) -> list[Peer]:
         return [peer for peer in self.waiting if peer not in self._group.ledger.departures]
 
     def sleep_until_steps_begin(self) -> None:
         self._sleep(lambda: bool(self._wakers))
         # Rank 0's word comes after its results of the collectives before the loop.
-        group, first, give_up = self._group, self._members[0], clock.now() + self._group.timeout
-        self._sleep(
-            lambda: first in {*self._wakers, *group.ledger.departures} or clock.now() > give_up
-        )
+        group, first = self._group, self._members[0]
+        deadline = Deadline(group.timeout, group.hub.clock.now)
+        self._sleep(lambda: first in {*self._wakers, *group.ledger.departures}, deadline)
 
     def sleep_until_admitted(self) -> None:
         group = self._group
@@ -137,15 +137,17 @@ class Spares:
 
     def wait_for(self, count: int, seconds: float) -> None:
         """Gives spares that are still running the script some time to reach the steps."""
-        group, give_up = self._group, clock.now() + seconds
-        while group.ledger.is_clean and len(self.ready()) < min(count, len(self._living())):
-            if clock.now() >= give_up:
-                self._may_overtake = True
-                return
-            time.sleep(_NAP_SECONDS)
-            group.hub.poll()
+        group, clock = self._group, self._group.hub.clock
 
-    def welcome(self, newcomers: tuple[int, ...]) -> None:
+        def is_over() -> bool:
+            group.hub.poll()
+            return not group.ledger.is_clean or len(self.ready()) >= min(count, len(self._living()))
+
+        deadline = Deadline(seconds, clock.now)
+        if not clock.wait_until(is_over, deadline=deadline, longest_nap=_NAP_SECONDS):
+            self._may_overtake = True
+
+    def welcome(self, newcomers: tuple[Peer, ...]) -> None:
         """Tells the spares of the newcomers, once the group has taken them in."""
         group, audience = self._group, self.waiting
         self.waiting = [peer for peer in audience if peer not in newcomers]
@@ -154,19 +156,23 @@ class Spares:
             group.messenger.tell(peer, _Admission(*state, self.waiting))
 
     @tracing.asleep()
-    def _sleep(self, is_wanted: Callable[[], bool]) -> None:
+    def _sleep(self, is_wanted: Callable[[], bool], deadline: Deadline | None = None) -> None:
+        """Waits until this spare is wanted, and ends the process if every member has gone."""
         group = self._group
-        while not is_wanted():
+
+        def is_over() -> bool:
+            group.hub.receive()
             with group.hub.lock:
                 if not is_wanted() and group.ledger.departures.keys() >= set(self._members):
                     raise SystemExit(0)
-            time.sleep(_NAP_SECONDS)
-            group.hub.receive()
+                return is_wanted()
 
-    def _on_wake_up(self, peer: int, message: _WakeUp, body: object) -> None:
+        group.hub.clock.wait_until(is_over, deadline=deadline, longest_nap=_NAP_SECONDS)
+
+    def _on_wake_up(self, peer: Peer, message: _WakeUp, body: object) -> None:
         self._wakers.add(peer)
 
-    def _on_admission(self, peer: int, admission: _Admission, body: object) -> None:
+    def _on_admission(self, peer: Peer, admission: _Admission, body: object) -> None:
         if admission.epoch > self._epoch and not self._admission:
             self._epoch, self._members = admission.epoch, admission.peers
             if self._group.hub.own in admission.peers:
@@ -189,7 +195,7 @@ class _EarlyCalls:
     `device.size` of 1, and warns if the two differ.
     """
 
-    def __init__(self, group: Group, wrap: Wrap, spares: list[int]) -> None:
+    def __init__(self, group: Group, wrap: Wrap, spares: list[Peer]) -> None:
         self._group, self._wrap, self._spares = group, wrap, spares
         self._calls = self._bytes = 0
         self._results: defaultdict[str, deque[tuple[_Result, Body]]] = defaultdict(deque)
@@ -229,7 +235,7 @@ class _EarlyCalls:
             self._group.gate.set_spectator(None)
         return value
 
-    def _file(self, peer: int, result: _Result, body: Body) -> None:
+    def _file(self, peer: Peer, result: _Result, body: Body) -> None:
         self._results[result.label].append((result, body))
         self._calls += 1
 

@@ -14,19 +14,10 @@ from paradev.checkpoints.codec import KeyPath
 from paradev.recovery import generators
 from paradev.recovery.flat import Flattener, overwrite, take_stock
 from paradev.recovery.journal import Journal, Unstorable
-from paradev.recovery.notices import Notices, name_fields, name_path
-from paradev.recovery.objects import (
-    TORCH,
-    Notes,
-    Origins,
-    is_live,
-    keeps_identity,
-    live_objects,
-)
-from paradev.recovery.per_rank import Roster
+from paradev.recovery.notices import Notices, Roster, name_fields, name_path
+from paradev.recovery.objects import TORCH, Notes, Origins, is_live, keeps_identity, live_objects
 from paradev.status import DataLossError, InvalidArgumentError
 from paradev.values import containers
-from paradev.values.containers import defined_classes
 
 # A program that writes to read-only arrays mostly does so from the start, so its first steps are
 # watched closely. The second is the first with arrays that a step has made.
@@ -165,7 +156,7 @@ class StateStore:
 
     def template(self) -> object:
         """Gives a nest with the classes for stored namedtuples, the likeliest last."""
-        return defined_classes(), self.fields, self.per_rank
+        return containers.defined_classes(), self.fields, self.per_rank
 
     def history(self) -> Notes:
         """Gives what a checkpoint or a newcomer must know of the run, beyond its values."""

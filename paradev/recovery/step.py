@@ -160,7 +160,7 @@ class Step:
         tree, outer = TreeSum(context, len(shards)), (self._branch, self._rng)
         self._sums += 1
         adapter = hooks.TORCH.if_in_use()
-        sum_hooks = adapter.for_sum(context, self._store, len(shards)) if adapter else None
+        sum_hooks = adapter and adapter.for_sum(context, self._store.live_fields(), len(shards))
         try:
             with _collectives_barred(context):
                 for index in tree.own_shards:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from paradev.collectives.failures.ledger import Abort, Manner
 from paradev.collectives.group import Group
-from paradev.collectives.membership import Membership, Purpose, manner_of_loss
+from paradev.collectives.membership import Purpose, manner_of_loss
 from paradev.collectives.membership.agenda import Agenda
 from paradev.collectives.membership.consensus import Decision
 from paradev.collectives.membership.messages import MessageTracker, Tally
@@ -30,7 +30,6 @@ from paradev.status import (
     quoted_traceback,
     status_of,
 )
-from paradev.transport import mpi
 
 Commit = Callable[[], None]
 
@@ -86,19 +85,13 @@ class Transactions:
     It owns the count of retries, and is the only one to change the members while the loop runs.
     """
 
-    def __init__(
-        self,
-        context: Context,
-        membership_of: Callable[[Context], Membership],
-        spares: Spares,
-        agenda: Agenda,
-    ) -> None:
-        self.can_survive = mpi.is_running() and mpi.survives_deaths()
+    def __init__(self, context: Context, spares: Spares, agenda: Agenda) -> None:
+        self.can_survive = context.group.hub.survives_deaths
         can_recover = self.can_survive or agenda.terms.has_checkpoint
         self.mail = MessageTracker(context.pairs, context.family, agenda, can_recover=can_recover)
         self._context, self._group = context, context.group
-        self._membership = membership_of(context)
-        self._membership_of, self._spares, self._agenda = membership_of, spares, agenda
+        self._membership = context.membership
+        self._spares, self._agenda = spares, agenda
         self._retries = 0
         self._shared_parts: list[Context] = []
 
@@ -196,7 +189,7 @@ class Transactions:
         """Frees the peers so that they come to vote. Raises if this rank will not."""
         group, contexts = self._group, self._context.family()
         for context in contexts:
-            self._membership_of(context).interrupt(Code.ABORTED, "gave up the step")
+            context.membership.interrupt(Code.ABORTED, "gave up the step")
         has_death = any(peer in group.hub.dead for peer in group.peers)
         if not contexts or not isinstance(cause, Exception) or (has_death and not self.can_survive):
             raise cause
@@ -249,7 +242,7 @@ class Transactions:
             self._membership.excuse([p for p in lost if manner_of_loss(decision, p) is Manner.DIED])
         for part in [] if decision.is_smooth else self._shared_parts:
             if not part.group.closed_because:
-                self._membership_of(part).shrink(tells_supervisor=False)
+                part.membership.shrink(tells_supervisor=False)
 
 
 def _identity(part: Context) -> tuple[int, int]:

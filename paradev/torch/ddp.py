@@ -22,7 +22,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from paradev.collectives import opening
-from paradev.parallel_device import ParallelDevice
+from paradev.executor.context import Context
 from paradev.status import FailedPreconditionError, UnimplementedError
 from paradev.torch.batches import Dealer
 from paradev.torch.gradients import Averager
@@ -42,24 +42,24 @@ _own_post_forward = DistributedDataParallel._post_forward
 class _Hold:
     """One loop's hold on its State's parameters."""
 
-    def __init__(self, device: ParallelDevice) -> None:
-        self.device, self.is_running = device, True
+    def __init__(self, context: Context) -> None:
+        self.context, self.is_running = context, True
 
     def is_whole(self) -> bool:
         """Whether the job has the ranks that it began with, which are those of torch's groups."""
-        root = self.device._context
+        root = self.context
         while root.parent:
             root = root.parent
         return root.group.peers == list(range(root.device._spares.full_size))
 
 
 @contextlib.contextmanager
-def standing_in(device: ParallelDevice, fields: list[object]) -> Iterator[None]:
+def standing_in(context: Context, fields: list[object]) -> Iterator[None]:
     """Takes the wrappers' passes during a loop, and after it if one of their ranks is lost."""
     DistributedDataParallel._pre_forward = torch._disable_dynamo(_pre_forward)
     DistributedDataParallel._post_forward = torch._disable_dynamo(_post_forward)
-    opening.offer_spares(device._group, None)  # This loop may be using them.
-    hold = _Hold(device)
+    opening.offer_spares(context.group, None)  # This loop may be using them.
+    hold = _Hold(context)
     _holds.update((parameter, hold) for parameter in parameters_in(fields))
     try:
         yield
@@ -155,8 +155,8 @@ class _Substitute:
         found = {_holds.get(p) for p in wrapper.module.parameters() if p.requires_grad}
         hold = found.pop() if len(found) == 1 else None
         # A loop over a part of the ranks cannot stand in for a wrapper that spans others.
-        if hold and hold.device._context.parent and hold.is_whole():
-            hold = hold if wrapper.process_group.size() == hold.device.size else None
+        if hold and hold.context.parent and hold.is_whole():
+            hold = hold if wrapper.process_group.size() == hold.context.group.size else None
         if hold is not self._hold:
             self._stop_averaging()
             self._hold, self._hook = hold, _hook_of(wrapper)
@@ -172,7 +172,7 @@ class _Substitute:
                 averager.is_accumulating = True
 
             averager = self._averager = Averager(
-                wrapper.module, hold.device, Dealer(), self._handles, rest
+                wrapper.module, hold.context.device, Dealer(), self._handles, rest
             )
             rest()
         return self._averager

@@ -61,21 +61,21 @@ class LeafAdapter(ABC):
     def describe(self, leaf: object, /) -> str:
         """Gives a leaf's dtype and shape, as in `float32[2, 3]`, without reading it."""
 
-    @abstractmethod
     def describe_refused(self, value: object, /) -> str | None:
         """Says what it is, if it is one of the library's arrays but no leaf."""
+        return None
 
     @abstractmethod
     def check_out(self, leaf: object, /) -> None:
         """Raises InvalidArgumentError unless a write to `to_array(leaf)` changes the leaf."""
 
-    @abstractmethod
     def reduce(self, leaf: object, /) -> Reduction | NotImplementedType | None:
         """Says how to pickle a leaf, as `reducer_override` does. None sends just its array."""
+        return None
 
-    @abstractmethod
     def generator_reader(self, value: object, /) -> Callable[[], Array] | None:
         """Gives what reads a random generator's state. The library's module means its default."""
+        return None
 
 
 # To add a library, give it a `Kind`, a row here, and a module with its adapter.

@@ -14,8 +14,7 @@ from typing import Any
 import numpy as np
 
 from paradev.status import InvalidArgumentError
-from paradev.values.arrays import Array, Bytes, DType, bytes_of
-from paradev.values.arrays import dtype_code as dtype_code  # SHIM
+from paradev.values.arrays import Array, Bytes, DType, bytes_of, dtype_code
 from paradev.values.leaves import (
     ADAPTED_KINDS,
     Kind,

@@ -5,6 +5,5 @@ attributes  what a module has beyond its state dict
 aliases     tensors that share memory
 objects     the adapter that puts those three together, to undo, copy and save torch's objects
 shards      gradients, buffers and random numbers within `step.sum`
-iterators   open iterators, which do not follow their source when it is loaded
 steps       the adapter that watches what a step depends on beyond the State
 """
