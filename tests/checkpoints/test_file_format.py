@@ -53,6 +53,7 @@ def test_safetensors_reads_the_weights_by_their_paths(tmp_path):
         assert file.get_tensor("fields/swapped").tobytes() == b"\0\0\0\0\0\0\0\1"
 
 
+@pytest.mark.torch
 def test_safetensors_agrees_on_each_dtype_that_it_is_told(tmp_path):
     torch = pytest.importorskip("torch")
     arrays = {name: np.ones(3, name) for name in file_format._SAFETENSORS_DTYPES}

@@ -93,6 +93,7 @@ NESTS = st.recursive(
 )
 
 
+@pytest.mark.slow
 @settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )

@@ -10,6 +10,7 @@ from checkpoints.support import DEADLINE, TESTS, child
 ISOLATED = TESTS.parent / "scripts" / "isolated"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("weed"), reason="SeaweedFS's `weed` is not on PATH")
 @pytest.mark.skipif(not importlib.util.find_spec("s3fs"), reason="s3fs is not installed")
 def test_on_a_real_s3_server(tmp_path):

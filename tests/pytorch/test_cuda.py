@@ -4,6 +4,8 @@ import pytest
 import torch
 from jobs import MPI, run_script
 
+pytestmark = pytest.mark.torch
+
 SOURCE = """
 import copy, signal, sys
 import torch
@@ -85,6 +87,8 @@ print("tried", tried)
 """
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
 @pytest.mark.parametrize("place", ["cpu", "cuda"])
 def test_collectives_data_parallel_and_a_state_that_is_resumed_and_rolled_back(tmp_path, place):

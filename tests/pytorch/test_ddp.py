@@ -11,7 +11,11 @@ from torch import nn
 
 import paradev
 
+pytestmark = pytest.mark.torch
 
+
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
 @pytest.mark.parametrize("backend", ["paradev", "gloo"])
 def test_uneven_shards_a_kill_in_a_backward_pass_a_spare_and_a_resume(tmp_path, backend):

@@ -15,6 +15,8 @@ from torch.testing import assert_close
 
 import paradev
 
+pytestmark = pytest.mark.torch
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 
@@ -48,6 +50,8 @@ def clean_hash():
         return train(device)[0]
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_on_three_ranks_and_then_with_kills_in_a_backward_pass_and_in_a_step(tmp_path, clean_hash):
     """One job, since the imports cost more than all the checks."""
     source = f"""
@@ -83,6 +87,8 @@ def test_on_three_ranks_and_then_with_kills_in_a_backward_pass_and_in_a_step(tmp
         assert result.lines(1)[-4:] == ["(2,) [2]", "2.0", "10.0", f"{clean_hash} {tried}"], result
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @needs_survival
 def test_a_spare_is_healed_to_the_same_bits(tmp_path, clean_hash):
     source = """
@@ -95,6 +101,8 @@ def test_a_spare_is_healed_to_the_same_bits(tmp_path, clean_hash):
     assert result.lines(2) == [f"{clean_hash} [3, 4, 5, 6, 7]"], result
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_the_manual_runs_under_mpirun(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/torch.md").read_text(), re.DOTALL)
     # This one goes first, since it must work before anything has imported paradev.
@@ -114,6 +122,8 @@ def test_under_torchrun_the_error_gives_the_command():
         torch.distributed.init_process_group(backend="paradev")
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_autoloading_leaves_other_programs_alone_and_spawned_ranks_are_refused(tmp_path):
     (tmp_path / "script.py").write_text("""if True:
         import multiprocessing, os, sys, torch, torch.distributed as dist
@@ -135,6 +145,8 @@ def test_autoloading_leaves_other_programs_alone_and_spawned_ranks_are_refused(t
     assert "a process that a rank has spawned" in result.stderr, result
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @needs_survival
 def test_fine_tuning_survives_a_kill_and_follows_one_process(tmp_path):
     transformers = pytest.importorskip("transformers")

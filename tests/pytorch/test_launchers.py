@@ -10,10 +10,14 @@ from jobs import Job, run_script
 
 import paradev
 
+pytestmark = pytest.mark.torch
+
 TORCHRUNS = {"TORCHELASTIC_RUN_ID": "none", "RANK": "1", "WORLD_SIZE": "4"}
 OPEN = "import paradev; print('size', paradev.ParallelDevice().size)"
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_torchruns_workers_are_refused_but_not_their_subprocesses(tmp_path):
     (tmp_path / "worker.py").write_text(f"""if True:
         import subprocess, sys, paradev
@@ -48,6 +52,8 @@ def test_a_torchrun_of_one_is_a_job_of_one_and_a_pod_is_warned(caplog):
         dist.init_process_group("paradev")
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_inherited_variables_do_not_beat_the_launchers(tmp_path):
     source = """
     import os, torch.distributed as dist, paradev

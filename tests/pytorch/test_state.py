@@ -15,6 +15,8 @@ from torch.testing import assert_close
 import paradev
 from paradev.torch import StepLoader
 
+pytestmark = pytest.mark.torch
+
 SAMPLE = Path(__file__).with_name("version_1")
 
 

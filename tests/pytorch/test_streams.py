@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader
 import paradev
 from paradev.torch import StepLoader, StepStream
 
+pytestmark = pytest.mark.torch
+
 
 class Noisy:
     def __iter__(self):
@@ -136,6 +138,7 @@ BARE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("make", "open_"), BARE)
 @pytest.mark.parametrize("recovery", ["rollback", "resume"])
 def test_a_bare_source_may_be_opened_anew_but_not_read_on(
@@ -193,6 +196,8 @@ with paradev.ParallelDevice() as device:
 """
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
 def test_a_state_dict_that_lags_is_not_saved(tmp_path):
     result = run_script(tmp_path, GIVES_UP, 2)

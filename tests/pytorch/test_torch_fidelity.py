@@ -10,6 +10,8 @@ from torch import nn, optim
 import paradev
 from paradev import State
 
+pytestmark = pytest.mark.torch
+
 
 def assert_undisturbed(fields, work, folder, count=3):
     """`work` gives what it sees."""

@@ -7,7 +7,10 @@ import pytest
 from jobs import MPI, start_program
 from recovery.training import both_transports, expected_draws, reports, train
 
-pytestmark = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
+pytestmark = [
+    pytest.mark.job,
+    pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill"),
+]
 
 EXAMPLE = Path(__file__).parents[2] / "mpirun_examples" / "survive_failures.py"
 
@@ -24,6 +27,7 @@ ON_ARRIVAL = """
 """
 
 
+@pytest.mark.slow
 def test_the_example_ends_with_one_hash(tmp_path):
     def final_hash(ranks, *faults):
         with start_program(tmp_path, [EXAMPLE, "--steps=100"], ranks, options=faults) as job:
@@ -59,6 +63,7 @@ def test_each_step_commits_once_from_five_ranks_down_to_two(tmp_path, transport)
         assert report["draws"] == expected_draws(member, 8)
 
 
+@pytest.mark.slow
 def test_ops_in_flight_are_discarded_with_their_step(tmp_path):
     result = train(
         tmp_path,
@@ -74,6 +79,7 @@ def test_ops_in_flight_are_discarded_with_their_step(tmp_path):
     reports(result, [0, 2])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("transport", "fault"), [("mpi", "hang"), ("auto", "freeze")])
 def test_a_stuck_rank_is_evicted_and_its_step_tried_again(tmp_path, transport, fault):
     result = train(
@@ -86,6 +92,7 @@ def test_a_stuck_rank_is_evicted_and_its_step_tried_again(tmp_path, transport, f
     assert reports(result, [1, 2])[1]["sizes"] == [3, 3, 3, 2, 2, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_too_few_ranks_save_and_stop_and_another_count_resumes(tmp_path):
     state = {"checkpoint": "run"}
     result = train(tmp_path, 3, "--fault=kill:rank=0,step=5", state=state, steps={"min_ranks": 3})
@@ -98,6 +105,7 @@ def test_too_few_ranks_save_and_stop_and_another_count_resumes(tmp_path):
         assert resumed[member]["draws"] == expected_draws(member, count)
 
 
+@pytest.mark.slow
 def test_retries_are_bounded_for_each_step(tmp_path):
     inside = """
         die_if((step.number, device.member, device.size) in [(1, 3, 4), (4, 2, 3), (4, 1, 2)])
@@ -108,6 +116,7 @@ def test_retries_are_bounded_for_each_step(tmp_path):
     assert f"UnavailableError: {message}" in result.stderr
 
 
+@pytest.mark.slow
 def test_an_exception_between_steps_fails_the_job(tmp_path):
     result = train(tmp_path, 3, after="assert (device.rank, step.number) != (1, 2), 'bad log'")
     assert result.code == 1, result
@@ -134,6 +143,7 @@ def test_spares_join_between_steps_until_they_run_out(tmp_path, transport):
     assert report["draws"] == expected_draws(3, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3, 8], ids=["the last save", "a periodic save"])
 def test_a_spare_can_join_during_a_save(tmp_path, count):
     result = train(
@@ -148,6 +158,7 @@ def test_a_spare_can_join_during_a_save(tmp_path, count):
     assert list(tmp_path.glob("run/step-0000000003-*"))
 
 
+@pytest.mark.slow
 def test_a_late_spare_joins_after_the_code_that_follows_a_step(tmp_path):
     result = train(
         tmp_path,
@@ -167,6 +178,7 @@ def test_a_late_spare_joins_after_the_code_that_follows_a_step(tmp_path):
     assert reports(result, [1, 2], count)[1]["sizes"] == [2, *[1] * (count - 2), 2]
 
 
+@pytest.mark.slow
 def test_spares_that_die_or_are_not_needed_do_no_harm(tmp_path):
     before = ON_ARRIVAL.format(member=3, action="die_if(True)") + "    die_if(device.member == 2)"
     result = train(tmp_path, 2, "--spares=4", "--fault=kill:rank=1,step=3", before=before)
@@ -174,6 +186,7 @@ def test_spares_that_die_or_are_not_needed_do_no_harm(tmp_path):
     assert reports(result, [0, int(joined)])[0]["sizes"] == [2] * 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checkpoint", [None, "run"])
 def test_a_newcomers_own_weights_never_become_the_jobs(tmp_path, checkpoint):
     kill_the_holder = (

@@ -6,6 +6,8 @@ import re
 import pytest
 from jobs import run_script
 
+pytestmark = pytest.mark.job
+
 # Members 0 and 1 swap a message in each step, each on a channel with another habit. Every value
 # is received one step after it was sent.
 SCRIPT = """
@@ -46,6 +48,7 @@ def expected(sender, count):
     return seen
 
 
+@pytest.mark.slow
 def test_messages_outlast_the_loss_of_ranks_that_they_do_not_concern(tmp_path):
     faults = "--fault=kill:rank=3,step=1", "--fault=kill:rank=2,step=3"
     result = run_script(tmp_path, SCRIPT, 4, args=["6", ""], options=faults)
@@ -55,6 +58,7 @@ def test_messages_outlast_the_loss_of_ranks_that_they_do_not_concern(tmp_path):
     assert result.stderr.count("is under way between two steps") == 1, result
 
 
+@pytest.mark.slow
 def test_a_resume_refuses_to_mispair_what_was_under_way_at_the_save(tmp_path):
     def launch(count):
         return run_script(tmp_path, SCRIPT, 2, args=[str(count), "run"])
@@ -69,6 +73,7 @@ def test_a_resume_refuses_to_mispair_what_was_under_way_at_the_save(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sends", ["in the block", "after the block"])
 @pytest.mark.parametrize("victim", [0, 1], ids=["sender", "receiver"])
 def test_the_first_message_to_be_misaddressed_is_an_error(tmp_path, sends, victim):

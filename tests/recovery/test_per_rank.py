@@ -9,6 +9,8 @@ from recovery.alone import take_steps, warnings_in
 from paradev import State
 from paradev.checkpoints import CheckpointStore, Snapshot
 
+pytestmark = pytest.mark.job
+
 needs_survival = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
 
 SCRIPT = """
@@ -25,6 +27,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 @needs_survival
 def test_a_restart_goes_back_to_the_save_that_has_every_member(tmp_path):
     flags = "--restarts=1", "--fault=kill:rank=1,step=3"
@@ -35,6 +38,7 @@ def test_a_restart_goes_back_to_the_save_that_has_every_member(tmp_path):
         assert result.stderr.count(text) == 1, result
 
 
+@pytest.mark.slow
 @needs_survival
 def test_a_spare_and_a_resume_on_other_ranks_each_warn_once(tmp_path):
     flags = "--spares=1", "--fault=kill:rank=0,step=1"

@@ -1,6 +1,9 @@
 """A spare gets the members' results of the collectives before the loop, or says that it has not."""
 
+import pytest
 from jobs import run_script
+
+pytestmark = pytest.mark.job
 
 FLAGS = "--spares=1", "--fault=kill:rank=0,step=2"
 
@@ -31,6 +34,7 @@ def test_a_spare_joins_with_the_members_results(tmp_path):
     assert "runs the script alone" not in result.stderr
 
 
+@pytest.mark.slow
 def test_a_spare_names_the_results_that_it_cannot_have(tmp_path):
     source = """\
         import paradev

@@ -9,6 +9,8 @@ import pytest
 from jobs import needs_mpich, run_script
 from recovery.training import expected_draws, reports, start, train
 
+pytestmark = pytest.mark.job
+
 STATE = {"checkpoint": "run", "save_every": 2}
 
 # Runs in the thread that writes, when a file is whole and is about to get its name.
@@ -24,6 +26,7 @@ def saved_steps(tmp_path):
     return sorted(int(file.name.split("-")[1]) for file in tmp_path.glob("run/step-*"))
 
 
+@pytest.mark.slow
 def test_sigterm_to_one_rank_stops_all_at_one_step_after_a_save(tmp_path):
     inside = "(device.rank, step.number) == (2, 4) and signal.raise_signal(signal.SIGTERM)"
     result = train(tmp_path, 3, state=STATE, inside=inside, after="print(step.number)")
@@ -35,6 +38,7 @@ def test_sigterm_to_one_rank_stops_all_at_one_step_after_a_save(tmp_path):
         assert (report["numbers"], report["draws"]) == ([5, 6, 7], expected_draws(member, 8))
 
 
+@pytest.mark.slow
 def test_sigterm_to_the_supervisor_waits_for_a_slow_save(tmp_path):
     os.mkfifo(gate := tmp_path / "gate")
     slow_save = "print('saving'); open('gate').close(); time.sleep(1.2)"
@@ -58,6 +62,7 @@ def test_sigterm_to_the_supervisor_waits_for_a_slow_save(tmp_path):
     assert result.lines(0)[-2] == result.lines(1)[-1] == result.lines(2)[-1] == f"step {saved - 1}"
 
 
+@pytest.mark.slow
 @needs_mpich
 def test_mpich_restarts_after_a_kill_during_a_save(tmp_path):
     action = "die_if(os.environ['PARADEV_ATTEMPT'] == '0')"
@@ -98,6 +103,7 @@ def test_asking_to_survive_where_that_cannot_work_gives_the_command_that_would(t
     assert result.stderr.count("`paradev run -n 2 --restarts 3 SCRIPT`") == 1, result
 
 
+@pytest.mark.slow
 def test_the_manual_runs_and_resumes(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "recovery.md").read_text()
     source = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))

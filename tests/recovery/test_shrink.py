@@ -6,7 +6,10 @@ import pytest
 from jobs import MPI, run_script
 from recovery.training import both_transports
 
-pytestmark = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
+pytestmark = [
+    pytest.mark.job,
+    pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill"),
+]
 
 PRELUDE = """
 import signal, sys, time
@@ -54,6 +57,7 @@ def test_survivors_of_rank_0_carry_on_and_so_do_their_parts(tmp_path, transport)
         assert result.lines(rank) == ["(0,) True False", "[2 3]", f"[0] {rank - 1} [1 2 3]"], result
 
 
+@pytest.mark.slow
 @both_transports
 def test_survivors_agree_when_another_dies_during_recovery(tmp_path, transport):
     source = """
@@ -70,6 +74,7 @@ def test_survivors_agree_when_another_dies_during_recovery(tmp_path, transport):
     assert result.lines(1)[::2] == ["[3]", "[0, 2] [1 4]"], result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("transport", "stall"),
     [("auto", "time.sleep(3600)"), ("mpi", "signal.raise_signal(signal.SIGSTOP)")],

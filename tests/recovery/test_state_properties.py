@@ -15,6 +15,7 @@ import paradev
 
 STEPS = 8
 SEEDS = range(40)
+QUICK_SEEDS = 5
 
 
 class Mishap(Exception):
@@ -39,7 +40,9 @@ def run(trial, count=STEPS, *, fails=False, **options):
 
 
 def each_trial(test):
-    cases = [(seed, False) for seed in SEEDS] + [(0, True), (1, True)]
+    slow, torch = pytest.mark.slow, pytest.mark.torch
+    cases = [pytest.param(seed, False, marks=[slow] * (seed >= QUICK_SEEDS)) for seed in SEEDS]
+    cases += [pytest.param(0, True, marks=torch), pytest.param(1, True, marks=[torch, slow])]
     return pytest.mark.parametrize(("seed", "with_torch"), cases)(test)
 
 
@@ -76,7 +79,12 @@ def test_a_resume_changes_nothing(tmp_path, seed, with_torch):
     assert resumed == run(trial())
 
 
-@pytest.mark.parametrize(("seed", "with_torch"), [(100, False), (101, False), (102, True)])
+@pytest.mark.job
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("seed", "with_torch"),
+    [(100, False), (101, False), pytest.param(102, True, marks=pytest.mark.torch)],
+)
 def test_kills_a_spare_and_a_resume_on_other_ranks_change_nothing(tmp_path, seed, with_torch):
     def launch(ranks, *flags, count, deaths):
         arguments = {"seed": seed, "fields": 12, "with_torch": with_torch, "checkpoint": "run"}

@@ -8,7 +8,9 @@ import pytest
 from jobs import start_script
 
 # pytest-mpi would skip a case whose id is "mpi".
-both_transports = pytest.mark.parametrize("transport", ["auto", "mpi"], ids=["memory", "messages"])
+both_transports = pytest.mark.parametrize(
+    "transport", ["auto", pytest.param("mpi", marks=pytest.mark.slow)], ids=["memory", "messages"]
+)
 
 _SCRIPT = """
 import json, os, signal, sys, time
