@@ -59,7 +59,7 @@ class _TorchLoop(LoopHooks):
         with contextlib.ExitStack() as stack:
             stack.enter_context(register_optimizer_step_post_hook(self._on_update))
             if torch.distributed.is_available() and torch.distributed.is_initialized():
-                from paradev.torch import ddp
+                from paradev.torch.state import ddp
 
                 fields = self._store.live_fields()
                 stack.enter_context(ddp.standing_in(self._context, fields))
