@@ -10,8 +10,8 @@ import contextlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from paradev.collectives.failures.ledger import Abort, Manner
 from paradev.collectives.group import Group
+from paradev.collectives.ledger import Abort, Manner
 from paradev.collectives.membership import Purpose, manner_of_loss
 from paradev.collectives.membership.agenda import Agenda
 from paradev.collectives.membership.consensus import Decision

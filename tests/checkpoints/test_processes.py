@@ -42,6 +42,7 @@ def test_a_live_writers_temporary_is_left_alone(tmp_path):
     assert_same(store.load_latest(), snapshot_at(10, size=100_000))
 
 
+@pytest.mark.slow
 def test_two_jobs_on_one_folder_always_find_a_whole_checkpoint(tmp_path, capfd):
     with (
         job("save_and_load_repeatedly", tmp_path, 1) as first,

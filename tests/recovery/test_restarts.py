@@ -82,6 +82,7 @@ def test_mpich_restarts_after_a_kill_during_a_save(tmp_path):
     assert len(list(tmp_path.glob("run/*"))) == 3
 
 
+@pytest.mark.slow
 def test_a_truncated_checkpoint_is_skipped_and_saved_again(tmp_path):
     reports(train(tmp_path, 2, count=4, state=STATE), [0, 1], count=4)
     [newest] = tmp_path.glob("run/step-0000000004-*")
@@ -97,6 +98,7 @@ def test_a_truncated_checkpoint_is_skipped_and_saved_again(tmp_path):
     [{"launcher": "mpirun"}, pytest.param({"mpi": "mpich"}, marks=needs_mpich)],
     ids=["plain mpirun", "MPICH"],
 )
+@pytest.mark.slow
 def test_asking_to_survive_where_that_cannot_work_gives_the_command_that_would(tmp_path, job):
     result = train(tmp_path, 2, steps={"min_ranks": 1}, job=job)
     assert result.code == 0, result

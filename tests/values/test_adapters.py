@@ -69,6 +69,7 @@ def test_the_adapter_may_refuse_an_out(device):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_script_need_not_import_paradev_torch_and_then_loads_only_the_adapters():
     script = """
     import sys, torch, paradev
