@@ -10,7 +10,15 @@ import re
 
 MODULES = "paradev", "paradev.torch", "paradev.testing"
 COMMANDS = "run", "report", "doctor", "bench"
-_MADE_BY_PARADEV = "Function", "KernelContext", "ParallelTensor", "Step"
+_MADE_BY_PARADEV = {
+    "Function",
+    "KernelContext",
+    "KernelDef",
+    "Library",
+    "OpDef",
+    "ParallelTensor",
+    "Step",
+}
 
 
 def describe():

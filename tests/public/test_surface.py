@@ -7,8 +7,16 @@ import pytest
 from public.surface import describe, parameters
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
+RECORDS = {
+    "KernelDef": "op device_type dtypes priority takes_context function",
+    "Library": "name ops kernels device_types",
+    "NodeDef": "name op device dtypes attrs",
+    "OpDef": "name inputs outputs attrs types shape",
+}
 # What the next release adds. The surface grows only on purpose.
 ADDED = {
+    *(f"paradev.{name}" for name in RECORDS),
+    *(f"paradev.{name}.{field}" for name, fields in RECORDS.items() for field in fields.split()),
     "paradev.torch.DataParallel.examples",
     "paradev.torch.StepStream",
     "paradev.torch.StepStream.__init__",
