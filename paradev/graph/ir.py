@@ -348,7 +348,8 @@ def compute_dtypes(op: Op, dtypes: Sequence[ValueType], attrs: Attrs) -> tuple[V
     if isinstance(op, Primitive):
         rule: Callable[..., Any] | None = op.dtype_rule
         return (rule(*dtypes, **attrs),) if rule else ()
-    found = op.output_dtypes(dtypes, attrs) if all(d is not None for d in dtypes) else None
+    known = [dtype for dtype in dtypes if dtype is not None]
+    found = op.output_dtypes(known, attrs) if len(known) == len(dtypes) else None
     return (None,) * op.output_count if found is None else tuple(found)
 
 
