@@ -11,6 +11,7 @@ from executor.support import assert_same, fails, held_until
 from optree import tree_leaves
 
 import paradev
+from paradev.collectives.catalog import COLLECTIVES
 from paradev.ops import registry
 from paradev.ops.builtin import compositions
 
@@ -278,3 +279,45 @@ def test_what_is_not_an_op_says_what_to_do(device):
 def test_an_op_runs_under_the_errstate_of_its_call(device):
     with fails(device, FloatingPointError), np.errstate(divide="raise"):
         np.log(device.tensor([0.0]))
+
+
+@pytest.mark.parametrize(
+    ("use", "why"),
+    [
+        (lambda x: np.array_split(x, 0), "1 or more"),
+        (lambda x: np.linalg.norm(x, 1), "a vector or one axis"),
+        (lambda x: np.diff(x, -1), "0 or more"),
+        (lambda x: np.nan_to_num(x * 1j), "real dtypes"),
+    ],
+)
+def test_a_function_made_of_ops_refuses_what_it_cannot_do(device, use, why):
+    with fails(device, paradev.InvalidArgumentError, why):
+        use(device.tensor(np.eye(2)))
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x: paradev.logsumexp(x, 1),
+        lambda x: paradev.scatter_add(x, [1, 1], 2.0),
+        lambda x: paradev.uniform_like(x, (1, 2)),
+        lambda x: paradev.normal_like(x, 3),
+    ],
+)
+def test_an_op_that_numpy_lacks_takes_plain_arrays_too(device, use):
+    x = np.eye(2, dtype=np.float32)
+    assert type(use(x)) is np.ndarray
+    assert_same(use(device.tensor(x)), use(x))
+
+
+def test_a_plain_array_is_refused_as_a_tensor_would_be():
+    with pytest.raises(paradev.InvalidArgumentError, match=r"logsumexp: .*axis 3"):
+        paradev.logsumexp(np.eye(2), 3)
+    with pytest.raises(paradev.InvalidArgumentError, match="a seed is made of integers"):
+        paradev.uniform_like(np.eye(2), 0.5)
+
+
+def test_every_collective_is_an_op_with_its_record():
+    for name, record in COLLECTIVES.items():
+        op = registry.find(name)
+        assert (op.collective, op.is_collective, op.signature) == (record, True, record.signature)

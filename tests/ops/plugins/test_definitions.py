@@ -169,3 +169,47 @@ def test_a_listing_of_version_1_still_reads():
     (kernel,) = schema_pb2.KernelList.FromString(saved).kernel
     paradev.register_kernel("add", dtypes={"x1": ["bfloat16"]}, priority=2)(print)
     assert paradev.list_kernels("add", "cpu", proto=True).kernel[0] == kernel
+
+
+def test_a_shape_rule_must_give_shapes(device):
+    paradev.define_op("odd", inputs={"x": "int8"}, outputs={"y": "int8"}, shape=lambda x: "wide")
+    paradev.register_kernel("odd")(lambda x: x)
+    with fails(device, paradev.InternalError, "must give a shape for each of its 1 outputs"):
+        device.execute("odd", 1)
+
+
+def test_a_scalar_takes_the_widest_type_and_must_fit_it(device):
+    types = {"T": ["int8", "int16", "float32"]}
+    paradev.define_op("same", inputs={"x": "T"}, outputs={"y": "T"}, types=types)
+    paradev.register_kernel("same")(lambda x: x)
+    assert device.execute("same", 300).dtype == np.int16
+    with fails(device, paradev.InvalidArgumentError, "70000"):
+        device.execute("same", 70000)
+
+
+def test_something_must_give_an_outputs_type(device):
+    attrs = {"to": paradev.Attr("dtype", default=None)}
+    paradev.define_op("cast", inputs={"x": "int8"}, outputs={"y": "to"}, attrs=attrs)
+    with fails(device, paradev.InvalidArgumentError, "no input or attribute gives the type to"):
+        device.execute("cast", 1)
+
+
+@pytest.mark.parametrize(
+    ("default", "field"),
+    [
+        (None, None),
+        (False, "b"),
+        (0, "i"),
+        (0.0, "f"),
+        ("", "s"),
+        (np.dtype("int8"), "dtype"),
+        ((), "list"),
+        (len, "function"),
+        (2**70, "other"),
+    ],
+)
+def test_a_listing_keeps_even_an_empty_default(default, field):
+    paradev.define_op("held", inputs={}, outputs={}, attrs={"a": paradev.Attr("any", default)})
+    (attr,) = paradev.list_ops("held", proto=True).op[0].attr
+    assert attr.HasField("default_value")
+    assert attr.default_value.WhichOneof("value") == field

@@ -87,11 +87,24 @@ def test_no_kernel_is_not_found_and_those_there_are_are_shown(device):
         ("add", {"dtypes": "float32"}, InvalidArgumentError),
         ("add", {"dtypes": {"z": ["float32"]}}, InvalidArgumentError),
         ("add", {"priority": 1.5}, InvalidArgumentError),
+        ("add", {"priority": 2**31}, InvalidArgumentError),
     ],
 )
 def test_a_bad_kernel_is_refused(op, options, error):
     with pytest.raises(error):
         register_kernel(op, **options)
+
+
+def test_a_kernel_must_be_a_function():
+    with pytest.raises(InvalidArgumentError, match="must be a function"):
+        register_kernel("add")("add")
+
+
+def test_a_call_that_every_kernel_declines_is_not_found(device):
+    paradev.define_op("choosy", inputs={"x": "float64"}, outputs={"y": "float64"})
+    register_kernel("choosy")(lambda x: NotImplemented)
+    with fails(device, paradev.NotFoundError, r"float64\[3\]\) has no CPU kernel that takes these"):
+        device.execute("choosy", X)
 
 
 def test_a_kernel_reads_its_node_and_calls_a_function_attribute(device):

@@ -89,3 +89,16 @@ def test_what_a_failed_library_imported_loads_afresh(folder):
     with pytest.raises(ZeroDivisionError):
         paradev.load_library("some_top")
     assert [op.name for op in paradev.list_ops(paradev.load_library("some_base").ops)] == ["base"]
+
+
+def test_a_library_cannot_load_itself(folder):
+    path = folder / "some_loop.py"
+    path.write_text("import paradev\nparadev.load_library(__file__)\n")
+    with pytest.raises(paradev.FailedPreconditionError, match="loads itself"):
+        paradev.load_library(path)
+
+
+def test_a_file_must_be_python_source(folder):
+    (folder / "some_ops.so").touch()
+    with pytest.raises(paradev.InvalidArgumentError, match="Python source"):
+        paradev.load_library(folder / "some_ops.so")

@@ -1,4 +1,4 @@
-"""Two ranks. It follows the examples of the page."""
+"""Two ranks on the device type TORCH."""
 
 import itertools
 import warnings
@@ -28,6 +28,12 @@ ATTRS = {
     "shape": [-1, (3, -1), (1, -2)],
     "axes": [(1, 0), (0,)],
 }
+
+
+paradev.define_op(
+    "pool", inputs={"x": "T"}, outputs={"y": "T"}, types={"T": ["float64"]}, attrs={"width": int}
+)
+paradev.register_kernel("pool", "TORCH")(lambda x, width: x.reshape(-1, width).amax(1))
 
 
 def outcome(device, op, inputs, attrs):

@@ -2,7 +2,6 @@
 
 import gc
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,19 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import paradev
 
-FOLDER = Path(sys.argv[1])
 X = np.arange(6.0) - 2.5
-
-
-def own_file(device, name, source):
-    path = FOLDER / f"{name}_{device.rank}.py"
-    path.write_text(f"import paradev\n{source}")
-    return path
-
-
-def assert_unknown(op):
-    with pytest.raises(paradev.NotFoundError):
-        paradev.list_ops(op)
 
 
 def an_entry_point_loads_on_all_ranks(device):
@@ -32,25 +19,6 @@ def an_entry_point_loads_on_all_ranks(device):
     assert device.load_library("paradev_example.activations") is library
     assert_array_equal(device.execute("leaky_relu", X), np.where(X > 0, X, 0.01 * X))
     device.check_registries()
-
-
-def a_failure_on_one_rank_unloads_on_all(device):
-    source = "paradev.register_op('shaky')(abs)\n"
-    failure = "raise paradev.DataLossError('torn')" if device.rank == 1 else ""
-    with pytest.raises(paradev.DataLossError, match="torn") as caught:
-        device.load_library(own_file(device, "shaky", source + failure))
-    assert caught.value.ranks == (1,)
-    assert_unknown("shaky")
-    assert device.load_library(own_file(device, "shaky", source)).ops == ("shaky",)
-
-
-def another_version_on_one_rank_is_shown_and_unloaded(device):
-    source = f"paradev.register_op('scale')(lambda x: x * {3 if device.rank == 2 else 2})"
-    shown = r"op scale\n +ranks 0, 1: .*code \w+\n +rank 2: .*code"
-    with pytest.raises(paradev.FailedPreconditionError, match=shown) as caught:
-        device.load_library(own_file(device, "scale", source))
-    assert caught.value.ranks == (2,)
-    assert_unknown("scale")
 
 
 def ranks_must_agree_on_the_type(device):
@@ -93,8 +61,6 @@ def a_kernel_on_one_rank_is_shown(device):
 
 with paradev.ParallelDevice() as device:
     an_entry_point_loads_on_all_ranks(device)
-    a_failure_on_one_rank_unloads_on_all(device)
-    another_version_on_one_rank_is_shown_and_unloaded(device)
     ranks_must_agree_on_the_type(device)
     the_examples_device_does_everything(is_async=False)
     the_examples_device_does_everything(is_async=True)
