@@ -102,9 +102,3 @@ def read_only(array: Array) -> Array:
 
 registered: dict[str, DeviceType] = {}
 """The device types of this process, by name."""
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    if name != "register_device":
-        raise AttributeError(name)
-    return getattr(__import__("paradev.ops.plugins.registration", fromlist=[name]), name)

@@ -344,9 +344,3 @@ def _check(
             raise InternalError(
                 f"{op.name} gave the shape {list(output.shape)}, but its rule says {list(shape)}"
             )
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    if name != "register_kernel":
-        raise AttributeError(name)
-    return getattr(__import__("paradev.ops.plugins.registration", fromlist=[name]), name)

@@ -1,7 +1,7 @@
 """What an op is, the table of them, and how a built-in op enters it.
 
-The table belongs to the process. It is filled on import and by users' calls, and takes no lock:
-each change is one operation on a dict.
+The table belongs to the process. It is filled on import and by users' calls. Any thread reads it,
+and there is no lock.
 """
 
 from __future__ import annotations
@@ -73,6 +73,7 @@ class Op:
     takes_context: bool = False
     """Whether the kernel's first argument is a `KernelContext`."""
     is_collective: bool = False
+    """Whether it has a `collective`."""
     derivative: Derivative | None = None
     """Without one, differentiating through the op is an error."""
     is_users: bool = False
@@ -164,7 +165,8 @@ def holds(op: Op) -> bool:
 
 
 def all_ops() -> list[Op]:
-    return sorted(_ops.values(), key=lambda op: op.name)
+    """Gives them in the order in which they were added."""
+    return list(_ops.values())
 
 
 def find(name: object) -> Op:
@@ -238,9 +240,3 @@ def _bind_by_name(signature: inspect.Signature) -> Binder:
         return arguments[:count], dict(zip(names, arguments[count:], strict=False), **attrs)
 
     return bind
-
-
-def __getattr__(name: str) -> Any:  # SHIM
-    if name != "register_op":
-        raise AttributeError(name)
-    return getattr(__import__("paradev.ops.plugins.registration", fromlist=[name]), name)

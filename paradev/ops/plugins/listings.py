@@ -85,7 +85,7 @@ def list_kernels(
 
 def _named(names: Names) -> list[Op]:
     if names is None:
-        return registry.all_ops()
+        return sorted(registry.all_ops(), key=lambda op: op.name)
     is_one = isinstance(names, str) or not isinstance(names, Iterable)
     return list(map(registry.find, [names] if is_one else names))
 

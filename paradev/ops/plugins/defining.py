@@ -1,1 +1,0 @@
-from paradev.ops.plugins.registration import define_op as define_op  # SHIM
