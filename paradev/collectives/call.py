@@ -308,7 +308,7 @@ class Calls:
     def check_running(self) -> None:
         """Leaves the running call if the ledger shows that it has failed."""
         ledger, number = self._ledger, self.sequence.number
-        if ledger.reports(number) or (not ledger.is_clean and ledger.stoppage(number)):
+        if ledger.reports(number) or (ledger.stoppages and ledger.stoppage(number)):
             raise Interruption
 
     def check_cancelled(self) -> None:

@@ -36,7 +36,7 @@ from paradev.collectives.pairs import Pairs
 from paradev.native import _native
 from paradev.process.clock import Deadline, nap_after
 from paradev.process.frames import call_site
-from paradev.process.ids import Peer, Rank
+from paradev.process.ids import Peer
 from paradev.status import (
     AbortedError,
     Code,
@@ -70,6 +70,8 @@ class Group:
     | `gate` | the reasons for which a call may not run, or may not skip Python |
     | `failures` | the exchanges by which all ranks come to the same error |
 
+    Others read the group's attributes, and only the group writes them.
+
     One thread at a time runs a call, and any thread may abort or close. The hub's lock is held to
     begin or end a call and to install a view, but never while a call's body runs. A thread in
     `join` holds `_joining` throughout, and takes it before the hub's lock.
@@ -82,9 +84,11 @@ class Group:
         self.calls = calls = Calls(messenger)
         self.gate = Gate(calls.sequence, lambda: calls.caller.is_busy())
         self.failures = Failures(messenger, calls)
-        # These are on the path of every op, so they are reached without a call.
+        # Copies of what the parts own. They are on hot paths, where a property would cost a call.
         self.ledger, self.sequence = messenger.ledger, calls.sequence
         self.view, self.check_open = messenger.view, messenger.check_open
+        self.peers, self.rank, self.size = self.view.peers, self.view.rank, self.view.size
+        self.step, self.closed_because = calls.step, messenger.closed_because
         self.express: Channel = calls.channel
         """The channel, for its express calls. `conclude_express` follows one that raises."""
         self._channels = Channels(hub, self.sequence, self.check, self._lose)
@@ -96,22 +100,6 @@ class Group:
         messenger.listen()
 
     @property
-    def rank(self) -> Rank:
-        return self.view.rank
-
-    @property
-    def size(self) -> int:
-        return self.view.size
-
-    @property
-    def peers(self) -> list[Peer]:
-        return self.view.peers
-
-    @property
-    def closed_because(self) -> str | None:
-        return self.messenger.closed_because
-
-    @property
     def transport(self) -> str:
         return self._channels.transport
 
@@ -119,16 +107,13 @@ class Group:
     def timeout(self) -> float:
         return self.messenger.timeout
 
-    @property
-    def step(self) -> int | None:
-        return self.calls.step
-
     def set_timeout(self, seconds: float) -> None:
         self.messenger.timeout = seconds
 
     def set_step(self, step: int | None) -> None:
         """Labels the calls that follow, so that those of different steps cannot pair up."""
-        self.calls.step, self.sequence.salt = step, 0 if step is None else step + 1
+        self.step = self.calls.step = step
+        self.sequence.salt = 0 if step is None else step + 1
 
     def serve(self, caller: Caller, wrap: Wrap) -> Pairs:
         """Takes on the device's executor, and gives it the device's sends and receives."""
@@ -179,6 +164,7 @@ class Group:
         topology = self._channels.place(peers, reduces=not messenger.is_lobby)
         view = View(epoch, list(peers), peers.index(self.hub.own), len(peers), topology)
         self.view = messenger.view = view
+        self.peers, self.rank, self.size = view.peers, view.rank, view.size
         self.ledger.renew(epoch, view.peers)
         self.calls.cancel_outstanding()
         self.gate.take_failures()
@@ -246,7 +232,7 @@ class Group:
         self._refuse_calls("this device belongs to the process that forked this one")
 
     def _refuse_calls(self, reason: str) -> None:
-        self.messenger.closed_because = reason
+        self.closed_because = self.messenger.closed_because = reason
         self.gate.hold("closed", lambda: True)
 
     def _free_channel(self) -> None:
@@ -412,7 +398,7 @@ class Group:
                 call.phase = PREPARING
                 self._exchange_statuses(call)
             else:
-                if not self.ledger.is_clean and self.ledger.stoppage(call.number):
+                if self.ledger.stoppages and self.ledger.stoppage(call.number):
                     raise Interruption
                 result = body(call)
                 if self.gate.spectator:
@@ -441,7 +427,7 @@ class Group:
         """Ends a call if it has begun. It runs under the lock, so no signal cuts it short."""
         if call.phase is not ISSUED and call.phase is not ENDED:
             self.calls.end(call)
-            if self.messenger.closed_because:
+            if self.closed_because:
                 self._free_channel()
             self.gate.review()
 
@@ -473,7 +459,7 @@ class Group:
 
     def _doubt_ledger(self) -> None:
         """Has the next call look at the ledger, as an express call would only if it had to wait."""
-        self.gate.hold("news of a failure", lambda: not self.ledger.is_clean)
+        self.gate.hold("news of a failure", lambda: self.ledger.stoppages)
 
     def _on_undelivered(self, peer: Peer, loss: Undelivered, body: object) -> None:
         """Nothing says what the message was, so no call may go on as if none were missing."""

@@ -114,7 +114,8 @@ class Ledger:
         self.peers = peers
         self.epoch = 0
         self.departures: dict[Peer, Departure] = {}
-        self._events: list[Abort | Departure] = []  # in order of arrival
+        self.stoppages: list[Abort | Departure] = []
+        """The lasting failures, in order of arrival. Each stops every call from some number on."""
         self._reports: dict[int, dict[Peer, Report]] = {}
         self._notices: list[tuple[Peer, Noticed]] = []
         self._consequences: set[Peer] = set()  # peers that left after noticing a departure
@@ -134,13 +135,13 @@ class Ledger:
                 if news.is_knock_on or peer in self.noticers():
                     self._consequences.add(peer)
                 if peer in self.peers:
-                    self._events.append(news)
+                    self.stoppages.append(news)
         elif news.epoch < self.epoch:
             return
         elif isinstance(news, Abort):
             # One that starts no sooner than an earlier one could never be the first to apply.
-            if not any(_covers(event, news) for event in self._events):
-                self._events.append(news)
+            if not any(_covers(event, news) for event in self.stoppages):
+                self.stoppages.append(news)
         elif isinstance(news, Noticed):
             self._notices.append((peer, news))
         else:
@@ -148,12 +149,12 @@ class Ledger:
 
     @property
     def is_clean(self) -> bool:
-        return not self._events
+        return not self.stoppages
 
     def stoppage(self, number: int) -> Abort | Departure | None:
-        """The first lasting failure that concerns a call: one that stops all later ones too."""
+        """The first lasting failure that concerns a call."""
         weak = None
-        for event in self._events:
+        for event in self.stoppages:
             if isinstance(event, Departure):
                 if event.finished < number:
                     return event
@@ -176,7 +177,7 @@ class Ledger:
         """The same for sends and receives, which do not need a rank that has simply left."""
         events = [
             event
-            for event in self._events
+            for event in self.stoppages
             if (event.epoch == self.epoch if isinstance(event, Abort) else not _has_left(event))
         ]
         return min(events, key=lambda e: isinstance(e, Abort) and e.is_weak, default=None)
@@ -220,7 +221,7 @@ class Ledger:
 
     def failed_reset(self) -> Abort | None:
         """Why a rank gave up on the reset that began this epoch."""
-        aborts = (event for event in self._events if isinstance(event, Abort))
+        aborts = (event for event in self.stoppages if isinstance(event, Abort))
         return next((a for a in aborts if a.epoch == self.epoch and a.start == 0), None)
 
     def missing_resets(self) -> list[Peer]:
@@ -235,8 +236,11 @@ class Ledger:
         self._resets = {at: numbers for at, numbers in self._resets.items() if at >= epoch}
         self._notices = [(peer, notice) for peer, notice in self._notices if notice.epoch >= epoch]
         self._consequences.clear()
-        aborts = [e for e in self._events if isinstance(e, Abort) and e.epoch >= epoch]
-        self._events = [*(gone for peer, gone in self.departures.items() if peer in peers), *aborts]
+        aborts = [e for e in self.stoppages if isinstance(e, Abort) and e.epoch >= epoch]
+        self.stoppages = [
+            *(gone for peer, gone in self.departures.items() if peer in peers),
+            *aborts,
+        ]
 
 
 def is_deadline(stoppage: Abort | Departure | None) -> bool:
