@@ -69,7 +69,6 @@ class Watch(Deadline):
     def __init__(self, label: str, seconds: float, clock: Clock = process_clock) -> None:
         super().__init__(seconds, clock.now)
         self.label, self._warn_after = label, min(60.0, seconds / 2)
-        self.timeout = seconds  # SHIM
 
     def is_warning_due(self) -> bool:
         if self.waited < self._warn_after:

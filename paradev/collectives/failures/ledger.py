@@ -1,1 +1,0 @@
-from paradev.collectives.ledger import Abort as Abort, Manner as Manner  # noqa # SHIM
