@@ -21,6 +21,7 @@ from paradev.autodiff.tape import GradientTape
 from paradev.core.dispatch import Dispatcher, Use, active
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
+from paradev.executor.context import Context
 from paradev.graph import ir, passes
 from paradev.graph.ir import Body, Operand, ValueType
 from paradev.graph.runtime.kernel import DtypeRule, GraphKernel, check_jax_installed
@@ -102,12 +103,9 @@ class Compiled:
         direct = self._run_directly if self._is_plain else None
         return self._context.run_graph(op, tensors, self.communicates, direct)
 
-    def _run_directly(self, context: Dispatcher, values: Sequence[Array]) -> Sequence[Array]:
+    def _run_directly(self, context: Context, values: Sequence[Array]) -> Sequence[Array]:
         """As a built-in op does, it skips the task, the queue and the copying of outputs."""
-        results: Sequence[Array] = tracing.timed(self._name, self._kernel.program())(
-            context, values
-        )
-        return results
+        return tracing.timed(self._name, self._kernel.program())(context, values)
 
 
 def _may_communicate(op: Op) -> bool:

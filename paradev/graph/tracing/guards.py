@@ -1,1 +1,0 @@
-from paradev.graph.tracing.captures import Guards as Guards  # SHIM
