@@ -181,6 +181,8 @@ class Decoder:
 
 
 class _Kind(NamedTuple):
+    """One type that can be stored: its name in a file, and its way there and back."""
+
     name: str
     type: type | None  # matched exactly, since a subclass would not come back as itself
     encode: Callable[[Encoder, Any, KeyPath], object]
@@ -311,7 +313,7 @@ def _decode_generator(decoder: Decoder, payload: Any) -> np.random.Generator:
 
 
 def _words(seeds: Mapping[str, Any]) -> int:
-    """The size of a seed sequence's pool, or of its longest integer."""
+    """Gives the size of a seed sequence's pool, or of its longest integer."""
 
     def longest(value: object) -> int:
         if isinstance(value, list | tuple):

@@ -277,7 +277,7 @@ class CheckpointReader:
 
 @contextmanager
 def _malformed_as_damage() -> Iterator[None]:
-    """A checksum shows that a file is unchanged, not that its writer kept to the format."""
+    """Reports a header that breaks the format as damage. Checksums only show it unchanged."""
     try:
         yield
     except (

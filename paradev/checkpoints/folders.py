@@ -63,13 +63,13 @@ class Folder(Protocol):
     location: str
 
     def sizes(self) -> dict[str, int]:
-        """The size of each file, by name."""
+        """Gives the size of each file, by name."""
 
     def open(self, name: str, *, cached: bool) -> BinaryIO:
-        """A file to read, through the location's cache if `cached`."""
+        """Opens a file to read, through the location's cache if `cached`."""
 
     def create(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """A file that appears whole and durable when the block ends, or never if it raises."""
+        """Opens a file that appears whole and durable when the block ends, or never."""
 
     def remove(self, name: str) -> None:
         """Deletes a file."""
@@ -248,7 +248,7 @@ class RemoteFolder:
         self._origin.rm_file(posixpath.join(self._path, name))
 
     def _make(self) -> PermissionError | None:
-        """Keys that are limited to a prefix may write there, though not ask after the bucket."""
+        """Makes the folder, or gives the denial: keys for one prefix may write there even so."""
         try:
             if not self._exists:
                 self._origin.makedirs(self._path, exist_ok=True)
@@ -280,7 +280,7 @@ class RenamingFolder(RemoteFolder):
             raise
 
     def _remove_abandoned_temporaries(self) -> None:
-        """Without locks, only its age tells a dead writer's file from another job's."""
+        """Removes old temporaries. Without locks, only age tells that a writer is dead."""
         with suppress(OSError):
             for entry in self._origin.ls(self._path, detail=True):
                 name = posixpath.basename(entry["name"])

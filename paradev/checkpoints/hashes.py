@@ -37,7 +37,7 @@ def _hash_array(path: KeyPath, array: Array) -> str:
 
 
 def _padding(dtype: DType) -> NDArray[np.bool_] | None:
-    """Which bytes of an item carry no value, and so hold whatever was in memory; or None."""
+    """Says which bytes of an item carry no value, and so hold whatever was in memory, if any."""
     if dtype.subdtype is not None:
         base = _padding(dtype.base)
         return None if base is None else np.resize(base, dtype.itemsize)

@@ -51,7 +51,7 @@ class BackgroundWriter:
         self._idle, self._submitted_step = done, snapshot.step
 
     def take_error(self) -> StatusError | None:
-        """The oldest failure that has not been collected, without waiting."""
+        """Gives the oldest failure that has not been collected, without waiting."""
         return self._failures.popleft() if self._failures else None
 
     def wait(self, timeout: float | None = None) -> None:

@@ -112,7 +112,7 @@ class Reviver:
 
     @functools.cached_property
     def _restore(self) -> Restore:
-        """Only a stored object of torch's asks for this, and so imports torch."""
+        """What loads live objects. It is made at the first, since that imports torch."""
         notes = [part.notes for part in self._parts]
         return TORCH.adapter.restorer(notes, self._origins, is_fresh=self._is_fresh)
 

@@ -53,6 +53,8 @@ class SumHooks(ABC):
 
 
 class HookAdapter(NamedTuple):
+    """What makes a library's hooks."""
+
     for_loop: Callable[[Context, StateStore], LoopHooks]
     for_sum: Callable[[Context, list[object], int], SumHooks]
     """It also takes the live objects among the fields, and the number of shards."""

@@ -131,7 +131,7 @@ class _Admission:
         return value
 
     def _in_tuple(self, index: Hashable, item: object) -> object:
-        """A tuple cannot take a copy later, when the scan comes to its items."""
+        """Admits an item at once, since a tuple cannot take a copy when the scan comes to it."""
         return self(item) if isinstance(item, tuple | np.ndarray | np.void) else item
 
 

@@ -158,7 +158,7 @@ class _Loop:
             store.unmark()
 
     def _warn_of_unsaved_steps(self, last: Step) -> None:
-        """A save takes every rank, and the others may not have left the loop."""
+        """Warns in place of a save, which needs ranks that may not have left the loop."""
         store, saved = self._store, self._agenda.saved_step
         has_failed = last._is_entered and not last.committed  # Its error says enough.
         if store.checkpoints and store.step != saved and not has_failed:

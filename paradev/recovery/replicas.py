@@ -304,7 +304,7 @@ class Replicas:
 
 
 def _check_terms(standings: list[_Standing]) -> None:
-    """A newcomer takes the job's terms, since it worked out its own as a device of one."""
+    """Refuses unequal arguments, but not a newcomer's: it worked those out as a device of one."""
     terms = {rank: each.terms for rank, each in enumerate(standings) if not each.is_newcomer}
     if odd := minority(terms):
         lines = [f"  {name_ranks(ranks)}  {each}" for each, ranks in ranks_by_value(terms).items()]
@@ -351,7 +351,7 @@ def _compare_initial(hashes: dict[int, _InitialHashes], notices: Notices) -> Non
 
 
 def _without_models(value: object) -> object:
-    """Torch's modules and generators begin at random by default, and are no rank's part."""
+    """Leaves out torch's modules and generators, which begin at random by default."""
     if containers.is_container(value):
         return containers.mapped(value, lambda _, item: _without_models(item))
     return None if keeps_identity(value) else value

@@ -66,7 +66,7 @@ class Spares:
     """
 
     def __init__(self, group: Group, wrap: Wrap, membership: Membership, count: int) -> None:
-        """The last `count` ranks of a newly opened group are spares."""
+        """Takes the last `count` ranks of a newly opened group for spares."""
         self._group, self._membership = group, membership
         self.full_size = group.size - count
         self._members, self.waiting = group.peers[: self.full_size], group.peers[self.full_size :]

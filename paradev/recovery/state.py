@@ -127,7 +127,7 @@ class StateStore:
             self.notices.warn("damaged", self._damage(), is_own=True)
 
     def look_for_writes(self, limit: int | None = None) -> None:
-        """If arrays are written to, it warns, and from then on copies them in each step."""
+        """Warns if arrays have been written to, and from then on copies them in each step."""
         for journal in self._journals:
             if not journal.copies_arrays and (names := journal.written_fields(limit)):
                 journal.copies_arrays = True

@@ -103,7 +103,7 @@ class Transactions:
         self._shared_parts = self._context.family()[1:]
 
     def sync(self) -> None:
-        """Work that is still queued is part of the transaction, and so is its failure."""
+        """Waits for queued work, which is part of the transaction, as is its failure."""
         for context in self._context.family():
             context.device.sync()
 

@@ -23,6 +23,8 @@ from paradev.values.nests import Nest
 
 
 class _Subtree(NamedTuple):
+    """The sum of `width` shards from `start`, as an array for each leaf."""
+
     start: int
     width: int
     sums: list[Array]

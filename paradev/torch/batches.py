@@ -50,7 +50,7 @@ class Dealer:
         self._settlers: list[weakref.WeakMethod[Callable[[], None]]] = []
 
     def add_settler(self, settle: Callable[[], None]) -> None:
-        """`settle` is a method that averages what has accumulated, while its weights still hold."""
+        """Takes a method that averages what has accumulated, while its weights still hold."""
         self._settlers = [*(each for each in self._settlers if each()), weakref.WeakMethod(settle)]
 
     def note_pass(self) -> bool:
@@ -90,7 +90,7 @@ class Dealer:
 
 
 def _weights(deal: Deal | None) -> list[int] | None:
-    """None if all ranks count equally."""
+    """Gives None if all ranks count equally."""
     return deal.counts if deal and len(set(deal.counts)) > 1 else None
 
 
@@ -200,7 +200,7 @@ class ShardedLoader:
 
 
 def _check_same_dataset(device: ParallelDevice, dataset: object) -> None:
-    """Rank 0's indices must mean the same everywhere. An unseeded `random_split` breaks that."""
+    """Checks that rank 0's indices mean the same everywhere, unlike after an unseeded split."""
     own = f"{len(dataset)} examples" if isinstance(dataset, Sized) else "no length"
     while isinstance(dataset, Subset):
         own += f", subset {zlib.crc32(np.asarray(dataset.indices, np.int64).tobytes()):08x}"

@@ -79,7 +79,7 @@ class Pitfalls:
 
 
 def _roots_of_backward() -> list[Node]:
-    """A hook is not told the loss, and on a GPU it runs on another thread than the script."""
+    """Finds the loss on some thread's stack. A hook is not told it, and may run on another."""
     calls = [
         frame
         for top in sys._current_frames().values()
@@ -91,7 +91,7 @@ def _roots_of_backward() -> list[Node]:
 
 
 def _is_sum(node: Node) -> bool:
-    """Whether the loss adds up examples. A sum beside a mean is taken for a penalty on weights."""
+    """Says whether the loss adds up examples. A sum beside a mean is taken for a penalty."""
     name = node.name()
     terms = [term for term, _ in node.next_functions if term is not None]
     if name.startswith(("Add", "Sub", "Neg")) and name[3:].startswith("Backward"):
@@ -113,7 +113,7 @@ class DriftWatch:
         self._passes = 0
 
     def probe(self) -> tuple[int, int]:
-        """Whether this rank has made a hash, and the hash, which is small enough for a float32."""
+        """Gives 1 and a hash that is small enough for a float32, or in most passes two zeros."""
         self._passes += 1
         if self._passes % _CHECK_EVERY and self._passes.bit_count() > 1:
             return 0, 0

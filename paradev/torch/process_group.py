@@ -458,7 +458,7 @@ class Running(Done):
 def _start(
     device: ParallelDevice, tensors: list[Tensor], run: Callable[[], None], *, is_async: bool
 ) -> Done:
-    """Ranks may differ in `is_async`, as they do under DistributedDataParallel's `join`."""
+    """Starts or runs a collective. Ranks may differ in `is_async`, as under DDP's `join`."""
     # In a callback of joined futures, a started collective would wait behind its own caller.
     if is_async and not getattr(_executor, "is_current", False):
         return Running(device, tensors, run)
@@ -473,5 +473,5 @@ def _raise_failure_of_backward() -> None:
 
 
 def _seconds(timeout: timedelta | None) -> float | None:
-    """Torch writes "no timeout of its own" as zero or less."""
+    """Converts a timeout, in which torch writes "none of its own" as zero or less."""
     return timeout.total_seconds() if timeout and timeout > timedelta() else None

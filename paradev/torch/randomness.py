@@ -72,7 +72,7 @@ class OwnStreams:
         self._has_drawn = False
 
     def compare_seeds(self, device: ParallelDevice, *, parts_ways: bool = False) -> None:
-        """A script that seeds each rank differently is left to its own streams. Collective.
+        """Finds the generators that ranks have seeded alike, and leaves the others. Collective.
 
         With `parts_ways`, rank 0 alone has drawn from the CPU's generator. The script cannot then
         rely on that being shared, so the other ranks get new seeds if they need them.
@@ -104,7 +104,7 @@ class OwnStreams:
         self._checksum, self._has_drawn = self._checksum_of_alike(), False
 
     def has_drawn_alike(self) -> bool:
-        """Whether the script has drawn from a shared stream since its batch or its last pass."""
+        """Says whether the script drew from a shared stream since its batch or last pass."""
         self._note_draws()
         has_drawn = self._has_drawn
         self.begin_batch()
@@ -139,6 +139,8 @@ class OwnStreams:
 
 
 class _OwnStreamCall:
+    """Calls a model with torch's generators on this rank's own stream."""
+
     def __init__(self, streams: OwnStreams, inner: Callable[..., object]) -> None:
         self._streams, self.inner = streams, inner
 

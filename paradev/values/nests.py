@@ -13,6 +13,8 @@ from paradev.values.leaves import Handle, Kind, as_array, is_object_array, kind_
 
 
 class Leaf(NamedTuple):
+    """A leaf's dtype and shape, for an error that shows how ranks differ."""
+
     dtype: str
     shape: tuple[int, ...]
     is_object: bool = False
@@ -23,7 +25,11 @@ class Leaf(NamedTuple):
 
 
 class Nest:
-    """Leaves are sorted by path, so that dicts match by key whatever their order."""
+    """A value taken apart into `leaves` and their `paths`, which can be put together again.
+
+    Leaves are sorted by path, so that dicts match by key whatever their order. None is a leaf, and
+    so is whatever `is_leaf` accepts. Use this for every walk over a user's values.
+    """
 
     def __init__(self, value: Any, is_leaf: Callable[[Any], bool] | None = None) -> None:
         self.paths: list[tuple[Any, ...]] = [()]
@@ -51,6 +57,7 @@ class Nest:
         return [_key(path) for path in self.paths]
 
     def rebuild(self, leaves: Sequence[Any]) -> Any:
+        """Gives a nest of the same form with these leaves, in the order of `leaves`."""
         if self._spec is None:
             return leaves[0]
         placed: list[Any] = [None] * len(leaves)
@@ -90,7 +97,7 @@ def _describe(leaf: Any) -> Leaf:
 
 
 def _plain(step: Any) -> Any:
-    """Equal keys should read the same, as `np.str_("a")` and `"a"` do not."""
+    """Makes equal keys read the same, as `np.str_("a")` and `"a"` do not."""
     return step.item() if isinstance(step, np.generic) else step
 
 

@@ -90,6 +90,8 @@ def _leaf(index: int) -> None:
 
 
 class _Packer(pickle.Pickler):
+    """Pickles a skeleton, and collects the arrays that it leaves out."""
+
     def __init__(self, stream: io.BytesIO) -> None:
         super().__init__(stream, 5)
         self.layouts: list[Layout] = []

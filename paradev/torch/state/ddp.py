@@ -32,9 +32,7 @@ from paradev.torch.state.shards import shards_are_even
 _NOT_HELD = "trains parameters that are not among the State's fields"
 
 _holds = WeakIdKeyDictionary()  # by parameter, that of the last loop that held it
-_substitutes: weakref.WeakKeyDictionary[Module, _Substitute] = (
-    weakref.WeakKeyDictionary()
-)  # by wrapper
+_substitutes: weakref.WeakKeyDictionary[Module, _Substitute] = weakref.WeakKeyDictionary()
 _own_pre_forward = DistributedDataParallel._pre_forward
 _own_post_forward = DistributedDataParallel._post_forward
 
@@ -46,7 +44,7 @@ class _Hold:
         self.context, self.is_running = context, True
 
     def is_whole(self) -> bool:
-        """Whether the job has the ranks that it began with, which are those of torch's groups."""
+        """Says whether the job has the ranks that it began with, as torch's groups need."""
         root = self.context
         while root.parent:
             root = root.parent

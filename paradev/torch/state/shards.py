@@ -111,7 +111,7 @@ class _Gradients:
                 parameter.grad = total if parameter.grad is None else total + parameter.grad
 
     def _merge(self, found: dict[int, bool]) -> None:
-        """A sum is sparse if all its terms are."""
+        """Notes which gradients are sparse. A sum is sparse if all its terms are."""
         for index, flag in found.items():
             self.is_sparse[index] = flag and self.is_sparse.get(index, True)
 
@@ -181,7 +181,7 @@ def _numbers_of(module: Module) -> dict[str, float]:
 
 
 def _warn_of_changed_numbers(before: dict[Module, dict[str, float]]) -> None:
-    """They are not reset as buffers are, since they may describe a cache that stays."""
+    """Warns of a module's numbers, which are not reset since they may describe a cache."""
     for module, numbers in before.items():
         if (now := _numbers_of(module)) != numbers and module not in _counting:
             _counting.add(module)
@@ -204,7 +204,7 @@ def _refuse_collective_layers(modules: list[Module], count: int, size: int) -> N
 
 
 def _start_scalers(fields: list[object], parameters: list[Tensor]) -> None:
-    """A GradScaler makes its scale at its first use, which a rank with no shard would miss."""
+    """Has each GradScaler make its scale, which a rank with no shard would never do."""
     for found in live_objects(fields):
         if isinstance(found, torch.amp.GradScaler) and parameters:
             found.scale(torch.zeros((), device=parameters[0].device))

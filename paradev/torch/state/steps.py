@@ -45,6 +45,8 @@ _Watches = dict[int, tuple[str, Callable[[], bool]]]
 
 
 class _TorchLoop(LoopHooks):
+    """Restores torch's global generators in a rollback, and warns of what the State lacks."""
+
     def __init__(self, context: Context, store: StateStore) -> None:
         self._context, self._store = context, store
         self._iterators = _open_iterators.setdefault(store, _OpenIterators())
@@ -277,7 +279,7 @@ def _is_incidental(iterator: object) -> bool:
 
 
 def _has_begun(iterator: object) -> bool:
-    """A generator that has not been started will look up the position when it is."""
+    """Says no for a generator that has not started, and so has yet to look up the position."""
     return not inspect.isgenerator(iterator) or iterator.gi_suspended
 
 
