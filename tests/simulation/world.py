@@ -9,7 +9,6 @@ import math
 import os
 import random
 import threading
-import time
 import traceback
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ import paradev
 from paradev.collectives import opening
 from paradev.collectives.group import ThreadNames
 from paradev.process import clock
-from paradev.transport import hub, lifetime, mpi, shared_memory
+from paradev.transport import hub, lifetime, shared_memory
 from simulation.network import Network, Wire
 
 _LONGEST_RUN = 120.0
@@ -271,7 +270,7 @@ class World:
 
 
 def install(monkeypatch):
-    """Puts the simulation in place of MPI, the launcher, the kernel and the clock."""
+    """Patches what lies outside the wire and the clock, which each hub gets as arguments."""
 
     def on_ranks(module, name, fake):
         real = getattr(module, name)
@@ -302,15 +301,8 @@ def install(monkeypatch):
 
         return real(pid, descriptor, seats, True, sequence, pass_baton)
 
-    on_ranks(time, "monotonic", lambda process: process.world.now)
-    on_ranks(clock, "now", lambda process: process.clock.now())
-    on_ranks(clock, "awake", lambda process: process.clock.awake())
-    on_ranks(clock, "wait_until", lambda process, *how: process.clock.wait_until(*how))
-    on_ranks(time, "sleep", lambda process, seconds: process.clock.sleep(seconds))
     on_ranks(traceback.StackSummary, "format", lambda process, stack: [])  # only for speed
     on_ranks(lifetime, "enrol", lambda process, resident: None)
     on_ranks(opening, "open_group", open_group)
     on_ranks(shared_memory, "attach_segment", attach_segment)
     on_ranks(ThreadNames, "current", lambda process, names: "main")
-    on_ranks(mpi, "is_running", lambda process: True)
-    on_ranks(mpi, "survives_deaths", lambda process: True)
