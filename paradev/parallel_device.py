@@ -9,7 +9,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any, Literal, NoReturn, Self, TypedDict, TypeVar, Unpack, overload
 
@@ -111,28 +111,27 @@ class ParallelDevice:
         config: object = None,
         device_type: str | None = None,
     ) -> None:
-        terms = config if isinstance(config, DeviceConfig) else DeviceConfig(config, timeout)
+        settled = config if isinstance(config, DeviceConfig) else DeviceConfig(config, timeout)
 
         def switches() -> ExecutorSettings:
             asked = ExecutorSettings(streaming, is_async, in_flight_limit)
-            return (
-                asked
-                if terms.allows_streaming
-                else ExecutorSettings(False, is_async, in_flight_limit)
-            )
+            return asked if settled.allows_streaming else replace(asked, streaming=False)
 
         def wish() -> opening.Wish:
             """Checks the arguments inside the opening, so that a bad one raises on every rank."""
             agreed = {"streaming": bool(switches().streaming), "transport": transport}
             may_share_memory = settings.may_share_memory(transport)
-            terms.choose_device_type(device_type)
-            agreed |= terms.agreed()
-            limit = checked_timeout(terms.timeout)
-            return opening.Wish(0, 0, limit, may_share_memory, agreed, terms.confer)
+            settled.choose_device_type(device_type)
+            agreed |= settled.agreed()
+            limit = checked_timeout(settled.timeout)
+            return opening.Wish(0, 0, limit, may_share_memory, agreed, settled.confer)
 
-        group, spare_count = opening.open_group(comm, terms.patience, wish)
-        tasks, shares = terms.take_effect(group, spare_count), settings.may_share_memory(transport)
-        self._attach(RankBackend(group, switches(), terms.options, tasks, shares), spare_count)
+        group, spare_count = opening.open_group(comm, settled.patience, wish)
+        tasks, shares = (
+            settled.take_effect(group, spare_count),
+            settings.may_share_memory(transport),
+        )
+        self._attach(RankBackend(group, switches(), settled.options, tasks, shares), spare_count)
 
     @staticmethod
     def _over(backend: Backend) -> ParallelDevice:
@@ -808,8 +807,8 @@ def join_cluster(
     `DeadlineExceededError` with the missing `ranks`. `options` go to `ParallelDevice`.
     """
 
-    def open_device(terms: DeviceConfig) -> ParallelDevice:
-        return ParallelDevice(comm, config=terms, **options)
+    def open_device(settled: DeviceConfig) -> ParallelDevice:
+        return ParallelDevice(comm, config=settled, **options)
 
     return joining.join(open_device, server_def, comm, timeout, retries)
 

@@ -369,7 +369,7 @@ class Context(Dispatcher):
         takes_number: bool,
         token: CancellationToken | None,
     ) -> tuple[Invocation, object]:
-        """Is `_prepare` for a collective. The result is None if only running can tell its form."""
+        """Does the same for a collective. The result is None if only running can tell its form."""
         nests = self.placed_nests(op, inputs, attrs)
         placed = [nest.rebuild(nest.leaves) for nest in nests]
         invocation = Invocation(self.runtime, op, placed, attrs, takes_number, token)
@@ -408,16 +408,16 @@ class Context(Dispatcher):
                 queue.drain()
 
     def _wait_for_turn(self, kind: str, timeout: object) -> None:
+        """Waits for this thread's queue. A collective's deadline covers that wait too."""
         timeout = self.run_scopes.current.timeout if timeout is None else timeout
 
         def check(waited: float) -> None:
             if isinstance(timeout, numbers.Real) and 0 < float(timeout) < waited:
-                message = (
-                    f"{kind} waited {timeout:g} s behind ops queued on rank {self.group.view.rank}"
-                )
+                rank = self.rank
+                message = f"{kind} waited {timeout:g} s behind ops queued on rank {rank}"
                 status = Status(Code.DEADLINE_EXCEEDED, message)
                 failures = self.group.failures
-                raise failures.stoppage_error(failures.abort(status, [self.group.view.rank]), kind)
+                raise failures.stoppage_error(failures.abort(status, [rank]), kind)
 
         if not self.thread.running:
             self.thread.queue.drain(None if timeout is None else check)

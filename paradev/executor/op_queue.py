@@ -38,7 +38,7 @@ class Entry:
         raise NotImplementedError
 
     def drop(self, cause: BaseException) -> None:
-        """Is called in place of `run`, behind an op that has failed."""
+        """Takes the place of `run`, behind an op that has failed."""
         raise NotImplementedError
 
     def wait(self, timeout: float | None = None) -> bool:
@@ -171,7 +171,7 @@ class OpQueue:
             self.abandon()
 
     def abandon(self) -> None:
-        """Is `stop` for when nobody can enqueue. It takes no lock, so finalisers may call it."""
+        """Stops a queue that nobody can use. It takes no lock, so a finaliser may call it."""
         self.is_stopped = True
         self.is_direct = self._is_direct_when_idle = False
         self._entries.put(None)
