@@ -33,9 +33,9 @@ from paradev.executor.backend import RankBackend
 from paradev.executor.op_queue import Executor
 from paradev.ops.builtin.collective import ops as _OPS
 from paradev.ops.plugins.libraries import Library
-from paradev.recovery.loop import Loop
+from paradev.recovery import loop
 from paradev.recovery.spares import Spares
-from paradev.recovery.state import State, checked_count
+from paradev.recovery.state import State
 from paradev.recovery.step import Step
 from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status, clipped
 from paradev.values.arrays import Array
@@ -783,14 +783,7 @@ class ParallelDevice:
         """
         context = (self._local or _refuse("steps")).context
         context.check_open()
-        if not isinstance(state, State):
-            raise InvalidArgumentError(f"steps takes a paradev.State, not {type(state).__name__}")
-        retries = checked_count(max_retries, "max_retries", 0)
-        loop = Loop(context, lambda each: each.membership, self._spares, state._store, retries)
-        return loop.run(
-            None if count is None else checked_count(count, "count", 0),
-            None if min_ranks is None else checked_count(min_ranks, "min_ranks", 1),
-        )
+        return loop.steps(context, self._spares, state, count, min_ranks, max_retries)
 
 
 def join_cluster(
