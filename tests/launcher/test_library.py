@@ -5,14 +5,12 @@ import tempfile
 import time
 
 import pytest
-from jobs import HANG_SECONDS, mpi_environment
+from jobs import HANG_SECONDS, mpi_environment, run_script
 
 from paradev.launcher.background import BackgroundJob
 from paradev.launcher.launch import launch
 from paradev.launcher.output import Transcript
 from paradev.launcher.spec import JobSpec, LaunchError
-
-pytestmark = pytest.mark.job
 
 
 @pytest.fixture
@@ -41,3 +39,20 @@ def test_a_background_job_that_cannot_start_says_why(env):
         time.sleep(0.01)
     job.end()
     assert list(job.last_errors) == ["paradev: the script 'missing.py' does not exist\n"]
+
+
+def test_the_supervisor_loads_neither_numpy_nor_the_runtime(tmp_path):
+    (tmp_path / "failing.py").write_text("raise ValueError")
+    source = """
+        import sys
+        import paradev.launcher.background
+        from paradev.cli.main import main
+        print(main(["run", "-n", "1", "failing.py"]), *sys.modules)
+    """
+    result = run_script(tmp_path, source, 1, "python")
+    code, *modules = result.stdout.split()
+    assert code == "1", result
+    assert not {"numpy", "mpi4py"} & set(modules)
+    packages = {name.split(".")[1] for name in modules if name.startswith("paradev.")}
+    assert packages <= {"cli", "launcher", "diagnostics", "process", "status", "transport"}
+    assert "paradev.transport.hub" not in modules

@@ -1,3 +1,4 @@
+import re
 from xml.etree import ElementTree
 
 import pytest
@@ -197,3 +198,21 @@ def test_in_place(device, shared_tmp_path):
         result = job.finish()
     assert (result.code, result.stdout.count("2 passed")) == (0, 2), result
     assert sorted((tmp_path / "runs").read_text().splitlines()) == ["0 of 3", "1 of 3", "2 of 3"]
+
+
+def test_a_run_that_uses_none_of_paradev_loads_only_the_hooks(tmp_path):
+    (tmp_path / "test_suite.py").write_text("""
+import sys
+
+def test_plain(pytestconfig):
+    assert pytestconfig.pluginmanager.has_plugin("paradev.testing.plugin")
+    print("loaded", *(name for name in sys.modules if name.startswith(("paradev.", "numpy"))))
+""")
+    program = ["-m", "pytest", "-s", "-p", "paradev.testing.plugin"]
+    env = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}  # Another plugin may load numpy.
+    with start_program(tmp_path, program, 1, "python", env) as job:
+        result = job.finish()
+    assert result.code == 0, result
+    loaded = set(re.search("loaded (.*)", result.stdout)[1].split())
+    by_the_package = {"paradev.transport", "paradev.transport.exit_hook"}
+    assert loaded - by_the_package == {"paradev.testing", "paradev.testing.plugin"}
