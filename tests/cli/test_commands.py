@@ -25,6 +25,7 @@ def verdicts(result):
     return {topic.strip(): verdict for verdict, topic in found}
 
 
+@pytest.mark.job
 def test_the_doctor_survives_a_kill_on_open_mpi(tmp_path):
     result = run(tmp_path, "doctor")
     found = verdicts(result)
@@ -33,6 +34,8 @@ def test_the_doctor_survives_a_kill_on_open_mpi(tmp_path):
     assert result.code == ("PROBLEM" in found.values())
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @needs_mpich
 def test_the_doctor_finds_a_foreign_mpirun_and_that_mpich_cannot_bear_a_kill(tmp_path):
     path = {"PATH": f"{OPEN_MPI_LAUNCHER.parent}:{os.environ['PATH']}"}
@@ -44,6 +47,7 @@ def test_the_doctor_finds_a_foreign_mpirun_and_that_mpich_cannot_bear_a_kill(tmp
     assert result.code == 1
 
 
+@pytest.mark.job
 def test_the_doctor_works_without_any_mpi(tmp_path):
     result = run(tmp_path, "doctor", env={"MPI4PY_LIBMPI": "/no/libmpi.so"})
     found = verdicts(result)
@@ -78,6 +82,8 @@ def test_a_lack_of_shared_memory_is_a_problem(monkeypatch):
     assert "memfd_create" in doctor.check_shared_memory().fix
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_bench_prints_both_times_and_their_ratio(tmp_path):
     result = run(tmp_path, "bench", "--bytes", "1024")
     assert result.code == 0, result

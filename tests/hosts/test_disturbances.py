@@ -11,6 +11,8 @@ from hosts.launching import assert_tidy, start, write
 from jobs import needs_mpich
 from launcher import saving
 
+pytestmark = [pytest.mark.job, pytest.mark.hosts]
+
 WAIT_FOR_GO = """
     import os, time
     print("waiting")
@@ -38,6 +40,7 @@ def running(network, host, module):
     return [p for p in network.processes(host) if code in "".join(p.cmdline()[4:5])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mpi", ["openmpi", pytest.param("mpich", marks=needs_mpich)])
 def test_term_to_every_process_of_every_host_saves(network, tmp_path, mpi):
     options = ["--hosts", "host0,host1", "--grace", 120, "--restarts", 1]
@@ -53,6 +56,7 @@ def test_term_to_every_process_of_every_host_saves(network, tmp_path, mpi):
     assert_tidy(network, *network.hosts)
 
 
+@pytest.mark.slow
 def test_a_suspension_is_no_silence_and_a_stopped_host_agent_is_woken(network, tmp_path):
     options = ["--hosts", "host0,host1", "--host-timeout", 6]
     with start(network, tmp_path, *options, write(tmp_path, WAIT_FOR_GO)) as job:
@@ -67,6 +71,7 @@ def test_a_suspension_is_no_silence_and_a_stopped_host_agent_is_woken(network, t
     assert_tidy(network, *network.hosts)
 
 
+@pytest.mark.slow
 def test_stopped_daemons_do_not_outlast_the_job(network, tmp_path):
     with start(network, tmp_path, "--hosts", "host0", write(tmp_path, WAIT_FOR_GO)) as job:
         job.wait_for("waiting")
@@ -79,6 +84,7 @@ def test_stopped_daemons_do_not_outlast_the_job(network, tmp_path):
     assert_tidy(network, "host0")
 
 
+@pytest.mark.slow
 def test_a_spare_behind_a_cut_link_does_not_hold_a_finished_job(network, tmp_path):
     source = """
         import os, time, paradev

@@ -12,6 +12,8 @@ from hosts.launching import assert_tidy, start, write
 
 import paradev
 
+pytestmark = [pytest.mark.job, pytest.mark.hosts, pytest.mark.slow]
+
 EXAMPLE = Path(__file__).parents[2] / "mpirun_examples" / "survive_failures.py"
 IMPATIENT = ["--host-timeout", 6, "--grace", 0.5]
 NEVER = 1800

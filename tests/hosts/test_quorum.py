@@ -5,6 +5,8 @@ from simulation import world
 
 import paradev
 
+pytestmark = pytest.mark.simulation
+
 
 @pytest.mark.parametrize(
     ("hosts", "victims", "seconds", "survives"),

@@ -15,6 +15,8 @@ from ranks.launching import COLLECTIVES, TESTS
 
 from paradev.transport.peers import BLAS_VARIABLES
 
+pytestmark = [pytest.mark.job, pytest.mark.hosts, pytest.mark.slow]
+
 TOUR = """
     import glob, hashlib, json, os, socket, sys, threading
     from mpi4py import MPI

@@ -3,6 +3,8 @@ import subprocess
 import pytest
 from jobs import needs_mpich, run_script
 
+pytestmark = [pytest.mark.job, pytest.mark.slow]
+
 LIBRARY = """
 int MPI_Abort(void *communicator, int code);
 void give_up(void *communicator) { MPI_Abort(communicator, 7); }

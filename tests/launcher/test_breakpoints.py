@@ -2,7 +2,10 @@ import re
 import subprocess
 import time
 
+import pytest
 from jobs import start_script
+
+pytestmark = [pytest.mark.job, pytest.mark.slow]
 
 SCRIPT = """
     import paradev

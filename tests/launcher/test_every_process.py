@@ -17,6 +17,8 @@ def signal_all(job, number):
         process.send_signal(number)
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mpi", "name"),
     [
@@ -38,6 +40,8 @@ def test_the_running_step_is_committed_and_saved(tmp_path, mpi, name):
     assert [int(path.name.split("-")[1]) for path in (tmp_path / "checkpoints").iterdir()] == [6]
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_loading_mpi_leaves_hup_to_the_script(tmp_path, mpi):
     source = """
         import signal
@@ -60,6 +64,7 @@ def test_a_member_may_miss_its_handler_before_the_supervisor_has_the_signal():
     assert policy.has_passed_on_in_vain
 
 
+@pytest.mark.job
 def test_a_scripts_handler_runs_once_for_each_signal(tmp_path):
     source = """
         import os, signal, time
@@ -83,6 +88,8 @@ def test_a_scripts_handler_runs_once_for_each_signal(tmp_path):
     assert (result.code, result.lines(0)) == (0, ["blocked set()", "SIGUSR1", "SIGINT", "SIGUSR2"])
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_suspension_does_not_use_up_the_grace_period(tmp_path):
     source = """
         import os, signal, time
@@ -106,6 +113,8 @@ def test_a_suspension_does_not_use_up_the_grace_period(tmp_path):
     assert "after the grace period" not in result.stderr
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_stopped_helpers_hold_up_neither_the_start_nor_the_end(tmp_path, mpi):
     source = """
         import os, time
@@ -126,6 +135,8 @@ def test_stopped_helpers_hold_up_neither_the_start_nor_the_end(tmp_path, mpi):
     assert "without a status" not in result.stderr
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_rank_parent_that_is_stopped_before_it_connects_is_woken(tmp_path):
     # Each rank parent's process stops itself just before it starts Python.
     launcher = tmp_path / "mpirun"

@@ -1,6 +1,8 @@
 import pytest
 from jobs import run_script
 
+pytestmark = pytest.mark.job
+
 PRELUDE = """
         import atexit, contextlib, json, os, select, signal, sys, time
         from mpi4py import MPI
@@ -23,6 +25,7 @@ PRELUDE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("death", "code", "message"),
     [
@@ -61,6 +64,7 @@ def test_survivors_outlive_a_kill_and_the_kill_gives_the_code(tmp_path, mpi):
     assert "[1] RuntimeError: knock-on" in result.stderr
 
 
+@pytest.mark.slow
 def test_grace_runs_from_the_exception_and_ends_every_kind_of_straggler(tmp_path, mpi):
     source = """
         if rank == 0:
@@ -91,10 +95,12 @@ def test_mpi_abort_gives_its_code(tmp_path, mpi):
     assert (result.code, result.lines(1)) == (7, ["last words"])
 
 
+@pytest.mark.slow
 def test_an_exit_code_that_wraps_to_zero_is_still_a_failure(tmp_path):
     assert run_script(tmp_path, "raise SystemExit(256)", 1).code == 1
 
 
+@pytest.mark.slow
 def test_a_rank_that_succeeds_starts_no_timer(tmp_path, mpi):
     source = """
         MPI.Finalize()
@@ -125,6 +131,7 @@ def test_recovery_forgives_a_dead_rank_and_kills_a_stopped_one(tmp_path, mpi):
     assert "carries on without ranks 1, 2" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "owns_exit", "noted", "finalized"),
     [
@@ -151,6 +158,7 @@ def test_the_runtime_hears_first_and_mpi_is_finalized_last(
     assert result.lines(0) == [noted, "exit handler", *["finalized"] * finalized]
 
 
+@pytest.mark.slow
 def test_a_fork_speaks_for_no_rank(tmp_path):
     source = """
         import os
@@ -176,11 +184,13 @@ def test_a_failed_job_restarts_until_it_succeeds(tmp_path, mpi):
     assert "failed with code 137; restart 1 of 3" in result.stderr
 
 
+@pytest.mark.slow
 def test_restarts_run_out(tmp_path):
     source = "import os; raise SystemExit(10 + int(os.environ['PARADEV_ATTEMPT']))"
     assert run_script(tmp_path, source, 1, options=["--restarts", 1]).code == 11
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("when", ["on import", "on request"])
 def test_a_rank_that_leaves_before_starting_mpi_strands_nobody(tmp_path, when):
     source = f"""

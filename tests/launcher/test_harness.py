@@ -6,6 +6,8 @@ import sys
 import pytest
 from jobs import Job, run_script
 
+pytestmark = pytest.mark.job
+
 # It lets the job finish only after its last exec, during which its environment reads as empty.
 LINGER = "import os, time; os.close(1); os.close(2); time.sleep(600)"
 

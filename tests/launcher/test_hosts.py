@@ -126,6 +126,7 @@ def test_mistakes_are_refused_before_anything_starts(tmp_path, monkeypatch, caps
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.job
 def test_a_job_whose_only_host_is_this_one_stays_off_the_network(tmp_path):
     source = "import os; print(os.environ['OMPI_MCA_btl'], len(os.sched_getaffinity(0)))"
     options = ["--hosts", "localhost:2", "--bind-to", "hwthread:overload-allowed"]

@@ -1,4 +1,7 @@
+import pytest
 from jobs import start_script
+
+pytestmark = pytest.mark.job
 
 
 def test_only_segments_of_mpi_that_nobody_uses_are_removed(tmp_path):

@@ -12,6 +12,8 @@ from paradev.launcher.launch import launch
 from paradev.launcher.output import Transcript
 from paradev.launcher.spec import JobSpec, LaunchError
 
+pytestmark = pytest.mark.job
+
 
 @pytest.fixture
 def env(tmp_path):

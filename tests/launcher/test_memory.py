@@ -5,6 +5,8 @@ from jobs import PARADEV, Job, run_script
 
 from paradev.process import cgroups
 
+pytestmark = pytest.mark.job
+
 
 @pytest.fixture
 def small_cgroup():

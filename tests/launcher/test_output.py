@@ -1,6 +1,7 @@
 import os
 import signal
 
+import pytest
 from jobs import PARADEV, Job, mpi_environment, run_script, start_script
 
 from paradev.launcher.launch import launch
@@ -8,6 +9,7 @@ from paradev.launcher.output import LinePipe
 from paradev.launcher.spec import JobSpec
 
 
+@pytest.mark.job
 def test_lines_stay_whole_and_one_traceback_stands_for_all(tmp_path, mpi):
     source = """
         import sys
@@ -34,6 +36,8 @@ def test_lines_stay_whole_and_one_traceback_stands_for_all(tmp_path, mpi):
     assert "script.py" in frame
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_the_filter_hides_output_but_no_failure(tmp_path):
     source = """
         from mpi4py import MPI
@@ -47,6 +51,8 @@ def test_the_filter_hides_output_but_no_failure(tmp_path):
     assert "[2] KeyError: 2\n" in result.stderr
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_late_copy_of_a_traceback_takes_one_line(tmp_path):
     source = """
         import sys
@@ -65,6 +71,8 @@ def test_a_late_copy_of_a_traceback_takes_one_line(tmp_path):
     assert "rank 0 failed just as rank 1 did" in result.stderr
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_bytes_and_long_lines_survive_a_kill(tmp_path):
     source = r"""
         import os, sys
@@ -95,6 +103,8 @@ def start_in_shell(tmp_path, source, shell):
     return Job(command, cwd=tmp_path, env=mpi_environment(tmp_path))
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_closed_pipe_does_no_harm(tmp_path):
     source = "import sys\nfor n in range(100_000): print(n)\nprint('done', file=sys.stderr)"
     with start_in_shell(tmp_path, source, '"$@" | head -1') as job:
@@ -102,6 +112,8 @@ def test_a_closed_pipe_does_no_harm(tmp_path):
     assert (result.code, result.stdout, result.stderr) == (0, "[0] 0\n", "[0] done\n")
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_reader_that_never_reads_cannot_block_a_signal(tmp_path):
     for name in "stalled", "full":
         os.mkfifo(tmp_path / name)
@@ -113,6 +125,7 @@ def test_a_reader_that_never_reads_cannot_block_a_signal(tmp_path):
         assert job.finish().code == 128 + signal.SIGTERM
 
 
+@pytest.mark.job
 def test_python_can_launch_a_job_into_its_own_sink(tmp_path):
     class Record:
         def __init__(self):

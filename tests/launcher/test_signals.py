@@ -4,7 +4,10 @@ import psutil
 import pytest
 from jobs import start_script
 
+pytestmark = pytest.mark.job
 
+
+@pytest.mark.slow
 def test_ctrl_c_runs_every_finally_block_and_causes_no_restart(tmp_path, mpi):
     source = """
         import time
@@ -53,6 +56,7 @@ SAVE_ON_TERM = """
 """
 
 
+@pytest.mark.slow
 def test_term_leaves_time_to_save_even_if_repeated(tmp_path, mpi):
     with start_script(tmp_path, SAVE_ON_TERM, 2, args=[1.2], mpi=mpi) as job:
         job.wait_for("ready", 2)
@@ -63,6 +67,7 @@ def test_term_leaves_time_to_save_even_if_repeated(tmp_path, mpi):
     assert (result.code, result.stdout.count("saved by 2")) == (0, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP], ids=["TERM", "HUP"])
 def test_the_grace_period_bounds_a_save(tmp_path, number):
     with start_script(tmp_path, SAVE_ON_TERM, 2, args=[600], options=["--grace", 2]) as job:
@@ -101,6 +106,7 @@ def end_by_signal(tmp_path, mpi, victim, number):
         return job.finish()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("victim", "name", "code"),
     [
@@ -118,11 +124,13 @@ def test_nothing_remains_after_a_signal(tmp_path, victim, name, code):
     assert result.code == code if code else result.code != 0, result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["rank", "launcher", "supervisor"])
 def test_nothing_remains_after_a_kill(tmp_path, mpi, victim):
     assert end_by_signal(tmp_path, mpi, victim, signal.SIGKILL).code != 0
 
 
+@pytest.mark.slow
 def test_a_killed_ranks_shared_memory_is_still_removed_by_multiprocessing(tmp_path, mpi):
     source = """
         import os

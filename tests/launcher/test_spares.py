@@ -1,5 +1,6 @@
 import math
 
+import pytest
 from jobs import needs_mpich, run_script
 
 from paradev.launcher.policy import Policy
@@ -16,6 +17,7 @@ PRELUDE = """
 """
 
 
+@pytest.mark.job
 def test_a_spare_is_heard_from_the_moment_it_is_admitted(tmp_path):
     source = """
         print(MPI.COMM_WORLD.size, os.environ["PARADEV_SPARES"], os.environ["PARADEV_RESTARTS"])
@@ -33,6 +35,8 @@ def test_a_spare_is_heard_from_the_moment_it_is_admitted(tmp_path):
     assert result.stderr == "paradev: spare rank 1 joined the job\n"
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_spare_that_dies_in_reserve_harms_nobody(tmp_path):
     source = """
         if rank == 1:
@@ -65,6 +69,7 @@ def test_a_spare_counts_only_once_admitted():
     assert (policy.deadline, policy.exit_code(0)) == (10, 6)
 
 
+@pytest.mark.job
 @needs_mpich
 def test_spares_are_refused_where_no_kill_is_survived(tmp_path):
     result = run_script(tmp_path, "print('ran')", 2, mpi="mpich", options=["--spares", 1])

@@ -28,6 +28,8 @@ def end(policy, *ranks, status=-SIGKILL):
         policy.ended(rank, status)
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_spare_that_dies_at_the_start_costs_no_restart(tmp_path):
     source = """
         import os
@@ -41,6 +43,8 @@ def test_a_spare_that_dies_at_the_start_costs_no_restart(tmp_path):
     assert (result.code, result.lines(0)) == (0, ["1 0 0"]), result
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_frozen_spare_does_not_hold_a_finished_job(tmp_path):
     source = """
         import os, signal, paradev
@@ -94,6 +98,8 @@ def test_a_spare_that_raises_first_is_dropped_if_the_error_is_its_own(
     assert policy.spares_in_the_way() == dropped
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_spare_that_raises_while_it_loads_mpi_costs_no_restart(tmp_path):
     source = """
         import os, sys, types, paradev

@@ -17,6 +17,8 @@ SUM = """
 """
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_more_ranks_than_cores_run_without_ssh_or_any_path(tmp_path, mpi):
     two_cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     (tmp_path / "sum.py").write_text(SUM.replace("\n    ", "\n"))
@@ -28,6 +30,8 @@ def test_more_ranks_than_cores_run_without_ssh_or_any_path(tmp_path, mpi):
     assert [result.lines(rank) for rank in range(4)] == [[f"{r} 4 {vendor}"] for r in range(4)]
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.parametrize("tcp", [False, True])
 def test_ranks_use_only_loopback_and_tcp_only_if_asked(tmp_path, mpi, tcp):
     source = """
@@ -48,6 +52,8 @@ def test_ranks_use_only_loopback_and_tcp_only_if_asked(tmp_path, mpi, tcp):
     assert any(to_peer for _, to_peer in links) == tcp
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [["tools/show.py"], ["-m", "tools.show"]])
 def test_a_rank_sees_what_plain_python_gives(tmp_path, program):
     (tmp_path / "tools").mkdir()
@@ -72,6 +78,8 @@ def test_a_rank_sees_what_plain_python_gives(tmp_path, program):
     assert (results["paradev"].code, results["paradev"].stderr) == (0, "")
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_rank_0_alone_reads_stdin(tmp_path, mpi):
     data = tmp_path / "input"
     data.write_bytes(b"x" * 1_000_000)
@@ -81,6 +89,8 @@ def test_rank_0_alone_reads_stdin(tmp_path, mpi):
     assert (result.lines(0), result.lines(1)) == (["1000000"], ["0"])
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "own"), [(1, None), (4, None), (4, 2)])
 def test_blas_threads_fit_the_cores_unless_the_user_chose(tmp_path, ranks, own):
     source = """
@@ -93,6 +103,8 @@ def test_blas_threads_fit_the_cores_unless_the_user_chose(tmp_path, ranks, own):
     assert run_script(tmp_path, source, ranks, env=env).lines(0) == [str(expected)]
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_rank_can_launch_a_job_of_its_own(tmp_path, mpi):
     source = """
         import subprocess, sys
@@ -107,6 +119,8 @@ def test_a_rank_can_launch_a_job_of_its_own(tmp_path, mpi):
     assert sorted(result.lines(0)) == ["[0] size 2", "[1] size 2", "size 1"]
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_temporary_folder_may_be_too_long_for_a_socket_address(tmp_path):
     folder = tmp_path / ("long" * 30)
     folder.mkdir()
@@ -115,6 +129,8 @@ def test_a_temporary_folder_may_be_too_long_for_a_socket_address(tmp_path):
     assert not list(folder.iterdir())
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @needs_mpich
 def test_another_mpis_launcher_is_refused_naming_both_sides(tmp_path, mpi):
     wrong = {"openmpi": jobs.MPICH_LAUNCHER, "mpich": jobs.OPEN_MPI_LAUNCHER}[mpi]
@@ -124,6 +140,7 @@ def test_another_mpis_launcher_is_refused_naming_both_sides(tmp_path, mpi):
         assert part in result.stderr
 
 
+@pytest.mark.job
 def test_a_launcher_that_fails_is_heard(tmp_path):
     launcher = tmp_path / "mpirun"
     launcher.write_text(
@@ -138,6 +155,7 @@ def test_a_launcher_that_fails_is_heard(tmp_path):
     )
 
 
+@pytest.mark.job
 def test_without_mpi_it_says_how_to_get_one(tmp_path):
     result = run_script(tmp_path, "print('ran')", 2, env=NO_MPI)
     assert (result.code, result.stdout) == (2, "")
@@ -145,6 +163,8 @@ def test_without_mpi_it_says_how_to_get_one(tmp_path):
     assert "paradev[openmpi]" in result.stderr
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "expected"), [(["--version"], "paradev 0."), (["run", "--help"], "--restarts")]
 )
@@ -179,6 +199,8 @@ def test_bad_arguments_name_their_cause(tmp_path, monkeypatch, capsys, words, me
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_missing_module_is_named_once(tmp_path):
     with start_program(tmp_path, ["-m", "no_such_module"], 2) as job:
         result = job.finish()

@@ -51,6 +51,8 @@ def test_plain_names_are_the_users_own_outside_a_pod():
     assert outside_any_job(own) == own
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_ranks_that_inherit_every_launchers_variables_know_their_own(tmp_path, mpi):
     names = "OMPI_COMM_WORLD_SIZE PMI_RANK PMI_SIZE PMI_FD PMIX_RANK PMIX_NAMESPACE RANK WORLD_SIZE"
     source = SUM + "    import os; print([n for n in os.environ if os.environ[n] == '77'])"
@@ -59,6 +61,8 @@ def test_ranks_that_inherit_every_launchers_variables_know_their_own(tmp_path, m
     assert [result.lines(rank) for rank in range(2)] == [["0 3", "[]"], ["1 3", "[]"]]
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_an_unknown_launcher_gets_only_the_number_of_ranks(tmp_path, mpi):
     real = {
         "openmpi": jobs.OPEN_MPI_LAUNCHER,
@@ -70,6 +74,8 @@ def test_an_unknown_launcher_gets_only_the_number_of_ranks(tmp_path, mpi):
     assert [result.lines(rank) for rank in range(3)] == [["0 6"], ["1 6"], ["2 6"]]
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("body", "message"),
     [

@@ -21,6 +21,8 @@ def run(tmp_path, source, ranks, *faults, options=(), **more):
     return run_script(tmp_path, source, ranks, options=[*flags, *options], **more)
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_each_death_strikes_its_member_once_across_restarts(tmp_path):
     faults = "kill:rank=1,collective=1", "crash:rank=0,collective=2", "exit:rank=1,collective=3"
     result = run(tmp_path, BARRIERS, 2, *faults, options=["--restarts", 3])
@@ -34,6 +36,8 @@ def test_each_death_strikes_its_member_once_across_restarts(tmp_path):
     assert result.lines(0)[-3:] == ["1", "2", "3"]
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_pause_is_harmless_and_a_fault_that_never_fires_is_reported(tmp_path):
     source = """
         import signal, time, paradev
@@ -50,6 +54,8 @@ def test_a_pause_is_harmless_and_a_fault_that_never_fires_is_reported(tmp_path):
     assert re.findall("the fault (.*) never fired", result.stderr) == ["kill:rank=0,collective=3"]
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @pytest.mark.parametrize("transport", ["auto", "mpi"], ids=["memory", "messages"])
 def test_a_fault_inside_a_transfer_comes_after_entry_and_before_the_end(tmp_path, transport):
     source = f"""
@@ -68,6 +74,7 @@ def test_a_fault_inside_a_transfer_comes_after_entry_and_before_the_end(tmp_path
     assert result.lines(0)[::2] == ["UnknownError True", "3"], result
 
 
+@pytest.mark.job
 def test_a_drawn_fault_says_how_to_replay_it(tmp_path):
     result = run(tmp_path, BARRIERS, 2, "kill:rank=random,collective=1-3")
     [(spec, rank)] = re.findall(r"replay with --fault (kill:rank=(.),collective=.)", result.stderr)
@@ -87,11 +94,14 @@ def test_a_seed_fixes_the_draw_and_no_member_is_drawn_to_die_twice():
     assert resolve(map(str, draws[0]), 4) == (list(draws[0]), False)
 
 
+@pytest.mark.job
 def test_faults_import_nothing_before_the_script_does(tmp_path):
     source = "import sys; print({'numpy', 'paradev'} & sys.modules.keys())"
     assert run(tmp_path, source, 1, "kill:rank=0,step=0").lines(0) == ["set()"]
 
 
+@pytest.mark.job
+@pytest.mark.slow
 @needs_mpich
 def test_a_kill_that_cannot_be_survived_says_what_would_work(tmp_path):
     result = run(tmp_path, BARRIERS, 2, "kill:rank=1,collective=2", mpi="mpich")

@@ -4,6 +4,8 @@ from xml.etree import ElementTree
 import pytest
 from jobs import start_program
 
+pytestmark = pytest.mark.job
+
 OUTCOMES = """
 import glob, os, signal, types
 import pytest
@@ -129,6 +131,7 @@ def report(tmp_path_factory):
     return cases
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "outcome", "phrases"),
     [
@@ -178,6 +181,7 @@ def test_plain_pytest_gives_one_report_for_all_ranks(report, name, outcome, phra
         assert phrase in text
 
 
+@pytest.mark.slow
 def test_under_mpirun_a_marked_test_runs_once_beside_those_of_pytest_mpi(tmp_path):
     (tmp_path / "test_suite.py").write_text("""
 import pytest

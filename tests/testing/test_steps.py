@@ -6,7 +6,10 @@ from jobs import MPI, run_script
 import paradev
 from paradev.testing import sweep
 
-pytestmark = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI 5 survives a kill")
+pytestmark = [
+    pytest.mark.job,
+    pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI 5 survives a kill"),
+]
 
 
 def train(device, count=2, deadline_at=None):
@@ -19,6 +22,7 @@ def train(device, count=2, deadline_at=None):
     return state.total
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(4, faults=["kill:rank=0,step=1", "crash:rank=2,recovery=1"])
 def test_faults_find_their_members_at_a_step_and_in_a_recovery(device):
     assert train(device) == 11
@@ -31,15 +35,18 @@ def test_an_injected_exception_is_raised_on_every_rank(device):
         train(device)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(3, faults=["freeze:rank=1,step=1"])
 def test_a_frozen_rank_is_a_planned_loss(device):
     assert (train(device, deadline_at=(1, 3)), device.size) == (11, 2)
 
 
+@pytest.mark.slow
 def test_steps_pass_a_sweep():
     assert len(sweep(lambda device: train(device, 1), 2)) >= 2
 
 
+@pytest.mark.slow
 def test_a_spare_takes_the_place_of_a_killed_rank(tmp_path):
     source = """
         import paradev

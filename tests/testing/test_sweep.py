@@ -5,6 +5,8 @@ from jobs import mpi_environment
 import paradev
 from paradev.testing import Fault, sweep
 
+pytestmark = [pytest.mark.job, pytest.mark.slow]
+
 
 @pytest.fixture(autouse=True)
 def chosen_mpi(tmp_path, monkeypatch):
