@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from ipaddress import IPv4Interface
 from pathlib import Path
-from typing import NamedTuple, TypedDict
+from typing import NamedTuple
 
 from paradev.launcher import helpers, launcher_flags
 from paradev.launcher.discovery import (
@@ -21,6 +21,7 @@ from paradev.launcher.discovery import (
     OPEN_MPI_LENIENCY,
     Product,
 )
+from paradev.launcher.helpers.local_ranks import RankPlan
 from paradev.launcher.helpers.rank_socket import STARTED_FILE
 from paradev.launcher.hosts import place
 from paradev.launcher.launcher_flags import Flag
@@ -75,21 +76,6 @@ class LauncherPlan(NamedTuple):
     command: list[str]
     """All but the program that each rank runs."""
     env: dict[str, str]
-
-
-class RankPlan(TypedDict):
-    """Says how to start a rank. It travels in a file, so that no launcher parses the arguments."""
-
-    command: list[str]
-    env: dict[str, str | None]
-    """Changes to what the launcher provides. None removes a variable."""
-    cwd: str | None
-    needs: list[str]
-    """Paths that must exist on the host."""
-    rank_variable: str
-    fault_tolerant: bool
-    folders: list[str]
-    """What a rank parent removes if it is left alone."""
 
 
 def outside_any_job(env: Mapping[str, str]) -> dict[str, str]:

@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from paradev.launcher.helpers.event_loop import TICK_SECONDS, EventLoop
-from paradev.launcher.helpers.local_ranks import Watcher
+from paradev.launcher.helpers.local_ranks import RankPlan, Watcher
 from paradev.launcher.helpers.tunnel import Message, Tunnel
 from paradev.launcher.output import Relay
-from paradev.launcher.plan import RankPlan, Site
+from paradev.launcher.plan import Site
 from paradev.launcher.spec import LaunchError
 from paradev.process.clock import Deadline
 

@@ -81,7 +81,9 @@ def test_without_control_groups_every_core_counts():
     ],
 )
 def test_ranks_divide_only_the_quotas_that_they_share(quotas, share):
-    ranks = [peers.Peer(0, "a", "a", 0, frozenset(range(64)), "a", tuple(own)) for own in quotas]
+    ranks = [
+        peers.ProcessInfo(0, "a", "a", 0, frozenset(range(64)), "a", tuple(own)) for own in quotas
+    ]
     assert peers.cores_per_rank(ranks) == share
 
 

@@ -22,16 +22,12 @@ import signal
 import socket
 import struct
 import sys
-from typing import TYPE_CHECKING
 
 from paradev.launcher.helpers import descendants, leftovers, rank_socket, signals
 from paradev.launcher.helpers.event_loop import EventLoop
-from paradev.launcher.helpers.local_ranks import LocalRanks
+from paradev.launcher.helpers.local_ranks import LocalRanks, RankPlan
 from paradev.launcher.helpers.tunnel import BEATS_PER_TIMEOUT, Message, Tunnel
 from paradev.process import cgroups
-
-if TYPE_CHECKING:
-    from paradev.launcher.plan import RankPlan
 
 _MARK = "PARADEV_JOB_FOLDER"
 _IFF_UP = 0x1
@@ -124,7 +120,7 @@ class _HostAgent:
             case ["leave"]:
                 self._tunnel.hang_up()
 
-    def _prepare(self, plan: "RankPlan") -> None:
+    def _prepare(self, plan: RankPlan) -> None:
         if missing := [path for path in plan["needs"] if not os.path.exists(path)]:
             self._tunnel.send("refusal", f"{missing[0]} does not exist there")
             return

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 from paradev.launcher.helpers import rank_socket, signals
 from paradev.launcher.helpers.event_loop import EventLoop
@@ -17,6 +17,21 @@ from paradev.process import cgroups
 # A script's handler of these must run once, even if the rank was signalled along with us.
 _THROUGH_THE_RANK_PARENT = (signal.SIGINT, *signals.USER_SIGNALS)
 _COUNTERS = ("memory.events", "memory.oom_control")  # Version 2's, then version 1's.
+
+
+class RankPlan(TypedDict):
+    """Says how to start a rank. It travels in a file, so that no launcher parses the arguments."""
+
+    command: list[str]
+    env: dict[str, str | None]
+    """Changes to what the launcher provides. None removes a variable."""
+    cwd: str | None
+    needs: list[str]
+    """Paths that must exist on the host."""
+    rank_variable: str
+    fault_tolerant: bool
+    folders: list[str]
+    """What a rank parent removes if it is left alone."""
 
 
 class Watcher(Protocol):

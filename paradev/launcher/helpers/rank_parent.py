@@ -19,7 +19,7 @@ from paradev.process import syscalls
 
 TYPE_CHECKING = False  # Importing typing would slow the start of every rank.
 if TYPE_CHECKING:
-    from paradev.launcher.plan import RankPlan
+    from paradev.launcher.helpers.local_ranks import RankPlan
 
 # Time for a helper such as `tee` to finish once its rank has ended.
 _HELPER_PATIENCE_SECONDS = 0.2
