@@ -13,13 +13,11 @@ from collections.abc import Callable
 from functools import partial
 
 from paradev.controller import sockets
-from paradev.controller.client.device import ControllerDevice
+from paradev.controller.client.backend import open_device
 from paradev.controller.client.session import Session
 from paradev.controller.pickling import pickled
-from paradev.controller.protocol import Failure
+from paradev.controller.protocol import Failure, Greeting
 from paradev.controller.sockets import SocketLink
-from paradev.controller.worker.server import Greeting
-from paradev.diagnostics.flight import Onlooker
 from paradev.launcher.background import BackgroundJob
 from paradev.parallel_device import ParallelDevice
 from paradev.process import clock, launch
@@ -85,11 +83,9 @@ def spawn(n: int, **options: object) -> ParallelDevice:
         link.receiver = session.receive
         stack.callback(session.stop, members)
         greeting = _greet(session, members, request, check)
-        session.onlooker = Onlooker(greeting.pids)
         with shield:
             ending = stack.pop_all()
-            number = next(session.device_numbers)
-            device = ControllerDevice(session, number, members, greeting, ending.close)
+            device = open_device(session, members, greeting, ending.close)
             lifetime.enrol(resident := _Resident(device))
             ending.callback(lifetime.dismiss, resident)
     return device
@@ -98,11 +94,11 @@ def spawn(n: int, **options: object) -> ParallelDevice:
 class _Resident:
     """Closes a device that is still open when the script ends, as a `with` block would."""
 
-    def __init__(self, device: ControllerDevice) -> None:
+    def __init__(self, device: ParallelDevice) -> None:
         self._device = device
 
     def end(self, ending: BaseException | None) -> None:
-        self._device._end(ending)
+        self._device._backend.end(ending)
 
     def disown(self) -> None:
         """The session sees to that."""
@@ -155,5 +151,6 @@ def _greet(
         raise error_for(lead.code, lead.message)
     if ranks := lost():
         raise UnavailableError(f"{name_ranks(ranks)} died while starting", ranks)
-    greeting: Greeting = session.greetings[0]
+    greeting = session.greetings[0]
+    assert isinstance(greeting, Greeting)
     return greeting
