@@ -1,4 +1,4 @@
-"""The link for a controller that is no MPI process: Unix sockets, which no other host can reach.
+"""Connects a controller that is no MPI process by Unix sockets, which no other host can reach.
 
 Nothing here blocks, so a worker that is stopped in the middle of a message holds up nobody.
 """
@@ -36,13 +36,13 @@ def is_own_user(connection: socket.socket) -> bool:
     return bool(_CREDENTIALS.unpack(found)[1] == os.geteuid())
 
 
-class _Connection:
+class _Peer:
     """Holds one peer's socket, with what is waiting to go and the message that is coming in."""
 
-    def __init__(self, member: int, connection: socket.socket) -> None:
-        connection.setblocking(False)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
-        self.member, self.socket = member, connection
+    def __init__(self, member: int, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
+        self.member, self.socket = member, sock
         self.outgoing: deque[memoryview] = deque()
         self.arrived: deque[tuple[bytes | None, list[Array]]] = deque()
         self._gaps = self._parse()
@@ -99,19 +99,19 @@ class _Connection:
             del arrays  # or they would live until the next message
 
 
-class SocketLink:
-    """Is a link over one socket for each peer. Any thread may use it.
+class SocketConnection:
+    """Carries messages over one socket for each peer. Any thread may use it.
 
-    `_lock` guards all connections, and is held while `receiver` is called. A message of None tells
+    `_lock` guards all peers, and is held while `receiver` is called. A message of None tells
     the receiver that a peer has gone.
     """
 
     def __init__(self, sockets: dict[int, socket.socket]) -> None:
         self.receiver: Receiver = lambda member, message, arrays: None
-        self._connections = {member: _Connection(member, s) for member, s in sockets.items()}
-        self._by_descriptor = {c.socket.fileno(): c for c in self._connections.values()}
+        self._peers = {member: _Peer(member, s) for member, s in sockets.items()}
+        self._by_descriptor = {p.socket.fileno(): p for p in self._peers.values()}
         self._lock = Lock()
-        self._writing: set[_Connection] = set()
+        self._writing: set[_Peer] = set()
         self._poller = select.poll()
         for descriptor in self._by_descriptor:
             self._poller.register(descriptor, select.POLLIN)
@@ -120,36 +120,36 @@ class SocketLink:
         layouts = pickle.dumps([(dtype_code(a.dtype), a.shape) for a in arrays]) if arrays else b""
         head = _HEADER.pack(len(message), len(layouts)) + message + layouts
         with self._lock:
-            if connection := self._connections.get(member):
-                connection.outgoing.append(memoryview(head))
+            if peer := self._peers.get(member):
+                peer.outgoing.append(memoryview(head))
                 for array in arrays:
-                    connection.outgoing.append(bytes_of(array).data)
-                connection.write()
-                if connection.outgoing:
-                    self._writing.add(connection)
+                    peer.outgoing.append(bytes_of(array).data)
+                peer.write()
+                if peer.outgoing:
+                    self._writing.add(peer)
 
     def poll(self) -> bool:
         with self._lock:
             if self._writing:
-                for connection in self._writing:
-                    connection.write()
-                self._writing = {c for c in self._writing if c.outgoing}
+                for peer in self._writing:
+                    peer.write()
+                self._writing = {p for p in self._writing if p.outgoing}
             events = self._poller.poll(0)
             for descriptor, _ in events:
-                connection = self._by_descriptor[descriptor]
-                connection.read()
-                if connection.arrived:
-                    message, arrays = connection.arrived.popleft()
+                peer = self._by_descriptor[descriptor]
+                peer.read()
+                if peer.arrived:
+                    message, arrays = peer.arrived.popleft()
                     if message is None:
-                        self._drop(connection)
-                    self._deliver(connection, message, arrays)
+                        self._drop(peer)
+                    self._deliver(peer, message, arrays)
             return bool(events)
 
     def nap(self, seconds: float) -> None:
         poller = select.poll()  # Several threads may nap at once.
         with self._lock:
-            for descriptor, connection in self._by_descriptor.items():
-                room = select.POLLOUT if connection.outgoing else 0
+            for descriptor, peer in self._by_descriptor.items():
+                room = select.POLLOUT if peer.outgoing else 0
                 poller.register(descriptor, select.POLLIN | room)
         poller.poll(seconds * 1e3)
 
@@ -159,21 +159,21 @@ class SocketLink:
 
     def close(self) -> None:
         with self._lock:
-            for connection in list(self._connections.values()):
-                self._drop(connection)
+            for peer in list(self._peers.values()):
+                self._drop(peer)
 
-    def _deliver(self, connection: _Connection, message: bytes | None, arrays: list[Array]) -> None:
+    def _deliver(self, peer: _Peer, message: bytes | None, arrays: list[Array]) -> None:
         try:
-            self.receiver(connection.member, message, arrays)
+            self.receiver(peer.member, message, arrays)
         except Exception as error:
             if message is None:
                 raise
-            warn_of_severance(connection.member, repr(error))
-            self._drop(connection)
-            self.receiver(connection.member, None, [])
+            warn_of_severance(peer.member, repr(error))
+            self._drop(peer)
+            self.receiver(peer.member, None, [])
 
-    def _drop(self, connection: _Connection) -> None:
-        self._poller.unregister(connection.socket)
-        del self._connections[connection.member], self._by_descriptor[connection.socket.fileno()]
-        self._writing.discard(connection)
-        connection.socket.close()
+    def _drop(self, peer: _Peer) -> None:
+        self._poller.unregister(peer.socket)
+        del self._peers[peer.member], self._by_descriptor[peer.socket.fileno()]
+        self._writing.discard(peer)
+        peer.socket.close()

@@ -17,7 +17,7 @@ from paradev.controller.client.backend import open_device
 from paradev.controller.client.session import Session
 from paradev.controller.pickling import pickled
 from paradev.controller.protocol import Failure, Greeting
-from paradev.controller.sockets import SocketLink
+from paradev.controller.sockets import SocketConnection
 from paradev.launcher.background import BackgroundJob
 from paradev.parallel_device import ParallelDevice
 from paradev.process import clock, launch
@@ -77,10 +77,10 @@ def spawn(n: int, **options: object) -> ParallelDevice:
             job = _start_workers(int(n), address, path)
             stack.callback(job.end)
             check = partial(_check_start, job, clock.Deadline(_STARTING_SECONDS, clock.awake))
-            link = SocketLink(_accept(listener, int(n), check, stack))
-        stack.callback(link.close)
-        session, members = Session(link), list(range(n))
-        link.receiver = session.receive
+            connection = SocketConnection(_accept(listener, int(n), check, stack))
+        stack.callback(connection.close)
+        session, members = Session(connection), list(range(n))
+        connection.receiver = session.receive
         stack.callback(session.stop, members)
         greeting = _greet(session, members, request, check)
         with shield:
@@ -123,17 +123,17 @@ def _check_start(job: BackgroundJob, deadline: clock.Deadline) -> None:
 def _accept(
     listener: socket.socket, count: int, check: Callable[[], None], stack: contextlib.ExitStack
 ) -> dict[int, socket.socket]:
-    connections: dict[int, socket.socket] = {}
+    socks: dict[int, socket.socket] = {}
     listener.settimeout(0.02)
-    while len(connections) < count:
+    while len(socks) < count:
         check()
         with contextlib.suppress(TimeoutError):
-            connection = stack.enter_context(listener.accept()[0])
-            if sockets.is_own_user(connection):
-                connection.settimeout(_STARTING_SECONDS)
-                if member := connection.recv(4, socket.MSG_WAITALL):
-                    connections[int.from_bytes(member)] = connection
-    return connections
+            sock = stack.enter_context(listener.accept()[0])
+            if sockets.is_own_user(sock):
+                sock.settimeout(_STARTING_SECONDS)
+                if member := sock.recv(4, socket.MSG_WAITALL):
+                    socks[int.from_bytes(member)] = sock
+    return socks
 
 
 def _greet(
@@ -144,7 +144,7 @@ def _greet(
 
     with shield:
         for member in members:
-            session.link.send(member, request)
+            session.connection.send(member, request)
         session.wait(lambda: len(session.greetings) == len(members) or lost(), check)
     if failures := {m: g for m, g in session.greetings.copy().items() if isinstance(g, Failure)}:
         lead = failures[min(failures)].status
