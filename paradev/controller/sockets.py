@@ -16,7 +16,7 @@ from collections.abc import Generator, Sequence
 
 import numpy as np
 
-from paradev.controller.links import LostArrays, Receiver, warn_of_severance
+from paradev.controller.connections import LostArrays, Receiver, warn_of_severance
 from paradev.process.shielding import Lock
 from paradev.transport.mailbox import no_room_for
 from paradev.values.arrays import Array, bytes_of, dtype_code

@@ -8,7 +8,7 @@ import socket
 import sys
 
 from paradev.controller import protocol, sockets
-from paradev.controller.links import CONTROLLER
+from paradev.controller.connections import CONTROLLER
 from paradev.controller.sockets import SocketConnection
 from paradev.controller.worker.server import Worker, greeting
 from paradev.parallel_device import ParallelDevice
