@@ -66,6 +66,10 @@ _pid: int | None = None  # of the process in which the hubs were made
 _holds: set[object] = set()
 _renewal_due = 0.0
 _is_user_finalising = False
+# At shutdown Python empties only the modules that are still referred to. The progress thread never
+# lets go of our globals, which lead to the script's through its ops. Unless ours are emptied, the
+# script's are never finalised and its files never flushed. So this keeps all our modules alive.
+_package = sys.modules["paradev"]
 
 
 def hub_for(comm: object, timeout: float) -> Hub:

@@ -4,6 +4,7 @@ import re
 import textwrap
 from pathlib import Path
 
+import pytest
 from jobs import run_script, start_script
 
 PRELUDE = """
@@ -11,6 +12,8 @@ import os, signal, time, warnings
 import numpy as np, paradev, pytest
 from mpi4py import MPI
 from paradev import Code, DeadlineExceededError, InvalidArgumentError, ParallelDevice
+
+pytestmark = pytest.mark.job
 
 world = MPI.COMM_WORLD
 rank = world.rank
@@ -79,6 +82,7 @@ def test_jobs_are_sub_devices_and_configs_are_compared(tmp_path):
     assert "job_name, task_index" in stderr
 
 
+@pytest.mark.slow
 def test_timeouts_from_a_config_and_run_options_end_waits(tmp_path):
     body = """
     x = np.arange(3.0)
@@ -109,6 +113,7 @@ def test_timeouts_from_a_config_and_run_options_end_waits(tmp_path):
     assert_all_finish(tmp_path, body)
 
 
+@pytest.mark.slow
 def test_a_late_rank_joins_in_a_retry_and_health_shows_who_is_gone(tmp_path):
     body = """
     def await_files(*paths):
@@ -149,6 +154,7 @@ def test_a_late_rank_joins_in_a_retry_and_health_shows_who_is_gone(tmp_path):
     assert re.fullmatch(r"OK UNAVAILABLE OK rank 1 \(/job:worker.*\) died", result.lines(0)[0])
 
 
+@pytest.mark.slow
 def test_a_join_that_fails_names_who_is_missing(tmp_path):
     body = """
     def join_without_rank_1(comm):
@@ -172,6 +178,7 @@ def test_a_join_that_fails_names_who_is_missing(tmp_path):
     assert_all_finish(tmp_path, body)
 
 
+@pytest.mark.slow
 def test_the_examples_of_the_manual_run(tmp_path):
     page = (Path(__file__).parents[2] / "docs" / "configuration.md").read_text()
     for name, text in re.findall(r"```textproto\n# (\S+)\n(.*?)```", page, re.DOTALL):

@@ -15,6 +15,8 @@ def own_lines():
     return flight.history_of(os.getpid()).lines
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_stall_shows_every_rank_and_the_stacks_of_the_stuck(tmp_path):
     source = """
         import ctypes, os, signal, time, numpy as np, paradev, psutil
@@ -61,6 +63,7 @@ def test_a_stall_shows_every_rank_and_the_stacks_of_the_stuck(tmp_path):
     assert result.lines(2) == ["polled 1"], "a signal would have ended its system call with -1"
 
 
+@pytest.mark.job
 def test_the_survivors_show_what_a_killed_rank_did_last_and_it_is_printed_once(tmp_path):
     source = """
         import signal, numpy as np, paradev

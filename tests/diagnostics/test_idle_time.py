@@ -1,5 +1,6 @@
 """Time in which a rank was asleep or dead is not time in which it computed."""
 
+import pytest
 from diagnostics.traces import collective, shipment
 from jobs import run_script
 
@@ -31,6 +32,8 @@ def test_naps_are_cut_out_of_a_life(tmp_path):
     assert (round(found.compute), round(found.transfer), len(found.lives)) == (2000, 3000, 3)
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_real_spare_is_asleep_while_the_others_take_steps(tmp_path):
     source = """
         import paradev

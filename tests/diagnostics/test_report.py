@@ -30,6 +30,9 @@ def find(browser, selector):
     return browser.find_element("css selector", selector)
 
 
+@pytest.mark.browser
+@pytest.mark.job
+@pytest.mark.slow
 def test_the_page_names_a_planted_straggler_and_shows_a_kill_and_its_recovery(browser, tmp_path):
     source = """
         import time, numpy as np, paradev
@@ -55,6 +58,8 @@ def test_the_page_names_a_planted_straggler_and_shows_a_kill_and_its_recovery(br
     assert re.search("ranks 0, 2 recovered in .* went on without rank 1", incidents)
 
 
+@pytest.mark.browser
+@pytest.mark.slow
 def test_the_timeline_draws_a_saved_trace_and_can_be_explored(browser, tmp_path):
     """In the sample, rank 0 waits for rank 1 through the middle half of one second."""
     show(browser, SAMPLE, tmp_path)
@@ -72,6 +77,8 @@ def test_the_timeline_draws_a_saved_trace_and_can_be_explored(browser, tmp_path)
     assert canvas.get_attribute("data-view") == "500 ms"
 
 
+@pytest.mark.browser
+@pytest.mark.slow
 def test_names_and_messages_stay_text_and_equal_ranks_have_no_straggler(browser, tmp_path):
     trace = tmp_path / "<b>.json"
     line = Timeline(TraceWriter(trace))

@@ -9,6 +9,8 @@ from jobs import PARADEV, Job, run_script
 from paradev.cli.main import main
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_a_trace_has_a_killed_ranks_last_events_and_goes_on_after_a_restart(tmp_path):
     source = """
         import os, signal, numpy as np, paradev
@@ -44,6 +46,7 @@ def test_a_trace_has_a_killed_ranks_last_events_and_goes_on_after_a_restart(tmp_
 
 
 @pytest.mark.parametrize("launcher", ["paradev", "mpirun"])
+@pytest.mark.job
 def test_the_documented_run_options_trace_their_block_alone(tmp_path, launcher):
     page = Path(__file__).parents[2].joinpath("docs/diagnosis.md").read_text()
     [source] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
@@ -59,6 +62,9 @@ def test_the_documented_run_options_trace_their_block_alone(tmp_path, launcher):
 
 
 @needs_hosts
+@pytest.mark.hosts
+@pytest.mark.job
+@pytest.mark.slow
 def test_other_hosts_have_aligned_clocks_and_neighbours_speak_for_the_dead(tmp_path):
     (tmp_path / "job.py").write_text("""
 import signal, socket, time, numpy as np, paradev

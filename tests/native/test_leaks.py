@@ -3,6 +3,8 @@ import json
 import pytest
 from jobs import run_script
 
+pytestmark = [pytest.mark.job, pytest.mark.slow]
+
 SOURCE = """
     import contextlib, gc, json, sys, threading
     import numpy as np, psutil

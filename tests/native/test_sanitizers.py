@@ -22,6 +22,8 @@ import os, sys
 os.environ.update({environment!r})
 main = '''
 import sys, pytest
+
+pytestmark = [pytest.mark.job, pytest.mark.slow]
 code = pytest.main()
 assert sys.modules["paradev.native._native"].__file__ == {library!r}
 sys.exit(code)

@@ -1,11 +1,64 @@
 """Deadlines count neither a suspension of the whole job nor the time that a rank holds them."""
 
+import math
 import signal
 import time
 
+import pytest
 from jobs import start_script
 
+from paradev.process.clock import Clock, Deadline
 
+
+class Stepped(Clock):
+    """Time passes only when somebody sleeps."""
+
+    def __init__(self):
+        self.time, self.naps = 0.0, []
+        super().__init__()
+
+    def monotonic(self):
+        return self.time
+
+    def sleep(self, seconds):
+        self.naps.append(seconds)
+        self.time += seconds
+
+    def give_way(self):
+        self.time += 1e-4
+
+
+def test_a_suspension_counts_as_one_tick():
+    clock = Stepped()
+    deadline = Deadline(1, clock.now)
+    clock.time += 3600
+    assert (deadline.waited, deadline.left, deadline.has_passed) == (0.25, 0.75, False)
+    assert Deadline(None, clock.now).left == math.inf
+
+
+@pytest.mark.parametrize(("reading", "seconds"), [("now", 3), ("awake", 1)])
+def test_a_hold_delays_only_a_users_deadline_and_lapses_by_itself(reading, seconds):
+    clock = Stepped()
+    clock.hold("debugger", 2)
+    assert not clock.wait_until(lambda: False, deadline=Deadline(1, getattr(clock, reading)))
+    assert clock.time == pytest.approx(seconds, abs=0.02)
+
+
+def test_a_brief_wait_only_spins_and_a_long_one_naps_within_its_bound():
+    clock, checks = Stepped(), []
+    assert clock.wait_until(lambda: clock.time > 5e-4, lambda: checks.append(1))
+    assert (checks, clock.naps) == ([], [])
+    assert clock.wait_until(lambda: clock.time > 1, lambda: checks.append(1), longest_nap=0.02)
+    assert (len(checks), max(clock.naps)) == (len(clock.naps), 0.02)
+
+
+def test_the_check_ends_a_wait_by_raising():
+    with pytest.raises(ZeroDivisionError):
+        Stepped().wait_until(lambda: False, lambda: 1 / 0)
+
+
+@pytest.mark.job
+@pytest.mark.slow
 def test_deadlines_outlast_a_suspension_and_a_hold_but_not_a_frozen_holder(tmp_path):
     source = """
         import os, signal, time

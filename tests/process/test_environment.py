@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import sys
 
 import jobs
 import pytest
@@ -35,6 +36,7 @@ def test_importing_and_a_device_of_one_start_no_mpi(tmp_path):
     assert (result.code, result.stdout) == (0, "alone\n4\n"), result
 
 
+@pytest.mark.job
 def test_a_launcher_without_an_mpi_library_is_an_error(tmp_path):
     result = run_script(tmp_path, OPEN_A_DEVICE, 2, "mpirun", {"MPI4PY_LIBMPI": "/no/libmpi.so"})
     assert "finds no MPI library" in result.stderr
@@ -42,6 +44,7 @@ def test_a_launcher_without_an_mpi_library_is_an_error(tmp_path):
 
 
 @needs_mpich
+@pytest.mark.job
 def test_another_mpis_launcher_is_an_error_that_names_both_sides(tmp_path):
     open_mpi = {"MPI4PY_LIBMPI": None, "LD_LIBRARY_PATH": None}
     result = run_script(tmp_path, OPEN_A_DEVICE, 2, "mpirun", open_mpi, mpi="mpich", tidy=False)
@@ -50,6 +53,8 @@ def test_another_mpis_launcher_is_an_error_that_names_both_sides(tmp_path):
     assert (result.code != 0, result.stdout.count("user work")) == (True, 0)
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_256_mib_are_reduced_with_64_mib_in_dev_shm(tmp_path):
     small = ["unshare", "-m", "sh", "-c", 'mount -t tmpfs -o size=64m shm /dev/shm && exec "$@"']
     if subprocess.run([*small, "sh", "true"], capture_output=True).returncode:
@@ -67,6 +72,8 @@ def test_256_mib_are_reduced_with_64_mib_in_dev_shm(tmp_path):
     assert (result.code, result.stdout.count("over shared memory> True")) == (0, 2), result
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_without_a_segment_devices_use_mpi_and_say_so_once(tmp_path):
     source = """
         import resource
@@ -85,6 +92,8 @@ def test_without_a_segment_devices_use_mpi_and_say_so_once(tmp_path):
     assert result.stderr.count("cannot share memory") == 1, result
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_waiting_ranks_and_idle_devices_leave_the_cores_alone(tmp_path):
     source = """
         import time
@@ -109,6 +118,7 @@ def test_waiting_ranks_and_idle_devices_leave_the_cores_alone(tmp_path):
 
 
 @pytest.mark.parametrize("chosen", [None, 2])
+@pytest.mark.job
 def test_blas_threads_fit_the_cores_under_plain_mpirun_unless_the_user_chose(tmp_path, chosen):
     cores = len(os.sched_getaffinity(0))
     if cores < 2:
@@ -124,3 +134,10 @@ def test_blas_threads_fit_the_cores_under_plain_mpirun_unless_the_user_chose(tmp
     unset = {f"{library}_NUM_THREADS": None for library in ("OMP", "MKL", "BLIS")}
     result = run_script(tmp_path, source, 2, "mpirun", {**unset, "OPENBLAS_NUM_THREADS": chosen})
     assert result.stdout.split() == [str(chosen or cores // 2)] * 2, result
+
+
+def test_the_exit_hook_and_what_the_supervisor_uses_load_no_numpy():
+    modules = "transport.exit_hook", "diagnostics.collector", "diagnostics.flight", "config.files"
+    imports = ", ".join(f"paradev.{name}" for name in modules)
+    script = f"import sys, {imports}; assert 'numpy' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,6 +1,9 @@
 """A rank's child that opens a device gets an error, where MPI would keep it waiting for ever."""
 
+import pytest
 from jobs import run_script
+
+pytestmark = [pytest.mark.job, pytest.mark.slow]
 
 
 def test_a_script_without_a_main_guard_is_told_to_add_one(tmp_path):

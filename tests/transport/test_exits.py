@@ -3,6 +3,8 @@
 import pytest
 from jobs import MPI, run_script
 
+pytestmark = pytest.mark.job
+
 QUICK = """
     import atexit, ctypes, os, signal, sys, time
     {imports}
@@ -25,6 +27,7 @@ def run(tmp_path, source, ranks, launcher, imports="", options=(), env=None):
 
 
 @pytest.mark.parametrize("launcher", ["paradev", "mpirun"])
+@pytest.mark.slow
 def test_the_wait_outlasts_a_rank_that_holds_the_gil_but_not_one_that_is_stopped(
     tmp_path, launcher
 ):
@@ -54,6 +57,7 @@ def test_the_wait_outlasts_a_rank_that_holds_the_gil_but_not_one_that_is_stopped
     ],
     ids=["ours", "mpi4py's", "the user's"],
 )
+@pytest.mark.slow
 def test_no_finalisation_waits_for_ever_for_a_rank_that_is_stopped(tmp_path, imports, ending):
     source = f"""
     lifetime._FINALISE_SECONDS = 1

@@ -3,6 +3,8 @@
 import pytest
 from jobs import run_script
 
+pytestmark = pytest.mark.job
+
 ALARMS = """
     import contextlib, random, signal, sys, threading
     import numpy as np
@@ -30,6 +32,7 @@ ALARMS = """
 
 
 @pytest.mark.parametrize("launcher", ["paradev", "mpirun"])
+@pytest.mark.slow
 def test_an_interrupted_recv_neither_loses_nor_repeats_a_message(tmp_path, launcher):
     source = f"""{ALARMS}
     def message(number):
@@ -177,6 +180,7 @@ CONTROLLED = """
     [("paradev.control(main)", 2, "paradev"), ("with paradev.spawn(2) as d: main(d)", 1, "python")],
     ids=["control", "spawn"],
 )
+@pytest.mark.slow
 def test_a_controller_outlasts_interrupts_and_a_worker_without_memory(
     tmp_path, start, ranks, launcher
 ):

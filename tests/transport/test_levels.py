@@ -6,7 +6,11 @@ from pathlib import Path
 import pytest
 from jobs import MPI, run_script
 
-pytestmark = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
+pytestmark = [
+    pytest.mark.job,
+    pytest.mark.slow,
+    pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill"),
+]
 
 TCP = {"OMPI_MCA_btl": "self,tcp"}
 

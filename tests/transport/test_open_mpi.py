@@ -4,7 +4,10 @@ import jobs
 import pytest
 from jobs import run_script
 
-pytestmark = pytest.mark.skipif(jobs.MPI != "openmpi", reason="these are facts about Open MPI 5")
+pytestmark = [
+    pytest.mark.job,
+    pytest.mark.skipif(jobs.MPI != "openmpi", reason="these are facts about Open MPI 5"),
+]
 
 ULFM = ["--with-ft", "ulfm"]
 
