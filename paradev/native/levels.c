@@ -164,15 +164,15 @@ static int climb(const Job *job, int level, Range piece, Range range, Buffer tot
 
 static int fold_among_hosts(const Job *job, Range piece, Buffer totals, Buffer result) {
     Reducer *self = job->self;
-    if (self->deputy != NOBODY)
-        return send_range(job, self->deputy, piece, totals) ? -1 : receive_range(job, self->deputy, piece, result);
-    if (self->ward != NOBODY) {
+    if (self->stand_in != NOBODY)
+        return send_range(job, self->stand_in, piece, totals) ? -1 : receive_range(job, self->stand_in, piece, result);
+    if (self->stands_in_for != NOBODY) {
         Buffer next = after(job, totals, piece);
-        if (receive_and_fold(job, (Partner){self->ward, false}, piece, totals, next)) return -1;
+        if (receive_and_fold(job, (Partner){self->stands_in_for, false}, piece, totals, next)) return -1;
         totals = next;
     }
     if (climb(job, 0, piece, piece, totals, result)) return -1;
-    return self->ward == NOBODY ? 0 : send_range(job, self->ward, piece, result);
+    return self->stands_in_for == NOBODY ? 0 : send_range(job, self->stands_in_for, piece, result);
 }
 
 static char *cell_of(const Job *job, const Slot *slot, size_t lane) {
@@ -246,9 +246,9 @@ static int serve_lane(const Job *job, Range piece) {
     Reducer *self = job->self;
     Buffer totals, result = scratch(job, RESULT, piece);
     if (fold_neighbours(job, piece, &totals)) return -1;
-    bool passes_on = self->neighbour_count > 1 || self->ward != NOBODY || self->partner_count > 1;
+    bool passes_on = self->neighbour_count > 1 || self->stands_in_for != NOBODY || self->partner_count > 1;
     if (!passes_on && !job->finishes) return fold_among_hosts(job, piece, totals, ARRAYS);
-    if (self->deputy == NOBODY && !self->partner_count)
+    if (self->stand_in == NOBODY && !self->partner_count)
         result = totals;
     else if (fold_among_hosts(job, piece, totals, result))
         return -1;

@@ -1,4 +1,4 @@
-/* Reductions in two levels. paradev/transport/placement.py gives the order of addition. */
+/* Reductions in two levels. paradev/transport/topology.py gives the order of addition. */
 #pragma once
 
 #include "segment.h"
@@ -17,7 +17,7 @@ typedef struct {
     int ranks;
     int *neighbours, neighbour_count, seat; /* the peers of this host, and which of them this is */
     int lanes; /* how many ranks of each host may take a slice among hosts */
-    int deputy, ward, partner_count;
+    int stand_in, stands_in_for, partner_count;
     Partner partners[MOST_PARTNERS];
     char *scratch;
     size_t scratch_bytes;

@@ -65,8 +65,8 @@ static int read_peer(PyObject *peer, void *place) {
 static bool read_arguments(Reducer *self, PyObject *args) {
     PyObject *sequence, *segment, *link, *neighbours, *partners;
     if (!PyArg_ParseTuple(args, "O!OOiO!iiO&O&O!", &SequenceType, &sequence, &segment, &link, &self->ranks,
-                          &PyList_Type, &neighbours, &self->seat, &self->lanes, read_peer, &self->deputy,
-                          read_peer, &self->ward, &PyList_Type, &partners))
+                          &PyList_Type, &neighbours, &self->seat, &self->lanes, read_peer, &self->stand_in,
+                          read_peer, &self->stands_in_for, &PyList_Type, &partners))
         return false;
     self->neighbour_count = (int)PyList_GET_SIZE(neighbours);
     self->partner_count = (int)PyList_GET_SIZE(partners);
