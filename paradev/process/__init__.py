@@ -1,1 +1,1 @@
-"""A process's surroundings: its launcher, its clock, its signals and Linux's system calls."""
+"""What a process has from outside: its launcher, its clock, its signals and Linux's calls."""

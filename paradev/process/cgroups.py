@@ -13,13 +13,15 @@ _PROCESS = Path("/proc/self")
 
 
 class Quota(NamedTuple):
+    """One group's limit on CPU time."""
+
     group: int
     """The same for every process that shares this quota, in whatever namespace."""
     cores: float
 
 
 def usable_cores() -> int:
-    """How many threads this process and its children can keep running."""
+    """Says how many threads this process and its children can keep running."""
     limits = [len(os.sched_getaffinity(0)), *(quota.cores for quota in cpu_quotas())]
     return max(1, int(min(limits)))
 
@@ -33,7 +35,7 @@ def cpu_quotas() -> Iterator[Quota]:
 
 
 def folders(controller: str, pid: int | None = None) -> list[Path]:
-    """The folder of our group in that controller's hierarchy, then its ancestors that we see.
+    """Gives the folder of our group in that controller's hierarchy, then its visible ancestors.
 
     With `pid`, the group is that process's.
     """

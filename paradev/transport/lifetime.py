@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 import traceback
+import typing
 from collections.abc import Iterator
 from types import FrameType
 from typing import Protocol
@@ -66,10 +67,6 @@ _pid: int | None = None  # of the process in which the hubs were made
 _holds: set[object] = set()
 _renewal_due = 0.0
 _is_user_finalising = False
-# At shutdown Python empties only the modules that are still referred to. The progress thread never
-# lets go of our globals, which lead to the script's through its ops. Unless ours are emptied, the
-# script's are never finalised and its files never flushed. So this keeps all our modules alive.
-_package = sys.modules["paradev"]
 
 
 def hub_for(comm: object, timeout: float) -> Hub:
@@ -412,6 +409,18 @@ def _at_exit() -> None:
     finally:
         # Their frames would keep the script's globals from being finalised, and its files flushed.
         _ending = _script = None
+        _release_annotations()
+
+
+def _release_annotations() -> None:
+    """Empties the registry and caches of `typing`, which Python never does at shutdown.
+
+    They hold our functions and classes, whose globals lead to the ops that the script registered,
+    and so would keep the script's globals from being finalised.
+    """
+    typing.clear_overloads()
+    for clear_cache in getattr(typing, "_cleanups", ()):  # There is no public call for this.
+        clear_cache()
 
 
 exit_hook.take_over(_at_exit)

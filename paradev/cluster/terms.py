@@ -1,4 +1,0 @@
-# SHIM
-from paradev.cluster.device_config import DeviceConfig
-
-Terms = DeviceConfig

@@ -1,2 +1,0 @@
-# SHIM
-from paradev.diagnostics.recorder import Category as Category  # SHIM
