@@ -44,23 +44,6 @@ def steps(
     return _Loop(context, spares, store, options).run(None if min_ranks is None else least)
 
 
-class Loop:  # SHIM
-    def __init__(
-        self,
-        context: Context,
-        _: Callable[[Context], object],
-        spares: Spares,
-        store: StateStore,
-        retries: int,
-    ) -> None:
-        state = object.__new__(State)
-        object.__setattr__(state, "_store", store)
-        self._arguments, self._retries = (context, spares, state), retries
-
-    def run(self, count: int | None, min_ranks: int | None) -> Iterator[Step]:
-        return steps(*self._arguments, count, min_ranks, self._retries)
-
-
 class _Loop:
     """One call of `device.steps` on one rank.
 

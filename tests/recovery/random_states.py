@@ -14,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 import paradev
+from paradev.recovery import loop
 
 Pair = namedtuple("Pair", "left right")
 
@@ -271,7 +272,7 @@ class Trial:
 
 def main(seed, fields, with_torch, count, deaths, checkpoint):
     """Each member writes the State after each step. `deaths` gives the step of a member's."""
-    paradev.recovery.loop._SPARE_SECONDS = 150  # The spare may still be importing torch.
+    loop._SPARE_SECONDS = 150  # The spare may still be importing torch.
     with paradev.ParallelDevice() as device:
         trial = Trial(seed, fields, member=device.member, with_torch=with_torch)
         state = trial.make_state(checkpoint=checkpoint, save_every=2)
