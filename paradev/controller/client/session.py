@@ -54,7 +54,6 @@ class Session:
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self.link = connection  # SHIM
         self.lock = Lock()
         """Orders what is sent. It is taken before the connection's, and never by a receiver."""
         self.dead: set[int] = set()

@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from paradev.controller import protocol
 from paradev.controller.connections import Connection
-from paradev.controller.protocol import Greeting as Greeting  # SHIM
+from paradev.controller.protocol import Greeting
 from paradev.controller.worker.handlers import Store
 from paradev.controller.worker.runner import Runner
 from paradev.parallel_device import ParallelDevice
