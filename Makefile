@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -p no:anyio -p no:hypothesispytest
 NATIVE := $(wildcard paradev/native/*.[ch] paradev/native/*/*.c)
 
-.PHONY: venv demo test test-slow test-mpich sites test-sites lint docs protos bench soak clean
+.PHONY: venv demo test test-slow test-mpich sites test-sites coverage lint docs protos bench soak clean
 
 venv: $(VENV)/installed
 
@@ -25,10 +25,17 @@ demo: venv
 WORKERS ?= 3
 PARALLEL := -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations 10
 test: venv
-	PARADEV_TEST_REPEATS=no $(RUN) $(PYTEST) $(PARALLEL)
+	$(RUN) $(PYTEST) $(PARALLEL) -m "not slow"
 
 test-slow: venv
-	PARADEV_TEST_REPEATS=only $(RUN) $(PYTEST) $(PARALLEL)
+	$(RUN) $(PYTEST) $(PARALLEL) -m slow
+
+# Every Python process of every job is measured. One that is killed leaves no data.
+coverage: venv
+	rm -rf build/coverage && mkdir -p build/coverage
+	COVERAGE_FILE=$(abspath build/coverage/data) $(RUN) coverage run -m $(PYTEST) $(PARALLEL)
+	$(BIN)/coverage combine --quiet
+	$(BIN)/coverage report
 
 # Needs Debian's mpich package.
 test-mpich: venv

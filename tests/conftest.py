@@ -1,11 +1,9 @@
 """What the suite needs in order to run under pytest-xdist, a file at a time."""
 
-import os
 import sys
 from collections import Counter
 
 import pytest
-from repeats import REPEATS
 
 # A long file that started last would leave the other workers idle.
 _LONGEST_FIRST = (
@@ -28,17 +26,12 @@ _LONGEST_FIRST = (
 _simulated = Counter()
 
 
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     def place(item):
         matches = (n for n, path in enumerate(_LONGEST_FIRST) if item.nodeid.startswith(path))
         return next(matches, len(_LONGEST_FIRST))
 
     items.sort(key=place)
-    if choice := os.environ.get("PARADEV_TEST_REPEATS"):
-        repeats = {item for item in items if any(part in item.nodeid for part in REPEATS)}
-        unwanted = {"no": repeats, "only": set(items) - repeats}[choice]
-        config.hook.pytest_deselected(items=list(unwanted))
-        items[:] = [item for item in items if item not in unwanted]
 
 
 def pytest_sessionfinish(session):
