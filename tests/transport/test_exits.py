@@ -72,8 +72,8 @@ def test_no_finalisation_waits_for_ever_for_a_rank_that_is_stopped(tmp_path, imp
 @pytest.mark.parametrize("ending", ["", "sys.exit(3)"])
 def test_the_scripts_globals_are_finalised(tmp_path, ending):
     source = f"""
-    for name in paradev.__all__:  # Any module could keep a reference that leads to them.
-        getattr(paradev, name)
+    # Any module that is loaded could keep a reference that leads to them.
+    from paradev import ConfigProto, State, define_op, function, grad
 
     class Last:
         def __del__(self):

@@ -100,7 +100,7 @@ class _Loader:
 
     def add(self, events: list[Event]) -> None:
         for event in events:
-            category, args, rank = event.get("cat"), event["args"], int(event["pid"]) - 1
+            category, args, rank = event.get("cat", ""), event["args"], int(event["pid"]) - 1
             if lane := _LANES.get(category):
                 if lane in ("waiting", "transfer"):  # These follow their op.
                     number = args.get("for", NO_NUMBER)
