@@ -14,6 +14,8 @@ from ranks.launching import COLLECTIVES, TESTS, assert_all_pass
 
 import paradev
 
+pytestmark = [pytest.mark.job, pytest.mark.slow]
+
 FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-ffp-contract=off"]
 
 # Only the ranks get the sanitizers' runtime, which has to be loaded before anything else.
@@ -22,10 +24,9 @@ import os, sys
 os.environ.update({environment!r})
 main = '''
 import sys, pytest
-
-pytestmark = [pytest.mark.job, pytest.mark.slow]
 code = pytest.main()
-assert sys.modules["paradev.native._native"].__file__ == {library!r}
+from paradev.native import _native
+assert _native.__file__ == {library!r}
 sys.exit(code)
 '''
 os.execv(sys.executable, [sys.executable, "-c", main, *sys.argv[3:]])
