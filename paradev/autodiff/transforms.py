@@ -120,7 +120,7 @@ def grad(
 def grad(
     function: Callable[..., Any], argnums: Argnums = 0, *, has_aux: bool = False
 ) -> Callable[..., object]:
-    """Makes a function that takes the arguments of `function`, and gives its gradient by one.
+    """Makes a function that gives the gradient of `function` by one of its arguments.
 
     The gradient is that of a sum: over the result's elements, and over the ranks. The argument is
     a tensor, a plain array, a float or a nest of those, and its gradient has the same form and

@@ -48,6 +48,7 @@ from paradev.status import (
 )
 from paradev.transport import lifetime
 from paradev.transport.channels import Channel, Channels, SoloChannel
+from paradev.transport.exit_hook import is_failure
 from paradev.transport.hub import Died, Hub
 from paradev.transport.mailbox import Undelivered
 from paradev.values.leaves import Wrap
@@ -201,7 +202,7 @@ class Group:
         """Leaves for good. A call that another thread has running fails."""
         if self.closed_because:
             return
-        if ending is not None and lifetime.is_failure(ending):
+        if ending is not None and is_failure(ending):
             found = status_of(ending)
             prefix = f"{type(ending).__name__}: " if isinstance(ending, StatusError) else ""
             manner = Manner.RAISED

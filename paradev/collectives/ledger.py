@@ -147,10 +147,6 @@ class Ledger:
         else:
             self._resets.setdefault(news.epoch, {}).setdefault(peer, news.number)
 
-    @property
-    def is_clean(self) -> bool:
-        return not self.stoppages
-
     def stoppage(self, number: int) -> Abort | Departure | None:
         """The first lasting failure that concerns a call."""
         weak = None

@@ -294,7 +294,7 @@ class Pairs:
                 del self.balance[name]
 
     def _member(self, rank: Rank) -> Member:
-        return self._hub.peers[self.messenger.view.peers[rank]].member
+        return self.messenger.member_of(self.messenger.view.peers[rank])
 
     def _take(self, key: Key, rank: Rank, watch: Watch, taken: list[tuple[Letter, Bytes]]) -> None:
         ledger, failures = self._ledger, self._failures

@@ -23,6 +23,7 @@ from paradev.native import _native
 from paradev.process import launch
 from paradev.status import status_of
 from paradev.transport import lifetime
+from paradev.transport.exit_hook import is_failure
 from paradev.transport.hub import Hub
 from paradev.transport.peers import ProcessInfo
 
@@ -74,7 +75,7 @@ class _Shipper:
 
     def end(self, ending: BaseException | None) -> None:
         lifetime.dismiss(self)
-        if ending is not None and lifetime.is_failure(ending):
+        if ending is not None and is_failure(ending):
             mark("failure", f"ended with {type(ending).__name__}", status_of(ending).message)
         self.hub.poll()
         self._ship(is_needed=True, is_last=True)

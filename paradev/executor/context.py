@@ -39,6 +39,7 @@ from paradev.ops.registry import Op
 from paradev.process.frames import call_site
 from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status
 from paradev.transport import lifetime
+from paradev.transport.exit_hook import is_failure
 from paradev.values.arrays import Array
 from paradev.values.nests import Nest
 
@@ -328,7 +329,7 @@ class Context(Dispatcher):
             stack.callback(self._own_queue.stop)
             for child in self.children:
                 stack.callback(child.end, ending)
-            if not lifetime.is_failure(ending):
+            if not is_failure(ending):
                 self._drain_queues()
                 for queue in list(self._queues):
                     stack.callback(queue.raise_uncollected)

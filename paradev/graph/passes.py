@@ -214,7 +214,10 @@ def _dtypes_of(found: object, node: Node, producer: Producer) -> tuple[ValueType
 
 
 def may_fuse(body: Body) -> bool:
-    """Says whether like all-reduces follow each other. All ranks give the same answer."""
+    """Says whether like all-reduces follow each other.
+
+    It looks only at what all ranks have in common, so all enter the exchange that follows, or none.
+    """
     kinds = [_fusable_op(node) for node in body.nodes if node._op.is_collective]
     return any(a is not None and a == b for a, b in itertools.pairwise(kinds))
 

@@ -13,7 +13,7 @@ _SENT = 0x80  # Marks a byte from `send`, which asks to stop even if its signal 
 
 
 class Interrupts:
-    """Is a pipe of signals for a job. Any thread may `send`, and the supervisor receives.
+    """A pipe of signals for a job. Any thread may `send`, and the supervisor receives.
 
     `last` is the latest request to stop, if there was one. It is never cleared.
     """

@@ -73,7 +73,7 @@ class _Rank:
 
 
 class Policy:
-    """Is the state machine of one attempt. It has no clock and no lock, and one thread calls it.
+    """The state machine of one attempt. It has no clock and no lock, and one thread calls it.
 
     The supervisor reports what happens, and after each batch of events sends the signals that
     `advance` returns. A job is *running* until a failure or an interrupt starts the *grace* period.

@@ -1,7 +1,8 @@
 /* The flight recorder: what this process is doing and has just done, where others can read it.
  *
- * The memory belongs to paradev/diagnostics/recorder.py, which mirrors this layout. It is only written
- * under the GIL, so there is one writer. Readers take no lock, since they may be reading a corpse.
+ * The memory belongs to paradev/diagnostics/recorder.py, which mirrors this layout. It is only
+ * written under the GIL, so there is one writer. Readers take no lock, since they may be reading a
+ * corpse.
  */
 #pragma once
 

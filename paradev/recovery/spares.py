@@ -141,7 +141,8 @@ class Spares:
 
         def is_over() -> bool:
             group.hub.poll()
-            return not group.ledger.is_clean or len(self.ready()) >= min(count, len(self._living()))
+            enough = min(count, len(self._living()))
+            return bool(group.ledger.stoppages) or len(self.ready()) >= enough
 
         deadline = Deadline(seconds, clock.now)
         if not clock.wait_until(is_over, deadline=deadline, longest_nap=_NAP_SECONDS):

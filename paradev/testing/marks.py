@@ -106,7 +106,7 @@ def _merge(result: TrialResult) -> tuple[str, str]:
 
 
 class RankSession:
-    """Is the plugin that makes a rank's pytest run its one test, and write a `Verdict`."""
+    """The plugin that makes a rank's pytest run its one test, and write a `Verdict`."""
 
     def __init__(self, config: pytest.Config, folder: Path) -> None:
         self._files, self._verdict = RankFiles.take(folder), Verdict()

@@ -93,7 +93,7 @@ def _compare(faulty: TrialResult, clean: TrialResult) -> str:
 
 
 def _run_rank(folder: str, source: str) -> None:
-    """Is the program of each rank of a sweep."""
+    """The program of each rank of a sweep."""
     files = RankFiles.take(Path(folder))
     with open(source, "rb") as parcel:  # The memory of the process that started this job.
         sys.path[:] = pickle.load(parcel)

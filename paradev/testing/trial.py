@@ -33,7 +33,7 @@ _SHOW_STACK = signal.SIGUSR2
 
 @dataclass
 class Verdict:
-    """Is what one rank has to say of its part in a trial."""
+    """What one rank has to say of its part in a trial."""
 
     is_final: bool = False
     outcome: str = "passed"

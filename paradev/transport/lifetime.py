@@ -30,8 +30,7 @@ from paradev.process.ids import Member, Peer
 from paradev.process.shielding import shield
 from paradev.status import FailedPreconditionError, name_ranks
 from paradev.transport import exit_hook, mpi
-from paradev.transport.exit_hook import flush_output
-from paradev.transport.exit_hook import is_failure as is_failure
+from paradev.transport.exit_hook import flush_output, is_failure
 from paradev.transport.hub import Hub
 from paradev.transport.mailbox import PING_TAG
 from paradev.transport.peers import share_blas_threads

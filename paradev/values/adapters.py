@@ -1,7 +1,7 @@
 """How the core reaches the code that knows another library, such as torch.
 
 The core imports no such library, and a script that uses one need not import `paradev.torch`. So
-each part of the core declares what it needs as a base class, with a `Slot` for an instance. This
+each part of the core declares what it needs as a type, with a `Slot` for an instance. This
 is the one place that loads a higher layer, and it does so by name.
 """
 

@@ -16,7 +16,7 @@ from paradev.launcher.launcher_flags import take_variables
 from paradev.launcher.policy import Policy
 from paradev.launcher.spec import Host, LaunchError
 
-MANUAL = next((Path(__file__).parents[2] / "docs").glob("**/hosts.md")).read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "hosts.md").read_text()
 
 
 def parse(words):

@@ -28,7 +28,7 @@ def test_kills(device):
         os.kill(os.getpid(), signal.SIGKILL)
     device.barrier()
 
-# The referee's clock leaps past the deadline once both ranks are stuck, however slowly they start.
+# The watchdog's clock leaps past the deadline once both ranks are stuck, however slowly they start.
 trial.time = types.SimpleNamespace(monotonic=lambda: 1000 * (len(glob.glob("stuck *")) == 2))
 
 @pytest.mark.ranks(2, timeout=800)

@@ -14,8 +14,7 @@ from typing import NamedTuple
 from paradev.collectives.call import Calls
 from paradev.collectives.ledger import label
 from paradev.collectives.messenger import Messenger, Reply
-from paradev.diagnostics import flight, stacks, tracing
-from paradev.diagnostics import recorder as rings
+from paradev.diagnostics import flight, recorder, stacks, tracing
 from paradev.diagnostics.flight import History
 from paradev.process.ids import Peer, Rank
 from paradev.status import StatusError, UnavailableError, name_ranks
@@ -103,7 +102,7 @@ class FlightRecords:
         self._marked: BaseException | None = None
         self.expects_losses = False
         """Whether a loop will retry after a loss, whose record each rank would take in vain."""
-        rings.own()
+        recorder.own()
         stacks.appoint_witness()
         tracing.serve(messenger.hub)
         messenger.answer(_HistoryRequest, self._answer)
@@ -113,7 +112,7 @@ class FlightRecords:
         view, hub = self._messenger.view, self._hub
         self._heard, self._records, self._marked = {}, {}, None
         for peer in hub.neighbours.keys() & self._messenger.addresses.keys() - hub.dead:
-            rings.of(hub.peers[peer].pid)
+            recorder.of(hub.peers[peer].pid)
         if view.epoch:
             self._mark_recovery(set(self._peers), set(view.peers))
         self._peers, self._failed_at = view.peers, None
@@ -151,7 +150,7 @@ class FlightRecords:
     ) -> str:
         """Gives the flight record as text. The ranks that are stuck show their stacks."""
         hub, peers = self._hub, self._messenger.view.peers
-        if self._messenger.is_lobby or not rings.of(hub.peers[hub.own].pid):
+        if self._messenger.is_lobby or not recorder.of(hub.peers[hub.own].pid):
             return ""
         talkers = [peers[rank] for rank in sorted(stuck) if rank not in silent][:_MOST_STACKS]
         found = self._gather(talkers, [peers[rank] for rank in sorted(silent)])

@@ -21,7 +21,7 @@ from paradev.diagnostics.flight import Onlooker
 from paradev.ops.plugins import libraries
 from paradev.parallel_device import ParallelDevice
 from paradev.status import Code, InvalidArgumentError, Status
-from paradev.transport import lifetime
+from paradev.transport.exit_hook import is_failure
 
 
 def open_device(
@@ -118,7 +118,7 @@ class ControllerBackend:
             stack.callback(self._close_lanes)
             for part in self._parts:
                 stack.push(functools.partial(part._end_with_parent, ending))
-            if not lifetime.is_failure(ending):
+            if not is_failure(ending):
                 for lane in self._workers.lanes:
                     lane.wait_for(lane.serial, outlasts_deaths=True)
                 for lane, serial in list(context.borrowers.items()):

@@ -16,7 +16,6 @@ from paradev.executor.context import Context
 from paradev.graph import ir
 from paradev.graph.ir import Body, Node, sources, split_inputs
 from paradev.ops import kernels
-from paradev.ops import kernels as running
 from paradev.ops.device_types import DeviceType, on_host
 from paradev.ops.kernels import NUMPY_REFUSALS, refusal
 from paradev.status import InvalidArgumentError, StatusError, error_for
@@ -147,7 +146,7 @@ def _run_as_task(node: Node, context: Context | None, *values: Array) -> Sequenc
     cut = len(values) - node._operands
     inputs, attrs = split_inputs(node, [*values[:cut], *map(on_host, values[cut:])])
     if context is None or not context.is_in_kernel:  # The kernel came after the graph was made.
-        return running.run_alone(node._op, inputs, attrs)
+        return kernels.run_alone(node._op, inputs, attrs)
     return context.run_node(node._op, inputs, attrs, node.name)
 
 

@@ -35,7 +35,7 @@ class RankPlan(TypedDict):
 
 
 class Watcher(Protocol):
-    """Is told what happens to each rank, on the event loop's thread."""
+    """Hears what happens to each rank, on the event loop's thread."""
 
     def arrived(self, rank: int) -> None:
         """Its rank parent is ready to start it."""

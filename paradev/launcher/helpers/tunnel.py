@@ -34,7 +34,7 @@ _INPUT_WINDOW_BYTES = 1 << 14
 
 
 class _Source:
-    """Is a pipe that this end reads, with the count of bytes that the other has yet to pass on."""
+    """A pipe that this end reads, with the count of bytes that the other has yet to pass on."""
 
     def __init__(self, descriptor: int, pump: Callable[[], None]) -> None:
         os.set_blocking(descriptor, False)
@@ -42,14 +42,14 @@ class _Source:
 
 
 class _Outlet:
-    """Is a pipe that this end writes, with what has arrived and does not fit it yet."""
+    """A pipe that this end writes, with what has arrived and does not fit it yet."""
 
     def __init__(self, pipe: int) -> None:
         self.pipe, self.waiting, self.at_end = pipe, bytearray(), False
 
 
 class Tunnel:
-    """Is one end of the connection. It owns both descriptors, and the pipes that it is given.
+    """One end of the connection. It owns both descriptors, and the pipes that it is given.
 
     It runs on the event loop's thread. A second thread does the writing, and shares only `_outbox`
     and `_receipts` with the first.
