@@ -8,7 +8,15 @@ import os
 
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        # Threads that entered the runtime by different modules could deadlock on their imports.
+        importlib.import_module("paradev.parallel_device")
+    return _load(name)
+
 
 # Exit handlers run last to first, so this one must be registered before any of the script's.
 importlib.import_module("paradev.transport.exit_hook")

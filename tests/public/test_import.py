@@ -23,6 +23,17 @@ def test_a_device_needs_neither_mpi_nor_the_launcher_until_it_is_opened():
     assert not loaded & {"mpi4py.MPI", "google.protobuf", "paradev.launcher", "paradev.graph"}
 
 
+@pytest.mark.slow
+def test_threads_may_use_their_first_names_at_once():
+    race = (
+        "import concurrent.futures as futures; sys.setswitchinterval(1e-5); "
+        "pool = futures.ThreadPoolExecutor(len(paradev.__all__)); "
+        "list(pool.map(lambda name: getattr(paradev, name), paradev.__all__))"
+    )
+    for _ in range(5):
+        assert "paradev.graph" in modules_after(race)
+
+
 def test_an_unknown_name_is_an_attribute_error():
     with pytest.raises(AttributeError, match="ParalelDevice"):
         paradev.ParalelDevice  # noqa: B018
