@@ -135,6 +135,8 @@ class Call:
     ) -> None:
         self._calls, self.kind, self.name, self.timeout = calls, kind, name, timeout
         self.origin, self.is_op = origin, is_op
+        # An outstanding call belongs to the step that issued it, whenever it runs.
+        self._step, self._salt = calls.step, calls.sequence.salt
         self.facts: dict[str, object] = {}
         """What ranks must agree on, besides the kind, name, op and arrays."""
 
@@ -201,8 +203,8 @@ class Call:
 
     def describe(self) -> Description:
         facts = {"collective": self.kind, "name": self.name, "op": self.op, **self.facts}
-        if self._calls.step is not None:
-            facts["step"] = self._calls.step
+        if self._step is not None:
+            facts["step"] = self._step
         shown = {key: str(value)[:200] for key, value in facts.items() if value is not None}
         leaves = None if self.subject is None else describe_leaves(self.subject)
         return Description(shown, leaves, self.site, self.has_free_rows)
@@ -216,7 +218,7 @@ class Call:
         self.phase = TRANSFERRING
         if self.facts:
             signature += (repr(sorted(self.facts.items())),)
-        return _native.fingerprint(calls.sequence.salt, self.kind, self.name, self.op, *signature)
+        return _native.fingerprint(self._salt, self.kind, self.name, self.op, *signature)
 
 
 class Calls:
@@ -270,6 +272,12 @@ class Calls:
         """Gives a call the next number that is free, for it to begin later."""
         call.number = self.sequence.number + len(self.outstanding) + 1
         self.outstanding.append((call, body))
+
+    def replace_body(self, call: Call, body: Callable[[Call], object]) -> None:
+        """Has a call do something else in its turn, if it is still outstanding."""
+        for place, (other, _) in enumerate(list(self.outstanding)):
+            if other is call:
+                self.outstanding[place] = call, body
 
     def begin(self, call: Call) -> bool:
         """Has the calling thread run a call, unless one is running or this is not the next."""

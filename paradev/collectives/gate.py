@@ -88,9 +88,9 @@ class Gate:
     def hand_over(self) -> None:
         """Makes the calling thread the owner. It is for one who orders the threads' calls."""
         if self.owner != threading.get_ident():
+            self.owner = threading.get_ident()  # First, or the old owner could lift what follows.
             self.note_queued()
             self.bar_thread(self.thread.barred_because)
-            self.owner = threading.get_ident()
 
     def bar_thread(self, message: str | None) -> None:
         """Bars the calling thread, or with None frees it. Its executor raises the message."""

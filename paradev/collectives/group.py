@@ -14,6 +14,7 @@ import re
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn, TypeVar, get_args
 
 from paradev.collectives import probes
@@ -39,6 +40,7 @@ from paradev.process.frames import call_site
 from paradev.process.ids import Peer
 from paradev.status import (
     AbortedError,
+    CancelledError,
     Code,
     FailedPreconditionError,
     Status,
@@ -261,8 +263,7 @@ class Group:
         if self.sequence.holder and calls.is_inside:
             return self._run_inner(call, body)
         if calls.outstanding:
-            self._enqueue(call, body)
-            return self.join(call)  # type: ignore[return-value]
+            return self._run_behind_others(call, body)
         return self._take_turn(call, body)
 
     def issue(
@@ -309,13 +310,9 @@ class Group:
     def skip(self, kind: str, error: BaseException, site: str) -> None:
         """Posts a failure in place of the next collective, and waits for nobody."""
         call, status = Call(self.calls, kind, origin=Origin(None, site)), status_of(error)
-
-        def fail(call: Call) -> None:
-            raise error
-
         with self.hub.lock:
             if self.calls.outstanding:
-                self._enqueue(call, fail)
+                self._enqueue(call, partial(_fail, error))
             elif not self.closed_because and self.calls.begin(call):
                 try:
                     self.failures.report(call, status, is_final=True)
@@ -338,6 +335,15 @@ class Group:
         finally:
             with self.hub.lock:
                 self._end(call)
+
+    def _run_behind_others(self, call: Call, body: Callable[[Call], T]) -> T:
+        try:
+            self._enqueue(call, body)
+            return self.join(call)  # type: ignore[return-value]
+        except BaseException as error:
+            with self.hub.lock:  # Its caller has gone on, so it must not touch their arrays later.
+                self.calls.replace_body(call, partial(_fail, CancelledError(f"left by {error!r}")))
+            raise
 
     def _enqueue(self, call: Call, body: Callable[[Call], object]) -> None:
         with self.hub.lock:
@@ -468,6 +474,10 @@ class Group:
         text = f"rank {self.rank} could not read a message of member {sender}: {status.message}"
         code = Code.INTERNAL if status.code is Code.UNKNOWN else status.code
         self.failures.abort(Status(code, text, status.traceback), [self.rank])
+
+
+def _fail(error: BaseException, call: Call) -> NoReturn:
+    raise error
 
 
 class ThreadNames:

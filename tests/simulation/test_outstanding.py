@@ -116,3 +116,30 @@ def test_no_call_is_issued_inside_another_or_behind_a_bar():
         with barred, group.gate.barring("not here"):
             issue_sum(device, 1)
         assert issue_sum(device, 1).number == 2
+
+
+@on_both_transports
+@pytest.mark.usefixtures("simulated")
+def test_a_call_belongs_to_the_step_that_issued_it(transport):
+    def script(device, process):
+        group = device._group
+        group.set_step(1)
+        call = issue_sum(device, np.ones(1))
+        if device.rank:
+            group.set_step(2)
+        assert group.join(call)[0] == 3
+
+    run(script, transport)
+
+
+def test_a_blocking_call_that_is_interrupted_behind_another_never_runs():
+    def interrupt(call):
+        raise KeyboardInterrupt
+
+    with paradev.ParallelDevice() as device:
+        out = np.zeros(2)
+        device._group.issue("first", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            device.all_reduce(np.ones(2), out=out)
+        assert device.all_reduce(1) == 1
+        assert not out.any()
