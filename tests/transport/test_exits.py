@@ -73,7 +73,7 @@ def test_no_finalisation_waits_for_ever_for_a_rank_that_is_stopped(tmp_path, imp
 def test_the_scripts_globals_are_finalised(tmp_path, ending):
     source = f"""
     # Any module that is loaded could keep a reference that leads to them.
-    from paradev import ConfigProto, State, define_op, function, grad
+    from paradev import *
 
     class Last:
         def __del__(self):

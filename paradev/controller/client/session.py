@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Protocol
 
 from paradev.controller import protocol
@@ -28,6 +29,11 @@ from paradev.values.arrays import Array
 _SPIN_SECONDS = 1e-3
 _BATCHING_SECONDS = 1e-3
 _IDLE_SECONDS = 0.05
+
+# A hook is never freed, so a function of this module would keep the script's ops, and with them its
+# globals, from being finalised at exit.
+_forks: list[None] = []
+os.register_at_fork(after_in_child=partial(_forks.append, None))
 
 
 class Addressee(Protocol):
@@ -62,7 +68,7 @@ class Session:
         self.lanes: dict[int, Addressee] = {}
         self.lane_numbers, self.device_numbers = itertools.count(), itertools.count()
         self.tensor_numbers = itertools.count(1)
-        self.closed_because: str | None = None
+        self._is_closed, self._forks_at_start = False, len(_forks)
         self.was_interrupted = False
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._ops: weakref.WeakKeyDictionary[Op, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
@@ -70,7 +76,12 @@ class Session:
         self._forgotten: list[tuple[int, set[int]]] = []
         self._thread = threading.Thread(target=self._tend, name="paradev-controller", daemon=True)
         self._thread.start()
-        _sessions.add(self)
+
+    @property
+    def closed_because(self) -> str | None:
+        if len(_forks) != self._forks_at_start:
+            return "this device belongs to the process that forked this one"
+        return "the device is closed" if self._is_closed else None
 
     def check_open(self) -> None:
         if self.closed_because:
@@ -139,7 +150,7 @@ class Session:
     def stop(self, members: Iterable[int]) -> None:
         if not self.closed_because:
             with self.lock:
-                self.closed_because = "the device is closed"
+                self._is_closed = True
                 self.tell(members, protocol.STOP)
             self.wake.put(None)
             self._thread.join()
@@ -167,14 +178,3 @@ class Session:
                 while self._forgotten:
                     number, holders = self._forgotten.pop()
                     self.tell(holders, protocol.FORGET, number)
-
-
-_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
-
-
-def _disown() -> None:
-    for session in _sessions:
-        session.closed_because = "this device belongs to the process that forked this one"
-
-
-os.register_at_fork(after_in_child=_disown)
