@@ -21,12 +21,13 @@ from paradev.autodiff.packing_rules import DERIVATIVES
 from paradev.autodiff.stand_ins import can_vary, leaves_of, with_stand_ins
 from paradev.collectives.catalog import Collective
 from paradev.core import dispatch
-from paradev.core.dispatch import Attrs, Dispatcher, Follower, Use, active, known_dtype
+from paradev.core.dispatch import Dispatcher, Follower, Use, active, known_dtype
 from paradev.core.tensor import ParallelTensor, StandIn
 from paradev.executor import packing
 from paradev.ops.attributes import KeptAttrs, snapshot
 from paradev.ops.builtin.collective import AppliedToNest, joined
 from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor
+from paradev.ops.kernels import Attrs
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from paradev.values.nests import Nest

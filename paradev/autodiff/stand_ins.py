@@ -11,11 +11,11 @@ from typing import Any, NoReturn, TypeGuard
 import numpy as np
 from numpy.typing import DTypeLike
 
-from paradev.core.dispatch import Attrs, Dispatcher, PerThread, active, array_of, known_dtype
+from paradev.core.dispatch import Dispatcher, PerThread, active, array_of, known_dtype
 from paradev.core.tensor import ParallelTensor, StandIn
 from paradev.executor import packing
 from paradev.ops.derivatives import is_real
-from paradev.ops.kernels import NUMPY_REFUSALS, refusal
+from paradev.ops.kernels import NUMPY_REFUSALS, Attrs, refusal
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
 from paradev.values.nests import Nest

@@ -28,7 +28,7 @@ from paradev.core.pending import CancellationToken, FinishedOp, PendingOp
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
 from paradev.ops import registry
-from paradev.ops.kernels import NUMPY_REFUSALS
+from paradev.ops.kernels import NUMPY_REFUSALS, Attrs
 from paradev.ops.registry import Kernel, Op
 from paradev.process.frames import call_site
 from paradev.status import FailedPreconditionError, InvalidArgumentError, StatusError
@@ -39,7 +39,6 @@ from paradev.values.nests import Nest
 WEAK_SCALARS = (int, float, complex)
 _HASHABLE_DTYPES = (type(None), type, str, np.dtype)
 
-Attrs = dict[str, Any]
 Run = Callable[[Op, Sequence[Any], Attrs], Any]
 """Runs an op on its inputs, and gives a tensor, a tuple of them, a nest or None."""
 DTypes = Sequence[np.dtype]

@@ -17,7 +17,6 @@ from paradev.collectives.membership import Membership
 from paradev.config.settings import DeviceOptions, ExecutorSettings, Placement
 from paradev.core.dispatch import (
     WEAK_SCALARS,
-    Attrs,
     Dispatcher,
     DTypes,
     active,
@@ -33,7 +32,7 @@ from paradev.executor.invocation import Invocation, LocalOp, Runtime, ThreadStat
 from paradev.executor.op_queue import Entry, OpQueue, Placeholder, queue_of
 from paradev.ops import kernels, registry
 from paradev.ops.device_types import DeviceType, on_host
-from paradev.ops.kernels import NUMPY_REFUSALS, Target, refusal
+from paradev.ops.kernels import NUMPY_REFUSALS, Attrs, Target, refusal
 from paradev.ops.plugins import libraries
 from paradev.ops.registry import Op
 from paradev.process.frames import call_site

@@ -14,7 +14,7 @@ import numpy as np
 
 from paradev.collectives.call import Call, Origin, checked_timeout
 from paradev.collectives.group import Group
-from paradev.core.dispatch import Attrs, Dispatcher, PerThread
+from paradev.core.dispatch import Dispatcher, PerThread
 from paradev.core.pending import CancellationToken, PendingOp
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
@@ -22,7 +22,7 @@ from paradev.executor.op_queue import Entry, OpQueue
 from paradev.ops import kernels
 from paradev.ops.attributes import KeptAttrs
 from paradev.ops.definitions import InputDType
-from paradev.ops.kernels import NUMPY_REFUSALS, Target, refusal
+from paradev.ops.kernels import NUMPY_REFUSALS, Attrs, Target, refusal
 from paradev.ops.registry import Op
 from paradev.process.shielding import Lock
 from paradev.status import (

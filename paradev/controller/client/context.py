@@ -23,7 +23,6 @@ from paradev.controller.pickling import kernels_for, pickled
 from paradev.controller.protocol import ALWAYS, DEVICE, Form, Greeting
 from paradev.core.dispatch import (
     WEAK_SCALARS,
-    Attrs,
     Dispatcher,
     DTypes,
     PerThread,
@@ -38,6 +37,7 @@ from paradev.executor.op_queue import Executor, OpQueue, queue_of
 from paradev.graph.runtime.kernel import GraphKernel
 from paradev.graph.tracing.captures import Guards, guards_of_copies
 from paradev.ops import kernels, registry
+from paradev.ops.kernels import Attrs
 from paradev.ops.registry import Kernel, Op
 from paradev.status import InvalidArgumentError, StatusError
 from paradev.values.arrays import Array

@@ -11,12 +11,13 @@ import numpy as np
 
 from paradev.controller.pickling import pickled
 from paradev.controller.protocol import DEVICE, NUMBERED, Form
-from paradev.core.dispatch import Attrs, active, known_dtype
+from paradev.core.dispatch import active, known_dtype
 from paradev.core.pending import CancellationToken
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
 from paradev.executor.context import Context
 from paradev.ops import kernels, registry
+from paradev.ops.kernels import Attrs
 from paradev.ops.registry import Op
 from paradev.parallel_device import ParallelDevice
 from paradev.process import launch
