@@ -36,7 +36,7 @@ plugins:
           options:
             allow_inspection: false  # The source is read, and never imported.
             docstring_style: null
-            filters: ["!^_"]
+            filters: ["!^_", "!^check_read$", "!^checked$"]  # The last two are paradev's own.
             members_order: source
             merge_init_into_class: true
             separate_signature: true
@@ -92,6 +92,8 @@ nav:
       - repository/benchmarks/results.md
   - Internals:
       - architecture.md
+      - glossary.md
+      - walks.md
       - processes.md
       - protocols.md
       - developing.md

@@ -1,4 +1,4 @@
-"""The pages on the device and its ops say what is so."""
+"""The pages on the device, its ops and plugins say what is so."""
 
 import re
 from pathlib import Path
@@ -12,7 +12,14 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 @pytest.mark.job
-@pytest.mark.parametrize("page", ["device.md", "ops.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "device.md",
+        "ops.md",
+        pytest.param("plugins.md", marks=[pytest.mark.torch, pytest.mark.slow]),
+    ],
+)
 def test_the_examples_run(tmp_path, page):
     blocks = re.findall(r"```python\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
     assert blocks

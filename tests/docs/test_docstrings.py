@@ -73,7 +73,8 @@ def test_every_example_compiles(package):
 def test_the_examples_that_stand_alone_run(tmp_path, package):
     chosen = {name: source for name, source in examples(package).items() if stands_alone(source)}
     (tmp_path / "examples.json").write_text(json.dumps(chosen))
-    with start_program(tmp_path, [RUNNER, "examples.json"], 2) as job:
+    env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path}  # An optimiser makes torch leave that folder.
+    with start_program(tmp_path, [RUNNER, "examples.json"], 2, env=env) as job:
         result = job.finish()
     assert result.code == 0, result
     assert result.lines(0) == result.lines(1) == list(chosen), result

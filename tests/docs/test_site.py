@@ -21,6 +21,19 @@ def test_every_link_leads_to_a_file():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
+def test_a_name_that_links_to_a_source_file_is_defined_there():
+    links = [
+        (name, page.parent / path)
+        for page in PAGES
+        for name, path in re.findall(r"\[`([\w.]+)`\]\((\S+\.(?:py|c))\)", page.read_text())
+    ]
+    assert links
+    for name, path in links:
+        for part in name.split("."):
+            definition = rf"(def|class) {part}\b" if path.suffix == ".py" else rf"^\w.*\b{part}\("
+            assert re.search(definition, path.read_text(), re.MULTILINE), f"{name} in {path.name}"
+
+
 @pytest.mark.parametrize(
     "package",
     [
