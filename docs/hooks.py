@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 # Code is matched too, so that what looks like a link inside it is passed over.
 CODE_OR_LINK = re.compile(r"```.*?```|`[^`]*`|\]\((?!https?:)(?P<path>[^)#]+)", re.DOTALL)
 HELP = re.compile(r"^::: paradev (\w+) --help$", re.MULTILINE)
+NOT_SEARCHED = "---\nsearch: {exclude: true}\n---\n"
 LANGUAGES = {".py": "python", ".proto": "protobuf", ".c": "c", ".h": "c"}
 
 
@@ -77,7 +78,7 @@ def _as_site_file(path: str, config: MkDocsConfig) -> File:
         raise PluginError(f"a page links to {path}, which is not a file")
     content = (ROOT / path).read_text()
     if language := LANGUAGES.get(Path(path).suffix):
-        content = f"# `{path}`\n\n````{language}\n{content}````\n"
+        content = f"{NOT_SEARCHED}# `{path}`\n\n````{language}\n{content}````\n"
     return File.generated(config, _place_on_site(path), content=content)
 
 
