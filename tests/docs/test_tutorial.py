@@ -52,11 +52,12 @@ def follow(part, folder):
         yield result.stdout
 
 
-@pytest.mark.parametrize("part", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 4))])
+@pytest.mark.parametrize("part", [1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3)), 4])
 def test_a_part_prints_what_it_shows(tmp_path, part):
     list(follow(part, tmp_path))
 
 
+@pytest.mark.slow
 def test_every_run_that_survives_ends_with_one_hash(tmp_path):
     last_part = follow(6, tmp_path)
     next(last_part)
