@@ -109,10 +109,7 @@ class Attr:
 
 @dataclass(frozen=True)
 class OpDef:
-    """What an op takes and gives, as `define_op` returns it and `list_ops` lists it.
-
-    Only its fields are public. Its methods serve paradev's checks of each call.
-    """
+    """What an op takes and gives, as `define_op` returns it and `list_ops` lists it."""
 
     name: str
     inputs: Mapping[str, ArgumentType]
@@ -122,7 +119,7 @@ class OpDef:
     types: Mapping[str, tuple[DType, ...] | None] = field(default_factory=dict)
     shape: ShapeRule | None = None
 
-    def _signature(self) -> inspect.Signature:
+    def signature(self) -> inspect.Signature:
         inputs = [
             Parameter(name[1:], Parameter.VAR_POSITIONAL)
             if name.startswith("*")
@@ -135,12 +132,12 @@ class OpDef:
         ]
         return inspect.Signature(inputs + attrs)
 
-    def _input_names(self, count: int) -> list[str]:
+    def input_names(self, count: int) -> list[str]:
         """Names each input of a call that has so many."""
         names = list(self.inputs)
         return names[:count] + names[-1:] * (count - len(names))
 
-    def _completed(self, attrs: Mapping[str, object]) -> dict[str, object]:
+    def completed(self, attrs: Mapping[str, object]) -> dict[str, object]:
         """Gives every attr's value, checked, with the defaults filled in."""
         found = {}
         for name, attr in self.attrs.items():
@@ -150,18 +147,18 @@ class OpDef:
                 raise InvalidArgumentError(f"{self.name}: {name} {error}") from None
         return found
 
-    def _output_dtypes(self, /, *dtypes: InputDType, **attrs: object) -> list[DType]:
+    def output_dtypes(self, /, *dtypes: InputDType, **attrs: object) -> list[DType]:
         """Serves as the op's dtype rule."""
         return _resolved(self.outputs.values(), self._bound(dtypes, attrs))
 
-    def _input_dtypes(
+    def input_dtypes(
         self, dtypes: Sequence[InputDType], attrs: Mapping[str, object]
     ) -> list[DType]:
         """Replaces each Python scalar's type by the dtype that it takes."""
-        kinds = [self.inputs[name] for name in self._input_names(len(dtypes))]
+        kinds = [self.inputs[name] for name in self.input_names(len(dtypes))]
         return _resolved(kinds, self._bound(dtypes, attrs))
 
-    def _output_shapes(
+    def output_shapes(
         self, shapes: Sequence[Shape], attrs: Mapping[str, object]
     ) -> list[PartialShape]:
         """Applies the shape rule to a call with completed attrs, and checks what the rule gives."""
@@ -183,16 +180,14 @@ class OpDef:
             )
         return [None if shape is None else tuple(shape) for shape in each]
 
-    completed, output_shapes = _completed, _output_shapes  # SHIM
-
     def _bound(self, dtypes: Sequence[InputDType], attrs: Mapping[str, object]) -> dict[str, DType]:
         """Gives what each named type is in this call. Tensors decide before Python scalars do."""
         bound = {
             name: value
-            for name, value in self._completed(attrs).items()
+            for name, value in self.completed(attrs).items()
             if self.attrs[name].type == "dtype" and isinstance(value, np.dtype)
         }
-        pairs = zip(self._input_names(len(dtypes)), dtypes, strict=True)
+        pairs = zip(self.input_names(len(dtypes)), dtypes, strict=True)
         for name, given in sorted(pairs, key=lambda pair: _PRECEDENCE.get(pair[1], 0)):
             kind = self.inputs[name]
             assert kind is not None

@@ -51,14 +51,14 @@ class KernelDef:
         call = f"{self.op}({limits})" if limits else self.op
         return f"{call} on {self.device_type}, priority {self.priority}"
 
-    def _accepts(self, names: Sequence[str], dtypes: Sequence[InputDType]) -> bool:
+    def accepts(self, names: Sequence[str], dtypes: Sequence[InputDType]) -> bool:
         """Says whether it takes inputs of these names and dtypes. A Python scalar always fits."""
         return all(
             name not in self.dtypes or isinstance(dtype, type) or dtype in self.dtypes[name]
             for name, dtype in zip(names, dtypes, strict=False)
         )
 
-    def _ties_with(self, other: KernelDef) -> bool:
+    def ties_with(self, other: KernelDef) -> bool:
         """Says whether some call could fit both, with nothing to choose between them."""
         if (self.device_type, self.priority) != (other.device_type, other.priority):
             return False
@@ -78,7 +78,7 @@ version = 0
 
 def add(kernel: KernelDef) -> None:
     for rival in (*_own(registry.find(kernel.op)), *registered.get(kernel.op, ())):
-        if kernel._ties_with(rival):
+        if kernel.ties_with(rival):
             raise _tie(kernel, rival)
     registered[kernel.op] = (*registered.get(kernel.op, ()), kernel)
     _forget_choices(kernel.op)
@@ -98,7 +98,7 @@ def checked_device_type(name: object) -> str:
 def borrow(kernels: Sequence[KernelDef]) -> None:
     """Replaces the kernels that came from a controller."""
     # A worker that shares its controller's process has them all, and must see no change.
-    new = [k for k in kernels if not any(map(k._ties_with, registered.get(k.op, ())))]
+    new = [k for k in kernels if not any(map(k.ties_with, registered.get(k.op, ())))]
     for op in {kernel.op for kernel in new}.union(op for op in _borrowed if _borrowed[op]):
         _borrowed[op] = tuple(kernel for kernel in new if kernel.op == op)
         _forget_choices(op)
@@ -133,8 +133,8 @@ def _choose(op: Op, device_type: str, dtypes: Sequence[InputDType]) -> tuple[Op,
 def _cached_choice(
     op: Op, device_type: str, dtypes: tuple[InputDType, ...], _version: int
 ) -> tuple[Op, ...]:
-    names = op.described()._input_names(len(dtypes))
-    fitting = [k for k in all_of(op) if k.device_type == device_type and k._accepts(names, dtypes)]
+    names = op.described().input_names(len(dtypes))
+    fitting = [k for k in all_of(op) if k.device_type == device_type and k.accepts(names, dtypes)]
     for first, second in itertools.pairwise(fitting):
         if first.priority == second.priority:
             raise _tie(first, second)
@@ -161,7 +161,7 @@ def _own(op: Op) -> list[KernelDef]:
 
 def _added(name: str) -> list[KernelDef]:
     own = registered.get(name, ())
-    return [*own, *(k for k in _borrowed.get(name, ()) if not any(map(k._ties_with, own)))]
+    return [*own, *(k for k in _borrowed.get(name, ()) if not any(map(k.ties_with, own)))]
 
 
 def _tie(first: KernelDef, second: KernelDef) -> InvalidArgumentError:
@@ -196,7 +196,7 @@ class Target:
         if op.definition:
             op.check_arguments(dtypes, attrs)
             op.output_dtypes(dtypes, attrs)
-            dtypes = op.definition._input_dtypes(dtypes, attrs)
+            dtypes = op.definition.input_dtypes(dtypes, attrs)
         found: tuple[Op, ...] = ()
         if plugin and all(isinstance(d, type) or plugin.supports(d) for d in dtypes):
             found = _choose(op, plugin.name, dtypes)
@@ -212,9 +212,9 @@ class Target:
         choices = self.choices(op, dtypes, attrs)
         shapes: Sequence[PartialShape] = [None] * op.output_count
         if definition := op.definition:
-            values = _typed(op, values, definition._input_dtypes(dtypes, attrs))
-            attrs = definition._completed(attrs)
-            shapes = definition._output_shapes([value.shape for value in values], attrs)
+            values = _typed(op, values, definition.input_dtypes(dtypes, attrs))
+            attrs = definition.completed(attrs)
+            shapes = definition.output_shapes([value.shape for value in values], attrs)
         for choice in choices:
             try:
                 outputs = self._attempt(choice, values, attrs, call)

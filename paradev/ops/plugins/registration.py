@@ -141,14 +141,14 @@ def define_op(
 
     def with_defaults(*tensors: object, **given: object) -> object:
         assert gradient
-        return gradient(*tensors, **definition._completed(given))
+        return gradient(*tensors, **definition.completed(given))
 
     op = Op(
         name,
         HostKernel(name),
-        definition._output_dtypes,
+        definition.output_dtypes,
         len(definition.outputs),
-        definition._signature(),
+        definition.signature(),
         takes_context=takes_context,
         definition=definition,
     )
