@@ -15,6 +15,7 @@ from paradev.values import parcels
 from paradev.values.leaves import ADAPTED_KINDS, Handle, adapter_of, generator_reader, kind_of
 
 _UNCHANGING = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_, np.dtype)
+_PLAIN = frozenset([type(None), bool, int, float, str, bytes, tuple, list, dict])
 _SHARED = (
     *(type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType),
     *(Handle, Iterator, random.Random, types.EllipsisType),
@@ -141,6 +142,8 @@ def _copy_of(value: object) -> object:
 def _is_shared(value: object) -> bool:
     """Says whether a copy would not do for the value, as for a function or a random generator."""
     kind = type(value)
+    if kind in _PLAIN:  # Pickling asks about every part, and most are these.
+        return False
     if kind is object or issubclass(kind, _SHARED) or hasattr(kind, "__del__"):
         return True
     is_generator = generator_reader(value) is not None

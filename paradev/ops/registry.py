@@ -9,7 +9,7 @@ from __future__ import annotations
 import enum
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, SupportsIndex, TypeVar
 
 import numpy as np
@@ -72,8 +72,6 @@ class Op:
     is_builtin: bool = True
     takes_context: bool = False
     """Whether the kernel's first argument is a `KernelContext`."""
-    is_collective: bool = False
-    """Whether it has a `collective`."""
     derivative: Derivative | None = None
     """Without one, differentiating through the op is an error."""
     is_users: bool = False
@@ -86,6 +84,11 @@ class Op:
     traits: Trait = Trait.NONE
     collective: Collective | None = None
     """For a collective, what it takes and returns."""
+    is_collective: bool = field(init=False)
+    """Whether it has a `collective`. A property would add a call to each op."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "is_collective", self.collective is not None)
 
     @property
     def takes_buffers(self) -> bool:

@@ -1,6 +1,7 @@
 """Every built-in op gives numpy's value, and knows numpy's dtype before it runs."""
 
 import operator
+import pickle
 import threading
 import warnings
 
@@ -321,3 +322,12 @@ def test_every_collective_is_an_op_with_its_record():
     for name, record in COLLECTIVES.items():
         op = registry.find(name)
         assert (op.collective, op.is_collective, op.signature) == (record, True, record.signature)
+
+
+def test_a_built_in_kernel_can_be_pickled():
+    reductions = "all any argmax argmin max mean min prod std sum var"  # Theirs are closures.
+    for op in registry.all_ops():
+        if op.is_builtin and op.name not in reductions.split():
+            listed = paradev.list_kernels(op.name, "CPU")
+            found = pickle.loads(pickle.dumps(listed))
+            assert [k.function for k in found] == [k.function for k in listed]

@@ -259,7 +259,6 @@ def _as_op(record: Collective) -> Op:
         record.kernel,
         dtype_rule,
         signature=record.signature,
-        is_collective=True,
         collective=record,
         derivative=_DERIVATIVES.get(record.name),
     )

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from paradev.ops import registry
-from paradev.ops.definitions import InputDType
+from paradev.ops.definitions import Axes, InputDType
 from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor, filled, widened
 from paradev.ops.registry import (
     Arguments,
@@ -122,11 +122,29 @@ def unselect(g: Array, x: Array, /, *indices: Array, of: str, **attrs: object) -
     return sums[1:].reshape(x.shape).astype(g.dtype, copy=False)
 
 
-_selection(np.tile)(lambda x, /, reps: np.tile(x, reps))
-_selection(np.roll)(lambda x, /, shift, axis=None: np.roll(x, shift, axis))
-_selection(np.tril)(lambda x, /, k=0: np.tril(x, k))
-_selection(np.triu)(lambda x, /, k=0: np.triu(x, k))
-_selection(np.diag)(lambda x, /, k=0: np.diag(x, k))
+@_selection(np.tile)
+def tile(x: Array, /, reps: int | Sequence[int]) -> Array:
+    return np.tile(x, reps)
+
+
+@_selection(np.roll)
+def roll(x: Array, /, shift: int | Sequence[int], axis: Axes = None) -> Array:
+    return np.roll(x, shift, axis)
+
+
+@_selection(np.tril)
+def tril(x: Array, /, k: int = 0) -> Array:
+    return np.tril(x, k)
+
+
+@_selection(np.triu)
+def triu(x: Array, /, k: int = 0) -> Array:
+    return np.triu(x, k)
+
+
+@_selection(np.diag)
+def diag(x: Array, /, k: int = 0) -> Array:
+    return np.diag(x, k)
 
 
 @_selection(np.diagonal)

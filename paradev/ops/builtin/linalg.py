@@ -15,6 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from paradev.ops.builtin.elementwise import add_ufunc
 from paradev.ops.builtin.shapes import sum_to
@@ -29,16 +30,13 @@ from paradev.ops.derivatives import (
     summed,
     total,
 )
-from paradev.ops.registry import Arguments, Kernel, NumpyFunction, Trait, builtin, common_dtype
+from paradev.ops.registry import Arguments, Trait, builtin, common_dtype
 from paradev.values.arrays import Array, DType
 
 T = TypeVar("T")
 Labels = list[int]
-Cofactors = Callable[..., Array]
-"""Takes `(g, index, *operands, **attrs)` of a product, and gives the cotangent of one operand."""
 _WORTH_PLANNING = 2048
 """From this many elements, BLAS repays the time that einsum takes to choose it."""
-_cofactors: dict[str, Cofactors] = {}
 
 
 def _replaced(operands: Sequence[T], index: int, operand: T) -> list[T]:
@@ -50,7 +48,7 @@ def _varied(name: str, applied: Applied, d: Tensor, index: int) -> Tensor:
     return applied.call(name, *_replaced(applied.inputs, index, d), **applied.attrs)
 
 
-def _product_rules(name: str) -> Derivative:
+def _product(name: str) -> Derivative:
     def pull(applied: Applied, g: Tensor, index: int) -> Tensor:
         attrs = {key: value for key, value in applied.attrs.items() if key != "dtype"}
         return applied.call("cofactor", g, *applied.inputs, of=name, index=index, **attrs)
@@ -78,21 +76,15 @@ def _cofactor_push(applied: Applied, d: Tensor, place: int) -> Tensor | None:
 )
 def cofactor(g: Array, /, *operands: Array, of: str, index: int, **attrs: object) -> Array:
     """Gives the cotangent of one operand of the product `of`. That operand only lends its shape."""
-    result = _cofactors[of](g, index, *map(np.asarray, operands), **attrs)
+    result = _COFACTORS[of](g, index, *map(np.asarray, operands), **attrs)
     return result if result.dtype == g.dtype else result.astype(g.dtype)
 
 
-def _product_dtype(left: InputDType, right: InputDType, **attrs: object) -> DType:
-    return np.dot(np.zeros(1, left), np.zeros(1, right)).dtype
+def _product_dtype(left: InputDType, right: InputDType, **attrs: object) -> DTypeLike:
+    return np.asarray(np.dot(np.zeros(1, left), np.zeros(1, right))).dtype
 
 
-def _product(
-    numpy: NumpyFunction, kernel: Kernel, traits: Trait = Trait.PRODUCT
-) -> Callable[[Cofactors], Cofactors]:
-    """Registers a product of two operands. The decorated function gives its cofactors."""
-    name = numpy.__name__
-    builtin(numpy, dtype=_product_dtype, derivative=_product_rules(name), traits=traits)(kernel)
-    return lambda cofactors: _cofactors.setdefault(name, cofactors)
+add_ufunc(np.matmul, _product("matmul"), Trait.PRODUCT)
 
 
 def _of_matmul(g: Array, index: int, left: Array, right: Array) -> Array:
@@ -111,11 +103,11 @@ def _of_matmul(g: Array, index: int, left: Array, right: Array) -> Array:
     return sum_to(g @ right.mT, left.shape).reshape(shape)
 
 
-add_ufunc(np.matmul, _product_rules("matmul"), Trait.PRODUCT)
-_cofactors["matmul"] = _of_matmul
+@builtin(np.dot, dtype=_product_dtype, derivative=_product("dot"), traits=Trait.PRODUCT)
+def dot(left: Array, right: Array, /) -> Array:
+    return np.dot(left, right)
 
 
-@_product(np.dot, lambda left, right, /: np.dot(left, right))
 def _of_dot(g: Array, index: int, left: Array, right: Array) -> Array:
     if not (left.ndim and right.ndim):
         return _of_tensordot(g, index, left, right, 0)
@@ -124,19 +116,31 @@ def _of_dot(g: Array, index: int, left: Array, right: Array) -> Array:
     return _of_tensordot(g, index, left, right, (-1, -2))
 
 
-@_product(np.vdot, lambda left, right, /: np.vdot(left, right), Trait.NONE)
+@builtin(np.vdot, dtype=_product_dtype, derivative=_product("vdot"))
+def vdot(left: Array, right: Array, /) -> np.generic:
+    return np.vdot(left, right)
+
+
 def _of_vdot(g: Array, index: int, *pair: Array) -> Array:
     return (g * pair[1 - index]).reshape(pair[index].shape)
 
 
-@_product(np.outer, lambda left, right, /: np.outer(left, right), Trait.NONE)
+@builtin(np.outer, dtype=_product_dtype, derivative=_product("outer"))
+def outer(left: Array, right: Array, /) -> Array:
+    return np.outer(left, right)
+
+
 def _of_outer(g: Array, index: int, left: Array, right: Array) -> Array:
     if index:
         return (left.ravel() @ g).reshape(right.shape)
     return (g @ right.ravel()).reshape(left.shape)
 
 
-@_product(np.tensordot, lambda left, right, /, axes=2: np.tensordot(left, right, axes))
+@builtin(np.tensordot, dtype=_product_dtype, derivative=_product("tensordot"), traits=Trait.PRODUCT)
+def tensordot(left: Array, right: Array, /, axes: Any = 2) -> Array:
+    return np.tensordot(left, right, axes)
+
+
 def _of_tensordot(g: Array, index: int, left: Array, right: Array, axes: Any = 2) -> Array:
     first, second = list(range(left.ndim)), list(range(left.ndim, left.ndim + right.ndim))
     paired = axes if np.iterable(axes) else (range(-axes, 0), range(axes))
@@ -156,7 +160,7 @@ def _bind_einsum(subscripts: object, *operands: object, optimize: object = False
     np.einsum,
     dtype=common_dtype,
     bind=_bind_einsum,
-    derivative=_product_rules("einsum"),
+    derivative=_product("einsum"),
     traits=Trait.PRODUCT,
 )
 def einsum(*operands: Array, subscripts: str, optimize: bool = False) -> Array:
@@ -184,9 +188,6 @@ def _of_einsum(
     return _contract_back(g, index, operands, inputs, labels(result, g))
 
 
-_cofactors["einsum"] = _of_einsum
-
-
 def _contract_back(
     g: Array, index: int, operands: Sequence[Array], inputs: list[Labels], output: Labels
 ) -> Array:
@@ -204,6 +205,16 @@ def _contract_back(
     missing = [axis for axis, label in enumerate(lengths) if label not in kept]
     np.einsum(result, own, list(lengths))[...] = np.expand_dims(found, missing)  # a diagonal's view
     return result
+
+
+_COFACTORS: dict[str, Callable[..., Array]] = {
+    "matmul": _of_matmul,
+    "dot": _of_dot,
+    "vdot": _of_vdot,
+    "outer": _of_outer,
+    "tensordot": _of_tensordot,
+    "einsum": _of_einsum,
+}
 
 
 def _solved_dtype(*dtypes: InputDType) -> DType:

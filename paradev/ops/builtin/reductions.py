@@ -208,6 +208,7 @@ def _add(
 
     ufunc = _UFUNCS.get(function)  # It, or else the method, spares numpy's dispatch.
     kernel = form(ufunc.reduce if ufunc else getattr(np.ndarray, function.__name__))
+    kernel.__name__ = function.__name__
     builtin(function, dtype=dtype_rule, derivative=derivative)(kernel)
 
 

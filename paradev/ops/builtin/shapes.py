@@ -37,10 +37,24 @@ def _reshaping(numpy: NumpyFunction | None = None) -> Callable[[F], F]:
     return builtin(numpy, transpose=_undone_by("reshape_like"), traits=Trait.VIEW)
 
 
-_reshaping(np.reshape)(lambda x, /, shape: np.asarray(x).reshape(shape))
-_reshaping(np.ravel)(lambda x, /: np.ravel(x))
-_reshaping(np.expand_dims)(lambda x, /, axis: np.expand_dims(x, axis))
-_reshaping(np.squeeze)(lambda x, /, axis=None: np.squeeze(x, axis))
+@_reshaping(np.reshape)
+def reshape(x: Array, /, shape: int | Shape) -> Array:
+    return np.asarray(x).reshape(shape)
+
+
+@_reshaping(np.ravel)
+def ravel(x: Array, /) -> Array:
+    return np.ravel(x)
+
+
+@_reshaping(np.expand_dims)
+def expand_dims(x: Array, /, axis: int | Sequence[int]) -> Array:
+    return np.expand_dims(x, axis)
+
+
+@_reshaping(np.squeeze)
+def squeeze(x: Array, /, axis: Axes = None) -> Array:
+    return np.squeeze(x, axis)
 
 
 @_reshaping()
