@@ -3,7 +3,9 @@
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+from graph.support import traces
 
 import paradev
 
@@ -32,6 +34,19 @@ def test_threads_may_use_their_first_names_at_once():
     )
     for _ in range(5):
         assert "paradev.graph" in modules_after(race)
+
+
+def test_a_name_that_is_first_used_in_a_trace_costs_no_second_trace(monkeypatch):
+    monkeypatch.delitem(vars(paradev), "logsumexp", raising=False)
+
+    @paradev.function
+    def spread(x):
+        return paradev.logsumexp(x)
+
+    with paradev.ParallelDevice() as device:
+        x = device.tensor([1.0, 2.0])
+        assert [float(spread(x)) for _ in range(3)] == pytest.approx([np.logaddexp(1, 2)] * 3)
+        assert traces(device, spread) == 1
 
 
 def test_an_unknown_name_is_an_attribute_error():

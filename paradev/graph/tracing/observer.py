@@ -46,6 +46,8 @@ def origin_of(namespace: Mapping[str, Any]) -> Origin:
     package = str(namespace.get("__name__")).partition(".")[0]
     if package == "paradev":
         return Origin.PARADEV
+    if package == "lazy_loader":  # It imports a name of ours that the code is the first to use.
+        return Origin.MUTED
     if package in _TRUSTED_PACKAGES:
         return Origin.TRUSTED
     file = namespace.get("__file__") or _STANDARD_FOLDER
