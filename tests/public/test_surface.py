@@ -8,10 +8,11 @@ from public.surface import describe, parameters
 
 RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
 RECORDS = {
-    "KernelDef": "op device_type dtypes priority takes_context function",
+    "KernelDef": "op device_type dtypes priority takes_context function accepts ties_with",
     "Library": "name ops kernels device_types",
     "NodeDef": "name op device dtypes attrs",
-    "OpDef": "name inputs outputs attrs types shape",
+    "OpDef": "name inputs outputs attrs types shape signature input_names completed "
+    "input_dtypes output_dtypes output_shapes",
 }
 # What the next release adds. The surface grows only on purpose.
 ADDED = {
