@@ -81,6 +81,7 @@ static int run(Carrier *self, Call *call) {
 
     take_number(sequence, kind, call->name, call->timeout);
     describe_call(sequence, call->inputs, call->count);
+    /* This is reduce_parts in segment.c, or reduce_in_levels in levels.c. */
     if (self->reduce(self, hash, (Op)op, call->parts, call->count)) return -1;
     end_call(sequence);
     return 1;

@@ -51,7 +51,8 @@ struct Rounds {
 
     /* Called before anything slow, to let other threads run. */
     void (*unlock)(Rounds *);
-    /* Called between sleeps. Gives the seconds until the next call, or less than 0 to give up. */
+    /* Called between sleeps. Gives the seconds until the next call, or less than 0 to give up.
+     * It is segment.c's `check`, which calls `Group.check` in Python. */
     double (*check)(Rounds *);
 };
 
