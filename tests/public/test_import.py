@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import pytest
-from graph.support import traces
 
 import paradev
 
@@ -36,17 +35,20 @@ def test_threads_may_use_their_first_names_at_once():
         assert "paradev.graph" in modules_after(race)
 
 
-def test_a_name_that_is_first_used_in_a_trace_costs_no_second_trace(monkeypatch):
+def test_a_name_that_is_first_used_in_a_trace_costs_no_second_trace(monkeypatch, capsys):
     monkeypatch.delitem(vars(paradev), "logsumexp", raising=False)
 
     @paradev.function
     def spread(x):
+        print("traced")
         return paradev.logsumexp(x)
 
     with paradev.ParallelDevice() as device:
         x = device.tensor([1.0, 2.0])
-        assert [float(spread(x)) for _ in range(3)] == pytest.approx([np.logaddexp(1, 2)] * 3)
-        assert traces(device, spread) == 1
+        spread(x)
+        monkeypatch.setitem(sys.modules, "imported_later", np)  # The loader reads this table.
+        assert float(spread(x)) == pytest.approx(np.logaddexp(1, 2))
+    assert capsys.readouterr().out == "traced\n"
 
 
 def test_an_unknown_name_is_an_attribute_error():
