@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[2]
 @pytest.mark.slow
 def test_mypy_knows_the_results_and_refuses_wrong_arguments(tmp_path, monkeypatch):
     monkeypatch.chdir(ROOT)  # mypy does not follow an editable install.
-    program = Path(__file__).with_name("typed_program.py")
+    programs = map(str, Path(__file__).parent.glob("typed_*.py"))
     # Under --strict an ignore that silences nothing is an error too.
-    report, _, code = api.run(["--strict", f"--cache-dir={tmp_path}", str(program)])
+    report, _, code = api.run(["--strict", f"--cache-dir={tmp_path}", *programs])
     assert code == 0, report

@@ -1,6 +1,6 @@
 """What a user's type checker must know. It is checked by test_types.py, and never run."""
 
-from typing import Any, assert_type
+from typing import assert_type
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ def loss(weights: Vector, scale: float) -> float:
 
 def collectives(device: paradev.ParallelDevice, x: Vector) -> None:
     assert_type(device.rank, int)
-    assert_type(device.all_reduce(x), NDArray[Any])  # A mean may change the dtype.
+    assert_type(device.all_reduce(x), Vector)
     assert_type(device.all_reduce(float(x[0]), op="max"), float)
     assert_type(device.all_reduce({"x": x}), dict[str, Vector])
     assert_type(device.shard(x), paradev.ParallelTensor)

@@ -23,11 +23,14 @@ def soak(*flags):
     return result.stdout
 
 
+@pytest.mark.job
+@pytest.mark.slow
 def test_random_kills_change_nothing():
     table = soak("--kills=10", "--seed=1")
     assert re.search(r"^auto +1 +\d+ .*^tcp +1 +\d+ ", table, re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.job
 def test_jobs_end_as_the_manual_says():
     # None of these jobs waits for a deadline, so it can be one that no load reaches.
     only = "(TERM to every process|KILL to rank parent|exception to rank) at loop"
