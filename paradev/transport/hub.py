@@ -266,9 +266,9 @@ class Hub:
                 self._all_can_finalise = False
 
     def kill(self, peer: Peer) -> bool:
-        """Ends a peer on this host. False if it is on another."""
+        """Ends a peer on this host. False if it is on another, and may be alive."""
         with self.lock:
-            return bool(self.wire and self.wire.lifelines.kill(peer))
+            return peer in self.dead or bool(self.wire and self.wire.lifelines.kill(peer))
 
     def adopt(self, peer: Peer, request: mpi.Request) -> None:
         """Keeps an abandoned request, and so its buffer, until MPI is done with it."""

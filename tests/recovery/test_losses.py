@@ -210,3 +210,22 @@ def test_a_newcomers_own_weights_never_become_the_jobs(tmp_path, checkpoint):
         assert result.code != 0, result
         assert "DataLossError: every rank that held the state was lost" in result.stderr, result
         assert "report" not in result.stdout
+
+
+@pytest.mark.slow
+def test_the_last_rank_goes_on_however_soon_it_learns_that_its_eviction_has_worked(tmp_path):
+    # The progress thread can see the death just before the agreement kills the peer once more.
+    before = """
+        from paradev.transport.hub import Hub
+
+        def kill_twice(hub, peer, kill=Hub.kill):
+            kill(hub, peer)
+            while peer not in hub.dead:
+                hub.poll()
+            return kill(hub, peer)
+
+        Hub.kill = kill_twice
+    """
+    inside = "device.barrier(timeout=2 if step.number == 3 and device.size == 2 else None)"
+    result = train(tmp_path, 2, "--fault=freeze:rank=0,step=3", before=before, inside=inside)
+    assert reports(result, [1])[1]["sizes"] == [2, 2, 2, 1, 1, 1, 1, 1]
