@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import psutil
-from expectations import END, FAULTS, LOOP, NEED_HOSTS, PHASES, START
+from expectations import END, FAULTS, LAUNCHER_LOST, LOOP, NEED_HOSTS, PHASES, START
 from hosts.network import Network, why_unavailable
 from judging import (
     FALSE_ALARM,
@@ -279,10 +279,17 @@ class Trial:
         """Over TCP, Open MPI allocates for each piece that arrives, and crashes if it cannot."""
         return fault.kind.startswith("no memory") and self.transport in ("tcp", "hosts")
 
+    def _codes_of_mpis_own_aborts(self):
+        """Open MPI may abort a rank whose launcher has gone, and the job then has that code."""
+        if not self.hits or self.hits[-1].expectation is not LAUNCHER_LOST:
+            return set()
+        found = re.findall(r"called MPI_Abort with code (-?\d+)", "".join(self.stage.job.stderr))
+        return {int(code) % 256 for code in found} - {0}
+
     def _judge(self):
         stage, code = self.stage, self.stage.job.process.returncode
         code = 128 - code if code < 0 else code  # As a shell gives it.
-        if code not in self._true_codes():
+        if code not in self._true_codes() | self._codes_of_mpis_own_aborts():
             raise JobFailure(FALSE_CODE, f"code {code}, and not {sorted(self._true_codes())}")
         finished = stage.latest("finished")
         if finished:
