@@ -275,7 +275,7 @@ class Executor:
     @property
     def in_flight(self) -> int:
         """The number of unfinished ops."""
-        return self._queue.unfinished + sum(queue.unfinished for queue in self._remote_queues)
+        return self._queue.unfinished + sum(remote.unfinished for remote in self._remote_queues)
 
     def sync(self) -> None:
         """Waits for every op, and raises a failure that is blocking the queue or was never seen."""

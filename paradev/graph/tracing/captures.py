@@ -485,5 +485,5 @@ def _has_digest(value: object, digest: object) -> bool:
 
 
 def _digest(value: object) -> object:
-    array = value if type(value) is np.ndarray else as_array(value, kind_of(value))
-    return array.shape, array.dtype, xxhash.xxh3_128_digest(array.ravel("K").view(np.uint8).data)
+    plain = value if type(value) is np.ndarray else as_array(value, kind_of(value))
+    return plain.shape, plain.dtype, xxhash.xxh3_128_digest(plain.ravel("K").view(np.uint8).data)
