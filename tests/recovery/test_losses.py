@@ -226,6 +226,6 @@ def test_the_last_rank_goes_on_however_soon_it_learns_that_its_eviction_has_work
 
         Hub.kill = kill_twice
     """
-    inside = "device.barrier(timeout=2 if step.number == 3 and device.size == 2 else None)"
+    inside = "step.number == 3 and device._group.set_timeout(2)"
     result = train(tmp_path, 2, "--fault=freeze:rank=0,step=3", before=before, inside=inside)
     assert reports(result, [1])[1]["sizes"] == [2, 2, 2, 1, 1, 1, 1, 1]
