@@ -101,6 +101,7 @@ class Spares:
         group, first = self._group, self._members[0]
         deadline = Deadline(group.timeout, group.hub.clock.now)
         self._sleep(lambda: first in {*self._wakers, *group.ledger.departures}, deadline)
+        self._early_calls.may_be_missing = first not in self._wakers
 
     def sleep_until_admitted(self) -> None:
         group = self._group
@@ -198,6 +199,8 @@ class _EarlyCalls:
 
     def __init__(self, group: Group, wrap: Wrap, spares: list[Peer]) -> None:
         self._group, self._wrap, self._spares = group, wrap, spares
+        self.may_be_missing = False
+        """Whether rank 0 was lost before all its results had arrived."""
         self._calls = self._bytes = 0
         self._results: defaultdict[str, deque[tuple[_Result, Body]]] = defaultdict(deque)
         self._differing: list[str] = []
@@ -243,7 +246,7 @@ class _EarlyCalls:
     def _follow(self, call: Call, value: object) -> object:
         label = _label(call)
         if not self._results[label]:
-            if value is not None and self._calls == _MOST_CALLS:
+            if value is not None and (self.may_be_missing or self._calls == _MOST_CALLS):
                 self._differing.append(label)
             return value
         theirs, body = self._results[label].popleft()

@@ -52,3 +52,27 @@ def test_a_spare_names_the_results_that_it_cannot_have(tmp_path):
     assert result.code == 0, result
     [warning] = [line for line in result.stderr.splitlines() if "runs the script alone" in line]
     assert "all_reduce at script.py:4, split at script.py:5, all_reduce at script.py:7." in warning
+
+
+@pytest.mark.slow
+def test_a_spare_names_the_results_that_died_with_rank_0(tmp_path):
+    source = """\
+        import numpy as np
+        import paradev
+        from paradev.collectives.messenger import Messenger
+
+        def lose_what_spares_are_told(messenger, peer, message, body=None, tell=Messenger.tell):
+            if type(message).__name__ not in ("_Result", "_WakeUp"):
+                tell(messenger, peer, message, body)
+
+        with paradev.ParallelDevice() as device:
+            if device.member == 0:  # As if it died before MPI had delivered them.
+                Messenger.tell = lose_what_spares_are_told
+            noise = device.mirror(np.random.default_rng().random(3))
+            for step in device.steps(paradev.State({}), count=4):
+                with step:
+                    pass
+    """
+    result = run_script(tmp_path, source, 2, options=FLAGS)
+    assert result.code == 0, result
+    assert "members' result of mirror at script.py:12." in result.stderr, result
