@@ -32,6 +32,7 @@ from paradev.values.arrays import Bytes
 from paradev.values.leaves import Wrap
 
 _NAP_SECONDS = 0.01
+_DELIVERY_SECONDS = 5.0
 
 # These bound what a sleeping spare holds, also for a script that never begins a loop.
 _MOST_CALLS = 1000
@@ -127,6 +128,20 @@ class Spares:
         self._early_calls.end()
         for peer in self.waiting:
             self._group.messenger.tell(peer, _WakeUp())
+        if self._early_calls.has_sent_values:
+            self._await_delivery()
+
+    def _await_delivery(self) -> None:
+        """Waits while MPI still needs this rank, so that its death cannot take the values along."""
+        hub = self._group.hub
+
+        def is_delivered() -> bool:
+            hub.poll()
+            return hub.busy_peers().isdisjoint(self._living())
+
+        # Well within the deadline of the members, who wait for this rank meanwhile.
+        deadline = Deadline(min(_DELIVERY_SECONDS, self._group.timeout / 4), hub.clock.now)
+        hub.clock.wait_until(is_delivered, deadline=deadline)
 
     def release(self) -> None:
         """Lets the spares go on to the opening of another device, whose spares they become."""
@@ -209,6 +224,10 @@ class _EarlyCalls:
             group.gate.set_spectator(self._follow)
         elif spares and group.rank == 0:
             group.gate.set_spectator(self._forward)
+
+    @property
+    def has_sent_values(self) -> bool:
+        return self._bytes > 0
 
     def end(self) -> None:
         self._group.gate.set_spectator(None)

@@ -285,6 +285,11 @@ class Hub:
                 for peer in range(self.size):
                     self.send(peer, _OWN_ADDRESS, _Farewell(failed, can_finalise))
 
+    def busy_peers(self) -> set[Peer]:
+        """Gives the peers to or from which a message is under way."""
+        with self.lock:
+            return self._mailbox.busy_peers() if self._mailbox else set()
+
     def awaited(self) -> set[Peer]:
         """Gives the peers to or from which a message can still be under way."""
         with self.lock:

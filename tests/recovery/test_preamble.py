@@ -76,3 +76,29 @@ def test_a_spare_names_the_results_that_died_with_rank_0(tmp_path):
     result = run_script(tmp_path, source, 2, options=FLAGS)
     assert result.code == 0, result
     assert "members' result of mirror at script.py:12." in result.stderr, result
+
+
+@pytest.mark.slow
+def test_a_slow_spare_gets_the_results_before_rank_0_can_die_in_the_loop(tmp_path):
+    source = """
+        import time
+        import numpy as np
+        import paradev
+        from paradev.recovery.spares import Spares
+
+        def take_nothing_in_at_first(spares, sleep=Spares.sleep_until_steps_begin):
+            with spares._group.hub.lock:
+                time.sleep(1)
+            sleep(spares)
+
+        Spares.sleep_until_steps_begin = take_nothing_in_at_first
+        with paradev.ParallelDevice() as device:
+            noise = device.mirror(np.random.default_rng().random(5000))
+            for step in device.steps(paradev.State({}), count=4):
+                with step:
+                    pass
+            print(noise.numpy().sum())
+    """
+    result = run_script(tmp_path, source, 2, options=FLAGS)
+    assert result.code == 0, result
+    assert result.lines(1) == result.lines(2) != [], result
