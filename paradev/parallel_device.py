@@ -7,53 +7,42 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import Any, Literal, NoReturn, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Self, TypeVar, overload
 
-import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from paradev.cluster import joining
 from paradev.cluster.device_config import DeviceConfig
 from paradev.collectives import opening
-from paradev.collectives.call import Call, checked_rank, checked_timeout
-from paradev.collectives.group import Group
+from paradev.collectives.call import checked_rank, checked_timeout
 from paradev.config import settings
 from paradev.config.layout import rank_named
 from paradev.config.settings import ExecutorSettings, Placement
 from paradev.core.backend import Backend, PerRank
-from paradev.core.dispatch import active, refuse_in_trace
+from paradev.core.dispatch import refuse_in_trace
 from paradev.core.pending import CancellationToken, PendingOp
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
 from paradev.executor.backend import RankBackend
 from paradev.executor.op_queue import Executor
-from paradev.ops.builtin.collective import ops as _OPS
+from paradev.methods.base import refuse
+from paradev.methods.collectives import CollectiveMethods
+from paradev.methods.pairs import PairMethods
 from paradev.ops.plugins.libraries import Library
 from paradev.recovery import loop
 from paradev.recovery.spares import Spares
 from paradev.recovery.state import State
 from paradev.recovery.step import Step
-from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status, clipped
+from paradev.status import Code, InvalidArgumentError, Status, clipped
 from paradev.values.arrays import Array
 
 T = TypeVar("T")
-U = TypeVar("U")
 _Plain = Array | complex | ParallelTensor
 """What becomes one tensor. Anything else may be a nest."""
-
-
-class _Options(TypedDict, total=False):
-    name: str | None
-    timeout: float | None
-
-
-class _Reducing(_Options, total=False):
-    out: object
-    weight: object
 
 
 @dataclass(frozen=True)
@@ -68,7 +57,7 @@ class CacheStats:
     """Messages that have arrived at this rank and not been received."""
 
 
-class ParallelDevice:
+class ParallelDevice(CollectiveMethods, PairMethods):
     """A device with one component on each rank. Under plain `python` it has one.
 
     ```python
@@ -95,9 +84,8 @@ class ParallelDevice:
     collectives take tensors only, and the members that need a rank raise. Use those inside `run`.
     """
 
-    _group: Group
     _spares: Spares
-    """Only a rank has these two."""
+    """Only a rank has them."""
 
     def __init__(
         self,
@@ -144,7 +132,6 @@ class ParallelDevice:
         self._backend, self._context = backend, backend.context
         self._context.device = self
         self._local = local = backend if isinstance(backend, RankBackend) else None
-        """The backend again, if this process is a rank."""
         if local:
             self._group = local.group
             self._spares = Spares(
@@ -185,7 +172,7 @@ class ParallelDevice:
     @property
     def rank(self) -> int:
         """This process's place in the device, from 0. A shrink may change it."""
-        return self._group.view.rank if self._local else _refuse("rank")
+        return self._group.view.rank if self._local else refuse("rank")
 
     @property
     def size(self) -> int:
@@ -195,13 +182,13 @@ class ParallelDevice:
     @property
     def member(self) -> int:
         """This process's rank at launch, which no split or shrink changes."""
-        hub = (self._local or _refuse("member")).group.hub
+        hub = (self._local or refuse("member")).group.hub
         return hub.peers[hub.own].member
 
     @property
     def name(self) -> str:
         """This rank's name, like `/job:worker/replica:0/task:0/device:CPU:0`. It never changes."""
-        return str((self._local or _refuse("name")).own_task)
+        return str((self._local or refuse("name")).own_task)
 
     @property
     def names(self) -> list[str]:
@@ -323,276 +310,6 @@ class ParallelDevice:
         """
         parts: list[object] = self._context.convey(packing.UNPACK, tensor)
         return parts
-
-    # Collectives
-
-    @overload
-    def all_reduce(
-        self, x: NDArray[np.integer], op: Literal["mean"], **options: Unpack[_Reducing]
-    ) -> Array: ...
-    @overload
-    def all_reduce(self, x: int, op: Literal["mean"], **options: Unpack[_Reducing]) -> float: ...
-    @overload
-    def all_reduce(self, x: T, op: str = ..., **options: Unpack[_Reducing]) -> T: ...
-    def all_reduce(
-        self,
-        x: object,
-        op: str = "sum",
-        *,
-        out: object = None,
-        weight: object = None,
-        name: str | None = None,
-        timeout: float | None = None,
-    ) -> object:
-        """Gives every rank the sum, mean, prod, min, max, any or all of the ranks' values.
-
-        All ranks get the same bits. `out` takes the result and is returned, and may be `x` itself.
-        `weight` is this rank's share in a mean, such as its number of samples.
-
-        ```python
-        means = device.all_reduce({"loss": 0.5, "grad": np.ones(2)}, "mean")
-        assert means["loss"] == 0.5
-        ```
-        """
-        if weight is None and self._local:  # Native code declines whatever is unusual.
-            try:
-                result = self._group.express.express_all_reduce(x, op, out, name, timeout)
-            except BaseException as error:
-                raise self._group.conclude_express(error, x, op) from None
-            if result is not NotImplemented:
-                return result
-        return self._context.collective(
-            _OPS["all_reduce"], x, name, timeout, op=op, out=out, weight=weight
-        )
-
-    def reduce(
-        self,
-        x: T,
-        op: str = "sum",
-        root: int = 0,
-        *,
-        out: object = None,
-        weight: object = None,
-        name: str | None = None,
-        timeout: float | None = None,
-    ) -> T | None:
-        """Gives the root what `all_reduce` would, and the other ranks None.
-
-        ```python
-        assert device.reduce(1) == (device.size if device.rank == 0 else None)
-        ```
-        """
-        result: T | None = self._context.collective(
-            _OPS["reduce"], x, name, timeout, op=op, root=root, out=out, weight=weight
-        )
-        return result
-
-    def reduce_scatter(
-        self,
-        x: T,
-        op: str = "sum",
-        *,
-        weight: object = None,
-        name: str | None = None,
-        timeout: float | None = None,
-    ) -> T:
-        """Gives each rank its slice of axis 0 of what `all_reduce` would.
-
-        ```python
-        assert device.reduce_scatter(np.ones(device.size)).tolist() == [device.size]
-        ```
-        """
-        result: T = self._context.collective(
-            _OPS["reduce_scatter"], x, name, timeout, op=op, weight=weight
-        )
-        return result
-
-    @overload
-    def all_gather(self, x: T, *, parts: Literal[True], **options: Unpack[_Options]) -> list[T]: ...
-    @overload
-    def all_gather(self, x: Array | complex, **options: Unpack[_Options]) -> Array: ...
-    @overload
-    def all_gather(self, x: object, *, parts: bool = ..., **options: Unpack[_Options]) -> Any: ...
-    def all_gather(
-        self,
-        x: object,
-        *,
-        parts: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-    ) -> object:
-        """Gives every rank the ranks' values, joined on axis 0. Their lengths may differ.
-
-        Scalars are stacked. With `parts` it takes any picklable value, and gives a list of them.
-
-        ```python
-        assert device.all_gather(device.rank).tolist() == list(range(device.size))
-        ```
-        """
-        return self._join_rows("all_gather", x, parts, name, timeout)
-
-    def gather(
-        self,
-        x: object,
-        root: int = 0,
-        *,
-        parts: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-    ) -> Any:
-        """Gives the root what `all_gather` would, and the other ranks None.
-
-        ```python
-        greetings = device.gather(f"from {device.rank}", parts=True)
-        ```
-        """
-        return self._context.collective(_OPS["gather"], x, name, timeout, root=root, parts=parts)
-
-    @overload
-    def broadcast(self, x: None, root: int = 0, **options: Unpack[_Options]) -> Any: ...
-    @overload
-    def broadcast(self, x: T | None, root: int = 0, **options: Unpack[_Options]) -> T: ...
-    def broadcast(
-        self, x: object, root: int = 0, *, name: str | None = None, timeout: float | None = None
-    ) -> object:
-        """Gives every rank a copy of the root's value, which may be anything picklable.
-
-        The other ranks pass None, or arrays with the keys, shapes and dtypes of the root's.
-
-        ```python
-        assert device.broadcast({"rate": 0.1} if device.rank == 0 else None) == {"rate": 0.1}
-        ```
-        """
-        return self._context.collective(_OPS["broadcast"], x, name, timeout, root=root)
-
-    def scatter(
-        self,
-        x: object,
-        root: int = 0,
-        *,
-        parts: bool = False,
-        name: str | None = None,
-        timeout: float | None = None,
-    ) -> Any:
-        """Gives each rank its slice of axis 0 of the root's value. The others may pass None.
-
-        With `parts` the value is a list with one picklable item for each rank.
-
-        ```python
-        assert device.scatter(np.arange(device.size)).tolist() == [device.rank]
-        ```
-        """
-        return self._context.collective(_OPS["scatter"], x, name, timeout, root=root, parts=parts)
-
-    def all_to_all(
-        self, x: T, *, parts: bool = False, name: str | None = None, timeout: float | None = None
-    ) -> T:
-        """Gives each rank its slice of every rank's value, joined in rank order.
-
-        With `parts` it takes a list with an item for each rank, and gives an item from each.
-
-        ```python
-        letters = [f"{device.rank} to {dest}" for dest in range(device.size)]
-        assert device.all_to_all(letters, parts=True)[0] == f"0 to {device.rank}"
-        ```
-        """
-        result: T = self._join_rows("all_to_all", x, parts, name, timeout)
-        return result
-
-    def _join_rows(
-        self, kind: str, x: object, parts: bool, name: str | None, timeout: float | None
-    ) -> Any:
-        if not parts and self._local:
-            try:
-                result = self._group.express.express_rows(kind, x, name, timeout)
-            except BaseException as error:
-                raise self._group.conclude_express(error, x, None) from None
-            if result is not NotImplemented:
-                return result
-        return self._context.collective(_OPS[kind], x, name, timeout, parts=parts)
-
-    def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
-        """Returns once every rank has called it."""
-        if self._local and not active.tracer:
-            self._local.context.blocking("barrier", Call.meet, name, timeout)
-        else:
-            self._context.execute("barrier", (), {"name": name, "timeout": timeout})
-
-    @overload
-    def lockstep(self, items: Iterable[T]) -> Iterator[T | None]: ...
-    @overload
-    def lockstep(self, items: Iterable[T], fill: U) -> Iterator[T | U]: ...
-    def lockstep(self, items: Iterable[object], fill: object = None) -> Iterator[object]:
-        """Yields this rank's items, and then `fill` for as long as any other rank has more.
-
-        Each turn is a collective, so leave the loop on all ranks or on none.
-
-        ```python
-        for count in device.lockstep([4] * device.rank, fill=0):
-            total = device.all_reduce(count)
-        ```
-        """
-
-        def turns() -> Iterator[object]:
-            iterator, missing = iter(items), object()
-            while True:
-                item = next(iterator, missing)
-                if not self.all_reduce(item is not missing, "any", name="lockstep"):
-                    return
-                yield fill if item is missing else item
-
-        return turns() if self._local else _refuse("lockstep")
-
-    # Pairs
-
-    def send(
-        self, x: object, dest: PerRank, *, name: str | None = None, timeout: float | None = None
-    ) -> None:
-        """Sends a copy of any picklable value, without waiting for the receiver.
-
-        Messages match in order for each pair of ranks and name. A rank may send to itself, and a
-        peer of None is skipped. A controller passes a list with a peer for each rank.
-
-        ```python
-        device.send("hello", (device.rank + 1) % device.size)
-        assert device.recv((device.rank - 1) % device.size) == "hello"
-        ```
-        """
-        self._backend.send(x, dest, name, timeout)
-
-    def recv(
-        self,
-        source: PerRank,
-        *,
-        out: object = None,
-        name: str | None = None,
-        timeout: float | None = None,
-    ) -> Any:
-        """Waits for the next value that `source` has sent under this name, and gives it.
-
-        `out` takes the value and is returned. If it does not fit, the call raises and leaves the
-        message to be received. A source of None gives `out` untouched.
-        """
-        return self._backend.recv(source, out, name, timeout)
-
-    def send_recv(
-        self,
-        x: object,
-        *,
-        dest: PerRank,
-        source: PerRank,
-        out: object = None,
-        name: str | None = None,
-        timeout: float | None = None,
-    ) -> Any:
-        """Does a `send` and then a `recv`.
-
-        ```python
-        right, left = (device.rank + 1) % device.size, (device.rank - 1) % device.size
-        assert device.send_recv(device.rank, dest=right, source=left) == left
-        ```
-        """
-        return self._backend.send_recv(x, dest, source, out, name, timeout)
 
     # Ops
 
@@ -742,7 +459,7 @@ class ParallelDevice:
 
     def agree(self, flag: bool) -> bool:
         """Tells whether every surviving rank passed True. All get the same answer, whoever dies."""
-        local = self._local or _refuse("agree")
+        local = self._local or refuse("agree")
         refuse_in_trace("agree")
         return local.context.membership.agree(flag)
 
@@ -781,7 +498,7 @@ class ParallelDevice:
                 state.total += device.all_reduce(1.0, "mean")
         ```
         """
-        context = (self._local or _refuse("steps")).context
+        context = (self._local or refuse("steps")).context
         context.check_open()
         return loop.steps(context, self._spares, state, count, min_ranks, max_retries)
 
@@ -810,10 +527,3 @@ def _devices_over(parts: Backend | Mapping[T, Backend] | None) -> object:
     if isinstance(parts, Mapping):
         return {key: ParallelDevice._over(part) for key, part in parts.items()}
     return parts and ParallelDevice._over(parts)
-
-
-def _refuse(name: str) -> NoReturn:
-    raise FailedPreconditionError(
-        f"a controller is no rank, so its device has no {name}. Use it in a function that runs on "
-        f"each rank, as in device.run(lambda device: device.{name})."
-    )

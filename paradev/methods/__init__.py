@@ -1,0 +1,1 @@
+"""The methods by which a `ParallelDevice` communicates, as classes that it inherits."""
