@@ -183,18 +183,31 @@ class Call:
         return list(map(pickle.loads, self.share_bytes(pickle.dumps(value, 5), *signature)))
 
     def share_bytes(self, data: bytes, *signature: object) -> list[bytes]:
-        return self._calls.channel.share(self._begin_transfer(signature), data)
+        return self._calls.channel.carrier.share(self._begin_transfer(signature), data)
 
     def meet(self, *signature: object) -> None:
         """Waits for every rank, and checks that their signatures match."""
-        self._calls.channel.share(self._begin_transfer(signature), b"")
+        self._calls.channel.carrier.share(self._begin_transfer(signature), b"")
 
     def reduce(self, op: str, inputs: Streams, outputs: Streams, *signature: object) -> None:
-        self._calls.channel.reduce(self._begin_transfer(signature), op, inputs, outputs)
+        self._calls.channel.carrier.reduce(self._begin_transfer(signature), op, inputs, outputs)
+
+    def scan(self, op: str, inputs: Streams, outputs: Streams, *signature: object) -> None:
+        """Folds over the ranks up to this one, or before it if the call's facts say "exclusive"."""
+        fingerprint, is_exclusive = self._begin_transfer(signature), "exclusive" in self.facts
+        self._calls.channel.carrier.scan(fingerprint, op, inputs, outputs, is_exclusive)
+
+    def offer(self, pattern: int, x: object, root: int, parts: bool, out: object) -> Any:
+        """Gives a move's result from native code, or else NotImplemented on every rank."""
+        carrier = self._calls.channel.carrier
+        result = carrier.offer(self._begin_transfer(()), pattern, x, root, parts, out)
+        if result is NotImplemented:
+            self.phase = PREPARING
+        return result
 
     def move(self, sends: Streams, receives: Streams) -> None:
         """Swaps arrays. It checks nothing, so it follows a `share` or a `meet`."""
-        self._calls.channel.move(0, sends, receives)
+        self._calls.channel.carrier.move(sends, receives)
 
     def require(self, is_agreed: bool) -> None:
         """Fails the call as a mismatch, on a check that comes out the same on every rank."""
@@ -216,8 +229,8 @@ class Call:
         # Only now, so that a late rank has still checked its arguments and can show them.
         calls.check_running()
         self.phase = TRANSFERRING
-        if self.facts:
-            signature += (repr(sorted(self.facts.items())),)
+        for fact, value in sorted(self.facts.items()):
+            signature += fact, value if isinstance(value, int) else repr(value)
         return _native.fingerprint(self._salt, self.kind, self.name, self.op, *signature)
 
 
@@ -232,7 +245,7 @@ class Calls:
     def __init__(self, messenger: Messenger) -> None:
         self.messenger, self.hub, self._ledger = messenger, messenger.hub, messenger.ledger
         self.sequence = _native.Sequence()
-        self.channel: Channel = SoloChannel()
+        self.channel: Channel = SoloChannel(self.sequence)
         self.caller = Caller()
         self.step: int | None = None
         """The number of the step that the calls belong to."""
@@ -266,6 +279,7 @@ class Calls:
         if not self._express or self._express.number != now.number:
             self._express = Call(self, now.kind or "", now.name, now.timeout)
             self._express.number, self._express.phase = now.number, TRANSFERRING
+            self._express.view = self.messenger.view
         return self._express
 
     def enqueue(self, call: Call, body: Callable[[Call], object]) -> None:

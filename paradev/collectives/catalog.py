@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
+from paradev.collectives.call import Call
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import DType
+from paradev.values.leaves import Wrap
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -24,8 +26,8 @@ class Collective:
     """What a collective takes and returns. `options` are a call's keyword arguments."""
 
     name: str
-    kernel: Callable[..., Any]
-    """Carries it out, as `kernel(call, wrap, x, **options)`. A barrier has no `x`."""
+    general: Callable[..., Any]
+    """Runs it on any value, as `general(call, wrap, x, **options)`. A barrier has no `x`."""
     reduced_dtype: Callable[[DType, object], DType] | None
     """For a reduction, the dtype of the result, from that of the input and from `op`."""
     from_root: bool
@@ -36,6 +38,40 @@ class Collective:
     """Whether it cuts axis 0 into a part for each rank. `parts=True` takes a list of them."""
     joins: bool
     """Whether it joins a part from each rank on axis 0. `parts=True` gives a list of them."""
+    scans: bool
+    """Whether a rank's result is of the ranks up to it."""
+
+    @cached_property
+    def pattern(self) -> int:
+        """All that native code needs to know of it: the `Pattern` of native/offers.h."""
+        reduces = self.reduced_dtype is not None
+        fields = self.from_root, self.to_root, self.splits, self.joins, reduces, self.scans
+        return sum(field << place for place, field in enumerate(fields))
+
+    @cached_property
+    def kernel(self) -> Callable[..., Any]:
+        """Carries it out as `general` does, in step with ranks that take the express path."""
+        if self.reduced_dtype or not self.pattern:
+            return self.general
+
+        def offer_first(call: Call, wrap: Wrap, x: object, **options: Any) -> object:
+            root, parts = self.note(call, x, options), bool(options.get("parts"))
+            result = call.offer(self.pattern, x, root, parts, options.get("out"))
+            return self.general(call, wrap, x, **options) if result is NotImplemented else result
+
+        return offer_first
+
+    def note(self, call: Call, x: object, options: Mapping[str, object]) -> int:
+        """Notes on a call what its ranks must agree on, and gives its root, or else 0."""
+        if options.get("exclusive"):
+            call.facts["exclusive"] = True
+        if self.gives_parts(options):  # In a scatter, only the root's `parts` counts.
+            call.facts["parts"] = True
+        call.subject, call.has_free_rows = x, self.joins and not options.get("parts")
+        if self.reduced_dtype:
+            call.op = str(options.get("op", "sum"))
+        is_rooted = self.from_root or self.to_root
+        return call.checked_root(options.get("root", 0), x) if is_rooted else 0
 
     @cached_property
     def signature(self) -> inspect.Signature:
@@ -43,7 +79,7 @@ class Collective:
 
         The kernel's keyword-only parameters are for paradev's own calls, and are left out.
         """
-        _call, _wrap, *parameters = inspect.signature(self.kernel).parameters.values()
+        _call, _wrap, *parameters = inspect.signature(self.general).parameters.values()
         options = [p for p in parameters[1:] if p.kind is not p.KEYWORD_ONLY]
         return inspect.Signature(parameters[:1] + [p.replace(kind=p.KEYWORD_ONLY) for p in options])
 
@@ -89,13 +125,14 @@ def collective(
     to_root: bool = False,
     splits: bool = False,
     joins: bool = False,
+    scans: bool = False,
 ) -> Callable[[F], F]:
-    """Enters the decorated kernel in `COLLECTIVES`, under its own name."""
+    """Enters the decorated function in `COLLECTIVES`, as the `general` way under its name."""
 
     def enter(kernel: F) -> F:
         name = kernel.__name__
         COLLECTIVES[name] = Collective(
-            name, kernel, reduced_dtype, from_root, to_root, splits, joins
+            name, kernel, reduced_dtype, from_root, to_root, splits, joins, scans
         )
         return kernel
 

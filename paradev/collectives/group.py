@@ -15,9 +15,9 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from typing import NoReturn, TypeVar, get_args
+from typing import Any, NoReturn, TypeVar, get_args
 
-from paradev.collectives import probes
+from paradev.collectives import express, probes
 from paradev.collectives.call import (
     ENDED,
     ISSUED,
@@ -92,8 +92,8 @@ class Group:
         self.view, self.check_open = messenger.view, messenger.check_open
         self.peers, self.rank, self.size = self.view.peers, self.view.rank, self.view.size
         self.step, self.closed_because = calls.step, messenger.closed_because
-        self.express: Channel = calls.channel
-        """The channel, for its express calls. `conclude_express` follows one that raises."""
+        self.express = _native.Express(self._finish_express)
+        """Makes the calls that skip Python."""
         self._channels = Channels(hub, self.sequence, self.check, self._lose)
         self._thread_names, self._joining = ThreadNames(), threading.RLock()
         self.gate.hold("a probe", lambda: probes.observer)
@@ -120,7 +120,7 @@ class Group:
 
     def serve(self, caller: Caller, wrap: Wrap) -> Pairs:
         """Takes on the device's executor, and gives it the device's sends and receives."""
-        self.calls.caller = caller
+        self.calls.caller, self._wrap = caller, wrap
         return Pairs(self.messenger, self.calls, self.failures, wrap)
 
     def calling_thread(self) -> str | None:
@@ -177,7 +177,7 @@ class Group:
         identity = messenger.addresses[peers[0]], epoch, *map(messenger.member_of, peers)
         sequence.device, sequence.ranks = hash(identity) & 0xFFFFFFFF, view.size
         sequence.number = number
-        self.calls.channel = self.express = self._channels.open(view.peers, topology)
+        self._use(self._channels.open(view.peers, topology))
 
     def reset(self, timeout: float) -> None:
         """Waits for every rank to do the same, then begins an epoch that is free of aborts."""
@@ -240,7 +240,11 @@ class Group:
 
     def _free_channel(self) -> None:
         self._channels.close()
-        self.calls.channel = self.express = SoloChannel()
+        self._use(SoloChannel(self.sequence))
+
+    def _use(self, channel: Channel) -> None:
+        self.calls.channel = channel
+        self.express.use(channel.carrier)
 
     # The life of a call
 
@@ -320,21 +324,30 @@ class Group:
                     self.gate.take_failures()
                     self._end(call)
 
-    def conclude_express(self, error: BaseException, x: object, op: str | None) -> BaseException:
-        """Gives what to raise for an express call that has failed. Only reductions have an op."""
-        if not self.calls.is_inside or self.calls.running:
-            return error
-        call = self.calls.running = self.calls.current()
-        call.subject, call.op, call.has_free_rows = x, op, op is None
+    def _finish_express(
+        self, error: BaseException | None, record: tuple[str, int], *fields: object
+    ) -> object:
+        """Ends an express call that has failed, or whose ranks have to take the general way."""
+        calls, call = self.calls, None
         try:
-            return self.failures.conclude(error, call)
-        except BaseException as interrupt:
+            given: dict[str, Any] = dict(zip(express.FIELDS, fields, strict=True))
+            body = express.rest_of_call(error, record[0], given, self._wrap)
+            has_failed, error = error is not None, None  # Or its traceback would keep it alive.
+            if not calls.is_inside:
+                return self.run(record[0], body, name=given["name"], timeout=given["timeout"])
+            call = calls.running = calls.current()
+            if not has_failed:
+                call.phase = PREPARING
+            return self._attempt(call, body)
+        except BaseException as failure:
             with self.hub.lock:
-                self.failures.ensure_report(interrupt, call)
+                if calls.is_inside:
+                    self.failures.ensure_report(failure, call := calls.current())
             raise
         finally:
             with self.hub.lock:
-                self._end(call)
+                if call:
+                    self._end(call)
 
     def _run_behind_others(self, call: Call, body: Callable[[Call], T]) -> T:
         try:
@@ -405,7 +418,8 @@ class Group:
                 call.phase = PREPARING
                 self._exchange_statuses(call)
             else:
-                if self.ledger.stoppages and self.ledger.stoppage(call.number):
+                is_new = call.phase is PREPARING
+                if is_new and self.ledger.stoppages and self.ledger.stoppage(call.number):
                     raise Interruption
                 result = body(call)
                 if self.gate.spectator:

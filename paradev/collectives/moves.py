@@ -187,7 +187,7 @@ class _Rows:
         receives: Streams = [[] for _ in lengths]
         for index, array in enumerate(self.arrays):
             total, start = sum([theirs[index] for theirs in lengths]), 0
-            outputs.append(np.empty((total, *array.shape[1:]), array.dtype))
+            outputs.append(_native.empty((total, *array.shape[1:]), array.dtype))
             for stream, theirs in zip(receives, lengths, strict=True):
                 stream.append(outputs[-1][start : start + theirs[index]])
                 start += theirs[index]

@@ -37,17 +37,18 @@ _UFUNCS: dict[str, np.ufunc] = {
     "prod": np.multiply,
     "min": np.minimum,
     "max": np.maximum,
+    "any": np.logical_or,
+    "all": np.logical_and,
 }
-_LOGICAL_OPS = {"any": "max", "all": "min"}
 
 
 def result_dtype(dtype: DType, op: object) -> DType:
-    if not isinstance(op, str) or (op not in _UFUNCS and op not in _LOGICAL_OPS):
-        known = ", ".join([*_UFUNCS, *_LOGICAL_OPS])
+    if not isinstance(op, str) or op not in _UFUNCS:
+        known = ", ".join(_UFUNCS)
         raise InvalidArgumentError(f"op must be one of {known}, not {op!r}")
     if dtype.kind not in "biufc" and not is_ml_dtype(dtype):
         raise InvalidArgumentError(f"cannot reduce values of dtype {dtype}")
-    if op in _LOGICAL_OPS:
+    if op in ("any", "all"):
         return np.dtype(bool)
     if op == "mean" and (dtype.kind in "biu" or "int" in dtype.name):
         return np.dtype(np.float64)
@@ -71,7 +72,7 @@ class _Reduction:
         result_dtype(np.dtype(bool), op)
         self.call, self.nest = call, Nest(x)
         self.weight = _checked_weight(weight, op)
-        self.op = "sum" if weight is not None else _LOGICAL_OPS.get(op, op)
+        self.op = "sum" if weight is not None else op
         if weight is not None:
             call.facts["use of weight="] = "yes"
         self.indices = [i for i, leaf in enumerate(self.nest.leaves) if leaf is not None]
@@ -103,7 +104,7 @@ class _Reduction:
 
     def _widen(self, array: Array, dtype: DType) -> Array:
         if dtype.kind == "b":
-            return np.asarray(array != 0, order="C").view(np.uint8)
+            return np.asarray(array != 0, order="C")
         if self.weight is not None:
             wide = np.promote_types(
                 _accumulator(dtype) if is_ml_dtype(dtype) else dtype, np.float32
@@ -238,7 +239,7 @@ def all_reduce(
     if weight is not None or not _is_plain(x, op):
         return _reduce_nest(call, wrap, x, op, out, weight, keep=True)
     if out is None:
-        out = np.empty(x.shape, x.dtype)
+        out = _native.empty(x.shape, x.dtype)
     elif not (
         _is_plain(out, op)
         and out.flags.writeable
@@ -276,7 +277,7 @@ def _reduce_nest(
     if targets and not reduction.has_copies and _can_receive(inputs, targets):
         reduction.run([inputs], targets)
         return out
-    outputs = [np.empty(array.shape, array.dtype) for array in inputs]
+    outputs = [_native.empty(array.shape, array.dtype) for array in inputs]
     reduction.run([inputs], outputs)
     if targets is None:
         return reduction.results(outputs, wrap)
@@ -314,6 +315,6 @@ def reduce_scatter(
     reduction, view = _Reduction(call, x, op, weight), call.view
     parts = [split_rows(array, view.size) for array in reduction.inputs]
     streams = [[rows[rank] for rows in parts] for rank in range(view.size)]
-    outputs = [np.empty(array.shape, array.dtype) for array in streams[view.rank]]
+    outputs = [_native.empty(array.shape, array.dtype) for array in streams[view.rank]]
     reduction.run(streams, outputs)
     return reduction.results(outputs, wrap)

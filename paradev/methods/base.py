@@ -8,6 +8,7 @@ from paradev.collectives.group import Group
 from paradev.core.backend import Backend
 from paradev.core.dispatch import Dispatcher
 from paradev.executor.backend import RankBackend
+from paradev.native import _native
 from paradev.status import FailedPreconditionError
 
 
@@ -18,6 +19,7 @@ class DeviceBase:
     _context: Dispatcher
     _local: RankBackend | None
     """The backend again, if this process is a rank."""
+    _express: _native.Express | None
     _group: Group
     """Only a rank has one."""
 

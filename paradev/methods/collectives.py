@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paradev.collectives.call import Call
+from paradev.collectives.express import express_collective
 from paradev.core.dispatch import active
 from paradev.methods.base import DeviceBase, refuse
 from paradev.ops.builtin.collective import ops as _OPS
@@ -39,6 +40,7 @@ class CollectiveMethods(DeviceBase):
     def all_reduce(self, x: int, op: Literal["mean"], **options: Unpack[_Reducing]) -> float: ...
     @overload
     def all_reduce(self, x: T, op: str = ..., **options: Unpack[_Reducing]) -> T: ...
+    @express_collective
     def all_reduce(
         self,
         x: object,
@@ -59,17 +61,11 @@ class CollectiveMethods(DeviceBase):
         assert means["loss"] == 0.5
         ```
         """
-        if weight is None and self._local:  # Native code declines whatever is unusual.
-            try:
-                result = self._group.express.express_all_reduce(x, op, out, name, timeout)
-            except BaseException as error:
-                raise self._group.conclude_express(error, x, op) from None
-            if result is not NotImplemented:
-                return result
         return self._context.collective(
             _OPS["all_reduce"], x, name, timeout, op=op, out=out, weight=weight
         )
 
+    @express_collective
     def reduce(
         self,
         x: T,
@@ -92,6 +88,7 @@ class CollectiveMethods(DeviceBase):
         )
         return result
 
+    @express_collective
     def reduce_scatter(
         self,
         x: T,
@@ -118,6 +115,7 @@ class CollectiveMethods(DeviceBase):
     def all_gather(self, x: Array | complex, **options: Unpack[_Options]) -> Array: ...
     @overload
     def all_gather(self, x: object, *, parts: bool = ..., **options: Unpack[_Options]) -> Any: ...
+    @express_collective
     def all_gather(
         self,
         x: object,
@@ -134,8 +132,9 @@ class CollectiveMethods(DeviceBase):
         assert device.all_gather(device.rank).tolist() == list(range(device.size))
         ```
         """
-        return self._join_rows("all_gather", x, parts, name, timeout)
+        return self._context.collective(_OPS["all_gather"], x, name, timeout, parts=parts)
 
+    @express_collective
     def gather(
         self,
         x: object,
@@ -157,6 +156,7 @@ class CollectiveMethods(DeviceBase):
     def broadcast(self, x: None, root: int = 0, **options: Unpack[_Options]) -> Any: ...
     @overload
     def broadcast(self, x: T | None, root: int = 0, **options: Unpack[_Options]) -> T: ...
+    @express_collective
     def broadcast(
         self, x: object, root: int = 0, *, name: str | None = None, timeout: float | None = None
     ) -> object:
@@ -170,6 +170,7 @@ class CollectiveMethods(DeviceBase):
         """
         return self._context.collective(_OPS["broadcast"], x, name, timeout, root=root)
 
+    @express_collective
     def scatter(
         self,
         x: object,
@@ -189,6 +190,7 @@ class CollectiveMethods(DeviceBase):
         """
         return self._context.collective(_OPS["scatter"], x, name, timeout, root=root, parts=parts)
 
+    @express_collective
     def all_to_all(
         self, x: T, *, parts: bool = False, name: str | None = None, timeout: float | None = None
     ) -> T:
@@ -201,21 +203,10 @@ class CollectiveMethods(DeviceBase):
         assert device.all_to_all(letters, parts=True)[0] == f"0 to {device.rank}"
         ```
         """
-        result: T = self._join_rows("all_to_all", x, parts, name, timeout)
+        result: T = self._context.collective(_OPS["all_to_all"], x, name, timeout, parts=parts)
         return result
 
-    def _join_rows(
-        self, kind: str, x: object, parts: bool, name: str | None, timeout: float | None
-    ) -> Any:
-        if not parts and self._local:
-            try:
-                result = self._group.express.express_rows(kind, x, name, timeout)
-            except BaseException as error:
-                raise self._group.conclude_express(error, x, None) from None
-            if result is not NotImplemented:
-                return result
-        return self._context.collective(_OPS[kind], x, name, timeout, parts=parts)
-
+    @express_collective
     def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
         """Returns once every rank has called it."""
         if self._local and not active.tracer:

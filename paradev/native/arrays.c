@@ -1,7 +1,8 @@
 #include "arrays.h"
 
 int op_named(PyObject *name) {
-    static const char *const names[OP_COUNT] = {"sum", "mean", "prod", "min", "max"};
+    static const char *const names[OP_COUNT] = {"sum", "mean", "prod",        "min",        "max",
+                                                "any", "all",  "bitwise_and", "bitwise_or", "bitwise_xor"};
     if (PyUnicode_Check(name))
         for (int op = 0; op < OP_COUNT; op++)
             if (PyUnicode_CompareWithASCIIString(name, names[op]) == 0) return op;
@@ -14,6 +15,7 @@ int type_of(PyArray_Descr *dtype) {
     if (PyTypeNum_ISSIGNED(dtype->type_num)) return TYPE_I8 + __builtin_ctzl((size_t)width);
     if (PyTypeNum_ISUNSIGNED(dtype->type_num)) return TYPE_U8 + __builtin_ctzl((size_t)width);
     switch (dtype->type_num) {
+    case NPY_BOOL: return TYPE_BOOL;
     case NPY_HALF: return TYPE_F16;
     case NPY_FLOAT: return TYPE_F32;
     case NPY_DOUBLE: return TYPE_F64;
@@ -65,10 +67,10 @@ static int by_start(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
-int outputs_overlap(const Part *parts, size_t count) {
+int outputs_overlap(const Part *parts, size_t count, bool in_place) {
     if (count == 1) {
         uintptr_t input = (uintptr_t)parts->input, output = (uintptr_t)parts->output;
-        return (input < output ? output - input : input - output) < parts->bytes;
+        return !in_place && (input < output ? output - input : input - output) < parts->bytes;
     }
     Extent *extents = PyMem_New(Extent, 2 * count);
     if (!extents) return PyErr_NoMemory(), -1;
@@ -76,8 +78,8 @@ int outputs_overlap(const Part *parts, size_t count) {
     for (const Part *part = parts; part != parts + count; part++) {
         uintptr_t input = (uintptr_t)part->input, output = (uintptr_t)part->output;
         if (!part->bytes) continue;
-        extents[used++] = (Extent){input, input + part->bytes, false};
-        extents[used++] = (Extent){output, output + part->bytes, true};
+        if (!in_place) extents[used++] = (Extent){input, input + part->bytes, false};
+        if (output) extents[used++] = (Extent){output, output + part->bytes, true};
     }
     qsort(extents, used, sizeof *extents, by_start);
     uintptr_t any_stop = 0, written_stop = 0;
@@ -98,19 +100,17 @@ uint64_t mix_text(uint64_t hash, PyObject *text) {
     hash = mix(hash, bytes * 8 + PyUnicode_KIND(text));
     for (size_t done = 0; done < bytes; done += 8) {
         uint64_t word = 0;
-        memcpy(&word, data + done, Py_MIN(sizeof word, bytes - done));
+        if (bytes - done >= sizeof word)
+            memcpy(&word, data + done, sizeof word);
+        else
+            for (size_t at = done; at < bytes; at++) word = word << 8 | (uint8_t)data[at];
         hash = mix(hash, word);
     }
     return hash;
 }
 
-uint64_t mix_array(uint64_t hash, PyArrayObject *array) {
-    return mix_rows(hash, array, PyArray_NDIM(array) ? PyArray_DIM(array, 0) : 0);
-}
-
-uint64_t mix_rows(uint64_t hash, PyArrayObject *array, npy_intp rows) {
-    hash = mix(hash, (uint64_t)(type_of(PyArray_DESCR(array)) + 1) << 8 | (uint64_t)PyArray_NDIM(array));
-    for (int axis = 0; axis < PyArray_NDIM(array); axis++)
-        hash = mix(hash, (uint64_t)(axis ? PyArray_DIM(array, axis) : rows));
+uint64_t mix_shape(uint64_t hash, int type, int axes, const npy_intp *shape) {
+    hash = mix(hash, (uint64_t)(type + 1) << 8 | (uint64_t)axes);
+    for (int axis = 0; axis < axes; axis++) hash = mix(hash, (uint64_t)shape[axis]);
     return hash;
 }

@@ -11,7 +11,9 @@
 #endif
 #include <numpy/arrayobject.h>
 
-#include "transfers.h"
+#include <stdbool.h>
+
+#include "streams.h"
 
 /* The op with this name, or -1. Sets no exception. */
 int op_named(PyObject *name);
@@ -25,8 +27,12 @@ Kernel *kernel_for(PyObject *array, int op);
 /* Fills in a part from C-contiguous arrays. Either may be None. Returns -1 with an exception. */
 int describe_part(Part *part, PyObject *input, PyObject *output);
 
-/* Whether any output shares memory with an input or another output. -1 with an exception. */
-int outputs_overlap(const Part *parts, size_t count);
+/* Whether any output shares memory with another output or, unless the parts are `in_place`, with an
+ * input. -1 with an exception. */
+int outputs_overlap(const Part *parts, size_t count, bool in_place);
+
+/* Makes a string once. False with an exception. */
+static inline bool intern(PyObject **name, const char *text) { return *name || (*name = PyUnicode_InternFromString(text)); }
 
 static inline uint64_t mix(uint64_t hash, uint64_t word) {
     hash = (hash ^ word) * 0x9e3779b97f4a7c15u + 1;
@@ -36,7 +42,5 @@ static inline uint64_t mix(uint64_t hash, uint64_t word) {
 /* `text` is a str, or None. */
 uint64_t mix_text(uint64_t hash, PyObject *text);
 
-uint64_t mix_array(uint64_t hash, PyArrayObject *array);
-
-/* The same, as if the array had this many rows. */
-uint64_t mix_rows(uint64_t hash, PyArrayObject *array, npy_intp rows);
+/* `type` is as `type_of` gives it. */
+uint64_t mix_shape(uint64_t hash, int type, int axes, const npy_intp *shape);

@@ -65,6 +65,10 @@ static inline uint16_t narrow_f16(float value) {
 #define MULTIPLY_WRAPPING(a, b) (1u * (a) * (b)) /* uint16_t alone would promote to int */
 #define LESSER(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))
 #define GREATER(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
+#define AND(a, b) ((a) & (b))
+#define OR(a, b) ((a) | (b))
+#define XOR(a, b) ((a) ^ (b))
+#define TRUTH(x) ((x) != 0) /* a view can make a bool of any byte */
 #define TOTAL(x, n) (x)
 #define AVERAGE(x, n) ((x) / (n))
 
@@ -74,7 +78,7 @@ static inline uint16_t narrow_f16(float value) {
         size_t count = bytes / sizeof(T), stride = n == 2 ? count : BLOCK;                       \
         for (size_t start = 0; start < count; start += stride) {                                 \
             size_t length = count - start < stride ? count - start : stride;                     \
-            T *restrict result = (T *)out + start;                                               \
+            T *result = (T *)out + start;                                                        \
             const T *first = (const T *)sources[0] + start;                                      \
             const T *second = (const T *)sources[1] + start;                                     \
             const T *last = (const T *)sources[n - 1] + start;                                   \
@@ -97,7 +101,7 @@ static inline uint16_t narrow_f16(float value) {
                     running[i] = (A)FOLD(a, b);                                                  \
                 }                                                                                \
             }                                                                                    \
-            for (size_t i = 0; i < length; i++) {                                                \
+            _Pragma("GCC ivdep") for (size_t i = 0; i < length; i++) {                           \
                 A a = running[i], b = WIDEN(last[i]);                                            \
                 result[i] = NARROW(FINISH((A)FOLD(a, b), (A)n));                                 \
             }                                                                                    \
@@ -121,6 +125,14 @@ static inline uint16_t narrow_f16(float value) {
     ORDER_KERNELS(u##bits, uint##bits##_t, uint##bits##_t, SAME, SAME)                           \
     ORDER_KERNELS(i##bits, int##bits##_t, int##bits##_t, SAME, SAME)
 
+/* Bits know no width, so the kernels for bytes serve every integer. */
+#define BIT_KERNELS(suffix, WIDEN)                                                               \
+    KERNEL(and_##suffix, uint8_t, uint8_t, WIDEN, SAME, AND, TOTAL)                              \
+    KERNEL(or_##suffix, uint8_t, uint8_t, WIDEN, SAME, OR, TOTAL)                                \
+    KERNEL(xor_##suffix, uint8_t, uint8_t, WIDEN, SAME, XOR, TOTAL)
+
+BIT_KERNELS(bits, SAME)
+BIT_KERNELS(bool, TRUTH)
 INTEGER_KERNELS(8)
 INTEGER_KERNELS(16)
 INTEGER_KERNELS(32)
@@ -131,7 +143,7 @@ FLOAT_KERNELS(f32, float, float, SAME, SAME)
 FLOAT_KERNELS(f64, double, double, SAME, SAME)
 
 #define INTEGER_ROW(sign, bits) \
-    {sum_u##bits, NULL, prod_u##bits, min_##sign##bits, max_##sign##bits}
+    {sum_u##bits, NULL, prod_u##bits, min_##sign##bits, max_##sign##bits, [OP_AND] = and_bits, or_bits, xor_bits}
 #define FLOAT_ROW(suffix) {sum_##suffix, mean_##suffix, prod_##suffix, min_##suffix, max_##suffix}
 
 static Kernel *const kernels[TYPE_COUNT][OP_COUNT] = {
@@ -142,6 +154,7 @@ static Kernel *const kernels[TYPE_COUNT][OP_COUNT] = {
     [TYPE_F16] = FLOAT_ROW(f16),       [TYPE_BF16] = FLOAT_ROW(bf16),
     [TYPE_F32] = FLOAT_ROW(f32),       [TYPE_F64] = FLOAT_ROW(f64),
     [TYPE_C64] = {sum_f32, mean_f32},  [TYPE_C128] = {sum_f64, mean_f64},
+    [TYPE_BOOL] = {[OP_MIN] = and_bool, or_bool, or_bool, and_bool, and_bool, or_bool, xor_bool},
 };
 
 Kernel *find_kernel(Type type, Op op) { return kernels[type][op]; }

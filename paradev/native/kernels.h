@@ -3,17 +3,17 @@
 
 #include <stddef.h>
 
-typedef enum { OP_SUM, OP_MEAN, OP_PROD, OP_MIN, OP_MAX, OP_COUNT } Op;
+typedef enum { OP_SUM, OP_MEAN, OP_PROD, OP_MIN, OP_MAX, OP_ANY, OP_ALL, OP_AND, OP_OR, OP_XOR, OP_COUNT } Op;
 
 typedef enum {
     TYPE_I8, TYPE_I16, TYPE_I32, TYPE_I64,
     TYPE_U8, TYPE_U16, TYPE_U32, TYPE_U64,
     TYPE_F16, TYPE_BF16, TYPE_F32, TYPE_F64,
-    TYPE_C64, TYPE_C128,
+    TYPE_C64, TYPE_C128, TYPE_BOOL,
     TYPE_COUNT
 } Type;
 
-/* Folds two or more sources, first to last, into `out`, which overlaps none of them. */
+/* Folds two or more sources, first to last, into `out`, which is one of them or overlaps none. */
 typedef void Kernel(char *out, const char *const *sources, int source_count, size_t bytes);
 
 /* NULL where the result would need another type or there is no such kernel. */

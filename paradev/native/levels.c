@@ -37,8 +37,6 @@ static Range piece_in(const Job *job, size_t lane, size_t index) {
     return piece_of(piece_of(whole(&job->stream), lane, job->slice_bytes), index, job->piece_bytes);
 }
 
-static size_t length_of(Range range) { return range.stop - range.start; }
-
 static Buffer scratch(const Job *job, size_t which, Range piece) {
     return (Buffer){job->self->scratch + which * job->piece_bytes, piece.start};
 }
@@ -83,7 +81,7 @@ static void store(const Job *job, Range range, const char *from, Buffer to) {
             write_output(range, span, from + span.in_range);
         else if (span.part->output)
             stages.finish(span.part->output + span.in_part / (stages.widen ? 2 : 1), from + span.in_range,
-                          span.bytes, job->op == OP_MEAN ? job->self->ranks : 1);
+                          span.bytes, job->op == OP_MEAN ? job->self->carrier.size : 1);
     }
     finish_copies();
 }
@@ -176,8 +174,7 @@ static int fold_among_hosts(const Job *job, Range piece, Buffer totals, Buffer r
 }
 
 static char *cell_of(const Job *job, const Slot *slot, size_t lane) {
-    return (char *)slot + (job->stream.bytes <= INLINE_BYTES ? offsetof(Slot, inline_data) : offsetof(Slot, data)) +
-           lane * job->piece_bytes;
+    return (char *)slot + cell_for(job->stream.bytes) + lane * job->piece_bytes;
 }
 
 static Buffer fold_posted(const Job *job, Range piece) {
@@ -274,8 +271,12 @@ static int reduce_through_link(const Job *job, uint64_t fingerprint) {
     return link_finish(self);
 }
 
-int reduce_in_levels(Carrier *reducer, uint64_t fingerprint, Op op, Part *parts, size_t count) {
+int reduce_in_levels(Carrier *reducer, uint64_t fingerprint, Op op, Stream *streams, bool is_common) {
     Reducer *self = (Reducer *)reducer;
+    /* A stream for each rank is reduced like one for all, of which each rank keeps a part. */
+    Part *parts = streams->parts;
+    size_t count = 0;
+    for (int rank = 0; rank < (is_common ? 1 : reducer->size); rank++) count += streams[rank].count;
     Job job = {.self = self, .op = op};
     for (Part *part = parts; part != parts + count; part++) {
         Stages stages = find_stages(part->type, op);

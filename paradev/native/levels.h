@@ -14,7 +14,7 @@ typedef struct {
     Segment *segment; /* NULL if the link serves within this host too */
     PyObject *link;
     size_t payload_bytes;
-    int ranks;
+    PyObject *channel;
     int *neighbours, neighbour_count, seat; /* the peers of this host, and which of them this is */
     int lanes; /* how many ranks of each host may take a slice among hosts */
     int stand_in, stands_in_for, partner_count;
@@ -23,7 +23,10 @@ typedef struct {
     size_t scratch_bytes;
 } Reducer;
 
-int reduce_in_levels(Carrier *reducer, uint64_t fingerprint, Op op, Part *parts, size_t count);
+/* Adds the types of the two levels to the module. -1 with an exception. */
+int add_levels(PyObject *module);
+
+int reduce_in_levels(Carrier *reducer, uint64_t fingerprint, Op op, Stream *streams, bool is_common);
 
 /* The methods of paradev/transport/link.py. They need the GIL, and fail with an exception. */
 int link_begin(Reducer *self, uint64_t fingerprint);

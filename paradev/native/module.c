@@ -1,6 +1,8 @@
 /* The module, and its functions that need no segment. */
 #define OWNS_ARRAY_API
+#include "express.h"
 #include "levels.h"
+#include "results.h"
 #include "shield.h"
 #include "watchers.h"
 
@@ -11,8 +13,11 @@ static PyObject *fingerprint(PyObject *module, PyObject *const *args, Py_ssize_t
     uint64_t hash = PyLong_AsUnsignedLongLong(args[0]);
     if (PyErr_Occurred()) return NULL;
     for (Py_ssize_t i = 1; i < count; i++) {
+        PyArrayObject *array = (PyArrayObject *)args[i];
         if (PyArray_Check(args[i]))
-            hash = mix_array(hash, (PyArrayObject *)args[i]);
+            hash = mix_shape(hash, type_of(PyArray_DESCR(array)), PyArray_NDIM(array), PyArray_DIMS(array));
+        else if (PyLong_Check(args[i]))
+            hash = mix(hash, PyLong_AsUnsignedLongLongMask(args[i]));
         else if (args[i] == Py_None || PyUnicode_Check(args[i]))
             hash = mix_text(hash, args[i]);
         else
@@ -31,14 +36,15 @@ static PyObject *has_kernel(PyObject *module, PyObject *args) {
 
 static PyObject *overlap(PyObject *module, PyObject *args) {
     PyObject *inputs, *outputs;
-    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &inputs, &PyList_Type, &outputs)) return NULL;
+    int in_place = false;
+    if (!PyArg_ParseTuple(args, "O!O!|p", &PyList_Type, &inputs, &PyList_Type, &outputs, &in_place)) return NULL;
     Py_ssize_t count = Py_MIN(PyList_GET_SIZE(inputs), PyList_GET_SIZE(outputs));
     Part *parts = PyMem_New(Part, (size_t)count);
     if (!parts) return PyErr_NoMemory();
     int answer = 0;
     for (Py_ssize_t i = 0; i < count && !answer; i++)
         answer = describe_part(&parts[i], PyList_GET_ITEM(inputs, i), PyList_GET_ITEM(outputs, i));
-    if (!answer) answer = outputs_overlap(parts, (size_t)count);
+    if (!answer) answer = outputs_overlap(parts, (size_t)count, in_place);
     PyMem_Free(parts);
     return answer < 0 ? NULL : PyBool_FromLong(answer);
 }
@@ -59,11 +65,12 @@ PyMODINIT_FUNC PyInit__native(void) {
     import_array();
     MismatchError = PyErr_NewException("paradev.native._native.MismatchError", NULL, NULL);
     PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
-    if (module && (PyModule_AddType(module, &SequenceType) || PyModule_AddType(module, &SegmentType) ||
-                   PyModule_AddType(module, &ReducerType) || PyModule_AddIntMacro(module, FRAME_HEADER_BYTES) ||
-                   PyModule_AddType(module, &ShieldType) || PyModule_AddType(module, &LockType) || add_watchers(module) ||
-                   add_recorder(module) || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
-                   PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region))))
-        Py_CLEAR(module);
+    PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &ExpressType, &ExpressMethodType, &ShieldType, &LockType};
+    int (*parts[])(PyObject *) = {add_labels, add_levels, add_recorder, add_results, add_watchers};
+    int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
+                 PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));
+    for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
+    for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(parts); i++) failed = parts[i](module);
+    if (failed) Py_CLEAR(module);
     return module;
 }

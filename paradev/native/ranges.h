@@ -17,6 +17,8 @@ typedef struct {
 
 static inline Range whole(const Stream *stream) { return (Range){stream, 0, stream->bytes}; }
 
+static inline size_t length_of(Range range) { return range.stop - range.start; }
+
 static inline Range piece_of(Range range, size_t index, size_t piece) {
     size_t start = least(range.start + index * piece, range.stop);
     return (Range){range.stream, start, least(start + piece, range.stop)};
@@ -53,6 +55,19 @@ static inline bool next_span(Range range, Span *span) {
 
 static inline void write_output(Range range, Span span, const char *from) {
     if (!span.part->output) return;
-    (range.stream->bytes >= UNCACHED_BYTES ? copy_past_cache : copy_bytes)(
+    /* An output that is its own input has just been read, so it is in the cache already. */
+    (range.stream->bytes >= UNCACHED_BYTES && span.part->output != span.part->input ? copy_past_cache : copy_bytes)(
         span.part->output + span.in_part, from, span.bytes);
+}
+
+/* Copies the inputs of a range to where they lie end to end. */
+static inline void copy_inputs(Range range, char *to) {
+    EACH_SPAN(span, range) copy_bytes(to + span.in_range, span.part->input + span.in_part, span.bytes);
+}
+
+/* Copies the inputs of a range to its outputs. */
+static inline void copy_own(Range range) {
+    EACH_SPAN(span, range)
+        if (span.part->output != span.part->input) write_output(range, span, span.part->input + span.in_part);
+    finish_copies();
 }

@@ -1,6 +1,7 @@
 /* See recorder.h. */
 #include "recorder.h"
 
+#include <stdatomic.h>
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -100,7 +101,7 @@ static void add_torch_tensor(Record *record, PyObject *tensor) {
 /* `budget` bounds the walk of a nest that contains itself. */
 static void add_value(Record *record, PyObject *value, int depth, int *budget) {
     const char *type = Py_TYPE(value)->tp_name;
-    if (--*budget < 0 || depth > DEEPEST_NEST) return;
+    if (value == Py_None || --*budget < 0 || depth > DEEPEST_NEST) return;
     if (PyArray_Check(value)) {
         PyArrayObject *array = (PyArrayObject *)value;
         size_t bytes = (size_t)PyArray_ITEMSIZE(array);
@@ -128,7 +129,7 @@ static void add_value(Record *record, PyObject *value, int depth, int *budget) {
     } else if (!strcmp(type, "Tensor") || !strcmp(type, "Parameter")) {
         add_torch_tensor(record, value);
         PyErr_Clear();
-    } else if (value != Py_None) {
+    } else {
         add_array(record, type, 0, NULL, 0);
     }
 }

@@ -43,18 +43,41 @@ const char *link_receive(Reducer *self, int peer) {
     return payload_of(call_link(self, receive_name, 1, (uint64_t)peer, 0));
 }
 
-static PyObject *reducer_reduce(PyObject *self, PyObject *args) {
-    unsigned long long fingerprint;
-    PyObject *name, *inputs, *outputs;
-    if (!PyArg_ParseTuple(args, "KUO!O!", &fingerprint, &name, &PyList_Type, &inputs, &PyList_Type, &outputs))
-        return NULL;
-    int op = op_named(name);
-    if (op < 0) return PyErr_Format(PyExc_ValueError, "no kernel for %R", name);
-    Stream *stream = read_streams(inputs, outputs, 1, op);
-    if (!stream) return NULL;
-    int failed = reduce_in_levels((Carrier *)self, fingerprint, (Op)op, stream->parts, stream->count);
-    PyMem_Free(stream);
-    return failed ? NULL : Py_NewRef(Py_None);
+/* The channel's `share` and `move` are written in Python. */
+static int share_in_levels(Carrier *carrier, uint64_t fingerprint, Range own, Note *notes) {
+    PyObject *data = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)length_of(own));
+    if (data) copy_inputs(own, PyBytes_AS_STRING(data));
+    PyObject *shared = PyObject_CallMethod(((Reducer *)carrier)->channel, "share", "KN", fingerprint, data);
+    if (!shared) return -1;
+    size_t total = 0;
+    for (int rank = 0; rank < carrier->size; rank++) total += (size_t)PyBytes_GET_SIZE(PyList_GET_ITEM(shared, rank)) + 8;
+    char *to = room_for_notes(carrier, total);
+    for (int rank = 0; to && rank < carrier->size; rank++) {
+        size_t bytes = (size_t)PyBytes_GET_SIZE(PyList_GET_ITEM(shared, rank));
+        notes[rank] = (Note){memcpy(to, PyBytes_AS_STRING(PyList_GET_ITEM(shared, rank)), bytes), bytes};
+        to += (bytes + 7) / 8 * 8;
+    }
+    Py_DECREF(shared);
+    return to ? 0 : -1;
+}
+
+static PyObject *as_arrays(const Stream *streams, int count, bool are_outputs) {
+    PyObject *lists = PyList_New(count);
+    for (int i = 0; i < count; i++) {
+        PyList_SET_ITEM(lists, i, PyList_New((Py_ssize_t)streams[i].count));
+        for (size_t j = 0; j < streams[i].count; j++) {
+            const Part *part = &streams[i].parts[j];
+            npy_intp bytes = (npy_intp)part->bytes;
+            void *data = are_outputs ? part->output : (void *)part->input;
+            PyList_SET_ITEM(PyList_GET_ITEM(lists, i), (Py_ssize_t)j, PyArray_SimpleNewFromData(1, &bytes, NPY_UINT8, data));
+        }
+    }
+    return lists;
+}
+
+static int move_in_levels(Carrier *carrier, const Stream *sends, bool is_common, const Stream *receives) {
+    return status_of(PyObject_CallMethod(((Reducer *)carrier)->channel, "move", "NN", as_arrays(sends, is_common ? 1 : carrier->size, false),
+                                         as_arrays(receives, carrier->size, true)));
 }
 
 static int read_peer(PyObject *peer, void *place) {
@@ -63,8 +86,10 @@ static int read_peer(PyObject *peer, void *place) {
 }
 
 static bool read_arguments(Reducer *self, PyObject *args) {
-    PyObject *sequence, *segment, *link, *neighbours, *partners;
-    if (!PyArg_ParseTuple(args, "O!OOiO!iiO&O&O!", &SequenceType, &sequence, &segment, &link, &self->ranks,
+    static const Transfers transfers = {share_in_levels, reduce_in_levels, move_in_levels};
+    PyObject *sequence, *segment, *link, *channel, *neighbours, *partners;
+    if (!PyArg_ParseTuple(args, "O!OOOiiO!iiO&O&O!", &SequenceType, &sequence, &segment, &link, &channel,
+                          &self->carrier.rank, &self->carrier.size,
                           &PyList_Type, &neighbours, &self->seat, &self->lanes, read_peer, &self->stand_in,
                           read_peer, &self->stands_in_for, &PyList_Type, &partners))
         return false;
@@ -73,7 +98,9 @@ static bool read_arguments(Reducer *self, PyObject *args) {
     if ((segment != Py_None && !Py_IS_TYPE(segment, &SegmentType)) || self->partner_count > MOST_PARTNERS)
         return PyErr_SetString(PyExc_ValueError, "no reducer can be made of these"), false;
     self->carrier.sequence = (Sequence *)Py_NewRef(sequence);
-    self->carrier.reduce = reduce_in_levels;
+    self->carrier.transfers = &transfers;
+    self->carrier.enclosed_bytes = 1024;
+    self->channel = Py_NewRef(channel);
     self->segment = segment == Py_None ? NULL : (Segment *)Py_NewRef(segment);
     self->link = Py_NewRef(link);
     if (!(self->neighbours = PyMem_New(int, (size_t)self->neighbour_count))) return PyErr_NoMemory(), false;
@@ -88,8 +115,6 @@ static bool read_arguments(Reducer *self, PyObject *args) {
     return !PyErr_Occurred();
 }
 
-static bool intern(PyObject **name, const char *text) { return *name || (*name = PyUnicode_InternFromString(text)); }
-
 static PyObject *reducer_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     if (!intern(&begin_name, "begin") || !intern(&expect_name, "expect") || !intern(&send_name, "send") ||
         !intern(&finish_name, "finish") || !intern(&blank_name, "blank") || !intern(&receive_name, "receive"))
@@ -102,6 +127,7 @@ static PyObject *reducer_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
 static int reducer_traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(((Reducer *)self)->segment);
     Py_VISIT(((Reducer *)self)->link);
+    Py_VISIT(((Reducer *)self)->channel);
     return 0;
 }
 
@@ -110,23 +136,23 @@ static void reducer_dealloc(PyObject *object) {
     PyObject_GC_UnTrack(object);
     PyMem_Free(self->neighbours);
     PyMem_Free(self->scratch);
-    Py_XDECREF(self->carrier.sequence);
+    Py_XDECREF(self->channel);
     Py_XDECREF(self->segment);
     Py_XDECREF(self->link);
-    Py_TYPE(object)->tp_free(object);
+    CarrierType.tp_dealloc(object);
 }
 
-PyTypeObject ReducerType = {
+static PyTypeObject ReducerType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "paradev.native._native.Reducer",
+    .tp_base = &CarrierType,
     .tp_basicsize = sizeof(Reducer),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = reducer_new,
     .tp_traverse = reducer_traverse,
     .tp_dealloc = reducer_dealloc,
-    .tp_methods = (PyMethodDef[]){
-        {"express_all_reduce", _PyCFunction_CAST(express_all_reduce), METH_FASTCALL, NULL},
-        {"reduce", reducer_reduce, METH_VARARGS, NULL},
-        {0},
-    },
 };
+
+int add_levels(PyObject *module) {
+    return PyModule_AddType(module, &ReducerType) || PyModule_AddIntMacro(module, FRAME_HEADER_BYTES) ? -1 : 0;
+}

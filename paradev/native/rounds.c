@@ -76,12 +76,15 @@ void enter_call(Rounds *rounds, uint64_t sequence, uint64_t fingerprint) {
     rounds->fingerprint = fingerprint;
 }
 
+bool attend(Rounds *rounds) {
+    if (!atomic_load_explicit(&rounds->interrupted, memory_order_relaxed)) return true;
+    atomic_store(&rounds->interrupted, false);
+    return rounds->check(rounds) >= 0;
+}
+
 Slot *open_slot(Rounds *rounds) {
     Slot *slot = &rounds->regions[rounds->rank]->slots[rounds->turn];
-    if (atomic_load_explicit(&rounds->interrupted, memory_order_relaxed)) {
-        atomic_store(&rounds->interrupted, false);
-        if (rounds->check(rounds) < 0) return NULL;
-    }
+    if (!attend(rounds)) return NULL;
     if (rounds->unsettled) {
         uint64_t held = atomic_load(&slot->tag);
         for (int peer = 0; held && peer < rounds->size; peer++)

@@ -17,14 +17,14 @@
 
 #include "pacing.h"
 
-enum { SLOT_BYTES = 1 << 20, INLINE_BYTES = 40 };
+enum { SLOT_BYTES = 1 << 20, INLINE_BYTES = 104 };
 
 typedef struct {
     /* Separate by 128 bytes, since processors fetch cache lines in pairs. */
     _Alignas(128) _Atomic uint64_t tag;
     uint64_t fingerprint;
     uint64_t length; /* of what the rank has to send in the whole transfer */
-    char inline_data[INLINE_BYTES]; /* a tiny payload shares the tag's cache line */
+    char inline_data[INLINE_BYTES]; /* a tiny payload shares the tag's pair of cache lines */
     _Alignas(128) char data[SLOT_BYTES];
 } Slot;
 
@@ -46,6 +46,7 @@ struct Rounds {
     bool unsettled; /* our last post was not seen to be answered by all */
     uint64_t tag;   /* of the current round */
     uint64_t fingerprint;
+    bool may_read;  /* no rank has been forbidden to read a peer's memory */
     Pacing pacing;
     atomic_bool interrupted; /* asks for a call of `check` even if nothing has to wait */
 
@@ -60,6 +61,9 @@ double now(void);
 
 /* Makes the next round the first of call `sequence`, unless that call is already under way. */
 void enter_call(Rounds *rounds, uint64_t sequence, uint64_t fingerprint);
+
+/* Calls `check` if that has been asked for. False on giving up. */
+bool attend(Rounds *rounds);
 
 /* The slot to fill for the next round, or NULL on giving up. */
 Slot *open_slot(Rounds *rounds);

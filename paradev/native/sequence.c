@@ -1,13 +1,20 @@
-/* A device's place in its series of calls, where native code and Python can both advance it. */
-#include "segment.h"
+#include "sequence.h"
 
 #include <structmember.h>
 
-static void begin(Sequence *self, Entry *entry, PyObject *kind, PyObject *name, uint16_t turn) {
+bool are_plain_options(PyObject *name, PyObject *timeout) {
+    int overflow;
+    if (name != Py_None && !PyUnicode_CheckExact(name)) return false;
+    if (PyFloat_CheckExact(timeout)) return PyFloat_AS_DOUBLE(timeout) > 0;
+    return timeout == Py_None || (PyLong_CheckExact(timeout) && PyLong_AsLongAndOverflow(timeout, &overflow) > 0);
+}
+
+static void begin(Sequence *self, Entry *entry, PyObject *kind, PyObject *name, uint16_t turn, PyObject *input) {
     begin_entry(entry, COLLECTIVE, kind, name, self->number);
     entry->record.device = self->device;
     entry->record.ranks = (uint16_t)self->ranks;
     entry->record.turn = turn;
+    describe_entry(entry, input);
     publish(entry);
 }
 
@@ -16,7 +23,7 @@ static Entry *innermost(PyObject *object) {
     return self->inner.record.start && !self->inner.record.end ? &self->inner : &self->call;
 }
 
-void take_number(Sequence *self, PyObject *kind, PyObject *name, PyObject *timeout) {
+void take_number(Sequence *self, PyObject *kind, PyObject *name, PyObject *timeout, PyObject *input) {
     self->number++;
     self->holder = PyThread_get_thread_ident();
     Py_SETREF(self->previous_kind, self->kind);
@@ -25,12 +32,7 @@ void take_number(Sequence *self, PyObject *kind, PyObject *name, PyObject *timeo
     self->name = Py_NewRef(name);
     Py_SETREF(self->timeout, Py_NewRef(timeout));
     self->inner.record.turn = 0;
-    begin(self, &self->call, kind, name, 0);
-}
-
-void describe_call(Sequence *self, PyObject *const *arrays, size_t count) {
-    for (size_t i = 0; i < count; i++) describe_entry(&self->call, arrays[i]);
-    publish(&self->call);
+    begin(self, &self->call, kind, name, 0, input);
 }
 
 void end_call(Sequence *self) {
@@ -41,7 +43,8 @@ void end_call(Sequence *self) {
 
 static PyObject *sequence_begin_kernel(PyObject *self, PyObject *inputs) {
     ((Sequence *)self)->call.record.category = EXECUTED;
-    describe_call((Sequence *)self, &inputs, 1);
+    describe_entry(&((Sequence *)self)->call, inputs);
+    publish(&((Sequence *)self)->call);
     Py_RETURN_NONE;
 }
 
@@ -49,7 +52,7 @@ static PyObject *sequence_begin_inner(PyObject *object, PyObject *args) {
     Sequence *self = (Sequence *)object;
     PyObject *kind, *name;
     if (!PyArg_ParseTuple(args, "OO", &kind, &name)) return NULL;
-    begin(self, &self->inner, kind, name, self->inner.record.turn + 1);
+    begin(self, &self->inner, kind, name, self->inner.record.turn + 1, Py_None);
     Py_RETURN_NONE;
 }
 
@@ -86,7 +89,7 @@ static int set_holder(PyObject *self, PyObject *value, void *unused) {
 static PyObject *sequence_take(PyObject *self, PyObject *const *args, Py_ssize_t count) {
     if (count != 3) return PyErr_Format(PyExc_TypeError, "take(kind, name, timeout)");
     if (((Sequence *)self)->holder) Py_RETURN_FALSE;
-    take_number((Sequence *)self, args[0], args[1], args[2]);
+    take_number((Sequence *)self, args[0], args[1], args[2], Py_None);
     Py_RETURN_TRUE;
 }
 

@@ -1,6 +1,8 @@
 #include "transfers.h"
 
-#include "ranges.h"
+#include <errno.h>
+
+#include "reads.h"
 
 enum {
     HOT_BYTES = 4 << 10,        /* stays in the first-level cache between two copies */
@@ -8,6 +10,8 @@ enum {
     WHOLE_BYTES = 16 << 10,     /* up to here, a second round costs more than folding everything */
     PAIR_WHOLE_BYTES = 64 << 10, /* the same for two ranks, which copy no more that way */
     PIECE_BYTES = 512 << 10,
+    DIRECT_BYTES = 64 << 10,    /* from here on, a second copy costs more than a system call */
+    READ_BYTES = 4 << 20,       /* of one system call, which nothing can interrupt */
 };
 
 static void copy_in(Rounds *rounds, Range range, char *cell) {
@@ -16,7 +20,7 @@ static void copy_in(Rounds *rounds, Range range, char *cell) {
     EACH_SPAN(span, range)
         (rounds->pacing.past_cache ? copy_past_cache : copy_bytes)(
             cell + span.in_range, span.part->input + span.in_part, span.bytes);
-    finish_copies();
+    if (rounds->pacing.past_cache) finish_copies();
     end_write(&rounds->pacing, bytes);
 }
 
@@ -60,10 +64,19 @@ static size_t cell_bytes(const Rounds *rounds) {
     return least(most(piece_bytes(rounds) / size, 16 << 10), SLOT_BYTES / size) / 128 * 128;
 }
 
+Outcome share_piece(Rounds *rounds, Range own, size_t index) {
+    Slot *slot = open_slot(rounds);
+    if (!slot) return GAVE_UP;
+    slot->length = length_of(own);
+    copy_in(rounds, piece_of(own, index, SLOT_BYTES), (char *)slot + cell_for(length_of(own)));
+    post(rounds);
+    return await_peers(rounds);
+}
+
 /* Every rank posts all of its input, and folds all that it keeps. */
 static Outcome reduce_whole(Rounds *rounds, const Stream *stream) {
     size_t piece = piece_bytes(rounds), index = 0;
-    size_t cell = stream->bytes <= INLINE_BYTES ? offsetof(Slot, inline_data) : offsetof(Slot, data);
+    size_t cell = cell_for(stream->bytes);
     do {
         Range range = piece_of(whole(stream), index, piece);
         Slot *slot = open_slot(rounds);
@@ -126,34 +139,105 @@ Outcome reduce_all(Rounds *rounds, const Stream *stream) {
 Outcome reduce_apart(Rounds *rounds, const Stream *streams) {
     Range slices[rounds->size];
     for (int rank = 0; rank < rounds->size; rank++) slices[rank] = whole(&streams[rank]);
-    rounds->unlock(rounds);
+    if (streams->bytes > LOCKED_BYTES) rounds->unlock(rounds);
     return reduce_sliced(rounds, slices, false);
 }
 
-Outcome move(Rounds *rounds, const Stream *sends, bool common, const Stream *receives) {
-    size_t cell = common ? piece_bytes(rounds) : cell_bytes(rounds), longest = 0, index = 0;
-    size_t size = (size_t)rounds->size, own = (size_t)rounds->rank, cells = common ? 1 : size;
-    for (size_t rank = 0; rank < cells; rank++) longest = most(longest, sends[rank].bytes);
+typedef struct {
+    Rounds *rounds;
+    const Stream *sends, *receives;
+    bool common;
+} Move;
+
+/* A slot's `length` in a move, if it holds no data. */
+static const uint64_t DIRECT = UINT64_MAX, READ_FAILED = UINT64_MAX - 1, READ_FORBIDDEN = UINT64_MAX - 2;
+static const uint64_t READ_GIVEN_UP = UINT64_MAX - 3;
+
+static size_t longest_send(const Move *move) {
+    size_t longest = 0;
+    for (int rank = 0; rank < (move->common ? 1 : move->rounds->size); rank++)
+        if (move->common || rank != move->rounds->rank) longest = most(longest, move->sends[rank].bytes);
+    return longest;
+}
+
+/* Reads from the peers that have posted their whereabouts. Gives 0, or why a read has failed. */
+static uint64_t read_peers(const Move *move) {
+    Rounds *rounds = move->rounds;
+    for (int step = 1; step < rounds->size; step++) {
+        int peer = (rounds->rank + step) % rounds->size; /* so that all do not read one peer at once */
+        const Stream *stream = &move->receives[peer];
+        if (rounds->posted[peer]->length != DIRECT) continue;
+        Whereabouts source = ((const Whereabouts *)rounds->posted[peer]->data)[move->common ? 0 : rounds->rank];
+        for (size_t index = 0; index * READ_BYTES < stream->bytes; index++) {
+            if (index && !attend(rounds)) return READ_GIVEN_UP;
+            int error = read_directly(&source, piece_of(whole(stream), index, READ_BYTES));
+            if (error) return error == EPERM || error == ENOSYS ? READ_FORBIDDEN : READ_FAILED;
+        }
+    }
+    return 0;
+}
+
+/* The owners wait in this round, so their arrays outlive the reads. An owner that has given up
+ * has withdrawn from it, so no reader gets through with what it has read since. */
+static Outcome close_reads(Rounds *rounds, uint64_t verdict, bool *have_failed) {
+    Slot *slot = open_slot(rounds);
+    if (!slot) return GAVE_UP;
+    slot->length = verdict;
+    post(rounds);
+    Outcome outcome = await_peers(rounds);
+    for (int rank = 0; outcome == DONE && rank < rounds->size; rank++) {
+        *have_failed |= rounds->posted[rank]->length != 0;
+        rounds->may_read &= rounds->posted[rank]->length != READ_FORBIDDEN;
+    }
+    return outcome;
+}
+
+/* Each sender chooses whether its peers read its arrays, or get them piece by piece in its slots. */
+static Outcome run_move(const Move *move, bool may_read) {
+    Rounds *rounds = move->rounds;
+    size_t size = (size_t)rounds->size, own = (size_t)rounds->rank, cells = move->common ? 1 : size;
+    size_t cell = move->common ? piece_bytes(rounds) : cell_bytes(rounds), index = 0;
+    size_t own_longest = longest_send(move), longest = 0;
+    bool is_direct = may_read && own_longest >= DIRECT_BYTES, has_reads = is_direct;
+    uint64_t verdict = 0;
     do {
-        if (longest > LOCKED_BYTES) rounds->unlock(rounds);
         Slot *slot = open_slot(rounds);
         if (!slot) return GAVE_UP;
-        slot->length = longest;
-        for (size_t rank = 0; rank < cells; rank++)
-            if (common || rank != own)
-                copy_in(rounds, piece_of(whole(&sends[rank]), index, cell), slot->data + rank * cell);
+        slot->length = is_direct ? DIRECT : own_longest;
+        for (size_t rank = 0; rank < cells; rank++) {
+            if (is_direct)
+                ((Whereabouts *)slot->data)[rank] = whereabouts_of(&move->sends[rank]);
+            else if (move->common || rank != own)
+                copy_in(rounds, piece_of(whole(&move->sends[rank]), index, cell), slot->data + rank * cell);
+        }
         post(rounds);
-        Range kept = piece_of(whole(&receives[own]), index, cell);
-        EACH_SPAN(span, kept) write_output(kept, span, span.part->input + span.in_part);
-        finish_copies();
+        if (!is_direct) copy_own(piece_of(whole(&move->receives[own]), index, cell));
         Outcome outcome = await_peers(rounds);
         if (outcome != DONE) return outcome;
         for (size_t rank = 0; rank < size; rank++) {
-            if (rank == own) continue;
-            longest = most(longest, rounds->posted[rank]->length);
-            copy_out(piece_of(whole(&receives[rank]), index, cell),
-                     rounds->posted[rank]->data + (common ? 0 : own * cell));
+            const Slot *theirs = rounds->posted[rank];
+            has_reads |= theirs->length == DIRECT;
+            if (theirs->length == DIRECT) continue;
+            longest = most(longest, theirs->length);
+            if (rank != own)
+                copy_out(piece_of(whole(&move->receives[rank]), index, cell), theirs->data + (move->common ? 0 : own * cell));
         }
+        if (!index && has_reads && (verdict = read_peers(move)) == READ_GIVEN_UP) return GAVE_UP;
     } while (++index * cell < longest);
-    return DONE;
+    Range kept = whole(&move->receives[own]);
+    copy_own((Range){kept.stream, is_direct ? 0 : least(index * cell, kept.stop), kept.stop});
+    if (!has_reads) return DONE;
+    bool have_failed = false;
+    Outcome outcome = close_reads(rounds, verdict, &have_failed);
+    return have_failed ? run_move(move, false) : outcome;
+}
+
+Outcome move(Rounds *rounds, const Stream *sends, bool common, const Stream *receives) {
+    Move job = {rounds, sends, receives, common};
+    size_t bytes = longest_send(&job);
+    for (int rank = 0; rank < rounds->size; rank++) bytes += receives[rank].bytes;
+    if (bytes > LOCKED_BYTES) rounds->unlock(rounds);
+    Outcome outcome = run_move(&job, rounds->may_read);
+    if (outcome != DONE) withdraw(rounds); /* at once, since the caller is about to free its arrays */
+    return outcome;
 }

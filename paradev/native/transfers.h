@@ -1,8 +1,16 @@
 /* Reductions and moves, cut into pieces that stay in the cache on their way through the slots. */
 #pragma once
 
+#include "ranges.h"
 #include "rounds.h"
-#include "streams.h"
+
+/* Where a slot holds its piece of data that is so long in all. */
+static inline size_t cell_for(size_t bytes) {
+    return bytes <= INLINE_BYTES ? offsetof(Slot, inline_data) : offsetof(Slot, data);
+}
+
+/* Posts a piece of this rank's inputs, with the length of the whole, and waits for the others'. */
+Outcome share_piece(Rounds *rounds, Range own, size_t index);
 
 /* Reduces one stream, into the outputs of the ranks that have any. */
 Outcome reduce_all(Rounds *rounds, const Stream *stream);

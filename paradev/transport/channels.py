@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn, Protocol
 
 from paradev.native import _native
 from paradev.process.ids import Peer, Rank
@@ -32,30 +32,9 @@ class Channel(Protocol):
     A transfer that waits calls the device's check, which ends the wait by raising.
     """
 
-    def express_all_reduce(
-        self, x: object, op: object, out: object, name: object, timeout: object, /
-    ) -> Any:
-        """Makes a whole call or gives NotImplemented. A failure leaves the sequence held."""
-
-    def express_rows(self, kind: str, x: object, name: object, timeout: object, /) -> Any:
-        """Does the same for all_gather and all_to_all."""
-
-    def share(self, fingerprint: int, data: bytes) -> list[bytes]:
-        """Gives every rank's data."""
-
-    def reduce(self, fingerprint: int, op: str, inputs: Streams, outputs: Streams) -> None:
-        """Folds the ranks' arrays in the order that their `Topology` gives.
-
-        One list of inputs is reduced for all, and one list per rank is reduced on that rank. An
-        empty list of outputs means that this rank keeps none.
-        """
-
-    def move(self, fingerprint: int, sends: Streams, receives: Streams) -> None:
-        """Sends each rank its list, and fills `receives[r]` from rank r. Follows a `share`.
-
-        Ranks agree on whether they pass one list for all or one per rank. They pass one for all
-        only if all receive it.
-        """
+    @property
+    def carrier(self) -> _native.Carrier:
+        """Makes the transfers."""
 
     def abandon(self) -> None:
         """Ends this rank's part in the current call, wherever it stands."""
@@ -78,19 +57,8 @@ def _copy_own(inputs: list[Array], outputs: list[Array]) -> None:
 class SoloChannel:
     """The channel of a device with one rank, which only copies."""
 
-    def express_all_reduce(self, *arguments: object) -> object:
-        return NotImplemented
-
-    express_rows = express_all_reduce
-
-    def share(self, fingerprint: int, data: bytes) -> list[bytes]:
-        return [data]
-
-    def reduce(self, fingerprint: int, op: str, inputs: Streams, outputs: Streams) -> None:
-        _copy_own(inputs[0], outputs[0])
-
-    def move(self, fingerprint: int, sends: Streams, receives: Streams) -> None:
-        _copy_own(sends[0], receives[0])
+    def __init__(self, sequence: _native.Sequence) -> None:
+        self.carrier = _native.Carrier(sequence)
 
     def abandon(self) -> None:
         pass
@@ -137,14 +105,11 @@ class TwoLevelChannel:
             self._route = topology.route(
                 host, lambda other: peers[topology.hosts[other][local_rank]]
             )
-        segment = within.segment if within else None
-        self._reducer = _native.Reducer(
-            sequence, segment, link, len(peers), neighbours, local_rank, lanes, *self._route
+        segment = within.carrier if within else None
+        self.carrier = _native.Reducer(
+            *(sequence, segment, link, self, rank, len(peers)),
+            *(neighbours, local_rank, lanes, *self._route),
         )
-        self.express_all_reduce = self._reducer.express_all_reduce
-
-    def express_rows(self, kind: str, x: object, name: object, timeout: object, /) -> object:
-        return NotImplemented
 
     def share(self, fingerprint: int, data: bytes) -> list[bytes]:
         link = self._link
@@ -162,20 +127,13 @@ class TwoLevelChannel:
             shared[rank] = entries[end - length : end]
         return shared
 
-    def reduce(self, fingerprint: int, op: str, inputs: Streams, outputs: Streams) -> None:
-        # A list for each rank is reduced like one for all, of which each rank keeps a part.
-        kept: list[Array | None] = []
-        for arrays, targets in zip(inputs, outputs, strict=True):
-            kept += targets or [None] * len(arrays)
-        self._reducer.reduce(fingerprint, op, [[a for arrays in inputs for a in arrays]], [kept])
-
-    def move(self, fingerprint: int, sends: Streams, receives: Streams) -> None:
-        self._link.begin(fingerprint)
+    def move(self, sends: Streams, receives: Streams) -> None:
+        self._link.begin(0)
         if len(sends) == 1:
-            self._move_to_all(fingerprint, sends[0], receives)
+            self._move_to_all(sends[0], receives)
         elif self._within:
             near = self._neighbours
-            self._within.move(fingerprint, [sends[r] for r in near], [receives[r] for r in near])
+            self._within.carrier.move([sends[r] for r in near], [receives[r] for r in near])
             self._swap(range(len(sends)), sends, receives, set(near))
         else:
             _copy_own(sends[self._rank], receives[self._rank])
@@ -204,7 +162,7 @@ class TwoLevelChannel:
     def _collect(self, fingerprint: int, entry: bytes) -> bytes:
         """Gives the leader the entries of its host."""
         if self._within:
-            return b"".join(self._within.share(fingerprint, entry))
+            return b"".join(self._within.carrier.share(fingerprint, entry))
         if self._local_rank:
             self._link.tell(self._leader, entry)
             return b""
@@ -228,18 +186,18 @@ class TwoLevelChannel:
         """Gives every rank its leader's entries."""
         if self._within:
             self._link.finish()
-            return self._within.share(fingerprint, entries)[0]
+            return self._within.carrier.share(fingerprint, entries)[0]
         if self._local_rank:
             return self._link.hear(self._leader)
         for follower in self._followers:
             self._link.tell(follower, entries)
         return entries
 
-    def _move_to_all(self, fingerprint: int, own: list[Array], receives: Streams) -> None:
+    def _move_to_all(self, own: list[Array], receives: Streams) -> None:
         """Moves one list to all ranks, so that the data enters each host once."""
         link, near, hosts = self._link, self._neighbours, self._hosts
         if self._within:
-            self._within.move(fingerprint, [own], [receives[rank] for rank in near])
+            self._within.carrier.move([own], [receives[rank] for rank in near])
         else:
             _copy_own(own, receives[self._rank])
             self._swap(near, [own] * len(receives), receives, set())
@@ -257,7 +215,7 @@ class TwoLevelChannel:
         if self._within:
             link.finish()
             kept: Streams = [far if self._local_rank else [], *[[]] * len(self._followers)]
-            self._within.move(fingerprint, [[] if self._local_rank else far], kept)
+            self._within.carrier.move([[] if self._local_rank else far], kept)
         elif self._local_rank:
             link.swap(self._leader, [], self._leader, far)
         else:
@@ -321,7 +279,7 @@ class Channels:
     def open(self, peers: list[Peer], topology: Topology) -> Channel:
         """Gives a channel for these ranks, which takes the place of the last."""
         if len(peers) == 1 or not (self._segment or self._link):
-            return SoloChannel()
+            return SoloChannel(self._sequence)
         rank, within = peers.index(self._hub.own), None
         neighbours = topology.hosts[topology.host_of(rank)]
         if self._segment and len(neighbours) > 1:

@@ -213,6 +213,7 @@ def _poll_hubs(notices: _Notices) -> bool:
         return True
     if clock.awake() > _renewal_due and _holds:  # The reading also keeps the clock going.
         _tell_of_holds()
+    _native.free_idle_results()
     notices.pass_on(_all_hubs())
     for hub in _all_hubs():
         hub.poll()

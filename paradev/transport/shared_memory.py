@@ -53,23 +53,15 @@ def warn_of_fallback(reason: str) -> None:
 
 
 class SharedMemoryChannel:
-    """The channel of ranks that share a host. `seats` has the seat of each.
-
-    Its methods are the segment's own, so that no Python frame stands between a call and C.
-    """
+    """The channel of ranks that share a host. `seats` has the seat of each."""
 
     def __init__(self, segment: _native.Segment, seats: list[Seat], rank: Rank) -> None:
         segment.seat(seats, rank)
-        self.segment = segment
+        self.carrier = segment
         self._others = [other for other in range(len(seats)) if other != rank]
-        self.express_all_reduce = segment.express_all_reduce
-        self.express_rows = segment.express_rows
-        self.share = segment.share
-        self.reduce = segment.reduce
-        self.move = segment.move
         self.abandon = segment.withdraw
         self.interrupt = segment.interrupt
         self.has_entered = segment.has_entered
 
     def suspects(self) -> list[Rank]:
-        return [rank for rank in self._others if self.segment.lags(rank)]
+        return [rank for rank in self._others if self.carrier.lags(rank)]

@@ -13,10 +13,12 @@ from typing import Any
 
 import numpy as np
 
+from paradev.native import _native
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import Array, Bytes, DType, bytes_of, dtype_code
 from paradev.values.leaves import (
     ADAPTED_KINDS,
+    ARRAY_KINDS,
     Kind,
     Wrap,
     adapter_of,
@@ -33,6 +35,7 @@ Layout = tuple[str | DType, tuple[int, ...], int]
 _ALIGNMENT = 16
 _INLINE_BYTES = 16 << 10
 _ARRAY = Kind.ARRAY.value
+_UNPICKLABLE = pickle.PicklingError, TypeError, AttributeError, RecursionError
 
 
 def pack(value: object) -> tuple[bytes | None, list[Layout], list[Array]]:
@@ -43,13 +46,22 @@ def pack(value: object) -> tuple[bytes | None, list[Layout], list[Array]]:
     packer = _Packer(stream)
     try:
         packer.dump(value)
-    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+    except _UNPICKLABLE as error:
         raise InvalidArgumentError(f"the value cannot be pickled: {error}") from error
     return stream.getvalue(), packer.layouts, packer.arrays
 
 
+def pickle_without_arrays(value: object) -> bytes | None:
+    """Pickles a value, or gives None if it is for `pack`, which also says why it cannot be."""
+    try:
+        _ArraylessPickler(stream := io.BytesIO(), 5).dump(value)
+    except _UNPICKLABLE:
+        return None
+    return stream.getvalue()
+
+
 def allocate(layouts: list[Layout]) -> list[Array]:
-    return [np.empty(shape, dtype) for dtype, shape, _ in layouts]
+    return [_native.empty(shape, dtype) for dtype, shape, _ in layouts]
 
 
 def unpack(skeleton: bytes | None, layouts: list[Layout], arrays: list[Array], wrap: Wrap) -> Any:
@@ -108,6 +120,13 @@ class _Packer(pickle.Pickler):
         self.layouts.append((dtype_code(array.dtype), array.shape, kind.value))
         self.arrays.append(array)
         return _leaf, (len(self.arrays) - 1,)
+
+
+class _ArraylessPickler(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        if kind_of(value) in ARRAY_KINDS:
+            raise pickle.PicklingError
+        return NotImplemented
 
 
 class _Unpacker(pickle.Unpickler):

@@ -247,8 +247,7 @@ def test_rows_on_the_express_path_pair_with_rows_in_python(device, python_calls,
             assert_same(np.array(device.all_gather(x, name="rows")), np.concatenate(arrays))
             assert_same(np.array(device.all_to_all(x)), np.concatenate(own_parts))
             calls += 2
-    has_express = repr(device).endswith("over shared memory>") and not is_slow
-    assert len(python_calls) == (0 if has_express else calls)
+    assert len(python_calls) == (calls if is_slow else 0)
 
 
 @pytest.mark.parametrize("kind", ["all_gather", "all_to_all"])

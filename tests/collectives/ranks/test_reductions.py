@@ -240,7 +240,7 @@ def test_ranks_on_the_express_path_pair_with_ranks_in_python(device, python_call
             found = device.all_reduce({key: x[: len(key) + length // 2] for key in keys})
             assert_same(found, {key: total[: len(key) + length // 2] for key in keys})
             calls += 2
-    has_express = device.size > 1 and not is_slow
+    has_express = not is_slow or layout != "big-endian"
     assert len(python_calls) == (0 if has_express else calls)
 
 

@@ -1,17 +1,17 @@
 from collections.abc import Callable
 from mmap import mmap
-from typing import Any, TypeAlias, final
+from typing import Any, Self, TypeAlias, final
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
+
+from paradev.native._native.levels import *  # noqa: F403
 
 _Array: TypeAlias = NDArray[np.generic]
+_Streams: TypeAlias = list[list[_Array]]
 
 REGION_BYTES: int
 """The bytes of a segment that belong to one rank."""
-
-FRAME_HEADER_BYTES: int
-"""Where the payload of a link's frame begins."""
 
 class MismatchError(Exception):
     """Ranks posted different fingerprints. Every rank that sees it raises this."""
@@ -104,12 +104,36 @@ def record_into(rings: mmap | None, /) -> None: ...
 def set_tracing(is_on: bool, /) -> None: ...
 def signal_thread(pid: int, thread: int, number: int, /) -> None: ...
 
-@final
-class Segment:
-    """See `Channel` for the transfers.
+class Carrier:
+    """The transfers of a `Channel`, which says what they promise. By itself it has one rank."""
 
-    `check` is called while they wait. It raises, or gives the seconds until its next call.
-    """
+    def __new__(cls, sequence: Sequence, /) -> Self: ...
+    def share(self, fingerprint: int, data: bytes, /) -> list[bytes]:
+        """Gives every rank's data."""
+    def reduce(self, fingerprint: int, op: str, inputs: _Streams, outputs: _Streams, /) -> None:
+        """Folds the ranks' arrays in the order that their `Topology` gives.
+
+        One list of inputs is reduced for all, and one list per rank is reduced on that rank. An
+        empty list of outputs means that this rank keeps none. An output may be its own input.
+        """
+    def scan(
+        self, fingerprint: int, op: str, inputs: _Streams, outputs: _Streams, exclusive: bool, /
+    ) -> None:
+        """Folds one list over the ranks up to this one, in rank order. No ranks give zeros."""
+    def move(self, sends: _Streams, receives: _Streams, /) -> None:
+        """Sends each rank its list, and fills `receives[r]` from rank r. Follows a `share`.
+
+        Ranks agree on whether they pass one list for all or one per rank. They pass one for all
+        only if all receive it.
+        """
+    def offer(
+        self, fingerprint: int, pattern: int, x: object, root: int, parts: bool, out: object, /
+    ) -> Any:
+        """Gives a move's result, or NotImplemented on every rank. See native/offers.h."""
+
+@final
+class Segment(Carrier):
+    """`check` is called while a transfer waits. It raises, or gives the seconds until the next."""
 
     def __new__(
         cls,
@@ -122,66 +146,51 @@ class Segment:
     ) -> Segment: ...
     def seat(self, seats: list[int], rank: int, /) -> None:
         """Gives each rank its region. Comes before any transfer."""
-    def express_all_reduce(
-        self, x: object, op: object, out: object, name: object, timeout: object, /
-    ) -> Any:
-        """A whole call, or NotImplemented. On failure the thread is left holding the sequence."""
-    def express_rows(self, kind: str, x: object, name: object, timeout: object, /) -> Any:
-        """The same for all_gather and all_to_all."""
-    def share(self, fingerprint: int, data: bytes, /) -> list[bytes]: ...
-    def reduce(
-        self,
-        fingerprint: int,
-        op: str,
-        inputs: list[list[_Array]],
-        outputs: list[list[_Array]],
-        /,
-    ) -> None: ...
-    def move(
-        self,
-        fingerprint: int,
-        sends: list[list[_Array]],
-        receives: list[list[_Array]],
-        /,
-    ) -> None: ...
     def withdraw(self) -> None: ...
     def interrupt(self) -> None: ...
     def lags(self, rank: int, /) -> bool: ...
     def has_entered(self, rank: int, /) -> bool: ...
 
 @final
-class Reducer:
-    """The reductions of a `TwoLevelChannel`. It takes a `Link`, and a `Route` at the end."""
+class Express:
+    """Makes a whole collective, or gives NotImplemented. See native/express.h.
+
+    A call that it cannot end, it leaves to `finish(error or None, record, *fields)`. The thread
+    then still holds the sequence, unless the error came before the call had its number.
+    """
+
+    def __new__(cls, finish: Callable[..., object], /) -> Express: ...
+    def use(self, carrier: Carrier, /) -> None: ...
+    def __call__(self, record: tuple[str, int], /, *fields: object) -> Any: ...
+
+@final
+class ExpressMethod:
+    """See native/express_method.c."""
 
     def __new__(
         cls,
-        sequence: Sequence,
-        segment: Segment | None,
-        link: object,
-        ranks: int,
-        neighbours: list[int],
-        local_rank: int,
-        lanes: int,
-        stand_in: int | None,
-        stands_in_for: int | None,
-        partners: list[tuple[int, bool]],
+        function: Callable[..., object],
+        attribute: str,
+        defaults: tuple[object, ...],
+        keywords: tuple[str | None, ...],
+        positional: bytes,
         /,
-    ) -> Reducer: ...
-    def express_all_reduce(
-        self, x: object, op: object, out: object, name: object, timeout: object, /
-    ) -> Any: ...
-    def reduce(
-        self,
-        fingerprint: int,
-        op: str,
-        inputs: list[list[_Array]],
-        outputs: list[list[_Array | None]],
-        /,
-    ) -> None: ...
+    ) -> ExpressMethod: ...
 
-def fingerprint(salt: int, /, *facts: str | _Array | None) -> int:
+def pickle_with(
+    dumps: Callable[[object], bytes | None], loads: Callable[[bytes], object], /
+) -> None:
+    """Says how native code pickles. `dumps` gives None for a value that is to be left to Python."""
+
+def empty(shape: tuple[int, ...] | int, dtype: DTypeLike, /) -> NDArray[Any]:
+    """Like `np.empty`, in the memory of a large result that has been freed, if one fits."""
+
+def free_idle_results() -> int:
+    """Frees the memory that no result has used for a second, and gives the bytes still kept."""
+
+def fingerprint(salt: int, /, *facts: str | int | _Array | None) -> int:
     """A hash that is the same in every process. An array gives its shape and kernel type."""
 
 def has_kernel(dtype: np.dtype[np.generic], op: str, /) -> bool: ...
-def overlap(inputs: list[_Array], outputs: list[_Array], /) -> bool:
-    """Whether an output shares memory with an input or with another output."""
+def overlap(inputs: list[_Array], outputs: list[_Array], in_place: bool = False, /) -> bool:
+    """Whether an output shares memory with another output or, unless `in_place`, with an input."""

@@ -1,0 +1,65 @@
+"""The Python around the express path: making methods that try it first, and ending its calls."""
+
+from __future__ import annotations
+
+import inspect
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+from paradev.collectives.call import Call
+from paradev.collectives.catalog import COLLECTIVES
+from paradev.native import _native
+from paradev.values import parcels
+from paradev.values.leaves import Wrap
+
+F = TypeVar("F", bound=Callable[..., object])
+
+FIELDS = (
+    *("x", "op", "root", "out", "name", "timeout"),
+    *("parts", "exclusive", "in_place", "weight", "wait"),
+)
+"""The arguments of all collectives, in the order of `Arguments` in native/express.h."""
+
+_native.pickle_with(parcels.pickle_without_arrays, pickle.loads)
+
+
+def express_method(function: F, attribute: str, record: object, fields: Sequence[str]) -> F:
+    """Makes a method that first tries `self.<attribute>(record, *fields)`, in native code.
+
+    The function runs if that attribute is None or gives NotImplemented. A field that is not among
+    its parameters is None.
+    """
+    _self, *parameters = inspect.signature(function).parameters.values()
+    defaults = {p.name: ... if p.default is p.empty else p.default for p in parameters}
+    method = _native.ExpressMethod(
+        function,
+        attribute,
+        (record, *map(defaults.get, fields)),
+        (None, *(field if field in defaults else None for field in fields)),
+        bytes(1 + fields.index(p.name) for p in parameters if p.kind is not p.KEYWORD_ONLY),
+    )
+    return cast(F, method)
+
+
+def express_collective(function: F) -> F:
+    """Decorates the device's method for the collective of the same name."""
+    record = COLLECTIVES[function.__name__]
+    return express_method(function, "_express", (record.name, record.pattern), FIELDS)
+
+
+def rest_of_call(
+    error: BaseException | None, kind: str, given: dict[str, Any], wrap: Wrap
+) -> Callable[[Call], object]:
+    """Gives the body that ends an express call: by its error, or else the general way."""
+    record = COLLECTIVES[kind]
+    options = {name: given[name] for name in record.signature.parameters if name != "x"}
+    errors = [] if error is None else [error]  # No frame in its traceback may keep it.
+
+    def body(call: Call) -> object:
+        if not errors:
+            return record.general(call, wrap, given["x"], **options)
+        record.note(call, given["x"], options)
+        raise errors.pop()
+
+    return body
