@@ -19,6 +19,7 @@ from ranks.samples import (
 
 import paradev
 from paradev import InvalidArgumentError
+from paradev.collectives.call import Call
 from paradev.transport import mpi
 
 pytestmark = pytest.mark.mpi
@@ -275,8 +276,8 @@ def test_small_leaves_travel_fused(device, transport, monkeypatch):
     if transport == "mpi":
         count(mpi.Wire, "send")
     else:
-        for name in "share", "reduce", "move":
-            count(device._group.calls.channel, name)
+        for name in "share_bytes", "meet", "reduce", "move":
+            count(Call, name)
     leaves = [sample(index, 60) for index in range(200)]
     for collective in device.all_reduce, device.reduce_scatter, device.all_gather, device.broadcast:
         transfers.clear()
