@@ -65,9 +65,9 @@ docs: venv
 protos:
 	protoc --python_out=. --pyi_out=. $$(find paradev -name '*.proto')
 
-# ONLY="moves ops" picks tables.
+# ONLY="matrix ops" picks tables. MPICH and Intel MPI are those of `make sites`.
 bench: venv
-	$(RUN) python benchmarks/run.py $(ONLY)
+	SITES=$(abspath $(SITES)) $(RUN) python benchmarks/run.py $(ONLY)
 
 KILLS ?= 500
 FAULTS ?= 300

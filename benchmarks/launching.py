@@ -1,63 +1,142 @@
-"""Launches the programs in ranks/, on each MPI with the settings that suit it best."""
+"""Launches the programs in ranks/, on each MPI with the settings that suit it best.
 
+A setting in the caller's environment overrides ours, so that others can be tried.
+"""
+
+import contextlib
 import json
 import os
 import subprocess
 import sys
-import sysconfig
-import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
-PROGRAMS = Path(__file__).with_name("ranks")
-_DEBIAN_MPICH = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH") or "", "libmpich.so.12")
-MPIS = ["Open MPI", "MPICH"] if _DEBIAN_MPICH.exists() else ["Open MPI"]
+ROOT = Path(__file__).resolve().parents[1]
+PROGRAMS = ROOT / "benchmarks" / "ranks"
+_SITES = Path(os.environ.get("SITES", f"/var/tmp/paradev-sites-{os.getuid()}"))
+MPIS = {"Open MPI": Path(sys.prefix), "MPICH": _SITES / "mpich", "Intel MPI": _SITES / "intel"}
+"""Where each is installed. `make sites` installs the last two."""
 
 Results = dict[str, dict[str, float]]
 
 
-def _output(command: list[str], env: dict[str, str], *, check: bool) -> str:
-    job = subprocess.run(
+class JobFailed(SystemExit):
+    def __init__(self, job: subprocess.CompletedProcess[str]) -> None:
+        super().__init__(f"{' '.join(job.args)} failed:\n{job.stdout[-1000:]}{job.stderr[-6000:]}")
+        self.results = _results(job.stdout)
+        """What it reported before it failed."""
+
+
+def installed(mpis: list[str]) -> list[str]:
+    """Leaves out the MPIs that are missing, and says so."""
+    missing = [mpi for mpi in mpis if not (MPIS[mpi] / "bin" / "mpiexec").exists()]
+    for mpi in missing:
+        print(f"\n{mpi} is left out, since it is not in {MPIS[mpi]}. `make sites` installs it.")
+    return [mpi for mpi in mpis if mpi not in missing]
+
+
+def _open_mpi(is_crowded: bool, binds: bool, hosts: list[str]) -> tuple[list[str], dict[str, str]]:
+    flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "core" if binds else "none"]
+    return flags + (["--host", ",".join(hosts)] if hosts else []), {
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "self,sm,tcp" if hosts else "self,sm",
+        "OMPI_MCA_mpi_yield_when_idle": str(int(is_crowded)),
+    }
+
+
+def _hydra(hosts: list[str]) -> list[str]:
+    if not hosts:
+        return ["-launcher", "fork", "-hosts", "127.0.0.1"]
+    return ["-hosts", ",".join(dict.fromkeys(hosts)), "-ppn", str(hosts.count(hosts[0]))]
+
+
+def _mpich(is_crowded: bool, binds: bool, hosts: list[str]) -> tuple[list[str], dict[str, str]]:
+    return _hydra(hosts) + (["-bind-to", "core"] if binds else []), {
+        "MPI4PY_LIBMPI": str(MPIS["MPICH"] / "lib" / "libmpi.so"),
+        "UCX_TLS": "self,sm,tcp" if hosts else "self,sm",
+        "MPIR_CVAR_CH4_CMA_ENABLE": "1",
+        # With these it yields its core whenever a poll finds nothing.
+        "MPIR_CVAR_CH4_PROGRESS_THROTTLE": str(int(is_crowded)),
+        "MPIR_CVAR_CH4_PROGRESS_THROTTLE_NO_PROGRESS_COUNT": "1",
+    }
+
+
+def _intel(is_crowded: bool, binds: bool, hosts: list[str]) -> tuple[list[str], dict[str, str]]:
+    prefix = MPIS["Intel MPI"]
+    yielding = {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
+    return _hydra(hosts), {
+        "MPI4PY_LIBMPI": str(prefix / "lib" / "libmpi.so"),
+        "I_MPI_ROOT": str(prefix),
+        "LD_LIBRARY_PATH": str(prefix / "lib"),
+        "FI_PROVIDER_PATH": str(prefix / "lib"),
+        "FI_PROVIDER": "tcp",
+        "I_MPI_FABRICS": "shm:ofi" if hosts else "shm",
+        "I_MPI_PIN": "on" if binds else "off",
+        **(yielding if is_crowded else {}),
+    }
+
+
+_SETTINGS = {"Open MPI": _open_mpi, "MPICH": _mpich, "Intel MPI": _intel}
+
+
+def _run(command: list[str], env: dict[str, str]) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
         command,
         env=os.environ | env,
+        stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         timeout=900,
         start_new_session=True,
     )
-    if check and job.returncode:
-        sys.exit(f"{' '.join(command)} failed:\n{job.stdout}{job.stderr}")
-    return job.stdout
+
+
+def _results(output: str) -> list[Any]:
+    return [json.loads(line[7:]) for line in output.splitlines() if line.startswith("RESULT ")]
+
+
+def launch(
+    mpi: str, ranks: int, program: str, *arguments: object, binds: bool = True, network: Any = None
+) -> list[Any]:
+    """Gives what a program prints after "RESULT". With a `network`, its hosts share the ranks."""
+    is_crowded = ranks > len(os.sched_getaffinity(0))
+    hosts = sorted(network.hosts * (ranks // len(network.hosts))) if network else []
+    # Each host would bind its first rank to the same core.
+    flags, settings = _SETTINGS[mpi](is_crowded, binds and not is_crowded and not hosts, hosts)
+    env = {name: os.environ.get(name, value) for name, value in settings.items()}
+    if "LD_LIBRARY_PATH" in settings:
+        env["LD_LIBRARY_PATH"] = settings["LD_LIBRARY_PATH"]
+    env |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{ROOT}:{PROGRAMS.parent}"}
+    command = [*(network.on() if network else []), str(MPIS[mpi] / "bin" / "mpiexec"), *flags]
+    command += ["-n", str(ranks), "env", *(f"{name}={value}" for name, value in env.items())]
+    command += [sys.executable, str(PROGRAMS / program), *map(str, arguments)]
+    job = _run(command, env | (network.env if network else {}))
+    if job.returncode:
+        raise JobFailed(job)
+    return _results(job.stdout)
 
 
 def measure(mpi: str, ranks: int, program: str, *arguments: object, binds: bool = True) -> Results:
-    is_crowded = ranks > len(os.sched_getaffinity(0))
-    binds = binds and not is_crowded
-    with tempfile.TemporaryDirectory() as folder:
-        env = {"OMP_NUM_THREADS": "1"}
-        if mpi == "MPICH":
-            # mpi4py's wheel asks for the library by its upstream name, which Debian changes.
-            link = Path(folder, "libmpi.so.12")
-            link.symlink_to(_DEBIAN_MPICH)
-            env |= {"MPI4PY_LIBMPI": str(link), "LD_LIBRARY_PATH": folder, "UCX_TLS": "self,sm"}
-            command = ["mpiexec.mpich", "-launcher", "fork", "-hosts", "127.0.0.1"]
-            command += ["-bind-to", "core"] if binds else []
-        else:
-            env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-            command = [str(Path(sys.executable).with_name("mpirun")), "--oversubscribe"]
-            command += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
-            command += ["--mca", "mpi_yield_when_idle", str(int(is_crowded))]
-            command += ["--bind-to", "core" if binds else "none"]
-        command += ["-n", str(ranks), sys.executable, str(PROGRAMS / program), *map(str, arguments)]
-        lines = _output(command, env, check=True).splitlines()
-    return dict(json.loads(line[7:]) for line in lines if line.startswith("RESULT "))
+    return dict(launch(mpi, ranks, program, *arguments, binds=binds))
+
+
+@contextlib.contextmanager
+def two_hosts() -> Iterator[Any]:
+    """Gives a network of two namespaces, or else says why it cannot and gives None."""
+    sys.path.append(str(ROOT / "tests" / "hosts"))
+    from network import Network, why_unavailable
+
+    if reason := why_unavailable():
+        print(f"\nSeveral hosts are left out: {reason}.")
+    with contextlib.nullcontext() if reason else Network(2) as network:
+        yield network
 
 
 def seconds_to_notice(options: list[str], program: str, *arguments: object) -> float:
     """Under `paradev run`, from the time printed after FAILED to the last after NOTICED."""
     command = [sys.executable, "-m", "paradev", "run", *options, str(PROGRAMS / program)]
-    words = [
-        line.split()
-        for line in _output([*command, *map(str, arguments)], {}, check=False).splitlines()
-    ]
+    output = _run([*command, *map(str, arguments)], {}).stdout
+    words = [line.split() for line in output.splitlines()]
     failed, noticed = ([float(w[-1]) for w in words if mark in w] for mark in ("FAILED", "NOTICED"))
     return max(noticed) - failed[0]

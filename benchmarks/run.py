@@ -9,11 +9,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 
-from launching import MPIS, Results, measure, seconds_to_notice
+from launching import MPIS, Results, installed, measure, seconds_to_notice
 
-KIB, MIB = 2**10, 2**20
-SMALL = [8, 128, KIB, 16 * KIB]
-LARGE = [64 * KIB, 256 * KIB, MIB, 4 * MIB, 16 * MIB, 64 * MIB]
 TRIALS = 7
 
 
@@ -29,28 +26,17 @@ def duration(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
 
 
-def against_mpi(title: str, ranks: int, *arguments: object) -> None:
+def fusion() -> None:
     """paradev runs in each MPI's job, and the lowest of its speed-ups counts."""
-    jobs = [measure(mpi, ranks, "collectives.py", *arguments) for mpi in MPIS]
-    has_copy = "copy" in next(iter(jobs[0].values()))
+    jobs = {mpi: measure(mpi, 2, "collectives.py", "fusion") for mpi in installed(list(MPIS))}
 
     def row(name: str) -> list[str]:
-        times = [job[name] for job in jobs]
-        raw = [min(t for rival, t in found.items() if rival.startswith("mpi")) for found in times]
-        speed_up, worst = min(
-            (t / found["paradev"], i) for i, (t, found) in enumerate(zip(raw, times, strict=True))
-        )
-        copy = [duration(times[worst]["copy"])] if has_copy else []
-        return [
-            name,
-            duration(times[worst]["paradev"]),
-            *map(duration, raw),
-            *copy,
-            f"{speed_up:.2f}",
-        ]
+        times = [job[name] for job in jobs.values()]
+        speed_up, ours = min((t["mpi"] / t["paradev"], t["paradev"]) for t in times)
+        return [name, duration(ours), *(duration(t["mpi"]) for t in times), f"{speed_up:.2f}"]
 
-    header = ["Work", "paradev", *MPIS, *["One copy"] * has_copy, "Speed-up"]
-    table(title, header, map(row, jobs[0]))
+    title = "A dict against a loop of `Allreduce`, 2 ranks"
+    table(title, ["Work", "paradev", *jobs, "Speed-up"], map(row, next(iter(jobs.values()))))
 
 
 def against_peer(title: str, results: Results) -> None:
@@ -147,13 +133,8 @@ def script(title: str, name: str) -> None:
 
 failed: list[str] = []
 TABLES: dict[str, Callable[[], None]] = {
-    "all_reduce": partial(against_mpi, "All-reduce, 2 ranks", 2, "all_reduce", *SMALL, *LARGE),
-    "crowded": partial(against_mpi, "All-reduce, 4 ranks", 4, "all_reduce", 8, KIB, *LARGE),
-    "moves": partial(against_mpi, "Other collectives, 2 ranks", 2, "moves", MIB, 16 * MIB),
-    "fusion": partial(against_mpi, "A dict against a loop of `Allreduce`, 2 ranks", 2, "fusion"),
-    "mpi_alone": partial(
-        against_mpi, 'All-reduce with `transport="mpi"`, 2 ranks', 2, "mpi_alone", 8, *LARGE[2:]
-    ),
+    "matrix": partial(script, "The matrix", "matrix.py"),
+    "fusion": fusion,
     "gloo": gloo,
     "ops": lambda: against_peer("Small ops, 2 ranks", measure("Open MPI", 2, "ops.py")),
     "failures": failures,
@@ -163,7 +144,6 @@ TABLES: dict[str, Callable[[], None]] = {
     "steps": steps,
     "checkpoint": partial(script, "Checkpoints", "checkpoint.py"),
     "readers": partial(script, "File readers", "readers.py"),
-    "hosts": partial(script, "Several hosts", "hosts.py"),
     "controller": partial(script, "A controller", "controller.py"),
     "gradients": partial(script, "Gradients", "gradients.py"),
     "functions": partial(script, "Traced functions", "functions.py"),

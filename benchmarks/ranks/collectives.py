@@ -1,58 +1,15 @@
-"""Collectives on float32, through the public calls, beside raw MPI and Gloo.
-
-Rivals whose names start with "mpi" are ways to do the same with mpi4py; the fastest counts.
-"""
+"""All-reduce of a dict beside a loop of `Allreduce`, and of an array beside Gloo."""
 
 import os
 import sys
 import tempfile
-from collections.abc import Callable
 
 import numpy as np
 
 import paradev
-from paradev.cli.bench_ranks import WORLD, all_reduce, contest, report, size_name, values
+from paradev.cli.bench_ranks import WORLD, contest, report, size_name, values
 
 KIB, MIB = 2**10, 2**20
-
-
-def moves(device: paradev.ParallelDevice, nbytes: int) -> None:
-    """`nbytes` is each rank's input. Every rank gets a new array, the root of a broadcast too."""
-    x, size = values(nbytes), WORLD.size
-
-    def new(length: int) -> np.ndarray:
-        return np.empty(length, np.float32)
-
-    def raw_broadcast() -> None:
-        WORLD.Bcast(x.copy() if WORLD.rank == 0 else new(len(x)))
-
-    given = x if WORLD.rank == 0 else None
-    pairs = {
-        "broadcast": (lambda: device.broadcast(given), raw_broadcast),
-        "broadcast, MPI's root keeping its input": (
-            lambda: device.broadcast(given),
-            lambda: WORLD.Bcast(new(len(x)) if given is None else x),
-        ),
-        "all_gather": (
-            lambda: device.all_gather(x),
-            lambda: WORLD.Allgather(x, new(len(x) * size)),
-        ),
-        "reduce_scatter": (
-            lambda: device.reduce_scatter(x),
-            lambda: WORLD.Reduce_scatter_block(x, new(len(x) // size)),
-        ),
-        "all_to_all": (lambda: device.all_to_all(x), lambda: WORLD.Alltoall(x, new(len(x)))),
-    }
-    for name, (ours, raw) in pairs.items():
-        report(f"{name}, {size_name(nbytes)}", contest({"paradev": ours, "mpi": raw}))
-
-    # An input that never changes stays in the reader's cache, as no real one does.
-    def on_new_data(work: Callable[[], object]) -> Callable[[], object]:
-        return lambda: (np.negative(x, out=x), work())
-
-    for name in "all_gather", "all_to_all":
-        rivals = dict(zip(("paradev", "mpi"), map(on_new_data, pairs[name]), strict=True))
-        report(f"rewrite the input, then {name}, {size_name(nbytes)}", contest(rivals))
 
 
 def fusion(device: paradev.ParallelDevice) -> None:
@@ -98,15 +55,5 @@ def gloo(device: paradev.ParallelDevice) -> None:
         WORLD.Barrier()
 
 
-def main(suite: str, *sizes: str) -> None:
-    with paradev.ParallelDevice(transport="mpi" if suite == "mpi_alone" else "auto") as device:
-        if suite == "fusion":
-            fusion(device)
-        elif suite == "gloo":
-            gloo(device)
-        for nbytes in map(int, sizes):
-            (moves if suite == "moves" else all_reduce)(device, nbytes)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+with paradev.ParallelDevice() as device:
+    {"fusion": fusion, "gloo": gloo}[sys.argv[1]](device)
