@@ -1,15 +1,17 @@
-"""Linux's calls that a Python has only if it was built against a recent C library.
+"""Linux's calls that Python lacks, or has only if it was built against a recent C library.
 
 conda-forge's builds are not, so paradev makes these calls itself on every Python.
 """
 
 import ctypes
+import errno
 import os
 
 # Calls since Linux 5.1 have one number on all architectures.
 _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
 _MFD_CLOEXEC = 1
+_MOST_READ_BYTES = 1 << 30  # Linux cuts a read short at 2 GiB.
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -30,6 +32,16 @@ def memfd_create(name: str) -> int:
 
 def prctl(option: int, value: int) -> None:
     _checked(_libc.prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))))
+
+
+def read_memory(pid: int, source: int, target: int, nbytes: int) -> None:
+    """Copies from an address of that process to an address of this one."""
+    one, no_flags = ctypes.c_ulong(1), ctypes.c_ulong(0)
+    for start in range(0, nbytes, _MOST_READ_BYTES):
+        count = min(nbytes - start, _MOST_READ_BYTES)
+        local, remote = [(ctypes.c_size_t * 2)(base + start, count) for base in (target, source)]
+        if _checked(_libc.process_vm_readv(pid, local, one, remote, one, no_flags)) != count:
+            raise OSError(errno.EFAULT, os.strerror(errno.EFAULT))
 
 
 def _syscall(*arguments: int) -> int:

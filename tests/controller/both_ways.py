@@ -78,7 +78,7 @@ def any_dtype_and_layout_travels(device):
 
 @case
 def a_value_is_taken_as_it_was_at_the_call(device):
-    for length in 4, 400_000:
+    for length in 4, 400_000, 600_000:
         array = np.arange(length, dtype=float)
         mirrored, added = device.mirror(array), device.mirror(0.0) + array
         array[:] = -1

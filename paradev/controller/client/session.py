@@ -18,6 +18,7 @@ from paradev.controller.connections import Connection
 from paradev.controller.pickling import pickled
 from paradev.controller.protocol import Failure, Greeting
 from paradev.diagnostics.flight import Onlooker
+from paradev.native import _native
 from paradev.ops import registry
 from paradev.ops.registry import Op
 from paradev.process import launch
@@ -168,6 +169,7 @@ class Session:
                     self.wake.get()
             except queue.Empty:
                 pass
+            _native.free_idle_results()  # A process that is no rank has no other thread for that.
             with self.lock:
                 if self.closed_because:
                     return
