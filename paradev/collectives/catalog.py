@@ -14,6 +14,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from paradev.collectives.call import Call
+from paradev.collectives.operators import identity_of, name_of
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import DType
 from paradev.values.leaves import Wrap
@@ -69,7 +70,7 @@ class Collective:
             call.facts["parts"] = True
         call.subject, call.has_free_rows = x, self.joins and not options.get("parts")
         if self.reduced_dtype:
-            call.op = str(options.get("op", "sum"))
+            call.op = name_of(options.get("op", "sum"))
         is_rooted = self.from_root or self.to_root
         return call.checked_root(options.get("root", 0), x) if is_rooted else 0
 
@@ -95,7 +96,15 @@ class Collective:
         return dtype.newbyteorder("=")
 
     def has_result(self, rank: int, options: Mapping[str, object]) -> bool:
-        return not self.to_root or options.get("root", 0) == rank
+        if self.to_root:
+            return options.get("root", 0) == rank
+        return rank > 0 or not self.leaves_some_out(options)
+
+    def leaves_some_out(self, options: Mapping[str, object]) -> bool:
+        """Whether a rank may get None: all but a root, or a scan's first with nothing to fold."""
+        if self.scans and options.get("exclusive"):
+            return identity_of(options.get("op", "sum")) is None
+        return self.to_root
 
     def takes_parts(self, options: Mapping[str, object]) -> bool:
         """Whether the value is a list with one item for each rank."""

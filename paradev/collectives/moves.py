@@ -6,14 +6,17 @@ straight into their results.
 
 from __future__ import annotations
 
+import itertools
 import pickle
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from paradev.collectives.call import Call
+from paradev.collectives import targets
+from paradev.collectives.call import PREPARING, Call
 from paradev.collectives.catalog import collective
 from paradev.native import _native
 from paradev.status import InvalidArgumentError
@@ -54,54 +57,61 @@ def barrier(call: Call, wrap: Wrap) -> None:
 
 
 @collective(from_root=True)
-def broadcast(call: Call, wrap: Wrap, x: object, root: int = 0, *, is_checked: bool = True) -> Any:
+def broadcast(
+    call: Call, wrap: Wrap, x: object, root: int = 0, out: object = None, *, is_checked: bool = True
+) -> Any:
     """With `is_checked`, a rank that passes arrays must expect the root's dtypes and shapes."""
     view = call.view
     root = call.checked_root(root, x)
     skeleton, layouts, arrays = parcels.pack(x) if view.rank == root else (None, [], [])
+    is_kept_in_place = view.rank == root and out is not None and _is_same_memory(out, x)
+    move = _Move(call, wrap, None if is_kept_in_place else out)
     # The root's own template is only needed if another rank has one, so it waits until then.
     template = _template(call, x, root) if is_checked and view.rank != root else None
     # The others usually share nothing, so that the messages do not grow with the ranks.
     data = pickle.dumps((skeleton, layouts), 5) if view.rank == root else b"t" * bool(template)
-    shared = call.share_bytes(data)
+    shared = move.share_bytes(data)
     if shared.count(b"") < view.size - 1:
         own = _template(call, x, root) if view.rank == root else template
         _check_templates(call, root, call.share(own))
-    skeleton, layouts = pickle.loads(shared[root])
-    outputs = parcels.allocate(layouts)
-    if outputs:
-        receives: Streams = [[]] * view.size
-        receives[root] = outputs
-        call.move([arrays], receives)
-    return parcels.unpack(skeleton, layouts, outputs, wrap)
+    if is_kept_in_place:
+        move.send([arrays])
+        return out
+    return move.receive_from(root, [arrays], *pickle.loads(shared[root]))
+
+
+def _is_same_memory(out: object, x: object) -> bool:
+    writes = targets.checked_writes(out, x)
+    return all(a.__array_interface__ == b.__array_interface__ for a, b in writes)
 
 
 @collective(joins=True)
-def all_gather(call: Call, wrap: Wrap, x: object, parts: bool = False) -> Any:
-    return _gather(call, wrap, x, None, parts)
+def all_gather(call: Call, wrap: Wrap, x: object, parts: bool = False, out: object = None) -> Any:
+    return _gather(_Move(call, wrap, out), x, None, parts)
 
 
 @collective(joins=True, to_root=True)
-def gather(call: Call, wrap: Wrap, x: object, root: int = 0, parts: bool = False) -> Any:
-    return _gather(call, wrap, x, call.checked_root(root, x), parts)
+def gather(
+    call: Call, wrap: Wrap, x: object, root: int = 0, parts: bool = False, out: object = None
+) -> Any:
+    root = call.checked_root(root, x)
+    return _gather(_Move(call, wrap, out if root == call.view.rank else None), x, root, parts)
 
 
-def _gather(call: Call, wrap: Wrap, x: object, root: int | None, parts: bool) -> object:
+def _gather(move: _Move, x: object, root: int | None, parts: bool) -> object:
     """Gathers to the root, or to every rank if `root` is None."""
-    view = call.view
+    view = move.call.view
     if parts:
-        call.facts["parts"] = True
-        return _swap_items(call, wrap, [x], root)
-    rows = _Rows(call, x)
+        return _swap_items(move, [x], root)
+    rows = _Rows(move, x)
     arrays = [array if array.ndim else array.reshape(1) for array in rows.arrays]
     counts, packed = rows.share([len(array) for array in arrays], rows.objects)
     sends = [arrays] if root is None else [arrays if r == root else [] for r in range(view.size)]
     if root not in (None, view.rank):
-        call.move(sends, [[]] * view.size)
+        move.send(sends)
         return None
-    outputs = rows.receive(sends, counts)
-    by_rank = [parcels.unpack(p[0], p[1], p[2], wrap) for p in packed]
-    return rows.results(outputs, wrap, [_join(found) for found in zip(*by_rank, strict=True)])
+    by_rank = [parcels.unpack(p[0], p[1], p[2], move.wrap) for p in packed]
+    return rows.receive(sends, counts, [_join(found) for found in zip(*by_rank, strict=True)])
 
 
 def _join(objects: tuple[Any, ...]) -> object:
@@ -111,48 +121,107 @@ def _join(objects: tuple[Any, ...]) -> object:
 
 
 @collective(splits=True, joins=True)
-def all_to_all(call: Call, wrap: Wrap, x: object, parts: bool = False) -> Any:
-    size, rank = call.view.size, call.view.rank
+def all_to_all(call: Call, wrap: Wrap, x: object, parts: bool = False, out: object = None) -> Any:
+    size, rank, move = call.view.size, call.view.rank, _Move(call, wrap, out)
     call.subject = x
     if parts:
-        call.facts["parts"] = True
-        return _swap_items(call, wrap, _checked_items(x, size), None)
+        return _swap_items(move, _checked_items(x, size), None)
     _refuse_list(x)
-    rows = _Rows(call, x)
+    rows = _Rows(move, x)
     objects = rows.split_objects(size)
     split = [split_rows(array, size) for array in rows.arrays]
     sends = [[pieces[to] for pieces in split] for to in range(size)]
     counts, packed = rows.share([len(piece) for pieces in split for piece in pieces], objects)
-    outputs = rows.receive(sends, [theirs[rank::size] for theirs in counts])
     by_rank = [parcels.unpack(p[0], p[1], p[2], wrap) for p in packed]
     kept = [tuple(pieces[rank] for pieces in found) for found in zip(*by_rank, strict=True)]
-    return rows.results(outputs, wrap, [None if k[0] is None else _join(k) for k in kept])
+    joined = [None if k[0] is None else _join(k) for k in kept]
+    return rows.receive(sends, [theirs[rank::size] for theirs in counts], joined)
 
 
 @collective(splits=True, from_root=True)
-def scatter(call: Call, wrap: Wrap, x: object, root: int = 0, parts: bool = False) -> object:
-    view = call.view
+def scatter(
+    call: Call, wrap: Wrap, x: object, root: int = 0, parts: bool = False, out: object = None
+) -> object:
+    view, move = call.view, _Move(call, wrap, out)
     root = call.checked_root(root, x)
     packed: list[Any] = [(None, [], [])] * view.size
     if view.rank == root:
-        items = _checked_items(x, view.size) if parts else _split_nest(x, view.size, wrap)
+        items = _checked_items(x, view.size) if parts else split_nest(x, view.size, wrap)
         packed = [parcels.pack(item) for item in items]
     template = None if parts else _template(call, x, root)
-    shared = call.share(([(skeleton, layouts) for skeleton, layouts, _ in packed], template))
+    shared = move.share(([(skeleton, layouts) for skeleton, layouts, _ in packed], template))
     _check_templates(call, root, [template for _, template in shared])
-    skeleton, layouts = shared[root][0][view.rank]
-    outputs = parcels.allocate(layouts)
-    receives = [outputs if rank == root else [] for rank in range(view.size)]
-    call.move([arrays for _, _, arrays in packed], receives)
-    return parcels.unpack(skeleton, layouts, outputs, wrap)
+    sends = [arrays for _, _, arrays in packed]
+    return move.receive_from(root, sends, *shared[root][0][view.rank])
+
+
+class _Move:
+    """The two halves of a move, and where its data ends: in new arrays, or in the user's `out`.
+
+    Only the first half tells whether an `out` fits. So if any rank has one, all meet between the
+    halves, and a bad one fails the call everywhere before anything is written.
+    """
+
+    def __init__(self, call: Call, wrap: Wrap, out: object) -> None:
+        self.call, self._out, self._has_any_out = call, out, False
+        self.wrap: Wrap = wrap if out is None else np.asarray
+
+    def share_bytes(self, data: bytes, *signature: object) -> list[bytes]:
+        mark = b"o" if self._out is not None else b"-" * bool(data)
+        shared = self.call.share_bytes(mark + data, *signature)
+        self._has_any_out = any(theirs.startswith(b"o") for theirs in shared)
+        return [theirs[1:] for theirs in shared]
+
+    def share(self, value: object) -> list[Any]:
+        return list(map(pickle.loads, self.share_bytes(pickle.dumps(value, 5))))
+
+    def send(self, sends: Streams, receives: Streams | None = None) -> None:
+        if self._has_any_out:
+            self.call.meet()
+        self.call.move(sends, receives or [[]] * self.call.view.size)
+
+    def receive(
+        self,
+        sends: Streams,
+        outputs: list[Array],
+        by_sender: Callable[[list[Array]], Streams],
+        result_of: Callable[[list[Array]], object],
+    ) -> object:
+        """Fills `outputs`, or the arrays of `out` in their place, and gives the call's result."""
+        if self._out is None:
+            self.send(sends, by_sender(outputs))
+            return result_of(outputs)
+        self.call.phase = PREPARING  # The peers cannot end the call without the meeting.
+        writes = targets.checked_writes(self._out, result_of(outputs))
+        target_at = {targets.address_of(array): target for target, array in writes}
+        found = [(target_at.get(targets.address_of(array), array), array) for array in outputs]
+        direct = [target if targets.can_stand_for(target, new) else new for target, new in found]
+        # An `out` over an input is written last, so that a failure leaves the input whole.
+        if not _native.overlap([array for stream in sends for array in stream], direct):
+            outputs = direct
+        self.send(sends, by_sender(outputs))
+        targets.copy_into(self._out, result_of(outputs))
+        return self._out
+
+    def receive_from(
+        self, root: int, sends: Streams, skeleton: bytes | None, layouts: list[parcels.Layout]
+    ) -> object:
+        """Receives one packed value."""
+        ranks = range(self.call.view.size)
+        return self.receive(
+            sends,
+            parcels.allocate(layouts),
+            lambda arrays: [arrays if rank == root else [] for rank in ranks],
+            lambda arrays: parcels.unpack(skeleton, layouts, arrays, self.wrap),
+        )
 
 
 class _Rows:
     """A nest whose arrays are to be joined along axis 0."""
 
-    def __init__(self, call: Call, x: object) -> None:
-        call.subject, call.has_free_rows = x, True
-        self._call, self._nest = call, Nest(x)
+    def __init__(self, move: _Move, x: object) -> None:
+        move.call.subject, move.call.has_free_rows = x, True
+        self._move, self._nest = move, Nest(x)
         self._kinds = [kind_of(leaf) for leaf in self._nest.leaves]
         self.arrays: list[Array] = []
         self.objects: list[object] = []
@@ -170,10 +239,10 @@ class _Rows:
             self.signature += key, array[:0] if is_plain else _form(array)
 
     def share(self, counts: list[int], objects: Sequence[object]) -> tuple[list[Any], list[Any]]:
-        """Every rank's row counts and packed objects, in the form that native code shares too."""
+        """Every rank's row counts and packed objects."""
         layout = struct.Struct(f"{len(counts)}q")
         rest = pickle.dumps(parcels.pack(objects), 5) if objects else b""
-        shared = self._call.share_bytes(layout.pack(*counts) + rest, *self.signature)
+        shared = self._move.share_bytes(layout.pack(*counts) + rest, *self.signature)
         packed = [pickle.loads(theirs[layout.size :]) for theirs in shared] if objects else []
         return [layout.unpack_from(theirs) for theirs in shared], packed
 
@@ -181,21 +250,23 @@ class _Rows:
         indices = [index for index, kind in enumerate(self._kinds) if kind is Kind.OBJECT]
         return [_split_object(self._nest, index, count) for index in indices]
 
-    def receive(self, sends: Streams, lengths: list[list[int]]) -> list[Array]:
-        """`lengths[r][i]` rows of array i come from rank r."""
-        outputs: list[Array] = []
-        receives: Streams = [[] for _ in lengths]
-        for index, array in enumerate(self.arrays):
-            total, start = sum([theirs[index] for theirs in lengths]), 0
-            outputs.append(_native.empty((total, *array.shape[1:]), array.dtype))
-            for stream, theirs in zip(receives, lengths, strict=True):
-                stream.append(outputs[-1][start : start + theirs[index]])
-                start += theirs[index]
-        self._call.move(sends, receives)
-        return outputs
+    def receive(self, sends: Streams, lengths: list[list[int]], objects: list[object]) -> object:
+        """`lengths[r][i]` rows of array i come from rank r. `objects` are the other results."""
+        bounds = [[0, *itertools.accumulate(column)] for column in zip(*lengths, strict=True)]
+        outputs = [
+            _native.empty((cuts[-1], *array.shape[1:]), array.dtype)
+            for array, cuts in zip(self.arrays, bounds, strict=True)
+        ]
 
-    def results(self, arrays: list[Array], wrap: Wrap, objects: list[object]) -> object:
+        def by_sender(arrays: list[Array]) -> Streams:
+            pairs = list(zip(arrays, bounds, strict=True))
+            return [[a[cuts[r] : cuts[r + 1]] for a, cuts in pairs] for r in range(len(lengths))]
+
+        return self._move.receive(sends, outputs, by_sender, partial(self._results, objects))
+
+    def _results(self, objects: list[object], arrays: list[Array]) -> object:
         next_array, next_object = iter(arrays).__next__, iter(objects).__next__
+        wrap = self._move.wrap
         return self._nest.rebuild(
             [
                 next_object() if kind is Kind.OBJECT else restore(next_array(), kind, wrap, leaf)
@@ -209,24 +280,30 @@ def _form(array: Array) -> str:
     return str((dtype_code(array.dtype), array.ndim, array.shape[1:]))
 
 
-def _swap_items(call: Call, wrap: Wrap, items: list[object], root: int | None) -> object:
+def _swap_items(move: _Move, items: list[object], root: int | None) -> object:
     """Sends `items[r]` to rank r, or a lone item to all or to the root. Gives one from each."""
-    size, rank = call.view.size, call.view.rank
+    size, rank = move.call.view.size, move.call.view.rank
+    move.call.facts["parts"] = True
     packed = [parcels.pack(item) for item in items]
-    shared = call.share([(skeleton, layouts) for skeleton, layouts, _ in packed])
+    shared = move.share([(skeleton, layouts) for skeleton, layouts, _ in packed])
     sends = [arrays for _, _, arrays in packed]
     if root is not None:
         sends = [sends[0] if to == root else [] for to in range(size)]
     if root not in (None, rank):
-        call.move(sends, [[]] * size)
+        move.send(sends)
         return None
     coming = [theirs[rank if len(theirs) > 1 else 0] for theirs in shared]
-    receives = [parcels.allocate(layouts) for _, layouts in coming]
-    call.move(sends, receives)
-    return [
-        parcels.unpack(skeleton, layouts, arrays, wrap)
-        for (skeleton, layouts), arrays in zip(coming, receives, strict=True)
-    ]
+
+    def by_sender(arrays: list[Array]) -> Streams:
+        remaining = iter(arrays)
+        return [list(itertools.islice(remaining, len(layouts))) for _, layouts in coming]
+
+    def result_of(arrays: list[Array]) -> list[object]:
+        pairs = zip(coming, by_sender(arrays), strict=True)
+        return [parcels.unpack(text, layouts, own, move.wrap) for (text, layouts), own in pairs]
+
+    outputs = [array for _, layouts in coming for array in parcels.allocate(layouts)]
+    return move.receive(sends, outputs, by_sender, result_of)
 
 
 def _template(call: Call, x: object, root: int) -> list[object]:
@@ -252,7 +329,7 @@ def _check_templates(call: Call, root: int, templates: list[object]) -> None:
     call.require(all(not template or template == templates[root] for template in templates))
 
 
-def _split_nest(x: object, count: int, wrap: Wrap) -> list[object]:
+def split_nest(x: object, count: int, wrap: Wrap) -> list[object]:
     _refuse_list(x)
     nest, columns = Nest(x), []
     for index, leaf in enumerate(nest.leaves):

@@ -1,4 +1,4 @@
-"""all_reduce, reduce and reduce_scatter, and their rules on dtypes."""
+"""The collectives that combine the ranks' values: all_reduce, reduce, reduce_scatter and scan."""
 
 from __future__ import annotations
 
@@ -6,23 +6,25 @@ import functools
 import itertools
 import logging
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from paradev.collectives.call import Call
-from paradev.collectives.catalog import collective
+from paradev.collectives.catalog import COLLECTIVES, collective
+from paradev.collectives.folds import fold
 from paradev.collectives.moves import split_rows
+from paradev.collectives.operators import UFUNCS, identity_of, name_of, result_dtype
+from paradev.collectives.targets import can_stand_for, checked_target
 from paradev.native import _native
 from paradev.process.frames import call_site
 from paradev.status import InvalidArgumentError
 from paradev.transport.channels import Streams
 from paradev.values.arrays import Array, DType, is_ml_dtype
 from paradev.values.leaves import (
-    ADAPTED_KINDS,
     Kind,
     Wrap,
-    adapter_of,
     as_array,
     contiguous,
     kind_of,
@@ -31,30 +33,7 @@ from paradev.values.leaves import (
 )
 from paradev.values.nests import Nest
 
-_UFUNCS: dict[str, np.ufunc] = {
-    "sum": np.add,
-    "mean": np.add,
-    "prod": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-    "any": np.logical_or,
-    "all": np.logical_and,
-}
-
-
-def result_dtype(dtype: DType, op: object) -> DType:
-    if not isinstance(op, str) or op not in _UFUNCS:
-        known = ", ".join(_UFUNCS)
-        raise InvalidArgumentError(f"op must be one of {known}, not {op!r}")
-    if dtype.kind not in "biufc" and not is_ml_dtype(dtype):
-        raise InvalidArgumentError(f"cannot reduce values of dtype {dtype}")
-    if op in ("any", "all"):
-        return np.dtype(bool)
-    if op == "mean" and (dtype.kind in "biu" or "int" in dtype.name):
-        return np.dtype(np.float64)
-    if dtype.kind == "b" and op in ("sum", "prod"):
-        return np.dtype(np.int64)
-    return dtype if dtype.isnative else dtype.newbyteorder("=")
+_IN_PLACE = "with in_place=True, the value"
 
 
 def _accumulator(dtype: DType) -> type[np.generic]:
@@ -64,11 +43,16 @@ def _accumulator(dtype: DType) -> type[np.generic]:
     return np.complex64 if "complex" in dtype.name else np.float32
 
 
+# The kernels never warn of overflow, and a warning made an error would fail only some ranks.
+_quietly = np.errstate(all="ignore")
+
+
 class _Reduction:
     """One call's leaves, converted to dtypes that reduce without rounding on the way."""
 
+    @_quietly
     def __init__(self, call: Call, x: object, op: str, weight: object) -> None:
-        call.subject, call.op = x, op if isinstance(op, str) else repr(op)
+        call.subject, call.op = x, name_of(op)
         result_dtype(np.dtype(bool), op)
         self.call, self.nest = call, Nest(x)
         self.weight = _checked_weight(weight, op)
@@ -82,6 +66,8 @@ class _Reduction:
         self.signature: list[object] = []
         self.has_copies = False
         """Whether some input is not the user's own memory."""
+        self._scanned: int | None = None
+        """In a scan, how many ranks' values this rank folds."""
         keys = self.nest.keys
         for index, kind in zip(self.indices, self.kinds, strict=True):
             leaf = self.nest.leaves[index]
@@ -116,6 +102,7 @@ class _Reduction:
             dtype = np.dtype(_accumulator(dtype))
         return contiguous(array.astype(dtype, copy=False))
 
+    @_quietly
     def run(self, streams: list[list[Array]], outputs: list[Array] | None) -> None:
         """Reduces the common stream, or this rank's, into `outputs` unless that is None."""
         call, view = self.call, self.call.view
@@ -130,12 +117,20 @@ class _Reduction:
             rare = [not has_kernel for has_kernel in usual]
             self._fold_with_numpy(_chosen(streams, rare), own, _chosen(kept, rare)[own])
             streams, kept = _chosen(streams, usual), _chosen(kept, usual)
-        call.reduce(self.op, streams, kept, *self.signature)
+        transfer = call.reduce if self._scanned is None else call.scan
+        transfer(self.op, streams, kept, *self.signature)
         if self.weight is not None and outputs:
             if not total[0]:
                 raise InvalidArgumentError("the weights of all ranks are 0, so there is no mean")
             for output in outputs[:-1]:
                 _divide(output, total.item())
+
+    def scan(self, is_exclusive: bool, outputs: list[Array] | None) -> None:
+        self._scanned = self.call.view.rank + (not is_exclusive)
+        self.run([self.inputs], outputs)
+        if outputs and not self._scanned:
+            for output in outputs:
+                output[...] = np.array(identity_of(self.op)).astype(output.dtype)
 
     def _fold_with_numpy(self, streams: Streams, own: int, outputs: list[Array]) -> None:
         """For the rare dtypes and ops that have no kernel."""
@@ -143,12 +138,36 @@ class _Reduction:
         self.call.meet(*self.signature)
         received = [[np.empty_like(array) for array in streams[own]] for _ in range(view.size)]
         self.call.move(streams, received)
-        for output, *parts in zip(outputs, *received, strict=False):
-            output[...] = view.topology.fold(functools.partial(_fold_into, self.op), parts)
+        folded = received[: self._scanned]
+        in_order = view.topology.fold if self._scanned is None else functools.reduce
+        for output, *parts in zip(outputs if folded else [], *folded, strict=False):
+            output[...] = in_order(functools.partial(_fold_into, self.op), parts)
             if self.op == "mean":
-                _divide(output, view.size)
+                _divide(output, len(parts))
 
-    def results(self, outputs: list[Array], wrap: Wrap) -> object:
+    @_quietly
+    def finish(
+        self,
+        run: Callable[[list[Array]], None],
+        own: list[Array],
+        wrap: Wrap,
+        out: object,
+        in_place: bool = False,
+    ) -> object:
+        """Gives the result, which `run` writes into arrays like `own`."""
+        targets = None if out is None else self._targets(out, own, in_place)
+        if targets and self._can_receive(own, targets, in_place):
+            run(targets)
+            return out
+        outputs = [_native.empty(array.shape, array.dtype) for array in own]
+        run(outputs)
+        if targets is None:
+            return self._results(outputs, wrap)
+        for target, output in zip(targets, outputs, strict=True):
+            np.copyto(target, output, casting="unsafe")
+        return out
+
+    def _results(self, outputs: list[Array], wrap: Wrap) -> object:
         leaves = list(self.nest.leaves)
         for index, output, dtype, kind in zip(
             self.indices, outputs, self.dtypes, self.kinds, strict=True
@@ -156,15 +175,22 @@ class _Reduction:
             leaves[index] = restore(output.astype(dtype, copy=False), kind, wrap, leaves[index])
         return self.nest.rebuild(leaves)
 
-    def targets(self, out: object) -> list[Array]:
+    def _targets(self, out: object, own: list[Array], in_place: bool) -> list[Array]:
         """The arrays of the user's `out`, checked."""
-        nest = Nest(out)
+        nest, role = Nest(out), _IN_PLACE if in_place else "out"
         if nest.keys != self.nest.keys:
             raise InvalidArgumentError("out must have the same keys and nesting as the input")
         return [
-            checked_target(nest.leaves[index], dtype, array.shape)
-            for index, dtype, array in zip(self.indices, self.dtypes, self.inputs, strict=True)
+            checked_target(nest.leaves[index], dtype, array.shape, role)
+            for index, dtype, array in zip(self.indices, self.dtypes, own, strict=True)
         ]
+
+    def _can_receive(self, own: list[Array], targets: list[Array], in_place: bool) -> bool:
+        """An `out` over an input is written last, so that a failure leaves the input whole."""
+        if self.has_copies and not in_place:
+            return False
+        fits = all(map(can_stand_for, targets, own))
+        return fits and not _native.overlap([] if in_place else self.inputs, targets)
 
 
 def _may_wrap(value: int, op: str, size: int) -> bool:
@@ -194,7 +220,7 @@ def _fold_into(op: str, total: Array, part: Array) -> Array:
         a, b, c, d = total.real, total.imag, part.real, part.imag
         a[...], b[...] = a * c - b * d, a * d + b * c
     else:
-        _UFUNCS[op](total, part, out=total)
+        UFUNCS[op](total, part, out=total)
     return total
 
 
@@ -202,22 +228,6 @@ def _divide(total: Array, divisor: float) -> None:
     """Part by part as the kernels do, since a complex division would round twice."""
     for part in (total.real, total.imag) if total.dtype.kind == "c" else (total,):
         part /= divisor
-
-
-def checked_target(out: object, dtype: DType, shape: tuple[int, ...]) -> Array:
-    kind = kind_of(out)
-    if kind in ADAPTED_KINDS:
-        adapter_of(kind).check_out(out)
-    elif kind is not Kind.ARRAY:
-        raise InvalidArgumentError(f"out must be a writable array, not {type(out).__name__}")
-    target = as_array(out, kind)
-    if not target.flags.writeable:
-        raise InvalidArgumentError("out is read-only")
-    if (target.dtype.newbyteorder("="), target.shape) != (dtype.newbyteorder("="), shape):
-        raise InvalidArgumentError(
-            f"out must be {dtype}{list(shape)}, not {target.dtype}{list(target.shape)}"
-        )
-    return target
 
 
 def _checked_weight(weight: object, op: str) -> float | None:
@@ -234,22 +244,31 @@ def _checked_weight(weight: object, op: str) -> float | None:
 
 @collective(reduced_dtype=result_dtype)
 def all_reduce(
-    call: Call, wrap: Wrap, x: Any, op: str = "sum", out: Any = None, weight: object = None
+    call: Call,
+    wrap: Wrap,
+    x: Any,
+    op: Any = "sum",
+    out: Any = None,
+    weight: object = None,
+    in_place: bool = False,
 ) -> object:
-    if weight is not None or not _is_plain(x, op):
-        return _reduce_nest(call, wrap, x, op, out, weight, keep=True)
-    if out is None:
+    call.subject, call.op = x, name_of(op)
+    if in_place and out is not None:
+        raise InvalidArgumentError("in_place=True writes the result into x, so it takes no out=")
+    out = x if in_place else out
+    if _is_function(op, weight):
+        return fold(call, "all_reduce", x, out, _IN_PLACE if in_place else "out", op=op)
+    if weight is None and out is None and _is_plain(x, op):
         out = _native.empty(x.shape, x.dtype)
-    elif not (
-        _is_plain(out, op)
-        and out.flags.writeable
-        and out.shape == x.shape
-        and _can_receive([x], [out])
-    ):
-        return _reduce_nest(call, wrap, x, op, out, weight, keep=True)
-    call.subject, call.op = x, op
-    call.reduce(op, [[x]], [[out]], None, x)
-    return out
+        call.reduce(op, [[x]], [[out]], None, x)
+        return out
+    return _reduce_nest(call, wrap, x, op, out, weight, in_place=bool(in_place))
+
+
+def _is_function(op: object, weight: object) -> bool:
+    if callable(op):
+        _checked_weight(weight, name_of(op))
+    return callable(op)
 
 
 def _is_plain(x: object, op: object) -> bool:
@@ -263,34 +282,20 @@ def _is_plain(x: object, op: object) -> bool:
     )
 
 
-# The kernels never warn of overflow, and a warning made an error would fail only some ranks.
-@np.errstate(all="ignore")
 def _reduce_nest(
-    call: Call, wrap: Wrap, x: object, op: str, out: object, weight: object, keep: bool
+    call: Call,
+    wrap: Wrap,
+    x: object,
+    op: str,
+    out: object,
+    weight: object,
+    *,
+    keep: bool = True,
+    in_place: bool = False,
 ) -> object:
     reduction = _Reduction(call, x, op, weight)
-    inputs = reduction.inputs
-    if not keep:
-        reduction.run([inputs], None)
-        return None
-    targets = None if out is None else reduction.targets(out)
-    if targets and not reduction.has_copies and _can_receive(inputs, targets):
-        reduction.run([inputs], targets)
-        return out
-    outputs = [_native.empty(array.shape, array.dtype) for array in inputs]
-    reduction.run([inputs], outputs)
-    if targets is None:
-        return reduction.results(outputs, wrap)
-    for target, output in zip(targets, outputs, strict=True):
-        np.copyto(target, output, casting="unsafe")
-    return out
-
-
-def _can_receive(inputs: list[Array], targets: list[Array]) -> bool:
-    """An `out` that overlaps an input is written last, so that a failure leaves the input whole."""
-    pairs = zip(inputs, targets, strict=True)
-    fits = all(t.dtype == a.dtype and t.flags.c_contiguous and t.flags.aligned for a, t in pairs)
-    return fits and not _native.overlap(inputs, targets)
+    run = functools.partial(reduction.run, [reduction.inputs])
+    return reduction.finish(run, reduction.inputs, wrap, out, in_place) if keep else run(None)
 
 
 @collective(reduced_dtype=result_dtype, to_root=True)
@@ -298,23 +303,41 @@ def reduce(
     call: Call,
     wrap: Wrap,
     x: object,
-    op: str = "sum",
+    op: Any = "sum",
     root: int = 0,
     out: object = None,
     weight: object = None,
 ) -> object:
+    if _is_function(op, weight):
+        return fold(call, "reduce", x, out, "out", op=op, root=root)
     is_root = call.checked_root(root, x) == call.view.rank
     return _reduce_nest(call, wrap, x, op, out, weight, keep=is_root)
 
 
 @collective(reduced_dtype=result_dtype, splits=True)
-@np.errstate(all="ignore")
 def reduce_scatter(
-    call: Call, wrap: Wrap, x: object, op: str = "sum", weight: object = None
+    call: Call, wrap: Wrap, x: object, op: Any = "sum", out: object = None, weight: object = None
 ) -> object:
+    if _is_function(op, weight):
+        return fold(call, "reduce_scatter", x, out, "out", op=op)
     reduction, view = _Reduction(call, x, op, weight), call.view
     parts = [split_rows(array, view.size) for array in reduction.inputs]
     streams = [[rows[rank] for rows in parts] for rank in range(view.size)]
-    outputs = [_native.empty(array.shape, array.dtype) for array in streams[view.rank]]
-    reduction.run(streams, outputs)
-    return reduction.results(outputs, wrap)
+    return reduction.finish(
+        functools.partial(reduction.run, streams), streams[view.rank], wrap, out
+    )
+
+
+@collective(reduced_dtype=result_dtype, scans=True)
+def scan(
+    call: Call, wrap: Wrap, x: object, op: Any = "sum", exclusive: bool = False, out: object = None
+) -> object:
+    if callable(op):
+        return fold(call, "scan", x, out, "out", op=op, exclusive=exclusive)
+    if exclusive:
+        call.facts["exclusive"] = True
+    reduction = _Reduction(call, x, op, None)
+    run = functools.partial(reduction.scan, bool(exclusive))
+    if not COLLECTIVES["scan"].has_result(call.view.rank, {"op": op, "exclusive": exclusive}):
+        return run(None)
+    return reduction.finish(run, reduction.inputs, wrap, out)

@@ -344,8 +344,7 @@ class Dispatcher(abc.ABC):
     def placed_nests(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> list[Nest]:
         """Checks a collective that is to run as an op, and makes tensors of its leaves."""
         op.check_arguments(inputs, without_options(attrs))
-        if attrs.get("out") is not None:
-            raise InvalidArgumentError(f"{op.name}: an op makes new tensors, so it takes no out=")
+        refuse_writes(op, attrs, "an op")
         nests = [Nest(x) for x in inputs]
         for nest in nests:
             nest.leaves = [x if x is None else self.place(op, x) for x in nest.leaves]
@@ -416,6 +415,13 @@ def collective_dtypes(op: Op, leaves: Sequence[object], attrs: Attrs) -> DTypes 
     if any(dtype is None for dtype in dtypes):
         return None
     return op.output_dtypes(dtypes, without_options(attrs))
+
+
+def refuse_writes(op: Op, attrs: Attrs, maker: str) -> None:
+    """Raises if a collective is asked to write into the caller's arrays."""
+    if attrs.get("out") is not None or attrs.get("in_place"):
+        option = "in_place=True" if attrs.get("in_place") else "out="
+        raise InvalidArgumentError(f"{op.name}: {maker} makes new tensors, so it takes no {option}")
 
 
 def without_options(attrs: Attrs) -> Attrs:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeGuard, TypeVar
 import numpy as np
 
 from paradev.collectives.catalog import Collective
-from paradev.core.dispatch import without_options
+from paradev.core.dispatch import refuse_writes, without_options
 from paradev.ops import registry
 from paradev.ops.registry import Kernel, Op, Trait
 from paradev.status import InvalidArgumentError
@@ -360,8 +360,7 @@ def collective_dtypes(
     assert op.collective
     own = without_options(dict(attrs))
     op.check_arguments(collective_arguments(own, dtypes), own)
-    if own.get("out") is not None:
-        raise InvalidArgumentError(f"{op.name}: a graph makes new tensors, so it takes no out=")
+    refuse_writes(op, own, "a graph")
     keeps_numbers = own.get("parts") or op.collective.keeps_shape
 
     def one(dtype: ValueType) -> ValueType:

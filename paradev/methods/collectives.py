@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
@@ -12,11 +12,15 @@ from paradev.collectives.call import Call
 from paradev.collectives.express import express_collective
 from paradev.core.dispatch import active
 from paradev.methods.base import DeviceBase, refuse
+from paradev.methods.tensor_folds import fold_tensors, is_for_tensors
 from paradev.ops.builtin.collective import ops as _OPS
 from paradev.values.arrays import Array
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+Function = Callable[[Any, Any], object]
+WithIdentity = Literal["sum", "prod", "any", "all", "bitwise_and", "bitwise_or", "bitwise_xor"]
 
 
 class _Options(TypedDict, total=False):
@@ -24,9 +28,16 @@ class _Options(TypedDict, total=False):
     timeout: float | None
 
 
-class _Reducing(_Options, total=False):
+class _Writing(_Options, total=False):
     out: object
+
+
+class _Reducing(_Writing, total=False):
     weight: object
+
+
+class _AllReducing(_Reducing, total=False):
+    in_place: bool
 
 
 class CollectiveMethods(DeviceBase):
@@ -34,42 +45,48 @@ class CollectiveMethods(DeviceBase):
 
     @overload
     def all_reduce(
-        self, x: NDArray[np.integer], op: Literal["mean"], **options: Unpack[_Reducing]
+        self, x: NDArray[np.integer], op: Literal["mean"], **options: Unpack[_AllReducing]
     ) -> Array: ...
     @overload
-    def all_reduce(self, x: int, op: Literal["mean"], **options: Unpack[_Reducing]) -> float: ...
+    def all_reduce(self, x: int, op: Literal["mean"], **options: Unpack[_AllReducing]) -> float: ...
     @overload
-    def all_reduce(self, x: T, op: str = ..., **options: Unpack[_Reducing]) -> T: ...
+    def all_reduce(self, x: T, op: str | Function = ..., **options: Unpack[_AllReducing]) -> T: ...
     @express_collective
     def all_reduce(
         self,
         x: object,
-        op: str = "sum",
+        op: str | Function = "sum",
         *,
         out: object = None,
+        in_place: bool = False,
         weight: object = None,
         name: str | None = None,
         timeout: float | None = None,
     ) -> object:
-        """Gives every rank the sum, mean, prod, min, max, any or all of the ranks' values.
+        """Gives every rank the sum of the ranks' values, or what another `op` makes of them.
 
-        All ranks get the same bits. `out` takes the result and is returned, and may be `x` itself.
-        `weight` is this rank's share in a mean, such as its number of samples.
+        `op` is "sum", "mean", "prod", "min", "max", "any", "all", "bitwise_and", "bitwise_or" or
+        "bitwise_xor", or a function of two whole values. All ranks get the same bits.
+
+        `out` takes the result and is returned, and may be `x` itself. `in_place` overwrites `x`
+        without the copy that this costs, so a failed call leaves no defined value there. `weight`
+        is this rank's share in a mean, such as its number of samples.
 
         ```python
         means = device.all_reduce({"loss": 0.5, "grad": np.ones(2)}, "mean")
         assert means["loss"] == 0.5
+        assert device.all_reduce((0.5, device.rank), max) == (0.5, device.size - 1)
         ```
         """
-        return self._context.collective(
-            _OPS["all_reduce"], x, name, timeout, op=op, out=out, weight=weight
+        return self._reduce(
+            "all_reduce", x, name, timeout, op=op, out=out, weight=weight, in_place=in_place
         )
 
     @express_collective
     def reduce(
         self,
         x: T,
-        op: str = "sum",
+        op: str | Function = "sum",
         root: int = 0,
         *,
         out: object = None,
@@ -83,8 +100,8 @@ class CollectiveMethods(DeviceBase):
         assert device.reduce(1) == (device.size if device.rank == 0 else None)
         ```
         """
-        result: T | None = self._context.collective(
-            _OPS["reduce"], x, name, timeout, op=op, root=root, out=out, weight=weight
+        result: T | None = self._reduce(
+            "reduce", x, name, timeout, op=op, root=root, out=out, weight=weight
         )
         return result
 
@@ -92,8 +109,9 @@ class CollectiveMethods(DeviceBase):
     def reduce_scatter(
         self,
         x: T,
-        op: str = "sum",
+        op: str | Function = "sum",
         *,
+        out: object = None,
         weight: object = None,
         name: str | None = None,
         timeout: float | None = None,
@@ -104,23 +122,91 @@ class CollectiveMethods(DeviceBase):
         assert device.reduce_scatter(np.ones(device.size)).tolist() == [device.size]
         ```
         """
-        result: T = self._context.collective(
-            _OPS["reduce_scatter"], x, name, timeout, op=op, weight=weight
-        )
+        result: T = self._reduce("reduce_scatter", x, name, timeout, op=op, out=out, weight=weight)
         return result
 
     @overload
-    def all_gather(self, x: T, *, parts: Literal[True], **options: Unpack[_Options]) -> list[T]: ...
+    def scan(
+        self,
+        x: NDArray[np.integer],
+        op: Literal["mean"],
+        *,
+        exclusive: Literal[False] = ...,
+        **options: Unpack[_Writing],
+    ) -> Array: ...
     @overload
-    def all_gather(self, x: Array | complex, **options: Unpack[_Options]) -> Array: ...
+    def scan(
+        self,
+        x: int,
+        op: Literal["mean"],
+        *,
+        exclusive: Literal[False] = ...,
+        **options: Unpack[_Writing],
+    ) -> float: ...
     @overload
-    def all_gather(self, x: object, *, parts: bool = ..., **options: Unpack[_Options]) -> Any: ...
+    def scan(
+        self, x: object, op: Literal["mean"], *, exclusive: bool, **options: Unpack[_Writing]
+    ) -> Any: ...
+    @overload
+    def scan(
+        self, x: T, op: WithIdentity = ..., *, exclusive: bool = ..., **options: Unpack[_Writing]
+    ) -> T: ...
+    @overload
+    def scan(
+        self,
+        x: T,
+        op: str | Function,
+        *,
+        exclusive: Literal[False] = ...,
+        **options: Unpack[_Writing],
+    ) -> T: ...
+    @overload
+    def scan(
+        self, x: T, op: str | Function, *, exclusive: bool, **options: Unpack[_Writing]
+    ) -> T | None: ...
+    @express_collective
+    def scan(
+        self,
+        x: object,
+        op: str | Function = "sum",
+        *,
+        exclusive: bool = False,
+        out: object = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> object:
+        """Gives each rank what `all_reduce` would over the ranks up to it, in rank order.
+
+        With `exclusive` a rank's own value is left out. Rank 0 then gets the op's identity, or None
+        for "min", "max", "mean" and a function.
+
+        ```python
+        first_row = device.scan(10, exclusive=True)
+        assert first_row == 10 * device.rank
+        ```
+        """
+        return self._reduce("scan", x, name, timeout, op=op, exclusive=exclusive, out=out)
+
+    def _reduce(
+        self, kind: str, x: object, name: str | None, timeout: float | None, **attrs: Any
+    ) -> Any:
+        if callable(attrs["op"]) and is_for_tensors(x, attrs):
+            return fold_tensors(self._context, kind, x, name, timeout, attrs)
+        return self._context.collective(_OPS[kind], x, name, timeout, **attrs)
+
+    @overload
+    def all_gather(self, x: T, *, parts: Literal[True], **options: Unpack[_Writing]) -> list[T]: ...
+    @overload
+    def all_gather(self, x: Array | complex, **options: Unpack[_Writing]) -> Array: ...
+    @overload
+    def all_gather(self, x: object, *, parts: bool = ..., **options: Unpack[_Writing]) -> Any: ...
     @express_collective
     def all_gather(
         self,
         x: object,
         *,
         parts: bool = False,
+        out: object = None,
         name: str | None = None,
         timeout: float | None = None,
     ) -> object:
@@ -132,7 +218,7 @@ class CollectiveMethods(DeviceBase):
         assert device.all_gather(device.rank).tolist() == list(range(device.size))
         ```
         """
-        return self._context.collective(_OPS["all_gather"], x, name, timeout, parts=parts)
+        return self._context.collective(_OPS["all_gather"], x, name, timeout, parts=parts, out=out)
 
     @express_collective
     def gather(
@@ -141,6 +227,7 @@ class CollectiveMethods(DeviceBase):
         root: int = 0,
         *,
         parts: bool = False,
+        out: object = None,
         name: str | None = None,
         timeout: float | None = None,
     ) -> Any:
@@ -150,25 +237,34 @@ class CollectiveMethods(DeviceBase):
         greetings = device.gather(f"from {device.rank}", parts=True)
         ```
         """
-        return self._context.collective(_OPS["gather"], x, name, timeout, root=root, parts=parts)
+        return self._context.collective(
+            _OPS["gather"], x, name, timeout, root=root, parts=parts, out=out
+        )
 
     @overload
-    def broadcast(self, x: None, root: int = 0, **options: Unpack[_Options]) -> Any: ...
+    def broadcast(self, x: None, root: int = 0, **options: Unpack[_Writing]) -> Any: ...
     @overload
-    def broadcast(self, x: T | None, root: int = 0, **options: Unpack[_Options]) -> T: ...
+    def broadcast(self, x: T | None, root: int = 0, **options: Unpack[_Writing]) -> T: ...
     @express_collective
     def broadcast(
-        self, x: object, root: int = 0, *, name: str | None = None, timeout: float | None = None
+        self,
+        x: object,
+        root: int = 0,
+        *,
+        out: object = None,
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> object:
         """Gives every rank a copy of the root's value, which may be anything picklable.
 
         The other ranks pass None, or arrays with the keys, shapes and dtypes of the root's.
+        `out=x` overwrites theirs, and costs the root no copy.
 
         ```python
         assert device.broadcast({"rate": 0.1} if device.rank == 0 else None) == {"rate": 0.1}
         ```
         """
-        return self._context.collective(_OPS["broadcast"], x, name, timeout, root=root)
+        return self._context.collective(_OPS["broadcast"], x, name, timeout, root=root, out=out)
 
     @express_collective
     def scatter(
@@ -177,6 +273,7 @@ class CollectiveMethods(DeviceBase):
         root: int = 0,
         *,
         parts: bool = False,
+        out: object = None,
         name: str | None = None,
         timeout: float | None = None,
     ) -> Any:
@@ -188,11 +285,19 @@ class CollectiveMethods(DeviceBase):
         assert device.scatter(np.arange(device.size)).tolist() == [device.rank]
         ```
         """
-        return self._context.collective(_OPS["scatter"], x, name, timeout, root=root, parts=parts)
+        return self._context.collective(
+            _OPS["scatter"], x, name, timeout, root=root, parts=parts, out=out
+        )
 
     @express_collective
     def all_to_all(
-        self, x: T, *, parts: bool = False, name: str | None = None, timeout: float | None = None
+        self,
+        x: T,
+        *,
+        parts: bool = False,
+        out: object = None,
+        name: str | None = None,
+        timeout: float | None = None,
     ) -> T:
         """Gives each rank its slice of every rank's value, joined in rank order.
 
@@ -203,7 +308,9 @@ class CollectiveMethods(DeviceBase):
         assert device.all_to_all(letters, parts=True)[0] == f"0 to {device.rank}"
         ```
         """
-        result: T = self._context.collective(_OPS["all_to_all"], x, name, timeout, parts=parts)
+        result: T = self._context.collective(
+            _OPS["all_to_all"], x, name, timeout, parts=parts, out=out
+        )
         return result
 
     @express_collective

@@ -70,7 +70,7 @@ static int by_start(const void *a, const void *b) {
 int outputs_overlap(const Part *parts, size_t count, bool in_place) {
     if (count == 1) {
         uintptr_t input = (uintptr_t)parts->input, output = (uintptr_t)parts->output;
-        return !in_place && (input < output ? output - input : input - output) < parts->bytes;
+        return !in_place && input && output && (input < output ? output - input : input - output) < parts->bytes;
     }
     Extent *extents = PyMem_New(Extent, 2 * count);
     if (!extents) return PyErr_NoMemory(), -1;
@@ -78,7 +78,7 @@ int outputs_overlap(const Part *parts, size_t count, bool in_place) {
     for (const Part *part = parts; part != parts + count; part++) {
         uintptr_t input = (uintptr_t)part->input, output = (uintptr_t)part->output;
         if (!part->bytes) continue;
-        if (!in_place) extents[used++] = (Extent){input, input + part->bytes, false};
+        if (input && !in_place) extents[used++] = (Extent){input, input + part->bytes, false};
         if (output) extents[used++] = (Extent){output, output + part->bytes, true};
     }
     qsort(extents, used, sizeof *extents, by_start);

@@ -36,15 +36,15 @@ static PyObject *has_kernel(PyObject *module, PyObject *args) {
 
 static PyObject *overlap(PyObject *module, PyObject *args) {
     PyObject *inputs, *outputs;
-    int in_place = false;
-    if (!PyArg_ParseTuple(args, "O!O!|p", &PyList_Type, &inputs, &PyList_Type, &outputs, &in_place)) return NULL;
-    Py_ssize_t count = Py_MIN(PyList_GET_SIZE(inputs), PyList_GET_SIZE(outputs));
+    if (!PyArg_ParseTuple(args, "O!O!", &PyList_Type, &inputs, &PyList_Type, &outputs)) return NULL;
+    Py_ssize_t input_count = PyList_GET_SIZE(inputs), count = input_count + PyList_GET_SIZE(outputs);
     Part *parts = PyMem_New(Part, (size_t)count);
     if (!parts) return PyErr_NoMemory();
     int answer = 0;
     for (Py_ssize_t i = 0; i < count && !answer; i++)
-        answer = describe_part(&parts[i], PyList_GET_ITEM(inputs, i), PyList_GET_ITEM(outputs, i));
-    if (!answer) answer = outputs_overlap(parts, (size_t)count, in_place);
+        answer = i < input_count ? describe_part(&parts[i], PyList_GET_ITEM(inputs, i), Py_None)
+                                 : describe_part(&parts[i], Py_None, PyList_GET_ITEM(outputs, i - input_count));
+    if (!answer) answer = outputs_overlap(parts, (size_t)count, false);
     PyMem_Free(parts);
     return answer < 0 ? NULL : PyBool_FromLong(answer);
 }

@@ -9,7 +9,7 @@ from paradev.status import Code, Status, merge_failures, minority
 
 
 def test_a_signature_has_the_value_and_the_public_options():
-    assert list(COLLECTIVES["broadcast"].signature.parameters) == ["x", "root"]
+    assert list(COLLECTIVES["broadcast"].signature.parameters) == ["x", "root", "out"]
     assert not COLLECTIVES["barrier"].signature.parameters
     with pytest.raises(TypeError):
         COLLECTIVES["all_reduce"].signature.bind(1, "sum")

@@ -7,6 +7,7 @@ import ml_dtypes
 import numpy as np
 
 OPS = ["sum", "mean", "prod", "min", "max", "any", "all"]
+BITWISE = ["bitwise_and", "bitwise_or", "bitwise_xor"]
 NUMBERS = [
     np.dtype(dtype)
     for dtype in (
@@ -26,6 +27,7 @@ OTHERS = [
 LAYOUTS = ["plain", "fortran", "strided", "reversed", "unaligned", "read-only"]
 
 _FOLDS = {"sum": np.add, "mean": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+_FOLDS |= {op: getattr(np, op) for op in BITWISE}
 
 
 def sample(seed, shape, dtype="f4"):

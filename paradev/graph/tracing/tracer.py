@@ -305,8 +305,14 @@ class Tracer:
         return leaf if is_ready else self._constant(leaf)
 
     def _gets_result(self, op: Op, attrs: Attrs) -> bool:
-        if not (op.collective and op.collective.to_root):
+        if not (op.collective and op.collective.leaves_some_out(attrs)):
             return True
+        if op.collective.scans:
+            if self.context.is_controller:
+                raise InvalidArgumentError(
+                    "this exclusive scan gives rank 0 None, which a controller's graph cannot hold"
+                )
+            return self.rank() > 0
         if self.context.is_controller:
             raise InvalidArgumentError(
                 f"{op.name} gives a value on one rank only, which a controller's graph cannot "

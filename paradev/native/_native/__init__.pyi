@@ -192,5 +192,5 @@ def fingerprint(salt: int, /, *facts: str | int | _Array | None) -> int:
     """A hash that is the same in every process. An array gives its shape and kernel type."""
 
 def has_kernel(dtype: np.dtype[np.generic], op: str, /) -> bool: ...
-def overlap(inputs: list[_Array], outputs: list[_Array], in_place: bool = False, /) -> bool:
-    """Whether an output shares memory with another output or, unless `in_place`, with an input."""
+def overlap(inputs: list[_Array], outputs: list[_Array], /) -> bool:
+    """Whether an output shares memory with another output or with an input."""

@@ -1,0 +1,61 @@
+"""Reductions of tensors by a function, made of a gather and the function's own ops.
+
+So tapes and traces see every op. All ranks must issue the same ops, so each folds all values.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from paradev.collectives.call import checked_rank
+from paradev.collectives.catalog import COLLECTIVES
+from paradev.collectives.operators import check_function
+from paradev.core.dispatch import Dispatcher, active
+from paradev.core.tensor import ParallelTensor
+from paradev.ops.builtin.collective import ops
+from paradev.status import InvalidArgumentError
+from paradev.values.nests import Nest
+
+
+def is_for_tensors(x: object, attrs: dict[str, Any]) -> bool:
+    if attrs["out"] is not None or attrs.get("weight") is not None or attrs.get("in_place"):
+        return False
+    try:
+        leaves = Nest(x).leaves
+    except InvalidArgumentError:  # What contains itself is no nest, and travels as an object.
+        return False
+    return bool(active.tracer) or any(isinstance(leaf, ParallelTensor) for leaf in leaves)
+
+
+def fold_tensors(
+    context: Dispatcher,
+    kind: str,
+    x: object,
+    name: str | None,
+    timeout: float | None,
+    attrs: dict[str, Any],
+) -> object:
+    record = COLLECTIVES[kind]
+    try:
+        check_function(attrs["op"])
+        checked_rank(attrs.get("root", 0), context.size, "root")
+    except InvalidArgumentError as error:
+        if not active.tracer:
+            context.fail_collective(kind, error)
+        raise
+
+    def collect(kind: str, value: object, **options: object) -> Any:
+        return context.collective(ops[kind], value, name, timeout, **options)
+
+    totals = list(itertools.accumulate(collect("all_gather", x, parts=True), attrs["op"]))
+    if record.to_root:
+        found = collect("gather", totals[-1], root=attrs["root"], parts=True)
+        return found and found[0]
+    if not record.scans:
+        return collect("scatter" if record.splits else "broadcast", totals[-1])
+    if not attrs["exclusive"]:
+        return collect("scatter", totals, parts=True)
+    own = collect("scatter", totals[:1] + totals[:-1], parts=True)
+    rank = active.tracer.rank() if active.tracer else context.rank
+    return None if rank == 0 else own
