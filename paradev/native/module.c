@@ -65,8 +65,9 @@ PyMODINIT_FUNC PyInit__native(void) {
     import_array();
     MismatchError = PyErr_NewException("paradev.native._native.MismatchError", NULL, NULL);
     PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
-    PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &ExpressType, &ExpressMethodType, &ShieldType, &LockType};
-    int (*parts[])(PyObject *) = {add_labels, add_levels, add_recorder, add_results, add_watchers};
+    PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType,
+                             &ExpressType, &ExpressMethodType, &ShieldType, &LockType};
+    int (*parts[])(PyObject *) = {add_labels, add_recorder, add_results, add_watchers};
     int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                  PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);

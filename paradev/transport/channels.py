@@ -6,21 +6,20 @@ A device of one has a `SoloChannel`, one within a host a `SharedMemoryChannel`, 
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Callable
+from itertools import accumulate, chain
 from typing import NoReturn, Protocol
 
 from paradev.native import _native
 from paradev.process.ids import Peer, Rank
 from paradev.transport.hub import Hub
-from paradev.transport.link import Link
+from paradev.transport.mailbox import FIRST_FREE_TAG
 from paradev.transport.shared_memory import SharedMemoryChannel
 from paradev.transport.topology import Route, Topology
-from paradev.values.arrays import Array, bytes_of
+from paradev.values.arrays import Array
 
 Streams = list[list[Array]]
 
-_ENTRY = struct.Struct("QQ")  # A rank, and the length of its data.
 _MOST_LANES = 8  # More ranks of a host would not fill its network any better.
 
 
@@ -49,11 +48,6 @@ class Channel(Protocol):
         """Says whether a rank is known to have reached the current call."""
 
 
-def _copy_own(inputs: list[Array], outputs: list[Array]) -> None:
-    for source, target in zip(inputs, outputs, strict=False):
-        bytes_of(target)[:] = bytes_of(source)
-
-
 class SoloChannel:
     """The channel of a device with one rank, which only copies."""
 
@@ -76,69 +70,28 @@ class SoloChannel:
 class TwoLevelChannel:
     """The channel that goes within each host, then among hosts, then within each host again.
 
-    Among hosts the link carries the data. Within one, shared memory does, or else the link too. MPI
-    only moves bytes: its own collectives cannot be abandoned, and choose their order by length.
-
-    Every transfer that may meet a different one begins by the same route, and a rank sends before
-    it waits. So some rank finds a mismatch, and none can finish: it would need word from all.
+    The work is done in native/, where levels.h explains it.
     """
 
     def __init__(
         self,
-        link: Link,
+        link: _native.Link,
         within: SharedMemoryChannel | None,
-        sequence: _native.Sequence,
         topology: Topology,
         peers: list[Peer],
         rank: Rank,
     ) -> None:
         self._link, self._within, self._peers, self._rank = link, within, peers, rank
         host = topology.host_of(rank)
-        self._hosts = topology.hosts[host:] + topology.hosts[:host]
-        """Beginning with this one. The first rank of each is its leader."""
-        self._neighbours = self._hosts[0]
-        self._leader, *self._followers = neighbours = [peers[r] for r in self._neighbours]
-        self._local_rank = local_rank = self._neighbours.index(rank)
-        lanes = min(_MOST_LANES, *map(len, self._hosts))
-        self._route = Route(None, None, [])
-        if local_rank < lanes:
-            self._route = topology.route(
-                host, lambda other: peers[topology.hosts[other][local_rank]]
-            )
+        hosts = topology.hosts[host:] + topology.hosts[:host]
+        self._neighbours = hosts[0]
+        seat, lanes = self._neighbours.index(rank), min(_MOST_LANES, *map(len, hosts))
+        route = Route(None, None, [])
+        if seat < lanes:
+            route = topology.route(host, lambda other: peers[topology.hosts[other][seat]])
         segment = within.carrier if within else None
-        self.carrier = _native.Reducer(
-            *(sequence, segment, link, self, rank, len(peers)),
-            *(neighbours, local_rank, lanes, *self._route),
-        )
-
-    def share(self, fingerprint: int, data: bytes) -> list[bytes]:
-        link = self._link
-        link.begin(fingerprint)
-        # Empty data takes no room, so a barrier's messages do not grow with the ranks.
-        entries = self._collect(fingerprint, data and _ENTRY.pack(self._rank, len(data)) + data)
-        entries = self._spread(
-            fingerprint, b"" if self._local_rank else self._share_among_hosts(entries)
-        )
-        link.finish()
-        shared, end = [b""] * len(self._peers), 0
-        while end < len(entries):
-            rank, length = _ENTRY.unpack_from(entries, end)
-            end += _ENTRY.size + length
-            shared[rank] = entries[end - length : end]
-        return shared
-
-    def move(self, sends: Streams, receives: Streams) -> None:
-        self._link.begin(0)
-        if len(sends) == 1:
-            self._move_to_all(sends[0], receives)
-        elif self._within:
-            near = self._neighbours
-            self._within.carrier.move([sends[r] for r in near], [receives[r] for r in near])
-            self._swap(range(len(sends)), sends, receives, set(near))
-        else:
-            _copy_own(sends[self._rank], receives[self._rank])
-            self._swap(range(len(sends)), sends, receives, set())
-        self._link.finish()
+        ranks, host_starts = list(chain(*hosts)), [0, *accumulate(map(len, hosts))]
+        self.carrier = _native.Levels(link, segment, peers, ranks, host_starts, seat, lanes, *route)
 
     def abandon(self) -> None:
         self._link.abandon()
@@ -159,81 +112,6 @@ class TwoLevelChannel:
             return self._within.has_entered(self._neighbours.index(rank))
         return False
 
-    def _collect(self, fingerprint: int, entry: bytes) -> bytes:
-        """Gives the leader the entries of its host."""
-        if self._within:
-            return b"".join(self._within.carrier.share(fingerprint, entry))
-        if self._local_rank:
-            self._link.tell(self._leader, entry)
-            return b""
-        return b"".join([entry, *map(self._link.hear, self._followers)])
-
-    def _share_among_hosts(self, entries: bytes) -> bytes:
-        link, (stand_in, stands_in_for, partners) = self._link, self._route
-        if stand_in is not None:
-            link.tell(stand_in, entries)
-            return link.hear(stand_in)
-        if stands_in_for is not None:
-            entries += link.hear(stands_in_for)
-        for partner, _ in partners:
-            link.tell(partner, entries)
-            entries += link.hear(partner)
-        if stands_in_for is not None:
-            link.tell(stands_in_for, entries)
-        return entries
-
-    def _spread(self, fingerprint: int, entries: bytes) -> bytes:
-        """Gives every rank its leader's entries."""
-        if self._within:
-            self._link.finish()
-            return self._within.carrier.share(fingerprint, entries)[0]
-        if self._local_rank:
-            return self._link.hear(self._leader)
-        for follower in self._followers:
-            self._link.tell(follower, entries)
-        return entries
-
-    def _move_to_all(self, own: list[Array], receives: Streams) -> None:
-        """Moves one list to all ranks, so that the data enters each host once."""
-        link, near, hosts = self._link, self._neighbours, self._hosts
-        if self._within:
-            self._within.carrier.move([own], [receives[rank] for rank in near])
-        else:
-            _copy_own(own, receives[self._rank])
-            self._swap(near, [own] * len(receives), receives, set())
-
-        def held_by(start: int, stop: int) -> list[Array]:
-            return [a for ranks in hosts[start:stop] for rank in ranks for a in receives[rank]]
-
-        reach = 1
-        while not self._local_rank and reach < len(hosts):  # Each turn doubles what a leader holds.
-            dest, source = self._peers[hosts[-reach][0]], self._peers[hosts[reach][0]]
-            count = min(reach, len(hosts) - reach)
-            link.swap(dest, held_by(0, count), source, held_by(reach, reach + count))
-            reach *= 2
-        far = held_by(1, len(hosts))
-        if self._within:
-            link.finish()
-            kept: Streams = [far if self._local_rank else [], *[[]] * len(self._followers)]
-            self._within.carrier.move([[] if self._local_rank else far], kept)
-        elif self._local_rank:
-            link.swap(self._leader, [], self._leader, far)
-        else:
-            for follower in self._followers:
-                link.swap(follower, far, follower, [])
-
-    def _swap(
-        self, ranks: range | list[Rank], sends: Streams, receives: Streams, served: set[Rank]
-    ) -> None:
-        """Swaps directly with each of these ranks, except those that are `served` already."""
-        own = ranks.index(self._rank)
-        for step in range(1, len(ranks)):
-            dest, source = ranks[(own + step) % len(ranks)], ranks[own - step]
-            sent = [] if dest in served else sends[dest]
-            received = [] if source in served else receives[source]
-            if sent or received:
-                self._link.swap(self._peers[dest], sent, self._peers[source], received)
-
 
 class Channels:
     """Makes a device's channels, and owns what outlasts them: the segment and the link.
@@ -252,7 +130,7 @@ class Channels:
         self._hub, self._sequence, self._check, self._lose = hub, sequence, check, lose
         self._seated: list[Peer] = []
         self._segment: _native.Segment | None = None
-        self._link: Link | None = None
+        self._link: _native.Link | None = None
         self.transport = "none"
         """What carries the data, in words for the user."""
 
@@ -265,7 +143,7 @@ class Channels:
         self._segment = segment
         kinds = ["shared memory"] if segment else []
         if len(addresses) > (len(self._seated) if segment else 1):
-            self._link = Link(self._hub, addresses, self._sequence, self._check, self._lose)
+            self._link = self._make_link(addresses)
             kinds.append("mpi")
         self.transport = " and ".join(kinds) or "none"
 
@@ -288,10 +166,20 @@ class Channels:
             if len(neighbours) == len(peers):
                 return within
         assert self._link
-        return TwoLevelChannel(self._link, within, self._sequence, topology, peers, rank)
+        return TwoLevelChannel(self._link, within, topology, peers, rank)
 
     def close(self) -> None:
         if self._link:
             with self._hub.lock:
-                self._link.close()
+                self._link.close(self._hub.dead)
         self._segment = self._link = None
+
+    def _make_link(self, addresses: dict[Peer, int]) -> _native.Link:
+        hub, clock = self._hub, self._hub.clock
+        assert hub.wire
+        tag_count = hub.wire.largest_tag - FIRST_FREE_TAG
+        tags = [FIRST_FREE_TAG + addresses.get(peer, 0) % tag_count for peer in range(hub.size)]
+        return _native.Link(
+            *(hub.wire.native, self._sequence, tags, tags[hub.own], hub.piece_bytes),
+            *(clock.monotonic, clock.wait_until, self._check, self._lose),
+        )

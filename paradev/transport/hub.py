@@ -5,7 +5,6 @@ Every device on a communicator shares its hub, and listens at an address of its 
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import logging
 import threading
@@ -111,7 +110,6 @@ class Hub:
         self.needs_polling = threading.Event()
 
         # MPI may touch a request's buffer until it is done, which some never are.
-        self._orphans: list[tuple[Peer, mpi.Request]] = []
         self._kept_for_good: list[mpi.Request] = []
 
     def connect(self, timeout: float) -> None:
@@ -158,6 +156,7 @@ class Hub:
         self.neighbours = {i: p for i, p in self.peers.items() if p.machine == own.machine}
         sharing_cores = [p for p in self.peers.values() if p.kernel == own.kernel]
         self.is_crowded = cores_per_rank(sharing_cores) < 1
+        wire.native.note_crowding(self.is_crowded)
         # Both ends must cut data alike, and MPI's settings may differ between hosts.
         is_one_host = len(self.neighbours) == self.size
         self.piece_bytes = min(limits[is_one_host] for limits in self._piece_limits)
@@ -235,8 +234,7 @@ class Hub:
                 pass
             for peer in sorted(self._mailbox.broken.union(ended) - self.dead):
                 self.declare_dead(peer)
-            if self._orphans:
-                self._orphans = [o for o in self._orphans if not _is_over(self.wire, o[1])]
+            self.wire.native.reap(self.dead)
 
     def declare_dead(self, peer: Peer) -> None:
         """Tells every listener of a death. That takes proof, and silence is none."""
@@ -247,8 +245,6 @@ class Hub:
             self.clock.hold((id(self), peer), 0)
             self._mailbox.cut(peer)
             self.wire.lifelines.forget(peer)
-            self._kept_for_good += [request for owner, request in self._orphans if owner == peer]
-            self._orphans = [orphan for orphan in self._orphans if orphan[0] != peer]
             for address in list(self._listeners):
                 self._deliver(peer, address, Died(), None)
 
@@ -269,14 +265,6 @@ class Hub:
         """Ends a peer on this host. False if it is on another, and may be alive."""
         with self.lock:
             return peer in self.dead or bool(self.wire and self.wire.lifelines.kill(peer))
-
-    def adopt(self, peer: Peer, request: mpi.Request) -> None:
-        """Keeps an abandoned request, and so its buffer, until MPI is done with it."""
-        with self.lock:
-            if peer in self.dead:
-                self._kept_for_good.append(request)
-            else:
-                self._orphans.append((peer, request))
 
     def say_farewell(self, failed: bool, *, can_finalise: bool = True) -> None:
         """Tells every peer that this process will send no more."""
@@ -319,7 +307,8 @@ class Hub:
                     self.wire.lifelines.forget(peer)
                 self.wire.stop_answering(self.dead)
                 self._mailbox.close()
-                if self.is_deserted and not (self.dead or self.silent or self._orphans):
+                is_in_use = self.dead or self.silent or self.wire.native.has_orphans
+                if self.is_deserted and not is_in_use:
                     self.wire.free()
 
     def _deliver(self, peer: Peer, address: int, message: object, body: Body) -> None:
@@ -351,9 +340,3 @@ class Hub:
             self._early.append((peer, address, message, body))
         elif address == _OWN_ADDRESS and isinstance(message, Undelivered):
             logging.getLogger("paradev").error("paradev lost a message: %s", message.status.message)
-
-
-def _is_over(wire: mpi.Wire, request: mpi.Request) -> bool:
-    with contextlib.suppress(mpi.WireError):
-        return wire.is_done(request)
-    return True

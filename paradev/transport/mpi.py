@@ -26,6 +26,7 @@ Buffer: TypeAlias = "bytes | bytearray | memoryview | Bytes"
 LARGEST_PIECE_BYTES = 1 << 20
 # Open MPI deadlocks survivors when a peer dies inside a TCP message above the eager limit.
 _USUAL_EAGER_LIMIT, _ROOM_FOR_HEADERS, _SMALLEST_PIECE_BYTES = 1 << 16, 2048, 1024
+_BUSY_SECONDS = 2.5e-4  # A wait this long no longer notices the cost of going on in Python.
 
 _started_here = False
 
@@ -56,6 +57,11 @@ def survives_deaths() -> bool:
 
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL(_loaded().__file__)
+
+
+def _addresses(*functions: str) -> list[int]:
+    library = _library()
+    return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in functions]
 
 
 def _open_mpi_setting(name: str, kind: type[ctypes.c_bool | ctypes.c_size_t]) -> int | None:
@@ -179,6 +185,9 @@ class Wire:
     may send and receive, but each request belongs to one. A simulation gives a hub its own wire.
     """
 
+    native: _native.Wire
+    """Makes the same calls for native code, once the wire is open."""
+
     def __init__(self, parent: Communicator) -> None:
         self._mpi = _loaded()
         self._comm = parent
@@ -202,6 +211,11 @@ class Wire:
             raise WireError(str(error)) from error
         wait_for(request)
         self._comm.Set_errhandler(self._mpi.ERRORS_RETURN)
+        functions = _addresses("MPI_Isend", "MPI_Irecv", "MPI_Test", "MPI_Cancel")
+        are_handles_ints = self._mpi._sizeof(self._mpi.Comm) == ctypes.sizeof(ctypes.c_int)
+        self.native = _native.Wire(
+            functions, self._comm.handle, self._mpi.BYTE.handle, are_handles_ints, _BUSY_SECONDS
+        )
 
     def piece_bytes(self, one_host: bool) -> int:
         """Gives the largest message that is safe to send."""
@@ -239,11 +253,7 @@ class Wire:
                     receive = self._comm.Recv_init(bytearray(), peer, tag)
                     receive.Start()
                     self._ping_receives[peer] = receive
-        library = _library()
-        start, test = (
-            ctypes.cast(function, ctypes.c_void_p).value or 0
-            for function in (library.MPI_Start, library.MPI_Test)
-        )
+        start, test = _addresses("MPI_Start", "MPI_Test")
         receives = list(map(self._mpi._addressof, self._ping_receives.values()))
         self._pulse = _native.Pulse(start, test, receives)
 

@@ -1,11 +1,15 @@
 """What MPI and the kernel give a rank, in memory: messages, and news of deaths."""
 
+import ctypes
+import itertools
 import math
 import os
 from collections import defaultdict, deque
+from functools import partial
 
 import numpy as np
 
+from paradev.native import _native
 from paradev.transport.mpi import WireError
 from paradev.transport.peers import ProcessInfo
 
@@ -133,6 +137,8 @@ class Wire:
         self.spares, self.lifelines = process.world.spares, Lifelines(process)
         host = process.world.hosts[self.rank]
         self.process = ProcessInfo(self.rank, host, host, os.getpid(), frozenset({self.rank}), host)
+        self.library = Library(self)
+        self.native = _native.Wire(self.library.addresses, 0, 0, True, 0.0)
 
     def open(self, wait_for):
         pass
@@ -183,6 +189,51 @@ class Wire:
 
     def free(self):
         pass
+
+
+class Library:
+    """Stands in for MPI's C functions, on a wire."""
+
+    _INT, _POINTER = ctypes.c_int, ctypes.POINTER(ctypes.c_int)
+    _POST = ctypes.CFUNCTYPE(_INT, ctypes.c_void_p, *[_INT] * 5, _POINTER)
+    _TEST = ctypes.CFUNCTYPE(_INT, _POINTER, _POINTER, ctypes.c_void_p)
+    _CANCEL = ctypes.CFUNCTYPE(_INT, _POINTER)
+
+    def __init__(self, wire):
+        self._requests, self._handles, self._held = {}, itertools.count(), None
+        self._functions = [
+            self._POST(partial(self._call, self._post, wire.send)),
+            self._POST(partial(self._call, self._post, wire.receive)),
+            self._TEST(partial(self._call, self._test)),
+            self._CANCEL(partial(self._call, lambda handle: self._requests[handle[0]].cancel())),
+        ]
+        self.addresses = [ctypes.cast(f, ctypes.c_void_p).value for f in self._functions]
+
+    def raise_held(self):
+        """A fault's exception cannot cross C, where it looks like the death of the peer."""
+        error, self._held = self._held, None
+        if error:
+            raise error
+
+    def _call(self, function, *arguments):
+        try:
+            function(*arguments)
+        except WireError:
+            return 1
+        except BaseException as error:
+            self._held = error
+            return 1
+        return 0
+
+    def _post(self, post, address, count, datatype, peer, tag, comm, handle):
+        handle[0] = next(self._handles)
+        data = np.frombuffer((ctypes.c_char * count).from_address(address), np.uint8)
+        self._requests[handle[0]] = post(peer, tag, data)
+
+    def _test(self, handle, is_done, status):
+        is_done[0] = self._requests[handle[0]].test()
+        if is_done[0]:
+            del self._requests[handle[0]]
 
 
 class Lifelines:

@@ -8,9 +8,9 @@ from paradev.collectives.call import Call
 from paradev.collectives.ledger import Abort
 from paradev.collectives.membership.consensus import Consensus
 from paradev.collectives.messenger import Messenger
+from paradev.native import _native
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares
-from paradev.transport.link import Link
 from simulation import scenarios
 from simulation.sweep import Scenario, Violation, one_death
 from simulation.world import Kill, Partition
@@ -36,11 +36,10 @@ def test_data_of_an_aborted_call_that_outlives_the_reset_is_caught(monkeypatch):
         for seed in range(200):
             ABORT.verify(seed)
 
-    def begin(link, fingerprint, real=Link.begin):
-        real(link, fingerprint)
-        link._number = link._fingerprint = 0
+    def link_without_numbers(wire, sequence, *rest, real=_native.Link):
+        return real(wire, _native.Sequence(), *rest)
 
-    monkeypatch.setattr(Link, "begin", begin)
+    monkeypatch.setattr(_native, "Link", link_without_numbers)
     with pytest.raises(Violation, match=r"^(a sum is wrong|member \d raised)"):
         verify_many()
 

@@ -301,6 +301,11 @@ def install(monkeypatch):
 
         return real(pid, descriptor, seats, True, sequence, pass_baton)
 
+    def declare_dead(process, own_hub, peer, real=hub.Hub.declare_dead):
+        own_hub.wire.library.raise_held()
+        real(own_hub, peer)
+
+    on_ranks(hub.Hub, "declare_dead", declare_dead)
     on_ranks(traceback.StackSummary, "format", lambda process, stack: [])  # only for speed
     on_ranks(lifetime, "enrol", lambda process, resident: None)
     on_ranks(opening, "open_group", open_group)

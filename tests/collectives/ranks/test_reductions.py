@@ -20,7 +20,6 @@ from ranks.samples import (
 import paradev
 from paradev import InvalidArgumentError
 from paradev.collectives.call import Call
-from paradev.transport import mpi
 
 pytestmark = pytest.mark.mpi
 
@@ -264,7 +263,7 @@ def test_each_kind_of_value_pairs_with_a_plain_array(device):
     assert_same(device.all_reduce(x[::-1] if device.rank else x), reduced([x] * device.size))
 
 
-def test_small_leaves_travel_fused(device, transport, monkeypatch):
+def test_small_leaves_travel_fused(device, monkeypatch):
     if device.size == 1:
         pytest.skip("needs two ranks")
     transfers = []
@@ -273,11 +272,8 @@ def test_small_leaves_travel_fused(device, transport, monkeypatch):
         function = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args: transfers.append(name) or function(*args))
 
-    if transport == "mpi":
-        count(mpi.Wire, "send")
-    else:
-        for name in "share_bytes", "meet", "reduce", "move":
-            count(Call, name)
+    for name in "share_bytes", "meet", "reduce", "move":
+        count(Call, name)
     leaves = [sample(index, 60) for index in range(200)]
     for collective in device.all_reduce, device.reduce_scatter, device.all_gather, device.broadcast:
         transfers.clear()
