@@ -15,10 +15,23 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 PROGRAMS = ROOT / "benchmarks" / "ranks"
 _SITES = Path(os.environ.get("SITES", f"/var/tmp/paradev-sites-{os.getuid()}"))
-MPIS = {"Open MPI": Path(sys.prefix), "MPICH": _SITES / "mpich", "Intel MPI": _SITES / "intel"}
-"""Where each is installed. `make sites` installs the last two."""
+MPIS = {
+    "Open MPI": Path(sys.prefix),
+    "Open MPI sm": Path(sys.prefix),
+    "MPICH": _SITES / "mpich",
+    "Intel MPI": _SITES / "intel",
+}
+"""Where each is installed. `make sites` installs the last two.
+
+"Open MPI sm" is Open MPI with its collectives for shared memory, which are off by default. They win
+on some calls and lose on others, so both take part.
+"""
+RIVALS = dict(zip(["openmpi", "openmpi-sm", "mpich", "intel"], MPIS, strict=True))
+"""Their names on a command line."""
 
 Results = dict[str, dict[str, float]]
+Settings = tuple[list[str], dict[str, str]]
+"""The flags of a launcher, and variables."""
 
 
 class JobFailed(SystemExit):
@@ -36,7 +49,16 @@ def installed(mpis: list[str]) -> list[str]:
     return [mpi for mpi in mpis if mpi not in missing]
 
 
-def _open_mpi(is_crowded: bool, binds: bool, hosts: list[str]) -> tuple[list[str], dict[str, str]]:
+def _is_crowded(ranks: int) -> bool:
+    return ranks > len(os.sched_getaffinity(0))
+
+
+def suited(mpis: list[str], ranks: int) -> list[str]:
+    """Open MPI's collectives for shared memory spin, and so need a core for each rank."""
+    return [mpi for mpi in mpis if mpi != "Open MPI sm" or not _is_crowded(ranks)]
+
+
+def _open_mpi(is_crowded: bool, binds: bool, hosts: list[str]) -> Settings:
     flags = ["--allow-run-as-root", "--oversubscribe", "--bind-to", "core" if binds else "none"]
     return flags + (["--host", ",".join(hosts)] if hosts else []), {
         "OMPI_MCA_pml": "ob1",
@@ -45,13 +67,18 @@ def _open_mpi(is_crowded: bool, binds: bool, hosts: list[str]) -> tuple[list[str
     }
 
 
+def _open_mpi_sm(is_crowded: bool, binds: bool, hosts: list[str]) -> Settings:
+    flags, settings = _open_mpi(is_crowded, binds, hosts)
+    return flags, settings | {"OMPI_MCA_coll_sm_priority": "100"}
+
+
 def _hydra(hosts: list[str]) -> list[str]:
     if not hosts:
         return ["-launcher", "fork", "-hosts", "127.0.0.1"]
     return ["-hosts", ",".join(dict.fromkeys(hosts)), "-ppn", str(hosts.count(hosts[0]))]
 
 
-def _mpich(is_crowded: bool, binds: bool, hosts: list[str]) -> tuple[list[str], dict[str, str]]:
+def _mpich(is_crowded: bool, binds: bool, hosts: list[str]) -> Settings:
     return _hydra(hosts) + (["-bind-to", "core"] if binds else []), {
         "MPI4PY_LIBMPI": str(MPIS["MPICH"] / "lib" / "libmpi.so"),
         "UCX_TLS": "self,sm,tcp" if hosts else "self,sm",
@@ -62,7 +89,7 @@ def _mpich(is_crowded: bool, binds: bool, hosts: list[str]) -> tuple[list[str], 
     }
 
 
-def _intel(is_crowded: bool, binds: bool, hosts: list[str]) -> tuple[list[str], dict[str, str]]:
+def _intel(is_crowded: bool, binds: bool, hosts: list[str]) -> Settings:
     prefix = MPIS["Intel MPI"]
     yielding = {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
     return _hydra(hosts), {
@@ -77,7 +104,8 @@ def _intel(is_crowded: bool, binds: bool, hosts: list[str]) -> tuple[list[str], 
     }
 
 
-_SETTINGS = {"Open MPI": _open_mpi, "MPICH": _mpich, "Intel MPI": _intel}
+_TUNABLE = "OMPI_MCA_", "MPIR_CVAR_", "I_MPI_", "UCX_"
+_SETTINGS = dict(zip(MPIS, [_open_mpi, _open_mpi_sm, _mpich, _intel], strict=True))
 
 
 def _run(command: list[str], env: dict[str, str]) -> subprocess.CompletedProcess[str]:
@@ -100,13 +128,13 @@ def launch(
     mpi: str, ranks: int, program: str, *arguments: object, binds: bool = True, network: Any = None
 ) -> list[Any]:
     """Gives what a program prints after "RESULT". With a `network`, its hosts share the ranks."""
-    is_crowded = ranks > len(os.sched_getaffinity(0))
+    is_crowded = _is_crowded(ranks)
     hosts = sorted(network.hosts * (ranks // len(network.hosts))) if network else []
     # Each host would bind its first rank to the same core.
     flags, settings = _SETTINGS[mpi](is_crowded, binds and not is_crowded and not hosts, hosts)
-    env = {name: os.environ.get(name, value) for name, value in settings.items()}
-    if "LD_LIBRARY_PATH" in settings:
-        env["LD_LIBRARY_PATH"] = settings["LD_LIBRARY_PATH"]
+    env = settings | {
+        name: os.environ[name] for name in settings.keys() & os.environ if name.startswith(_TUNABLE)
+    }
     env |= {"OMP_NUM_THREADS": "1", "PYTHONPATH": f"{ROOT}:{PROGRAMS.parent}"}
     command = [*(network.on() if network else []), str(MPIS[mpi] / "bin" / "mpiexec"), *flags]
     command += ["-n", str(ranks), "env", *(f"{name}={value}" for name, value in env.items())]

@@ -14,11 +14,10 @@ import time
 from pathlib import Path
 
 import scores
-from launching import MPIS, ROOT, JobFailed, installed, launch, two_hosts
-from rows import CALLS, RANKS, Row, all_rows
+from launching import MPIS, RIVALS, ROOT, JobFailed, installed, launch, suited, two_hosts
+from rows import CALLS, RANKS, Row, all_rows, concerns
 from ways import ways
 
-RIVALS = {"openmpi": "Open MPI", "mpich": "MPICH", "intel": "Intel MPI"}
 FILTERS = "call", "variant", "sample", "nbytes", "ranks"
 
 
@@ -57,9 +56,11 @@ def measure(rows: list[Row], mpis: list[str], seconds: float, path: Path) -> lis
         for is_spread, ranks in sorted({(row.sample == "hosts", row.ranks) for row in rows}):
             if is_spread and not (network := network or stack.enter_context(two_hosts())):
                 break
-            chosen = [r for r in rows if (r.sample == "hosts", r.ranks) == (is_spread, ranks)]
-            listing.write_text(json.dumps(chosen))
-            for mpi in mpis:
+            here = [r for r in rows if (r.sample == "hosts", r.ranks) == (is_spread, ranks)]
+            for mpi in suited(mpis, ranks):
+                if not (chosen := [row for row in here if concerns(row, mpi)]):
+                    continue
+                listing.write_text(json.dumps(chosen))
                 start = time.monotonic()
                 try:
                     results = launch(mpi, ranks, "matrix.py", listing, seconds, network=network)

@@ -24,7 +24,7 @@ ROOTED = [name for name, record in COLLECTIVES.items() if record.from_root or re
 MOVES = [name for name in COLLECTIVES if name not in (*REDUCTIONS, "barrier")]
 
 DTYPES = "float64", "float16", "int64", "uint8", "complex128"
-OPS = {"max": "float32", "prod": "float32", "mean": "float32", "any": "bool"}
+OPS = {"max": "float32", "prod": "float32", "mean": "float32", "any": "bool", "bitwise_or": "int32"}
 """The sampled ops, each with its dtype."""
 OBJECTS = "int", "object"
 OVER_MPI = "mpi", "hosts"
@@ -103,9 +103,7 @@ def all_rows(only_sizes: Sequence[int] = ()) -> list[Row]:
     for op in OPS:
         found += rows(op, ["all_reduce"])
     for kind in OBJECTS:
-        found += rows(
-            kind, [c for c in with_objects if kind == "int" or c not in REDUCTIONS], ranks=RANKS
-        )
+        found += rows(kind, with_objects, ranks=RANKS)
     if takes("all_reduce", "wait"):
         found += rows("wait", ["all_reduce"], [8, KIB, 64 * KIB, MIB, 16 * MIB], RANKS, into_out)
         found += rows("wait", [c for c in COLLECTIVES if c != "all_reduce"], wanted=into_out)
@@ -115,6 +113,12 @@ def all_rows(only_sizes: Sequence[int] = ()) -> list[Row]:
         found += rows(sample, ["all_reduce", *PAIRS], [64 * KIB, MIB], wanted=into_out)
         found += rows(sample, ["all_reduce"], [8, MIB, 16 * MIB], [4], into_out)
     return list(dict.fromkeys(found))
+
+
+def concerns(row: Row, mpi: str) -> bool:
+    """Open MPI's collectives for shared memory are four blocking calls within a host."""
+    has_call = row.call in ("all_reduce", "reduce", "broadcast", "barrier")
+    return mpi != "Open MPI sm" or (has_call and row.sample not in ("hosts", "wait", "overlap"))
 
 
 def target(row: Row, mpi: str) -> float | None:

@@ -53,6 +53,15 @@ def mebibytes(title: str, results: Results) -> None:
     table(title, ["Memory", "MiB"], rows)
 
 
+def shared_memory() -> None:
+    results = measure("Open MPI", 64, "shared_memory.py", 24)
+    rows = ([moment, *(f"{n:.2f}" for n in found.values())] for moment, found in results.items())
+    header = ["Moment", "Shared, in use", "Shared, mapped", "Private"]
+    table("Growth in MiB for each of 64 ranks", header, rows)
+    most = max(found["shared"] for found in results.values())
+    print(f"\nAt most {most:.2f} MiB of shared memory a rank is in use. The target is under 16.")
+
+
 def gloo() -> None:
     if importlib.util.find_spec("torch") is None:
         print("\nGloo is left out, since torch is not installed.")
@@ -134,6 +143,8 @@ def script(title: str, name: str) -> None:
 failed: list[str] = []
 TABLES: dict[str, Callable[[], None]] = {
     "matrix": partial(script, "The matrix", "matrix.py"),
+    "programs": partial(script, "Whole programs", "programs.py"),
+    "shared": shared_memory,
     "fusion": fusion,
     "gloo": gloo,
     "ops": lambda: against_peer("Small ops, 2 ranks", measure("Open MPI", 2, "ops.py")),

@@ -76,7 +76,8 @@ class Score(NamedTuple):
         if wanted is None:
             return ""
         against = "" if mpi == self.rival else f" over {mpi}"
-        return f"{wanted:g}{against}" + (", missed" if self.reach < 1 else "")
+        outcome = ", met by being near one copy" if self.over(mpi) < wanted else ""
+        return f"{wanted:g}{against}{', missed' if self.reach < 1 else outcome}"
 
 
 def scores(timings: Timings) -> list[Score]:

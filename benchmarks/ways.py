@@ -7,7 +7,7 @@ from rows import OBJECTS, OPS, PAIRS, Row
 
 from paradev.collectives.catalog import COLLECTIVES
 
-RIVALS = {
+COUNTERPARTS = {
     "all_reduce": ("Allreduce", "allreduce"),
     "reduce": ("Reduce", "reduce"),
     "reduce_scatter": ("Reduce_scatter_block", None),
@@ -30,8 +30,8 @@ _ALLOCATE = "result = empty(length, dtype)"
 
 def ways(row: Row, rank: int) -> dict[str, str]:
     """Gives the statements by name. Of those whose names start with "mpi", the fastest counts."""
-    if row.call not in RIVALS:
-        raise LookupError(f"{row.call} has no rival: add it to RIVALS in benchmarks/ways.py")
+    if row.call not in COUNTERPARTS:
+        raise LookupError(f"{row.call} has no rival: add it to COUNTERPARTS in benchmarks/ways.py")
     if row.call in PAIRS:
         found = _pair(row, rank)
     else:
@@ -81,7 +81,7 @@ def _our_collective(row: Row, rank: int, root: int) -> str:
 
 def _mpi_collective(row: Row, rank: int, root: int, starts: bool = False) -> list[str]:
     record = COLLECTIVES[row.call]
-    method, for_objects = RIVALS[row.call]
+    method, for_objects = COUNTERPARTS[row.call]
     has_input = rank == root or not record.from_root
     if row.sample in OBJECTS:
         op = row.sample == "object" and bool(record.reduced_dtype) and "max"
@@ -117,7 +117,7 @@ def _mpi_collective(row: Row, rank: int, root: int, starts: bool = False) -> lis
 def _pair(row: Row, rank: int) -> dict[str, list[str]]:
     """`send_recv` goes round a ring. Otherwise each even rank sends to the next, which answers
     unless the row is `send`'s."""
-    method = "comm." + RIVALS[row.call][row.sample in OBJECTS]
+    method = "comm." + COUNTERPARTS[row.call][row.sample in OBJECTS]
     is_fresh, is_object = row.variant == "fresh", row.sample in OBJECTS
     assign, out = ("result = ", "") if is_fresh else ("", ", out=result")
     allocate = [_ALLOCATE] if is_fresh else []

@@ -40,11 +40,6 @@ def measure(transport: str) -> None:
             other.barrier()
 
     with paradev.ParallelDevice(transport=transport) as device:
-        if transport == "auto":
-            device.all_reduce(np.ones(64 * MIB, np.float32))
-            maps = psutil.Process().memory_maps()
-            shared = sum(found.size for found in maps if "memfd:paradev" in found.path)
-            report("shared per rank, after 256 MiB", {"MiB": shared / device.size / MIB})
         growth(
             f"growth over 10,000 calls of 4 B to 4 MiB, {transport}",
             lambda: device.all_reduce(data[: int(2 ** lengths.uniform(0, 20))]),

@@ -36,8 +36,8 @@ def by_turns(loops: Mapping[str, Loop], seconds: float) -> dict[str, float]:
         repeats[name] = max(1, round(count * share / taken))
         # Work that fills a turn by itself is too dear to throw a turn away.
         times[name] = [taken] if count == repeats[name] == 1 else []
-    slowest = max((found[0] for found in times.values() if found), default=share)
-    turns = min(MOST_TURNS, max(FEWEST_TURNS, int(4 * seconds / slowest)))
+    longest = max((found[0] for found in times.values() if found), default=0)
+    turns = FEWEST_TURNS if longest > 4 * share else MOST_TURNS
     for turn in range(turns):
         for name in reversed(list(loops)) if turn % 2 else loops:
             if len(times[name]) < turns:
