@@ -4,6 +4,7 @@
 #include "levels.h"
 #include "results.h"
 #include "shield.h"
+#include "sums.h"
 #include "watchers.h"
 
 PyObject *MismatchError;
@@ -67,7 +68,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
     PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType,
                              &ExpressType, &ExpressMethodType, &ShieldType, &LockType};
-    int (*parts[])(PyObject *) = {add_labels, add_recorder, add_results, add_watchers};
+    int (*parts[])(PyObject *) = {add_labels, add_recorder, add_results, add_sums, add_watchers};
     int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                  PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);

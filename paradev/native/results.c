@@ -10,7 +10,7 @@
 
 enum {
     SMALLEST_BYTES = 128 << 10, /* below this, malloc reuses memory by itself */
-    MOST_KEPT = 16,
+    MOST_KEPT = 128,
     KEPT_BYTES = 256 << 20,
 };
 static const double IDLE_SECONDS = 1;
@@ -28,7 +28,8 @@ static PyObject *handler;
 
 /* Sizes are rounded up by at most an eighth, so that results of similar size share buffers. */
 static size_t rounded(size_t bytes) {
-    size_t step = (size_t)1 << (60 - __builtin_clzl(bytes | 8));
+    if (bytes < SMALLEST_BYTES) return bytes;
+    size_t step = (size_t)1 << (60 - __builtin_clzl(bytes));
     return (bytes + step - 1) / step * step;
 }
 
@@ -46,7 +47,7 @@ static void free_oldest(void) {
 
 static void *allocate(void *unused, size_t bytes) {
     bytes = rounded(bytes);
-    for (size_t index = kept_count; index--;)
+    for (size_t index = bytes < SMALLEST_BYTES ? 0 : kept_count; index--;)
         if (kept[index].bytes == bytes) return take(index);
     void *memory;
     while (!(memory = usual->malloc(usual->ctx, bytes)) && kept_count) free_oldest();
@@ -68,19 +69,21 @@ static void release(void *unused, void *memory, size_t bytes) {
     kept_bytes += bytes;
 }
 
+static void restore_handler(PyObject *outer) {
+    PyObject *type, *error, *trace;
+    PyErr_Fetch(&type, &error, &trace);
+    Py_XDECREF(PyDataMem_SetHandler(outer));
+    PyErr_Restore(type, error, trace);
+    Py_DECREF(outer);
+}
+
 PyObject *new_result(PyArray_Descr *dtype, int axes, const npy_intp *shape) {
     double bytes = (double)PyDataType_ELSIZE(dtype);
     for (int axis = 0; axis < axes; axis++) bytes *= (double)shape[axis];
     PyObject *outer = NULL;
     if (bytes >= SMALLEST_BYTES && !(outer = PyDataMem_SetHandler(handler))) return NULL;
     PyObject *array = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), axes, shape, NULL, NULL, 0, NULL);
-    if (outer) {
-        PyObject *type, *error, *trace;
-        PyErr_Fetch(&type, &error, &trace);
-        Py_XDECREF(PyDataMem_SetHandler(outer));
-        PyErr_Restore(type, error, trace);
-        Py_DECREF(outer);
-    }
+    if (outer) restore_handler(outer);
     return array;
 }
 
@@ -94,6 +97,15 @@ static PyObject *empty(PyObject *module, PyObject *args) {
     return array;
 }
 
+static PyObject *call_recycling(PyObject *module, PyObject *const *args, Py_ssize_t count) {
+    if (count < 1) return PyErr_Format(PyExc_TypeError, "call_recycling(function, *args)");
+    PyObject *outer = PyDataMem_SetHandler(handler);
+    if (!outer) return NULL;
+    PyObject *result = PyObject_Vectorcall(args[0], args + 1, (size_t)count - 1, NULL);
+    restore_handler(outer);
+    return result;
+}
+
 static PyObject *free_idle_results(PyObject *module, PyObject *unused) {
     while (kept_count && now() - kept[0].since > IDLE_SECONDS) free_oldest();
     return PyLong_FromSize_t(kept_bytes);
@@ -103,6 +115,7 @@ int add_results(PyObject *module) {
     static PyDataMem_Handler recycling = {"paradev", 1, {NULL, allocate, allocate_zeros, reallocate, release}};
     static PyMethodDef functions[] = {
         {"empty", empty, METH_VARARGS, NULL},
+        {"call_recycling", _PyCFunction_CAST(call_recycling), METH_FASTCALL, NULL},
         {"free_idle_results", free_idle_results, METH_NOARGS, NULL},
         {0},
     };

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paradev.executor.context import Context
+from paradev.native import _native
 from paradev.recovery import hooks, seeds
 from paradev.recovery.state import StateStore, checked_count
 from paradev.recovery.tree_sum import TreeSum
@@ -23,15 +23,15 @@ T = TypeVar("T")
 _BARRED = "the function given to step.sum cannot make collectives: ranks call it unequally often"
 
 
-@contextlib.contextmanager
-def _collectives_barred(context: Context) -> Iterator[None]:
+def _without_collectives(context: Context, work: Callable[[], object]) -> None:
     contexts = context.family()
     for each in contexts:
         each.drain()
     with contextlib.ExitStack() as stack:
         for each in contexts:
             stack.enter_context(each.group.gate.barring(_BARRED))
-        yield
+        # The tree frees several results at once, which malloc would hand back to the system.
+        _native.call_recycling(work)
         for each in context.family():
             each.drain()  # so that a collective in an async queue meets the bar too
 
@@ -161,26 +161,25 @@ class Step:
         self._sums += 1
         adapter = hooks.TORCH.if_in_use()
         sum_hooks = adapter and adapter.for_sum(context, self._store.live_fields(), len(shards))
+
+        def add_own() -> None:
+            for index in tree.own_shards:
+                self._branch, self._rng = (seeds.SHARD, self._number, self._sums, index), None
+                if sum_hooks:
+                    branch = seeds.TORCH_SHARD, self._number, self._sums, index
+                    with sum_hooks.running(index, seeds.derived_seed(self._seed, *branch)):
+                        tree.add(index, function, shards[index])
+                else:
+                    tree.add(index, function, shards[index])
+
         try:
-            with _collectives_barred(context):
-                for index in tree.own_shards:
-                    self._branch, self._rng = (seeds.SHARD, self._number, self._sums, index), None
-                    with self._isolating(sum_hooks, index):
-                        tree.add(index, functools.partial(function, shards[index]))
+            _without_collectives(context, add_own)
         finally:
             self._branch, self._rng = outer
         total: T = tree.total()
         if sum_hooks:
             sum_hooks.finish()
         return total
-
-    def _isolating(
-        self, sum_hooks: hooks.SumHooks | None, shard: int
-    ) -> contextlib.AbstractContextManager[None]:
-        if not sum_hooks:
-            return contextlib.nullcontext()
-        branch = seeds.TORCH_SHARD, self._number, self._sums, shard
-        return sum_hooks.running(shard, seeds.derived_seed(self._seed, *branch))
 
     def _check_entered(self) -> None:
         if not self._is_entered:

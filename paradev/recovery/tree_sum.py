@@ -7,42 +7,59 @@ O(log shards) partial sums. The rest of the tree is added slice by slice, one sl
 
 from __future__ import annotations
 
-import sys
+import functools
+import itertools
+import pickle
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from paradev.collectives import moves, reductions
 from paradev.collectives.call import Call
 from paradev.executor.context import Context
+from paradev.native import _native
 from paradev.status import InvalidArgumentError
-from paradev.values.arrays import Array, DType
-from paradev.values.leaves import Kind, Wrap, as_array, kind_of, restore
+from paradev.values.arrays import Array, DType, dtype_code
+from paradev.values.leaves import Kind, as_array, kind_of, restore
 from paradev.values.nests import Nest
 
+S = TypeVar("S")
 
-class _Subtree(NamedTuple):
-    """The sum of `width` shards from `start`, as an array for each leaf."""
-
-    start: int
-    width: int
-    sums: list[Array]
+_Span = tuple[int, int]
+"""A subtree's first shard, and the one after its last."""
 
 
 class _Form(NamedTuple):
     """What every shard's result must have in common."""
 
     keys: list[str | None]
-    leaves: list[tuple[DType, tuple[int, ...]] | None]
+    leaves: list[tuple[str | DType, tuple[int, ...]] | None]
     """The dtype and shape of each, unless it is None."""
 
     def __str__(self) -> str:
         shown = [
-            f"{(key or '').lstrip(chr(0))} {leaf and f'{leaf[0]}{list(leaf[1])}'}".strip()
+            f"{(key or '').lstrip(chr(0))} {leaf and f'{np.dtype(leaf[0])}{list(leaf[1])}'}".strip()
             for key, leaf in zip(self.keys, self.leaves, strict=True)
         ]
         return ", ".join(shown)[:400]
+
+
+class _Model(NamedTuple):
+    """A rank's first result, without its values. That of shard 0 shapes the sum."""
+
+    form: _Form
+    kinds: list[int]
+    nest: Nest
+
+    def pickled(self) -> bytes:
+        return pickle.dumps((*self.form, self.nest.rebuild(self.kinds)), 5)
+
+    @staticmethod
+    def unpickled(data: bytes) -> _Model:
+        keys, leaves, kinds = pickle.loads(data)
+        nest = Nest(kinds)
+        return _Model(_Form(keys, leaves), nest.leaves, nest)
 
 
 def own_shards(count: int, rank: int, size: int) -> range:
@@ -56,124 +73,138 @@ class TreeSum:
     def __init__(self, context: Context, count: int) -> None:
         self._context, self._count = context, count
         self.own_shards = own_shards(count, context.group.rank, context.group.size)
-        self._stack: list[_Subtree] = []
-        self._form: _Form | None = None
-        self._template: object = None
-        self._spent: list[Array] | None = None
+        self._stack: list[list[Array]] = []
+        """The sums of the subtrees so far, each as an array for each leaf."""
+        self._model: _Model | None = None
+        self._places: object = None
+        """The model's nest with each leaf's index in a sum, for native code to find the leaves."""
 
-    def add(self, shard: int, compute: Callable[[], object]) -> None:
-        arrays = self._arrays_of(Nest(compute()), shard)
-        stack = self._stack
-        if not (stack and _are_siblings(stack[-1], _Subtree(shard, 1, arrays))):
-            # These become running sums, so they must be ours. The function may reuse its buffers.
-            for index in range(len(arrays)):
-                is_ours = sys.getrefcount(arrays[index]) == 2 and arrays[index].flags.owndata
-                if not (is_ours and arrays[index].flags.carray):
-                    arrays[index] = arrays[index].copy()
-        # Used again for the result, these spare the page faults of new arrays.
-        is_last = shard == self.own_shards[-1]
-        self._spent = stack[-1].sums if is_last and len(stack) > 1 else None
-        _push(stack, _Subtree(shard, 1, arrays))
+    def add(self, shard: int, function: Callable[[S], object], argument: S) -> None:
+        """Adds the function's result. Arrays that nothing else holds are used up, not copied."""
+        stack, value = self._stack, function(argument)
+        terms = _native.terms_like(value, self._places, stack[0]) if stack else None
+        if terms is None:
+            terms = self._terms_of(Nest(value), shard)
+        del value
+        first = self.own_shards.start
+        _native.push_terms(stack, terms, False, first, shard, shard + 1, self._count)
 
     def total(self) -> Any:
         """Gives the sum over all ranks' shards. It is collective."""
         return self._context.blocking("step.sum", self._combine)
 
-    def _arrays_of(self, nest: Nest, shard: int) -> list[Array]:
-        arrays, kinds = [], []
-        leaves: list[tuple[DType, tuple[int, ...]] | None] = []
+    def _terms_of(self, nest: Nest, shard: int) -> list[Array]:
+        """Takes any result apart and checks it, where native code takes only the usual ones."""
+        terms: list[Array] = []
+        form, kinds = _Form(nest.keys, []), []
+        places: list[object] = []
         for index, leaf in enumerate(nest.leaves):
-            kinds.append(kind := kind_of(leaf))
+            kinds.append(int(kind := kind_of(leaf)))
             if leaf is None:
-                leaves.append(None)
+                form.leaves.append(None)
+                places.append(None)
                 continue
             if kind is Kind.OBJECT:
                 raise InvalidArgumentError(
                     f"cannot add {nest.name(index)}: it is {type(leaf).__name__}"
                 )
             array = as_array(leaf, kind)
-            dtype = reductions.result_dtype(array.dtype, "sum")
-            leaves.append((dtype, array.shape))
-            is_narrow = dtype.kind not in "iu" and dtype.itemsize <= 2
-            arrays.append(array.astype(np.float32 if is_narrow else dtype, copy=False))
-        form = _Form(nest.keys, leaves)
-        if self._form is None:
-            self._form, self._template = form, nest.rebuild([kind.value for kind in kinds])
-        elif form != self._form:
-            raise _unlike(self._stack[0].start, self._form, shard, form)
-        return arrays
+            code, wide = _dtypes(array.dtype)
+            form.leaves.append((code, array.shape))
+            places.append(len(terms) if wide == code else ...)
+            terms.append(array.astype(wide, copy=False))
+        if not self._model:
+            nest.leaves = []
+            self._model, self._places = _Model(form, kinds, nest), nest.rebuild(places)
+        elif form != self._model.form:
+            raise _unlike(self.own_shards.start, self._model.form, shard, form)
+        return terms
 
     def _combine(self, call: Call) -> object:
         call.facts["number of shards"] = self._count
-        view, stack, wrap = call.view, self._stack, self._context.wrap
-        spans = [(subtree.start, subtree.width) for subtree in stack]
-        shared = call.share((self._form, spans, self._template if view.rank == 0 else None))
-        form, _, template = shared[0]
-        for other, their_spans, _ in shared:
-            if other and other != form:
-                raise _unlike(0, form, their_spans[0][0], other)
-        if view.size == 1:
-            sums = _collapse(stack)
-        elif [len(their_spans) for _, their_spans, _ in shared] == [1, 1]:
-            sums = self._spent or [np.empty_like(array) for array in stack[0].sums]
-            reductions.all_reduce(call, wrap, stack[0].sums, "sum", sums, None)
+        size, model = call.view.size, self._agreed_model(call)
+        spans = _spans(self._count, size)
+        if size == 1:
+            [sums] = self._stack
+        elif [len(each) for each in spans] == [1, 1] and all(map(_has_kernel, self._stack[0])):
+            [sums] = self._stack
+            call.reduce("sum", [sums], [sums])
         else:
-            sums = self._combine_by_slices(call, wrap)
-        return _rebuild(form, template, sums, wrap)
-
-    def _combine_by_slices(self, call: Call, wrap: Wrap) -> list[Array]:
-        size = call.view.size
-        sliced = [[moves.split_rows(a.reshape(-1), size) for a in s.sums] for s in self._stack]
-        outgoing = [
-            [
-                (s.start, s.width, [cuts[to] for cuts in sums])
-                for s, sums in zip(self._stack, sliced, strict=True)
-            ]
-            for to in range(size)
+            sums = self._combine_by_slices(call, model.form, spans)
+        remaining, wrap = iter(sums), self._context.wrap
+        leaves = [
+            leaf and restore(next(remaining).astype(leaf[0], copy=False), Kind(kind), wrap)
+            for leaf, kind in zip(model.form.leaves, model.kinds, strict=True)
         ]
-        stack: list[_Subtree] = []
-        for subtrees in moves.all_to_all(call, wrap, outgoing, parts=True):
-            for subtree in subtrees:
-                _push(stack, _Subtree(*subtree))
-        joined: list[Array] = moves.all_gather(call, wrap, _collapse(stack), parts=False)
-        return joined
+        return model.nest.rebuild(leaves)
 
+    def _agreed_model(self, call: Call) -> _Model:
+        """Gives that of shard 0, once all ranks are known to have its form."""
+        own = self._model.pickled() if self._model else b""
+        shared = call.share_bytes(own)
+        model = self._model if self._model and own == shared[0] else _Model.unpickled(shared[0])
+        for rank, theirs in enumerate(shared):
+            form = model.form if theirs in (b"", shared[0]) else _Model.unpickled(theirs).form
+            if form != model.form:
+                raise _unlike(0, model.form, own_shards(self._count, rank, len(shared)).start, form)
+        return model
 
-def _are_siblings(left: _Subtree, right: _Subtree) -> bool:
-    return left.width == right.width and left.start % (2 * left.width) == 0
-
-
-def _merge(left: _Subtree, right: _Subtree) -> _Subtree:
-    for total, more in zip(left.sums, right.sums, strict=True):
-        np.add(total, more, out=total)
-    return _Subtree(left.start, left.width + right.width, left.sums)
-
-
-def _push(stack: list[_Subtree], subtree: _Subtree) -> None:
-    while stack and _are_siblings(stack[-1], subtree):
-        subtree = _merge(stack.pop(), subtree)
-    stack.append(subtree)
-
-
-def _collapse(stack: list[_Subtree]) -> list[Array]:
-    """Adds what a count that is no power of two leaves over, from the small end."""
-    subtree = stack.pop()
-    while stack:
-        subtree = _merge(stack.pop(), subtree)
-    return subtree.sums
-
-
-def _rebuild(form: _Form, template: object, sums: Sequence[Array], wrap: Wrap) -> object:
-    nest, remaining = Nest(template), iter(sums)
-    return nest.rebuild(
-        [
-            leaf
-            and restore(
-                next(remaining).reshape(leaf[1]).astype(leaf[0], copy=False), Kind(kind), wrap
-            )
-            for leaf, kind in zip(form.leaves, nest.leaves, strict=True)
+    def _combine_by_slices(
+        self, call: Call, form: _Form, spans: Sequence[list[_Span]]
+    ) -> list[Array]:
+        rank, size = call.view.rank, call.view.size
+        layouts = [leaf for leaf in form.leaves if leaf]
+        sums = [_native.empty(shape, _dtypes(code)[1]) for code, shape in layouts]
+        targets, held = _slices(sums, size), [_slices(each, size) for each in self._stack]
+        coming = [
+            [[_native.empty(part.shape, part.dtype) for part in targets[rank]] for _ in theirs]
+            for theirs in (*spans[:rank], [], *spans[rank + 1 :])
         ]
-    )
+        sends = [[] if to == rank else _chained([each[to] for each in held]) for to in range(size)]
+        call.move(sends, list(map(_chained, coming)))
+        coming[rank] = [each[rank] for each in held]
+        stack: list[list[Array]] = []
+        for span, terms in zip(_chained(spans), _chained(coming), strict=True):
+            _native.push_terms(stack, terms, True, 0, *span, self._count)
+        call.move(stack, targets)
+        return sums
+
+
+@functools.lru_cache(64)
+def _dtypes(given: str | DType) -> tuple[str | DType, DType]:
+    """Gives the code of a sum's dtype, and the dtype in which it is added."""
+    dtype = reductions.result_dtype(np.dtype(given), "sum")
+    is_narrow = dtype.kind not in "iu" and dtype.itemsize <= 2
+    return dtype_code(dtype), np.dtype(np.float32) if is_narrow else dtype
+
+
+@functools.lru_cache(16)
+def _spans(count: int, size: int) -> list[list[_Span]]:
+    """Lists for each rank the largest subtrees within its shards."""
+    spans: list[list[_Span]] = []
+    for start, stop in itertools.pairwise(moves.row_bounds(count, size)):
+        spans.append([])
+        while start < stop:
+            width = start & -start or 1 << count.bit_length()
+            while (end := min(start + width, count)) > stop:
+                width //= 2
+            spans[-1].append((start, end))
+            start = end
+    return spans
+
+
+def _has_kernel(array: Array) -> bool:
+    return _native.has_kernel(array.dtype, "sum")
+
+
+def _slices(arrays: list[Array], size: int) -> list[list[Array]]:
+    """Gives for each rank its slice of each array."""
+    cuts = [moves.split_rows(array.reshape(-1), size) for array in arrays]
+    return [[each[rank] for each in cuts] for rank in range(size)]
+
+
+def _chained(lists: Sequence[list[S]]) -> list[S]:
+    return list(itertools.chain.from_iterable(lists))
 
 
 def _unlike(first: int, first_form: _Form, other: int, other_form: _Form) -> InvalidArgumentError:

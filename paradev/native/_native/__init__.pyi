@@ -185,6 +185,30 @@ def pickle_with(
 def empty(shape: tuple[int, ...] | int, dtype: DTypeLike, /) -> NDArray[Any]:
     """Like `np.empty`, in the memory of a large result that has been freed, if one fits."""
 
+def call_recycling(function: Callable[..., object], /, *args: object) -> object:
+    """Calls a function, and all arrays that it makes get their memory as `empty`'s do."""
+
+def terms_like(value: object, places: object, models: list[_Array], /) -> list[_Array] | None:
+    """Lists a nest's leaves as arrays, or gives None unless it is plainly like `places`.
+
+    Each integer there is a leaf's index, and the model at that index has its dtype and shape.
+    """
+
+def push_terms(
+    stack: _Streams,
+    terms: list[_Array],
+    are_ours: bool,
+    first: int,
+    start: int,
+    stop: int,
+    count: int,
+    /,
+) -> None:
+    """Adds the sum of the shards from `start` to `stop` to the subtrees that begin at `first`.
+
+    Unless they `are_ours`, terms are only overwritten if nothing but their list holds them.
+    """
+
 def free_idle_results() -> int:
     """Frees the memory that no result has used for a second, and gives the bytes still kept."""
 

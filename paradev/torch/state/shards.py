@@ -128,7 +128,7 @@ class _Gradients:
             for p, g in zip(self._parameters, gradients, strict=True)
         ]
         with np.errstate(all="ignore"):  # Torch's users expect infinities to pass in silence.
-            self._tree.add(shard, lambda: dense)
+            self._tree.add(shard, list, dense)
 
 
 _Changes = tuple[dict[int, Tensor | None], dict[int, bool]]

@@ -379,6 +379,51 @@ def test_sum_has_the_bits_of_a_fixed_tree(device, count):
     assert moments.count.tolist() == [count, len(range(0, count, 3))]
 
 
+@pytest.mark.parametrize("count", [1, 2, 3, 7, 8, 21, 38])
+@pytest.mark.parametrize("rare", [np.float64, np.longdouble])
+def test_plain_results_have_the_bits_of_the_same_tree(device, count, rare):
+    """Native code takes these apart, and adds several levels of the tree in one pass."""
+
+    def leaves(shard):
+        own = sample(shard, 40_001, np.float32), sample(shard, (9, 4), float).T, float(shard) / 7
+        order = ">" if shard % 5 == 4 else "<"
+        return [*own, np.int8(shard), shard, np.arange(shard, shard + 3, dtype=f"{order}i2")]
+
+    def result(shard):
+        items = {"leaves": Moments(leaves(shard), None), 3: (sample(shard, 5, rare),)}
+        return dict(reversed(items.items())) if shard % 2 else items
+
+    found = in_one_step(device, lambda step: step.sum(result, range(count)))
+    assert list(found) == ["leaves", 3]
+    assert np.array_equal(found[3][0], tree([sample(shard, 5, rare) for shard in range(count)]))
+    columns = zip(*map(leaves, range(count)), strict=True)
+    for leaf, column in zip(found["leaves"].mean, columns, strict=True):
+        with np.errstate(over="ignore"):
+            assert_same_bits(leaf, tree([each + 0 for each in column]))
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"a": np.ones(2, np.float32), "b": [1.0, None]},
+        {"a": np.ones((2, 1)), "b": [1.0, None]},
+        {"c": np.ones(2), "b": [1.0, None]},
+        {"a": np.ones(2), "b": [1, None]},
+        {"a": np.ones(2), "b": [1.0, 1.0]},
+        {"a": np.ones(2), "b": [None, None]},
+        {"a": np.ones(2), "b": [1.0, None, 1.0]},
+        {"a": np.ones(2), "b": [1.0]},
+        {"a": np.ones(2), "b": [1.0, None], "c": 1},
+    ],
+)
+def test_any_difference_in_a_later_shard_is_refused(device, odd):
+    def result(shard):
+        return odd if shard == 15 else {"a": np.ones(2), "b": [1.0, None]}
+
+    with pytest.raises(paradev.InvalidArgumentError, match="must give the same keys"):
+        in_one_step(device, lambda step: step.sum(result, range(16)))
+
+
 @pytest.mark.parametrize("value", [None, {}, [None]])
 def test_a_sum_of_nothing_keeps_its_form(device, value):
     assert in_one_step(device, lambda step: step.sum(lambda _: value, range(4))) == value
