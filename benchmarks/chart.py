@@ -27,7 +27,12 @@ LINES = [
     OTHER_SAMPLES,
     *dict.fromkeys(SAMPLES.values()),
 ]
-STYLE = {"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "paradev"}
+STYLE = {
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans"],
+    "svg.fonttype": "none",
+    "svg.hashsalt": "paradev",
+}
 
 
 def _line(row: Row) -> str:

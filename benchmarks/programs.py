@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from launching import RIVALS, installed, measure, suited
 from run import duration, table
 
-GRIDS = "16x16", "64x64", "256x256", "8x512", "8x8192"
+GRIDS = "16x16", "32x32", "64x64", "256x256", "8x512", "8x8192"
 
 
 def lines(ranks: int, mpis: list[str], options: argparse.Namespace) -> Iterator[list[str]]:
@@ -50,7 +50,7 @@ def main() -> None:
     parser.add_argument("--ranks", nargs="+", type=int, default=[2, 4])
     parser.add_argument("--rival", nargs="+", choices=RIVALS, default=list(RIVALS))
     parser.add_argument("--grids", nargs="+", default=GRIDS, metavar="ROWSxCOLUMNS")
-    parser.add_argument("--seconds", type=float, default=0.1, help="for each way on each grid")
+    parser.add_argument("--seconds", type=float, default=0.05, help="for each way on each grid")
     parser.add_argument("--all", action="store_true", help="show every grid")
     options = parser.parse_args()
     mpis = installed([RIVALS[name] for name in options.rival])

@@ -14,81 +14,82 @@ from turns import WORLD, by_turns
 import paradev
 from paradev.cli.bench_ranks import report
 
-STEPS = 25
+STEPS = 50
 
 
-def with_halo(block: np.ndarray) -> np.ndarray:
-    """The grid wraps round from its last row to its first, and is 0 beyond its sides."""
-    return np.pad(block, 1)
+class Field:
+    """A rank's rows, between a halo row above and one below.
+
+    The grid wraps round, and each row's end adjoins the next row's start. So the neighbours on
+    each side are one contiguous slice, on which numpy is fastest.
+    """
+
+    def __init__(self, block: np.ndarray) -> None:
+        rows, width = np.pad(block, [(1, 1), (0, 0)]), block.shape[1]
+        self.top, self.first, self.last, self.bottom = rows[0], rows[1], rows[-2], rows[-1]
+        self.values, self.left, self.right, self.above, self.below = (
+            rows.ravel()[width + shift :][: block.size] for shift in (0, -1, 1, -width, width)
+        )
+        self._total = np.empty(block.size)
+
+    def sum_of_neighbours(self) -> np.ndarray:
+        total = np.add(self.left, self.right, out=self._total)
+        total += self.above
+        total += self.below
+        return total
 
 
-def neighbours(rank: int, size: int) -> tuple[int, int]:
+def peers(rank: int, size: int) -> tuple[int, int]:
     return (rank - 1) % size, (rank + 1) % size
-
-
-def add_neighbours(u: np.ndarray, out: np.ndarray) -> None:
-    np.add(u[:-2, 1:-1], u[2:, 1:-1], out=out)
-    out += u[1:-1, :-2]
-    out += u[1:-1, 2:]
 
 
 def stencil_paradev(device: paradev.ParallelDevice, block: np.ndarray) -> np.ndarray:
     """Jacobi steps of the heat equation."""
-    up, down = neighbours(device.rank, device.size)
-    u, total = with_halo(block), np.empty_like(block)
-    top, first, last, bottom, inner = u[0], u[1], u[-2], u[-1], u[1:-1, 1:-1]
+    u, (up, down) = Field(block), peers(device.rank, device.size)
     for _ in range(STEPS):
-        device.send_recv(first, dest=up, source=down, out=bottom)
-        device.send_recv(last, dest=down, source=up, out=top)
-        add_neighbours(u, total)
-        np.multiply(total, 0.25, out=inner)
-    return inner
+        device.send_recv(u.first, dest=up, source=down, out=u.bottom)
+        device.send_recv(u.last, dest=down, source=up, out=u.top)
+        np.multiply(u.sum_of_neighbours(), 0.25, out=u.values)
+    return u.values
 
 
 def stencil_mpi(comm: MPI.Intracomm, block: np.ndarray) -> np.ndarray:
-    up, down = neighbours(comm.rank, comm.size)
-    u, total = with_halo(block), np.empty_like(block)
-    top, first, last, bottom, inner = u[0], u[1], u[-2], u[-1], u[1:-1, 1:-1]
+    u, (up, down) = Field(block), peers(comm.rank, comm.size)
     for _ in range(STEPS):
-        comm.Sendrecv(first, up, 0, bottom, down)
-        comm.Sendrecv(last, down, 0, top, up)
-        add_neighbours(u, total)
-        np.multiply(total, 0.25, out=inner)
-    return inner
+        comm.Sendrecv(u.first, up, 0, u.bottom, down)
+        comm.Sendrecv(u.last, down, 0, u.top, up)
+        np.multiply(u.sum_of_neighbours(), 0.25, out=u.values)
+    return u.values
 
 
 class Iterate:
-    """One rank's part of conjugate gradients for Poisson's equation with the right side `b`."""
+    """One rank's part of conjugate gradients, for a screened Poisson equation with right side b."""
 
     def __init__(self, b: np.ndarray) -> None:
-        self.x, self.r, self.padded = np.zeros_like(b), b.copy(), with_halo(b)
-        self.p, self.ap, self.scratch = b.copy(), np.empty_like(b), np.empty_like(b)
+        self.p, self.r = Field(b), b.flatten()
+        self.x, self.ap, self.scratch = np.zeros((3, b.size))
 
     def curvature(self) -> float:
-        add_neighbours(self.padded, self.scratch)
-        np.multiply(self.p, 4, out=self.ap)
-        self.ap -= self.scratch
-        return np.vdot(self.p, self.ap)
+        np.multiply(self.p.values, 4.01, out=self.ap)
+        self.ap -= self.p.sum_of_neighbours()
+        return self.p.values.dot(self.ap)
 
     def advance(self, length: float) -> float:
-        self.x += np.multiply(self.p, length, out=self.scratch)
+        self.x += np.multiply(self.p.values, length, out=self.scratch)
         self.r -= np.multiply(self.ap, length, out=self.scratch)
-        return np.vdot(self.r, self.r)
+        return self.r.dot(self.r)
 
     def turn(self, share: float) -> None:
-        self.p *= share
-        self.p += self.r
-        self.padded[1:-1, 1:-1] = self.p
+        self.p.values *= share
+        self.p.values += self.r
 
 
 def solver_paradev(device: paradev.ParallelDevice, b: np.ndarray) -> np.ndarray:
-    up, down = neighbours(device.rank, device.size)
-    it = Iterate(b)
-    top, first, last, bottom = (it.padded[row] for row in (0, 1, -2, -1))
+    it, (up, down) = Iterate(b), peers(device.rank, device.size)
     residual = device.all_reduce(np.vdot(b, b))
     for _ in range(STEPS):
-        device.send_recv(first, dest=up, source=down, out=bottom)
-        device.send_recv(last, dest=down, source=up, out=top)
+        device.send_recv(it.p.first, dest=up, source=down, out=it.p.bottom)
+        device.send_recv(it.p.last, dest=down, source=up, out=it.p.top)
         curvature = device.all_reduce(it.curvature())
         before, residual = residual, device.all_reduce(it.advance(residual / curvature))
         it.turn(residual / before)
@@ -96,15 +97,13 @@ def solver_paradev(device: paradev.ParallelDevice, b: np.ndarray) -> np.ndarray:
 
 
 def solver_mpi(comm: MPI.Intracomm, b: np.ndarray) -> np.ndarray:
-    up, down = neighbours(comm.rank, comm.size)
-    it = Iterate(b)
-    top, first, last, bottom = (it.padded[row] for row in (0, 1, -2, -1))
+    it, (up, down) = Iterate(b), peers(comm.rank, comm.size)
     total = np.array([np.vdot(b, b)])
     comm.Allreduce(MPI.IN_PLACE, total)
     residual = total[0]
     for _ in range(STEPS):
-        comm.Sendrecv(first, up, 0, bottom, down)
-        comm.Sendrecv(last, down, 0, top, up)
+        comm.Sendrecv(it.p.first, up, 0, it.p.bottom, down)
+        comm.Sendrecv(it.p.last, down, 0, it.p.top, up)
         total[0] = it.curvature()
         comm.Allreduce(MPI.IN_PLACE, total)
         total[0] = it.advance(residual / total[0])
