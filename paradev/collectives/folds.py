@@ -21,8 +21,9 @@ from paradev.collectives import targets
 from paradev.collectives.call import Call, Interruption
 from paradev.collectives.catalog import COLLECTIVES, Collective
 from paradev.collectives.moves import split_nest
-from paradev.collectives.operators import check_function
-from paradev.status import clipped
+from paradev.collectives.operators import check_function, name_of
+from paradev.native import _native
+from paradev.status import InvalidArgumentError, clipped
 from paradev.values import parcels
 
 Offer = Callable[[int, object, int, bool, None], Any]
@@ -48,6 +49,21 @@ def fold(call: Call, kind: str, x: object, out: object, role: str, **options: An
     return _finish(call.offer, record, x, values, options["op"], *place, out, role)
 
 
+def _name_for_express(function: object) -> str | None:
+    try:
+        check_function(function)
+    except InvalidArgumentError:
+        return None
+    return name_of(function)
+
+
+def _finish_express(carrier: _native.Carrier, fingerprint: int, kind: str, *rest: Any) -> object:
+    return _finish(functools.partial(carrier.offer, fingerprint), COLLECTIVES[kind], *rest)
+
+
+_native.fold_with(_name_for_express, _finish_express)
+
+
 def _finish(
     offer: Offer,
     record: Collective,
@@ -71,6 +87,8 @@ def _finish(
     try:
         if values:
             total = functools.reduce(function, values)
+            if total is NotImplemented:
+                raise TypeError(f"{name_of(function)} does not take these values")
             if record.splits:
                 total = split_nest(total, size, np.asarray)
     except Exception as caught:

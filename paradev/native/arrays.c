@@ -57,6 +57,18 @@ unfit:
     return -1;
 }
 
+Bounds bounds_of(PyObject *value) {
+    if (!PyArray_Check(value)) return (Bounds){0};
+    PyArrayObject *array = (PyArrayObject *)value;
+    uintptr_t start = (uintptr_t)PyArray_DATA(array), stop = start + (size_t)PyArray_ITEMSIZE(array);
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) {
+        if (!PyArray_DIM(array, axis)) return (Bounds){0};
+        npy_intp reach = (PyArray_DIM(array, axis) - 1) * PyArray_STRIDE(array, axis);
+        *(reach < 0 ? &start : &stop) += (uintptr_t)reach;
+    }
+    return (Bounds){start, stop};
+}
+
 typedef struct {
     uintptr_t start, stop;
     bool written;

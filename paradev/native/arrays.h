@@ -31,6 +31,15 @@ int describe_part(Part *part, PyObject *input, PyObject *output);
  * input. -1 with an exception. */
 int outputs_overlap(const Part *parts, size_t count, bool in_place);
 
+/* The memory that an array's items lie in, gaps included. Any other value has none. */
+typedef struct {
+    uintptr_t start, stop;
+} Bounds;
+
+Bounds bounds_of(PyObject *value);
+
+static inline bool bounds_meet(Bounds a, Bounds b) { return a.start < b.stop && b.start < a.stop; }
+
 /* Makes a string once. False with an exception. */
 static inline bool intern(PyObject **name, const char *text) { return *name || (*name = PyUnicode_InternFromString(text)); }
 

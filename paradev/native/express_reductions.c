@@ -1,15 +1,18 @@
 /* Express reductions of an array or a number, or of a flat dict, list or tuple of them. */
-#include "express.h"
+#include "express_folds.h"
 #include "results.h"
 
 enum {
-    MOST_ITEMS = 10,           /* a nest sorts its indices as text, which for more is another order */
+    MOST_ITEMS = 1 << 12,      /* of a list or a tuple, each of which has a key that is kept for good */
     SMALL_RESULT_BYTES = 4096, /* held on the stack, until it may be written over the input */
 };
 
 typedef struct {
     PyObject *key, *given; /* borrowed from the reduction's copies */
-    PyObject *target;      /* the array that is to get the result, if there is one */
+    int index;             /* in a list or a tuple */
+    PyObject *out;         /* the user's array for the result, if there is one */
+    PyObject *target;      /* the array that the transfer fills: `out`, unless that is strided */
+    PyObject *cast_from;   /* the name of the given dtype, if the op needs another. Borrowed. */
     Parcel parcel;
 } Leaf;
 
@@ -18,6 +21,7 @@ typedef struct {
     Op op;
     int count, stream_count;
     bool keeps, is_in_place;
+    bool may_spoil_input;        /* through an input that was copied, where the parts cannot show it */
     PyObject *nest, *keys, *out; /* `nest` is a dict or a list that becomes the result, or NULL */
     int packed;                  /* how many leaves hold a parcel */
     Leaf *leaves;
@@ -27,8 +31,30 @@ typedef struct {
 
 static PyObject *key_of_item(int index) {
     static PyObject *keys[MOST_ITEMS];
-    if (!keys[index]) keys[index] = PyUnicode_FromStringAndSize((char[]){0, '[', (char)('0' + index), ']'}, 4);
+    char text[16] = {0};
+    if (!keys[index]) keys[index] = PyUnicode_FromStringAndSize(text, 1 + snprintf(text + 1, sizeof text - 1, "[%d]", index));
     return keys[index];
+}
+
+/* A nest sorts its indices as text: 0, 1, 10, 11, 2 and so on. */
+static int index_after(int index, int count) {
+    if (index && index * 10 < count) return index * 10;
+    while (index % 10 == 9 || index + 1 == count) index /= 10;
+    return index + 1;
+}
+
+static PyObject *name_of_type(int type) {
+    static const char *const texts[TYPE_COUNT] = {"int8",    "int16",    "int32",   "int64",   "uint8",     "uint16",     "uint32", "uint64",
+                                                  "float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool"};
+    static PyObject *names[TYPE_COUNT];
+    return intern(&names[type], texts[type]) ? names[type] : NULL;
+}
+
+/* The type of numpy's in which the op is taken, if that is not the input's, or else -1. */
+static int type_to_cast_to(int type, Op op) {
+    if (op == OP_ANY || op == OP_ALL) return type == TYPE_BOOL ? -1 : NPY_BOOL;
+    if (op == OP_MEAN) return type <= TYPE_U64 || type == TYPE_BOOL ? NPY_DOUBLE : -1;
+    return type == TYPE_BOOL && (op == OP_SUM || op == OP_PROD) ? NPY_INT64 : -1;
 }
 
 /* These give 1 to go on, 0 to decline, and -1 with an exception. */
@@ -47,37 +73,61 @@ static int open_nest(Reduction *self, PyObject *x) {
     return PyList_Sort(self->keys) ? -1 : 1;
 }
 
-static PyObject *item_of(const Reduction *self, PyObject *nest, int index) {
-    if (self->keys) return PyDict_GetItem(nest, PyList_GET_ITEM(self->keys, index));
-    return index < PySequence_Fast_GET_SIZE(nest) ? PySequence_Fast_GET_ITEM(nest, index) : NULL;
+static PyObject *item_of(const Reduction *self, PyObject *nest, const Leaf *leaf) {
+    if (!self->nest) return nest;
+    if (self->keys) return PyDict_GetItem(nest, leaf->key);
+    return leaf->index < PySequence_Fast_GET_SIZE(nest) ? PySequence_Fast_GET_ITEM(nest, leaf->index) : NULL;
 }
 
 /* Python warns of an integer whose sum or product may not fit 64 bits. */
 static bool may_wrap(const Reduction *self, const Leaf *leaf) {
-    int64_t value = leaf->parcel.scalar[0], limit = self->op == OP_PROD ? 1 : INT64_MAX / self->call->carrier->size;
-    return (self->op == OP_SUM || self->op == OP_PROD) && (value > limit || value < -limit);
+    if (self->op != OP_SUM && self->op != OP_PROD) return false;
+    int size = self->call->carrier->size;
+    double value = (double)leaf->parcel.scalar[0], bound = self->op == OP_SUM ? value * size : 1;
+    for (int i = 0; self->op == OP_PROD && i < size; i++) bound *= value;
+    return bound > 0x1p62 || bound < -0x1p62;
 }
 
-static int pack_leaf(Reduction *self, int index) {
-    Leaf *leaf = &self->leaves[index];
-    leaf->key = !self->nest ? Py_None : self->keys ? PyList_GET_ITEM(self->keys, index) : key_of_item(index);
-    leaf->given = self->nest ? item_of(self, self->nest, index) : self->call->given->x;
+static int pack_leaf(Reduction *self, int place) {
+    Leaf *leaf = &self->leaves[place];
+    leaf->index = place ? index_after(leaf[-1].index, self->count) : 0;
+    leaf->key = !self->nest ? Py_None : self->keys ? PyList_GET_ITEM(self->keys, place) : key_of_item(leaf->index);
     if (!leaf->key) return -1;
-    leaf->target = Py_XNewRef(self->is_in_place ? leaf->given : self->out && self->nest ? item_of(self, self->out, index) : self->out);
+    leaf->given = item_of(self, self->nest ? self->nest : self->call->given->x, leaf);
+    leaf->out = Py_XNewRef(self->is_in_place ? leaf->given : self->out ? item_of(self, self->out, leaf) : NULL);
+    leaf->target = leaf->cast_from = NULL;
     self->packed++;
     int packed = pack_as_array(&leaf->parcel, leaf->given);
     if (packed <= 0) return packed;
     const Label *label = leaf->parcel.label;
-    int type = type_in(label);
-    if (type < 0 || !find_kernel((Type)type, self->op) || (self->out && !leaf->target)) return 0;
-    return !((self->call->pattern & SPLITS) && !label->axes) && !(PyLong_CheckExact(leaf->given) && may_wrap(self, leaf));
+    int type = type_in(label), cast = type_to_cast_to(type, self->op);
+    if (type < 0 || (self->out && !leaf->out) || ((self->call->pattern & SPLITS) && !label->axes)) return 0;
+    if (cast >= 0) return (leaf->cast_from = name_of_type(type)) ? cast_parcel(&leaf->parcel, leaf->given, cast) : -1;
+    return find_kernel((Type)type, self->op) && !(PyLong_CheckExact(leaf->given) && may_wrap(self, leaf));
+}
+
+/* Chooses the array for a result with this label. A number without an `out` needs none. */
+static int choose_target(Reduction *self, Leaf *leaf, const Label *label) {
+    int64_t room[1 + MOST_AXES];
+    PyObject *holder = leaf->parcel.holder;
+    bool is_copy = holder && holder != leaf->given;
+    if (leaf->out && !(label_out(room, leaf->out) && labels_match(label, (const Label *)room))) return 0;
+    if (leaf->out && PyArray_ISCARRAY((PyArrayObject *)leaf->out))
+        leaf->target = Py_NewRef(leaf->out);
+    else if (leaf->out || holder)
+        leaf->target = is_copy && self->stream_count == 1 ? Py_NewRef(holder) : open_label(label);
+    else
+        return 1;
+    if (self->out && is_copy)
+        self->may_spoil_input |= self->count > 1 || bounds_meet(bounds_of(leaf->given), bounds_of(leaf->target));
+    return leaf->target ? 1 : -1;
 }
 
 /* Gives the leaf's parts their inputs, and this rank's part its output. */
 static int place_leaf(Reduction *self, int index) {
     Leaf *leaf = &self->leaves[index];
     Parcel *parcel = &leaf->parcel;
-    int64_t room[1 + MOST_AXES], out_room[1 + MOST_AXES];
+    int64_t room[1 + MOST_AXES];
     Label *label = memcpy(room, parcel->label, sizeof room);
     Type type = (Type)type_in(label);
     Part *own = &self->parts[index], whole = {parcel->data, NULL, 0, parcel->bytes, find_kernel(type, self->op), type};
@@ -94,14 +144,9 @@ static int place_leaf(Reduction *self, int index) {
         label->shape[0] = (int64_t)(first_row(rows, size, rank + 1) - first_row(rows, size, rank));
     }
     if (!self->keeps) return 1;
-    if (leaf->target) {
-        if (!label_target(out_room, leaf->target) || !labels_match(label, (const Label *)out_room)) return 0;
-    } else if (parcel->holder) {
-        bool is_copy = parcel->holder != leaf->given && self->stream_count == 1;
-        if (!(leaf->target = is_copy ? Py_NewRef(parcel->holder) : open_label(label))) return -1;
-    }
+    int is_chosen = choose_target(self, leaf, label);
     own->output = leaf->target ? PyArray_DATA((PyArrayObject *)leaf->target) : (char *)parcel->scalar;
-    return 1;
+    return is_chosen;
 }
 
 static int transfer(const Reduction *self, uint64_t fingerprint) {
@@ -135,33 +180,34 @@ static int transfer_aside(const Reduction *self, uint64_t fingerprint) {
     return failed;
 }
 
-/* The result, as the kind of value that was given. */
 static PyObject *result_of(const Leaf *leaf) {
-    const int64_t *scalar = leaf->parcel.scalar;
-    double number;
-    if (leaf->target) return Py_NewRef(leaf->target);
-    if (PyFloat_CheckExact(leaf->given)) return memcpy(&number, scalar, sizeof number), PyFloat_FromDouble(number);
-    if (PyBool_Check(leaf->given)) return PyBool_FromLong(*(const char *)scalar);
-    if (PyLong_CheckExact(leaf->given)) return PyLong_FromLongLong(scalar[0]);
-    PyArray_Descr *dtype = PyArray_DescrFromScalar(leaf->given);
-    PyObject *result = dtype ? PyArray_Scalar((void *)scalar, dtype, NULL) : NULL;
-    Py_XDECREF(dtype);
-    return result;
+    return leaf->target ? Py_NewRef(leaf->target) : number_in(&leaf->parcel, leaf->given);
 }
 
 static PyObject *results_of(const Reduction *self) {
     PyObject *x = self->call->given->x;
     if (!self->keeps) Py_RETURN_NONE;
+    for (const Leaf *leaf = self->leaves; leaf != self->leaves + self->count; leaf++)
+        if (leaf->out && leaf->out != leaf->target && PyArray_CopyInto((PyArrayObject *)leaf->out, (PyArrayObject *)leaf->target))
+            return NULL;
     if (self->out || self->is_in_place) return Py_NewRef(self->out ? self->out : x);
     if (!self->nest) return result_of(self->leaves);
-    for (int i = 0; i < self->count; i++) {
-        PyObject *value = result_of(&self->leaves[i]);
-        int failed = !value || (self->keys ? PyDict_SetItem(self->nest, self->leaves[i].key, value)
-                                           : PySequence_SetItem(self->nest, i, value));
+    for (const Leaf *leaf = self->leaves; leaf != self->leaves + self->count; leaf++) {
+        PyObject *value = result_of(leaf);
+        int failed = !value || (self->keys ? PyDict_SetItem(self->nest, leaf->key, value)
+                                           : PySequence_SetItem(self->nest, leaf->index, value));
         Py_XDECREF(value);
         if (failed) return NULL;
     }
     return PyTuple_CheckExact(x) ? PyList_AsTuple(self->nest) : Py_NewRef(self->nest);
+}
+
+/* Whether the results must wait aside. -1 with an exception. */
+static int needs_aside(const Reduction *self) {
+    if (self->may_spoil_input) return true;
+    if (!self->out && !self->is_in_place) return false;
+    if (self->count == 1 && self->leaves->target != self->leaves->out) return false;
+    return outputs_overlap(self->parts, (size_t)self->count * (size_t)self->stream_count, self->is_in_place);
 }
 
 static PyObject *run(Reduction *self) {
@@ -172,9 +218,9 @@ static PyObject *run(Reduction *self) {
         if (is_ready <= 0) return is_ready < 0 ? NULL : Py_NewRef(Py_NotImplemented);
         const Label *label = self->leaves[i].parcel.label;
         hash = mix_shape(mix_text(hash, self->leaves[i].key), type_in(label), label->axes, (const npy_intp *)label->shape);
+        if (self->leaves[i].cast_from) hash = mix_text(hash, self->leaves[i].cast_from);
     }
-    size_t part_count = (size_t)self->count * (size_t)self->stream_count;
-    int overlap = self->out || self->is_in_place ? outputs_overlap(self->parts, part_count, self->is_in_place) : 0;
+    int overlap = needs_aside(self);
     if (overlap < 0) return NULL;
     if (!begin_call(self->call)) Py_RETURN_NOTIMPLEMENTED;
     return (overlap ? transfer_aside : transfer)(self, end_fingerprint(self->call, hash)) ? NULL : results_of(self);
@@ -186,9 +232,13 @@ PyObject *express_reduction(Call *call) {
     PyObject *x = given->x, *result = NULL;
     int op = op_named(given->op);
     bool keeps = !(call->pattern & TO_ROOT) || carrier->rank == call->root, is_in_place = given->in_place == Py_True;
-    if (op < 0 || (is_in_place && given->out != Py_None)) Py_RETURN_NOTIMPLEMENTED;
-    /* The first rank of an exclusive scan gets zeros from the carrier, and other identities from Python. */
-    if (given->exclusive == Py_True && !carrier->rank && op != OP_SUM) Py_RETURN_NOTIMPLEMENTED;
+    if (op < 0) return PyCallable_Check(given->op) ? express_fold(call) : Py_NewRef(Py_NotImplemented);
+    if (is_in_place && given->out != Py_None) Py_RETURN_NOTIMPLEMENTED;
+    if (given->exclusive == Py_True && !carrier->rank) {
+        /* The carrier gives this rank zeros. Python gives it other identities, and some ops have none. */
+        if (op == OP_PROD || op == OP_ALL || op == OP_AND) Py_RETURN_NOTIMPLEMENTED;
+        keeps = op != OP_MEAN && op != OP_MIN && op != OP_MAX;
+    }
 
     Leaf leaf;
     int stream_count = call->pattern & SPLITS ? carrier->size : 1;
@@ -207,6 +257,7 @@ PyObject *express_reduction(Call *call) {
 
     for (int i = 0; i < self.packed; i++) {
         drop_parcel(&self.leaves[i].parcel);
+        Py_XDECREF(self.leaves[i].out);
         Py_XDECREF(self.leaves[i].target);
     }
     if (self.count > 1) PyMem_Free(self.leaves), PyMem_Free(self.parts);

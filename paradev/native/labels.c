@@ -55,6 +55,10 @@ bool label_array(int64_t room[1 + MOST_AXES], PyObject *value) {
     return true;
 }
 
+bool label_out(int64_t room[1 + MOST_AXES], PyObject *out) {
+    return label_array(room, out) && PyArray_ISWRITEABLE((PyArrayObject *)out);
+}
+
 bool label_target(int64_t room[1 + MOST_AXES], PyObject *out) {
     return label_array(room, out) && PyArray_CHKFLAGS((PyArrayObject *)out, NPY_ARRAY_CARRAY);
 }
@@ -81,6 +85,7 @@ static int read_number(PyObject *value, int64_t scalar[2]) {
         scalar[0] = PyLong_AsLongLongAndOverflow(value, &overflow);
         return overflow ? -1 : NPY_INT64;
     }
+    if (PyComplex_CheckExact(value)) return memcpy(scalar, &((PyComplexObject *)value)->cval, sizeof(Py_complex)), NPY_CDOUBLE;
     /* A scalar of a class that Python code has derived may have more to it than its number. */
     if (!PyArray_IsScalar(value, Generic) || PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_HEAPTYPE)) return -1;
     PyArray_Descr *dtype = PyArray_DescrFromScalar(value);
@@ -99,6 +104,31 @@ int pack_as_array(Parcel *parcel, PyObject *value) {
     parcel->data = (const char *)parcel->scalar;
     parcel->bytes = data_bytes(parcel->label);
     return 1;
+}
+
+int cast_parcel(Parcel *parcel, PyObject *value, int type) {
+    int flags = NPY_ARRAY_CARRAY | NPY_ARRAY_FORCECAST | NPY_ARRAY_ENSURECOPY;
+    PyObject *cast = PyArray_FromAny(value, PyArray_DescrFromType(type), 0, 0, flags, NULL);
+    if (!cast) return -1;
+    label_array(parcel->room, cast);
+    parcel->bytes = data_bytes(parcel->label);
+    if (parcel->holder) {
+        parcel->data = PyArray_DATA((PyArrayObject *)cast);
+        Py_SETREF(parcel->holder, cast);
+    } else {
+        memcpy(parcel->scalar, PyArray_DATA((PyArrayObject *)cast), parcel->bytes);
+        Py_DECREF(cast);
+    }
+    return 1;
+}
+
+PyObject *number_in(const Parcel *parcel, PyObject *like) {
+    double parts[2];
+    if (PyArray_IsScalar(like, Generic)) return PyArray_Scalar((void *)parcel->scalar, dtype_in(parcel->label), NULL);
+    if (parcel->label->dtype == NPY_INT64) return PyLong_FromLongLong(parcel->scalar[0]);
+    if (parcel->label->dtype == NPY_BOOL) return PyBool_FromLong(*(const char *)parcel->scalar);
+    memcpy(parts, parcel->scalar, parcel->bytes);
+    return parcel->label->dtype == NPY_DOUBLE ? PyFloat_FromDouble(parts[0]) : PyComplex_FromDoubles(parts[0], parts[1]);
 }
 
 typedef enum { PLAIN, HAS_OBJECTS, HAS_ARRAYS } Content;

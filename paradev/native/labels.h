@@ -34,10 +34,19 @@ int pack_value(Parcel *parcel, PyObject *value);
 /* The same for arrays and numbers alone. A number becomes a 0-d array, as in numpy. */
 int pack_as_array(Parcel *parcel, PyObject *value);
 
+/* Converts what `pack_as_array` has packed to one of numpy's types, such as NPY_DOUBLE. */
+int cast_parcel(Parcel *parcel, PyObject *value, int type);
+
+/* The number in a parcel's `scalar`, as numpy's if `like` is and otherwise as Python's. */
+PyObject *number_in(const Parcel *parcel, PyObject *like);
+
 static inline void drop_parcel(Parcel *parcel) { Py_CLEAR(parcel->holder); }
 
 /* Writes the label of an array that may be strided. False if it can have none. */
 bool label_array(int64_t room[1 + MOST_AXES], PyObject *array);
+
+/* Whether it is an array that may be written, though it may be strided. If so, writes its label. */
+bool label_out(int64_t room[1 + MOST_AXES], PyObject *out);
 
 /* Whether data can be written straight into this value. If so, writes its label. */
 bool label_target(int64_t room[1 + MOST_AXES], PyObject *out);

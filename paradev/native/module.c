@@ -1,6 +1,7 @@
 /* The module, and its functions that need no segment. */
 #define OWNS_ARRAY_API
 #include "express.h"
+#include "express_folds.h"
 #include "levels.h"
 #include "results.h"
 #include "shield.h"
@@ -68,7 +69,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
     PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType,
                              &ExpressType, &ExpressMethodType, &ShieldType, &LockType};
-    int (*parts[])(PyObject *) = {add_labels, add_recorder, add_results, add_sums, add_watchers};
+    int (*parts[])(PyObject *) = {add_folds, add_labels, add_recorder, add_results, add_sums, add_watchers};
     int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                  PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);

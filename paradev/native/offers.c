@@ -13,20 +13,26 @@ static bool is_receiver(const Offer *offer, int rank) { return !(offer->pattern 
 /* Whether the call cuts or joins the rows of arrays, and does not pass values on whole. */
 static bool moves_rows(const Offer *offer) { return (offer->pattern & (SPLITS | JOINS)) && !offer->has_parts; }
 
-static uint64_t hash_of(const Label *label) {
-    uint64_t hash = mix(0, (uint64_t)label->form << 16 | (uint64_t)label->dtype << 8 | label->axes);
+static bool gives_list(const Offer *offer) { return offer->has_parts && (offer->pattern & JOINS); }
+
+/* Goes on from the hash of the labels before this one, or from 0. */
+static uint64_t hash_of(const Label *label, uint64_t hash) {
+    hash = mix(hash, (uint64_t)label->form << 16 | (uint64_t)label->dtype << 8 | label->axes);
     for (int axis = 0; axis < label->axes; axis++) hash = mix(hash, (uint64_t)label->shape[axis]);
     return hash >> 3 | 1;
 }
 
+/* Copies a list with an item for each rank, since packing may run code that changes it. */
+static int copy_items(PyObject **items, PyObject *list, int size) {
+    if (!(PyList_CheckExact(list) || PyTuple_CheckExact(list))) return 0;
+    return (*items = PySequence_Tuple(list)) ? PyTuple_GET_SIZE(*items) == size : -1;
+}
+
 static int pack_parts(Offer *offer, PyObject *x, int size) {
-    if (!(PyList_CheckExact(x) || PyTuple_CheckExact(x))) return 0;
-    PyObject *items = PySequence_Tuple(x); /* Packing may run code that changes a list. */
-    int packed = items ? PyTuple_GET_SIZE(items) == size : -1;
+    int packed = copy_items(&offer->items, x, size);
     if (packed > 0 && !(offer->parcels = PyMem_New(Parcel, (size_t)size))) packed = (PyErr_NoMemory(), -1);
     for (; packed > 0 && offer->count < size; offer->count++)
-        packed = pack_value(&offer->parcels[offer->count], PyTuple_GET_ITEM(items, offer->count));
-    Py_XDECREF(items);
+        packed = pack_value(&offer->parcels[offer->count], PyTuple_GET_ITEM(offer->items, offer->count));
     return packed;
 }
 
@@ -44,22 +50,37 @@ static int pack_input(Offer *offer, const Carrier *carrier, PyObject *x) {
     return packed > 0 && (offer->pattern & SPLITS) ? first->label->axes > 0 : packed;
 }
 
-static bool takes_out(Offer *offer, PyObject *out) {
+/* The array of `out` that a sender's data belongs in. */
+static PyObject *target_for(const Offer *offer, int sender) {
+    return offer->targets ? PyTuple_GET_ITEM(offer->targets, sender) : offer->out;
+}
+
+static int take_out(Offer *offer, const Carrier *carrier, PyObject *out) {
     int64_t room[1 + MOST_AXES];
-    if (offer->has_parts || !label_target(room, out)) return false;
-    offer->out = out, offer->out_hash = hash_of((const Label *)room);
-    const char *start = PyArray_DATA((PyArrayObject *)out), *stop = start + data_bytes((const Label *)room);
-    const Parcel *own = offer->parcels;
-    if (!offer->count || !own->bytes || own->data >= stop || own->data + own->bytes <= start) return true;
-    /* Writing over the input would spoil it if the call failed, but a broadcast's root writes nothing. */
-    return !moves_rows(offer) && own->data == start;
+    int is_taken = gives_list(offer) ? copy_items(&offer->targets, out, carrier->size) : 1;
+    if (is_taken <= 0) return is_taken;
+    offer->out = out;
+    int input_count = is_sender(offer, carrier->rank) ? offer->count : 0, target_count = offer->targets ? carrier->size : 1;
+    Bounds seen[input_count + target_count];
+    for (int i = 0; i < input_count; i++) seen[i] = bounds_of(offer->items ? PyTuple_GET_ITEM(offer->items, i) : offer->x);
+    for (int i = 0; i < target_count; i++) {
+        PyObject *target = target_for(offer, i);
+        if (!label_out(room, target)) return 0;
+        offer->out_hash = hash_of((const Label *)room, offer->out_hash);
+        offer->is_out_strided |= !PyArray_ISCARRAY((PyArrayObject *)target);
+        seen[input_count + i] = bounds_of(target);
+        for (int j = 0; j < input_count + i; j++) offer->is_out_over_input |= bounds_meet(seen[j], seen[input_count + i]);
+    }
+    return 1;
 }
 
 int make_offer(Offer *offer, const Carrier *carrier, Pattern pattern, PyObject *x, int root, bool has_parts, PyObject *out) {
     offer->pattern = pattern, offer->root = root, offer->has_parts = has_parts;
-    offer->out = NULL, offer->out_hash = 0, offer->count = 0, offer->parcels = &offer->first;
+    offer->x = x, offer->out = offer->items = offer->targets = NULL;
+    offer->out_hash = 0, offer->is_out_strided = offer->is_out_over_input = false;
+    offer->count = 0, offer->parcels = &offer->first;
     int packed = pack_input(offer, carrier, x);
-    if (packed > 0 && out != Py_None && is_receiver(offer, carrier->rank)) packed = takes_out(offer, out);
+    if (packed > 0 && out != Py_None && is_receiver(offer, carrier->rank)) packed = take_out(offer, carrier, out);
     offer->is_made = packed > 0;
     return packed;
 }
@@ -67,6 +88,8 @@ int make_offer(Offer *offer, const Carrier *carrier, Pattern pattern, PyObject *
 void drop_offer(Offer *offer) {
     for (int i = 0; i < offer->count; i++) drop_parcel(&offer->parcels[i]);
     if (offer->parcels != &offer->first) PyMem_Free(offer->parcels);
+    Py_XDECREF(offer->items);
+    Py_XDECREF(offer->targets);
 }
 
 static int share_note(const Offer *offer, Carrier *carrier, uint64_t fingerprint, Note *notes) {
@@ -113,11 +136,32 @@ static const Label *label_rows(const Offer *offer, const Note *notes, int size, 
     return label;
 }
 
+/* In a note with a parcel for each rank, the label of the next one. */
+static const Label *label_after(Note note, const Label *label) {
+    return (const Label *)(data_after(label) + (head_of(note)->encloses ? (data_bytes(label) + 7) / 8 * 8 : 0));
+}
+
+static bool do_outs_fit_parts(const Offer *offer, const Note *notes, int size) {
+    const Label *next[size];
+    bool has_out = false;
+    for (int rank = 0; rank < size; rank++) next[rank] = label_of(notes[rank]), has_out |= head_of(notes[rank])->out_hash != 0;
+    for (int rank = 0; has_out && rank < size; rank++) {
+        uint64_t expected = head_of(notes[rank])->out_hash, found = 0;
+        for (int sender = 0; sender < size; sender++) {
+            if (!is_sender(offer, sender)) continue;
+            found = hash_of(next[sender], found);
+            if (offer->pattern & SPLITS) next[sender] = label_after(notes[sender], next[sender]);
+        }
+        if (expected && expected != found) return false;
+    }
+    return true;
+}
+
 /* It reads only the notes, so it comes out the same on every rank. */
 static bool do_notes_fit(const Offer *offer, const Note *notes, int size) {
     for (int rank = 0; rank < size; rank++)
         if (!notes[rank].bytes || head_of(notes[rank])->has_parts != head_of(notes[0])->has_parts) return false;
-    if (offer->has_parts) return true;
+    if (offer->has_parts) return do_outs_fit_parts(offer, notes, size);
     const Label *model = label_of(notes[offer->root]);
     for (int rank = 0; rank < size; rank++) {
         const Label *label = label_of(notes[rank]);
@@ -126,7 +170,7 @@ static bool do_notes_fit(const Offer *offer, const Note *notes, int size) {
     int64_t room[1 + MOST_AXES];
     for (int rank = 0; rank < size; rank++) {
         uint64_t expected = head_of(notes[rank])->out_hash;
-        if (expected && expected != hash_of(moves_rows(offer) ? label_rows(offer, notes, size, rank, room) : model))
+        if (expected && expected != hash_of(moves_rows(offer) ? label_rows(offer, notes, size, rank, room) : model, 0))
             return false;
     }
     return true;
@@ -148,33 +192,56 @@ static Part own_part_for(const Offer *offer, int size, int rank) {
 static const Label *label_for(const Offer *offer, Note note, int rank) {
     const Label *label = label_of(note);
     for (int skipped = 0; offer->has_parts && (offer->pattern & SPLITS) && skipped < rank; skipped++)
-        label = (const Label *)(data_after(label) + (head_of(note)->encloses ? (data_bytes(label) + 7) / 8 * 8 : 0));
+        label = label_after(note, label);
     return label;
 }
 
 static char *data_of(PyObject *array) { return PyArray_DATA((PyArrayObject *)array); }
 
+/* Whether the data can go straight into `out`. Writing over the input would spoil it if the call
+ * failed, unless the only data that lands there is this rank's own, each byte on itself. */
+static bool can_fill_out(const Offer *offer, const Note *notes, int size, int own) {
+    if (!offer->out || offer->is_out_strided) return false;
+    if (!offer->is_out_over_input) return true;
+    if (offer->has_parts || offer->first.holder != offer->x || offer->pattern == (SPLITS | JOINS)) return false;
+    const char *place = data_of(offer->out);
+    for (int rank = 0; (offer->pattern & JOINS) && rank < own; rank++) place += data_bytes(label_of(notes[rank]));
+    return own_part_for(offer, size, own).input == place;
+}
+
+/* Copies a result that could not go straight into `out`, and gives that in its place. */
+static PyObject *copy_to_out(const Offer *offer, PyObject *result, int size) {
+    int failed = false;
+    for (int rank = 0; !failed && rank < (offer->targets ? size : 1); rank++) {
+        PyObject *array = offer->targets ? PyList_GET_ITEM(result, rank) : result;
+        failed = PyArray_CopyInto((PyArrayObject *)target_for(offer, rank), (PyArrayObject *)array);
+    }
+    Py_DECREF(result);
+    return failed ? NULL : Py_NewRef(offer->out);
+}
+
 /* Makes the result, and says in `incoming` where each sender's data belongs in it. */
 static PyObject *make_result(const Offer *offer, const Carrier *carrier, const Note *notes, Part *incoming) {
     int size = carrier->size, own = carrier->rank;
+    if (offer->pattern == FROM_ROOT && own == offer->root && offer->out == offer->x) return Py_NewRef(offer->out);
     int64_t room[1 + MOST_AXES];
-    bool gives_list = offer->has_parts && (offer->pattern & JOINS);
-    PyObject *result = offer->out ? Py_NewRef(offer->out)
-                       : gives_list ? PyList_New(size)
+    bool fills_out = can_fill_out(offer, notes, size, own), fills_list = gives_list(offer) && !fills_out;
+    PyObject *result = fills_out    ? Py_NewRef(offer->out)
+                       : fills_list ? PyList_New(size)
                        : open_label(moves_rows(offer) ? label_rows(offer, notes, size, own, room)
                                                       : label_for(offer, notes[offer->root], own));
     size_t filled = 0;
     for (int rank = 0; result && rank < size; rank++) {
         if (!is_sender(offer, rank)) continue;
         const Label *label = label_for(offer, notes[rank], own);
-        if (gives_list) PyList_SET_ITEM(result, rank, open_label(label));
-        PyObject *target = gives_list ? PyList_GET_ITEM(result, rank) : result;
+        if (fills_list) PyList_SET_ITEM(result, rank, open_label(label));
+        PyObject *target = fills_out ? target_for(offer, rank) : fills_list ? PyList_GET_ITEM(result, rank) : result;
         if (!target) Py_CLEAR(result);
         if (!target || label->form != ARRAY) continue;
         const char *enclosed = head_of(notes[rank])->encloses ? data_after(label) : NULL;
         incoming[rank] = rank == own ? own_part_for(offer, size, own) : part_for(offer, label, enclosed, size, own);
         incoming[rank].output = data_of(target) + filled;
-        if (!gives_list) filled += incoming[rank].bytes;
+        if (!gives_list(offer)) filled += incoming[rank].bytes;
     }
     return result;
 }
@@ -217,5 +284,6 @@ PyObject *settle_offer(const Offer *offer, Carrier *carrier, uint64_t fingerprin
                                                                   : Py_NewRef(Py_None);
     if (result && result != Py_NotImplemented && deliver(offer, carrier, notes, incoming)) Py_CLEAR(result);
     drop_notes(carrier);
-    return result;
+    bool is_aside = result && result != Py_NotImplemented && offer->out && result != offer->out;
+    return is_aside ? copy_to_out(offer, result, carrier->size) : result;
 }

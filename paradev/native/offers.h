@@ -22,8 +22,10 @@ typedef struct {
     Pattern pattern;
     int root;
     bool has_parts, is_made;
-    PyObject *out; /* or NULL */
+    PyObject *x, *out;         /* borrowed. `out` may be NULL. */
+    PyObject *items, *targets; /* tuples with the items of those that are lists, or NULL */
     uint64_t out_hash;
+    bool is_out_strided, is_out_over_input;
     int count; /* of the parcels: one for all ranks, one for each, or none */
     Parcel *parcels, first;
 } Offer;

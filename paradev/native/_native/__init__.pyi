@@ -177,6 +177,9 @@ class ExpressMethod:
         /,
     ) -> ExpressMethod: ...
 
+def fold_with(name: Callable[[object], str | None], finish: Callable[..., object], /) -> None:
+    """Sets what names a reduction's function, or declines it, and what follows the first round."""
+
 def pickle_with(
     dumps: Callable[[object], bytes | None], loads: Callable[[bytes], object], /
 ) -> None:

@@ -1,0 +1,44 @@
+/* The first round of a reduction by a function. collectives/folds.py does the rest. */
+#include "express_folds.h"
+
+static PyObject *name_function, *finish_fold;
+
+static PyObject *fold(Call *call, uint64_t fingerprint) {
+    const Arguments *given = call->given;
+    Carrier *carrier = call->carrier;
+    Offer offer;
+    Pattern gather = call->pattern & SCANS ? JOINS : JOINS | TO_ROOT;
+    int is_made = make_offer(&offer, carrier, gather, given->x, call->root, true, Py_None);
+    PyObject *values = is_made > 0 && begin_call(call) ? settle_offer(&offer, carrier, fingerprint) : NULL;
+    drop_offer(&offer);
+    if (!values) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
+    PyObject *is_exclusive = given->exclusive == Py_True ? Py_True : Py_False;
+    return PyObject_CallFunction(finish_fold, "OKOONOiiiO", carrier, (unsigned long long)fingerprint, call->kind, given->x, values,
+                                 given->op, carrier->rank, carrier->size, call->root, is_exclusive);
+}
+
+PyObject *express_fold(Call *call) {
+    if (!finish_fold || call->given->out != Py_None || call->given->in_place == Py_True) Py_RETURN_NOTIMPLEMENTED;
+    /* Ranks compare the function's name. */
+    Arguments named = *call->given;
+    if (!(named.op = PyObject_CallOneArg(name_function, named.op))) return NULL;
+    Call twin = *call;
+    twin.given = &named;
+    PyObject *result = PyUnicode_Check(named.op) ? fold(call, end_fingerprint(&twin, begin_fingerprint(&twin)))
+                                                 : Py_NewRef(Py_NotImplemented);
+    Py_DECREF(named.op);
+    return result;
+}
+
+static PyObject *fold_with(PyObject *module, PyObject *args) {
+    PyObject *namer, *finisher;
+    if (!PyArg_ParseTuple(args, "OO", &namer, &finisher)) return NULL;
+    Py_XSETREF(name_function, Py_NewRef(namer));
+    Py_XSETREF(finish_fold, Py_NewRef(finisher));
+    Py_RETURN_NONE;
+}
+
+int add_folds(PyObject *module) {
+    static PyMethodDef functions[] = {{"fold_with", fold_with, METH_VARARGS, NULL}, {0}};
+    return PyModule_AddFunctions(module, functions);
+}
