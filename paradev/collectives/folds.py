@@ -19,7 +19,7 @@ import numpy as np
 
 from paradev.collectives import targets
 from paradev.collectives.call import Call, Interruption
-from paradev.collectives.catalog import COLLECTIVES, Collective
+from paradev.collectives.catalog import COLLECTIVES
 from paradev.collectives.moves import split_nest
 from paradev.collectives.operators import check_function, name_of
 from paradev.native import _native
@@ -46,7 +46,7 @@ def fold(call: Call, kind: str, x: object, out: object, role: str, **options: An
     check_function(options["op"])
     values = call.offer(_TO_ALL if record.scans else _TO_ROOT, x, root, True, None)
     place = call.view.rank, call.view.size, root, bool(options.get("exclusive"))
-    return _finish(call.offer, record, x, values, options["op"], *place, out, role)
+    return _finish(call.offer, kind, x, values, options["op"], *place, out, role)
 
 
 def _name_for_express(function: object) -> str | None:
@@ -57,16 +57,9 @@ def _name_for_express(function: object) -> str | None:
     return name_of(function)
 
 
-def _finish_express(carrier: _native.Carrier, fingerprint: int, kind: str, *rest: Any) -> object:
-    return _finish(functools.partial(carrier.offer, fingerprint), COLLECTIVES[kind], *rest)
-
-
-_native.fold_with(_name_for_express, _finish_express)
-
-
 def _finish(
     offer: Offer,
-    record: Collective,
+    kind: str,
     x: object,
     values: Any,
     function: Callable[[Any, Any], Any],
@@ -78,6 +71,7 @@ def _finish(
     role: str = "out",
 ) -> object:
     """Goes on from the first round, which gave `values`."""
+    record = COLLECTIVES[kind]
     if values is NotImplemented:
         values = _gather_sealed(offer, _TO_ALL if record.scans else _TO_ROOT, x, root)
     if record.scans:
@@ -107,7 +101,8 @@ def _finish(
         total = words[0][rank] if record.splits else words[0]
         if out is not None:
             writes = targets.checked_writes(out, total, role)
-        if any(words[1:]):
+        words[0] = False
+        if True in words:
             _gather(offer, None)
     if writes is None:
         return total
@@ -152,3 +147,6 @@ def _raise_everywhere(offer: Offer, error: Exception) -> NoReturn:
     with contextlib.suppress(Interruption):
         _gather(offer, None)
     raise error
+
+
+_native.fold_with(_name_for_express, _finish)

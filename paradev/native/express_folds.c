@@ -1,7 +1,30 @@
 /* The first round of a reduction by a function. collectives/folds.py does the rest. */
 #include "express_folds.h"
 
-static PyObject *name_function, *finish_fold;
+static PyObject *name_function, *finish_fold, *offer_attribute;
+
+/* Remembers the last that is built in, such as `max`. Any other may hold data that must be let go. */
+static PyObject *name_of(PyObject *function) {
+    static PyObject *last, *last_name;
+    if (function == last) return Py_NewRef(last_name);
+    PyObject *name = PyObject_CallOneArg(name_function, function);
+    PyObject *owner = name && PyCFunction_Check(function) ? PyCFunction_GET_SELF(function) : NULL;
+    if (owner && PyModule_Check(owner)) {
+        Py_XSETREF(last_name, Py_NewRef(name));
+        Py_XSETREF(last, Py_NewRef(function));
+    }
+    return name;
+}
+
+/* The carrier's `offer`, with the fingerprint filled in. */
+static PyObject *offer_of(Carrier *carrier, uint64_t fingerprint) {
+    PyObject *method = PyObject_GetAttr((PyObject *)carrier, offer_attribute);
+    PyObject *number = method ? PyLong_FromUnsignedLongLong(fingerprint) : NULL;
+    PyObject *bound = number ? PyMethod_New(method, number) : NULL;
+    Py_XDECREF(method);
+    Py_XDECREF(number);
+    return bound;
+}
 
 static PyObject *fold(Call *call, uint64_t fingerprint) {
     const Arguments *given = call->given;
@@ -13,15 +36,15 @@ static PyObject *fold(Call *call, uint64_t fingerprint) {
     drop_offer(&offer);
     if (!values) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
     PyObject *is_exclusive = given->exclusive == Py_True ? Py_True : Py_False;
-    return PyObject_CallFunction(finish_fold, "OKOONOiiiO", carrier, (unsigned long long)fingerprint, call->kind, given->x, values,
-                                 given->op, carrier->rank, carrier->size, call->root, is_exclusive);
+    return PyObject_CallFunction(finish_fold, "NOONOiiiO", offer_of(carrier, fingerprint), call->kind, given->x, values, given->op,
+                                 carrier->rank, carrier->size, call->root, is_exclusive);
 }
 
 PyObject *express_fold(Call *call) {
     if (!finish_fold || call->given->out != Py_None || call->given->in_place == Py_True) Py_RETURN_NOTIMPLEMENTED;
     /* Ranks compare the function's name. */
     Arguments named = *call->given;
-    if (!(named.op = PyObject_CallOneArg(name_function, named.op))) return NULL;
+    if (!(named.op = name_of(named.op))) return NULL;
     Call twin = *call;
     twin.given = &named;
     PyObject *result = PyUnicode_Check(named.op) ? fold(call, end_fingerprint(&twin, begin_fingerprint(&twin)))
@@ -32,7 +55,7 @@ PyObject *express_fold(Call *call) {
 
 static PyObject *fold_with(PyObject *module, PyObject *args) {
     PyObject *namer, *finisher;
-    if (!PyArg_ParseTuple(args, "OO", &namer, &finisher)) return NULL;
+    if (!PyArg_ParseTuple(args, "OO", &namer, &finisher) || !intern(&offer_attribute, "offer")) return NULL;
     Py_XSETREF(name_function, Py_NewRef(namer));
     Py_XSETREF(finish_fold, Py_NewRef(finisher));
     Py_RETURN_NONE;

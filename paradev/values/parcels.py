@@ -35,6 +35,7 @@ Layout = tuple[str | DType, tuple[int, ...], int]
 _ALIGNMENT = 16
 _INLINE_BYTES = 16 << 10
 _ARRAY = Kind.ARRAY.value
+_EXACT_AS_ITEMS = frozenset(np.dtype(code).type for code in "?bhilBHILefd")
 _UNPICKLABLE = pickle.PicklingError, TypeError, AttributeError, RecursionError
 
 
@@ -123,7 +124,13 @@ class _Packer(pickle.Pickler):
 
 
 class _ArraylessPickler(pickle.Pickler):
-    def reducer_override(self, value: object) -> Any:
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is type:
+            return NotImplemented
+        # numpy's own way pickles the dtype, which takes ten times as long. A NaN keeps its bits.
+        if kind in _EXACT_AS_ITEMS and value == value:
+            return kind, (value.item(),)
         if kind_of(value) in ARRAY_KINDS:
             raise pickle.PicklingError
         return NotImplemented
