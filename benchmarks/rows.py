@@ -50,6 +50,15 @@ class Row(NamedTuple):
         return self.ranks // 2 if self.sample == "sub-device" else self.ranks
 
     @property
+    def is_in_place(self) -> bool:
+        return self.variant in ("out=x", "in_place")
+
+    @property
+    def folds_objects(self) -> bool:
+        """Whether its op is a function, the builtin `max`."""
+        return self.sample == "object" and self.call in REDUCTIONS
+
+    @property
     def has_yardstick(self) -> bool:
         """Whether it may meet its target by taking about as long as one copy."""
         is_blocking_in_host = self.sample not in (*OVER_MPI, "wait", "overlap")
@@ -106,8 +115,10 @@ def all_rows(only_sizes: Sequence[int] = ()) -> list[Row]:
         found += rows(kind, with_objects, ranks=RANKS)
     if takes("all_reduce", "wait"):
         found += rows("wait", ["all_reduce"], [8, KIB, 64 * KIB, MIB, 16 * MIB], RANKS, into_out)
-        found += rows("wait", [c for c in COLLECTIVES if c != "all_reduce"], wanted=into_out)
+        found += rows("wait", COLLECTIVES, wanted=into_out)
         found += rows("overlap", ["all_reduce"], [MIB, 16 * MIB], wanted=into_out)
+    if takes("send_recv", "wait"):
+        found += rows("wait", ["send_recv"], wanted=into_out)
     for sample in OVER_MPI:
         found += rows(sample, CALLS, [8, KIB], wanted=into_out)
         found += rows(sample, ["all_reduce", *PAIRS], [64 * KIB, MIB], wanted=into_out)
@@ -138,7 +149,7 @@ def target(row: Row, mpi: str) -> float | None:
         return 1 if row.nbytes <= 16 * MIB else None
     if row.call == "all_reduce":
         if is_small:
-            return 2 if row.variant in ("in_place", "out=x") else 1
+            return 2 if row.is_in_place else 1
         if is_large and row.variant == "in_place":
             return 1.5
         return 1.5 if row.has_yardstick and mpi == "Intel MPI" else 1

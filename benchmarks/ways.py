@@ -3,7 +3,7 @@
 Each takes `x` and leaves its outcome in `result`. ranks/matrix.py gives them their variables.
 """
 
-from rows import OBJECTS, OPS, PAIRS, Row
+from rows import KIB, OBJECTS, OPS, PAIRS, Row
 
 from paradev.collectives.catalog import COLLECTIVES
 
@@ -25,124 +25,134 @@ COUNTERPARTS = {
 }
 """For each call, mpi4py's method for buffers and its method for objects."""
 
+Ways = dict[str, list[str]]
+
 _ALLOCATE = "result = empty(length, dtype)"
 
 
 def ways(row: Row, rank: int) -> dict[str, str]:
-    """Gives the statements by name. Of those whose names start with "mpi", the fastest counts."""
+    """Gives the statements by name. Of those whose names share a first word, the fastest counts."""
     if row.call not in COUNTERPARTS:
         raise LookupError(f"{row.call} has no rival: add it to COUNTERPARTS in benchmarks/ways.py")
-    if row.call in PAIRS:
-        found = _pair(row, rank)
-    else:
-        roots = range(row.size) if row.sample == "each-root" else [0]
-        found = {
-            "paradev": [_our_collective(row, rank, root) for root in roots],
-            "mpi": [line for root in roots for line in _mpi_collective(row, rank, root)],
-        }
-    if row.has_yardstick:
-        found["mpi started"] = _mpi_collective(row, rank, 0, starts=True)
-        found["copy"] = ["result = x.copy()" if row.variant == "fresh" else "copyto(result, x)"]
+    of_kind = _ring if row.call == "send_recv" else _couple if row.call in PAIRS else _collective
     first = ["negative(x, x)"] if row.sample == "rewritten" else []
-    return {name: "; ".join(first + lines) for name, lines in found.items()}
-
-
-def _call(method: str, *arguments: str | bool) -> str:
-    return f"{method}({', '.join(str(argument) for argument in arguments if argument)})"
+    return {name: "; ".join(first + lines) for name, lines in of_kind(row, rank).items()}
 
 
 def _sent(row: Row) -> str:
-    """MPI takes no strided array, and reduces no derived datatype, so numpy packs it."""
+    """mpi4py takes no strided array, and MPI reduces no derived datatype, so numpy packs it."""
     return "ascontiguousarray(x)" if row.sample == "strided" else "x"
 
 
-def _our_collective(row: Row, rank: int, root: int) -> str:
+def _collective(row: Row, rank: int) -> Ways:
+    roots = range(row.size) if row.sample == "each-root" else [0]
+    starts = row.sample in ("wait", "overlap")
+    found = {
+        "paradev": [_ours(row, rank, root, starts) for root in roots],
+        "mpi": [line for root in roots for line in _theirs(row, rank, root, starts)],
+    }
+    is_large_broadcast = row.call == "broadcast" and row.nbytes >= 64 * KIB
+    if row.has_yardstick or (is_large_broadcast and not starts):
+        found["mpi started"] = [line for root in roots for line in _theirs(row, rank, root, True)]
+    if row.has_yardstick:
+        found["copy"] = ["copyto(room, x)"]
+        if row.nbytes <= 256 * KIB:  # Here memcpy's speed can hang on where its target lies.
+            found["copy fresh"] = ["x.copy()"]
+    return found
+
+
+def _ours(row: Row, rank: int, root: int, starts: bool) -> str:
     record = COLLECTIVES[row.call]
-    is_object, has_result = row.sample in OBJECTS, record.has_result(rank, {"root": root})
-    x = "result" if row.variant in ("out=x", "in_place") else "x"
-    if record.from_root and rank != root and x == "x":
-        x = "None"
-    if not has_result:
-        x = "x"
-    call = _call(
-        f"device.{row.call}",
-        row.call != "barrier" and x,
-        row.sample in OPS and repr(row.sample),
-        row.sample == "object" and bool(record.reduced_dtype) and "max",
-        root != 0 and f"root={root}",
-        is_object and not record.keeps_shape and "parts=True",
-        row.variant in ("out", "out=x") and has_result and "out=result",
-        row.variant == "in_place" and "in_place=True",
-        row.sample in ("wait", "overlap") and "wait=False",
-    )
+    has_result = record.has_result(rank, {"root": root})
+    x = "None" if record.from_root and rank != root else "x"
+    if row.is_in_place and has_result:
+        x = "result"
+    is_passed = {
+        x: row.call != "barrier",
+        repr(row.sample): row.sample in OPS,
+        "max": row.folds_objects,
+        f"root={root}": root != 0,
+        "parts=True": row.sample in OBJECTS and not record.keeps_shape,
+        "out=result": row.variant in ("out", "out=x") and has_result,
+        "in_place=True": row.variant == "in_place",
+        "wait=False": starts,
+    }
+    call = f"device.{row.call}({', '.join(word for word in is_passed if is_passed[word])})"
     call += ".join()" if row.sample == "wait" else ""
     return f"result = {call}" if row.variant == "fresh" and has_result else call
 
 
-def _mpi_collective(row: Row, rank: int, root: int, starts: bool = False) -> list[str]:
+def _theirs(row: Row, rank: int, root: int, starts: bool) -> list[str]:
     record = COLLECTIVES[row.call]
     method, for_objects = COUNTERPARTS[row.call]
     has_input = rank == root or not record.from_root
     if row.sample in OBJECTS:
-        op = row.sample == "object" and bool(record.reduced_dtype) and "max"
-        return ["result = " + _call(f"comm.{for_objects}", "x" if has_input else "None", op)]
+        op = ", max" if row.folds_objects else ""
+        return [f"result = comm.{for_objects}({'x' if has_input else None}{op})"]
 
     has_result = row.call != "barrier" and record.has_result(rank, {"root": root})
-    is_fresh, is_in_place = row.variant == "fresh", row.variant in ("out=x", "in_place")
-    before = [_ALLOCATE] if is_fresh and has_result else []
-    after = ["result /= comm.size"] if row.sample == "mean" else []
-    buffers = [_sent(row) if has_input else "None", "result" if has_result else "None"]
+    before = [_ALLOCATE] if row.variant == "fresh" and has_result else []
+    meanwhile, after = [], ["result /= comm.size"] if row.sample == "mean" else []
+    arguments = [_sent(row) if has_input else "None", "result" if has_result else "None"]
     if row.call == "barrier":
-        buffers = []
-    elif row.call == "broadcast":  # It has one buffer, so a root that wants a result copies.
-        buffers = ["result"]
-        if has_input and not is_in_place:
-            before = ["result = x.copy()" if is_fresh else "copyto(result, x)"]
-    elif is_in_place and has_result:
-        buffers[0] = "IN_PLACE"
+        arguments = []
+    elif row.call == "broadcast":
+        arguments = ["result"]
+        if has_input and not row.is_in_place:  # It has one buffer, so the root copies its own.
+            copy = "result = x.copy()" if row.variant == "fresh" else "copyto(result, x)"
+            if row.sample == "strided":
+                before = [copy]
+            else:
+                before, arguments, meanwhile = [], ["x"], [copy]
+    elif row.is_in_place and has_result:
+        arguments[0] = "IN_PLACE"
     elif row.dtype == "float16" and record.reduced_dtype:  # Not every MPI can add it.
-        buffers[0], before = "IN_PLACE", ["result = x.astype('float32')"]
-        after = ["result = result.astype(dtype)"]
+        arguments[0] = "IN_PLACE"
+        before, after = ["result = x.astype('float32')"], ["result = result.astype(dtype)"]
+    elif starts and row.sample == "strided":  # The packed copy must outlive the request.
+        before.append(f"packed = {arguments[0]}")
+        arguments[0] = "packed"
+    arguments += ["op"] if row.sample in OPS else []
+    arguments += [f"root={root}"] if root else []
 
-    if starts or row.sample in ("wait", "overlap"):
-        method = f"I{method.lower()}"
-        if buffers[:1] == ["ascontiguousarray(x)"]:  # A request may not keep its buffer alive.
-            before, buffers[0] = [*before, f"packed = {buffers[0]}"], "packed"
-    call = _call(
-        f"comm.{method}", *buffers, row.sample in OPS and "op", root != 0 and f"root={root}"
-    )
-    return [*before, call + (".Wait()" if starts or row.sample == "wait" else ""), *after]
+    if not starts:
+        return [*before, f"comm.{method}({', '.join(arguments)})", *meanwhile, *after]
+    start = f"comm.I{method.lower()}({', '.join(arguments)})"
+    if row.sample == "overlap":
+        return [start]
+    return [*before, f"request = {start}", *meanwhile, "request.Wait()", *after]
 
 
-def _pair(row: Row, rank: int) -> dict[str, list[str]]:
-    """`send_recv` goes round a ring. Otherwise each even rank sends to the next, which answers
-    unless the row is `send`'s."""
-    method = "comm." + COUNTERPARTS[row.call][row.sample in OBJECTS]
-    is_fresh, is_object = row.variant == "fresh", row.sample in OBJECTS
-    assign, out = ("result = ", "") if is_fresh else ("", ", out=result")
-    allocate = [_ALLOCATE] if is_fresh else []
+def _ring(row: Row, rank: int) -> Ways:
+    right, left = (rank + 1) % row.size, (rank - 1) % row.size
+    arguments = f"{'result' if row.is_in_place else 'x'}, dest={right}, source={left}"
+    ours = f"device.send_recv({arguments}, out=result)"
+    theirs = [f"comm.Sendrecv({_sent(row)}, {right}, 0, result, {left})"]
+    if row.variant == "fresh":
+        ours, theirs = f"result = device.send_recv({arguments})", [_ALLOCATE, *theirs]
+    if row.sample in OBJECTS:
+        theirs = [f"result = comm.sendrecv(x, {right}, source={left})"]
+    elif row.is_in_place:
+        theirs = [f"comm.Sendrecv_replace(result, {right}, 0, {left})"]
+    elif row.sample == "wait":
+        ours = f"device.send_recv({arguments}, out=result, wait=False).join()"
+        theirs = [f"Waitall([comm.Irecv(result, {left}), comm.Isend(x, {right})])"]
+    return {"paradev": [ours], "mpi": theirs}
 
-    if row.call == "send_recv":
-        right, left = (rank + 1) % row.size, (rank - 1) % row.size
-        x = "result" if row.variant == "out=x" else "x"
-        if is_object:
-            theirs = [f"result = {method}(x, {right}, source={left})"]
-        elif row.variant == "out=x":
-            theirs = [f"{method}_replace(result, {right}, 0, {left})"]
-        else:
-            theirs = [*allocate, f"{method}({_sent(row)}, {right}, 0, result, {left})"]
-        ours = f"{assign}device.send_recv({x}, dest={right}, source={left}{out})"
-        return {"paradev": [ours], "mpi": theirs}
 
-    peer = rank ^ 1
+def _couple(row: Row, rank: int) -> Ways:
+    """Each even rank sends to the next, which answers unless the row is that of `send`."""
+    peer, is_object = rank ^ 1, row.sample in OBJECTS
     sends = {
         "paradev": [f"device.send(x, {peer})"],
-        "mpi": [f"comm.{'send' if is_object else 'Send'}({_sent(row)}, {peer})"],
+        "mpi": [f"comm.{COUNTERPARTS['send'][is_object]}({_sent(row)}, {peer})"],
     }
-    ours, source = f"{assign}device.recv({peer}{out})", str(peer)
+    source = "ANY_SOURCE, 0, status" if row.call == "recv_any" else peer
+    ours, theirs = f"device.recv({peer}, out=result)", [f"comm.Recv(result, {source})"]
+    if row.variant == "fresh":
+        ours, theirs = f"result = device.recv({peer})", [_ALLOCATE, *theirs]
     if row.call == "recv_any":
-        ours, source = "source, result = device.recv_any()", "ANY_SOURCE, 0, status"
-    theirs = [*allocate, f"comm.Recv(result, {source})"]
+        ours = "source, result = device.recv_any()"
     if is_object:
         theirs = [f"result = comm.recv(None, {source})"]
     receives = {"paradev": [ours], "mpi": theirs}

@@ -25,6 +25,7 @@ NAMES = {
     **{name: getattr(np, name) for name in ("ascontiguousarray", "copyto", "empty", "negative")},
     "IN_PLACE": MPI.IN_PLACE,
     "ANY_SOURCE": MPI.ANY_SOURCE,
+    "Waitall": MPI.Request.Waitall,
     "status": MPI.Status(),
     "gc": gc,
 }
@@ -44,9 +45,10 @@ def operands(row: Row, rank: int) -> dict[str, object]:
     splits, joins = (record.splits, record.joins) if record else (False, False)
     if row.sample in OBJECTS:
         item: object = 1000 + rank
-        if row.sample == "object":
-            is_reduced = record and record.reduced_dtype
-            item = (rank / 7, "best") if is_reduced else {"step": rank, "loss": 0.25, "tag": "val"}
+        if row.folds_objects:
+            item = rank / 7, "best"
+        elif row.sample == "object":
+            item = {"step": rank, "loss": 0.25, "tag": "val"}
         return {"x": [item] * row.size if splits else item, "result": None}
 
     whole = max(1, row.nbytes // np.dtype(row.dtype).itemsize)
@@ -55,15 +57,12 @@ def operands(row: Row, rank: int) -> dict[str, object]:
     given, length = part if joins > splits else whole, part if splits > joins else whole
     step = 2 if row.sample == "strided" else 1
     x, room = arrays(whole * step, row.dtype)
-    x, result = x[: given * step : step], room[:length]
-    if row.variant == "fresh":
-        result = None
-    elif row.variant == "out":
-        result.fill(1)
-    else:
-        np.copyto(result, x)
+    x, room = x[: given * step : step], room[:length]
+    result = None if row.variant == "fresh" else room
+    if result is not None:  # What the last way left there must not pass for this one's result.
+        room[:] = x if row.is_in_place else 0
     x = x.copy() if row.sample == "rewritten" else x
-    return {"x": x, "result": result, "length": length, "dtype": x.dtype}
+    return {"x": x, "result": result, "room": room, "length": length, "dtype": x.dtype}
 
 
 def digest(result: object) -> object:
@@ -104,10 +103,12 @@ def measure(row: Row, device: paradev.ParallelDevice, comm: MPI.Comm, seconds: f
             timer = timeit.Timer(statement, "global result; gc.enable()", globals=names)
             timer.timeit(1)
             loops[way] = timer.timeit
-        if way != "copy":
+        if not way.startswith("copy"):
             digests.append(digest(names["result"]))
     figures |= by_turns(loops, seconds)
-    figures["mpi"] = min(figures["mpi"], figures.pop("mpi started", np.inf))
+    for way, other in ("mpi", "mpi started"), ("copy", "copy fresh"):
+        if other in figures:
+            figures[way] = min(figures[way], figures.pop(other))
     is_right = all(found == digests[0] for found in digests)
     return figures | {"right": WORLD.allreduce(is_right, MPI.LAND)}
 
