@@ -133,6 +133,7 @@ class ParallelDevice(CollectiveMethods, PairMethods):
         self._context.device = self
         self._local = local = backend if isinstance(backend, RankBackend) else None
         self._express = local.group.express if local else None
+        self._post = local.context.pairs.post if local else None
         if local:
             self._group = local.group
             self._spares = Spares(

@@ -30,7 +30,7 @@ def hold_everywhere(reason: str, lasts: Lasts) -> None:
     _held_everywhere[reason] = lasts
     for reference in _gates.keyrefs():
         if gate := reference():
-            gate.hold(reason, lasts)
+            gate.hold(reason, lasts, stops_pairs=True)
 
 
 class _PerThread(threading.local):
@@ -59,16 +59,26 @@ class Gate:
         """How many ops failed since the last collective, without peers hearing of it."""
         _gates[self] = None
         self._reasons |= _held_everywhere
+        self._pair_reasons = _held_everywhere.copy()
         self.note_queued()
 
     @property
     def reasons(self) -> list[str]:
         return list(self._reasons)
 
-    def hold(self, reason: str, lasts: Lasts) -> None:
+    def hold(self, reason: str, lasts: Lasts, *, stops_pairs: bool = False) -> None:
         """Turns the express path off, until `lasts()` is false at the end of an owner's call."""
         self._reasons[reason] = lasts
         self._sequence.express_thread = 0
+        if stops_pairs:
+            self._pair_reasons[reason] = lasts
+            self._sequence.pairs_thread = 0
+
+    def review_pairs(self) -> None:
+        """Lets the calling thread's sends and receives skip Python, unless a reason stops them."""
+        self._sequence.pairs_thread = threading.get_ident()  # first, so that a fresh hold wins
+        if any(lasts() for lasts in list(self._pair_reasons.values())):
+            self._sequence.pairs_thread = 0
 
     def review(self) -> None:
         """Lifts the reasons that are over. It follows each call, under the hub's lock."""

@@ -121,7 +121,9 @@ class Group:
     def serve(self, caller: Caller, wrap: Wrap) -> Pairs:
         """Takes on the device's executor, and gives it the device's sends and receives."""
         self.calls.caller, self._wrap = caller, wrap
-        return Pairs(self.messenger, self.calls, self.failures, wrap)
+        pairs = Pairs(self.messenger, self.calls, self.gate, self.failures, wrap)
+        self._channels.serve(pairs.post)
+        return pairs
 
     def calling_thread(self) -> str | None:
         """Gives the name of the calling thread, unless it opened the device."""
@@ -236,7 +238,7 @@ class Group:
 
     def _refuse_calls(self, reason: str) -> None:
         self.closed_because = self.messenger.closed_because = reason
-        self.gate.hold("closed", lambda: True)
+        self.gate.hold("closed", lambda: True, stops_pairs=True)
 
     def _free_channel(self) -> None:
         self._channels.close()
@@ -480,7 +482,7 @@ class Group:
 
     def _doubt_ledger(self) -> None:
         """Has the next call look at the ledger, as an express call would only if it had to wait."""
-        self.gate.hold("news of a failure", lambda: self.ledger.stoppages)
+        self.gate.hold("news of a failure", lambda: self.ledger.stoppages, stops_pairs=True)
 
     def _on_undelivered(self, peer: Peer, loss: Undelivered, body: object) -> None:
         """Nothing says what the message was, so no call may go on as if none were missing."""

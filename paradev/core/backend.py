@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from paradev.config.layout import TaskId
 from paradev.core.dispatch import Dispatcher
@@ -48,6 +48,7 @@ class Backend(Protocol):
     def recv(
         self, source: PerRank, out: object, name: str | None, timeout: float | None
     ) -> object: ...
+    def recv_any(self, name: str | None, timeout: float | None) -> tuple[int, Any]: ...
     def send_recv(
         self,
         x: object,

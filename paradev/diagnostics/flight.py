@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from paradev.diagnostics import recorder, stacks
-from paradev.diagnostics.recorder import Category, Record, Work, work_of
+from paradev.diagnostics.recorder import ANY_MEMBER, Category, Record, Work, work_of
 from paradev.status import name_ranks, ranks_by_value
 
 HEADING = "Flight record, oldest op first:"
@@ -95,12 +95,12 @@ def _likeness(record: Record) -> object:
 
 
 def _line(work: Work, newest: Record, older: list[Record]) -> str:
-    numbers = str(newest.number)
+    numbers, is_open = str(newest.number), newest.number == ANY_MEMBER
     if older and older[-1].number != newest.number:
         numbers = f"{older[-1].number}-{numbers}"
     what = {
         Category.SEND: f"send to rank {numbers}",
-        Category.RECEIVE: f"recv from rank {numbers}",
+        Category.RECEIVE: "recv from any rank" if is_open else f"recv from rank {numbers}",
         Category.STEP: f"step {numbers}",
     }.get(work.category, f"{work.kind} #{numbers}")
     words = [

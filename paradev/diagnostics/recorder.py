@@ -27,6 +27,10 @@ _BYTES = _TRACE + TRACE_RECORDS * LAYOUT.size
 _WORD = struct.Struct("Q")
 
 
+ANY_MEMBER = 2**64 - 1
+"""Stands for the sender in the record of a receive from any source, until a message has come."""
+
+
 class Category(enum.IntEnum):
     COLLECTIVE = 0
     EXECUTED = 1

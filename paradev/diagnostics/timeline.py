@@ -21,7 +21,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from paradev.diagnostics import trace_file
-from paradev.diagnostics.recorder import LAYOUT, Category, Record, Rings
+from paradev.diagnostics.recorder import ANY_MEMBER, LAYOUT, Category, Record, Rings
 from paradev.diagnostics.trace_file import Form, TraceWriter
 from paradev.process.ids import Member
 
@@ -287,7 +287,8 @@ class Timeline:
         convert, write, category = stream.clock.convert, self._lines.append, form.category
         place = stream.places.get(record.thread) or self._place(stream, record.thread)
         start, end = convert(record.start), convert(record.end or stream.latest)
-        args = f"{form.args}{record.number}" + ("}" if record.end else ',"unfinished":true}')
+        number = -1 if record.number == ANY_MEMBER else record.number
+        args = f"{form.args}{number}" + ("}" if record.end else ',"unfinished":true}')
         write(trace_file.piece(form.head, place, start, end, args))
         if category is Category.COMPUTE or category is Category.STEP:
             return

@@ -5,10 +5,12 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 from paradev.collectives import opening
 from paradev.collectives.group import Group
 from paradev.collectives.ledger import Manner
+from paradev.collectives.pairs import ANY_SOURCE
 from paradev.config import layout
 from paradev.config.layout import TaskId
 from paradev.config.settings import DeviceOptions, ExecutorSettings
@@ -142,6 +144,10 @@ class RankBackend:
     def recv(self, source: PerRank, out: object, name: str | None, timeout: float | None) -> object:
         refuse_in_trace("recv")
         return self.context.pairs.receive(source, out, name, timeout)
+
+    def recv_any(self, name: str | None, timeout: float | None) -> Any:
+        refuse_in_trace("recv_any")
+        return self.context.pairs.receive(ANY_SOURCE, None, name, timeout)
 
     def send_recv(
         self,

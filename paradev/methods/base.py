@@ -20,6 +20,7 @@ class DeviceBase:
     _local: RankBackend | None
     """The backend again, if this process is a rank."""
     _express: _native.Express | None
+    _post: _native.Post | None
     _group: Group
     """Only a rank has one."""
 

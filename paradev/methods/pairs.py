@@ -2,15 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
+from paradev.collectives.express import express_method
+from paradev.collectives.pairs import FIELDS
 from paradev.core.backend import PerRank
 from paradev.methods.base import DeviceBase
+
+F = TypeVar("F", bound=Callable[..., object])
+
+
+def express_pair(function: F) -> F:
+    return express_method(function, "_post", function.__name__ == "recv_any", FIELDS)
 
 
 class PairMethods(DeviceBase):
     """The calls between two ranks."""
 
+    @express_pair
     def send(
         self, x: object, dest: PerRank, *, name: str | None = None, timeout: float | None = None
     ) -> None:
@@ -26,6 +36,7 @@ class PairMethods(DeviceBase):
         """
         self._backend.send(x, dest, name, timeout)
 
+    @express_pair
     def recv(
         self,
         source: PerRank,
@@ -41,6 +52,7 @@ class PairMethods(DeviceBase):
         """
         return self._backend.recv(source, out, name, timeout)
 
+    @express_pair
     def send_recv(
         self,
         x: object,
@@ -59,3 +71,18 @@ class PairMethods(DeviceBase):
         ```
         """
         return self._backend.send_recv(x, dest, source, out, name, timeout)
+
+    @express_pair
+    def recv_any(self, *, name: str | None = None, timeout: float | None = None) -> tuple[int, Any]:
+        """Waits for a value that any rank has sent under this name, and gives that rank and it.
+
+        A peer's death raises `UnavailableError`, after which what the others have sent can still be
+        received. Peers that have left in good order are ignored, while any remains.
+
+        ```python
+        device.send(device.rank**2, 0)
+        if device.rank == 0:
+            squares = dict(device.recv_any() for _ in range(device.size))
+        ```
+        """
+        return self._backend.recv_any(name, timeout)

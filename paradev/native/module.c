@@ -3,6 +3,7 @@
 #include "express.h"
 #include "express_folds.h"
 #include "levels.h"
+#include "post.h"
 #include "results.h"
 #include "shield.h"
 #include "sums.h"
@@ -68,7 +69,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     MismatchError = PyErr_NewException("paradev.native._native.MismatchError", NULL, NULL);
     PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
     PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType,
-                             &ExpressType, &ExpressMethodType, &ShieldType, &LockType};
+                             &ExpressType, &ExpressMethodType, &PostType, &ShieldType, &LockType};
     int (*parts[])(PyObject *) = {add_folds, add_labels, add_recorder, add_results, add_sums, add_watchers};
     int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                  PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));

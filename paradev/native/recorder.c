@@ -167,6 +167,11 @@ static PyObject *span_describe(PyObject *self, PyObject *value) {
     Py_RETURN_NONE;
 }
 
+static PyObject *span_set_number(PyObject *self, PyObject *number) {
+    ((Span *)self)->entry.record.number = PyLong_AsUnsignedLongLongMask(number);
+    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+}
+
 static PyObject *span_end(PyObject *self, PyObject *failed) {
     ((Span *)self)->entry.record.failed = failed == Py_True;
     end_entry(&((Span *)self)->entry);
@@ -190,12 +195,19 @@ static PyTypeObject SpanType = {
     .tp_methods = (PyMethodDef[]){
         {"arrive", span_arrive, METH_NOARGS, NULL},
         {"describe", span_describe, METH_O, NULL},
+        {"set_number", span_set_number, METH_O, NULL},
         {"end", span_end, METH_O, NULL},
         {"__enter__", span_enter, METH_NOARGS, NULL},
         {"__exit__", _PyCFunction_CAST(span_exit), METH_FASTCALL, NULL},
         {0},
     },
 };
+
+PyObject *span_of(const Entry *entry) {
+    Span *span = PyObject_New(Span, &SpanType);
+    if (span) span->entry = *entry;
+    return (PyObject *)span;
+}
 
 static PyObject *record_into(PyObject *module, PyObject *buffer) {
     PyBuffer_Release(&memory);

@@ -39,5 +39,8 @@ void arrive(Entry *entry);
 void publish(const Entry *entry);
 void end_entry(Entry *entry);
 
+/* Gives a `Span` that goes on with the entry, or NULL with an exception. */
+PyObject *span_of(const Entry *entry);
+
 /* Adds the recorder's type and functions to the module. -1 with an exception. */
 int add_recorder(PyObject *module);

@@ -1,24 +1,11 @@
 #define _GNU_SOURCE
 #include "rounds.h"
 
-#include <limits.h>
-#include <linux/futex.h>
-#include <sched.h>
-#include <sys/syscall.h>
-#include <time.h>
-#include <unistd.h>
+#include "waits.h"
 
 /* A tag is sequence << 32 | round << 1 | withdrawn. Tags may wrap, so compare by difference. */
-enum { WITHDRAWN = 1, NEXT_ROUND = 2, SPINS = 400 };
+enum { WITHDRAWN = 1, NEXT_ROUND = 2 };
 static const double YIELD_SECONDS = 1e-3;
-
-static inline void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("yield");
-#endif
-}
 
 double now(void) {
     struct timespec time;
@@ -51,11 +38,10 @@ static const Slot *sleep_for(Rounds *rounds, Region *region, Finder *find, uint6
     for (;;) {
         double seconds = rounds->check(rounds);
         if (seconds < 0) return NULL;
-        struct timespec nap = {0, (long)(1e9 * (seconds < 0.5 ? seconds : 0.5))};
         /* We announce and then look, and `post` stores and then looks, so no wake is lost. */
         uint32_t bell = atomic_load(&region->bell);
         atomic_fetch_add(&region->sleepers, 1);
-        if (!find(region, tag)) syscall(SYS_futex, &region->bell, FUTEX_WAIT, bell, &nap, NULL, 0);
+        if (!find(region, tag)) sleep_on(&region->bell, bell, seconds);
         atomic_fetch_sub(&region->sleepers, 1);
         if ((slot = find(region, tag))) return slot;
     }
@@ -102,10 +88,7 @@ void post(Rounds *rounds) {
     rounds->posted[rounds->rank] = slot;
     slot->fingerprint = rounds->fingerprint;
     atomic_store(&slot->tag, rounds->tag);
-    if (atomic_load(&own->sleepers)) {
-        atomic_fetch_add(&own->bell, 1);
-        syscall(SYS_futex, &own->bell, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
-    }
+    if (atomic_load(&own->sleepers)) wake_sleepers(&own->bell);
 }
 
 Outcome await_peers(Rounds *rounds) {

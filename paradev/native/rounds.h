@@ -16,6 +16,7 @@
 #include <stdint.h>
 
 #include "pacing.h"
+#include "rings.h"
 
 enum { SLOT_BYTES = 1 << 20, INLINE_BYTES = 104 };
 
@@ -32,6 +33,7 @@ typedef struct {
     _Alignas(128) _Atomic uint32_t bell; /* the futex on which peers wait for this rank */
     _Atomic uint32_t sleepers;
     Slot slots[2];
+    Mailroom mailroom; /* for pairs, which take no part in rounds */
 } Region;
 
 typedef enum { DONE, MISMATCH, GAVE_UP } Outcome;

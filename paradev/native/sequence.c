@@ -139,6 +139,7 @@ PyTypeObject SequenceType = {
         FIELD(device, T_UINT, 0),
         FIELD(ranks, T_UINT, 0),
         FIELD(express_thread, T_ULONG, 0),
+        FIELD(pairs_thread, T_ULONG, 0),
         FIELD(kind, T_OBJECT, READONLY),
         FIELD(name, T_OBJECT, READONLY),
         FIELD(timeout, T_OBJECT, READONLY),

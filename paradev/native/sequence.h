@@ -7,7 +7,7 @@
 typedef struct {
     PyObject_HEAD
     unsigned long long number, salt;
-    unsigned long holder, express_thread;
+    unsigned long holder, express_thread, pairs_thread;
     PyObject *kind, *name, *timeout, *previous_kind, *previous_name;
     Entry call, inner; /* for the recorder: the last call, and the last one inside its kernel */
     unsigned int device, ranks;

@@ -85,6 +85,11 @@ typedef struct {
     unsigned long owner, count;
 } Lock;
 
+bool is_held_elsewhere(PyObject *lock) {
+    unsigned long owner = ((Lock *)lock)->owner;
+    return owner && owner != PyThread_get_thread_ident();
+}
+
 static PyObject *lock_enter(PyObject *object, PyObject *unused) {
     Lock *self = (Lock *)object;
     unsigned long thread = PyThread_get_thread_ident();

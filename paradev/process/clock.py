@@ -78,11 +78,12 @@ class Clock:
         *,
         deadline: Deadline | None = None,
         longest_nap: float = _LONGEST_NAP,
+        nap: Callable[[float], None] | None = None,
     ) -> bool:
         """Polls `ready` until it is true, or gives False once the deadline has passed.
 
         It spins for a millisecond and then takes naps that grow. Before each nap it calls `check`,
-        which may end the wait by raising.
+        which may end the wait by raising. `nap` is a way to sleep that news can cut short.
         """
         if ready():
             return True
@@ -96,7 +97,7 @@ class Clock:
                 continue
             if check:
                 check()
-            self.sleep(nap_after(waited, longest_nap))
+            (nap or self.sleep)(nap_after(waited, longest_nap))
         return True
 
     def _read(self) -> tuple[float, float, float]:

@@ -20,7 +20,7 @@ import xxhash
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
 from paradev.collectives.membership import Membership
-from paradev.collectives.pairs import copy_into
+from paradev.collectives.targets import copy_into
 from paradev.diagnostics import tracing
 from paradev.process import launch
 from paradev.process.clock import Deadline

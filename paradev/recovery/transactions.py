@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 from paradev.collectives.group import Group
 from paradev.collectives.ledger import Abort, Manner
+from paradev.collectives.letters import Key
 from paradev.collectives.membership import Purpose, manner_of_loss
 from paradev.collectives.membership.agenda import Agenda
 from paradev.collectives.membership.consensus import Decision
 from paradev.collectives.membership.messages import MessageTracker, Tally
-from paradev.collectives.pairs import Key
 from paradev.executor.context import Context
 from paradev.recovery.spares import Spares
 from paradev.status import (

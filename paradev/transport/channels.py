@@ -131,6 +131,7 @@ class Channels:
         self._seated: list[Peer] = []
         self._segment: _native.Segment | None = None
         self._link: _native.Link | None = None
+        self._post: _native.Post | None = None
         self.transport = "none"
         """What carries the data, in words for the user."""
 
@@ -146,6 +147,12 @@ class Channels:
             self._link = self._make_link(addresses)
             kinds.append("mpi")
         self.transport = " and ".join(kinds) or "none"
+
+    def serve(self, post: _native.Post) -> None:
+        """Gives the device's sends and receives their ways to the peers, until `close`."""
+        self._post = post
+        if self._segment:
+            post.attach(self._segment, self._seated)
 
     def place(self, peers: list[Peer], *, reduces: bool) -> Topology:
         """Gives the topology that a channel for these ranks should follow."""
@@ -169,6 +176,8 @@ class Channels:
         return TwoLevelChannel(self._link, within, topology, peers, rank)
 
     def close(self) -> None:
+        if self._post:
+            self._post.close()
         if self._link:
             with self._hub.lock:
                 self._link.close(self._hub.dead)

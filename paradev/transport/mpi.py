@@ -40,10 +40,9 @@ def is_running() -> bool:
     return bool(library and library.Is_initialized() and not library.Is_finalized())
 
 
-def is_null_peer(peer: object) -> bool:
-    return peer is None or (
-        isinstance(peer, int) and bool(_loaded()) and peer == _loaded().PROC_NULL
-    )
+def null_peer() -> int:
+    """Gives `PROC_NULL`, which is negative, or 0 if MPI has not been loaded."""
+    return int(_loaded().PROC_NULL) if _loaded() else 0
 
 
 def library_name() -> str:

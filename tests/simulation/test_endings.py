@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from paradev import StatusError
-from paradev.collectives.pairs import Inbox
+from paradev.collectives.letters import Inbox
 from paradev.process import clock
 from paradev.transport import lifetime
 from simulation.lives import Alarm, Shortage, Signal, Suspension, WholeLives

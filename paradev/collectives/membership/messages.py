@@ -14,8 +14,9 @@ import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple, Protocol
 
+from paradev.collectives.letters import Key
 from paradev.collectives.membership.agenda import Agenda
-from paradev.collectives.pairs import Key, Pairs
+from paradev.collectives.pairs import Pairs
 from paradev.process.ids import Peer
 
 _LOSS = "when a rank was lost"
@@ -140,7 +141,7 @@ class MessageTracker:
 
     def _refuse_lost(self) -> None:
         for device in self._in_turn if self._agenda.lost_mail else ():
-            device.pairs.lost |= self._agenda.lost_mail
+            device.pairs.lose(self._agenda.lost_mail)
 
     def _warn(self) -> None:
         self._must_warn = False

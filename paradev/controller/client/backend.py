@@ -198,6 +198,9 @@ class ControllerBackend:
     def recv(self, source: PerRank, out: object, name: str | None, timeout: float | None) -> object:
         return self.send_recv(None, None, source, out, name, timeout)
 
+    def recv_any(self, name: str | None, timeout: float | None) -> tuple[int, Any]:
+        raise InvalidArgumentError("a controller names each rank's source: use recv")
+
     def send_recv(
         self,
         x: object,

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from paradev.native._native.levels import *  # noqa: F403
+from paradev.native._native.post import *  # noqa: F403
 
 _Array: TypeAlias = NDArray[np.generic]
 _Streams: TypeAlias = list[list[_Array]]
@@ -29,6 +30,8 @@ class Sequence:
     ranks: int
     express_thread: int
     """The one thread whose calls may skip Python, or 0."""
+    pairs_thread: int
+    """The same for sends and receives."""
     salt: int
     """Enters every fingerprint."""
     @property
@@ -60,6 +63,7 @@ class Span:
     ) -> Span: ...
     def arrive(self) -> None: ...
     def describe(self, value: object, /) -> None: ...
+    def set_number(self, number: int, /) -> None: ...
     def end(self, failed: bool, /) -> None: ...
     def __enter__(self) -> Span: ...
     def __exit__(self, *exception: object) -> None: ...

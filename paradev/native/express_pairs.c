@@ -1,0 +1,174 @@
+/* The express entry of `send`, `recv`, `send_recv` and `recv_any`.
+ *
+ * It declines anything unusual with NotImplemented, before it has done a thing. A half that it has
+ * begun and cannot end, it leaves to Python, along with that half's record.
+ */
+#include "post.h"
+
+enum { LONGEST_NAME = 1000, NOBODY = -1, BAD_RANK = -2 };
+
+/* After this long, Python takes over the wait, with its deadline and its news of failures. */
+static const double PATIENCE_SECONDS = 1e-3;
+
+/* As `FIELDS` in collectives/pairs.py lists them. */
+typedef struct {
+    PyObject *is_any, *x, *dest, *source, *out, *name, *timeout, *wait;
+} PairArguments;
+
+static PyObject *send_kind, *receive_kind, *any_kind;
+
+static bool is_open(const Post *post) { return post->sequence->pairs_thread == PyThread_get_thread_ident() && post->peers; }
+
+static int rank_in(const Post *post, PyObject *value) {
+    if (value == Py_None) return NOBODY;
+    if (!PyLong_CheckExact(value) && !PyArray_IsScalar(value, Integer)) return BAD_RANK;
+    long rank = PyLong_AsLong(value);
+    if (rank == -1 && PyErr_Occurred()) return PyErr_Clear(), BAD_RANK;
+    return rank >= 0 && rank < PyList_GET_SIZE(post->peers) ? (int)rank : rank == post->nobody && rank ? NOBODY : BAD_RANK;
+}
+
+static int item_of(PyObject *list, int rank) { return (int)PyLong_AsLong(PyList_GET_ITEM(list, rank)); }
+
+static int rank_of(const Post *post, int peer) {
+    for (int rank = 0; rank < PyList_GET_SIZE(post->peers); rank++)
+        if (item_of(post->peers, rank) == peer) return rank;
+    return NOBODY;
+}
+
+/* Any value but an array travels as the bytes of its label. */
+static void address(Outgoing *outgoing, const Parcel *parcel, int64_t room[2]) {
+    if (parcel->label->form == ARRAY) {
+        outgoing->wrapping = BARE, outgoing->label = parcel->label, outgoing->data = parcel->data, outgoing->bytes = parcel->bytes;
+        return;
+    }
+    memcpy(room, &(Label){.form = ARRAY, .dtype = NPY_UINT8, .axes = 1}, sizeof(Label));
+    room[1] = (int64_t)label_bytes(parcel->label);
+    outgoing->wrapping = LABELLED, outgoing->label = (const Label *)room;
+    outgoing->data = (const char *)parcel->label, outgoing->bytes = (size_t)room[1];
+}
+
+static PyObject *open_object(PyObject *body) {
+    const Label *label = PyArray_DATA((PyArrayObject *)body);
+    PyObject *value = open_label(label), *type, *error, *trace;
+    if (value) return value;
+    PyErr_Fetch(&type, &error, &trace);
+    /* A signal handler's exception does not come twice. A flaw of the letter does, and is Python's. */
+    if ((value = open_label(label))) {
+        Py_DECREF(value);
+        return PyErr_Restore(type, error, trace), NULL;
+    }
+    PyErr_Clear();
+    Py_XDECREF(type);
+    Py_XDECREF(error);
+    Py_XDECREF(trace);
+    Py_RETURN_NOTIMPLEMENTED;
+}
+
+/* Gives what the receive returns, or NotImplemented. */
+static PyObject *open_letter(const Letter *letter, PyObject *out) {
+    int64_t labels[2][1 + MOST_AXES];
+    if (letter->body && letter->wrapping == LABELLED && out == Py_None) return open_object(letter->body);
+    if (!letter->body || letter->wrapping != BARE) Py_RETURN_NOTIMPLEMENTED;
+    if (out == Py_None || out == letter->body) return Py_NewRef(letter->body);
+    bool fits = label_array(labels[0], out) && PyArray_ISWRITEABLE((PyArrayObject *)out) && label_array(labels[1], letter->body) &&
+                labels_match((const Label *)labels[0], (const Label *)labels[1]);
+    if (!fits) Py_RETURN_NOTIMPLEMENTED;
+    return PyArray_CopyInto((PyArrayObject *)out, (PyArrayObject *)letter->body) ? NULL : Py_NewRef(out);
+}
+
+static PyObject *deliver(Post *post, Wish *wish, Entry *entry) {
+    int peer = (int)(wish->route - post->routes), rank = wish->peer == ANY_PEER ? rank_of(post, peer) : 0;
+    arrive(entry);
+    PyObject *value = rank == NOBODY ? Py_NewRef(Py_NotImplemented) : open_letter(&wish->route->letters[wish->index], wish->out);
+    if (value && value != Py_NotImplemented) {
+        describe_entry(entry, value);
+        if (wish->peer == ANY_PEER) entry->record.number = (uint64_t)item_of(post->members, rank), value = Py_BuildValue("iN", rank, value);
+        if (value && count_letter(post, peer, wish->name, -1)) Py_CLEAR(value);
+    }
+    (value && value != Py_NotImplemented ? take_letter : leave_letter)(wish);
+    if (value != Py_NotImplemented) entry->record.failed = !value, end_entry(entry);
+    return value;
+}
+
+/* Leaves to Python a value that could not be packed, since its receiver has to be told. */
+static PyObject *refuse(Post *post, const PairArguments *given) {
+    PyObject *type, *error, *trace;
+    PyErr_Fetch(&type, &error, &trace);
+    PyErr_NormalizeException(&type, &error, &trace);
+    if (trace) PyException_SetTraceback(error, trace);
+    Py_XDECREF(type);
+    Py_XDECREF(trace);
+    return PyObject_CallFunction(post->finish_send, "OOOON", given->x, given->dest, given->name, Py_None, error);
+}
+
+/* `dest` and `source` are ranks. The parcel has been packed if there is a `dest`. */
+static PyObject *carry_out(Post *post, const PairArguments *given, const Parcel *parcel, int dest, int source) {
+    bool is_any = given->is_any == Py_True;
+    Outgoing outgoing = {.name = given->name, .state = SENT};
+    Wish wish = {is_any ? ANY_PEER : NO_PEER, given->name, given->out, PATIENCE_SECONDS};
+    Entry sending, receiving;
+    int64_t label[2];
+    if (dest != NOBODY) {
+        outgoing.peer = item_of(post->peers, dest);
+        address(&outgoing, parcel, label);
+        begin_entry(&sending, SEND, send_kind, given->name, (uint64_t)item_of(post->members, dest));
+        describe_entry(&sending, given->x);
+    }
+    if (source != NOBODY) wish.peer = item_of(post->peers, source);
+    if (wish.peer != NO_PEER) {
+        uint64_t member = is_any ? UINT64_MAX : (uint64_t)item_of(post->members, source);
+        begin_entry(&receiving, RECEIVE, is_any ? any_kind : receive_kind, given->name, member);
+        publish(&receiving);
+    }
+    if (dest != NOBODY) publish(&sending);
+    exchange(post, dest == NOBODY ? NULL : &outgoing, wish.peer == NO_PEER ? NULL : &wish);
+
+    bool has_failed = false;
+    if (outgoing.state != SENT) {
+        if (wish.route) leave_letter(&wish), wish.route = NULL;
+        PyObject *done = PyObject_CallFunction(post->finish_send, "OOONO", given->x, given->dest, given->name, span_of(&sending), Py_None);
+        has_failed = !done;
+        Py_XDECREF(done);
+    } else if (dest != NOBODY) {
+        if ((has_failed = count_letter(post, outgoing.peer, given->name, +1)) && wish.route) leave_letter(&wish);
+        end_entry(&sending);
+    }
+    if (wish.peer == NO_PEER) return has_failed ? NULL : Py_NewRef(given->out);
+    if (has_failed) return receiving.record.failed = true, end_entry(&receiving), NULL;
+
+    PyObject *result = wish.route ? deliver(post, &wish, &receiving) : Py_NewRef(Py_NotImplemented);
+    if (result != Py_NotImplemented) return result;
+    Py_DECREF(result);
+    return PyObject_CallFunction(post->finish_receive, "OOOON", is_any ? Py_Ellipsis : given->source, given->out, given->name, given->timeout,
+                                 span_of(&receiving));
+}
+
+PyObject *express_pair(PyObject *object, PyObject *const *args, size_t flags, PyObject *keywords) {
+    Post *post = (Post *)object;
+    PairArguments given;
+    if ((size_t)PyVectorcall_NARGS(flags) * sizeof *args != sizeof given || keywords)
+        return PyErr_Format(PyExc_TypeError, "an express call takes every field");
+    memcpy(&given, args, sizeof given);
+    if (!is_open(post) || !are_plain_options(given.name, given.timeout) || (given.wait != Py_None && given.wait != Py_True)) Py_RETURN_NOTIMPLEMENTED;
+    if (!intern(&send_kind, "send") || !intern(&receive_kind, "recv") || !intern(&any_kind, "recv_any")) return NULL;
+    int dest = rank_in(post, given.dest), source = rank_in(post, given.source);
+    bool is_name_long = given.name != Py_None && PyUnicode_GET_LENGTH(given.name) > LONGEST_NAME;
+    if (dest == BAD_RANK || source == BAD_RANK || is_name_long) Py_RETURN_NOTIMPLEMENTED;
+
+    Parcel parcel;
+    parcel.holder = NULL;
+    uint64_t stamp = post->stamp;
+    int is_packed = dest == NOBODY ? 1 : pack_value(&parcel, given.x);
+    PyObject *result;
+    if (is_packed < 0) {
+        result = refuse(post, &given);
+    } else if (!is_packed || !is_open(post) || stamp != post->stamp) { /* Packing may have let other threads run. */
+        result = Py_NewRef(Py_NotImplemented);
+    } else {
+        post->users++;
+        result = carry_out(post, &given, &parcel, dest, source);
+        end_use(post);
+    }
+    drop_parcel(&parcel);
+    return result;
+}
