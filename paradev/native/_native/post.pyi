@@ -53,7 +53,7 @@ class Post:
     def admit(self, peer: int, serial: int, /) -> bool:
         """Takes note of a mailed letter, if all before it have been handed over."""
     def gather(self, peer: int = ..., name: str | None = ..., out: object = ..., /) -> None:
-        """Empties the rings, or stops at the letter that is named. That may have `out` as its body."""
+        """Empties the rings, or stops at the named letter, which may have `out` as its body."""
     def hand_over(
         self, file: Callable[[int, tuple[int, int], str | None, int, NDArray[Any] | int], None], /
     ) -> None:

@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from ranks.samples import LAYOUTS, NUMBERS, OTHERS, assert_same, laid_out, sampl
 
 import paradev
 from paradev import InvalidArgumentError
+from paradev.collectives.pairs import Pairs, Receive
 
 pytestmark = pytest.mark.mpi
 
@@ -139,3 +141,110 @@ def test_bad_peers_and_names_are_refused(device):
     with pytest.raises(InvalidArgumentError, match="name must be a string"):
         device.send(1, 0, name=5)
     assert device.all_reduce(1) == device.size
+
+
+def test_any_source_gives_each_senders_messages_in_order(device):
+    for index in range(3):
+        device.send(sample(device.rank + index, 5), 0, name="work")
+        device.send("other", 0)
+    if device.rank == 0:
+        counts = [0] * device.size
+        for _ in range(3 * device.size):
+            source, value = device.recv_any(name="work")
+            assert_same(value, sample(source + counts[source], 5))
+            counts[source] += 1
+        others = sorted(device.recv_any() for _ in range(3 * device.size))
+        assert others == [(rank, "other") for rank in range(device.size) for _ in range(3)]
+        assert counts == [3] * device.size
+
+
+def test_any_source_gives_the_rank_in_a_part(device):
+    part = device.split(0, key=-device.rank)
+    for _ in range(3):
+        part.send(device.rank, (part.rank + 1) % part.size)
+        assert part.recv_any() == ((part.rank - 1) % part.size, (device.rank + 1) % device.size)
+
+
+def test_any_source_has_a_deadline(device):
+    if device.rank == 0:
+        with pytest.raises(paradev.DeadlineExceededError, match='recv_any "none" waited 0.05 s'):
+            device.recv_any(name="none", timeout=0.05)
+    else:
+        with pytest.raises(paradev.DeadlineExceededError, match="recv_any"):
+            device.recv(0)
+    device.reset_collectives()
+
+
+def test_a_burst_longer_than_any_ring_keeps_its_order(device, ring):
+    for index in range(3000):
+        device.send(index, ring["dest"], name=f"é{index % 3}")
+    device.barrier()
+    for first in 2, 0, 1:
+        found = [device.recv(ring["source"], name=f"é{first}") for _ in range(1000)]
+        assert found == list(range(first, 3000, 3))
+
+
+@pytest.mark.parametrize("length", [3, 5000, 300_000])
+def test_out_may_be_the_array_that_is_sent(device, ring, length):
+    arrays = [sample(rank, length) for rank in range(device.size)]
+    x = arrays[device.rank].copy()
+    for turn in range(1, 80):  # enough for each way of copying to be tried
+        assert device.send_recv(x, out=x, **ring) is x
+        assert np.array_equal(x, arrays[(device.rank - turn) % device.size])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_random_traffic_arrives_as_it_was_sent(device, seed):
+    """Every rank follows one plan, in which a message is received some time after it is sent."""
+    rng, waiting = np.random.default_rng(seed), []
+
+    def value_of(index, length):
+        array = np.arange(index, index + length, dtype=("u1", "f4", "i8")[index % 3])
+        return (array, array[::2], {"x": array}, array.tobytes())[index % 7 % 4]
+
+    def receive(source, dest, name, index, length):
+        if dest == device.rank:
+            expected = value_of(index, length)
+            out = np.zeros_like(expected) if index % 2 and type(expected) is np.ndarray else None
+            assert_same(device.recv(source, name=name, out=out), expected)
+
+    for index in range(250):
+        source, dest = map(int, rng.integers(device.size, size=2))
+        name, length = (None, "a", "b" * 900)[rng.integers(3)], int(2 ** rng.uniform(0, 18)) - 1
+        if source == device.rank:
+            device.send(value_of(index, length), dest, name=name)
+        waiting.append((source, dest, name, index, length))
+        while waiting and (index == 249 or rng.random() < 0.5):
+            key = waiting[rng.integers(len(waiting))][:3]
+            first = next(message for message in waiting if message[:3] == key)
+            waiting.remove(first)
+            receive(*first)
+
+
+def test_threads_that_share_a_pair_of_ranks_get_their_own_messages(device, ring):
+    def swap(name):
+        for index in range(60):
+            length = 7 ** (index % 8)
+            out = np.empty(length, "f4")
+            device.send_recv(np.full(length, index + ord(name), "f4"), out=out, name=name, **ring)
+            assert (out == index + ord(name)).all()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(swap, "abc"))
+
+
+def test_messages_within_a_host_pass_no_python(device, transport, ring, monkeypatch):
+    if transport == "mpi":
+        pytest.skip("the rings are in shared memory")
+    values = [sample(0, 3), sample(0, (40, 2))[:, 0], 7, {"a": "b"}, np.float32(2)]
+    device.send_recv(None, **ring)
+    monkeypatch.setattr(Pairs, "_send", None)
+    monkeypatch.setattr(Receive, "run", None)
+    with device._group.hub.lock:  # While the progress thread holds it, a call goes to Python.
+        for value in values:
+            device.send(value, ring["dest"])
+    device.barrier()
+    with device._group.hub.lock:
+        for value in values:
+            assert_same(device.recv(ring["source"]), value)
+    device.barrier()
