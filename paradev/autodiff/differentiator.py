@@ -20,6 +20,7 @@ import numpy as np
 from paradev.autodiff.packing_rules import DERIVATIVES
 from paradev.autodiff.stand_ins import can_vary, leaves_of, with_stand_ins
 from paradev.collectives.catalog import Collective
+from paradev.collectives.gate import hold_everywhere
 from paradev.core import dispatch
 from paradev.core.dispatch import Dispatcher, Follower, Use, active, known_dtype
 from paradev.core.tensor import ParallelTensor, StandIn
@@ -58,6 +59,8 @@ class Differentiator(Follower, Generic[Entry]):
         self._is_entered = True
         self._other_threads = _OtherThreads(lambda x: id(x) in self._followed)
         dispatch.onlookers.append(self._other_threads)
+        # An express call passes no interpreter, yet a rank that passes None may get a tensor.
+        hold_everywhere("differentiation", lambda: dispatch.onlookers)
         dispatch.push(self)
         return self
 
@@ -141,7 +144,7 @@ def _flattened(use: Use, result: object) -> AppliedToNest | None:
     if not (any(inputs) or any(outputs)):
         return None
     counts = list(map(len, inputs)), list(map(len, outputs))
-    is_rooted = op.collective is not None and op.collective.to_root
+    is_rooted = op.collective is not None and op.collective.leaves_some_out(use.attrs)
     return AppliedToNest(
         use.context, joined(inputs), joined(outputs), use.attrs, *counts, is_rooted
     )

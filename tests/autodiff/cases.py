@@ -170,6 +170,14 @@ def reduced(device, x, **attrs):
     return device.broadcast(device.reduce(x, root=last(device), **attrs), last(device))
 
 
+def scanned_before(device, x, op):
+    """Rank 0 may get None, on which a controller can run no op, so the last's is passed on."""
+    before = device.scan(x, op, exclusive=True)
+    if op in ("sum", "prod"):
+        return before
+    return device.broadcast(before, last(device)) if device.size > 1 else x
+
+
 def first_part(device, x, y):
     """The other parts have no cotangent."""
     parts = device.gather((x, y), last(device), parts=True)
@@ -185,6 +193,9 @@ for op in "sum", "mean", "prod", "max", "min":
     )
     case("reduce", lambda d, x, op=op: reduced(d, x, op=op), M)
     by_name("reduce_scatter", (4, 2), op=op)
+    case("scan", lambda d, x, y, op=op: d.scan({"x": x, "y": [y, None]}, op), (2,), ())
+    case("scan", lambda d, x, op=op: scanned_before(d, x, op), (2,))
+case("all_gather", lambda d, x: d.scan(x, lambda a, b: a * b + a), (2,))
 case("all_reduce", lambda d, x: d.all_reduce(x * first_rank(d) + np.eye(2, 3), "prod"), M)
 case("all_reduce", lambda d, x: d.all_reduce(x, "mean", weight=shares(d)), M)
 case("all_reduce", lambda d, x: d.start_execute("all_reduce", x, name="started").join(), M)

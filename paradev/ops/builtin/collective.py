@@ -10,7 +10,7 @@ a peer's may have one. A rank that passed or got None has no inputs, or no outpu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ class AppliedToNest(Applied):
     """How many of the inputs each item of a list has. Any other value is one item."""
     output_counts: Sequence[int]
     is_rooted: bool
-    """Whether only the root has outputs. Under a controller no op can take those, not even
+    """Whether some ranks have no outputs. Under a controller no op can take those, not even
     `zeros_like`, so the reverse rule gets None as it is."""
 
     @property
@@ -128,6 +128,63 @@ def _reduction(kind: str, spread: str) -> Derivative:
         return applied.collect(kind, terms, **_chosen(applied, "root")) or ()
 
     return on_nests(transpose, forward)
+
+
+def _prefix_slopes(applied: AppliedToNest, x: Tensor) -> Iterator[tuple[int, Tensor]]:
+    """Yields each rank that folds any values, with the slopes of its result by them on axis 0."""
+    op, is_exclusive = applied.attrs["op"], bool(applied.attrs.get("exclusive"))
+    values = applied.collect("all_gather", x[None])
+
+    def along_ranks(x: Tensor, op: str) -> Tensor:
+        return applied.call(op, x, axis=0)
+
+    for rank in range(is_exclusive, applied.device.size):
+        folded = values[: rank + 1 - is_exclusive]
+        if op == "prod":
+            yield rank, applied.call("prod_slopes", folded, axis=0)
+        else:
+            yield rank, shares_of_extreme(folded, along_ranks(folded, op), along_ranks)
+
+
+def _of_scan(applied: AppliedToNest, cotangents: Leaves) -> Changes:
+    """An input gets the cotangents of the ranks that fold it, which are the later ones."""
+    op, is_exclusive = applied.attrs.get("op", "sum"), bool(applied.attrs.get("exclusive"))
+    size, ranks = applied.device.size, applied.ranks()
+    own = filled(cotangents or [None] * len(applied.inputs), applied.inputs)
+    if op == "mean":
+        own = [g / np.maximum(ranks + 1 - is_exclusive, 1) for g in own]
+    stacks = applied.collect("all_gather", tuple([g[None] for g in own]))
+    if op in ("sum", "mean"):
+        later = size - ranks - is_exclusive
+        sums = [np.cumsum(np.flip(stack, 0), 0)[np.maximum(later - 1, 0)] for stack in stacks]
+        return [np.where(later > 0, g, 0) for g in sums]
+
+    def term(g: Tensor, slopes: Tensor, last: int) -> Tensor:
+        return np.where(ranks <= last, g * slopes[np.minimum(ranks, last)], 0)
+
+    return [
+        total(
+            [term(stack[r], slopes, r - is_exclusive) for r, slopes in _prefix_slopes(applied, x)]
+        )
+        for stack, x in zip(stacks, applied.inputs, strict=True)
+    ]
+
+
+def _along_scan(applied: AppliedToNest, tangents: Leaves) -> Changes:
+    op, is_exclusive = applied.attrs.get("op", "sum"), bool(applied.attrs.get("exclusive"))
+    if op in ("sum", "mean"):
+        return applied.collect("scan", tuple(tangents), op=op, exclusive=is_exclusive) or ()
+    ranks = applied.ranks()
+    stacks = applied.collect("all_gather", tuple([t[None] for t in tangents]))
+
+    def term(stack: Tensor, slopes: Tensor, rank: int) -> Tensor:
+        return np.where(ranks == rank, (slopes * stack[: rank + 1 - is_exclusive]).sum(0), 0)
+
+    found = [
+        total([term(stack, slopes, rank) for rank, slopes in _prefix_slopes(applied, x)])
+        for stack, x in zip(stacks, applied.inputs, strict=True)
+    ]
+    return found if applied.outputs else ()
 
 
 def _move(kind: str, transpose: Transpose, transpose_parts: Transpose | None = None) -> Derivative:
@@ -241,6 +298,7 @@ _DERIVATIVES = {
     "all_reduce": _reduction("all_reduce", spread="all_reduce"),
     "reduce": _reduction("reduce", spread="broadcast"),
     "reduce_scatter": _reduction("reduce_scatter", spread="all_gather"),
+    "scan": on_nests(_of_scan, _along_scan),
     "broadcast": _move("broadcast", _of_broadcast),
     "all_gather": _move("all_gather", _of_all_gather, _of_all_gather_parts),
     "gather": _move("gather", _of_gather, _of_gather_parts),

@@ -9,7 +9,7 @@ from autodiff.checker import draw, real_leaves
 
 import paradev
 
-ACROSS_RANKS = "all_reduce reduce_scatter all_gather broadcast scatter all_to_all mirror"
+ACROSS_RANKS = "all_reduce reduce_scatter scan all_gather broadcast scatter all_to_all mirror"
 
 
 @pytest.mark.parametrize("name", ACROSS_RANKS.split())
