@@ -14,7 +14,7 @@ import os
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 
 import numpy as np
@@ -32,17 +32,17 @@ from paradev.recovery.spares import unseen_by_spares
 from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from paradev.torch import background
 from paradev.torch.leaves import describe, from_torch
+from paradev.values.arrays import Array
 
 _PLACE = {"RANK", "WORLD_SIZE"}
 _WITHOUT_SPAWN = 'replace `spawn(main, ...)` with `main(int(os.environ["RANK"]), ...)`.'
 
 NAME = "paradev"
 
-# A reduction cannot write over its input, so it goes by way of a scratch array that stays cached.
-_PIECE_BYTES = 2 * 2**20
 _DDP_CHECK = "_verify_param_shape_across_processes"
 _OPS = {"SUM": "sum", "AVG": "mean", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
-_BITWISE_OPS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_OPS |= {"BAND": "bitwise_and", "BOR": "bitwise_or", "BXOR": "bitwise_xor"}
+_OPS_OF_BOOL = {**_OPS, "SUM": "any", "PRODUCT": "all"}  # Our sums and products would count.
 
 Tensors = Sequence[Tensor]
 
@@ -192,12 +192,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: dist.ReduceOptions) -> Done:
-        op, root = _op_name(opts), opts.rootRank
-        if op in _BITWISE_OPS:
-            total = self._reduced(tensors[0], op)
-        else:
-            total = self.device.reduce(tensors[0], _OPS.get(op, op), root)
-        return _filled(tensors, [total]) if self.device.rank == root else Done(list(tensors))
+        op, root = _op_for(tensors[0], _op_name(opts)), opts.rootRank
+        with _arrays_of(tensors, is_written=self.device.rank == root) as arrays:
+            self.device.reduce(arrays[0], op, root, out=arrays[0])
+        return Done(list(tensors))
 
     def reduce_scatter(
         self, outputs: Tensors, inputs: Sequence[Tensors], opts: dist.ReduceScatterOptions
@@ -205,18 +203,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         flat = torch.cat([part.detach().reshape(-1) for part in inputs[0]])
         if len({part.numel() for part in inputs[0]}) == 1:
             return self.reduce_scatter_single(outputs[0], flat, opts)
-        parts = self._reduced(flat, _op_name(opts)).split([part.numel() for part in inputs[0]])
+        self._reduce_in_place(flat, _op_name(opts))
+        parts = flat.split([part.numel() for part in inputs[0]])
         return _filled(outputs, [parts[self.device.rank]])
 
     def reduce_scatter_single(
         self, output: Tensor, given: Tensor, opts: dist.ReduceScatterOptions
     ) -> Done:
-        op, flat = _op_name(opts), given.detach().reshape(-1)
-        if op in _BITWISE_OPS:
-            own = self._reduced(flat, op).tensor_split(self.device.size)[self.device.rank]
-        else:
-            own = self.device.reduce_scatter(flat, _OPS.get(op, op))
-        return _filled([output], [own])
+        with _flat_outs([output]) as outs:
+            self.device.reduce_scatter(_flat(given), _op_for(given, _op_name(opts)), out=outs[0])
+        return Done([output])
 
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: dist.ReduceScatterOptions
@@ -226,24 +222,26 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return Done(list(outputs))
 
     def broadcast(self, tensors: Tensors, opts: dist.BroadcastOptions) -> Done:
-        # Scripts often receive a scalar into `torch.zeros(1)`.
-        given = [torch.atleast_1d(tensor.detach()) for tensor in tensors]
-        values = self.device.broadcast(given, opts.rootRank)
-        return (
-            Done(list(tensors)) if self.device.rank == opts.rootRank else _filled(tensors, values)
-        )
+        with _arrays_of(tensors, is_written=self.device.rank != opts.rootRank) as arrays:
+            # Scripts often receive a scalar into `torch.zeros(1)`.
+            given = [np.atleast_1d(array) for array in arrays]
+            value = given[0] if len(given) == 1 else given
+            self.device.broadcast(value, opts.rootRank, out=value)
+        return Done(list(tensors))
 
     def allgather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: object = None) -> Done:
         with contextlib.ExitStack() as stack:
             if self.device._group.gate.spectator and sys._getframe(1).f_code.co_name == _DDP_CHECK:
                 stack.enter_context(unseen_by_spares(self.device._group))
-            return _filled(outputs[0], self.device.all_gather(inputs[0].detach(), parts=True))
+            outs = stack.enter_context(_flat_outs(outputs[0]))
+            self.device.all_gather(_flat(inputs[0]), parts=True, out=outs)
+        return Done(list(outputs[0]))
 
     def all_gather_single(self, output: Tensor, given: Tensor, opts: object = None) -> Done:
-        self.device.barrier(
-            name=f"all_gather of {describe(given)}"
-        )  # Ours would take uneven parts.
-        return _filled([output], [self.device.all_gather(given.detach().reshape(-1))])
+        with _flat_outs([output]) as outs:  # In parts, so that uneven ones are refused.
+            rows = np.array_split(outs[0], self.device.size)
+            self.device.all_gather(_flat(given), parts=True, out=rows)
+        return Done([output])
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: object) -> Done:
         for output, given in zip(outputs, inputs, strict=True):
@@ -251,17 +249,23 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return Done(list(outputs))
 
     def gather(self, outputs: Sequence[Tensors], inputs: Tensors, opts: dist.GatherOptions) -> Done:
-        parts = self.device.gather(inputs[0].detach(), opts.rootRank, parts=True)
-        return Done([]) if parts is None else _filled(outputs[0], parts)
+        kept = list(outputs[0]) if self.device.rank == opts.rootRank else []
+        with _flat_outs(kept) as outs:
+            self.device.gather(_flat(inputs[0]), opts.rootRank, parts=True, out=outs)
+        return Done(kept)
 
     def scatter(
         self, outputs: Tensors, inputs: Sequence[Tensors], opts: dist.ScatterOptions
     ) -> Done:
-        parts = [part.detach() for part in inputs[0]] if inputs else None
-        return _filled(outputs, [self.device.scatter(parts, opts.rootRank, parts=True)])
+        parts = list(map(_flat, inputs[0])) if inputs else None
+        with _flat_outs(outputs) as outs:
+            self.device.scatter(parts, opts.rootRank, parts=True, out=outs[0])
+        return Done(list(outputs))
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: object = None) -> Done:
-        return _filled(outputs, self.device.all_to_all([x.detach() for x in inputs], parts=True))
+        with _flat_outs(outputs) as outs:
+            self.device.all_to_all(list(map(_flat, inputs)), parts=True, out=outs)
+        return Done(list(outputs))
 
     def all_to_all_single(
         self,
@@ -291,12 +295,6 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def recv_anysource(self, tensors: Tensors, tag: int) -> Done:
         raise UnimplementedError('the backend "paradev" receives only from a named rank: pass src=')
 
-    def _reduced(self, tensor: Tensor, op: str) -> Tensor:
-        if op in _BITWISE_OPS:
-            parts = self.device.all_gather(tensor.detach().unsqueeze(0), name=op)
-            return functools.reduce(_BITWISE_OPS[op], parts)
-        return self.device.all_reduce(tensor, _OPS.get(op, op))
-
     def _reduce_in_place(self, tensor: Tensor, op: str) -> None:
         if tensor.is_sparse:
             parts = self.device.all_gather(tensor.detach().coalesce(), parts=True, name=op)
@@ -304,20 +302,35 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
                 raise InvalidArgumentError(f"sparse tensors reduce only by SUM, not by {op}")
             with torch.no_grad():
                 tensor.copy_(functools.reduce(torch.add, parts).coalesce())
-        elif op in _OPS and tensor.is_floating_point() and tensor.nbytes > _PIECE_BYTES:
-            self._reduce_in_pieces(tensor.detach(), _OPS[op])
-        else:
-            _filled([tensor], [self._reduced(tensor, op)])
+            return
+        with _arrays_of([tensor], is_written=True) as arrays:
+            self.device.all_reduce(arrays[0], _op_for(tensor, op), in_place=True)
 
-    def _reduce_in_pieces(self, tensor: Tensor, op: str) -> None:
-        host, name = tensor.cpu().contiguous(), describe(tensor)
-        flat = from_torch(host).reshape(-1)
-        scratch = np.empty(_PIECE_BYTES // flat.itemsize, flat.dtype)
-        for start in range(0, len(flat), len(scratch)):
-            piece = flat[start : start + len(scratch)]
-            piece[:] = self.device.all_reduce(piece, op, out=scratch[: len(piece)], name=name)
-        if host is not tensor:
+
+@contextlib.contextmanager
+def _arrays_of(tensors: Tensors, *, is_written: bool) -> Iterator[list[Array]]:
+    """Gives contiguous arrays, which are views where they can be and are otherwise copied back."""
+    own = [tensor.detach() for tensor in tensors]
+    hosts = [tensor.cpu().resolve_conj().resolve_neg().contiguous() for tensor in own]
+    yield list(map(from_torch, hosts))
+    for tensor, host in zip(own, hosts, strict=True):
+        if is_written and host is not tensor:
             tensor.copy_(host)
+
+
+@contextlib.contextmanager
+def _flat_outs(tensors: Tensors) -> Iterator[list[Array]]:
+    """Torch asks only that an output has as many elements as what comes."""
+    with _arrays_of(tensors, is_written=True) as arrays:
+        yield [array.reshape(-1) for array in arrays]
+
+
+def _flat(tensor: Tensor) -> Array:
+    return from_torch(tensor).reshape(-1)
+
+
+def _op_for(tensor: Tensor, op: str) -> str:
+    return (_OPS_OF_BOOL if tensor.dtype == torch.bool else _OPS).get(op, op)
 
 
 def _listed(tensors: Tensor | Tensors) -> list[Tensor]:
@@ -334,8 +347,7 @@ def _filled(targets: Tensors, values: Tensors) -> Done:
     if len(targets) != len(values):
         raise InvalidArgumentError(f"{len(values)} tensors came, for a list of {len(targets)}")
     for target, value in zip(targets, values, strict=True):
-        is_widened = (target.dtype, value.dtype) == (torch.bool, torch.int64)  # Our sums count.
-        if target.numel() != value.numel() or (target.dtype != value.dtype and not is_widened):
+        if target.numel() != value.numel() or target.dtype != value.dtype:
             raise InvalidArgumentError(
                 f"{describe(value)} came, for a tensor of {describe(target)}"
             )
