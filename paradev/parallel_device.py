@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from types import TracebackType
@@ -33,7 +33,7 @@ from paradev.methods.base import refuse
 from paradev.methods.collectives import CollectiveMethods
 from paradev.methods.pairs import PairMethods
 from paradev.ops.plugins.libraries import Library
-from paradev.recovery import loop
+from paradev.recovery import loop, mapping
 from paradev.recovery.spares import Spares
 from paradev.recovery.state import State
 from paradev.recovery.step import Step
@@ -41,6 +41,7 @@ from paradev.status import Code, InvalidArgumentError, Status, clipped
 from paradev.values.arrays import Array
 
 T = TypeVar("T")
+R = TypeVar("R")
 _Plain = Array | complex | ParallelTensor
 """What becomes one tensor. Anything else may be a nest."""
 
@@ -359,6 +360,23 @@ class ParallelDevice(CollectiveMethods, PairMethods):
         ```
         """
         return self._context.convey(packing.RUN, (args, kwargs), function=function)
+
+    def map(
+        self, function: Callable[[T], R], items: Iterable[T] | None, *, retries: int = 2
+    ) -> list[R]:
+        """Gives `function(item)` for each of rank 0's items, in order. It is collective.
+
+        Each item runs on a rank that is free. The function makes no collectives, and its exception
+        is raised on every rank. When a rank is lost, the device shrinks as in `steps` and the work
+        that went with it is done again. An item that has cost a rank runs at most `retries` more
+        times. The device's timeout must exceed the longest item.
+
+        ```python
+        assert device.map(lambda n: n * n, range(5)) == [0, 1, 4, 9, 16]
+        ```
+        """
+        context = (self._local or refuse("map")).context
+        return mapping.run(context, self._spares, function, items, retries)
 
     def executor_scope(self, executor: Executor) -> AbstractContextManager[None]:
         """Sends this thread's ops to another `Executor`, for the length of a `with` block.

@@ -17,6 +17,7 @@ from typing import Any
 
 from paradev.collectives.call import Call
 from paradev.native import _native
+from paradev.status import FailedPreconditionError
 
 Lasts = Callable[[], object]
 Spectator = Callable[[Call, Any], Any]
@@ -117,6 +118,11 @@ class Gate:
             yield
         finally:
             self.barred_because = before
+
+    def check_unbarred(self) -> None:
+        """Refuses a collective that takes no number, such as a reset, where others are barred."""
+        if self.barred_because:
+            raise FailedPreconditionError(self.barred_because)
 
     def set_spectator(self, spectator: Spectator | None) -> None:
         self.spectator = spectator

@@ -168,6 +168,7 @@ class RankBackend:
         self.group.failures.abort(status, [self.group.rank])
 
     def reset_collectives(self, timeout: float | None) -> None:
+        self.group.gate.check_unbarred()
         self.context.drain()
         self.group.reset(self.group.timeout if timeout is None else timeout)
 

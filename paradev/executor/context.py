@@ -71,6 +71,8 @@ class Context(Dispatcher):
         self.thread = ThreadState(self._own_queue)
         self.runtime = Runtime(self, group, self.thread, target, self.wrap)
         self._is_closing = False
+        self.items_mapped = 0
+        """A sign of life in a map, which makes no collectives while its items run."""
         thread = self.thread
         caller = Caller(
             is_busy=lambda: not thread.queue.is_clear or thread.running,

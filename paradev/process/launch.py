@@ -12,7 +12,7 @@ import logging
 import os
 import select
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from paradev.status import FailedPreconditionError
@@ -33,6 +33,7 @@ _HOLDER = "PARADEV_MPI_STARTED_BY"
 _PIECE_LENGTH = select.PIPE_BUF // 2 - 64
 
 _long_lines = itertools.count()
+_resilient_blocks: set[object] = set()
 
 
 def launched_size() -> tuple[str, int] | None:
@@ -70,6 +71,18 @@ def is_supervised() -> bool:
 def grace_seconds() -> float:
     """Says how long a failed rank stays, so that its peers can catch their errors."""
     return float(os.environ.get("PARADEV_GRACE", 15))
+
+
+@contextlib.contextmanager
+def resilient() -> Iterator[None]:
+    """While any such block runs, a peer's failure does not start this rank's grace period."""
+    _resilient_blocks.add(block := object())
+    try:
+        tell_supervisor("resilient", on=True)
+        yield
+    finally:
+        _resilient_blocks.discard(block)
+        tell_supervisor("resilient", on=bool(_resilient_blocks))
 
 
 def tell_supervisor(event: str, **details: object) -> None:

@@ -191,8 +191,7 @@ class _Loop:
                 before = signal.signal(signal.SIGTERM, on_sigterm)
                 stack.callback(hand_back_sigterm, before or signal.SIG_DFL)
             if self._transactions.can_survive:
-                launch.tell_supervisor("resilient", on=True)
-                stack.callback(launch.tell_supervisor, "resilient", on=False)
+                stack.enter_context(launch.resilient())
             stack.push(wind_up)
             yield
 

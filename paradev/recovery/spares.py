@@ -295,7 +295,7 @@ def _describe(call: Call, value: object) -> tuple[_Result, Bytes | None]:
 def _is_same_on_any_size(call: Call) -> bool:
     if call.kind == "all_reduce":
         return call.op not in ("sum", "prod")
-    return call.kind in ("broadcast", "mirror")
+    return call.kind in ("broadcast", "mirror", "map")
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from paradev.collectives.group import Group
 from paradev.collectives.ledger import Abort, Manner
 from paradev.collectives.letters import Key
-from paradev.collectives.membership import Purpose, manner_of_loss
+from paradev.collectives.membership import Purpose
 from paradev.collectives.membership.agenda import Agenda
 from paradev.collectives.membership.consensus import Decision
 from paradev.collectives.membership.messages import MessageTracker, Tally
@@ -61,8 +61,7 @@ class Outcome(NamedTuple):
         """Adds this rank's failure. `groups` are those of the device and its parts."""
         # Only errors that the runtime makes for several ranks have statuses.
         shared = error if isinstance(error, StatusError) and error.statuses else None
-        is_on_request = any(map(_was_aborted_on_request, groups))
-        is_retryable = bool(shared and shared.code in _PEER_CODES and not is_on_request)
+        is_retryable = comes_of_a_peer(error, groups)
         # After a loss every rank's failure goes to every other, and nobody reads its traceback.
         status = Status(shared.code, clipped(shared.message)) if shared and is_retryable else None
         status = status or status_of(error)
@@ -239,10 +238,22 @@ class Transactions:
         is_short = bool(spares.waiting) and self._group.size < spares.full_size
         agenda.has_vacancy = is_short and (agenda.has_vacancy or bool(lost))
         if self.can_survive:
-            self._membership.excuse([p for p in lost if manner_of_loss(decision, p) is Manner.DIED])
-        for part in [] if decision.is_smooth else self._shared_parts:
-            if not part.group.closed_because:
-                part.membership.shrink(tells_supervisor=False)
+            self._membership.excuse_deaths(decision, lost)
+        if not decision.is_smooth:
+            shrink_parts(self._shared_parts)
+
+
+def comes_of_a_peer(error: BaseException, groups: list[Group]) -> bool:
+    """Whether an error only says that a peer was lost or had failed, so that a retry may help."""
+    is_shared = isinstance(error, StatusError) and error.statuses and error.code in _PEER_CODES
+    return bool(is_shared) and not any(map(_was_aborted_on_request, groups))
+
+
+def shrink_parts(parts: list[Context]) -> None:
+    """Has the devices that were split from one follow its shrink."""
+    for part in parts:
+        if not part.group.closed_because:
+            part.membership.shrink(tells_supervisor=False)
 
 
 def _identity(part: Context) -> tuple[int, int]:

@@ -5,11 +5,12 @@ Every device on a communicator shares its hub, and listens at an address of its 
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 from paradev.process.clock import Clock, Deadline, process_clock
@@ -108,6 +109,8 @@ class Hub:
         self._early: list[tuple[Peer, int, object, Body]] = []
         self._chores: deque[Callable[[], None]] = deque()
         self.needs_polling = threading.Event()
+        self.duties: set[object] = set()
+        """While there are any, the progress thread polls often. See `on_call`."""
 
         # MPI may touch a request's buffer until it is done, which some never are.
         self._kept_for_good: list[mpi.Request] = []
@@ -212,6 +215,16 @@ class Hub:
         with self.lock:
             self._chores.append(chore)
             self.needs_polling.set()
+
+    @contextlib.contextmanager
+    def on_call(self) -> Iterator[None]:
+        """Has messages answered promptly, though the user's threads are busy in the block."""
+        self.duties.add(duty := object())
+        try:
+            self.needs_polling.set()
+            yield
+        finally:
+            self.duties.discard(duty)
 
     def do_chores(self) -> None:
         while self._chores:

@@ -18,6 +18,7 @@ RECORDS = {
 ADDED = {
     *(f"paradev.{name}" for name in RECORDS),
     *(f"paradev.{name}.{field}" for name, fields in RECORDS.items() for field in fields.split()),
+    "paradev.ParallelDevice.map",
     "paradev.ParallelDevice.recv_any",
     "paradev.ParallelDevice.scan",
     "paradev.torch.DataParallel.examples",

@@ -49,6 +49,7 @@ class Purpose(enum.IntEnum):
 
     AGREE = enum.auto()
     SHRINK = enum.auto()
+    MAP = enum.auto()
     COMMIT = enum.auto()
 
 
@@ -132,6 +133,7 @@ class Membership:
         """Frees peers from the data path, so that they come to vote."""
         group = self._group
         group.check_open()
+        group.gate.check_unbarred()
         with group.hub.lock:
             if not group.ledger.has_told_death():  # Or every rank would tell every other again.
                 status = Status(code, f"rank {group.rank} {what}")
@@ -208,6 +210,10 @@ class Membership:
         if peers:
             members = [self._group.hub.peers[peer].member for peer in peers]
             launch.tell_supervisor("recovered", lost=members)
+
+    def excuse_deaths(self, decision: Decision, lost: list[Peer]) -> None:
+        """Excuses those of the lost peers that died or were evicted."""
+        self.excuse([peer for peer in lost if manner_of_loss(decision, peer) is Manner.DIED])
 
     def _vote(self, purpose: Purpose, content: object) -> Vote:
         return Vote(int(purpose), content, self._group.sequence.number, self._group.ledger.epoch)
