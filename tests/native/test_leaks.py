@@ -22,6 +22,9 @@ SOURCE = """
             device.reduce_scatter({"a": x[::2]})
             device.all_to_all(device.all_gather(device.broadcast(x)))
             device.send_recv(x, dest=other, source=other, name=f"length {length}")
+            device.send_recv(x[::2], dest=other, source=other, out=x[::2])
+            device.send([str(length), range(length)], other)
+            device.recv_any()
             with contextlib.suppress(paradev.InvalidArgumentError):
                 device.all_reduce({"a": x[device.rank :]})
 

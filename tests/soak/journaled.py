@@ -19,7 +19,7 @@ PLAN = json.loads(sys.argv[1])
 MEMBER = int(os.environ["PARADEV_MEMBER"])
 FOLDER = Path(PLAN["stop_file"]).parent
 JOURNAL = os.open(FOLDER / "journal", os.O_WRONLY | os.O_APPEND)
-MESSAGE_HANDLING = ("/transport/", "/collectives/pairs.py", "/collectives/messenger.py")
+MESSAGE_HANDLING = ("/transport/", "/pairs.py", "/letters.py", "/messenger.py")
 # More than any of malloc's arenas holds, so that it needs new address space.
 FLOOD_BYTES = 72 << 20
 STEP_SECONDS = 0.05

@@ -29,6 +29,14 @@ def make_state(plan):
     )
 
 
+def _pass_arrays(device, base):
+    """Round the ring and from the last rank, so that kills hit letters and direct reads too."""
+    own, after, before = (np.uint32((device.rank + step) % device.size) for step in (0, 1, -1))
+    passed = device.send_recv(base + own, dest=after, source=before, name="arrays")
+    spread = device.broadcast(base + own, device.size - 1)
+    return int((passed != base + before).any() or (spread != base + (device.size - 1)).any())
+
+
 def train(device, plan, state, count=None, *, in_step=lambda step: 0, after_commit=lambda *_: None):
     """Runs `count` steps, or until the plan's stop file exists. Gives the count and the hash.
 
@@ -38,7 +46,7 @@ def train(device, plan, state, count=None, *, in_step=lambda step: 0, after_comm
     for step in device.steps(state, count):
         with step:
             state.steps.append(step.number)
-            mistakes = in_step(step)
+            mistakes = in_step(step) + _pass_arrays(device, pattern + np.uint32(step.number))
             gradient = step.sum(
                 lambda _, step=step: (state.weights + ramp) * step.rng.uniform(-1, 1), range(SHARDS)
             )
