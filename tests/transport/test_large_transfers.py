@@ -117,7 +117,8 @@ program = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *rule) for ru
 if os.environ["PARADEV_MEMBER"] != "0":
     libc, NO_NEW_PRIVILEGES, SECCOMP, FILTER = ctypes.CDLL(None), 38, 22, 2
     assert libc.prctl(NO_NEW_PRIVILEGES, 1, 0, 0, 0) == 0
-    assert libc.prctl(SECCOMP, FILTER, struct.pack("HP", len(rules), ctypes.addressof(program))) == 0
+    described = struct.pack("HP", len(rules), ctypes.addressof(program))
+    assert libc.prctl(SECCOMP, FILTER, described) == 0
     assert libc.process_vm_readv(os.getpid(), None, 0, None, 0, 0) == -1
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])
 """

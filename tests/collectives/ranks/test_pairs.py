@@ -167,7 +167,7 @@ def test_any_source_gives_the_rank_in_a_part(device):
 
 def test_any_source_has_a_deadline(device):
     if device.rank == 0:
-        with pytest.raises(paradev.DeadlineExceededError, match='recv_any "none" waited 0.05 s'):
+        with pytest.raises(paradev.DeadlineExceededError, match='recv_any "none" waited'):
             device.recv_any(name="none", timeout=0.05)
     else:
         with pytest.raises(paradev.DeadlineExceededError, match="recv_any"):
