@@ -17,6 +17,7 @@ from .controller.control import control as control
 from .controller.spawning import spawn as spawn
 from .core.pending import CancellationToken as CancellationToken
 from .core.pending import PendingOp as PendingOp
+from .core.pending import join_any as join_any
 from .core.tensor import ParallelTensor as ParallelTensor
 from .executor.invocation import KernelContext as KernelContext
 from .executor.invocation import NodeDef as NodeDef

@@ -79,7 +79,8 @@ class ParallelDevice(CollectiveMethods, PairMethods):
     Every rank makes the same collectives in the same order. Each takes an array, a scalar, a tensor
     or a nest of them, and gives the same kind of value in new memory. It cuts axis 0 as
     `np.array_split` does. Its `name` shows in errors and must match across ranks, and its `timeout`
-    replaces the device's.
+    replaces the device's. With `wait=False` it gives a `PendingOp` at once, whose `join` gives the
+    result. Leave its input and its `out` alone until then.
 
     `spawn` and `control` give a device that one process drives. That process is no rank, so its
     collectives take tensors only, and the members that need a rank raise. Use those inside `run`.

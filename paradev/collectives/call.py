@@ -6,12 +6,12 @@ import enum
 import math
 import numbers
 import pickle
-from collections import deque
 from collections.abc import Callable
 from threading import get_ident
 from typing import Any, NamedTuple
 
 from paradev.collectives.ledger import Description, label
+from paradev.collectives.line import Line, Ticket
 from paradev.collectives.messenger import Messenger, View
 from paradev.native import _native
 from paradev.process.clock import Clock, Deadline, process_clock
@@ -43,6 +43,8 @@ class Caller(NamedTuple):
     """The deadline that its run options set."""
     is_cancelled: Callable[[], object] = lambda: False
     """Whether the op that it runs has been cancelled."""
+    has_queued: Callable[[], bool] = lambda: False
+    """Whether any thread has ops queued."""
 
 
 def checked_timeout(timeout: object) -> float:
@@ -81,7 +83,7 @@ class Phase(enum.Enum):
     """How far a call has come. An op goes to `KERNEL` and back, and any call may skip ahead."""
 
     ISSUED = enum.auto()
-    """It waits for its turn."""
+    """It has not begun."""
     PREPARING = enum.auto()
     """It is running, and no peer can complete it yet."""
     KERNEL = enum.auto()
@@ -119,9 +121,6 @@ class Call:
     """Whether ranks may differ in the length of axis 0."""
     failure: BaseException | None = None
     """While it runs, the error that the ranks have settled on, for it or for an inner call."""
-    result: object = None
-    """What `Group.join` gives, unless it raises `error`."""
-    error: BaseException | None = None
     _watch: Watch | None = None
 
     def __init__(
@@ -135,8 +134,7 @@ class Call:
     ) -> None:
         self._calls, self.kind, self.name, self.timeout = calls, kind, name, timeout
         self.origin, self.is_op = origin, is_op
-        # An outstanding call belongs to the step that issued it, whenever it runs.
-        self._step, self._salt = calls.step, calls.sequence.salt
+        self._salt = calls.sequence.salt
         self.facts: dict[str, object] = {}
         """What ranks must agree on, besides the kind, name, op and arrays."""
 
@@ -160,6 +158,11 @@ class Call:
                 timeout = calls.messenger.timeout
             self._watch = Watch(label(self.kind, self.number, self.name), timeout, calls.hub.clock)
         return self._watch
+
+    def stand_for(self, ticket: Ticket) -> None:
+        """Makes it belong to the site, thread and step of its issue, whenever it runs."""
+        self.origin = Origin(ticket.thread, ticket.site)
+        self._salt = ticket.salt
 
     def check_options(self) -> None:
         if self.name is not None and not isinstance(self.name, str):
@@ -216,8 +219,8 @@ class Call:
 
     def describe(self) -> Description:
         facts = {"collective": self.kind, "name": self.name, "op": self.op, **self.facts}
-        if self._step is not None:
-            facts["step"] = self._step
+        if self._salt:
+            facts["step"] = self._salt - 1
         shown = {key: str(value)[:200] for key, value in facts.items() if value is not None}
         leaves = None if self.subject is None else describe_leaves(self.subject)
         return Description(shown, leaves, self.site, self.has_free_rows)
@@ -242,7 +245,12 @@ class Calls:
     `Group` begins and ends calls, under the hub's lock. Any thread may read how far they are.
     """
 
-    def __init__(self, messenger: Messenger) -> None:
+    def __init__(
+        self,
+        messenger: Messenger,
+        express: _native.Express,
+        run_in_python: Callable[[Ticket], object],
+    ) -> None:
         self.messenger, self.hub, self._ledger = messenger, messenger.hub, messenger.ledger
         self.sequence = _native.Sequence()
         self.channel: Channel = SoloChannel(self.sequence)
@@ -251,8 +259,7 @@ class Calls:
         """The number of the step that the calls belong to."""
         self.running: Call | None = None
         """The innermost call that is running. An express call is none until it fails."""
-        self.outstanding: deque[tuple[Call, Callable[[Call], object]]] = deque()
-        """The calls that have their numbers and have not begun, each with its body."""
+        self.line = Line(messenger, self.sequence, express, run_in_python)
         self._express: Call | None = None
 
     @property
@@ -265,6 +272,11 @@ class Calls:
         """Whether this rank is in a collective, and not in the kernel of an op."""
         running = self.running
         return bool(self.sequence.holder) and not (running and running.phase is KERNEL)
+
+    @property
+    def has_pending(self) -> bool:
+        """Whether ops are under way beside what the user's threads wait for."""
+        return bool(self.line.tickets and not self.line.is_awaited) or self.caller.has_queued()
 
     @property
     def finished(self) -> int:
@@ -280,26 +292,14 @@ class Calls:
             self._express = Call(self, now.kind or "", now.name, now.timeout)
             self._express.number, self._express.phase = now.number, TRANSFERRING
             self._express.view = self.messenger.view
+            if ticket := self.line.running:
+                self._express.stand_for(ticket)
         return self._express
 
-    def enqueue(self, call: Call, body: Callable[[Call], object]) -> None:
-        """Gives a call the next number that is free, for it to begin later."""
-        call.number = self.sequence.number + len(self.outstanding) + 1
-        self.outstanding.append((call, body))
-
-    def replace_body(self, call: Call, body: Callable[[Call], object]) -> None:
-        """Has a call do something else in its turn, if it is still outstanding."""
-        for place, (other, _) in enumerate(list(self.outstanding)):
-            if other is call:
-                self.outstanding[place] = call, body
-
     def begin(self, call: Call) -> bool:
-        """Has the calling thread run a call, unless one is running or this is not the next."""
-        is_next = self.outstanding[0][0] is call if self.outstanding else call.phase is ISSUED
-        if not (is_next and self.sequence.take(call.kind, call.name, call.timeout)):
+        """Has the calling thread run a call, unless one is running."""
+        if not self.sequence.take(call.kind, call.name, call.timeout):
             return False
-        if self.outstanding:
-            self.outstanding.popleft()
         call.number, call.view, call.phase = self.sequence.number, self.messenger.view, PREPARING
         self.running = call
         return True
@@ -311,14 +311,10 @@ class Calls:
         self.sequence.holder = 0
         self._ledger.forget_reports_before(self.sequence.number + 1)
 
-    def cancel_outstanding(self) -> None:
-        """Ends the calls that have not begun, since their numbers are about to lose meaning."""
+    def begin_epoch(self) -> None:
+        """Drops what has to do with the old numbers."""
         self._express = None
-        while self.outstanding:
-            call, _ = self.outstanding.popleft()
-            what = label(call.kind, call.number, call.name)
-            call.error = CancelledError(f"{what} had not begun when the device began a new epoch")
-            call.phase = ENDED
+        self.line.drop_all("had not begun when the device began a new epoch")
 
     def timeout_for(self, timeout: object) -> float:
         """The deadline of a wait by the calling thread, which has passed this `timeout=`."""
@@ -334,7 +330,8 @@ class Calls:
 
     def check_cancelled(self) -> None:
         self.messenger.check_open()
-        if self.caller.is_cancelled():
+        ticket = self.line.own_turn
+        if ticket.is_cancelled if ticket else self.caller.is_cancelled():
             raise CancelledError("the op was cancelled")
 
     def place_of(self, rank: Rank) -> str:

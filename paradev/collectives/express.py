@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 from paradev.collectives.call import Call
-from paradev.collectives.catalog import COLLECTIVES
+from paradev.collectives.catalog import COLLECTIVES, Collective
 from paradev.native import _native
 from paradev.values import parcels
 from paradev.values.leaves import Wrap
@@ -48,18 +48,28 @@ def express_collective(function: F) -> F:
     return express_method(function, "_express", (record.name, record.pattern), FIELDS)
 
 
+def whole_call(kind: str, given: dict[str, Any], wrap: Wrap) -> Callable[[Call], object]:
+    """Gives the body of a call that the express path has declined before it began."""
+    record = COLLECTIVES[kind]
+    return lambda call: record.kernel(call, wrap, **_arguments(record, given))
+
+
 def rest_of_call(
     error: BaseException | None, kind: str, given: dict[str, Any], wrap: Wrap
 ) -> Callable[[Call], object]:
     """Gives the body that ends an express call: by its error, or else the general way."""
     record = COLLECTIVES[kind]
-    options = {name: given[name] for name in record.signature.parameters if name != "x"}
+    arguments = _arguments(record, given)
     errors = [] if error is None else [error]  # No frame in its traceback may keep it.
 
     def body(call: Call) -> object:
         if not errors:
-            return record.general(call, wrap, given["x"], **options)
-        record.note(call, given["x"], options)
+            return record.general(call, wrap, **arguments)
+        record.note(call, given["x"], arguments)
         raise errors.pop()
 
     return body
+
+
+def _arguments(record: Collective, given: dict[str, Any]) -> dict[str, Any]:
+    return {name: given[name] for name in record.signature.parameters}

@@ -32,15 +32,14 @@ from paradev.collectives.call import (
 from paradev.collectives.failures import Failures, excuse_losses, unexcused_losses
 from paradev.collectives.gate import Gate
 from paradev.collectives.ledger import DEATH, Casualty, Departure, Manner, News
+from paradev.collectives.line import Ticket
 from paradev.collectives.messenger import Messenger, View
 from paradev.collectives.pairs import Pairs
 from paradev.native import _native
 from paradev.process.clock import Deadline, nap_after
-from paradev.process.frames import call_site
 from paradev.process.ids import Peer
 from paradev.status import (
     AbortedError,
-    CancelledError,
     Code,
     FailedPreconditionError,
     Status,
@@ -69,33 +68,32 @@ class Group:
     | Part | Owns |
     |---|---|
     | `messenger` | the view, the peers' addresses, and the ledger of failures |
-    | `calls` | the numbers, the running and outstanding calls, and the channel |
+    | `calls` | the numbers, the running call, the line of pending ones, and the channel |
     | `gate` | the reasons for which a call may not run, or may not skip Python |
     | `failures` | the exchanges by which all ranks come to the same error |
 
     Others read the group's attributes, and only the group writes them.
 
     One thread at a time runs a call, and any thread may abort or close. The hub's lock is held to
-    begin or end a call and to install a view, but never while a call's body runs. A thread in
-    `join` holds `_joining` throughout, and takes it before the hub's lock.
+    begin or end a call and to install a view, but never while a call's body runs.
     """
 
     def __init__(self, hub: Hub, timeout: float, *, is_lobby: bool = False) -> None:
         """Makes a group of one that listens already. `connect` adds the others."""
         self.hub = hub
         self.messenger = messenger = Messenger(hub, timeout, is_lobby=is_lobby)
-        self.calls = calls = Calls(messenger)
+        self.express = _native.Express(self._finish_express)
+        """Makes the calls that skip Python."""
+        self.calls = calls = Calls(messenger, self.express, self._run_ticket)
         self.gate = Gate(calls.sequence, lambda: calls.caller.is_busy())
         self.failures = Failures(messenger, calls)
         # Copies of what the parts own. They are on hot paths, where a property would cost a call.
-        self.ledger, self.sequence = messenger.ledger, calls.sequence
+        self.ledger, self.sequence, self.line = messenger.ledger, calls.sequence, calls.line
         self.view, self.check_open = messenger.view, messenger.check_open
         self.peers, self.rank, self.size = self.view.peers, self.view.rank, self.view.size
         self.step, self.closed_because = calls.step, messenger.closed_because
-        self.express = _native.Express(self._finish_express)
-        """Makes the calls that skip Python."""
         self._channels = Channels(hub, self.sequence, self.check, self._lose)
-        self._thread_names, self._joining = ThreadNames(), threading.RLock()
+        self._thread_names = ThreadNames()
         self.gate.hold("a probe", lambda: probes.observer)
         for kind in *get_args(News), Died:
             messenger.handle(kind, self._record)
@@ -171,7 +169,7 @@ class Group:
         self.view = messenger.view = view
         self.peers, self.rank, self.size = view.peers, view.rank, view.size
         self.ledger.renew(epoch, view.peers)
-        self.calls.cancel_outstanding()
+        self.calls.begin_epoch()
         self.gate.take_failures()
         self.failures.begin_epoch()
         self._thread_names = ThreadNames()
@@ -186,7 +184,6 @@ class Group:
         call, ledger = Call(self.calls, "reset_collectives", None, timeout), self.ledger
         try:
             with self.hub.lock:
-                self.calls.cancel_outstanding()
                 if not self.calls.begin(call):
                     raise self.failures.overlap(call.kind)
             gave_up = self.failures.meet_for_reset(call)
@@ -227,6 +224,7 @@ class Group:
         """Makes the group unusable without a word to anybody."""
         with self.hub.lock:
             self._refuse_calls(reason)
+            self.line.drop_all(f"had not begun, and {reason}")
             self.calls.channel.interrupt()
             self.hub.forget(self.messenger.address)
             if not self.sequence.holder:
@@ -268,63 +266,56 @@ class Group:
         call = Call(calls, kind, name, timeout, origin, is_op)
         if self.sequence.holder and calls.is_inside:
             return self._run_inner(call, body)
-        if calls.outstanding:
-            return self._run_behind_others(call, body)
+        if self.line.tickets:
+            self._wait_for_line(call)
         return self._take_turn(call, body)
 
-    def issue(
-        self,
-        kind: str,
-        body: Callable[[Call], object],
-        *,
-        name: str | None = None,
-        timeout: float | None = None,
-    ) -> Call:
-        """Numbers a collective and leaves it outstanding, also while another call runs.
+    def issue(self, ticket: Ticket) -> None:
+        """Leaves a call to be made behind those that are pending, also while another runs."""
+        with self.hub.lock:
+            ticket.failed_ops = self.gate.take_failures()
+            self.line.add(ticket)
+            if self.closed_because:
+                self.line.drop_all(f"had not begun, and {self.closed_because}")
+            self.gate.review()
 
-        It runs when it or a later call is joined, so calls keep the order of their issue.
-        """
+    def run_issued(
+        self, kind: str, body: Callable[[Call], T], name: str | None, timeout: float | None
+    ) -> T:
+        """The `work` of a ticket. Its issue has passed the bars, so those of now do not count."""
+
+        def unless_cancelled(call: Call) -> T:
+            self.calls.check_cancelled()
+            return body(call)
+
         self.check_open()
-        if self.gate.barred_because:
-            raise FailedPreconditionError(self.gate.barred_because)
-        if self.calls.is_inside:
-            raise FailedPreconditionError("a call inside another must run in place")
-        call = Call(self.calls, kind, name, timeout, Origin(self.calling_thread(), call_site()))
-        self._enqueue(call, body)
-        return call
-
-    def join(self, call: Call) -> object:
-        """Runs the outstanding calls up to this one. Gives its result, or raises its error."""
-        if self.calls.is_inside and call.phase is not ENDED:
-            raise self.failures.overlap(call.kind)
-        with self._joining:
-            while call.phase is ISSUED:
-                self.check_open()
-                self.hub.clock.wait_until(lambda: not self.sequence.holder, self.check_open)
-                for first, body in list(self.calls.outstanding)[:1]:
-                    try:
-                        first.result = self._take_turn(first, body)
-                    except BaseException as error:
-                        if first.phase is ENDED:
-                            first.error = error
-                        if first.phase is not ENDED or not isinstance(error, Exception):
-                            raise
-        if call.error:
-            raise call.error
-        return call.result
+        return self._take_turn(Call(self.calls, kind, name, timeout), unless_cancelled)
 
     def skip(self, kind: str, error: BaseException, site: str) -> None:
         """Posts a failure in place of the next collective, and waits for nobody."""
         call, status = Call(self.calls, kind, origin=Origin(None, site)), status_of(error)
         with self.hub.lock:
-            if self.calls.outstanding:
-                self._enqueue(call, partial(_fail, error))
+            if self.line.tickets and not self.line.own_turn:
+                ticket = Ticket(self.line, kind, site)
+                ticket.work = partial(self.skip, kind, error, site)
+                self.issue(ticket)
             elif not self.closed_because and self.calls.begin(call):
                 try:
                     self.failures.report(call, status, is_final=True)
                 finally:
-                    self.gate.take_failures()
+                    if not self.line.running:
+                        self.gate.take_failures()
                     self._end(call)
+            elif self.line.own_turn:
+                self.check_open()
+                raise self.failures.overlap(kind)
+
+    def _run_ticket(self, ticket: Ticket) -> object:
+        if ticket.work:
+            return ticket.work()
+        given = dict(zip(express.FIELDS, ticket.fields[1:], strict=True))
+        body = express.whole_call(ticket.kind, given, self._wrap)
+        return self.run_issued(ticket.kind, body, given["name"], given["timeout"])
 
     def _finish_express(
         self, error: BaseException | None, record: tuple[str, int], *fields: object
@@ -351,39 +342,37 @@ class Group:
                 if call:
                     self._end(call)
 
-    def _run_behind_others(self, call: Call, body: Callable[[Call], T]) -> T:
+    def _wait_for_line(self, call: Call) -> None:
+        """Lets the pending calls go first. A deadline of the call's own covers that wait too."""
+        seconds = call.timeout or self.calls.caller.timeout()
+        is_limited = isinstance(seconds, int | float) and seconds > 0  # A bad one raises later.
         try:
-            self._enqueue(call, body)
-            return self.join(call)  # type: ignore[return-value]
+            has_drained = self.line.drain(seconds if is_limited else None)
         except BaseException as error:
-            with self.hub.lock:  # Its caller has gone on, so it must not touch their arrays later.
-                self.calls.replace_body(call, partial(_fail, CancelledError(f"left by {error!r}")))
+            self.skip(call.kind, error, call.site)
             raise
-
-    def _enqueue(self, call: Call, body: Callable[[Call], object]) -> None:
-        with self.hub.lock:
-            # First, so that no express call takes the same number.
-            self.gate.hold("outstanding calls", lambda: self.calls.outstanding)
-            self.calls.enqueue(call, body)
-            self._add_history(call)
+        if not has_drained:
+            message = f"{call.kind} waited {seconds:g} s behind calls pending on rank {self.rank}"
+            self.failures.abort(Status(Code.DEADLINE_EXCEEDED, message), [self.rank])
+            self.line.drain()
 
     def _add_history(self, call: Call) -> None:
         """Adds the facts that show whether the ranks came to this call the same way."""
-        if self.gate.failed_ops:
-            call.facts["count of failed ops"] = self.gate.take_failures()
+        if ticket := self.line.running:
+            call.stand_for(ticket)
+        if failed_ops := ticket.failed_ops if ticket else self.gate.take_failures():
+            call.facts["count of failed ops"] = failed_ops
         thread = call.origin.thread if call.origin else self.calling_thread()
         if thread and call.name is None:
             call.facts["thread"] = thread
 
     def _take_turn(self, call: Call, body: Callable[[Call], T]) -> T:
         """Runs a call from its beginning to its end."""
-        was_outstanding = call.number
         try:
             with self.hub.lock:  # A new view may be under way.
                 if not self.calls.begin(call):
-                    raise call.error or self.failures.overlap(call.kind)
-            if not was_outstanding:
-                self._add_history(call)
+                    raise self.failures.overlap(call.kind)
+            self._add_history(call)
             return self._attempt(call, body)
         except BaseException as error:
             with self.hub.lock:
@@ -490,10 +479,6 @@ class Group:
         text = f"rank {self.rank} could not read a message of member {sender}: {status.message}"
         code = Code.INTERNAL if status.code is Code.UNKNOWN else status.code
         self.failures.abort(Status(code, text, status.traceback), [self.rank])
-
-
-def _fail(error: BaseException, call: Call) -> NoReturn:
-    raise error
 
 
 class ThreadNames:

@@ -204,9 +204,18 @@ class Dispatcher(abc.ABC):
         return started[0] if started else FinishedOp(result)
 
     def collective(
-        self, op: Op, x: object, name: str | None, timeout: float | None, /, **attrs: object
+        self,
+        op: Op,
+        x: object,
+        name: str | None,
+        timeout: float | None,
+        wait: object = True,
+        /,
+        **attrs: object,
     ) -> Any:
         """Blocks for plain values. On tensors it is an op like any other."""
+        if not wait:
+            return self.start_collective(op, x, name, timeout, attrs)
         if not active.stack:
             return self.run_collective(op, x, name, timeout, attrs)
 
@@ -215,6 +224,15 @@ class Dispatcher(abc.ABC):
 
         options = {**attrs, "name": name, "timeout": timeout}
         return Use(self, op, (self._adopted(x),), options, run).proceed()
+
+    def start_collective(
+        self, op: Op, x: object, name: str | None, timeout: float | None, attrs: Attrs
+    ) -> PendingOp:
+        """Issues a collective that was called with `wait=False`."""
+        inputs = () if op.name == "barrier" else (x,)
+        options = {**attrs, "name": name, "timeout": timeout}
+        pending: PendingOp = self.execute(op, inputs, options, start=True)
+        return pending
 
     def convey(self, op: Op, value: object, /, **attrs: object) -> Any:
         """Takes a value to or from the ranks, with an op of `packing`."""

@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 import abc
-from typing import Any
+import time
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from paradev.status import InvalidArgumentError
+from paradev.collectives.call import checked_timeout
+from paradev.process import clock
+from paradev.status import DeadlineExceededError, InvalidArgumentError
+
+if TYPE_CHECKING:  # The default lets a bare `PendingOp` pass a strict checker.
+    import typing_extensions
+
+    T_co = typing_extensions.TypeVar("T_co", covariant=True, default=Any)
+else:
+    T_co = TypeVar("T_co", covariant=True)
 
 
 class CancellationToken:
@@ -49,8 +60,8 @@ def checked_token(token: object) -> CancellationToken | None:
     return token
 
 
-class PendingOp(abc.ABC):
-    """An op that `device.start_execute` has started.
+class PendingOp(abc.ABC, Generic[T_co]):
+    """An op that `device.start_execute` has started, or a call that was made with `wait=False`.
 
     ```python
     pending = device.start_execute("all_reduce", device.tensor(1.0))
@@ -67,7 +78,7 @@ class PendingOp(abc.ABC):
         """Whether the op has ended, well or badly."""
 
     @abc.abstractmethod
-    def join(self, timeout: float | None = None) -> Any:
+    def join(self, timeout: float | None = None) -> T_co:
         """Waits for the op, and gives its outputs or raises its error.
 
         Ranks may join in any order, and more than once. After `timeout` seconds it raises
@@ -80,6 +91,7 @@ class PendingOp(abc.ABC):
 
         A queued op ends when its turn comes, a waiting collective at once, and a running kernel
         when it returns. Ops behind it fail only if they use its output. It need not be joined.
+        A receive ends on this rank alone, and leaves its message to the next.
         """
 
     def _promised(self) -> object:
@@ -103,3 +115,39 @@ class FinishedOp(PendingOp):
 
     def cancel(self) -> None:
         pass
+
+
+def checked_patience(timeout: float | None) -> float | None:
+    """Checks the timeout of a join, where 0 means only to look."""
+    return timeout if timeout is None or timeout == 0 else checked_timeout(timeout)
+
+
+def still_pending(what: str, timeout: float | None) -> DeadlineExceededError:
+    return DeadlineExceededError(
+        f"{what} after {timeout:g} s. It goes on, and can be joined again or cancelled."
+    )
+
+
+def join_any(pendings: Iterable[PendingOp[object]], timeout: float | None = None) -> int:
+    """Waits until one of the ops is done, and gives the index of the first that is.
+
+    They may be of any kinds and devices. Its `join` then gives its result or raises its error.
+    After `timeout` seconds this raises `DeadlineExceededError`, and the ops go on.
+
+    ```python
+    pendings = [device.recv(device.rank, wait=False), device.all_reduce(1, wait=False)]
+    assert paradev.join_any(pendings) == 1
+    pendings[0].cancel()
+    ```
+    """
+    ops = list(pendings) if isinstance(pendings, Iterable) else []
+    if not ops or not all(isinstance(op, PendingOp) for op in ops):
+        raise InvalidArgumentError(f"join_any takes a list of PendingOps, not {pendings!r:.80}")
+    deadline = clock.Deadline(checked_patience(timeout), clock.awake)
+    while True:
+        for index, op in enumerate(ops):
+            if op.done:
+                return index
+        if deadline.has_passed:
+            raise still_pending("every op given to join_any has yet to end", timeout)
+        time.sleep(min(deadline.waited / 8, 2e-3))  # No spinning: the ops' threads need the GIL.

@@ -110,8 +110,7 @@ class RankBackend:
         self.context.end(ending)
 
     def sync(self) -> None:
-        self.group.check_open()
-        self.context.thread.queue.sync()
+        self.context.sync()
 
     def executor_scope(self, executor: object) -> AbstractContextManager[None]:
         return self.context.using(executor)

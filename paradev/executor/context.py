@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
@@ -26,17 +27,24 @@ from paradev.core.dispatch import (
     known_dtype,
     refuse_in_trace,
 )
-from paradev.core.pending import CancellationToken, checked_token
+from paradev.core.pending import CancellationToken, FinishedOp, PendingOp, checked_token
 from paradev.core.tensor import ParallelTensor
 from paradev.executor.invocation import Invocation, LocalOp, Runtime, ThreadState
-from paradev.executor.op_queue import Entry, OpQueue, Placeholder, queue_of
+from paradev.executor.op_queue import Entry, OpQueue, Placeholder, note_unseen, queue_of
+from paradev.executor.pending_calls import PendingCall
 from paradev.ops import kernels, registry
 from paradev.ops.device_types import DeviceType, on_host
 from paradev.ops.kernels import NUMPY_REFUSALS, Attrs, Target, refusal
 from paradev.ops.plugins import libraries
 from paradev.ops.registry import Op
 from paradev.process.frames import call_site
-from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, Status
+from paradev.status import (
+    CancelledError,
+    Code,
+    FailedPreconditionError,
+    InvalidArgumentError,
+    Status,
+)
 from paradev.transport import lifetime
 from paradev.transport.exit_hook import is_failure
 from paradev.values.arrays import Array
@@ -78,7 +86,9 @@ class Context(Dispatcher):
             is_busy=lambda: not thread.queue.is_clear or thread.running,
             timeout=lambda: self.run_scopes.current.timeout,
             is_cancelled=lambda: thread.running and thread.running.is_cancelled(),
+            has_queued=lambda: any(queue.unfinished for queue in list(self._queues)),
         )
+        group.line.ticket_type, group.line.interpreters = PendingCall, active
         self.pairs = group.serve(caller, self.wrap)
         self.membership = Membership(group, self.blocking, self.drain)
         kernels.dispatchers.add(self)
@@ -254,6 +264,43 @@ class Context(Dispatcher):
             op.name, lambda call: op.kernel(call, self.wrap, x, **attrs), name, timeout
         )
 
+    def start_collective(
+        self, op: Op, x: object, name: str | None, timeout: float | None, attrs: Attrs
+    ) -> PendingOp:
+        inputs = () if op.name == "barrier" else (x,)
+        if active.tracer or (active.stack and inputs and _may_be_followed(x)):
+            # Interpreters need the result, and only an op can promise one.
+            is_op = attrs.get("out") is None and not attrs.get("in_place")
+            if not inputs or (is_op and _holds_only_tensors(x)):
+                return super().start_collective(op, x, name, timeout, attrs)
+            return FinishedOp(self.collective(op, x, name, timeout, **attrs))
+
+        def body(call: Call) -> object:
+            return op.kernel(call, self.wrap, *inputs, **attrs)
+
+        group, queue = self.group, self.thread.queue
+        if self.thread.running or group.calls.is_inside:
+            return FinishedOp(self.blocking(op.name, body, name, timeout))
+        group.check_open()
+        if barred := group.gate.thread.barred_because or group.gate.barred_because:
+            raise FailedPreconditionError(barred)
+        pending = PendingCall(group.line, op.name, call_site())
+        pending.thread = group.calling_thread()
+
+        def unless_poisoned(poison: Entry | None, call: Call) -> object:
+            return poison.raise_error() if poison else body(call)
+
+        def enter_line() -> None:
+            work = partial(unless_poisoned, queue.poison)
+            pending.work = partial(group.run_issued, op.name, work, name, timeout)
+            group.issue(pending)
+
+        if queue.unfinished:
+            self._enqueue(Placeholder(enter_line), waits_for_room=False)
+        else:
+            enter_line()
+        return pending
+
     def blocking(
         self,
         kind: str,
@@ -313,9 +360,34 @@ class Context(Dispatcher):
             self.group.gate.note_queued()
 
     def drain(self) -> None:
-        """Waits for the ops of all executors."""
+        """Waits for the ops of all executors, and for the pending collectives."""
         self.group.check_open()
         self._drain_queues()
+
+    def sync(self) -> None:
+        """Waits for this thread's queue and the pending collectives, and raises what is unseen."""
+        self.group.check_open()
+        self.thread.queue.sync()
+        self.group.line.drain()
+        self._raise_unseen()
+
+    def cancel_pending(self, reason: str) -> None:
+        """Ends what is pending, once an abort has told the peers to expect none of it."""
+        line = self.group.line
+        with self.group.hub.lock:
+            cancelled = [*line.unseen, *line.tickets]
+            line.drop_all(reason)
+        line.drain()
+        line.take_unseen()
+        for ticket in cancelled:
+            if ticket.error is not None:
+                cause, ticket.error = ticket.error, CancelledError(f"{ticket.kind} {reason}")
+                ticket.error.__cause__ = cause
+
+    def _raise_unseen(self) -> None:
+        if errors := self.group.line.take_unseen():
+            note_unseen(errors)
+            raise errors[0]
 
     def end(self, ending: BaseException | None) -> None:
         """Closes the device. After an exception, pending ops are cancelled and not waited for."""
@@ -332,6 +404,7 @@ class Context(Dispatcher):
                 stack.callback(child.end, ending)
             if not is_failure(ending):
                 self._drain_queues()
+                stack.callback(self._raise_unseen)
                 for queue in list(self._queues):
                     stack.callback(queue.raise_uncollected)
                 stack.callback(self._own_queue.shut_down)
@@ -408,6 +481,8 @@ class Context(Dispatcher):
         if not self.thread.running:
             for queue in list(self._queues):
                 queue.drain()
+            if not self.group.closed_because:
+                self.group.line.drain()
 
     def _wait_for_turn(self, kind: str, timeout: object) -> None:
         """Waits for this thread's queue. A collective's deadline covers that wait too."""
@@ -461,6 +536,13 @@ def _holds_only_tensors(x: object) -> bool:
     with contextlib.suppress(InvalidArgumentError):
         leaves = Nest(x).leaves
         return bool(leaves) and all(isinstance(leaf, ParallelTensor) for leaf in leaves)
+    return False
+
+
+def _may_be_followed(x: object) -> bool:
+    """Whether a tape may care for a collective of this value. None stands for the root's."""
+    with contextlib.suppress(InvalidArgumentError):
+        return any(isinstance(leaf, ParallelTensor | None) for leaf in Nest(x).leaves or [None])
     return False
 
 

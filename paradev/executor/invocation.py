@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-from paradev.collectives.call import Call, Origin, checked_timeout
+from paradev.collectives.call import Call, Origin
 from paradev.collectives.group import Group
 from paradev.core.dispatch import Dispatcher, PerThread
-from paradev.core.pending import CancellationToken, PendingOp
+from paradev.core.pending import CancellationToken, PendingOp, checked_patience, still_pending
 from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
 from paradev.executor.op_queue import Entry, OpQueue
@@ -27,7 +27,6 @@ from paradev.ops.registry import Op
 from paradev.process.shielding import Lock
 from paradev.status import (
     CancelledError,
-    DeadlineExceededError,
     FailedPreconditionError,
     InternalError,
     UnavailableError,
@@ -385,16 +384,13 @@ class LocalOp(PendingOp):
         invocation = self._invocation
         if timeout is None:
             timeout = invocation.runtime.dispatcher.run_scopes.current.timeout
-        elif timeout != 0:
-            timeout = checked_timeout(timeout)
+        timeout = checked_patience(timeout)
         if not invocation.is_done:
             group = invocation.runtime.group
             group.check_open()
             if not invocation.wait(timeout):
-                raise DeadlineExceededError(
-                    f"{invocation.op.name} has not ended on rank {group.rank} after "
-                    f"{timeout:g} s. It goes on, and can be joined again or cancelled."
-                )
+                what = f"{invocation.op.name} has not ended on rank {group.rank}"
+                raise still_pending(what, timeout)
         invocation.raise_error()
         return invocation.result if self._result is None else self._result
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from paradev.collectives.call import Call
 from paradev.collectives.express import express_collective
 from paradev.core.dispatch import active
+from paradev.core.pending import FinishedOp, PendingOp
 from paradev.methods.base import DeviceBase, refuse
 from paradev.methods.tensor_folds import fold_tensors, is_for_tensors
 from paradev.ops.builtin.collective import ops as _OPS
@@ -21,6 +22,8 @@ U = TypeVar("U")
 
 Function = Callable[[Any, Any], object]
 WithIdentity = Literal["sum", "prod", "any", "all", "bitwise_and", "bitwise_or", "bitwise_xor"]
+_Yes = Literal[True]
+_No = Literal[False]
 
 
 class _Options(TypedDict, total=False):
@@ -45,12 +48,38 @@ class CollectiveMethods(DeviceBase):
 
     @overload
     def all_reduce(
-        self, x: NDArray[np.integer], op: Literal["mean"], **options: Unpack[_AllReducing]
+        self,
+        x: NDArray[np.integer],
+        op: Literal["mean"],
+        *,
+        wait: _Yes = ...,
+        **options: Unpack[_AllReducing],
     ) -> Array: ...
     @overload
-    def all_reduce(self, x: int, op: Literal["mean"], **options: Unpack[_AllReducing]) -> float: ...
+    def all_reduce(
+        self, x: int, op: Literal["mean"], *, wait: _Yes = ..., **options: Unpack[_AllReducing]
+    ) -> float: ...
     @overload
-    def all_reduce(self, x: T, op: str | Function = ..., **options: Unpack[_AllReducing]) -> T: ...
+    def all_reduce(
+        self, x: T, op: str | Function = ..., *, wait: _Yes = ..., **options: Unpack[_AllReducing]
+    ) -> T: ...
+    @overload
+    def all_reduce(
+        self,
+        x: int | NDArray[np.integer],
+        op: Literal["mean"],
+        *,
+        wait: _No,
+        **options: Unpack[_AllReducing],
+    ) -> PendingOp[Any]: ...
+    @overload
+    def all_reduce(
+        self, x: T, op: str | Function = ..., *, wait: _No, **options: Unpack[_AllReducing]
+    ) -> PendingOp[T]: ...
+    @overload
+    def all_reduce(
+        self, x: object, op: str | Function = ..., *, wait: bool, **options: Unpack[_AllReducing]
+    ) -> Any: ...
     @express_collective
     def all_reduce(
         self,
@@ -62,6 +91,7 @@ class CollectiveMethods(DeviceBase):
         weight: object = None,
         name: str | None = None,
         timeout: float | None = None,
+        wait: bool = True,
     ) -> object:
         """Gives every rank the sum of the ranks' values, or what another `op` makes of them.
 
@@ -79,13 +109,43 @@ class CollectiveMethods(DeviceBase):
         ```
         """
         return self._reduce(
-            "all_reduce", x, name, timeout, op=op, out=out, weight=weight, in_place=in_place
+            "all_reduce", x, name, timeout, wait, op=op, out=out, weight=weight, in_place=in_place
         )
 
-    @express_collective
+    @overload
     def reduce(
         self,
         x: T,
+        op: str | Function = ...,
+        root: int = ...,
+        *,
+        wait: _Yes = ...,
+        **options: Unpack[_Reducing],
+    ) -> T | None: ...
+    @overload
+    def reduce(
+        self,
+        x: T,
+        op: str | Function = ...,
+        root: int = ...,
+        *,
+        wait: _No,
+        **options: Unpack[_Reducing],
+    ) -> PendingOp[T | None]: ...
+    @overload
+    def reduce(
+        self,
+        x: object,
+        op: str | Function = ...,
+        root: int = ...,
+        *,
+        wait: bool,
+        **options: Unpack[_Reducing],
+    ) -> Any: ...
+    @express_collective
+    def reduce(
+        self,
+        x: object,
         op: str | Function = "sum",
         root: int = 0,
         *,
@@ -93,37 +153,49 @@ class CollectiveMethods(DeviceBase):
         weight: object = None,
         name: str | None = None,
         timeout: float | None = None,
-    ) -> T | None:
+        wait: bool = True,
+    ) -> object:
         """Gives the root what `all_reduce` would, and the other ranks None.
 
         ```python
         assert device.reduce(1) == (device.size if device.rank == 0 else None)
         ```
         """
-        result: T | None = self._reduce(
-            "reduce", x, name, timeout, op=op, root=root, out=out, weight=weight
+        return self._reduce(
+            "reduce", x, name, timeout, wait, op=op, root=root, out=out, weight=weight
         )
-        return result
 
+    @overload
+    def reduce_scatter(
+        self, x: T, op: str | Function = ..., *, wait: _Yes = ..., **options: Unpack[_Reducing]
+    ) -> T: ...
+    @overload
+    def reduce_scatter(
+        self, x: T, op: str | Function = ..., *, wait: _No, **options: Unpack[_Reducing]
+    ) -> PendingOp[T]: ...
+    @overload
+    def reduce_scatter(
+        self, x: object, op: str | Function = ..., *, wait: bool, **options: Unpack[_Reducing]
+    ) -> Any: ...
     @express_collective
     def reduce_scatter(
         self,
-        x: T,
+        x: object,
         op: str | Function = "sum",
         *,
         out: object = None,
         weight: object = None,
         name: str | None = None,
         timeout: float | None = None,
-    ) -> T:
+        wait: bool = True,
+    ) -> object:
         """Gives each rank its slice of axis 0 of what `all_reduce` would.
 
         ```python
         assert device.reduce_scatter(np.ones(device.size)).tolist() == [device.size]
         ```
         """
-        result: T = self._reduce("reduce_scatter", x, name, timeout, op=op, out=out, weight=weight)
-        return result
+        return self._reduce("reduce_scatter", x, name, timeout, wait, op=op, out=out, weight=weight)
 
     @overload
     def scan(
@@ -132,6 +204,7 @@ class CollectiveMethods(DeviceBase):
         op: Literal["mean"],
         *,
         exclusive: Literal[False] = ...,
+        wait: _Yes = ...,
         **options: Unpack[_Writing],
     ) -> Array: ...
     @overload
@@ -141,15 +214,28 @@ class CollectiveMethods(DeviceBase):
         op: Literal["mean"],
         *,
         exclusive: Literal[False] = ...,
+        wait: _Yes = ...,
         **options: Unpack[_Writing],
     ) -> float: ...
     @overload
     def scan(
-        self, x: object, op: Literal["mean"], *, exclusive: bool, **options: Unpack[_Writing]
+        self,
+        x: object,
+        op: Literal["mean"],
+        *,
+        exclusive: bool,
+        wait: _Yes = ...,
+        **options: Unpack[_Writing],
     ) -> Any: ...
     @overload
     def scan(
-        self, x: T, op: WithIdentity = ..., *, exclusive: bool = ..., **options: Unpack[_Writing]
+        self,
+        x: T,
+        op: WithIdentity = ...,
+        *,
+        exclusive: bool = ...,
+        wait: _Yes = ...,
+        **options: Unpack[_Writing],
     ) -> T: ...
     @overload
     def scan(
@@ -158,12 +244,49 @@ class CollectiveMethods(DeviceBase):
         op: str | Function,
         *,
         exclusive: Literal[False] = ...,
+        wait: _Yes = ...,
         **options: Unpack[_Writing],
     ) -> T: ...
     @overload
     def scan(
-        self, x: T, op: str | Function, *, exclusive: bool, **options: Unpack[_Writing]
+        self,
+        x: T,
+        op: str | Function,
+        *,
+        exclusive: bool,
+        wait: _Yes = ...,
+        **options: Unpack[_Writing],
     ) -> T | None: ...
+    @overload
+    def scan(
+        self,
+        x: T,
+        op: WithIdentity = ...,
+        *,
+        exclusive: bool = ...,
+        wait: _No,
+        **options: Unpack[_Writing],
+    ) -> PendingOp[T]: ...
+    @overload
+    def scan(
+        self,
+        x: object,
+        op: str | Function = ...,
+        *,
+        exclusive: bool = ...,
+        wait: _No,
+        **options: Unpack[_Writing],
+    ) -> PendingOp[Any]: ...
+    @overload
+    def scan(
+        self,
+        x: object,
+        op: str | Function = ...,
+        *,
+        exclusive: bool = ...,
+        wait: bool,
+        **options: Unpack[_Writing],
+    ) -> Any: ...
     @express_collective
     def scan(
         self,
@@ -174,6 +297,7 @@ class CollectiveMethods(DeviceBase):
         out: object = None,
         name: str | None = None,
         timeout: float | None = None,
+        wait: bool = True,
     ) -> object:
         """Gives each rank what `all_reduce` would over the ranks up to it, in rank order.
 
@@ -185,21 +309,50 @@ class CollectiveMethods(DeviceBase):
         assert first_row == 10 * device.rank
         ```
         """
-        return self._reduce("scan", x, name, timeout, op=op, exclusive=exclusive, out=out)
+        return self._reduce("scan", x, name, timeout, wait, op=op, exclusive=exclusive, out=out)
 
     def _reduce(
-        self, kind: str, x: object, name: str | None, timeout: float | None, **attrs: Any
+        self,
+        kind: str,
+        x: object,
+        name: str | None,
+        timeout: float | None,
+        wait: bool,
+        **attrs: Any,
     ) -> Any:
         if callable(attrs["op"]) and is_for_tensors(x, attrs):
-            return fold_tensors(self._context, kind, x, name, timeout, attrs)
-        return self._context.collective(_OPS[kind], x, name, timeout, **attrs)
+            result = fold_tensors(self._context, kind, x, name, timeout, attrs)
+            return result if wait else FinishedOp(result)
+        return self._context.collective(_OPS[kind], x, name, timeout, wait, **attrs)
 
     @overload
-    def all_gather(self, x: T, *, parts: Literal[True], **options: Unpack[_Writing]) -> list[T]: ...
+    def all_gather(
+        self, x: T, *, parts: Literal[True], wait: _Yes = ..., **options: Unpack[_Writing]
+    ) -> list[T]: ...
     @overload
-    def all_gather(self, x: Array | complex, **options: Unpack[_Writing]) -> Array: ...
+    def all_gather(
+        self, x: Array | complex, *, wait: _Yes = ..., **options: Unpack[_Writing]
+    ) -> Array: ...
     @overload
-    def all_gather(self, x: object, *, parts: bool = ..., **options: Unpack[_Writing]) -> Any: ...
+    def all_gather(
+        self, x: object, *, parts: bool = ..., wait: _Yes = ..., **options: Unpack[_Writing]
+    ) -> Any: ...
+    @overload
+    def all_gather(
+        self, x: T, *, parts: Literal[True], wait: _No, **options: Unpack[_Writing]
+    ) -> PendingOp[list[T]]: ...
+    @overload
+    def all_gather(
+        self, x: Array | complex, *, wait: _No, **options: Unpack[_Writing]
+    ) -> PendingOp[Array]: ...
+    @overload
+    def all_gather(
+        self, x: object, *, parts: bool = ..., wait: _No, **options: Unpack[_Writing]
+    ) -> PendingOp[Any]: ...
+    @overload
+    def all_gather(
+        self, x: object, *, parts: bool = ..., wait: bool, **options: Unpack[_Writing]
+    ) -> Any: ...
     @express_collective
     def all_gather(
         self,
@@ -209,6 +362,7 @@ class CollectiveMethods(DeviceBase):
         out: object = None,
         name: str | None = None,
         timeout: float | None = None,
+        wait: bool = True,
     ) -> object:
         """Gives every rank the ranks' values, joined on axis 0. Their lengths may differ.
 
@@ -218,8 +372,30 @@ class CollectiveMethods(DeviceBase):
         assert device.all_gather(device.rank).tolist() == list(range(device.size))
         ```
         """
-        return self._context.collective(_OPS["all_gather"], x, name, timeout, parts=parts, out=out)
+        return self._context.collective(
+            _OPS["all_gather"], x, name, timeout, wait, parts=parts, out=out
+        )
 
+    @overload
+    def gather(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        parts: bool = ...,
+        wait: _No,
+        **options: Unpack[_Writing],
+    ) -> PendingOp[Any]: ...
+    @overload
+    def gather(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        parts: bool = ...,
+        wait: bool = ...,
+        **options: Unpack[_Writing],
+    ) -> Any: ...
     @express_collective
     def gather(
         self,
@@ -230,7 +406,8 @@ class CollectiveMethods(DeviceBase):
         out: object = None,
         name: str | None = None,
         timeout: float | None = None,
-    ) -> Any:
+        wait: bool = True,
+    ) -> object:
         """Gives the root what `all_gather` would, and the other ranks None.
 
         ```python
@@ -238,13 +415,29 @@ class CollectiveMethods(DeviceBase):
         ```
         """
         return self._context.collective(
-            _OPS["gather"], x, name, timeout, root=root, parts=parts, out=out
+            _OPS["gather"], x, name, timeout, wait, root=root, parts=parts, out=out
         )
 
     @overload
-    def broadcast(self, x: None, root: int = 0, **options: Unpack[_Writing]) -> Any: ...
+    def broadcast(
+        self, x: None, root: int = 0, *, wait: _Yes = ..., **options: Unpack[_Writing]
+    ) -> Any: ...
     @overload
-    def broadcast(self, x: T | None, root: int = 0, **options: Unpack[_Writing]) -> T: ...
+    def broadcast(
+        self, x: T | None, root: int = 0, *, wait: _Yes = ..., **options: Unpack[_Writing]
+    ) -> T: ...
+    @overload
+    def broadcast(
+        self, x: None, root: int = ..., *, wait: _No, **options: Unpack[_Writing]
+    ) -> PendingOp[Any]: ...
+    @overload
+    def broadcast(
+        self, x: T | None, root: int = ..., *, wait: _No, **options: Unpack[_Writing]
+    ) -> PendingOp[T]: ...
+    @overload
+    def broadcast(
+        self, x: object, root: int = ..., *, wait: bool, **options: Unpack[_Writing]
+    ) -> Any: ...
     @express_collective
     def broadcast(
         self,
@@ -254,6 +447,7 @@ class CollectiveMethods(DeviceBase):
         out: object = None,
         name: str | None = None,
         timeout: float | None = None,
+        wait: bool = True,
     ) -> object:
         """Gives every rank a copy of the root's value, which may be anything picklable.
 
@@ -264,8 +458,30 @@ class CollectiveMethods(DeviceBase):
         assert device.broadcast({"rate": 0.1} if device.rank == 0 else None) == {"rate": 0.1}
         ```
         """
-        return self._context.collective(_OPS["broadcast"], x, name, timeout, root=root, out=out)
+        return self._context.collective(
+            _OPS["broadcast"], x, name, timeout, wait, root=root, out=out
+        )
 
+    @overload
+    def scatter(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        parts: bool = ...,
+        wait: _No,
+        **options: Unpack[_Writing],
+    ) -> PendingOp[Any]: ...
+    @overload
+    def scatter(
+        self,
+        x: object,
+        root: int = ...,
+        *,
+        parts: bool = ...,
+        wait: bool = ...,
+        **options: Unpack[_Writing],
+    ) -> Any: ...
     @express_collective
     def scatter(
         self,
@@ -276,7 +492,8 @@ class CollectiveMethods(DeviceBase):
         out: object = None,
         name: str | None = None,
         timeout: float | None = None,
-    ) -> Any:
+        wait: bool = True,
+    ) -> object:
         """Gives each rank its slice of axis 0 of the root's value. The others may pass None.
 
         With `parts` the value is a list with one picklable item for each rank.
@@ -286,19 +503,32 @@ class CollectiveMethods(DeviceBase):
         ```
         """
         return self._context.collective(
-            _OPS["scatter"], x, name, timeout, root=root, parts=parts, out=out
+            _OPS["scatter"], x, name, timeout, wait, root=root, parts=parts, out=out
         )
 
+    @overload
+    def all_to_all(
+        self, x: T, *, parts: bool = ..., wait: _Yes = ..., **options: Unpack[_Writing]
+    ) -> T: ...
+    @overload
+    def all_to_all(
+        self, x: T, *, parts: bool = ..., wait: _No, **options: Unpack[_Writing]
+    ) -> PendingOp[T]: ...
+    @overload
+    def all_to_all(
+        self, x: object, *, parts: bool = ..., wait: bool, **options: Unpack[_Writing]
+    ) -> Any: ...
     @express_collective
     def all_to_all(
         self,
-        x: T,
+        x: object,
         *,
         parts: bool = False,
         out: object = None,
         name: str | None = None,
         timeout: float | None = None,
-    ) -> T:
+        wait: bool = True,
+    ) -> object:
         """Gives each rank its slice of every rank's value, joined in rank order.
 
         With `parts` it takes a list with an item for each rank, and gives an item from each.
@@ -308,18 +538,28 @@ class CollectiveMethods(DeviceBase):
         assert device.all_to_all(letters, parts=True)[0] == f"0 to {device.rank}"
         ```
         """
-        result: T = self._context.collective(
-            _OPS["all_to_all"], x, name, timeout, parts=parts, out=out
+        return self._context.collective(
+            _OPS["all_to_all"], x, name, timeout, wait, parts=parts, out=out
         )
-        return result
 
+    @overload
+    def barrier(self, *, wait: _Yes = ..., **options: Unpack[_Options]) -> None: ...
+    @overload
+    def barrier(self, *, wait: _No, **options: Unpack[_Options]) -> PendingOp[None]: ...
+    @overload
+    def barrier(self, *, wait: bool, **options: Unpack[_Options]) -> Any: ...
     @express_collective
-    def barrier(self, *, name: str | None = None, timeout: float | None = None) -> None:
+    def barrier(
+        self, *, name: str | None = None, timeout: float | None = None, wait: bool = True
+    ) -> object:
         """Returns once every rank has called it."""
+        if not wait:
+            return self._context.start_collective(_OPS["barrier"], None, name, timeout, {})
         if self._local and not active.tracer:
             self._local.context.blocking("barrier", Call.meet, name, timeout)
         else:
             self._context.execute("barrier", (), {"name": name, "timeout": timeout})
+        return None
 
     @overload
     def lockstep(self, items: Iterable[T]) -> Iterator[T | None]: ...

@@ -4,13 +4,13 @@
 typedef struct {
     PyObject_HEAD
     vectorcallfunc call;
-    PyObject *carrier, *finish;
+    PyObject *carrier, *finish, *line;
 } Express;
 
 static PyObject *exclusive_fact, *parts_fact, *root_fact;
 
 uint64_t begin_fingerprint(const Call *call) {
-    uint64_t hash = mix_text(call->carrier->sequence->salt, call->kind);
+    uint64_t hash = mix_text(call->salt, call->kind);
     return mix_text(mix_text(hash, call->given->name), call->given->op);
 }
 
@@ -20,10 +20,16 @@ uint64_t end_fingerprint(const Call *call, uint64_t hash) {
     return call->pattern & (FROM_ROOT | TO_ROOT) ? mix(mix_text(hash, root_fact), (uint64_t)call->root) : hash;
 }
 
+/* Any thread may run a pending call, but not while a reason is held at the gate. */
+static bool may_begin(const Call *call) {
+    const Sequence *sequence = call->carrier->sequence;
+    return call->was_issued ? !sequence->holder && sequence->express_thread : is_gate_open(sequence);
+}
+
 bool begin_call(Call *call) {
     const Arguments *given = call->given;
     Sequence *sequence = call->carrier->sequence;
-    if ((call->has_begun = is_gate_open(sequence))) take_number(sequence, call->kind, given->name, given->timeout, given->x);
+    if ((call->has_begun = may_begin(call))) take_number(sequence, call->kind, given->name, given->timeout, given->x);
     return call->has_begun;
 }
 
@@ -53,7 +59,6 @@ static bool read_options(Call *call) {
     const Arguments *given = call->given;
     if (!are_plain_options(given->name, given->timeout) || given->weight != Py_None) return false;
     if (!is_flag(given->parts) || !is_flag(given->exclusive) || !is_flag(given->in_place)) return false;
-    if (given->wait != Py_None && given->wait != Py_True) return false;
     call->kind = PyTuple_GET_ITEM(given->record, 0);
     call->pattern = (Pattern)PyLong_AsLong(PyTuple_GET_ITEM(given->record, 1));
     if (!(call->pattern & (FROM_ROOT | TO_ROOT))) return true;
@@ -63,41 +68,62 @@ static bool read_options(Call *call) {
     return root >= 0 && root < call->carrier->size;
 }
 
-/* Leaves the rest of a call to Python: one that has failed, or whose ranks take the general way. */
-static PyObject *hand_over(Express *self, PyObject *const *args, size_t count) {
-    PyObject *type, *error, *trace, *all[1 + count];
+PyObject *take_error(void) {
+    PyObject *type, *error, *trace;
     PyErr_Fetch(&type, &error, &trace);
     PyErr_NormalizeException(&type, &error, &trace);
     if (trace) PyException_SetTraceback(error, trace);
-    all[0] = error ? error : Py_None;
-    memcpy(all + 1, args, count * sizeof *args);
-    PyObject *result = PyObject_Vectorcall(self->finish, all, 1 + count, NULL);
     Py_XDECREF(type);
-    Py_XDECREF(error);
     Py_XDECREF(trace);
+    return error;
+}
+
+/* Leaves the rest of a call to Python: one that has failed, or whose ranks take the general way. */
+static PyObject *hand_over(Express *self, PyObject *const *fields) {
+    PyObject *error = take_error(), *all[1 + FIELD_COUNT] = {error ? error : Py_None};
+    memcpy(all + 1, fields, sizeof(Arguments));
+    PyObject *result = PyObject_Vectorcall(self->finish, all, 1 + FIELD_COUNT, NULL);
+    Py_XDECREF(error);
     return result;
 }
 
-static PyObject *express_call(PyObject *object, PyObject *const *args, size_t flags, PyObject *keywords) {
-    Express *self = (Express *)object;
+static PyObject *make_call(Express *self, PyObject *const *fields, uint64_t salt, bool was_issued) {
     Arguments given;
-    size_t count = (size_t)PyVectorcall_NARGS(flags);
-    if (count * sizeof *args != sizeof given || keywords || !PyTuple_CheckExact(args[0]) || PyTuple_GET_SIZE(args[0]) != 2)
-        return PyErr_Format(PyExc_TypeError, "an express call takes a record and every field");
-    memcpy(&given, args, sizeof given);
-    Call call = {.given = &given, .carrier = (Carrier *)self->carrier};
-    if (!call.carrier || !is_gate_open(call.carrier->sequence) || !read_options(&call)) Py_RETURN_NOTIMPLEMENTED;
+    memcpy(&given, fields, sizeof given);
+    Call call = {.given = &given, .carrier = (Carrier *)self->carrier, .salt = salt, .was_issued = was_issued};
+    if (!call.carrier || !may_begin(&call) || !read_options(&call)) Py_RETURN_NOTIMPLEMENTED;
 
     Py_INCREF(call.carrier); /* Another thread may close the device. */
     PyObject *result = call.pattern & REDUCES ? express_reduction(&call) : call.pattern ? express_move(&call) : express_barrier(&call);
     if (!result || (call.has_begun && result == Py_NotImplemented)) {
         Py_XDECREF(result);
-        result = hand_over(self, args, count);
+        result = hand_over(self, fields);
     } else if (call.has_begun) {
         end_call(call.carrier->sequence);
     }
     Py_DECREF(call.carrier);
     return result;
+}
+
+static PyObject *express_call(PyObject *object, PyObject *const *args, size_t flags, PyObject *keywords) {
+    Express *self = (Express *)object;
+    if (PyVectorcall_NARGS(flags) != FIELD_COUNT || keywords || !PyTuple_CheckExact(args[0]) || PyTuple_GET_SIZE(args[0]) != 2)
+        return PyErr_Format(PyExc_TypeError, "an express call takes a record and every field");
+    if (!self->carrier) Py_RETURN_NOTIMPLEMENTED;
+    const Arguments *given = (const Arguments *)args;
+    const Sequence *sequence = ((Carrier *)self->carrier)->sequence;
+    if (given->wait == Py_True) return make_call(self, args, sequence->salt, false);
+    unsigned long thread = PyThread_get_thread_ident();
+    bool may_issue = self->line && sequence->express_thread == thread && sequence->holder != thread;
+    /* A function folds tensors in several calls, which only Python can make. */
+    if (given->wait != Py_False || !may_issue || PyCallable_Check(given->op)) Py_RETURN_NOTIMPLEMENTED;
+    return issue_call(self->line, given);
+}
+
+void use_line(PyObject *express, PyObject *line) { Py_XSETREF(((Express *)express)->line, Py_NewRef(line)); }
+
+PyObject *run_issued(PyObject *express, PyObject *const *fields, uint64_t salt) {
+    return make_call((Express *)express, fields, salt, true);
 }
 
 static PyObject *express_use(PyObject *self, PyObject *carrier) {
@@ -117,6 +143,7 @@ static PyObject *express_new(PyTypeObject *type, PyObject *args, PyObject *kwarg
 static int express_traverse(PyObject *self, visitproc visit, void *arg) {
     Py_VISIT(((Express *)self)->carrier);
     Py_VISIT(((Express *)self)->finish);
+    Py_VISIT(((Express *)self)->line);
     return 0;
 }
 
@@ -124,6 +151,7 @@ static void express_dealloc(PyObject *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(((Express *)self)->carrier);
     Py_DECREF(((Express *)self)->finish);
+    Py_XDECREF(((Express *)self)->line);
     Py_TYPE(self)->tp_free(self);
 }
 

@@ -13,12 +13,16 @@ typedef struct {
     PyObject *record, *x, *op, *root, *out, *name, *timeout, *parts, *exclusive, *in_place, *weight, *wait;
 } Arguments;
 
+enum { FIELD_COUNT = sizeof(Arguments) / sizeof(PyObject *) };
+
 typedef struct {
     const Arguments *given;
     Carrier *carrier;
     PyObject *kind;
     Pattern pattern;
     int root;
+    uint64_t salt;
+    bool was_issued; /* whether it is a pending call, whose turn has come */
     bool has_begun; /* whether it has taken its number */
 } Call;
 
@@ -32,4 +36,13 @@ bool begin_call(Call *call);
 /* Gives the result, or NotImplemented, or NULL with an exception. */
 PyObject *express_reduction(Call *call);
 
-extern PyTypeObject ExpressType, ExpressMethodType;
+/* A call with `wait=False` goes from the `Express` to its line, which gives a ticket or
+ * NotImplemented. In its turn it comes back, on any thread. */
+void use_line(PyObject *express, PyObject *line);
+PyObject *issue_call(PyObject *line, const Arguments *given);
+PyObject *run_issued(PyObject *express, PyObject *const *fields, uint64_t salt);
+
+/* Takes the exception that is set, with its traceback. NULL if there is none. */
+PyObject *take_error(void);
+
+extern PyTypeObject ExpressType, ExpressMethodType, LineType, TicketType;

@@ -8,6 +8,7 @@ typedef struct {
     PyObject_HEAD
     unsigned long long number, salt;
     unsigned long holder, express_thread, pairs_thread;
+    unsigned long issued; /* how many calls are pending, which no express call may overtake */
     PyObject *kind, *name, *timeout, *previous_kind, *previous_name;
     Entry call, inner; /* for the recorder: the last call, and the last one inside its kernel */
     unsigned int device, ranks;
@@ -20,7 +21,7 @@ bool are_plain_options(PyObject *name, PyObject *timeout);
 
 /* Whether a collective may skip Python, on this thread and at this moment. */
 static inline bool is_gate_open(const Sequence *sequence) {
-    return !sequence->holder && sequence->express_thread == PyThread_get_thread_ident();
+    return !sequence->holder && !sequence->issued && sequence->express_thread == PyThread_get_thread_ident();
 }
 
 /* Begins the next call. `input` is for the recorder. */

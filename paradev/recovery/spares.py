@@ -230,6 +230,7 @@ class _EarlyCalls:
         return self._bytes > 0
 
     def end(self) -> None:
+        self._group.line.drain()
         self._group.gate.set_spectator(None)
         missed = [label for label, results in self._results.items() if results]
         labels, self._differing = dict.fromkeys(self._differing + missed), []
@@ -301,6 +302,7 @@ def _is_same_on_any_size(call: Call) -> bool:
 @contextlib.contextmanager
 def unseen_by_spares(group: Group) -> Iterator[None]:
     """Hides collectives whose results a spare does not need, so that it is not warned of them."""
+    group.line.drain()
     spectator = group.gate.spectator
     group.gate.set_spectator(None)
     try:

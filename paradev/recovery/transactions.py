@@ -192,6 +192,8 @@ class Transactions:
         has_death = any(peer in group.hub.dead for peer in group.peers)
         if not contexts or not isinstance(cause, Exception) or (has_death and not self.can_survive):
             raise cause
+        for context in contexts:
+            context.cancel_pending("was cancelled, since its step was rolled back")
         for context in contexts * 2:  # A queue reports what blocks it, and then what went unseen.
             with contextlib.suppress(Exception):
                 context.device.sync()

@@ -21,6 +21,7 @@ ADDED = {
     "paradev.ParallelDevice.map",
     "paradev.ParallelDevice.recv_any",
     "paradev.ParallelDevice.scan",
+    "paradev.join_any",
     "paradev.torch.DataParallel.examples",
     "paradev.torch.StepStream",
     "paradev.torch.StepStream.__init__",

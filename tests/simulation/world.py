@@ -15,6 +15,7 @@ from typing import NamedTuple
 import paradev
 from paradev.collectives import opening
 from paradev.collectives.group import ThreadNames
+from paradev.collectives.line import Line
 from paradev.process import clock
 from paradev.transport import hub, lifetime, shared_memory
 from simulation.network import Network, Wire
@@ -310,4 +311,5 @@ def install(monkeypatch):
     on_ranks(lifetime, "enrol", lambda process, resident: None)
     on_ranks(opening, "open_group", open_group)
     on_ranks(shared_memory, "attach_segment", attach_segment)
+    on_ranks(Line, "rouse", lambda process, line: None)  # A rank has one thread, which joins.
     on_ranks(ThreadNames, "current", lambda process, names: "main")

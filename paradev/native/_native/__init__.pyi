@@ -1,5 +1,7 @@
+from collections import deque
 from collections.abc import Callable
 from mmap import mmap
+from types import CodeType
 from typing import Any, Self, TypeAlias, final
 
 import numpy as np
@@ -166,6 +168,44 @@ class Express:
     def __new__(cls, finish: Callable[..., object], /) -> Express: ...
     def use(self, carrier: Carrier, /) -> None: ...
     def __call__(self, record: tuple[str, int], /, *fields: object) -> Any: ...
+
+class Ticket:
+    """See native/line.c. A `join` that is not plain and prompt goes on in `self._join`."""
+
+    line: Any
+    kind: str
+    fields: tuple[Any, ...]
+    """The record and the fields, if the express path has issued it."""
+    work: Callable[[], object] | None
+    place: CodeType | str
+    """The issuing code, in which it is at `offset`, or else the site."""
+    offset: int
+    salt: int
+    result: Any
+    error: BaseException | None
+    is_cancelled: bool
+    is_over: bool
+    def __new__(cls, line: Line, kind: str, site: str, /) -> Self: ...
+    def join(self, timeout: float | None = None) -> Any: ...
+
+class Line:
+    """See native/line.c. It calls `rouse`, `run_in_python` and `_note_failure` of its subclass."""
+
+    tickets: deque[Any]
+    running: Any
+    """The first ticket, once the thread `runner` has taken it."""
+    runner: int
+    is_asleep: bool
+    """Whether `add` has to rouse the background thread."""
+    ticket_type: type[Ticket]
+    """What an express call gives with `wait=False`, unless `interpreters.stack` holds any."""
+    interpreters: object
+    def __init__(self, express: Express, sequence: Sequence, tickets: deque[Any], /) -> None: ...
+    def add(self, ticket: Ticket, /) -> None: ...
+    def advance(self) -> bool:
+        """Makes the first call on this thread, unless there is none or it must wait."""
+    def pop_waiting(self) -> Any:
+        """Takes the last ticket out of the line, unless it is running."""
 
 @final
 class ExpressMethod:
