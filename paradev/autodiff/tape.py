@@ -160,11 +160,13 @@ class GradientTape(Differentiator[ParallelTensor]):
         ]
 
     def _on_every_rank(self, y: ParallelTensor) -> Any:
-        """Broadcasts a result that only the root has, on which a controller can run no op."""
+        """Broadcasts a result that some ranks lack, on which a controller can run no op."""
         for *_, applied in self._records if y._context.is_controller else ():
             is_rooted = isinstance(applied, AppliedToNest) and applied.is_rooted
             if is_rooted and any(output is y for output in applied.outputs):
-                return y._context.device.broadcast(y, applied.attrs.get("root", 0))
+                last = y._context.size - 1  # An exclusive scan leaves out only the first rank.
+                owner = last if applied.attrs.get("exclusive") else applied.attrs.get("root", 0)
+                return y._context.device.broadcast(y, owner)
         return y
 
     def _path_from(self, sources: Sequence[object]) -> list[tuple[_Record, list[bool]]]:

@@ -117,6 +117,8 @@ class Call:
     op: str | None = None
     subject: object = None
     """What was passed, where ranks must agree on its dtypes and shapes."""
+    out: object = None
+    """The user's arrays that take the result, in a call whose result a spare may replace."""
     has_free_rows = False
     """Whether ranks may differ in the length of axis 0."""
     failure: BaseException | None = None
@@ -146,6 +148,10 @@ class Call:
     @property
     def hub(self) -> Hub:
         return self._calls.hub
+
+    @property
+    def is_rehearsal(self) -> bool:
+        return self._calls.is_rehearsal
 
     @property
     def watch(self) -> Watch:
@@ -257,6 +263,8 @@ class Calls:
         self.caller = Caller()
         self.step: int | None = None
         """The number of the step that the calls belong to."""
+        self.is_rehearsal = False
+        """Whether a spare makes the calls alone, and takes the members' results where it can."""
         self.running: Call | None = None
         """The innermost call that is running. An express call is none until it fails."""
         self.line = Line(messenger, self.sequence, express, run_in_python)

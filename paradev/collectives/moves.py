@@ -62,7 +62,9 @@ def broadcast(
 ) -> Any:
     """With `is_checked`, a rank that passes arrays must expect the root's dtypes and shapes."""
     view = call.view
-    root = call.checked_root(root, x)
+    root, call.out = call.checked_root(root, x), out
+    if x is None and out is not None and call.is_rehearsal:
+        return out
     skeleton, layouts, arrays = parcels.pack(x) if view.rank == root else (None, [], [])
     is_kept_in_place = view.rank == root and out is not None and _is_same_memory(out, x)
     move = _Move(call, wrap, None if is_kept_in_place else out)

@@ -255,7 +255,7 @@ def all_reduce(
     call.subject, call.op = x, name_of(op)
     if in_place and out is not None:
         raise InvalidArgumentError("in_place=True writes the result into x, so it takes no out=")
-    out = x if in_place else out
+    out = call.out = x if in_place else out
     if _is_function(op, weight):
         return fold(call, "all_reduce", x, out, _IN_PLACE if in_place else "out", op=op)
     if weight is None and out is None and _is_plain(x, op):

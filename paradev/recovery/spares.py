@@ -20,6 +20,7 @@ import xxhash
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
 from paradev.collectives.membership import Membership
+from paradev.collectives.operators import UFUNCS, name_of
 from paradev.collectives.targets import copy_into
 from paradev.diagnostics import tracing
 from paradev.process import launch
@@ -38,7 +39,8 @@ _DELIVERY_SECONDS = 5.0
 _MOST_CALLS = 1000
 _MOST_BYTES = 64 << 20
 
-_SPLITS = ("split", "job")
+_TIED_TO_RANK = ("split", "job", "scan")  # Rank 0's result may equal a spare's, and prove nothing.
+_EXTREMES = tuple(map(name_of, (min, max, np.minimum, np.maximum)))
 
 
 class _WakeUp(NamedTuple):
@@ -222,6 +224,7 @@ class _EarlyCalls:
         if group.hub.own in spares:
             group.messenger.handle(_Result, self._file)
             group.gate.set_spectator(self._follow)
+            group.calls.is_rehearsal = True
         elif spares and group.rank == 0:
             group.gate.set_spectator(self._forward)
 
@@ -232,6 +235,7 @@ class _EarlyCalls:
     def end(self) -> None:
         self._group.line.drain()
         self._group.gate.set_spectator(None)
+        self._group.calls.is_rehearsal = False
         missed = [label for label, results in self._results.items() if results]
         labels, self._differing = dict.fromkeys(self._differing + missed), []
         self._results.clear()
@@ -244,7 +248,7 @@ class _EarlyCalls:
             )
 
     def _forward(self, call: Call, value: object) -> object:
-        if value is None:
+        if value is None and call.kind != "scan":
             return None
         result, body = _describe(call, value)
         is_sent = body is not None and _is_same_on_any_size(call)
@@ -271,15 +275,17 @@ class _EarlyCalls:
             return value
         theirs, body = self._results[label].popleft()
         if not isinstance(body, np.ndarray):
-            if call.kind in _SPLITS or _describe(call, value)[0] != theirs:
+            if call.kind in _TIED_TO_RANK or _describe(call, value)[0] != theirs:
                 self._differing.append(label)
             return value
         taken = parcels.unseal(body, theirs.manifest_start, self._wrap)
-        if call.kind == "all_reduce":
-            with contextlib.suppress(InvalidArgumentError):  # Then the value was not `out`.
-                copy_into(value, taken)
-                return value
-        return taken
+        if call.out is None:
+            return taken
+        try:
+            copy_into(call.out, taken)
+        except InvalidArgumentError:
+            self._differing.append(label)
+        return value
 
 
 def _label(call: Call) -> str:
@@ -287,7 +293,7 @@ def _label(call: Call) -> str:
 
 
 def _describe(call: Call, value: object) -> tuple[_Result, Bytes | None]:
-    if call.kind in _SPLITS:
+    if call.kind in _TIED_TO_RANK:
         return _Result(_label(call), "", 0), None
     body, manifest_start = parcels.seal(value)
     return _Result(_label(call), xxhash.xxh3_128_hexdigest(body.data), manifest_start), body
@@ -295,7 +301,7 @@ def _describe(call: Call, value: object) -> tuple[_Result, Bytes | None]:
 
 def _is_same_on_any_size(call: Call) -> bool:
     if call.kind == "all_reduce":
-        return call.op not in ("sum", "prod")
+        return call.op in _EXTREMES or (call.op in UFUNCS and call.op not in ("sum", "prod"))
     return call.kind in ("broadcast", "mirror", "map")
 
 

@@ -20,7 +20,9 @@ PROPERTIES = COLLECTIVES / "test_properties.py"
 
 
 def test_the_quick_files_on_two_ranks(tmp_path):
-    files = [COLLECTIVES / f"test_{name}.py" for name in ("mismatch", "pairs", "split")]
+    files = [
+        COLLECTIVES / f"test_{name}.py" for name in ("mismatch", "outs", "folds", "pairs", "split")
+    ]
     assert_all_pass(tmp_path, 2, *files, "-k", f"not torch and not {OVER_MESSAGES}")
 
 

@@ -19,6 +19,9 @@ SOURCE = """
             x = data[:length].copy()  # New, so that a reference kept to it shows.
             device.all_reduce(x)
             device.all_reduce({"a": x, "b": x[:9]}, out={"a": x.copy(), "b": x[:9].copy()})
+            device.all_reduce((x[0], device.rank), max), device.scan(x, np.add, exclusive=True)
+            device.all_reduce([x[::2], 1], "any"), device.all_reduce(x[::2], "max", in_place=True)
+            device.all_gather(x[::2], parts=True, out=[x[::2], x.copy()[::2]])
             device.reduce_scatter({"a": x[::2]})
             device.all_to_all(device.all_gather(device.broadcast(x)))
             device.send_recv(x, dest=other, source=other, name=f"length {length}")

@@ -76,7 +76,8 @@ def wrapper(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "names"), [(3, ["reductions", "moves", "mismatch", "pairs"]), (2, ["reductions"])]
+    ("ranks", "names"),
+    [(3, ["reductions", "moves", "mismatch", "pairs", "outs", "folds"]), (2, ["reductions"])],
 )
 def test_sanitizers_find_nothing(tmp_path, wrapper, ranks, names):
     files = [COLLECTIVES / f"test_{name}.py" for name in names]

@@ -22,9 +22,14 @@ def test_a_spare_joins_with_the_members_results(tmp_path):
             token = device.broadcast(os.urandom(4).hex() if device.member == 0 else None)
             noise = device.mirror(np.random.default_rng().random(5000))
             count = device.all_reduce(len(range(10)[device.rank :: device.size]))
+            best = device.all_reduce((device.rank + 0.5, device.rank), max)
+            drawn, flags = np.zeros(2), np.array([1 << device.rank])
+            device.broadcast(np.random.random(2) if device.member == 0 else None, out=drawn)
+            device.all_reduce(flags, "bitwise_or", in_place=True)
             for step in device.steps(paradev.State({}), count=4):
                 with step:
                     found = limit, means.tolist(), count, token, noise.numpy().sum()
+                    found += best, drawn.tolist(), flags.tolist()
                     assert device.all_gather(found, parts=True) == [found] * 2
             print(*found[:3])
     """
@@ -44,6 +49,7 @@ def test_a_spare_names_the_results_that_it_cannot_have(tmp_path):
             part = device.split(0)
             if device.size > 1:
                 top = device.all_reduce(device.rank, "max")
+            offset = device.scan(5, exclusive=True)
             for step in device.steps(paradev.State({}), count=4):
                 with step:
                     pass
@@ -51,7 +57,8 @@ def test_a_spare_names_the_results_that_it_cannot_have(tmp_path):
     result = run_script(tmp_path, source, 2, options=FLAGS)
     assert result.code == 0, result
     [warning] = [line for line in result.stderr.splitlines() if "runs the script alone" in line]
-    assert "all_reduce at script.py:4, split at script.py:5, all_reduce at script.py:7." in warning
+    calls = "all_reduce at script.py:4, split at script.py:5, scan at script.py:8, all_reduce at"
+    assert f"{calls} script.py:7." in warning
 
 
 @pytest.mark.slow

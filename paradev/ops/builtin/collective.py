@@ -159,15 +159,12 @@ def _of_scan(applied: AppliedToNest, cotangents: Leaves) -> Changes:
         sums = [np.cumsum(np.flip(stack, 0), 0)[np.maximum(later - 1, 0)] for stack in stacks]
         return [np.where(later > 0, g, 0) for g in sums]
 
-    def term(g: Tensor, slopes: Tensor, last: int) -> Tensor:
-        return np.where(ranks <= last, g * slopes[np.minimum(ranks, last)], 0)
+    def terms(stack: Tensor, x: Tensor) -> Iterator[Tensor]:
+        for rank, slopes in _prefix_slopes(applied, x):
+            last = rank - is_exclusive
+            yield np.where(ranks <= last, stack[rank] * slopes[np.minimum(ranks, last)], 0)
 
-    return [
-        total(
-            [term(stack[r], slopes, r - is_exclusive) for r, slopes in _prefix_slopes(applied, x)]
-        )
-        for stack, x in zip(stacks, applied.inputs, strict=True)
-    ]
+    return [total(list(terms(*pair))) for pair in zip(stacks, applied.inputs, strict=True)]
 
 
 def _along_scan(applied: AppliedToNest, tangents: Leaves) -> Changes:
