@@ -291,6 +291,10 @@ class Dispatcher(abc.ABC):
         self.check_open()
         raise error from None
 
+    def except_on_first(self, value: object) -> object:
+        """Gives a nest of new tensors as the result of a call that leaves rank 0 without one."""
+        return None if self.rank == 0 else value
+
     def fail_collective(self, name: str, error: Exception) -> None:
         """On a rank, raises the error from within the next collective, which frees the peers."""
         return

@@ -11,8 +11,9 @@ from typing import Any
 from paradev.collectives.call import checked_rank
 from paradev.collectives.catalog import COLLECTIVES
 from paradev.collectives.operators import check_function
-from paradev.core.dispatch import Dispatcher, active
+from paradev.core.dispatch import Dispatcher, active, known_dtype
 from paradev.core.tensor import ParallelTensor
+from paradev.executor import packing
 from paradev.ops.builtin.collective import ops
 from paradev.status import InvalidArgumentError
 from paradev.values.nests import Nest
@@ -45,6 +46,9 @@ def fold_tensors(
             context.fail_collective(kind, error)
         raise
 
+    if any(map(_holds_object, Nest(x).leaves)):  # No op takes those, so each rank folds its own.
+        return context.device.run(_fold_objects, kind, x, name=name, timeout=timeout, **attrs)
+
     def collect(kind: str, value: object, **options: object) -> Any:
         return context.collective(ops[kind], value, name, timeout, **options)
 
@@ -57,5 +61,14 @@ def fold_tensors(
     if not attrs["exclusive"]:
         return collect("scatter", totals, parts=True)
     own = collect("scatter", totals[:1] + totals[:-1], parts=True)
-    rank = active.tracer.rank() if active.tracer else context.rank
-    return None if rank == 0 else own
+    if active.tracer:
+        return None if active.tracer.rank() == 0 else own
+    return context.except_on_first(own)
+
+
+def _holds_object(leaf: object) -> bool:
+    return isinstance(leaf, ParallelTensor) and known_dtype(leaf) is packing.OBJECT
+
+
+def _fold_objects(device: Any, kind: str, x: object, **options: object) -> object:
+    return getattr(device, kind)(x, **options)

@@ -3,6 +3,8 @@
 Run as a script under a launcher, it tries them with every rank running them, then under `control`.
 """
 
+import itertools
+import operator
 import sys
 import threading
 import time
@@ -141,6 +143,66 @@ def collectives_give_numpys_answers(device):
     assert none is None
     assert_array_equal(found, total)
     device.barrier()
+
+
+@case
+def scans_and_bitwise_ops_give_numpys_answers(device):
+    parts = rows(np.int16)
+    x = device.pack(parts)
+    for op in "bitwise_and", "bitwise_or", "bitwise_xor":
+        assert_parts(device, device.all_reduce(x, op), [getattr(np, op).reduce(parts)] * SIZE)
+        assert_parts(device, device.scan(x, op), getattr(np, op).accumulate(parts))
+    sums, maxima = np.cumsum(parts, 0, np.int16), np.maximum.accumulate(parts)
+    assert_parts(device, device.scan({"x": x})["x"] + 1, sums + 1)
+    assert_parts(device, device.scan(x, exclusive=True), sums - parts)
+    assert_parts(device, device.scan(x, "max", exclusive=True), [None, *maxima[:-1]])
+
+
+@case
+def a_function_folds_tensors_in_rank_order(device):
+    def fold(a, b):
+        return 2 * a - b
+
+    parts = rows()
+    x, totals = device.pack(parts), list(itertools.accumulate(parts, fold))
+    assert_parts(device, device.all_reduce(x, fold), totals[-1:] * SIZE)
+    assert_parts(device, device.reduce(x, fold, root=1), [None, totals[-1], None])
+    assert_parts(device, device.reduce_scatter(x, fold), np.array_split(totals[-1], SIZE))
+    assert_parts(device, device.scan(x, fold), totals)
+    assert_parts(device, device.scan(x, fold, exclusive=True), [None, *totals[:-1]])
+    score, rank = device.all_reduce((device.pack([0.5, 0.75, 0.25]), device.pack([0, 1, 2])), max)
+    assert (score.item(), rank.item()) == (0.75, 1)
+
+
+@case
+def a_function_folds_the_objects_behind_handles(device):
+    words = device.run(lambda own: "abc"[own.rank])
+    assert device.unpack(device.all_reduce(words, operator.add)) == ["abc"] * SIZE
+    assert device.unpack(device.scan(words, operator.add, exclusive=True)) == [None, "a", "ab"]
+    with pytest.raises((TypeError, paradev.UnknownError), match="unsupported operand"):
+        device.all_reduce(words, operator.sub)
+    assert device.all_reduce(device.mirror(1)).item() == SIZE
+
+
+@case
+def an_array_takes_a_result_that_all_ranks_share(device):
+    parts = rows()
+    x, out, long = device.pack(parts), np.zeros(8)[::2], np.zeros(4 * SIZE)
+    assert device.all_reduce(x, out=out) is out
+    assert_array_equal(out, sum(parts))
+    assert device.all_reduce(x, np.maximum, out=out) is out
+    assert_array_equal(out, np.max(parts, 0))
+    device.broadcast({"x": x}, root=1, out={"x": out})
+    assert_array_equal(out, parts[1])
+    assert_array_equal(device.all_gather(x, out=long), np.concatenate(parts))
+    for options, message in [
+        ({"out": long}, r"out must be float64\[4\]"),
+        ({"out": x}, "out must be a writable array"),
+        ({"in_place": True}, "the value must be a writable array"),
+    ]:
+        with pytest.raises(paradev.InvalidArgumentError, match=message):
+            device.all_reduce(x, **options)
+    assert_array_equal(long, np.concatenate(parts))
 
 
 @case

@@ -9,14 +9,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from paradev.collectives.call import checked_rank, checked_timeout
 from paradev.config import layout
 from paradev.controller import protocol
-from paradev.controller.client import transfers
+from paradev.controller.client import outs, pairs, transfers
 from paradev.controller.client.context import ControllerContext
 from paradev.controller.client.session import Session
 from paradev.controller.protocol import ALWAYS, NUMBERED, Greeting
 from paradev.core.backend import Backend, PerRank
 from paradev.core.dispatch import refuse_in_trace
+from paradev.core.pending import PendingOp
 from paradev.diagnostics.flight import Onlooker
 from paradev.ops.plugins import libraries
 from paradev.parallel_device import ParallelDevice
@@ -191,15 +193,10 @@ class ControllerBackend:
         self._on_all("check_registries", "method", "check_registries", (), {})
 
     def send(self, x: object, dest: PerRank, name: str | None, timeout: float | None) -> None:
-        refuse_in_trace("send")
-        args = x, self._peers(dest, "dest"), name, timeout
-        transfers.call_on_ranks(self.context, (args, {}), _send, "send")
+        self._pair("send", (x,), {"dest": dest}, None, name, timeout)
 
     def recv(self, source: PerRank, out: object, name: str | None, timeout: float | None) -> object:
-        return self.send_recv(None, None, source, out, name, timeout)
-
-    def recv_any(self, name: str | None, timeout: float | None) -> tuple[int, Any]:
-        raise InvalidArgumentError("a controller names each rank's source: use recv")
+        return self._pair("recv", (), {"source": source}, out, name, timeout)
 
     def send_recv(
         self,
@@ -210,11 +207,71 @@ class ControllerBackend:
         name: str | None,
         timeout: float | None,
     ) -> object:
-        refuse_in_trace("recv")
+        return self._pair("send_recv", (x,), {"dest": dest, "source": source}, out, name, timeout)
+
+    def recv_any(self, name: str | None, timeout: float | None) -> Any:
+        return self._pair("recv_any", (), {}, None, name, timeout)
+
+    def start_send(
+        self, x: object, dest: PerRank, name: str | None, timeout: float | None
+    ) -> PendingOp:
+        return self._start_pair("send", (x,), {"dest": dest}, None, name, timeout)
+
+    def start_recv(
+        self, source: PerRank, out: object, name: str | None, timeout: float | None
+    ) -> PendingOp:
+        return self._start_pair("recv", (), {"source": source}, out, name, timeout)
+
+    def start_send_recv(
+        self,
+        x: object,
+        dest: PerRank,
+        source: PerRank,
+        out: object,
+        name: str | None,
+        timeout: float | None,
+    ) -> PendingOp:
+        peers = {"dest": dest, "source": source}
+        return self._start_pair("send_recv", (x,), peers, out, name, timeout)
+
+    def start_recv_any(self, name: str | None, timeout: float | None) -> PendingOp:
+        return self._start_pair("recv_any", (), {}, None, name, timeout)
+
+    def _pair(self, *arguments: Any) -> object:
+        """A failed `run` drops messages, and one that does not fit `out` has to stay."""
+        call, out = self._pair_call(*arguments)
+        if out is None:
+            return pairs.make(self.context, call)
+        return pairs.RemotePair(self.context, call, out).join()
+
+    def _start_pair(self, method: str, *arguments: Any) -> PendingOp:
+        try:
+            return pairs.RemotePair(self.context, *self._pair_call(method, *arguments))
+        except InvalidArgumentError as error:
+            return self.context.refused(method, error)
+
+    def _pair_call(
+        self,
+        method: str,
+        args: tuple[object, ...],
+        peers: dict[str, PerRank],
+        out: object,
+        name: str | None,
+        timeout: float | None,
+    ) -> tuple[pairs.PairCall, list[Any] | None]:
+        """Checks all that can be here, where a refusal disturbs no message."""
+        refuse_in_trace(method)
+        if not isinstance(name, str | None):
+            raise InvalidArgumentError(f"name must be a string, not {name!r}")
+        options = {"name": name, "timeout": None if timeout is None else checked_timeout(timeout)}
+        each: dict[str, Sequence[object]] = {k: self._peers(v, k) for k, v in peers.items()}
         if out is not None:
-            raise InvalidArgumentError("a controller's receive makes new tensors: it takes no out=")
-        args = x, self._peers(dest, "dest"), self._peers(source, "source"), name, timeout
-        return transfers.call_on_ranks(self.context, (args, {}), _send_recv, "recv")
+            out = outs.one_for_each(out, self.context.size, method)
+            each["out"] = [
+                None if source is None else outs.blanks_like(item)
+                for source, item in zip(each["source"], out, strict=True)
+            ]
+        return pairs.PairCall(method, args, each, options), out
 
     def count_exchanges(self) -> int:
         return sum(stats.pending_exchanges for stats in self._call("cache_stats"))
@@ -274,26 +331,5 @@ class ControllerBackend:
                 f"from a controller, {name} is a list with a rank or None for each of the "
                 f"{self.context.size} ranks, not {peers}"
             )
-        return self._per_rank(peers, name)
-
-
-def _send(
-    device: ParallelDevice,
-    x: object,
-    dests: Sequence[int | None],
-    name: str | None,
-    timeout: float | None,
-) -> None:
-    device.send(x, dests[device.rank], name=name, timeout=timeout)
-
-
-def _send_recv(
-    device: ParallelDevice,
-    x: object,
-    dests: Sequence[int | None],
-    sources: Sequence[int | None],
-    name: str | None,
-    timeout: float | None,
-) -> object:
-    device.send(x, dests[device.rank], name=name, timeout=timeout)
-    return device.recv(sources[device.rank], name=name, timeout=timeout)
+        size, found = self.context.size, self._per_rank(peers, name)
+        return [None if peer is None else checked_rank(peer, size, name) for peer in found]

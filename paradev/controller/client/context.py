@@ -8,7 +8,7 @@ import math
 import numbers
 import pickle
 import weakref
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import MethodType
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from paradev.collectives.catalog import COLLECTIVES
+from paradev.controller.client import outs
 from paradev.controller.client.lanes import Lane, Request, Stretch, Workers
 from paradev.controller.client.queues import RemoteOp, RemoteQueue, Turns
 from paradev.controller.client.session import Session
@@ -26,11 +27,12 @@ from paradev.core.dispatch import (
     Dispatcher,
     DTypes,
     PerThread,
+    active,
     array_of,
     attr_key,
     collective_dtypes,
 )
-from paradev.core.pending import CancellationToken, checked_token
+from paradev.core.pending import CancellationToken, PendingOp, checked_token
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
 from paradev.executor.op_queue import Executor, OpQueue, queue_of
@@ -39,7 +41,7 @@ from paradev.graph.tracing.captures import Guards, guards_of_copies
 from paradev.ops import kernels, registry
 from paradev.ops.kernels import Attrs
 from paradev.ops.registry import Kernel, Op
-from paradev.status import InvalidArgumentError, StatusError
+from paradev.status import InvalidArgumentError, Status, StatusError
 from paradev.values.arrays import Array
 from paradev.values.nests import Nest
 
@@ -357,14 +359,74 @@ class ControllerContext(Dispatcher):
     def run_collective(
         self, op: Op, x: object, name: str | None, timeout: float | None, attrs: Attrs
     ) -> object:
+        deliver = self._checked_collective(op, x, attrs)
+        attrs = {**attrs, "out": None, "name": name, "timeout": timeout}
+        if deliver and callable(attrs.get("op")):  # Without out=, the device makes ops of it.
+            return deliver(getattr(self.device, op.name)(x, **attrs))
+        if deliver:
+            return deliver(self._issue(op, (x,), attrs, replies=True))
+        return self._issue(op, (x,), attrs, replies=not self.thread.queue.is_pipelined)
+
+    def start_collective(
+        self, op: Op, x: object, name: str | None, timeout: float | None, attrs: Attrs
+    ) -> PendingOp:
+        if active.tracer:
+            return super().start_collective(op, x, name, timeout, attrs)
+        try:
+            if deliver := self._checked_collective(op, x, attrs):
+                attrs = {**attrs, "out": None}
+            pending = super().start_collective(op, x, name, timeout, attrs)
+        except InvalidArgumentError as error:
+            return self.refused(op.name, error)
+        if isinstance(pending, RemoteOp):
+            pending.is_watched = True
+        return outs.Delivery(pending, deliver) if deliver else pending
+
+    def refused(self, what: str, error: InvalidArgumentError) -> PendingOp:
+        """Gives an op that fails at its join, or else at a sync or a close, as on a rank."""
+        queue = self.thread.queue
+        request = queue.lane().request(what, "refuse", (Status(error.code, error.message),), ALWAYS)
+        queue.uncollected[request] = None
+        return RemoteOp(request, None, queue.uncollected, is_watched=True)
+
+    def except_on_first(self, value: object) -> object:
+        lane = self.thread.queue.lane()
+        tensors = present(Nest(value))
+        numbers = [self.number_on(lane, tensor) for tensor in tensors]
+        serial = lane.enqueue("scan", "withhold", (numbers,))
+        for tensor in tensors:
+            tensor._serial, tensor._forms = serial, None
+        return value
+
+    def _checked_collective(
+        self, op: Op, x: object, attrs: Attrs
+    ) -> Callable[[object], object] | None:
+        """Refuses what only a rank can do. With `out`, gives what brings the result there."""
         self.check_open()
         if not all(isinstance(leaf, ParallelTensor | None) for leaf in Nest(x).leaves):
             raise InvalidArgumentError(
                 f"{op.name}: a controller has no component of its own, so its collectives take "
                 "tensors, not plain values. Make one with device.pack, shard or mirror."
             )
-        attrs = {**attrs, "name": name, "timeout": timeout}
-        return self._issue(op, (x,), attrs, replies=not self.thread.queue.is_pipelined)
+        if attrs.get("in_place"):
+            raise InvalidArgumentError(
+                f"{op.name}: with in_place=True, the value must be a writable array, and a tensor "
+                "never changes. Assign the result, or reduce arrays inside device.run."
+            )
+        if (out := attrs.get("out")) is None:
+            return None
+        record, members = COLLECTIVES[op.name], self.workers.members
+        is_shared = not (record.splits or record.scans)
+        items = [out] * self.size if is_shared else outs.one_for_each(out, self.size, op.name)
+        by_member = dict(zip(members, items, strict=True))
+
+        def deliver(result: object) -> object:
+            is_common = is_shared and not record.to_root
+            found: Any = self._packers[packing.UNPACK](self, result, is_common)
+            outs.write([by_member[m] for m in self.workers.members][: len(found)], found)
+            return out
+
+        return deliver
 
     def _issue(
         self,

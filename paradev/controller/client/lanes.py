@@ -357,13 +357,24 @@ class Lane:
         """
         if serial <= self.finished:
             return
-        workers, dead = self.workers, self._session.dead
-        heard, watch = self._heard, None
 
         def ready() -> object:
             if serial <= self.finished or (is_enough and is_enough()):
                 return True
             return outlasts_deaths and self.is_past(serial)
+
+        try:
+            with shield:
+                self.flush()
+                self._session.wait(ready, self.vigil(serial, outlasts_deaths, has_deadline))
+        except KeyboardInterrupt:
+            self.abandon()
+            raise
+
+    def vigil(self, serial: int, outlasts_deaths: bool, has_deadline: bool) -> Callable[[], None]:
+        """Gives the check that ends a wait for an instruction. Its first call starts the clock."""
+        workers, dead = self.workers, self._session.dead
+        heard, watch = self._heard, None
 
         def check() -> None:
             nonlocal heard, watch
@@ -376,13 +387,7 @@ class Lane:
             if has_deadline:
                 self._check_deadline(serial, watch)
 
-        try:
-            with shield:
-                self.flush()
-                self._session.wait(ready, check)
-        except (KeyboardInterrupt, DeadlineExceededError):
-            self.abandon()
-            raise
+        return check
 
     def lagging(self, serial: int) -> list[int]:
         return [member for member in self.workers.members if self._acknowledged[member] < serial]
@@ -458,7 +463,9 @@ class Lane:
                     f"{watch.seconds:g} s, and has been cancelled",
                     ranks,
                 )
-                raise self.workers.with_flight_record(error)
+                self.workers.with_flight_record(error)
+                self.abandon()
+                raise error
             logging.getLogger("paradev").warning(
                 "paradev: %s, at %s, has waited %.3g s for %s\n%s",
                 *(what, site, watch.waited, name_ranks(ranks)),

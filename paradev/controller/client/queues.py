@@ -8,14 +8,13 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from paradev.collectives.call import checked_timeout
 from paradev.config.settings import ExecutorSettings
 from paradev.controller.client.lanes import Lane, Request, Workers
 from paradev.controller.protocol import ALONE, NUMBERED
-from paradev.core.pending import PendingOp
+from paradev.core.pending import PendingOp, checked_patience, still_pending
 from paradev.executor.op_queue import Executor, Queue, note_unseen, stopped_error
 from paradev.process.shielding import shield
-from paradev.status import DeadlineExceededError, StatusError
+from paradev.status import StatusError
 
 T = TypeVar("T")
 
@@ -122,24 +121,43 @@ class RemoteQueue:
 class RemoteOp(PendingOp):
     """An op that has been started on the workers. Joining takes it out of `uncollected`."""
 
-    def __init__(self, request: Request, result: object, uncollected: dict[Request, None]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        result: object,
+        uncollected: dict[Request, None],
+        *,
+        is_watched: bool = False,
+    ) -> None:
+        """One that `is_watched` is done at the deadline, even if nobody joins it."""
         self._request, self._result, self._uncollected = request, result, uncollected
         self._error: StatusError | None = None
         self._is_over = False
+        self.is_watched = is_watched
+        self._check = request.stretch.lane.vigil(request.serial, True, True)
 
     @property
     def done(self) -> bool:
         lane = self._request.stretch.lane
+        if self._is_over or lane.workers.is_closed:
+            return True
+        lane.workers.session.connection.poll()
         lagging = set(lane.lagging(self._request.serial))
-        return not lagging or bool(lagging & lane.workers.session.dead)
+        if not lagging or lagging & lane.workers.session.dead:
+            return True
+        try:
+            if self.is_watched:
+                self._check()
+        except StatusError as error:
+            self._error, self._is_over = error, True
+        return self._is_over
 
     def join(self, timeout: float | None = None) -> object:
-        request = self._request
-        if timeout is not None and timeout != 0:
-            timeout = checked_timeout(timeout)
+        request, lane = self._request, self._request.stretch.lane
+        timeout = checked_patience(timeout)
         if not self._is_over:
-            if not self.done:
-                request.stretch.lane.workers.check_open()
+            if request.serial > lane.finished:
+                lane.workers.check_open()
             limit = math.inf if timeout is None else timeout
             try:
                 is_over = request.wait(limit, has_deadline=timeout is None)
@@ -147,10 +165,7 @@ class RemoteOp(PendingOp):
                 self._uncollected.pop(request, None)
                 raise
             if not is_over:
-                raise DeadlineExceededError(
-                    f"{request.what} has not ended on every rank after {timeout:g} s. It goes on, "
-                    "and can be joined again or cancelled."
-                )
+                raise still_pending(f"{request.what} has not ended on every rank", timeout)
             self._uncollected.pop(request, None)
             self._error, self._is_over = request.error(), True
         if self._error:

@@ -53,14 +53,17 @@ def pack(context: ControllerContext, values: object) -> object:
     return refilled(nests[0], context.upload("pack", parts))
 
 
-def unpack(context: ControllerContext, value: object) -> list[object]:
+def unpack(context: ControllerContext, value: object, is_common: bool = False) -> list[object]:
+    """If the value `is_common` to all ranks, only the first one's is fetched."""
     nest, lane = packing.own_tensors(context, value), context.thread.queue.lane()
     numbers = [context.number_on(lane, leaf) for leaf in present(nest)]
-    request = lane.request("unpack", "fetch", (numbers,), kept=value)
+    sender = context.workers.members[0] if is_common else None
+    request = lane.request("unpack", "fetch", (numbers, sender), kept=value)
     found = []
     for reply, member in zip(request.results(), context.workers.members, strict=True):
-        arrays = iter(request.arrays[member])
-        found.append(refilled(nest, [pickle.loads(p) if p else next(arrays) for p in reply]))
+        if reply is not None:
+            arrays = iter(request.arrays[member])
+            found.append(refilled(nest, [pickle.loads(p) if p else next(arrays) for p in reply]))
     return found
 
 
@@ -70,12 +73,18 @@ def run(context: ControllerContext, arguments: object, function: Callable[..., o
 
 
 def call_on_ranks(
-    context: ControllerContext, arguments: object, function: Callable[..., object], what: str
+    context: ControllerContext,
+    arguments: object,
+    function: Callable[..., object],
+    what: str,
+    *,
+    is_local: bool = False,
 ) -> object:
     """Runs a function on each rank, and gives handles to its result.
 
     The function is no single collective: it may make any number, or none. So a rank on which it
-    fails aborts them to free its peers, and the controller then resets them.
+    fails aborts them to free its peers, and the controller then resets them. One that `is_local`
+    waits for no peer, and needs none of that.
     """
     queue = context.thread.queue
     lane = queue.lane()
@@ -96,7 +105,10 @@ def call_on_ranks(
         return request
 
     with shield:  # Wherever Ctrl-C strikes, a function that has started is cancelled.
-        request = context.turns.take(lane, send, may_go_alone=not queue.is_pipelined)
+        if is_local:
+            request = send(0)
+        else:
+            request = context.turns.take(lane, send, may_go_alone=not queue.is_pipelined)
         try:
             forms = request.results(outlasts_deaths=True)
         except BaseException:

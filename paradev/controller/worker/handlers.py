@@ -12,7 +12,7 @@ import numpy as np
 from paradev.controller.pickling import pickled
 from paradev.controller.protocol import DEVICE, NUMBERED, Form
 from paradev.core.dispatch import active, known_dtype
-from paradev.core.pending import CancellationToken
+from paradev.core.pending import CancellationToken, PendingOp
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
 from paradev.executor.context import Context
@@ -22,7 +22,14 @@ from paradev.ops.registry import Op
 from paradev.parallel_device import ParallelDevice
 from paradev.process import launch
 from paradev.process.shielding import Lock
-from paradev.status import CancelledError, Code, InvalidArgumentError, NotFoundError, Status
+from paradev.status import (
+    CancelledError,
+    Code,
+    InvalidArgumentError,
+    NotFoundError,
+    Status,
+    error_for,
+)
 from paradev.values import parcels
 from paradev.values.arrays import Array, bytes_of
 from paradev.values.leaves import contiguous
@@ -185,8 +192,10 @@ class Handlers:
             self.attached.append(array)
         return array.dtype, array.shape, xxhash.xxh3_128_digest(_significant_bytes(array))
 
-    def fetch(self, numbers: list[int]) -> list[bytes | None]:
+    def fetch(self, numbers: list[int], sender: int | None) -> list[bytes | None] | None:
         """Gives a pickle for each component, or None where it is the next attached array."""
+        if sender not in (None, self.store.member):
+            return None
         found: list[bytes | None] = []
         for tensor in map(self.values.__getitem__, numbers):
             if tensor is None or isinstance(tensor, packing.Held):
@@ -223,6 +232,33 @@ class Handlers:
     def hold(self, number: int) -> None:
         """Makes one handle of a run's result, whose form differs between ranks."""
         self.values[number] = packing.Held(self.context, self.values[number][0])
+
+    def withhold(self, numbers: list[int]) -> None:
+        """Leaves these tensors without a component on the first rank."""
+        if self.context.group.rank == 0:
+            self.values.update(dict.fromkeys(numbers))
+
+    def start(self, output: int, call: bytes) -> bool:
+        """Calls a function that gives a `PendingOp`, keeps that, and tells its `progress`."""
+        function, argument = self._unpickled(call, self.arrays)
+        pending = function(self.context.device, packing.components(argument))
+        self.values[output] = packing.Held(self.context, pending)
+        return self.progress(output)
+
+    def progress(self, number: int) -> bool:
+        """Tells whether a pending op has ended well, and raises its error if it has failed."""
+        pending: PendingOp = self.values[number]._held()
+        if is_done := pending.done:
+            pending.join()
+        return is_done
+
+    def cancel(self, number: int) -> None:
+        if (handle := self.values.get(number)) is not None:
+            handle._held().cancel()
+
+    def refuse(self, status: Status) -> None:
+        """Fails for a call that the controller has refused, and whose error is due at its join."""
+        raise error_for(status.code, status.message)
 
     def split(self, wishes: dict[int, tuple[int | None, int, int]]) -> list[int] | None:
         color, key, number = wishes[self.store.member]
