@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from types import TracebackType
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 from numpy.typing import DTypeLike
 
@@ -22,7 +22,7 @@ from paradev.collectives.call import checked_rank, checked_timeout
 from paradev.config import settings
 from paradev.config.layout import rank_named
 from paradev.config.settings import ExecutorSettings, Placement
-from paradev.core.backend import Backend, PerRank
+from paradev.core.backend import Backend, Driver, PerRank
 from paradev.core.dispatch import refuse_in_trace
 from paradev.core.pending import CancellationToken, PendingOp
 from paradev.core.tensor import ParallelTensor
@@ -376,8 +376,9 @@ class ParallelDevice(CollectiveMethods, PairMethods):
         assert device.map(lambda n: n * n, range(5)) == [0, 1, 4, 9, 16]
         ```
         """
-        context = (self._local or refuse("map")).context
-        return mapping.run(context, self._spares, function, items, retries)
+        if not self._local:
+            return cast(Driver, self._backend).map(function, items, retries)
+        return mapping.run(self._local.context, self._spares, function, items, retries)
 
     def executor_scope(self, executor: Executor) -> AbstractContextManager[None]:
         """Sends this thread's ops to another `Executor`, for the length of a `with` block.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -65,3 +65,11 @@ class Backend(Protocol):
     def abort_collectives(self, status: Status) -> None: ...
     def reset_collectives(self, timeout: float | None) -> None: ...
     def shrink(self) -> list[int]: ...
+
+
+class Driver(Backend, Protocol):
+    """A controller's backend. It also has what a rank does in a layer above its own backend."""
+
+    def map(
+        self, function: Callable[[Any], object], items: Iterable[object] | None, retries: int
+    ) -> list[Any]: ...

@@ -327,6 +327,13 @@ def run_takes_components_and_leaves_its_results_on_the_ranks(device):
 
 
 @case
+def map_gives_plain_results_or_the_functions_exception(device):
+    assert device.map(lambda n: n * n, range(10)) == [n * n for n in range(10)]
+    with pytest.raises(ZeroDivisionError):
+        device.map(lambda n: 1 / n, range(-3, 3))
+
+
+@case
 def step_scopes_nest_and_caches_clear(device):
     assert device.start_step() == device.start_step() == 1
     np.exp(device.mirror(1.0))

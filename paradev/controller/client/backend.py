@@ -12,7 +12,7 @@ from typing import Any
 from paradev.collectives.call import checked_rank, checked_timeout
 from paradev.config import layout
 from paradev.controller import protocol
-from paradev.controller.client import outs, pairs, transfers
+from paradev.controller.client import maps, outs, pairs, transfers
 from paradev.controller.client.context import ControllerContext
 from paradev.controller.client.session import Session
 from paradev.controller.protocol import ALWAYS, NUMBERED, Greeting
@@ -191,6 +191,23 @@ class ControllerBackend:
 
     def check_registries(self) -> None:
         self._on_all("check_registries", "method", "check_registries", (), {})
+
+    def map(
+        self, function: Callable[[Any], object], items: Iterable[object] | None, retries: int
+    ) -> list[Any]:
+        refuse_in_trace("map")
+        before = self._workers.members
+        try:
+            return maps.run(self.context, function, items, retries)
+        finally:
+            self._drop_from_parts(set(before) - set(self._workers.members))
+
+    def _drop_from_parts(self, lost: set[int]) -> None:
+        """Follows the ranks, which have shrunk the parts along with this device."""
+        for part in self._parts:
+            if survivors := [member for member in part._workers.members if member not in lost]:
+                part._workers.lose_members(survivors)
+            part._drop_from_parts(lost)
 
     def send(self, x: object, dest: PerRank, name: str | None, timeout: float | None) -> None:
         self._pair("send", (x,), {"dest": dest}, None, name, timeout)

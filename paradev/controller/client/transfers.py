@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Callable
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,6 +22,8 @@ from paradev.ops.registry import Kernel, Op
 from paradev.process.shielding import shield
 from paradev.values.arrays import Array
 from paradev.values.nests import Nest
+
+T = TypeVar("T")
 
 _ResultForm = tuple[str, list[np.dtype | None], bytes]
 """What a worker says of a function's result: its keys, its leaves' dtypes, its pickled nesting."""
@@ -80,19 +84,38 @@ def call_on_ranks(
     *,
     is_local: bool = False,
 ) -> object:
-    """Runs a function on each rank, and gives handles to its result.
+    """Runs a function on each rank, and gives handles to its result."""
+    lane = context.thread.queue.lane()
+    collect = functools.partial(Request.results, outlasts_deaths=True)
+    whole, forms = call_whole(context, lane, arguments, function, what, collect, is_local=is_local)
+    return _handles(context, lane, whole, forms)
+
+
+def call_whole(
+    context: ControllerContext,
+    lane: Lane,
+    arguments: object,
+    function: Callable[..., object],
+    what: str,
+    collect: Callable[[Request], T],
+    *,
+    is_local: bool = False,
+    outlasts_deaths: bool = False,
+) -> tuple[RemoteTensor, T]:
+    """Runs a function on each rank. Gives its whole result, and what `collect` waits for.
 
     The function is no single collective: it may make any number, or none. So a rank on which it
     fails aborts them to free its peers, and the controller then resets them. One that `is_local`
     waits for no peer, and needs none of that.
     """
     queue = context.thread.queue
-    lane = queue.lane()
     packing.check_function(function)
     arrays: list[Array] = []
     call, kept = context.pickle(lane, (function, arguments), "the function or an argument", arrays)
     context.session.note_resumption()
-    lane.stretch.settle(lane.serial)  # It must start on every rank or on none.
+    lane.wait_for(lane.serial, outlasts_deaths=outlasts_deaths)  # It starts on all ranks or none.
+    if lane.stretch.failures:
+        lane.stretch.raise_failure()
     whole = RemoteTensor(context, lane.stretch, packing.OBJECT)
 
     def send(mode: int) -> Request:
@@ -110,13 +133,12 @@ def call_on_ranks(
         else:
             request = context.turns.take(lane, send, may_go_alone=not queue.is_pipelined)
         try:
-            forms = request.results(outlasts_deaths=True)
+            return whole, collect(request)
         except BaseException:
             _realign(context, lane, request)
             raise
         finally:
             context.turns.holds.discard(request)
-    return _handles(context, lane, whole, forms)
 
 
 def _realign(context: ControllerContext, lane: Lane, request: Request) -> None:

@@ -20,7 +20,6 @@ from paradev.ops import kernels, registry
 from paradev.ops.kernels import Attrs
 from paradev.ops.registry import Op
 from paradev.parallel_device import ParallelDevice
-from paradev.process import launch
 from paradev.process.shielding import Lock
 from paradev.status import (
     CancelledError,
@@ -222,7 +221,6 @@ class Handlers:
                 return repr(nest.keys), dtypes, nesting  # A key may be of the user's own class.
         finally:
             active.stack = ()
-            launch.tell_supervisor("resilient", on=True)  # `device.steps` turns it off as it ends.
 
     def spread(self, source: int, outputs: list[int | None]) -> None:
         """Gives each leaf of a run's result a number."""

@@ -36,6 +36,7 @@ from paradev.executor.context import Context
 from paradev.executor.invocation import Invocation
 from paradev.executor.op_queue import Executor
 from paradev.process.frames import is_ours
+from paradev.recovery import mapping
 from paradev.status import (
     CancelledError,
     FailedPreconditionError,
@@ -56,6 +57,7 @@ _ALONE = (
 # Where paradev calls the user's code.
 _DOORS = (
     packing.invoke.__code__,
+    mapping.call_function.__code__,
     Invocation._run_kernel.__code__,
     Invocation._call_kernel.__code__,
     SentKernel.__call__.__code__,
@@ -127,8 +129,8 @@ class Runner:
             raise KeyboardInterrupt
 
     def _show_life(self) -> None:
-        """Tells the controller that a long op is getting through collectives, and is not stuck."""
-        number = self.context.group.sequence.number
+        """Tells the controller that an op gets through collectives or items, and is not stuck."""
+        number = self.context.group.sequence.number + self.context.items_mapped
         if self.serial and number != self._heard_number:
             self._heard_number = number
             self._send((ACK, self._lane, 0, None, None))

@@ -44,9 +44,8 @@ class Worker:
 
     def serve(self) -> None:
         """Runs the first lane on this thread, until the controller says stop or is gone."""
-        launch.tell_supervisor("resilient", on=True)
         listener = vital_thread("paradev-worker", self._listen)
-        with contextlib.ExitStack() as stack:
+        with launch.resilient(), contextlib.ExitStack() as stack:
             if threading.current_thread() is threading.main_thread():
                 previous = signal.signal(signal.SIGINT, self._runners[0].on_interrupt)
                 stack.callback(signal.signal, signal.SIGINT, previous)
@@ -59,7 +58,6 @@ class Worker:
                 self.stop()
                 listener.join()
         self.store.values.clear()
-        launch.tell_supervisor("resilient", on=False)
 
     def receive(self, sender: int, data: bytes | None, arrays: list[Array]) -> None:
         self._heard = time.monotonic()
