@@ -67,7 +67,7 @@ def fold_tensors(
 
 
 def _holds_object(leaf: object) -> bool:
-    return isinstance(leaf, ParallelTensor) and known_dtype(leaf) is packing.OBJECT
+    return isinstance(leaf, ParallelTensor) and known_dtype(leaf) == packing.OBJECT
 
 
 def _fold_objects(device: Any, kind: str, x: object, **options: object) -> object:

@@ -375,7 +375,11 @@ class ControllerContext(Dispatcher):
         try:
             if deliver := self._checked_collective(op, x, attrs):
                 attrs = {**attrs, "out": None}
-            pending = super().start_collective(op, x, name, timeout, attrs)
+            if deliver and callable(attrs.get("op")):
+                method = getattr(self.device, op.name)
+                pending: PendingOp = method(x, **attrs, name=name, timeout=timeout, wait=False)
+            else:
+                pending = super().start_collective(op, x, name, timeout, attrs)
         except InvalidArgumentError as error:
             return self.refused(op.name, error)
         if isinstance(pending, RemoteOp):
