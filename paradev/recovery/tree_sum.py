@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from paradev.collectives import moves, reductions
+from paradev.collectives import moves, operators
 from paradev.collectives.call import Call
 from paradev.executor.context import Context
 from paradev.native import _native
@@ -173,7 +173,7 @@ class TreeSum:
 @functools.lru_cache(64)
 def _dtypes(given: str | DType) -> tuple[str | DType, DType]:
     """Gives the code of a sum's dtype, and the dtype in which it is added."""
-    dtype = reductions.result_dtype(np.dtype(given), "sum")
+    dtype = operators.result_dtype(np.dtype(given), "sum")
     is_narrow = dtype.kind not in "iu" and dtype.itemsize <= 2
     return dtype_code(dtype), np.dtype(np.float32) if is_narrow else dtype
 

@@ -32,11 +32,11 @@ def run(
         raise InvalidArgumentError(f"map takes a function of one item: {function!r:.80}")
     if not isinstance(items, Iterable):
         raise InvalidArgumentError(f"a controller's map needs items to iterate, not {items!r:.80}")
-    arguments = (function, list(items), checked_count(retries, "retries", 0)), {}
+    args = function, list(items), checked_count(retries, "retries", 0)
     lane = context.thread.queue.lane()
     context.send_kernels(lane)
     whole, _ = transfers.call_whole(
-        context, lane, arguments, _map_on_rank, "map", _await_survivors, outlasts_deaths=True
+        context, lane, (args, {}), _map_on_rank, "map", _await_survivors, outlasts_deaths=True
     )
     lane.enqueue("map", "hold", (whole._number,), ALWAYS)
     outcome: list[Any] | Exception = _from_a_survivor(lane, whole._number).value

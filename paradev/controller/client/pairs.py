@@ -112,8 +112,9 @@ class RemotePair(PendingOp):
         return FinishedOp(self._fill(self._out) if self._out else self._results())
 
     def _results(self) -> object:
-        arguments = (self._handle,), {}
-        return transfers.call_on_ranks(self._context, arguments, _result, self._what, is_local=True)
+        return transfers.call_on_ranks(
+            self._context, ((self._handle,), {}), _result, self._what, is_local=True
+        )
 
     def _fill(self, out: list[Any]) -> list[Any]:
         found = transfers.unpack(self._context, self._results())
