@@ -204,7 +204,7 @@ def _may_wrap(value: int, op: str, size: int) -> bool:
 def _warn_of_wrapping(op: str) -> None:
     logging.getLogger("paradev").warning(
         "paradev: the %s of Python integers is taken in 64 bits, and one at %s is large enough for "
-        "it to wrap. For the exact result, reduce the list from all_gather(x, parts=True). If "
+        "it to wrap. For the exact result, pass operator.add or operator.mul as the op. If "
         "wrapping is meant or cannot happen, pass np.int64(x).",
         *(op, call_site()),
     )

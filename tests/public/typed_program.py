@@ -19,6 +19,14 @@ def collectives(device: paradev.ParallelDevice, x: Vector) -> None:
     assert_type(device.all_reduce(x), Vector)
     assert_type(device.all_reduce(float(x[0]), op="max"), float)
     assert_type(device.all_reduce({"x": x}), dict[str, Vector])
+    assert_type(device.all_reduce(x, "max", in_place=True), Vector)
+    assert_type(device.all_reduce((0.5, device.rank), max), tuple[float, int])
+    assert_type(device.scan(device.rank, exclusive=True), int)
+    assert_type(device.scan(device.rank, "mean"), float)
+    assert_type(device.scan(x, "min"), Vector)
+    assert_type(device.scan(x, np.maximum, exclusive=True), Vector | None)
+    assert_type(device.broadcast(x, out=x), Vector)
+    assert_type(device.all_gather(x, parts=True, out=[x]), list[Vector])
     assert_type(device.shard(x), paradev.ParallelTensor)
     device.all_reduce(x, operation="max")  # type: ignore[call-overload]
 

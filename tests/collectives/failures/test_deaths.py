@@ -80,6 +80,55 @@ def test_a_kill_inside_64_mib_returns_no_half_reduced_array(tmp_path, transport,
     lose_a_rank(tmp_path, transport, victim, "inside", 16 << 20)
 
 
+def test_a_kill_inside_a_reductions_function_frees_the_others(tmp_path):
+    source = """
+        import signal
+        import paradev
+
+        with paradev.ParallelDevice(timeout=600) as device:
+            try:
+                device.all_reduce(device.rank, lambda a, b: signal.raise_signal(signal.SIGKILL))
+            except paradev.UnavailableError as error:
+                print(error.ranks, error.message.split(":")[0])
+    """
+    result = run_script(tmp_path, source, 2, options=["--grace", 600])
+    assert result.lines(1) == ["(0,) all_reduce #1"], result
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "all_reduce(x[::-1], out=x)",
+        "scan(x, 'max', out=x)",
+        "reduce_scatter(x, out=x[len(x) // 2 :])",
+        "all_to_all(x, out=x)",
+        "all_to_all({'a': x[::-1]}, out={'a': x})",
+    ],
+)
+@pytest.mark.slow
+def test_a_kill_leaves_an_input_intact_that_out_overlaps(tmp_path, call):
+    source = f"""
+        import os, signal, threading
+        import numpy as np
+        import paradev
+
+        with paradev.ParallelDevice(timeout=600) as device:
+            start = np.random.default_rng(device.rank).random(4 << 20)
+            x = start.copy()
+            device.barrier()
+            if device.rank == 0:
+                threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGKILL]).start()
+            try:
+                while True:
+                    x[...] = start
+                    device.{call}
+            except paradev.UnavailableError:
+                print("intact", np.array_equal(x, start))
+    """
+    result = run_script(tmp_path, source, 2, options=["--grace", 600])
+    assert result.lines(1) == ["intact True"], result
+
+
 @pytest.mark.skipif(MPI != "openmpi", reason="the layers are Open MPI's")
 @pytest.mark.parametrize("layer", ["sm", "tcp"])
 @pytest.mark.slow

@@ -162,6 +162,27 @@ def test_random_graphs_keep_their_bits(device):
         assert bits(paradev.function(python)(device, x, y)) == bits(python(device, x, y)), seed
 
 
+def test_scans_bitwise_ops_and_functions_are_exported(device):
+    def calls(x):
+        return (
+            device.scan(x, exclusive=True),
+            device.scan(x, "mean"),
+            device.all_reduce(x, "bitwise_xor"),
+            device.all_reduce(x, lambda a, b: 10 * a + b),
+        )
+
+    x = device.tensor(np.array([1, device.rank + 1]))
+    exported = paradev.function(calls).graph(x).export()
+    found = [y.numpy().tolist() for y in paradev.Graph.load(device, exported)(x)]
+    rank, ones, counts = device.rank, [1] * device.size, range(1, device.size + 1)
+    assert found == [
+        [rank, sum(range(rank + 1))],
+        [1, 1 + rank / 2],
+        [np.bitwise_xor.reduce(column) for column in (ones, counts)],
+        [int("".join(map(str, column))) for column in (ones, counts)],
+    ]
+
+
 def test_a_graph_loads_on_other_ranks_unless_it_is_one_ranks_own(device):
     x = device.tensor(data(4, seed=device.rank))
     common = paradev.function(lambda x: device.all_reduce(x * x)).graph(x).export()
