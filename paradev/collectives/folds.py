@@ -77,7 +77,8 @@ def _finish(
     if record.scans:
         values = values[: rank + 1 - is_exclusive]
     is_shared = not (record.scans or record.to_root)
-    total = error = None
+    total: Any = None
+    error = None
     try:
         if values:
             total = functools.reduce(function, values)

@@ -258,10 +258,12 @@ def all_reduce(
     out = call.out = x if in_place else out
     if _is_function(op, weight):
         return fold(call, "all_reduce", x, out, _IN_PLACE if in_place else "out", op=op)
-    if weight is None and out is None and _is_plain(x, op):
-        out = _native.empty(x.shape, x.dtype)
-        call.reduce(op, [[x]], [[out]], None, x)
-        return out
+    if weight is None and _is_plain(x, op):
+        target = _native.empty(x.shape, x.dtype) if out is None else out
+        is_fit = _is_plain(target, op) and target.flags.writeable and can_stand_for(target, x)
+        if is_fit and (in_place or not _native.overlap([x], [target])):
+            call.reduce(op, [[x]], [[target]], None, x)
+            return target
     return _reduce_nest(call, wrap, x, op, out, weight, in_place=bool(in_place))
 
 

@@ -5,6 +5,7 @@ So tapes and traces see every op. All ranks must issue the same ops, so each fol
 
 from __future__ import annotations
 
+import copy
 import itertools
 from typing import Any
 
@@ -52,7 +53,11 @@ def fold_tensors(
     def collect(kind: str, value: object, **options: object) -> Any:
         return context.collective(ops[kind], value, name, timeout, **options)
 
-    totals = list(itertools.accumulate(collect("all_gather", x, parts=True), attrs["op"]))
+    def extend(total: object, value: object) -> object:
+        """The function may change its first argument, which in a scan is also a rank's result."""
+        return attrs["op"](Nest(total).map(_copy) if record.scans else total, value)
+
+    totals = list(itertools.accumulate(collect("all_gather", x, parts=True), extend))
     if record.to_root:
         found = collect("gather", totals[-1], root=attrs["root"], parts=True)
         return found and found[0]
@@ -64,6 +69,10 @@ def fold_tensors(
     if active.tracer:
         return None if active.tracer.rank() == 0 else own
     return context.except_on_first(own)
+
+
+def _copy(leaf: object) -> object:
+    return leaf if isinstance(leaf, ParallelTensor) else copy.deepcopy(leaf)
 
 
 def _holds_object(leaf: object) -> bool:

@@ -162,7 +162,9 @@ def _of_scan(applied: AppliedToNest, cotangents: Leaves) -> Changes:
     def terms(stack: Tensor, x: Tensor) -> Iterator[Tensor]:
         for rank, slopes in _prefix_slopes(applied, x):
             last = rank - is_exclusive
-            yield np.where(ranks <= last, stack[rank] * slopes[np.minimum(ranks, last)], 0)
+            yield np.where(
+                np.less_equal(ranks, last), stack[rank] * slopes[np.minimum(ranks, last)], 0
+            )
 
     return [total(list(terms(*pair))) for pair in zip(stacks, applied.inputs, strict=True)]
 
@@ -175,7 +177,8 @@ def _along_scan(applied: AppliedToNest, tangents: Leaves) -> Changes:
     stacks = applied.collect("all_gather", tuple([t[None] for t in tangents]))
 
     def term(stack: Tensor, slopes: Tensor, rank: int) -> Tensor:
-        return np.where(ranks == rank, (slopes * stack[: rank + 1 - is_exclusive]).sum(0), 0)
+        change = applied.call("sum", slopes * stack[: rank + 1 - is_exclusive], axis=0)
+        return np.where(ranks == rank, change, 0)
 
     found = [
         total([term(stack, slopes, rank) for rank, slopes in _prefix_slopes(applied, x)])

@@ -61,6 +61,8 @@ def test_a_function_may_change_its_arguments(device):
     assert device.scan(own, operator.iadd) == list(range(device.rank + 1))
     assert device.all_reduce(own, operator.iadd) == list(range(device.size))
     assert own == [device.rank]
+    tensors = device.scan([device.tensor(device.rank)], operator.iadd)
+    assert [tensor.item() for tensor in tensors] == list(range(device.rank + 1))
 
 
 def test_a_functions_result_is_scattered_and_written(device):

@@ -274,7 +274,7 @@ def test_small_leaves_travel_fused(device, monkeypatch):
 
     for name in "share_bytes", "meet", "reduce", "move":
         count(Call, name)
-    leaves = [sample(index, 60) for index in range(200)]
+    leaves = {"nested, and so left to Python": [sample(index, 60) for index in range(200)]}
     for collective in device.all_reduce, device.reduce_scatter, device.all_gather, device.broadcast:
         transfers.clear()
         collective(leaves)
