@@ -216,7 +216,8 @@ class Group:
             self.close("the device is closed")
             for peer in () if self.messenger.is_lobby else self.peers:
                 self.hub.deadlines[peer] = max(self.timeout, self.hub.deadlines.get(peer, 0))
-            departure = Departure(manner, self.calls.finished, status, is_knock_on)
+            agreements = self.ledger.agreements
+            departure = Departure(manner, self.calls.finished, status, is_knock_on, agreements)
             for peer in self.messenger.addresses:
                 self.messenger.tell(peer, departure)
 

@@ -46,6 +46,8 @@ class Departure(NamedTuple):
     status: Status
     is_knock_on: bool = False
     """The rank ended with the error that another's departure gave it, on whatever device."""
+    agreements: int = 0
+    """How many agreements it had concluded."""
 
 
 DEATH = Departure(Manner.DIED, -1, Status(Code.UNAVAILABLE))
@@ -113,6 +115,8 @@ class Ledger:
     def __init__(self, peers: list[Peer]) -> None:
         self.peers = peers
         self.epoch = 0
+        self.agreements = 0
+        """How many this rank has concluded, which is also the serial of the next."""
         self.departures: dict[Peer, Departure] = {}
         self.stoppages: list[Abort | Departure] = []
         """The lasting failures, in order of arrival. Each stops every call from some number on."""

@@ -241,10 +241,7 @@ class Hub:
             if self.is_closed or not (self._mailbox and self.wire):
                 return
             ended = self.wire.lifelines.ended()
-            # After a quiet spell, MPI may need one call to notice a message and one to give it.
-            self._mailbox.poll()
-            while self._mailbox.poll():
-                pass
+            self._mailbox.drain()
             for peer in sorted(self._mailbox.broken.union(ended) - self.dead):
                 self.declare_dead(peer)
             self.wire.native.reap(self.dead)
@@ -254,6 +251,7 @@ class Hub:
         with self.lock:
             if peer in self.dead or not (self._mailbox and self.wire):
                 return
+            self._mailbox.drain()  # Its last words come first.
             self.dead.add(peer)
             self.clock.hold((id(self), peer), 0)
             self._mailbox.cut(peer)

@@ -133,6 +133,13 @@ class Mailbox:
                     delivered = True
         return delivered
 
+    def drain(self) -> None:
+        """Polls until nothing more comes."""
+        # After a quiet spell, MPI may need one call to notice a message and one to give it.
+        self.poll()
+        while self.poll():
+            pass
+
     def cut(self, peer: Peer) -> None:
         """Stops all traffic with a peer that is lost, without touching its requests again."""
         self._cut.add(peer)

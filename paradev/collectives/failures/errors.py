@@ -56,12 +56,13 @@ def departure_error(
     """The error of a call that needs ranks which are gone. The arguments hold the culprits."""
     statuses = [Status(Code.CANCELLED, "freed because a peer is gone")] * size
     lines, traces = [], ""
-    for rank, (manner, _, status, _) in sorted(departures.items()):
+    for rank, departure in sorted(departures.items()):
+        status = departure.status
         what = {
             Manner.DIED: "died",
             Manner.LEFT: "has left, but this call needs it",
             Manner.RAISED: f"ended with {status.message}",
-        }[manner]
+        }[departure.manner]
         lines.append(f"rank {rank} ({places[rank]}) {what}")
         statuses[rank] = Status(status.code, lines[-1], status.traceback)
         traces += quoted_traceback(rank, status.traceback)

@@ -98,7 +98,7 @@ class Membership:
     @property
     def serial(self) -> int:
         """The number of the next agreement."""
-        return self._agreements.serial
+        return self._group.ledger.agreements
 
     def agree(self, flag: object) -> bool:
         """Whether every surviving rank has passed a true flag."""
@@ -227,7 +227,7 @@ class _Agreements:
 
     def __init__(self, messenger: Messenger, calls: Calls, close: Callable[[str], None]) -> None:
         self._messenger, self._calls, self._close = messenger, calls, close
-        self._clock, self.serial = messenger.hub.clock, 0
+        self._clock, self._ledger = messenger.hub.clock, messenger.ledger
         self._last: Decision | None = None
         # An agreement waits for every vote, so it ends on no rank before it has begun on all.
         # Its beginning bounds the peers' truce, so it is on a clock that never stands still.
@@ -237,7 +237,7 @@ class _Agreements:
 
     def settle(self, vote: Vote, accepted: Decision | None, began: float) -> Decision:
         """Runs the next agreement by messages. `accepted` is what the data path gave, if any."""
-        messenger, serial = self._messenger, self.serial
+        messenger, serial = self._messenger, self._ledger.agreements
         messenger.check_open()
 
         last_sent: tuple[Message, _Envelope] | None = None
@@ -268,6 +268,9 @@ class _Agreements:
             for peer, envelope in self._mail.pop(serial, ()):
                 if not consensus.decision:
                     consensus.receive(peer, pickle.loads(envelope.pickled))
+            # A decision by messages is passed on at once, so that peer's was the data path's.
+            if accepted and self._is_concluded_elsewhere(serial):
+                consensus.receive(messenger.hub.own, accepted)
             note_deaths()
             consensus.exclude(messenger.ledger.departures, set())
             return consensus.decision is not None
@@ -286,6 +289,12 @@ class _Agreements:
         messenger.wait_until(is_decided, check)
         assert consensus.decision
         return self.record(consensus.decision, began)
+
+    def _is_concluded_elsewhere(self, serial: int) -> bool:
+        """Whether a rank has begun a later agreement, or has left after this one."""
+        ahead = {peer for at, mail in self._mail.items() if at > serial for peer, _ in mail}
+        ahead.update(p for p, gone in self._ledger.departures.items() if gone.agreements > serial)
+        return not ahead.isdisjoint(self._messenger.view.peers)
 
     def _evict(self, consensus: Consensus, silence: float) -> None:
         """Gives up on the peers that have held the agreement up for `silence` seconds, if due."""
@@ -326,20 +335,22 @@ class _Agreements:
     def record(self, decision: Decision, began: float) -> Decision:
         """Ends an agreement, and keeps its decision for the peers that still need it."""
         with self._messenger.lock:
-            self._last, self.serial = decision, self.serial + 1
+            serial = self._ledger.agreements
+            self._last, self._ledger.agreements = decision, serial + 1
             self._last_began, self._last_ended = began, self._clock.now()
-            for peer, envelope in self._mail.pop(self.serial - 1, ()):
+            for peer, envelope in self._mail.pop(serial, ()):
                 self._on_envelope(peer, envelope, None)
         return decision
 
     def restart(self, serial: int) -> None:
         with self._messenger.lock:
-            self._last, self.serial, self._last_ended = None, serial, self._clock.now()
+            self._last, self._last_ended = None, self._clock.now()
+            self._ledger.agreements = serial
 
     def _on_envelope(self, peer: Peer, envelope: _Envelope, body: object) -> None:
-        if envelope.serial >= self.serial:
+        if envelope.serial >= self._ledger.agreements:
             self._mail[envelope.serial].append((peer, envelope))
-        elif envelope.serial == self.serial - 1 and self._last and envelope.is_promise:
+        elif envelope.serial == self._ledger.agreements - 1 and self._last and envelope.is_promise:
             self._messenger.tell(peer, _sealed(envelope.serial, self._last))
 
 
