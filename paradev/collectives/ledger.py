@@ -32,6 +32,10 @@ class Abort(NamedTuple):
     """Only there to free waiting peers, so any other cause makes the better error."""
 
 
+class Deadlock(Status):
+    """The status of an abort for a deadlock. No rank was late, and a retry would end alike."""
+
+
 class Manner(enum.Enum):
     LEFT = enum.auto()
     RAISED = enum.auto()

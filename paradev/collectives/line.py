@@ -89,7 +89,8 @@ class Line(_native.Line):
         self._messenger, self._sequence, self.run_in_python = messenger, sequence, run_in_python
         self.unseen: dict[Ticket, None] = {}
         """Those whose error nobody has collected, oldest first."""
-        self._joiners = 0
+        self.joiners: set[int] = set()
+        """The threads that can do nothing until another has run a call."""
         self._thread: threading.Thread | None = None
         self._alarm, self._call_ended = _Bell(), _Bell()
 
@@ -102,7 +103,7 @@ class Line(_native.Line):
     def is_awaited(self) -> bool:
         """Whether a thread of the user's can do nothing until the first call has ended."""
         is_in_background = self._thread and self._thread.ident == self.runner
-        return bool(self._joiners or (self.running and not is_in_background))
+        return bool(self.joiners or (self.running and not is_in_background))
 
     def rouse(self) -> None:
         """Has the background thread look at the line now."""
@@ -119,11 +120,11 @@ class Line(_native.Line):
         """Returns when the ticket is over, having run what no other thread has taken."""
         while not ticket.is_over:
             if self._messenger.closed_because or not self.advance():
-                self._joiners += 1
                 try:
+                    self.joiners.add(get_ident())
                     self._nap(_LONGEST_NAP)
                 finally:
-                    self._joiners -= 1
+                    self.joiners.discard(get_ident())
 
     def watch(self, ticket: Ticket, seconds: float) -> bool:
         """Says whether the ticket is over in time. It runs nothing, or it could not leave."""

@@ -19,6 +19,7 @@ from paradev.collectives.messenger import Messenger
 from paradev.collectives.targets import copy_into
 from paradev.diagnostics.recorder import ANY_MEMBER, Category
 from paradev.native import _native
+from paradev.process import threads
 from paradev.process.ids import Member, Peer, Rank
 from paradev.status import DataLossError, InvalidArgumentError, error_for, status_of
 from paradev.transport import mpi
@@ -75,6 +76,7 @@ class Pairs:
         )
         self.office = Office(messenger, self.post, self.inbox, wrap)
         self._brief_post()
+        failures.waits.post = self.post
         messenger.handle(Letter, self._accept)
 
     @property
@@ -242,6 +244,7 @@ class Pairs:
         if unexcused_losses:
             excuse_losses()
         if self.collectives.sequence.pairs_thread != threading.get_ident() and not self.lost:
+            threads.note_user()
             with self._hub.lock:
                 self.follow_epoch()
                 self._gate.review_pairs()
@@ -280,6 +283,7 @@ class Receive:
         self._peers = view.peers if rank is None else [view.peers[rank]]
         self.label = ("recv_any" if rank is None else f"recv from rank {rank}") + _quoted(name)
         self._watch = Watch(self.label, pairs.collectives.timeout_for(timeout), self._hub.clock)
+        self._timeout = timeout
         self._taken: tuple[Key, Letter, Array] | None = None
 
     def run(self, span: _native.Span) -> object:
@@ -355,6 +359,7 @@ class Receive:
             raise failures.departure_error(tuple(others), self.label)
         if pairs.collectives.is_inside:
             pairs.collectives.check_running()
+        failures.waits.in_receive(self._watch, self._timeout, self._peers)
         try:
             failures.check_deadline(self._watch, self._suspects, None)
         except Interruption:

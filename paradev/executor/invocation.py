@@ -24,6 +24,7 @@ from paradev.ops.attributes import KeptAttrs
 from paradev.ops.definitions import InputDType
 from paradev.ops.kernels import NUMPY_REFUSALS, Attrs, Target, refusal
 from paradev.ops.registry import Op
+from paradev.process import threads
 from paradev.process.shielding import Lock
 from paradev.status import (
     CancelledError,
@@ -103,6 +104,7 @@ class ThreadState(PerThread):
 
     def __init__(self, queue: OpQueue) -> None:
         self.queue = queue
+        threads.note_user()  # This runs once on each thread that uses the device.
 
 
 @dataclass(eq=False)

@@ -140,6 +140,7 @@ PyTypeObject SequenceType = {
         FIELD(ranks, T_UINT, 0),
         FIELD(express_thread, T_ULONG, 0),
         FIELD(pairs_thread, T_ULONG, 0),
+        {"turn", T_USHORT, offsetof(Sequence, inner.record.turn), READONLY, NULL},
         FIELD(kind, T_OBJECT, READONLY),
         FIELD(name, T_OBJECT, READONLY),
         FIELD(timeout, T_OBJECT, READONLY),

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from paradev.collectives.group import Group
-from paradev.collectives.ledger import Abort, Manner
+from paradev.collectives.ledger import Abort, Deadlock, Manner
 from paradev.collectives.letters import Key
 from paradev.collectives.membership import Purpose
 from paradev.collectives.membership.agenda import Agenda
@@ -247,8 +247,10 @@ class Transactions:
 
 def comes_of_a_peer(error: BaseException, groups: list[Group]) -> bool:
     """Whether an error only says that a peer was lost or had failed, so that a retry may help."""
-    is_shared = isinstance(error, StatusError) and error.statuses and error.code in _PEER_CODES
-    return bool(is_shared) and not any(map(_was_aborted_on_request, groups))
+    if not (isinstance(error, StatusError) and error.statuses and error.code in _PEER_CODES):
+        return False
+    is_deadlock = isinstance(error.statuses[0], Deadlock)  # perhaps of a device opened apart
+    return not is_deadlock and not any(map(_was_aborted_by_the_program, groups))
 
 
 def shrink_parts(parts: list[Context]) -> None:
@@ -298,10 +300,10 @@ def _exhaustion_error(
     return error_for(cause.code, message + cause.message, lost)
 
 
-def _was_aborted_on_request(group: Group) -> bool:
+def _was_aborted_by_the_program(group: Group) -> bool:
+    """Whether it was aborted on request or for a deadlock, and not for a late or failed peer."""
     stoppage = group.ledger.pair_stoppage()
-    return (
-        isinstance(stoppage, Abort)
-        and not stoppage.is_weak
-        and stoppage.status.code is not Code.DEADLINE_EXCEEDED
-    )
+    if not isinstance(stoppage, Abort) or stoppage.is_weak:
+        return False
+    status = stoppage.status
+    return isinstance(status, Deadlock) or status.code is not Code.DEADLINE_EXCEEDED

@@ -23,6 +23,7 @@ class Network:
         self._receives = [defaultdict(deque) for _ in world.hosts]
         self._notices = [{} for _ in world.hosts]  # when each rank hears of each death
         self._side, self._heals_at = frozenset(), 0.0
+        self._lags = {}  # by sender and receiver, when messages move again
 
     def send(self, source, dest, tag, data):
         queue = self._queues[dest][source, tag]
@@ -55,6 +56,9 @@ class Network:
         """Holds back all that would cross, news of deaths included."""
         self._side, self._heals_at = frozenset(side), self._world.now + seconds
 
+    def lag(self, source, dest, seconds):
+        self._lags[source, dest] = self._world.now + seconds
+
     def known_dead(self, rank):
         return [dead for dead, when in self._notices[rank].items() if when <= self._world.now]
 
@@ -68,7 +72,7 @@ class Network:
 
     def _arrival(self, source, dest):
         start = self._heals_at if self.is_cut(source, dest) else self._world.now
-        return start + self._world.delay()
+        return max(start, self._lags.get((source, dest), 0)) + self._world.delay()
 
 
 class Done:

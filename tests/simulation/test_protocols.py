@@ -111,3 +111,17 @@ def test_a_seed_replays_a_run_exactly():
 @pytest.mark.slow
 def test_the_protocols_hold_with_shared_memory_on_several_hosts(script, check, hosts, spares, plan):
     Scenario(script, check, hosts, spares, transport="auto").sweep(plan, stride=9)
+
+
+def test_a_rank_that_misses_the_end_of_an_agreement_learns_it_from_peers_that_went_on():
+    def script(device, process):
+        for _ in range(2):
+            process.note("answer", device.agree(True))
+
+    def check(world):
+        for process in world.processes:
+            is_silent = any(fault.member == process.member for fault in world.faults)
+            is_told = is_silent and isinstance(process.error, paradev.AbortedError)
+            assert is_told or process.noted("answer") == [(True,)] * 2
+
+    Scenario(script, check, "abc", timeout=1).sweep(lambda _, *place: [Freeze(*place[:2], 10)])

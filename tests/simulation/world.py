@@ -16,7 +16,7 @@ import paradev
 from paradev.collectives import opening
 from paradev.collectives.group import ThreadNames
 from paradev.collectives.line import Line
-from paradev.process import clock
+from paradev.process import clock, threads
 from paradev.transport import hub, lifetime, shared_memory
 from simulation.network import Network, Wire
 
@@ -69,6 +69,19 @@ class Partition(NamedTuple):
         process.world.network.partition(self.side, self.seconds)
 
 
+class Lag(NamedTuple):
+    """Holds back what a member sends to one peer."""
+
+    member: int
+    message: int
+    peer: int
+    seconds: float
+    after_a_death: bool = False
+
+    def strike(self, process):
+        process.world.network.lag(self.member, self.peer, self.seconds)
+
+
 class _Killed(BaseException):
     """Unwinds the thread of a dead rank, which can no longer be seen to do anything."""
 
@@ -90,6 +103,10 @@ class Clock(clock.Clock):
     def give_way(self):
         self._process.sleep(1e-6, 1.1e-3)
 
+    def wait_until(self, ready, check=None, *, nap=None, **limits):
+        """A nap in native code would keep the baton."""
+        return super().wait_until(ready, check, **limits)
+
 
 class Process:
     def __init__(self, world, member):
@@ -99,6 +116,8 @@ class Process:
         self.error = self.hub = self.clock = None
         self.answers_pings, self.frozen_until = False, 0.0
         self.notes = []
+        self.other_threads = []
+        """The names of those that it pretends have used a device."""
         self.traffic = []
         """The peer and the length of each message that it has sent."""
         self.sent = self._sent_since_death = 0
@@ -123,9 +142,15 @@ class Process:
     def await_the_others(self):
         """Faults begin once every rank has its device: there is no recovery before that."""
         self.world.opened += 1
-        while self.world.opened < len(self.world.hosts):
+        size = len(self.world.hosts)
+        everyone = math.ceil(self.world.opened / size) * size
+        while self.world.opened < everyone:
             self.work(1e-3)
         self._is_open = True
+
+    def hold_faults(self):
+        """Lets no fault strike until every rank has opened one more device."""
+        self._is_open = False
 
     def die(self, fate):
         if not self.fate:
@@ -243,16 +268,16 @@ class World:
         return self.random.uniform(1e-6, 1e-2 if is_slow else 2e-4)
 
     def run(self, script):
-        threads = [
+        ranks = [
             threading.Thread(target=process.main, args=(script,), daemon=True)
             for process in self.processes
         ]
-        for thread in threads:
+        for thread in ranks:
             thread.start()
         self.pass_baton(None)
         if not self._is_over.wait(_REAL_SECONDS):
             raise TimeoutError("a rank blocks or spins without looking at the clock")
-        for thread in threads:
+        for thread in ranks:
             thread.join()
 
     def next_to_run(self):
@@ -297,7 +322,9 @@ def install(monkeypatch):
             if sequence.number not in struck:
                 struck.add(sequence.number)
                 process.before_sending()
-            process.sleep(0, check() * process.world.random.uniform(0.05, 1))
+            nap = check()
+            most = nap if nap < clock.nap_after(math.inf) else 2 * _IDLE_SECONDS
+            process.sleep(0, most * process.world.random.uniform(0.05, 1))
             return 0.0
 
         return real(pid, descriptor, seats, True, sequence, pass_baton)
@@ -312,4 +339,5 @@ def install(monkeypatch):
     on_ranks(opening, "open_group", open_group)
     on_ranks(shared_memory, "attach_segment", attach_segment)
     on_ranks(Line, "rouse", lambda process, line: None)  # A rank has one thread, which joins.
+    on_ranks(threads, "other_users", lambda process, idle: process.other_threads)
     on_ranks(ThreadNames, "current", lambda process, names: "main")

@@ -1,6 +1,7 @@
 """The I/O around the ledger: telling peers of failures, and waiting for their side of the story.
 
-`stalls.py` finds out where the ranks are, and `errors.py` words what the user sees.
+`stalls.py` finds out where the ranks are, `deadlocks.py` whether they wait for each other, and
+`errors.py` words what the user sees.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from paradev.collectives.call import Call, Calls, Interruption, Phase, Watch
 from paradev.collectives.failures import errors
+from paradev.collectives.failures.deadlocks import Waits
 from paradev.collectives.failures.stalls import FlightRecords, RollCall
 from paradev.collectives.gate import hold_everywhere
 from paradev.collectives.ledger import (
@@ -77,13 +79,14 @@ class Failures:
         self._messenger, self._ledger, self._calls = messenger, messenger.ledger, calls
         self._roll_call = RollCall(messenger, calls)
         self._records = FlightRecords(messenger)
+        self.waits = Waits(calls)
         self._places: dict[Peer, str] = {}
         self.has_raised = False
         """Whether the user has met a lasting failure in this epoch."""
         self.latest_local_abort: Abort | None = None
 
     def begin_epoch(self) -> None:
-        self.has_raised = False
+        self.has_raised, self.waits.failed_reset = False, None
         self._records.begin_epoch()
 
     def expect_losses(self, are_expected: bool) -> None:
@@ -137,6 +140,8 @@ class Failures:
         self, watch: Watch, suspects: Callable[[], list[Rank]], number: int | None
     ) -> None:
         """Warns, and later aborts, naming those among the suspects that are not in the call."""
+        if number is not None:
+            self.waits.in_collective(watch)
         is_over = watch.has_passed
         if not is_over and not watch.is_warning_due():
             return
@@ -224,6 +229,7 @@ class Failures:
 
         def check() -> None:
             self._calls.check_cancelled()
+            self.waits.for_reports(watch)
             self.check_deadline(watch, suspects, None)
 
         with contextlib.suppress(Interruption):  # The deadline has become a lasting failure.
@@ -307,7 +313,7 @@ class Failures:
             return known_culprits() or ledger.culprits()
 
     def meet_for_reset(self, call: Call) -> Abort | None:
-        """Waits for every rank to reset. Gives the deadline or own abort that comes first."""
+        """Waits for every rank to reset. Gives the deadline, deadlock or own abort that ends it."""
         messenger, ledger, rank = self._messenger, self._ledger, call.view.rank
         self.latest_local_abort = None
         reason = f"rank {rank} called reset_collectives(), which every rank must do"
@@ -322,15 +328,16 @@ class Failures:
                 gone = tuple(peer for peer in missing if peer in ledger.departures)
             if gone:
                 raise self.departure_error(ledger.causes_among(gone), watch.label)
-            if self.latest_local_abort:
+            self.waits.in_reset(watch)
+            if self.latest_local_abort or self.waits.failed_reset:
                 raise Interruption
             self.check_deadline(watch, lambda: [ledger.peers.index(p) for p in missing], None)
 
         try:
             messenger.wait_until(lambda: not ledger.missing_resets(), check)
         except Interruption:
-            return self.latest_local_abort
-        return None
+            return self.latest_local_abort or self.waits.failed_reset
+        return self.waits.failed_reset
 
 
 def _is_ours(error: BaseException) -> bool:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 
+from paradev.collectives.failures.proof import Knot, Testimony
 from paradev.collectives.ledger import Abort, Departure, Description, Manner, Report
 from paradev.process.ids import Peer, Rank
 from paradev.status import (
     Code,
     Status,
     StatusError,
+    clipped,
     error_for,
     merge_failures,
     minority,
@@ -17,6 +19,7 @@ from paradev.status import (
     quoted_traceback,
     ranks_by_value,
 )
+from paradev.transport.peers import ProcessInfo
 
 OPENING_THREAD = "opening thread"
 """The fact by which ranks compare the threads that open a device."""
@@ -37,12 +40,16 @@ _ADVICE = {
     "row shape": "The parts may differ only in the length of axis 0.",
 }
 _RESET = "Call reset_collectives() on every rank to use the device again."
+_UNTANGLE = (
+    "Send before you receive, as send_recv does, match each message's name, and make the same "
+    "collectives in the same order on every rank."
+)
 _SHRINK = "To carry on without {}, call shrink() on every other rank."
 
 
 def abort_error(abort: Abort, peers: list[Peer], label: str) -> StatusError:
     status = abort.status
-    ranks = [peers.index(peer) for peer in abort.culprits if peer in peers]
+    ranks = sorted(peers.index(peer) for peer in abort.culprits if peer in peers)
     error = error_for(status.code, status.message, ranks, [status] * len(peers))
     # The message stays exactly what was given to `abort_collectives`.
     blame = f" because of {name_ranks(ranks)}" if ranks else ""
@@ -108,6 +115,32 @@ def mismatch_error(
     return error_for(code, message, minority(values), [Status(code, message)] * size), topic
 
 
+def deadlock_text(
+    cycle: Knot, witnesses: Mapping[Peer, Testimony], processes: Mapping[Peer, ProcessInfo]
+) -> str:
+    """Shows each call and line of a cycle. One through several devices names members, not ranks."""
+    waits = {peer: witnesses[peer].wait for peer in cycle}
+    is_on_one_device = len({wait.scope for wait in waits.values()}) == 1
+
+    def number(peer: Peer) -> int:
+        return waits[peer].ranks.index(peer) if is_on_one_device else processes[peer].member
+
+    def name(numbers: Iterable[int]) -> str:
+        return name_ranks(numbers).replace("rank", "rank" if is_on_one_device else "member")
+
+    rows, doubts = {}, ""
+    for peer, wait in waits.items():
+        members = [processes[other].member for other in wait.ranks]
+        where = "" if is_on_one_device else f" on a device of {name(members)}"
+        awaited = name(map(number, cycle[peer]))
+        rows[number(peer)] = f"{wait.label}{where} waits for {awaited}", wait.site
+        if doubt := witnesses[peer].doubt:
+            doubts = doubts or f"It may yet end, since on {name([number(peer)])} {doubt}."
+    head = "possible deadlock" if doubts else "deadlock"
+    head += ": these calls wait in a cycle, and no message that could end one is under way"
+    return clipped(f"{head}\n{_table(rows, name)}\n{doubts or _UNTANGLE}")
+
+
 def _first_difference(
     descriptions: Mapping[Rank, Description],
 ) -> tuple[str, str, Mapping[Rank, object], Mapping[Rank, str]]:
@@ -154,12 +187,14 @@ def _summary(description: Description) -> str:
     return f"{description.facts['collective']}({', '.join(leaves + facts)})"
 
 
-def _table(rows: Mapping[Rank, tuple[str, str]]) -> str:
+def _table(
+    rows: Mapping[Rank, tuple[str, str]], name: Callable[[Iterable[Rank]], str] = name_ranks
+) -> str:
     """Each rank's text and call site, with equal rows merged."""
     groups = ranks_by_value(rows)
-    who = max(len(name_ranks(ranks)) for ranks in groups.values())
+    who = max(len(name(ranks)) for ranks in groups.values())
     what = max(len(text) for text, _ in groups)
     return "\n".join(
-        f"  {name_ranks(ranks):{who}}  {text:{what}}  {site}".rstrip()
+        f"  {name(ranks):{who}}  {text:{what}}  {site}".rstrip()
         for (text, site), ranks in groups.items()
     )

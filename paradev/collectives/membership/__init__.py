@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 from paradev.collectives import probes
 from paradev.collectives.call import Call, Calls
 from paradev.collectives.group import Group
-from paradev.collectives.ledger import Abort, Manner, is_deadline
+from paradev.collectives.ledger import Abort, Deadlock, Manner, is_deadline
 from paradev.collectives.membership.consensus import Consensus, Decision, Message, Promise
 from paradev.collectives.messenger import Messenger
 from paradev.process import launch
@@ -304,7 +304,8 @@ class _Agreements:
         silent = consensus.awaited() if silence > messenger.timeout * (1 if is_first else 2) else []
         stoppage = messenger.ledger.stoppage(self._calls.sequence.number + 1)
         if isinstance(stoppage, Abort) and is_deadline(stoppage) and silence > _LAST_CHANCE_SECONDS:
-            silent += [peer for peer in consensus.absent() if peer in stoppage.culprits]
+            late = () if isinstance(stoppage.status, Deadlock) else stoppage.culprits
+            silent += [peer for peer in consensus.absent() if peer in late]
         # Killing a peer turns its silence into proof. One on another host can only be suspected.
         remote = {peer for peer in silent if not messenger.hub.kill(peer)}
         is_truce = self._clock.now() < self._last_ended + self._truce

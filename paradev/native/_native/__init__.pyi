@@ -37,6 +37,9 @@ class Sequence:
     salt: int
     """Enters every fingerprint."""
     @property
+    def turn(self) -> int:
+        """How many collectives the kernel of the running op has begun."""
+    @property
     def kind(self) -> str | None: ...
     @property
     def name(self) -> str | None: ...
