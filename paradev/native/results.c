@@ -9,8 +9,9 @@
 #include "rounds.h"
 
 enum {
-    SMALLEST_BYTES = 128 << 10, /* below this, malloc reuses memory by itself */
-    MOST_KEPT = 128,
+    SMALLEST_RESULT_BYTES = 128 << 10, /* below this, malloc reuses a lone array's memory by itself */
+    SMALLEST_BYTES = 16 << 10,         /* but not that of many which are freed together */
+    MOST_KEPT = 256,
     KEPT_BYTES = 256 << 20,
 };
 static const double IDLE_SECONDS = 1;
@@ -81,7 +82,7 @@ PyObject *new_result(PyArray_Descr *dtype, int axes, const npy_intp *shape) {
     double bytes = (double)PyDataType_ELSIZE(dtype);
     for (int axis = 0; axis < axes; axis++) bytes *= (double)shape[axis];
     PyObject *outer = NULL;
-    if (bytes >= SMALLEST_BYTES && !(outer = PyDataMem_SetHandler(handler))) return NULL;
+    if (bytes >= SMALLEST_RESULT_BYTES && !(outer = PyDataMem_SetHandler(handler))) return NULL;
     PyObject *array = PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(dtype), axes, shape, NULL, NULL, 0, NULL);
     if (outer) restore_handler(outer);
     return array;

@@ -2,7 +2,8 @@
 
 The order of addition is a binary tree over the shard numbers. Each rank takes a run of shards and
 adds up the subtrees that lie within it, like carries in a binary counter, so it holds only
-O(log shards) partial sums. The rest of the tree is added slice by slice, one slice on each rank.
+O(log shards) partial sums. The rest of the tree is added slice by slice, one slice on each rank,
+or for small values whole on every rank.
 """
 
 from __future__ import annotations
@@ -26,6 +27,8 @@ from paradev.values.nests import Nest
 
 S = TypeVar("S")
 
+_SMALL_BYTES = 64 << 10  # Up to here in all, the subtrees travel with their forms, in one round.
+
 _Span = tuple[int, int]
 """A subtree's first shard, and the one after its last."""
 
@@ -36,6 +39,10 @@ class _Form(NamedTuple):
     keys: list[str | None]
     leaves: list[tuple[str | DType, tuple[int, ...]] | None]
     """The dtype and shape of each, unless it is None."""
+
+    def layouts(self) -> list[tuple[tuple[int, ...], DType]]:
+        """Gives the shape and dtype of each array of a sum that is under way."""
+        return [(leaf[1], _dtypes(leaf[0])[1]) for leaf in self.leaves if leaf]
 
     def __str__(self) -> str:
         shown = [
@@ -122,12 +129,24 @@ class TreeSum:
 
     def _combine(self, call: Call) -> object:
         call.facts["number of shards"] = self._count
-        size, model = call.view.size, self._agreed_model(call)
-        spans = _spans(self._count, size)
-        if size == 1:
-            [sums] = self._stack
-        elif [len(each) for each in spans] == [1, 1] and all(map(_has_kernel, self._stack[0])):
-            [sums] = self._stack
+        stack, spans = self._stack, _spans(self._count, call.view.size)
+        nbytes = sum([array.nbytes for array in stack[0]]) * sum(map(len, spans)) if stack else 0
+        is_sent = len(spans) > 1 and nbytes <= _SMALL_BYTES
+        data = [[array.tobytes() for array in sums] for sums in stack] if is_sent else None
+        own = self._model.pickled() if self._model else b""
+        models, datas = zip(*call.share((own, data)), strict=True)
+        model = self._agreed_model(own, models)
+        if len(spans) == 1:
+            [sums] = stack
+        elif datas[0] is not None:
+            layouts = model.form.layouts()
+            subtrees = [
+                [np.ndarray(*layout, part) for layout, part in zip(layouts, parts, strict=True)]
+                for parts in _chained(datas)
+            ]
+            sums = self._joined(spans, subtrees, are_ours=False)
+        elif [len(each) for each in spans] == [1, 1] and all(map(_has_kernel, stack[0])):
+            [sums] = stack
             call.reduce("sum", [sums], [sums])
         else:
             sums = self._combine_by_slices(call, model.form, spans)
@@ -138,10 +157,8 @@ class TreeSum:
         ]
         return model.nest.rebuild(leaves)
 
-    def _agreed_model(self, call: Call) -> _Model:
-        """Gives that of shard 0, once all ranks are known to have its form."""
-        own = self._model.pickled() if self._model else b""
-        shared = call.share_bytes(own)
+    def _agreed_model(self, own: bytes, shared: Sequence[bytes]) -> _Model:
+        """Gives that of shard 0, if all ranks have its form."""
         model = self._model if self._model and own == shared[0] else _Model.unpickled(shared[0])
         for rank, theirs in enumerate(shared):
             form = model.form if theirs in (b"", shared[0]) else _Model.unpickled(theirs).form
@@ -153,8 +170,7 @@ class TreeSum:
         self, call: Call, form: _Form, spans: Sequence[list[_Span]]
     ) -> list[Array]:
         rank, size = call.view.rank, call.view.size
-        layouts = [leaf for leaf in form.leaves if leaf]
-        sums = [_native.empty(shape, _dtypes(code)[1]) for code, shape in layouts]
+        sums = [_native.empty(*layout) for layout in form.layouts()]
         targets, held = _slices(sums, size), [_slices(each, size) for each in self._stack]
         coming = [
             [[_native.empty(part.shape, part.dtype) for part in targets[rank]] for _ in theirs]
@@ -163,11 +179,17 @@ class TreeSum:
         sends = [[] if to == rank else _chained([each[to] for each in held]) for to in range(size)]
         call.move(sends, list(map(_chained, coming)))
         coming[rank] = [each[rank] for each in held]
-        stack: list[list[Array]] = []
-        for span, terms in zip(_chained(spans), _chained(coming), strict=True):
-            _native.push_terms(stack, terms, True, 0, *span, self._count)
-        call.move(stack, targets)
+        call.move([self._joined(spans, _chained(coming), are_ours=True)], targets)
         return sums
+
+    def _joined(
+        self, spans: Sequence[list[_Span]], subtrees: list[list[Array]], *, are_ours: bool
+    ) -> list[Array]:
+        """Adds up the subtrees of all ranks."""
+        stack: list[list[Array]] = []
+        for span, terms in zip(_chained(spans), subtrees, strict=True):
+            _native.push_terms(stack, terms, are_ours, 0, *span, self._count)
+        return stack[0]
 
 
 @functools.lru_cache(64)

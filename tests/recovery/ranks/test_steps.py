@@ -356,7 +356,7 @@ def assert_same_bits(found, expected):
 def test_sum_has_the_bits_of_a_fixed_tree(device, count):
     def leaves(shard):
         return {
-            "large": sample(shard, (301, 70), np.float32).T,
+            "large": sample(shard, (301 if count % 3 else 3, 70), np.float32).T,
             "short": sample(shard, 2, np.complex128),
             "empty": np.zeros((0, 3)),
             "wraps": np.array([100, shard], np.int8),
@@ -379,13 +379,13 @@ def test_sum_has_the_bits_of_a_fixed_tree(device, count):
     assert moments.count.tolist() == [count, len(range(0, count, 3))]
 
 
-@pytest.mark.parametrize("count", [1, 2, 3, 7, 8, 21, 38])
-@pytest.mark.parametrize("rare", [np.float64, np.longdouble])
-def test_plain_results_have_the_bits_of_the_same_tree(device, count, rare):
+@pytest.mark.parametrize("count", [1, 2, 7, 8, 21])
+@pytest.mark.parametrize(("length", "rare"), [(7, "g"), (40_001, "d"), (40_001, "g")])
+def test_plain_results_have_the_bits_of_the_same_tree(device, count, length, rare):
     """Native code takes these apart, and adds several levels of the tree in one pass."""
 
     def leaves(shard):
-        own = sample(shard, 40_001, np.float32), sample(shard, (9, 4), float).T, float(shard) / 7
+        own = sample(shard, length, np.float32), sample(shard, (9, 4), float).T, float(shard) / 7
         order = ">" if shard % 5 == 4 else "<"
         return [*own, np.int8(shard), shard, np.arange(shard, shard + 3, dtype=f"{order}i2")]
 
