@@ -130,7 +130,8 @@ static PyObject *carry_out(Post *post, const PairArguments *given, const Parcel 
         has_failed = !done;
         Py_XDECREF(done);
     } else if (dest != NOBODY) {
-        if ((has_failed = count_letter(post, outgoing.peer, given->name, +1)) && wish.route) leave_letter(&wish);
+        has_failed = count_letter(post, outgoing.peer, given->name, +1) || see_off(post, &outgoing);
+        if (has_failed && wish.route) leave_letter(&wish);
         end_entry(&sending);
     }
     if (wish.peer == NO_PEER) return has_failed ? NULL : Py_NewRef(given->out);

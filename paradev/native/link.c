@@ -32,17 +32,14 @@ static int heed_news(Link *link) {
     return status_of(PyObject_CallNoArgs(link->check));
 }
 
-/* The frame that was freed last is the next to be used, since it is still in the cache. */
-static void recycle(Link *link, Frame *frame) {
-    frame->next = link->spares.first;
-    link->spares.first = frame;
-    if (!link->spares.count++) link->spares.last = frame;
-}
-
 static PyObject *link_has_waited(PyObject *object, PyObject *unused) {
     Link *self = (Link *)object;
     Frame *frame = self->awaited ? self->awaited->first : NULL;
-    return PyBool_FromLong(!frame || wire_test(self->wire, frame) != POSTED);
+    if (!frame) Py_RETURN_TRUE;
+    Py_BEGIN_ALLOW_THREADS
+    wire_test(self->wire, frame);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(frame->state != POSTED);
 }
 
 /* Waits in Python, which takes naps and calls the check. With no frames, only that ends the wait. */
@@ -53,7 +50,12 @@ static int wait_long(Link *link, Frames *frames) {
 }
 
 static int await_first(Link *link, Frames *frames) {
-    if (wire_await(link->wire, frames->first) == POSTED && wait_long(link, frames)) return -1;
+    if (frames->first->state == POSTED) {
+        Py_BEGIN_ALLOW_THREADS
+        wire_await(link->wire, frames->first);
+        Py_END_ALLOW_THREADS
+    }
+    if (frames->first->state == POSTED && wait_long(link, frames)) return -1;
     return frames->first->state == FAILED ? lose(link, frames->first->peer) : 0;
 }
 
@@ -75,7 +77,7 @@ int link_begin(Link *link, uint64_t fingerprint) {
 int link_finish(Link *link) {
     while (link->sends.first) {
         if (await_first(link, &link->sends)) return -1;
-        recycle(link, pop_frame(&link->sends));
+        stack_frame(&link->spares, pop_frame(&link->sends));
     }
     return 0;
 }
@@ -83,8 +85,8 @@ int link_finish(Link *link) {
 char *link_blank(Link *link) {
     if (!link->spares.first) {
         Frame *frame = new_frame(PAYLOAD_START + link->payload_bytes);
-        if (!frame) return NULL;
-        recycle(link, frame);
+        if (!frame) return PyErr_NoMemory(), NULL;
+        stack_frame(&link->spares, frame);
     }
     return link->spares.first->data + PAYLOAD_START;
 }
@@ -93,10 +95,12 @@ static int send_frame(Link *link, int peer, size_t bytes, size_t to_come) {
     Frame *frame = pop_frame(&link->spares);
     *header_of(frame) = (Header){link->number, link->fingerprint, to_come};
     push_frame(&link->sends, frame);
-    if (wire_send(link->wire, frame, peer, link->contacts[peer].tag, HEADER_START, sizeof(Header) + bytes) == FAILED)
-        return lose(link, peer);
-    while (link->sends.first && wire_test(link->wire, link->sends.first) == IDLE) recycle(link, pop_frame(&link->sends));
-    return 0;
+    FrameState state;
+    Py_BEGIN_ALLOW_THREADS
+    state = wire_send(link->wire, frame, peer, link->contacts[peer].tag, HEADER_START, sizeof(Header) + bytes);
+    while (link->sends.first && wire_test(link->wire, link->sends.first) == IDLE) stack_frame(&link->spares, pop_frame(&link->sends));
+    Py_END_ALLOW_THREADS
+    return state == FAILED ? lose(link, peer) : 0;
 }
 
 int link_send(Link *link, int peer, size_t bytes) { return send_frame(link, peer, bytes, 0); }
@@ -107,8 +111,10 @@ int link_expect(Link *link, int peer, size_t frames) {
         if (!link_blank(link)) return -1;
         Frame *frame = pop_frame(&link->spares);
         push_frame(receives, frame);
-        if (wire_receive(link->wire, frame, peer, link->own_tag, HEADER_START, sizeof(Header) + link->payload_bytes) == FAILED)
-            return lose(link, peer);
+        Py_BEGIN_ALLOW_THREADS
+        wire_receive(link->wire, frame, peer, link->own_tag, HEADER_START, sizeof(Header) + link->payload_bytes);
+        Py_END_ALLOW_THREADS
+        if (frame->state == FAILED) return lose(link, peer);
     }
     return 0;
 }
@@ -121,7 +127,7 @@ const char *link_receive(Link *link, int peer) {
         const Header *header = header_of(receives->first);
         /* The peer has given this call up, and will say why. */
         if (header->number > link->number && wait_long(link, NULL)) return NULL;
-        recycle(link, pop_frame(receives));
+        stack_frame(&link->spares, pop_frame(receives));
         if (header->number != link->number) continue;
         if (header->fingerprint == link->fingerprint) return (const char *)(header + 1);
         return PyErr_SetNone(MismatchError), NULL;
@@ -213,9 +219,13 @@ static void discard_frames(Link *self) {
 
 static PyObject *link_close(PyObject *object, PyObject *dead) {
     Link *self = (Link *)object;
-    for (int peer = 0; peer < self->contact_count; peer++)
-        if (self->contacts[peer].receives.count && has_peer(dead, peer) == 0)
-            wire_cancel(self->wire, &self->contacts[peer].receives);
+    for (int peer = 0; peer < self->contact_count; peer++) {
+        Frame *frame = self->contacts[peer].receives.first;
+        if (!frame || has_peer(dead, peer)) continue;
+        Py_BEGIN_ALLOW_THREADS
+        for (; frame; frame = frame->next) wire_cancel(self->wire, frame);
+        Py_END_ALLOW_THREADS
+    }
     discard_frames(self);
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }

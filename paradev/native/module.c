@@ -68,7 +68,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     import_array();
     MismatchError = PyErr_NewException("paradev.native._native.MismatchError", NULL, NULL);
     PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
-    PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType,
+    PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType, &EnvelopesType,
                              &ExpressType, &ExpressMethodType, &LineType, &TicketType, &PostType, &ShieldType, &LockType};
     int (*parts[])(PyObject *) = {add_folds, add_labels, add_recorder, add_results, add_sums, add_watchers};
     int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||

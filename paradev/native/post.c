@@ -18,15 +18,25 @@ int count_letter(Post *post, int peer, PyObject *name, long change) {
     return -failed;
 }
 
+int see_off(Post *post, const Outgoing *outgoing) {
+    if (!outgoing->must_wake) return 0;
+    PyObject *result = PyObject_CallNoArgs(post->wake);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
 void end_use(Post *post) {
     if (--post->users || !post->is_closed) return;
     for (int peer = 0; peer < post->peer_count; peer++) {
         Route *route = &post->routes[peer];
         route->in.ring = route->out.ring = NULL;
+        route->far_in = route->far_out = (Way){0};
         drop_letters(route);
     }
-    post->near_count = 0, post->room = NULL;
+    post->served_count = 0, post->room = NULL;
     Py_CLEAR(post->segment);
+    Py_CLEAR(post->envelopes);
+    Py_CLEAR(post->wake);
 }
 
 /* A converter for `PyArg_ParseTuple`. It is given a post's number of peers, and leaves the peer. */
@@ -61,7 +71,29 @@ static PyObject *post_attach(PyObject *object, PyObject *args) {
         Route *route = &self->routes[peers[seat]];
         route->in = end_of_ring(self->room, seat - (seat > own), seats - 1);
         route->out = end_of_ring(&segment->seats[seat].mailroom, own - (own > seat), seats - 1);
-        if (route->in.ring) self->near[self->near_count++] = peers[seat];
+        if (route->in.ring) self->served[self->served_count++] = peers[seat];
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *post_reach(PyObject *object, PyObject *args) {
+    Post *self = (Post *)object;
+    Envelopes *envelopes;
+    PyObject *addresses, *wake, *key, *value;
+    int own_address, is_crowded;
+    if (!PyArg_ParseTuple(args, "O!O!ipO", &EnvelopesType, &envelopes, &PyDict_Type, &addresses, &own_address, &is_crowded, &wake))
+        return NULL;
+    self->is_crowded = is_crowded;
+    Py_XSETREF(self->wake, Py_NewRef(wake));
+    for (Py_ssize_t at = 0; PyDict_Next(addresses, &at, &key, &value);) {
+        int peer = self->peer_count, address;
+        if (!read_peer(key, &peer) || !PyArg_Parse(value, "i", &address)) return NULL;
+        Route *route = &self->routes[peer];
+        if (peer == self->own || has_way(route)) continue;
+        if (!self->envelopes) self->envelopes = (Envelopes *)Py_NewRef(envelopes);
+        route->far_in = (Way){self->envelopes, peer, own_address};
+        route->far_out = (Way){self->envelopes, peer, address};
+        self->served[self->served_count++] = peer;
     }
     Py_RETURN_NONE;
 }
@@ -83,8 +115,9 @@ static PyObject *post_send(PyObject *object, PyObject *args) {
     outgoing.label = (const Label *)label, outgoing.data = PyArray_DATA((PyArrayObject *)body), outgoing.bytes = data_bytes(outgoing.label);
     self->users++;
     exchange(self, &outgoing, NULL);
+    int failed = see_off(self, &outgoing);
     end_use(self);
-    return PyBool_FromLong(outgoing.state == SENT);
+    return failed ? NULL : PyBool_FromLong(outgoing.state == SENT);
 }
 
 static PyObject *post_note_mailed(PyObject *self, PyObject *peer) {
@@ -140,8 +173,8 @@ static PyObject *post_hand_over(PyObject *object, PyObject *file) {
     Post *self = (Post *)object;
     int failed = 0;
     self->users++;
-    for (int index = -1; !failed && index < self->near_count; index++) {
-        int peer = index < 0 ? self->own : self->near[index];
+    for (int index = -1; !failed && index < self->served_count; index++) {
+        int peer = index < 0 ? self->own : self->served[index];
         Route *route = &self->routes[peer];
         if (!route->count || route->is_reading) continue;
         route->is_reading = true;
@@ -221,14 +254,15 @@ static PyObject *post_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     self->filed = Py_NewRef(filed), self->balance = Py_NewRef(balance), self->correspondents = Py_NewRef(correspondents);
     self->finish_send = Py_NewRef(finish_send), self->finish_receive = Py_NewRef(finish_receive);
     self->routes = PyMem_Calloc((size_t)peer_count, sizeof(Route));
-    self->near = PyMem_Calloc((size_t)peer_count, sizeof(int));
-    if (!self->routes || !self->near) return Py_DECREF(self), PyErr_NoMemory();
+    self->served = PyMem_Calloc((size_t)peer_count, sizeof(int));
+    if (!self->routes || !self->served) return Py_DECREF(self), PyErr_NoMemory();
     self->peer_count = peer_count;
     return (PyObject *)self;
 }
 
 #define EACH_REFERENCE(DO, post) \
-    DO(post->sequence); DO(post->lock); DO(post->segment); DO(post->peers); DO(post->members); DO(post->filed); \
+    DO(post->sequence); DO(post->lock); DO(post->segment); DO(post->envelopes); DO(post->wake); \
+    DO(post->peers); DO(post->members); DO(post->filed); \
     DO(post->balance); DO(post->correspondents); DO(post->finish_send); DO(post->finish_receive)
 
 static int post_traverse(PyObject *object, visitproc visit, void *arg) {
@@ -245,7 +279,7 @@ static void post_dealloc(PyObject *object) {
         PyMem_Free(self->routes[peer].letters);
     }
     PyMem_Free(self->routes);
-    PyMem_Free(self->near);
+    PyMem_Free(self->served);
     EACH_REFERENCE(Py_XDECREF, self);
     Py_TYPE(object)->tp_free(object);
 }
@@ -264,6 +298,7 @@ PyTypeObject PostType = {
     .tp_dealloc = post_dealloc,
     .tp_methods = (PyMethodDef[]){
         {"attach", post_attach, METH_VARARGS, NULL},
+        {"reach", post_reach, METH_VARARGS, NULL},
         {"close", post_close, METH_NOARGS, NULL},
         {"send", post_send, METH_VARARGS, NULL},
         {"note_mailed", post_note_mailed, METH_O, NULL},

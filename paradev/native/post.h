@@ -1,48 +1,20 @@
-/* A device's sends and receives within a host. A message is called a letter here.
+/* A device's sends and receives. A message is called a letter here.
  *
  * The letters from one rank to another bear serials, and arrive in that order. Each travels through
- * the pair's ring, or else Python *mails* it through the hub. That is the way to peers that have no
- * ring, and the way out for a sender whose receiver is not there: no send waits for longer than a
- * few copies of its data would take.
+ * the pair's ring, or to a *far* peer, which has none, in envelopes over MPI. Or else Python *mails*
+ * it through the hub. That is the way out for a sender whose receiver leaves its ring full: no send
+ * waits for longer than a few copies of its data would take.
  *
  * The GIL guards all state. A thread that lets go of it first claims the side of the route that it
- * works on, which others then leave alone.
+ * works on, which others then leave alone. For a far peer it also holds the hub's lock.
  */
 #pragma once
 
 #include "labels.h"
 #include "reads.h"
+#include "routes.h"
 #include "segment.h"
 #include "shield.h"
-
-/* A letter's body is an array. `Letter.wrapping` in collectives/letters.py says what that stands for. */
-enum { BARE = -1, LABELLED = -2 };
-
-typedef struct {
-    uint64_t stamp; /* its epoch, and in the lower half its turn */
-    int64_t wrapping;
-    PyObject *name;
-    PyObject *body; /* NULL if there was no memory for it */
-    size_t bytes;
-} Letter;
-
-typedef struct {
-    End out, in;
-    uint64_t sent, arrived; /* the next serial in each direction */
-
-    bool is_writing;     /* the claim on `out` */
-    bool is_unreadable;  /* the peer may not read this process's memory */
-    bool has_stalled;    /* the peer let a letter wait, and has consumed no record since `stalled_at` */
-    uint32_t stalled_at;
-    Pacing pacing;
-
-    bool is_reading;     /* the claim on `in`, and on all below */
-    bool is_amid;        /* whether `coming` has begun, of which `done` bytes are here */
-    Letter coming;
-    size_t done;
-    Letter *letters;     /* those that have arrived, and that Python has not filed */
-    size_t count, room;
-} Route;
 
 typedef struct {
     PyObject_HEAD
@@ -51,11 +23,13 @@ typedef struct {
     PyObject *lock; /* the hub's, under which Python works on the letters that it has filed */
     Segment *segment;
     Mailroom *room;
+    Envelopes *envelopes; /* NULL unless some peer is far */
+    PyObject *wake;       /* has the progress thread poll */
     bool is_crowded, is_closed;
     int users;       /* the threads that may be touching the segment */
     Route *routes;   /* by peer */
     int peer_count, own;
-    int *near, near_count; /* the peers that have rings */
+    int *served, served_count; /* the peers that have rings or are far */
     int turn;              /* where the next search among them begins, so that none starves */
     uint64_t arrivals;
     Choice ways[2][64]; /* reading directly or not: for a send and for a swap, by the size's power of two */
@@ -75,6 +49,7 @@ typedef struct {
     const char *data;
     size_t bytes;
     enum { UNSENT, STREAMING, OFFERED, SENT, TO_MAIL } state;
+    bool must_wake; /* It has left MPI with work that needs polling. */
 } Outgoing;
 
 enum { ANY_PEER = -1, NO_PEER = -2 };
@@ -92,7 +67,7 @@ typedef struct {
  * so the letter may be left `TO_MAIL` and the wish unmet. It sets no exception. */
 void exchange(Post *post, Outgoing *outgoing, Wish *wish);
 
-/* Takes in what lies ready in any ring. */
+/* Takes in what lies ready in any ring or tray. */
 void gather(Post *post);
 
 /* Whether a ring holds something that `gather` would take in. */
@@ -101,6 +76,9 @@ bool has_news(const Post *post);
 /* Ends the claim on a letter that has been found, which stays to be received, or is used up. */
 void leave_letter(Wish *wish);
 void take_letter(Wish *wish);
+
+/* Follows `exchange`, where an exception can be raised. -1 with one. */
+int see_off(Post *post, const Outgoing *outgoing);
 
 void drop_letters(Route *route);
 

@@ -1,8 +1,10 @@
-/* How a letter travels through a ring.
+/* How a letter travels on its route.
  *
  * Its head says what it is, and holds all of a small one. The rest follows in pieces, which the
  * receiver copies out while the sender copies the next in. Or the sender offers its array to be read
  * where it lies, and waits for the verdict. A sender that runs out of patience voids the letter.
+ *
+ * Over MPI there are no offers, and such a sender piles up the rest of the pieces for MPI instead.
  */
 #include "post.h"
 
@@ -17,6 +19,8 @@ enum {
     LOCKED_BYTES = 16 << 10, /* up to here, letting other threads run costs more than the work */
     DIRECT_BYTES = 32 << 10,
     READ_BYTES = 4 << 20,
+    LONGEST_FAR_BYTES = 16 << 20, /* A late receiver holds a far letter twice, in pieces and whole. */
+    STEPS_PER_READING = 32,       /* of the clock */
     MOST_STRAYS = 64, /* letters that a job takes in on the side, so that a flood cannot keep it from Python's checks */
 };
 
@@ -26,6 +30,8 @@ static const double MAIL_SECONDS = 2e-4, MAIL_BYTES_PER_SECOND = 4e9;
 static const double STALL_SECONDS = 2e-2;
 /* A sender that is held up for so long takes in letters, whose senders may be what holds it up. */
 static const double SELFISH_SECONDS = 1e-5;
+/* How long a job keeps the hub's lock, however well it is getting on. */
+static const double LOCK_SECONDS = 5e-2;
 
 /* The label follows, then the name, then the first piece. */
 typedef struct {
@@ -58,6 +64,13 @@ typedef struct {
     uint64_t arrivals; /* the post's count when the wish was last looked for */
     Route *reading;
     int strays;
+
+    bool has_lock; /* the hub's, since it may deal with far peers */
+    Route *far;    /* that of `outgoing`, if it is far */
+    bool piles_up; /* whether it no longer waits for room there */
+    unsigned far_steps;
+    double due;
+    bool is_overdue;
 } Job;
 
 static void unlock(Job *job) {
@@ -170,7 +183,7 @@ static void read_piece(Route *route, const char *piece, size_t bytes) {
 }
 
 static bool read_head(Job *job, Route *route, Cell *cell) {
-    const char *record = content_of_record(&route->in, cell);
+    const char *record = content_on(route, cell);
     const Head *head = (const Head *)record;
     const Label *label = (const Label *)(head + 1);
     PyObject *name = make_room(route) ? name_in(job, (const char *)label + label_bytes(label), head->name_bytes) : NULL;
@@ -182,7 +195,7 @@ static bool read_head(Job *job, Route *route, Cell *cell) {
     route->arrived -= (uint32_t)route->arrived - head->serial; /* A send that ran out of memory may have used it too. */
     size_t start = head_bytes(label, head->name_bytes);
     read_piece(route, record + start, cell->bytes - start);
-    consume_record(&route->in, cell);
+    consume_on(route, cell);
     return true;
 }
 
@@ -216,13 +229,13 @@ static void end_letter(Job *job, bool is_whole) {
 static bool read_on(Job *job) {
     Route *route = job->reading;
     if (route->done < route->coming.bytes) {
-        Cell *cell = peek_record(&route->in);
+        Cell *cell = peek_on(route);
         if (!cell) return false;
         if (route->coming.bytes > LOCKED_BYTES) unlock(job);
         int kind = cell->kind;
-        if (kind == PIECE) read_piece(route, content_of_record(&route->in, cell), cell->bytes);
+        if (kind == PIECE) read_piece(route, content_on(route, cell), cell->bytes);
         if (kind == OFFER) read_offer(route, (Offer *)cell->content);
-        consume_record(&route->in, cell);
+        consume_on(route, cell);
         if (kind == VOID) return end_letter(job, false), true;
     }
     if (route->done == route->coming.bytes) end_letter(job, true);
@@ -231,9 +244,9 @@ static bool read_on(Job *job) {
 
 /* A head has to wait while a letter before it is in the mail. */
 static Cell *ready_record(const Route *route) {
-    Cell *cell = route->in.ring && !route->is_reading ? peek_record(&route->in) : NULL;
+    Cell *cell = has_way(route) && !route->is_reading ? peek_on(route) : NULL;
     if (!cell || route->is_amid) return cell;
-    return (int32_t)(((const Head *)content_of_record(&route->in, cell))->serial - (uint32_t)route->arrived) <= 0 ? cell : NULL;
+    return (int32_t)(((const Head *)content_on(route, cell))->serial - (uint32_t)route->arrived) <= 0 ? cell : NULL;
 }
 
 static bool begin_reading(Job *job, Route *route) {
@@ -245,9 +258,10 @@ static bool begin_reading(Job *job, Route *route) {
 }
 
 static Route *any_ready_route(const Post *post) {
-    for (int step = 0; step < post->near_count; step++) {
-        Route *route = &post->routes[post->near[(post->turn + step) % post->near_count]];
-        if (ready_record(route)) return route;
+    bool has_lock = post->envelopes && is_held_here(post->lock);
+    for (int step = 0; step < post->served_count; step++) {
+        Route *route = &post->routes[post->served[(post->turn + step) % post->served_count]];
+        if ((has_lock || !is_far(route)) && ready_record(route)) return route;
     }
     return NULL;
 }
@@ -259,7 +273,7 @@ static bool begin_reading_any(Job *job) {
     if (!has_news(post)) return false;
     lock(job);
     Route *route = any_ready_route(post);
-    post->turn = (post->turn + 1) % post->near_count;
+    post->turn = (post->turn + 1) % post->served_count;
     return route && begin_reading(job, route);
 }
 
@@ -289,22 +303,23 @@ static Finding search(Job *job) {
     if (!may_overtake_python(post, job->wish)) return ASK_PYTHON;
     if (job->wish->peer != ANY_PEER) return search_route(job, &post->routes[job->wish->peer]);
     Finding finding = search_route(job, &post->routes[post->own]);
-    for (int step = 0; !finding && step < post->near_count; step++)
-        finding = search_route(job, &post->routes[post->near[(post->turn + step) % post->near_count]]);
+    for (int step = 0; !finding && step < post->served_count; step++)
+        finding = search_route(job, &post->routes[post->served[(post->turn + step) % post->served_count]]);
     return finding;
 }
 
 /* Whether its next letter can only come through the hub. */
 static bool awaits_mail(const Route *route) {
+    if (is_far(route)) return false;
     return !route->in.ring || (atomic_load_explicit(&route->in.ring->mailed, memory_order_acquire) > route->arrived && !ready_record(route));
 }
 
 static bool is_wish_hopeless(const Job *job) {
     const Post *post = job->post;
     if (job->wish->peer != ANY_PEER) return awaits_mail(&post->routes[job->wish->peer]);
-    for (int index = 0; index < post->near_count; index++)
-        if (awaits_mail(&post->routes[post->near[index]])) return true;
-    return !post->near_count;
+    for (int index = 0; index < post->served_count; index++)
+        if (awaits_mail(&post->routes[post->served[index]])) return true;
+    return !post->served_count;
 }
 
 /* Takes one step towards the wish, and says whether there was one. It drops a wish that is Python's. */
@@ -323,7 +338,9 @@ static bool pursue(Job *job) {
 
 /* Sending */
 
-static size_t piece_bytes(const End *end, size_t bytes) { return least(longest_record(end), most(SMALLEST_PIECE, bytes / 8 / 128 * 128)); }
+static size_t piece_bytes(const Route *route, size_t bytes) {
+    return is_far(route) ? longest_on(route) : least(longest_on(route), most(SMALLEST_PIECE, bytes / 8 / 128 * 128));
+}
 
 static void write_piece(Job *job, char *piece, size_t bytes, Pacing *pacing) {
     begin_write(pacing, bytes);
@@ -333,12 +350,12 @@ static void write_piece(Job *job, char *piece, size_t bytes, Pacing *pacing) {
     if ((job->done += bytes) == job->outgoing->bytes) job->outgoing->state = SENT;
 }
 
-/* Each record leaves a cell to spare, so that the letter can always be voided. */
 static bool write_head(Job *job, Route *route) {
     Outgoing *outgoing = job->outgoing;
     size_t start = head_bytes(outgoing->label, job->name_bytes);
-    size_t bytes = outgoing->bytes <= SMALLEST_PIECE && start + outgoing->bytes <= longest_record(&route->out) ? outgoing->bytes : 0;
-    char *record = reserve_record(&route->out, start + bytes, 1);
+    size_t bytes = outgoing->bytes <= SMALLEST_PIECE && start + outgoing->bytes <= longest_on(route) ? outgoing->bytes : 0;
+    if (is_far(route)) bytes = least(outgoing->bytes, longest_on(route) - start);
+    char *record = reserve_on(route, start + bytes, job->piles_up);
     if (!record) return false;
     lock(job);
     if (is_held_elsewhere(job->post->lock)) return outgoing->state = TO_MAIL, true; /* Python may be giving out this serial. */
@@ -346,8 +363,9 @@ static bool write_head(Job *job, Route *route) {
     memcpy(record + sizeof(Head), outgoing->label, label_bytes(outgoing->label));
     if (job->name) memcpy(record + sizeof(Head) + label_bytes(outgoing->label), job->name, (size_t)job->name_bytes);
     if (bytes) memcpy(record + start, outgoing->data, bytes);
+    job->done = bytes;
     outgoing->state = bytes == outgoing->bytes ? SENT : STREAMING;
-    publish_record(&route->out, HEAD, start + bytes);
+    publish_on(route, HEAD, start + bytes);
     return true;
 }
 
@@ -357,7 +375,7 @@ static bool write_offer(Job *job, Route *route) {
     Stream stream = stream_of(&part, 1);
     *job->offer = (Offer){OPEN, 0, whereabouts_of(&stream)};
     job->outgoing->state = OFFERED;
-    publish_record(&route->out, OFFER, sizeof(Offer));
+    publish_on(route, OFFER, sizeof(Offer));
     return true;
 }
 
@@ -379,22 +397,28 @@ static bool write_on(Job *job) {
     if (outgoing->state == UNSENT) return write_head(job, route);
     if (outgoing->state == OFFERED) return hear_verdict(job, route);
     if (job->is_direct) return write_offer(job, route);
-    size_t bytes = least(piece_bytes(&route->out, outgoing->bytes), outgoing->bytes - job->done);
-    char *piece = reserve_record(&route->out, bytes, 1);
+    size_t bytes = least(piece_bytes(route, outgoing->bytes), outgoing->bytes - job->done);
+    char *piece = reserve_on(route, bytes, job->piles_up);
     if (!piece) return false;
     if (outgoing->bytes > LOCKED_BYTES) unlock(job);
     write_piece(job, piece, bytes, &route->pacing);
-    publish_record(&route->out, PIECE, bytes);
-    job->is_awaited |= job->done > route->out.data_bytes;
+    publish_on(route, PIECE, bytes);
+    job->is_awaited |= job->done > (is_far(route) ? WINDOW_BYTES : route->out.data_bytes);
     return true;
 }
+
+static void note_stall(Route *route) { route->has_stalled = true, route->stalled_at = taken_on(route); }
 
 static void give_up_sending(Job *job) {
     Outgoing *outgoing = job->outgoing;
     Route *route = &job->post->routes[outgoing->peer];
     if (outgoing->state == OFFERED && !atomic_compare_exchange_strong(&job->offer->verdict, &(Verdict){OPEN}, WITHDRAWN)) return;
-    if (outgoing->state != UNSENT) publish_record(&route->out, VOID, 0);
-    route->has_stalled = true, route->stalled_at = route->out.ring->records_consumed;
+    note_stall(route);
+    if (job->far && !job->piles_up) {
+        job->piles_up = true;
+        return;
+    }
+    if (outgoing->state != UNSENT) publish_on(route, VOID, 0);
     outgoing->state = TO_MAIL;
 }
 
@@ -414,13 +438,65 @@ static void begin_sending(Job *job) {
     Route *route = &job->post->routes[outgoing->peer];
     outgoing->state = TO_MAIL;
     if (outgoing->peer == job->post->own) return send_to_self(job->post, outgoing);
-    if (!route->out.ring || route->is_writing) return;
+    if (!has_way(route) || route->is_writing) return;
+    if (is_far(route) && (outgoing->bytes > LONGEST_FAR_BYTES || is_cut_off(&route->far_out))) return;
     job->name_bytes = -1;
     if (outgoing->name != Py_None && !(job->name = PyUnicode_AsUTF8AndSize(outgoing->name, &job->name_bytes))) return PyErr_Clear();
-    if (head_bytes(outgoing->label, job->name_bytes) > longest_record(&route->out)) return;
-    route->has_stalled = route->has_stalled && route->stalled_at == route->out.ring->records_consumed;
-    if (route->has_stalled && outgoing->bytes > SMALLEST_PIECE) return;
+    if (head_bytes(outgoing->label, job->name_bytes) > longest_on(route)) return;
+    route->has_stalled = route->has_stalled && route->stalled_at == taken_on(route);
+    if (is_far(route)) job->far = route, job->piles_up = route->has_stalled;
+    else if (route->has_stalled && outgoing->bytes > SMALLEST_PIECE) return;
     route->is_writing = true, outgoing->state = UNSENT;
+}
+
+/* What MPI has to do for a job */
+
+static void stop_looking(Job *job) {
+    lock(job);
+    stop_reading(job);
+    job->wish = NULL;
+}
+
+static bool push(Job *job) {
+    unlock(job);
+    return push_envelopes(&job->far->far_out);
+}
+
+static bool fetch_any(Job *job) {
+    unlock(job);
+    return fetch_envelope(job->post->envelopes, EVERY_PEER) == A_RECORD;
+}
+
+/* Gets the next record that the job waits for, if that is far, or leaves the wait to Python. */
+static bool fetch(Job *job) {
+    Post *post = job->post;
+    if (!job->reading && !is_looking(job)) return false;
+    Route *route = job->reading ? job->reading : job->wish->peer == ANY_PEER ? NULL : &post->routes[job->wish->peer];
+    if (route && !is_far(route)) return false;
+    unlock(job);
+    Fetched fetched = fetch_envelope(post->envelopes, route ? route->far_in.peer : EVERY_PEER);
+    if (fetched == FOR_PYTHON) stop_looking(job);
+    return fetched != NO_ENVELOPE;
+}
+
+static bool is_overdue(Job *job) {
+    if (job->is_overdue || ++job->far_steps % STEPS_PER_READING) return job->is_overdue;
+    double time = now();
+    if (!job->due) job->due = time + LOCK_SECONDS;
+    return job->is_overdue = time > job->due;
+}
+
+/* Waits a moment for MPI to be done, which costs less than waking the progress thread. */
+static void flush(Job *job) {
+    Route *route = job->far;
+    push(job);
+    for (double since = 0; needs_polling(&route->far_out) && !route->has_stalled;) {
+        double time = now();
+        if (push(job) || !since) since = time;
+        if (time - since > SELFISH_SECONDS && !fetch_any(job)) sched_yield();
+        if (time - since > MAIL_SECONDS || is_overdue(job)) note_stall(route);
+    }
+    lock(job);
 }
 
 /* The two together */
@@ -433,9 +509,14 @@ static double sender_patience(const Job *job) {
 }
 
 static bool step(Job *job) {
-    bool has_moved = is_sending(job) && write_on(job);
-    if (job->reading) return read_on(job) || has_moved;
-    return (is_looking(job) && pursue(job)) || has_moved;
+    bool has_sent = is_sending(job) && write_on(job);
+    if (job->far) has_sent |= push(job);
+    bool has_read = job->reading ? read_on(job) : is_looking(job) && pursue(job);
+    if (!job->has_lock) return has_sent || has_read;
+    if (!is_overdue(job)) return has_read || fetch(job) || has_sent;
+    job->piles_up = true;
+    if (job->reading || is_looking(job)) stop_looking(job);
+    return has_sent;
 }
 
 static bool has_work(const Job *job) { return is_sending(job) || job->reading || is_looking(job); }
@@ -443,6 +524,7 @@ static bool has_work(const Job *job) { return is_sending(job) || job->reading ||
 /* Ends whichever part of the work has stood still for too long. */
 static void lose_patience(Job *job, double idle) {
     if (is_sending(job)) {
+        if (job->has_lock && idle > SELFISH_SECONDS) fetch_any(job);
         if (!job->reading && idle > SELFISH_SECONDS && job->strays < MOST_STRAYS) {
             Wish *wish = job->wish;
             job->wish = NULL; /* so that it borrows no `out` without a search */
@@ -451,9 +533,7 @@ static void lose_patience(Job *job, double idle) {
         }
         if (idle >= sender_patience(job)) give_up_sending(job);
     } else if (idle >= (job->reading ? STALL_SECONDS : job->wish->patience)) {
-        lock(job);
-        stop_reading(job);
-        job->wish = NULL;
+        stop_looking(job);
     }
 }
 
@@ -462,6 +542,8 @@ static void work(Job *job) {
     for (int spins = 0; has_work(job);) {
         if (step(job)) {
             spins = 0, since = 0;
+        } else if (!has_work(job)) {
+            break;
         } else if (!job->post->is_crowded && spins++ < SPINS && (is_sending(job) || job->reading || job->wish->patience)) {
             relax();
         } else {
@@ -474,25 +556,47 @@ static void work(Job *job) {
     lock(job);
 }
 
-void exchange(Post *post, Outgoing *outgoing, Wish *wish) {
-    Job job = {.post = post, .outgoing = outgoing, .wish = wish, .arrivals = post->arrivals - 1};
-    if (outgoing) begin_sending(&job);
-    if (outgoing && outgoing->state == TO_MAIL) return;
-    if (!is_sending(&job)) return work(&job);
+static void work_on_far_letter(Job *job) {
+    Route *route = job->far;
+    bool was_polled = needs_polling(&route->far_out);
+    work(job);
+    flush(job);
+    route->is_writing = false;
+    job->outgoing->must_wake = !was_polled && needs_polling(&route->far_out);
+}
+
+static void work_on_near_letter(Job *job) {
+    Post *post = job->post;
+    Outgoing *outgoing = job->outgoing;
+    Wish *wish = job->wish;
     Route *route = &post->routes[outgoing->peer];
     /* A lone send that fits in the ring needs no receiver, which an offer would wait for. */
     bool has_choice = outgoing->bytes >= (wish ? DIRECT_BYTES : route->out.data_bytes) && !route->is_unreadable;
     Choice *ways = &post->ways[wish != NULL][63 - __builtin_clzl(outgoing->bytes | 1)];
     double start = has_choice ? now() : 0;
-    bool is_direct = job.is_direct = has_choice && choose(ways, 1);
-    job.is_awaited = route->out.room->sleepers;
-    work(&job);
+    bool is_direct = job->is_direct = has_choice && choose(ways, 1);
+    job->is_awaited = route->out.room->sleepers;
+    work(job);
     route->is_writing = false;
     if (has_choice) learn(ways, is_direct, (now() - start) / (double)outgoing->bytes);
 }
 
+static bool may_be_far(const Post *post, int peer) { return post->envelopes && (peer == ANY_PEER || is_far(&post->routes[peer])); }
+
+void exchange(Post *post, Outgoing *outgoing, Wish *wish) {
+    Job job = {.post = post, .outgoing = outgoing, .wish = wish};
+    job.has_lock = (outgoing && may_be_far(post, outgoing->peer)) || (wish && may_be_far(post, wish->peer));
+    if (job.has_lock) take_lock(post->lock);
+    job.arrivals = post->arrivals - 1;
+    if (outgoing) begin_sending(&job);
+    if (job.far) work_on_far_letter(&job);
+    else if (is_sending(&job)) work_on_near_letter(&job);
+    else if (!outgoing || outgoing->state == SENT) work(&job);
+    if (job.has_lock) release_lock(post->lock);
+}
+
 void gather(Post *post) {
-    Job job = {.post = post};
+    Job job = {.post = post, .has_lock = post->envelopes && is_held_here(post->lock)};
     /* A bound, since a fast sender may refill a ring for ever. */
     for (int letters = 0; letters < 1 << 16 && begin_reading_any(&job); letters++) work(&job);
     lock(&job);

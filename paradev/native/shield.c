@@ -12,6 +12,9 @@
 #include <Python.h>
 #include <internal/pycore_runtime.h>
 
+#include <sched.h>
+#include <stdatomic.h>
+
 #include "shield.h"
 
 /* A block also gets room for its own calls, so that it cannot end in a RecursionError. */
@@ -82,7 +85,9 @@ PyTypeObject ShieldType = {
 typedef struct {
     PyObject_HEAD
     PyThread_type_lock lock;
-    unsigned long owner, count;
+    _Atomic unsigned long owner;
+    unsigned long count;
+    unsigned long arrivals, admissions; /* of the threads that have had to wait */
 } Lock;
 
 bool is_held_elsewhere(PyObject *lock) {
@@ -90,25 +95,46 @@ bool is_held_elsewhere(PyObject *lock) {
     return owner && owner != PyThread_get_thread_ident();
 }
 
-static PyObject *lock_enter(PyObject *object, PyObject *unused) {
-    Lock *self = (Lock *)object;
+bool is_held_here(PyObject *lock) { return ((Lock *)lock)->owner == PyThread_get_thread_ident(); }
+
+static void acquire(Lock *self) {
     unsigned long thread = PyThread_get_thread_ident();
     if (self->owner != thread && !PyThread_acquire_lock(self->lock, NOWAIT_LOCK)) {
+        self->arrivals++;
         Py_BEGIN_ALLOW_THREADS
         PyThread_acquire_lock(self->lock, WAIT_LOCK);
         Py_END_ALLOW_THREADS
+        self->admissions++;
     }
-    self->owner = thread;
+    atomic_store_explicit(&self->owner, thread, memory_order_relaxed);
     self->count++;
+}
+
+/* Native code may be back for the lock before a waiting thread has woken, so it lets that go first. */
+void take_lock(PyObject *lock) {
+    Lock *self = (Lock *)lock;
+    while (self->admissions != self->arrivals && !self->owner) {
+        Py_BEGIN_ALLOW_THREADS
+        sched_yield();
+        Py_END_ALLOW_THREADS
+    }
+    acquire(self);
+}
+
+void release_lock(PyObject *lock) {
+    Lock *self = (Lock *)lock;
+    if (--self->count) return;
+    atomic_store_explicit(&self->owner, 0, memory_order_relaxed);
+    PyThread_release_lock(self->lock);
+}
+
+static PyObject *lock_enter(PyObject *self, PyObject *unused) {
+    acquire((Lock *)self);
     return shield_enter(NULL, NULL);
 }
 
-static PyObject *lock_exit(PyObject *object, PyObject *const *args, Py_ssize_t count) {
-    Lock *self = (Lock *)object;
-    if (!--self->count) {
-        self->owner = 0;
-        PyThread_release_lock(self->lock);
-    }
+static PyObject *lock_exit(PyObject *self, PyObject *const *args, Py_ssize_t count) {
+    release_lock(self);
     return shield_exit(NULL, args, count);
 }
 

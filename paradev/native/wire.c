@@ -4,17 +4,19 @@
 
 #include "rounds.h"
 
-enum { SPINS = 100 };
+enum { TESTS_BEFORE_YIELDING = 100 };
 
 /* Libraries differ only in their handles, which are ints in MPICH's family and else pointers. */
 typedef int NarrowPost(void *data, int count, int type, int peer, int tag, int comm, void *request);
 typedef int WidePost(void *data, int count, uintptr_t type, int peer, int tag, uintptr_t comm, void *request);
 typedef int Test(void *request, int *is_done, void *status);
+typedef int TestAny(int count, void *requests, int *index, int *is_done, void *status);
 typedef int Cancel(void *request);
+typedef max_align_t Status[8];
 
 struct Wire {
     PyObject_HEAD
-    unsigned long send, receive, test, cancel; /* the functions' addresses */
+    unsigned long send, receive, test, test_any, cancel; /* the functions' addresses */
     unsigned long comm, byte_type;
     int has_narrow_handles;
     double busy_seconds;
@@ -22,67 +24,67 @@ struct Wire {
     Frames orphans; /* discarded while their requests were posted */
 };
 
-int has_peer(PyObject *peers, int peer) {
-    PyObject *number = PyLong_FromLong(peer);
-    int answer = number ? PySet_Contains(peers, number) : -1;
-    Py_XDECREF(number);
-    return answer;
-}
-
 Frame *new_frame(size_t bytes) {
-    Frame *frame = aligned_alloc(_Alignof(Frame), sizeof(Frame) + (bytes + 63) / 64 * 64);
-    if (!frame) return PyErr_NoMemory(), NULL;
-    frame->state = IDLE;
+    size_t unit = _Alignof(Frame);
+    Frame *frame = aligned_alloc(unit, sizeof(Frame) + (bytes + unit - 1) / unit * unit);
+    if (frame) frame->state = IDLE;
     return frame;
 }
 
-static void post_with(const Wire *wire, unsigned long function, Frame *frame, int peer, int tag, size_t start, size_t bytes) {
+bool is_worth_spinning(const Wire *wire) { return wire->busy_seconds > 0; }
+
+static FrameState post_with(const Wire *wire, unsigned long function, Frame *frame, int peer, int tag, size_t start, size_t bytes) {
     char *data = frame->data + start;
+    void *request = &frame->request;
     int error = wire->has_narrow_handles
-                    ? ((NarrowPost *)function)(data, (int)bytes, (int)wire->byte_type, peer, tag, (int)wire->comm, &frame->request)
-                    : ((WidePost *)function)(data, (int)bytes, wire->byte_type, peer, tag, wire->comm, &frame->request);
+                    ? ((NarrowPost *)function)(data, (int)bytes, (int)wire->byte_type, peer, tag, (int)wire->comm, request)
+                    : ((WidePost *)function)(data, (int)bytes, wire->byte_type, peer, tag, wire->comm, request);
     frame->peer = peer;
-    frame->state = error ? FAILED : POSTED;
+    return frame->state = error ? FAILED : POSTED;
 }
 
-static FrameState test(const Wire *wire, Frame *frame) {
-    max_align_t status[16];
+FrameState wire_send(const Wire *wire, Frame *frame, int peer, int tag, size_t start, size_t bytes) {
+    return post_with(wire, wire->send, frame, peer, tag, start, bytes);
+}
+
+FrameState wire_receive(const Wire *wire, Frame *frame, int peer, int tag, size_t start, size_t bytes) {
+    return post_with(wire, wire->receive, frame, peer, tag, start, bytes);
+}
+
+FrameState wire_test(const Wire *wire, Frame *frame) {
+    Status status;
     int is_done;
     if (frame->state != POSTED) return frame->state;
-    return frame->state = ((Test *)wire->test)(&frame->request, &is_done, status) ? FAILED : is_done ? IDLE : POSTED;
+    int error = ((Test *)wire->test)(&frame->request, &is_done, status);
+    return frame->state = error ? FAILED : is_done ? IDLE : POSTED;
 }
 
-FrameState wire_send(Wire *wire, Frame *frame, int peer, int tag, size_t start, size_t bytes) {
-    Py_BEGIN_ALLOW_THREADS
-    post_with(wire, wire->send, frame, peer, tag, start, bytes);
-    test(wire, frame); /* A small message has left already. */
-    Py_END_ALLOW_THREADS
+FrameState wire_await(const Wire *wire, Frame *frame) {
+    if (!is_worth_spinning(wire)) return wire_test(wire, frame);
+    for (int spins = wire->is_crowded ? 1 : TESTS_BEFORE_YIELDING; spins > 0; spins--)
+        if (wire_test(wire, frame) != POSTED) return frame->state;
+    for (double until = now() + wire->busy_seconds; wire_test(wire, frame) == POSTED && now() < until;) sched_yield();
     return frame->state;
 }
 
-FrameState wire_receive(Wire *wire, Frame *frame, int peer, int tag, size_t start, size_t bytes) {
-    Py_BEGIN_ALLOW_THREADS
-    post_with(wire, wire->receive, frame, peer, tag, start, bytes);
-    Py_END_ALLOW_THREADS
-    return frame->state;
+void wire_cancel(const Wire *wire, Frame *frame) {
+    if (frame->state == POSTED) ((Cancel *)wire->cancel)(&frame->request);
+    wire_test(wire, frame);
 }
 
-FrameState wire_test(Wire *wire, Frame *frame) {
-    if (frame->state != POSTED) return frame->state;
-    Py_BEGIN_ALLOW_THREADS
-    test(wire, frame);
-    Py_END_ALLOW_THREADS
-    return frame->state;
-}
-
-FrameState wire_await(Wire *wire, Frame *frame) {
-    if (frame->state != POSTED || !wire->busy_seconds) return wire_test(wire, frame);
-    Py_BEGIN_ALLOW_THREADS
-    for (int spins = wire->is_crowded ? 1 : SPINS; spins > 0 && test(wire, frame) == POSTED;) spins--;
-    if (frame->state == POSTED)
-        for (double until = now() + wire->busy_seconds; test(wire, frame) == POSTED && now() < until;) sched_yield();
-    Py_END_ALLOW_THREADS
-    return frame->state;
+bool wire_test_any(const Wire *wire, Frame **frames, int count) {
+    size_t width = wire->has_narrow_handles ? sizeof(int) : sizeof(uintptr_t);
+    uintptr_t room[count];
+    char *requests = (char *)room;
+    Status status;
+    int found = -1, is_done;
+    for (int i = 0; i < count; i++) memcpy(requests + i * width, &frames[i]->request, width);
+    int error = ((TestAny *)wire->test_any)(count, requests, &found, &is_done, status);
+    if (!error && is_done) frames[found]->state = IDLE;
+    /* A library may name no request that has failed, and only free it, or free several. */
+    for (int i = 0; error && i < count; i++)
+        if (i == found || memcmp(requests + i * width, &frames[i]->request, width)) frames[i]->state = FAILED;
+    return !error;
 }
 
 /* Nothing says when MPI is done with the buffer of a request that has failed, so that is kept. */
@@ -93,13 +95,16 @@ void wire_discard(Wire *wire, Frames *frames) {
     }
 }
 
-void wire_cancel(Wire *wire, Frames *frames) {
-    Py_BEGIN_ALLOW_THREADS
-    for (Frame *frame = frames->first; frame; frame = frame->next)
-        if (frame->state == POSTED) ((Cancel *)wire->cancel)(&frame->request);
-    Py_END_ALLOW_THREADS
-    wire_discard(wire, frames);
+static int with_peer(int (*function)(PyObject *, PyObject *), PyObject *peers, int peer) {
+    PyObject *number = PyLong_FromLong(peer);
+    int answer = number ? function(peers, number) : -1;
+    Py_XDECREF(number);
+    return answer;
 }
+
+int has_peer(PyObject *peers, int peer) { return with_peer(PySet_Contains, peers, peer); }
+
+int add_peer(PyObject *peers, int peer) { return with_peer(PySet_Add, peers, peer); }
 
 static PyObject *wire_reap(PyObject *object, PyObject *dead) {
     Wire *self = (Wire *)object;
@@ -109,7 +114,9 @@ static PyObject *wire_reap(PyObject *object, PyObject *dead) {
         if (is_dead < 0) break;
         Frame *frame = pop_frame(&self->orphans);
         if (is_dead) continue;
+        Py_BEGIN_ALLOW_THREADS
         wire_test(self, frame);
+        Py_END_ALLOW_THREADS
         push_frame(&tested, frame);
     }
     wire_discard(self, &tested);
@@ -125,8 +132,8 @@ static PyObject *wire_note_crowding(PyObject *self, PyObject *is_crowded) {
 
 static PyObject *wire_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) {
     Wire *self = (Wire *)type->tp_alloc(type, 0);
-    if (self && !PyArg_ParseTuple(args, "(kkkk)kkpd", &self->send, &self->receive, &self->test, &self->cancel, &self->comm,
-                                  &self->byte_type, &self->has_narrow_handles, &self->busy_seconds))
+    if (self && !PyArg_ParseTuple(args, "(kkkkk)kkpd", &self->send, &self->receive, &self->test, &self->test_any,
+                                  &self->cancel, &self->comm, &self->byte_type, &self->has_narrow_handles, &self->busy_seconds))
         Py_CLEAR(self);
     return (PyObject *)self;
 }

@@ -128,6 +128,7 @@ class Channels:
         lose: Callable[[Peer], NoReturn],
     ) -> None:
         self._hub, self._sequence, self._check, self._lose = hub, sequence, check, lose
+        self._addresses: dict[Peer, int] = {}
         self._seated: list[Peer] = []
         self._segment: _native.Segment | None = None
         self._link: _native.Link | None = None
@@ -140,6 +141,7 @@ class Channels:
 
         `segment` has a seat for each of them that is on this host, in the same order.
         """
+        self._addresses = addresses
         self._seated = [peer for peer in addresses if peer in self._hub.neighbours]
         self._segment = segment
         kinds = ["shared memory"] if segment else []
@@ -153,6 +155,9 @@ class Channels:
         self._post = post
         if self._segment:
             post.attach(self._segment, self._seated)
+        hub, addresses = self._hub, self._addresses
+        if hub.envelopes and addresses:
+            post.reach(hub.envelopes, addresses, addresses[hub.own], hub.is_crowded, hub.wake)
 
     def place(self, peers: list[Peer], *, reduces: bool) -> Topology:
         """Gives the topology that a channel for these ranks should follow."""

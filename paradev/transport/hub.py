@@ -13,6 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
+from paradev.native import _native
 from paradev.process.clock import Clock, Deadline, process_clock
 from paradev.process.ids import Peer
 from paradev.process.shielding import Lock
@@ -89,6 +90,8 @@ class Hub:
         self.piece_bytes = 0
         self._piece_limits: list[tuple[int, int]] = []
         self._mailbox: Mailbox | None = None
+        self.envelopes: _native.Envelopes | None = None
+        """The mailbox's, in which native code sends and receives letters."""
 
         self.dead: set[Peer] = set()
         self.farewells: dict[Peer, bool] = {}
@@ -164,12 +167,16 @@ class Hub:
         is_one_host = len(self.neighbours) == self.size
         self.piece_bytes = min(limits[is_one_host] for limits in self._piece_limits)
         self._mailbox.piece_bytes = self.piece_bytes
+        self.envelopes = self._mailbox.envelopes
+        self.envelopes.limit(self.piece_bytes)
         wire.answer_pings(PING_TAG)
 
     def listen(self, listener: Listener) -> int:
         """Gives a new address. The first is 0 on every rank, and gets what came before it."""
         with self.lock:
             address = next(self._addresses)
+            if self.envelopes:
+                self.envelopes.open_trays(address)
             self._listeners[address] = listener
             early, self._early = self._early, []
             for message in early:
@@ -179,6 +186,8 @@ class Hub:
     def forget(self, address: int) -> None:
         with self.lock:
             self._listeners.pop(address, None)
+            if self.envelopes:
+                self.envelopes.close_trays(address)
 
     @property
     def listener_count(self) -> int:
@@ -198,6 +207,11 @@ class Hub:
                 self._mailbox.send(peer, address, message, body)
                 if self._mailbox.is_busy:
                     self.needs_polling.set()
+
+    def wake(self) -> None:
+        """Has the progress thread poll, for messages that native code has left under way."""
+        with self.lock:
+            self.needs_polling.set()
 
     def ask_service(self, peer: Peer, message: object) -> None:
         """Sends to the peer's service for this type of message, unless this process has left."""
@@ -251,7 +265,7 @@ class Hub:
         with self.lock:
             if peer in self.dead or not (self._mailbox and self.wire):
                 return
-            self._mailbox.drain()  # Its last words come first.
+            self._mailbox.drain(floods_too=True)  # Its last words come first.
             self.dead.add(peer)
             self.clock.hold((id(self), peer), 0)
             self._mailbox.cut(peer)

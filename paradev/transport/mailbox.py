@@ -2,6 +2,7 @@
 
 A message is pickled into an envelope, for which each peer has a receive posted at all times. A
 large one continues in a body, which is received in pieces before that peer's next envelope.
+The letters of pair calls travel in the same envelopes, and native/envelopes.h sorts them out.
 
 The hub's lock keeps signal handlers out, but memory can run short anywhere. So each step is noted
 before it is taken, and the next poll takes up what an exception has cut short. A body for which
@@ -10,7 +11,6 @@ there is no room is received into a sink, and its receiver is told.
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 import struct
 from collections import deque
@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paradev.native import _native
 from paradev.process.ids import Peer
 from paradev.status import Code, Status, status_of
 from paradev.transport import mpi
@@ -30,7 +31,9 @@ Body = Bytes | Status | None
 _ENVELOPE_TAG, _BODY_TAG, PING_TAG, FIRST_FREE_TAG = range(4)
 _ENVELOPE_BYTES = 32 << 10
 # The address, the bytes of the body or -1, those of each piece, and whether it holds the message.
-_HEADER = struct.Struct("=iqi?")
+# The zeros before them tell it from a letter's record.
+_HEADER = struct.Struct("=4xiqi?")
+_NEW_FAILURE, _ONLY_LETTERS = -2, -3
 
 
 class Undelivered(NamedTuple):
@@ -77,25 +80,26 @@ class Mailbox:
         self.piece_bytes = wire.piece_bytes(one_host=False)
         self.broken: set[Peer] = set()
         """Peers whose requests MPI has failed."""
-        self._buffers = [np.empty(_ENVELOPE_BYTES, np.uint8) for _ in range(wire.size)]
+        self.envelopes = _native.Envelopes(
+            wire.native, wire.size, _ENVELOPE_TAG, _ENVELOPE_BYTES, self.broken
+        )
         self._sink = np.empty(mpi.LARGEST_PIECE_BYTES, np.uint8)
-        self._envelopes = [wire.null_request] * wire.size
-        self._unopened = -1  # the peer whose envelope has come, until it has been dealt with
         self._bodies: dict[Peer, tuple[_Transfer, Bytes | Status]] = {}
         self._outboxes = [_Transfer(wire, peer, is_outgoing=True) for peer in range(wire.size)]
         self._sending: set[Peer] = set()
         # MPI may still touch the buffer of an unfinished request, so each is kept for good.
         self._unfinished: list[object] = []
         self._cut = {wire.rank}
+        self.envelopes.cut(wire.rank)
         for peer in range(wire.size):
-            self._listen(peer)
+            self.envelopes.listen(peer)
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._sending or self._bodies)
+        return bool(self.busy_peers()) or self.envelopes.has_backlog
 
     def busy_peers(self) -> set[Peer]:
-        return self._sending.union(self._bodies)
+        return self._sending.union(self._bodies, self.envelopes.busy_peers())
 
     def send(self, peer: Peer, address: int, message: object, body: Bytes | None = None) -> None:
         """Queues a message. One with a body must be small, and the body must not change."""
@@ -117,9 +121,11 @@ class Mailbox:
     def poll(self) -> bool:
         """Delivers all that has arrived, and says whether there was anything."""
         delivered = False
-        while self._unopened >= 0 or self._find_envelope():
-            self._open(self._unopened)
+        while (found := self.envelopes.find()) >= 0:
+            self._open(found)
             delivered = True
+        if found == _NEW_FAILURE:  # MPI does not always say which request it was.
+            self.broken.update(self._wire.failed_peers())
         if self._sending or self._bodies:
             for peer in list(self._sending):
                 if self._advance(self._outboxes[peer]):
@@ -127,66 +133,40 @@ class Mailbox:
             for peer, (transfer, body) in list(self._bodies.items()):
                 if self._advance(transfer):
                     address, message, rest = self._read(peer, body)
-                    self._listen(peer)
+                    self.envelopes.listen(peer)
                     del self._bodies[peer]
                     self._deliver(peer, address, message, rest)
                     delivered = True
-        return delivered
+        return delivered or found == _ONLY_LETTERS
 
-    def drain(self) -> None:
+    def drain(self, *, floods_too: bool = False) -> None:
         """Polls until nothing more comes."""
         # After a quiet spell, MPI may need one call to notice a message and one to give it.
         self.poll()
-        while self.poll():
+        while self.poll() or (floods_too and self.envelopes.has_backlog):
             pass
 
     def cut(self, peer: Peer) -> None:
         """Stops all traffic with a peer that is lost, without touching its requests again."""
         self._cut.add(peer)
-        self._unfinished += self._envelopes[peer], self._bodies.pop(peer, None)
+        self.envelopes.cut(peer)
+        self._unfinished.append(self._bodies.pop(peer, None))
         self._sending.discard(peer)
-        self._envelopes[peer] = self._wire.null_request
-        if self._unopened == peer:
-            self._unopened = -1
 
     def close(self) -> None:
-        for peer, request in enumerate(self._envelopes):
-            if request:
-                with contextlib.suppress(mpi.WireError):
-                    self._wire.cancel(request)
-                    self._wire.is_done(request)
+        self.envelopes.cancel()
+        for peer in range(self._wire.size):
             self.cut(peer)
 
     def _pieces(self, body: Bytes | Status, length: int, size: int) -> Iterator[tuple[int, Bytes]]:
         for start in range(0, length, size):
             yield _BODY_TAG, self._sink if isinstance(body, Status) else body[start : start + size]
 
-    def _listen(self, peer: Peer) -> None:
-        if peer not in self._cut:
-            try:
-                self._envelopes[peer] = self._wire.receive(peer, _ENVELOPE_TAG, self._buffers[peer])
-            except mpi.WireError:
-                self.broken.add(peer)
-
-    def _find_envelope(self) -> bool:
-        try:
-            self._unopened = self._wire.first_done(self._envelopes)
-        except mpi.WireError:
-            # MPI has freed the request that failed, and does not say which it was.
-            self.broken.update(self._wire.failed_peers())
-            self.broken.update(
-                peer
-                for peer, request in enumerate(self._envelopes)
-                if not request and peer not in self._cut and peer not in self._bodies
-            )
-        return self._unopened >= 0
-
     def _open(self, peer: Peer) -> None:
-        address, length, size, _ = _HEADER.unpack_from(self._buffers[peer].data)
+        address, length, size, _ = _HEADER.unpack_from(envelope := self.envelopes.content(peer))
         if length < 0:
-            message = _unpickled(self._buffers[peer].data[_HEADER.size :])
-            self._listen(peer)
-            self._unopened = -1
+            message = _unpickled(envelope[_HEADER.size :])
+            self.envelopes.listen(peer)
             self._deliver(peer, address, message, None)
             return
         body: Bytes | Status
@@ -196,11 +176,12 @@ class Mailbox:
             body = no_room_for(length)
         transfer = _Transfer(self._wire, peer, is_outgoing=False)
         transfer.unposted += self._pieces(body, length, size)
-        self._bodies[peer], self._unopened = (transfer, body), -1
+        self._bodies[peer] = transfer, body
+        self.envelopes.pause(peer)
 
     def _read(self, peer: Peer, body: Bytes | Status) -> tuple[int, object, Body]:
         """Gives the address, message and body, once the body is through."""
-        address, _, _, is_long = _HEADER.unpack_from(envelope := self._buffers[peer].data)
+        address, _, _, is_long = _HEADER.unpack_from(envelope := self.envelopes.content(peer))
         if not is_long:
             return address, _unpickled(envelope[_HEADER.size :]), body
         message = Undelivered(body) if isinstance(body, Status) else _unpickled(body.data)

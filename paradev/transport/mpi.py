@@ -194,7 +194,6 @@ class Wire:
         self.size = parent.size
         self.is_world: bool = self.size == self._mpi.COMM_WORLD.size
         self.largest_tag: int = self._mpi.COMM_WORLD.Get_attr(self._mpi.TAG_UB)
-        self.null_request: Request = self._mpi.REQUEST_NULL
         self.process = this_process(self._mpi.COMM_WORLD.rank)
         self.lifelines = Lifelines()
         self.survives_deaths = survives_deaths()
@@ -210,7 +209,7 @@ class Wire:
             raise WireError(str(error)) from error
         wait_for(request)
         self._comm.Set_errhandler(self._mpi.ERRORS_RETURN)
-        functions = _addresses("MPI_Isend", "MPI_Irecv", "MPI_Test", "MPI_Cancel")
+        functions = _addresses("MPI_Isend", "MPI_Irecv", "MPI_Test", "MPI_Testany", "MPI_Cancel")
         are_handles_ints = self._mpi._sizeof(self._mpi.Comm) == ctypes.sizeof(ctypes.c_int)
         self.native = _native.Wire(
             functions, self._comm.handle, self._mpi.BYTE.handle, are_handles_ints, _BUSY_SECONDS
@@ -271,19 +270,6 @@ class Wire:
             return request.Test()
         except self._mpi.Exception as error:
             raise WireError(str(error)) from error
-
-    def cancel(self, request: Request) -> None:
-        """Withdraws a receive, unless MPI has failed it already."""
-        with contextlib.suppress(self._mpi.Exception):
-            request.Cancel()
-
-    def first_done(self, requests: list[Request]) -> int:
-        """Gives the index of a request that has completed, or less than 0."""
-        try:
-            index: int = self._mpi.Request.Testany(requests)[0]
-        except self._mpi.Exception as error:
-            raise WireError(str(error)) from error
-        return index
 
     def failed_peers(self) -> list[Peer]:
         if not self.survives_deaths:

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from paradev.native import _native
+from paradev.transport.mailbox import FIRST_FREE_TAG
 from paradev.transport.mpi import WireError
 from paradev.transport.peers import ProcessInfo
 
@@ -132,7 +133,7 @@ class Ping:
 class Wire:
     """Stands in for `paradev.transport.mpi.Wire`."""
 
-    is_world, largest_tag, null_request = True, 1 << 20, Done()
+    is_world, largest_tag = True, 1 << 20
     survives_deaths = True
 
     def __init__(self, process):
@@ -149,9 +150,6 @@ class Wire:
 
     def is_done(self, request):
         return request.test()
-
-    def cancel(self, request):
-        request.cancel()
 
     def piece_bytes(self, one_host):
         return 63_488
@@ -177,16 +175,12 @@ class Wire:
     def stop_answering(self, dead):
         self._process.answers_pings = False
 
-    def first_done(self, requests):
+    def choose_done(self, requests):
+        """Gives the index of a receive that has completed or failed, or else -1."""
         self._network.match(self.rank)
-        pending = [request for request in requests if request]
         dead = self.failed_peers()
-        ready = [r for r in pending if r.is_filled] or [r for r in pending if r.source in dead]
-        if not ready:
-            return -1
-        request = self._process.world.random.choice(ready)
-        request.test()
-        return requests.index(request)
+        ready = [r for r in requests if r.is_filled] or [r for r in requests if r.source in dead]
+        return requests.index(self._process.world.random.choice(ready)) if ready else -1
 
     def failed_peers(self):
         return self._network.known_dead(self.rank)
@@ -201,14 +195,17 @@ class Library:
     _INT, _POINTER = ctypes.c_int, ctypes.POINTER(ctypes.c_int)
     _POST = ctypes.CFUNCTYPE(_INT, ctypes.c_void_p, *[_INT] * 5, _POINTER)
     _TEST = ctypes.CFUNCTYPE(_INT, _POINTER, _POINTER, ctypes.c_void_p)
+    _TEST_ANY = ctypes.CFUNCTYPE(_INT, _INT, _POINTER, _POINTER, _POINTER, ctypes.c_void_p)
     _CANCEL = ctypes.CFUNCTYPE(_INT, _POINTER)
 
     def __init__(self, wire):
+        self._wire = wire
         self._requests, self._handles, self._held = {}, itertools.count(), None
         self._functions = [
-            self._POST(partial(self._call, self._post, wire.send)),
+            self._POST(partial(self._call, self._post, self._send)),
             self._POST(partial(self._call, self._post, wire.receive)),
             self._TEST(partial(self._call, self._test)),
+            self._TEST_ANY(partial(self._call, self._test_any)),
             self._CANCEL(partial(self._call, lambda handle: self._requests[handle[0]].cancel())),
         ]
         self.addresses = [ctypes.cast(f, ctypes.c_void_p).value for f in self._functions]
@@ -233,6 +230,20 @@ class Library:
         handle[0] = next(self._handles)
         data = np.frombuffer((ctypes.c_char * count).from_address(address), np.uint8)
         self._requests[handle[0]] = post(peer, tag, data)
+
+    def _send(self, peer, tag, data):
+        try:
+            return self._wire.send(peer, tag, data)
+        except MemoryError:
+            if tag >= FIRST_FREE_TAG:
+                raise
+            return self._wire.send(peer, tag, data)  # A letter has its memory by now.
+
+    def _test_any(self, count, handles, index, is_done, status):
+        requests = [self._requests[handle] for handle in handles[:count]]
+        index[0], is_done[0] = self._wire.choose_done(requests), False
+        if index[0] >= 0:
+            self._test([handles[index[0]]], is_done, status)
 
     def _test(self, handle, is_done, status):
         is_done[0] = self._requests[handle[0]].test()

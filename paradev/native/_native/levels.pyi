@@ -16,7 +16,7 @@ class Wire:
         busy_seconds: float,
         /,
     ) -> Wire:
-        """Takes the addresses of `MPI_Isend`, `MPI_Irecv`, `MPI_Test` and `MPI_Cancel`.
+        """Takes the addresses of MPI's `Isend`, `Irecv`, `Test`, `Testany` and `Cancel`.
 
         A wait goes on in Python after `busy_seconds`.
         """
@@ -25,6 +25,38 @@ class Wire:
     def reap(self, dead: set[int], /) -> None:
         """Frees the frames that MPI is done with. A dead peer's are kept for good, untouched."""
     def note_crowding(self, is_crowded: bool, /) -> None: ...
+
+@final
+class Envelopes:
+    """The receive that a mailbox keeps posted for each peer. The hub's lock guards it."""
+
+    def __new__(
+        cls, wire: Wire, peers: int, tag: int, envelope_bytes: int, broken: set[int], /
+    ) -> Envelopes: ...
+    def find(self) -> int:
+        """Moves letters on, and gives a peer whose message has come, until `listen` or `pause`.
+
+        Otherwise it gives -2 if MPI has failed a request, with the known culprits in `broken`, or
+        -3 if it has taken in all the letters that there were, or else -1.
+        """
+    @property
+    def has_backlog(self) -> bool:
+        """Whether the last `find` stopped short in a flood of letters."""
+    def content(self, peer: int, /) -> memoryview:
+        """Gives the envelope that has come. It must not be read after `listen`."""
+    def listen(self, peer: int, /) -> None: ...
+    def pause(self, peer: int, /) -> None: ...
+    def cut(self, peer: int, /) -> None:
+        """Stops all traffic with a peer for good, and never touches its requests again."""
+    def cancel(self) -> None:
+        """Withdraws the receives."""
+    def busy_peers(self) -> set[int]:
+        """Gives the peers to which a letter is under way."""
+    def open_trays(self, address: int, /) -> None:
+        """Keeps the letters for an address until they are read. Those for others are dropped."""
+    def close_trays(self, address: int, /) -> None: ...
+    def limit(self, piece_bytes: int, /) -> None:
+        """Sets the length of the longest message that may be sent."""
 
 @final
 class Link:

@@ -4,7 +4,7 @@ from typing import Any, final
 
 from numpy.typing import NDArray
 
-from paradev.native._native import Lock, Segment, Sequence, Span
+from paradev.native._native import Envelopes, Lock, Segment, Sequence, Span
 
 __all__ = ["Post"]
 
@@ -42,6 +42,16 @@ class Post:
     def __call__(self, is_any: bool, /, *fields: object) -> Any: ...
     def attach(self, segment: Segment, seated: list[int], /) -> None:
         """Takes the rings of a segment, given the peer in each of its seats."""
+    def reach(
+        self,
+        envelopes: Envelopes,
+        addresses: dict[int, int],
+        own_address: int,
+        is_crowded: bool,
+        wake: Callable[[], None],
+        /,
+    ) -> None:
+        """Has letters go over MPI to those of these peers that have no ring."""
     def close(self) -> None: ...
     def send(self, peer: int, name: str | None, body: NDArray[Any], wrapping: int, /) -> bool:
         """Sends a letter, or gives False if it has to be mailed."""
