@@ -119,7 +119,7 @@ def test_a_message_that_cannot_be_taken_in_fails_only_its_receive(tmp_path):
                 device.recv(1)
                 device._group.messenger.tell(1, Stray())
             else:
-                while device._context.pairs.inbox.keys(before_mark=False) == set():
+                while not device._context.pairs.waiting(before_turn=False):
                     time.sleep(0.01)  # The progress thread meets it.
                 with pytest.raises(paradev.ResourceExhaustedError, match="no memory for its 134,"):
                     device.recv(0)
