@@ -43,8 +43,9 @@ def random_program(seed, size):
     """Makes a sound program from one order of events for all, and then may spoil it."""
     draw = random.Random(seed)
     program = Program([[] for _ in range(size)], [draw.randrange(2) for _ in range(size)])
+    devices = draw.choice([["world", "part", "twin"], ["world", "part"], ["part"]])
     for _ in range(draw.randint(2, 7)):
-        _add_event(program, draw)
+        _add_event(program, draw.choice(devices), draw)
     for _ in range(draw.choice([0, 1, 2, 4])):
         if ops := draw.choice(program.ops):
             moved = ops.pop(draw.randrange(len(ops)))
@@ -58,8 +59,8 @@ def random_program(seed, size):
     return program
 
 
-def _add_event(program, draw):
-    device, member = draw.choice(["world", "part", "twin"]), draw.randrange(len(program.ops))
+def _add_event(program, device, draw):
+    member = draw.randrange(len(program.ops))
     members, name = program.members(device, member), draw.choice([None, None, "x"])
     kind = draw.choice(["recv", "recv", "recv_any", "send_recv", "all_reduce"])
     other, timeout = draw.choice(members), OWN_TIMEOUT if draw.random() < 0.1 else None

@@ -228,10 +228,11 @@ def test_a_cycle_is_proved_though_the_rank_that_asks_has_stopped(stopped_at):
         assert when < PROMPT_SECONDS
 
 
-def test_a_cycle_aborts_only_its_own_devices():
+@pytest.mark.parametrize("outsider", [0, 2])
+def test_a_cycle_aborts_only_its_own_devices(outsider):
     def script(device, process):
-        with three_devices(device, process, [0, 0, 1]) as devices:
-            if device.rank < 2:
+        with three_devices(device, process, [m == outsider for m in range(3)]) as devices:
+            if device.rank != outsider:
                 part = devices["part"]
                 assert deadlock_in(part.recv, 1 - part.rank).ranks == (0, 1)
                 part.reset_collectives()

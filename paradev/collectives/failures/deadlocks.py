@@ -94,11 +94,8 @@ class Detector:
             self._inquiry.hear_question(peer, self._hub.clock.monotonic())
         elif isinstance(message, Testimony):
             self._inquiry.hear_answer(peer, message)
-        elif sum(party.convict(message.charges) for party in list(self._parties)):
-            # Passed on at once, so that whatever this rank does next reaches its peers later.
-            for other in self._peers():
-                if other not in (peer, self._hub.own):
-                    self._hub.ask_service(other, message)
+        else:
+            self._enforce(peer, message)
 
     def attend(self, watch: Watch, describe: Callable[[], Wait]) -> None:
         """Declares that the calling thread still waits, and that only a peer can end that."""
@@ -141,7 +138,7 @@ class Detector:
     def _judge(self, witnesses: Mapping[Peer, Testimony]) -> str:
         """Ends the deadlocks that are proved. Gives a warning of any that is new and in doubt."""
         if proved := knots({peer: said for peer, said in witnesses.items() if not said.doubt}):
-            self._hub.ask_service(self._hub.own, _Verdict(self._charges(proved, witnesses)))
+            self._enforce(self._hub.own, _Verdict(self._charges(proved, witnesses)))
             return ""
         for knot in knots(witnesses):
             lines = frozenset(witnesses[peer].wait.site for peer in knot)
@@ -149,6 +146,15 @@ class Detector:
                 self._warned.add(lines)
                 return errors.deadlock_text(knot, witnesses, self._hub.peers)
         return ""
+
+    def _enforce(self, sender: Peer, verdict: _Verdict) -> None:
+        """Passes a verdict on at once, so that whatever this rank does next arrives later."""
+        hub = self._hub
+        news = [party.convict(verdict.charges) for party in list(self._parties)]
+        if sender == hub.own or any(news):
+            for peer in self._peers():
+                if peer not in (sender, hub.own):
+                    hub.ask_service(peer, verdict)
 
     def _charges(
         self, proved: list[Knot], witnesses: Mapping[Peer, Testimony]
