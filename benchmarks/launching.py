@@ -81,7 +81,10 @@ def _hydra(hosts: list[str]) -> list[str]:
 def _mpich(is_crowded: bool, binds: bool, hosts: list[str]) -> Settings:
     return _hydra(hosts) + (["-bind-to", "core"] if binds else []), {
         "MPI4PY_LIBMPI": str(MPIS["MPICH"] / "lib" / "libmpi.so"),
-        "UCX_TLS": "self,sm,tcp" if hosts else "self,sm",
+        "UCX_TLS": "self,sm",
+        # Over UCX's TCP, MPICH 5.0.2 hangs in a receive from ANY_SOURCE.
+        "MPIR_CVAR_CH4_NETMOD": "ofi" if hosts else "ucx",
+        "FI_PROVIDER": "tcp",
         "MPIR_CVAR_CH4_CMA_ENABLE": "1",
         # With these it yields its core whenever a poll finds nothing.
         "MPIR_CVAR_CH4_PROGRESS_THROTTLE": str(int(is_crowded)),
@@ -139,6 +142,8 @@ def launch(
     command = [*(network.on() if network else []), str(MPIS[mpi] / "bin" / "mpiexec"), *flags]
     command += ["-n", str(ranks), "env", *(f"{name}={value}" for name, value in env.items())]
     command += [sys.executable, str(PROGRAMS / program), *map(str, arguments)]
+    # All three launchers then end a job that hangs, and what it has printed is kept.
+    env["MPIEXEC_TIMEOUT"] = os.environ.get("MPIEXEC_TIMEOUT", "600")
     job = _run(command, env | (network.env if network else {}))
     if job.returncode:
         raise JobFailed(job)

@@ -113,10 +113,9 @@ def all_rows(only_sizes: Sequence[int] = ()) -> list[Row]:
         found += rows(op, ["all_reduce"])
     for kind in OBJECTS:
         found += rows(kind, with_objects, ranks=RANKS)
-    if takes("all_reduce", "wait"):
-        found += rows("wait", ["all_reduce"], [8, KIB, 64 * KIB, MIB, 16 * MIB], RANKS, into_out)
-        found += rows("wait", COLLECTIVES, wanted=into_out)
-        found += rows("overlap", ["all_reduce"], [MIB, 16 * MIB], wanted=into_out)
+    found += rows("wait", ["all_reduce"], [8, KIB, 64 * KIB, MIB, 16 * MIB], RANKS, into_out)
+    found += rows("wait", COLLECTIVES, wanted=into_out)
+    found += rows("overlap", ["all_reduce"], [MIB, 16 * MIB], wanted=into_out)
     if takes("send_recv", "wait"):
         found += rows("wait", ["send_recv"], wanted=into_out)
     for sample in OVER_MPI:

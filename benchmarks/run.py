@@ -58,8 +58,8 @@ def shared_memory() -> None:
     rows = ([moment, *(f"{n:.2f}" for n in found.values())] for moment, found in results.items())
     header = ["Moment", "Shared, in use", "Shared, mapped", "Private"]
     table("Growth in MiB for each of 64 ranks", header, rows)
-    most = max(found["shared"] for found in results.values())
-    print(f"\nAt most {most:.2f} MiB of shared memory a rank is in use. The target is under 16.")
+    most = max(max(found["shared"], found["mapped"]) for found in results.values())
+    print(f"\nShared memory comes to at most {most:.2f} MiB a rank. The target is under 16.")
 
 
 def gloo() -> None:

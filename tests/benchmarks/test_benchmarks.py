@@ -78,8 +78,9 @@ def test_every_call_gives_its_rivals_result(tmp_path):
     assert result.code == 0, result
     assert "Intel MPI is left out" in result.stdout
     _, *saved = (line.split(",") for line in (tmp_path / "saved.csv").read_text().splitlines())
-    assert {row[0] for row in saved} >= {*COLLECTIVES, "send", "recv", "send_recv"}
+    assert {row[0] for row in saved} >= {*COLLECTIVES, "send", "recv", "recv_any", "send_recv"}
     assert {row[1] for row in saved} == {"fresh", "out", "out=x", "in_place"}
+    assert {row[2] for row in saved} >= {"plain", "object", "wait", "overlap", "mpi"}
     assert {row[-1] for row in saved} == {"1"}
 
 
