@@ -122,6 +122,11 @@ def _summary(name: str, group: list[Score]) -> list[str]:
     return [name, str(len(group)), *(f"{x:.2f}" for x in spread), f"{sum(met)} of {len(met)}"]
 
 
+def _advance(times: dict[str, float], way: str) -> str:
+    whole, left = times[f"{way} alone"], times[way]
+    return f"{1 - left / whole:.0%} ({duration(left)} left of {duration(whole)})"
+
+
 def report(timings: Timings, worst: int) -> None:
     """Prints that many rows, and a summary if there are more."""
     found = scores(timings)
@@ -139,8 +144,8 @@ def report(timings: Timings, worst: int) -> None:
         lines = [_summary(name, group) for name, group in [*groups.items(), ("all", found)]]
         table("Speed-ups by call and by sample", header, lines)
     if overlaps := [
-        [describe(row), mpi, *(f"{1 - t[w] / t[f'{w} alone']:.0%}" for w in ("paradev", "mpi"))]
-        for (row, mpi), t in sorted(timings.items())
+        [describe(row), mpi, _advance(times, "paradev"), _advance(times, "mpi")]
+        for (row, mpi), times in sorted(timings.items())
         if row.sample == "overlap"
     ]:
         title = "The share of a started call that is done while its caller computes"

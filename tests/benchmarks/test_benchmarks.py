@@ -58,7 +58,7 @@ def test_the_report_puts_the_row_furthest_from_its_target_first(tmp_path):
         ("send_recv, hosts, out, 8 B, 2 ranks", "0.70", "0.6"),
         ("barrier, 2 ranks", "2.00", "1"),
     ]
-    assert overlap[-2:] == ["75%", "10%"]
+    assert overlap[-2:] == ["75% (1 s left of 4 s)", "10% (9 s left of 10 s)"]
 
 
 def test_the_chart_states_the_worst_row(tmp_path):
