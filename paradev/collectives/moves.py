@@ -77,7 +77,7 @@ def broadcast(
         own = _template(call, x, root) if view.rank == root else template
         _check_templates(call, root, call.share(own))
     if is_kept_in_place:
-        move.send([arrays])
+        move.send([arrays], [arrays if rank == root else [] for rank in range(view.size)])
         return out
     return move.receive_from(root, [arrays], *pickle.loads(shared[root]))
 

@@ -223,7 +223,11 @@ static PyObject *copy_to_out(const Offer *offer, PyObject *result, int size) {
 /* Makes the result, and says in `incoming` where each sender's data belongs in it. */
 static PyObject *make_result(const Offer *offer, const Carrier *carrier, const Note *notes, Part *incoming) {
     int size = carrier->size, own = carrier->rank;
-    if (offer->pattern == FROM_ROOT && own == offer->root && offer->out == offer->x) return Py_NewRef(offer->out);
+    if (offer->pattern == FROM_ROOT && own == offer->root && offer->out == offer->x) {
+        incoming[own] = own_part_for(offer, size, own);
+        incoming[own].output = (char *)incoming[own].input; /* A common move tells a rank its length by this. */
+        return Py_NewRef(offer->out);
+    }
     int64_t room[1 + MOST_AXES];
     bool fills_out = can_fill_out(offer, notes, size, own), fills_list = gives_list(offer) && !fills_out;
     PyObject *result = fills_out    ? Py_NewRef(offer->out)
