@@ -17,6 +17,7 @@ from collections import deque
 from collections.abc import Callable
 from threading import get_ident
 from types import TracebackType
+from typing import Protocol
 
 from paradev.collectives.messenger import Messenger
 from paradev.native import _native
@@ -53,6 +54,11 @@ class Ticket(_native.Ticket):
         return f"{os.path.basename(code.co_filename)}:{line}"
 
 
+class Failed(Protocol):
+    kind: str
+    error: BaseException | None
+
+
 class _Bell:
     """Ends one thread's wait, or else the next. Unlike an `Event`, it can stand Ctrl-C anywhere."""
 
@@ -87,8 +93,8 @@ class Line(_native.Line):
     ) -> None:
         super().__init__(express, sequence, deque())
         self._messenger, self._sequence, self.run_in_python = messenger, sequence, run_in_python
-        self.unseen: dict[Ticket, None] = {}
-        """Those whose error nobody has collected, oldest first."""
+        self.unseen: dict[Failed, None] = {}
+        """The pending calls, pair calls too, whose error nobody has collected, oldest first."""
         self.joiners: set[int] = set()
         """The threads that can do nothing until another has run a call."""
         self._thread: threading.Thread | None = None
@@ -179,7 +185,7 @@ class Line(_native.Line):
         with shield:
             error = ticket.error
             assert error is not None
-            if _is_from_signal(error):
+            if is_from_signal(error):
                 cancellation = CancelledError(
                     f"{ticket.kind} at {ticket.site} was left by {error!r}"
                 )
@@ -206,7 +212,7 @@ class Line(_native.Line):
                 self._call_ended.ring()
 
 
-def _is_from_signal(error: BaseException) -> bool:
+def is_from_signal(error: BaseException) -> bool:
     """Whether a handler raised it. It is then for the joiner, whichever call it has struck."""
     if threading.current_thread() is not threading.main_thread():
         return False

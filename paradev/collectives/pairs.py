@@ -16,6 +16,7 @@ from paradev.collectives.gate import Gate
 from paradev.collectives.ledger import Departure
 from paradev.collectives.letters import BARE, Inbox, Key, Letter, Office, Stamp
 from paradev.collectives.messenger import Messenger
+from paradev.collectives.postings import Posted, Postings
 from paradev.collectives.targets import copy_into
 from paradev.diagnostics.recorder import ANY_MEMBER, Category
 from paradev.native import _native
@@ -50,7 +51,7 @@ class Pairs:
     ) -> None:
         self.messenger, self.collectives, self.failures = messenger, calls, failures
         self._hub, self._ledger, self._gate = messenger.hub, messenger.ledger, gate
-        self.inbox = Inbox()
+        self.inbox, self.postings = Inbox(), Postings()
         self._stamp = self._turn_began = (0, 0)
         self._keeps_messages = False
         self.balance: Counter[str | None] = Counter()
@@ -74,6 +75,7 @@ class Pairs:
             self._finish_send,
             self.receive,
         )
+        self.post.posted = self.postings.by_name
         self.office = Office(messenger, self.post, self.inbox, wrap)
         self._brief_post()
         failures.waits.post = self.post
@@ -107,6 +109,7 @@ class Pairs:
             self.follow_epoch()
             self._stamp = self._turn_began = self._stamp[0], self._stamp[1] + 1
             self.inbox.mark(self._stamp)
+            self.postings.begin_turn()
             self.post.stamp = self.post.floor = _packed(self._stamp)
             if self.balance or self._balance_at_turn:
                 self._balance_at_turn = self.balance.copy()
@@ -114,6 +117,7 @@ class Pairs:
     def end_turns(self) -> None:
         with self._hub.lock:
             self.inbox.mark(None)
+            self.postings.end_turns()
             self._brief_post()
 
     def undo_turn(self, *, is_over: bool) -> None:
@@ -125,6 +129,7 @@ class Pairs:
             epoch, turn = self._stamp
             self.inbox.drop(self._turn_began, (epoch, turn + is_over))
             self.inbox.rewind()
+            self.postings.undo_turn()
             self.balance.clear()
             self.balance.update(self._balance_at_turn)
             self._brief_post()
@@ -224,17 +229,29 @@ class Pairs:
 
         `span` is the record of an express call that has come this far.
         """
-        if not span:
-            self.messenger.check_open()
-            if _is_nobody(source):
-                return out
-            if source is not ANY_SOURCE:
-                source = checked_rank(source, self.messenger.view.size, "source")
-            _check_name(name)
+        if not span and (source := self.checked_source(source, name)) is None:
+            return out
         rank = None if source is ANY_SOURCE else int(source)  # type: ignore[call-overload]
-        kind, member = ("recv_any", ANY_MEMBER) if rank is None else ("recv", self.member(rank))
-        with span or _native.Span(Category.RECEIVE, kind, name, member, None) as span:
+        span = span or self.receiving_span(rank, name)
+        try:  # The end of a `with` block would let a signal in, after the message has been taken.
             return Receive(self, rank, out, name, timeout).run(span)
+        except BaseException:
+            span.end(True)
+            raise
+
+    def checked_source(self, source: object, name: object) -> Any:
+        """Checks the arguments of a receive, and gives a rank, `ANY_SOURCE`, or None for nobody."""
+        self.messenger.check_open()
+        if _is_nobody(source):
+            return None
+        if source is not ANY_SOURCE:
+            source = checked_rank(source, self.messenger.view.size, "source")
+        _check_name(name)
+        return source
+
+    def receiving_span(self, rank: Rank | None, name: str | None) -> _native.Span:
+        kind, member = ("recv_any", ANY_MEMBER) if rank is None else ("recv", self.member(rank))
+        return _native.Span(Category.RECEIVE, kind, name, member, None)
 
     def member(self, rank: Rank) -> Member:
         return self.messenger.member_of(self.messenger.view.peers[rank])
@@ -249,6 +266,12 @@ class Pairs:
                 self.follow_epoch()
                 self._gate.review_pairs()
 
+    def catch_up(self) -> None:
+        """Does a `follow_epoch` if one is due, for a caller without the lock."""
+        if self._stamp[0] != self._ledger.epoch:
+            with self._hub.lock:
+                self.follow_epoch()
+
     def follow_epoch(self) -> None:
         if self._stamp[0] != self._ledger.epoch:
             self._stamp, self.has_survived_death = (self._ledger.epoch, 0), False
@@ -257,9 +280,15 @@ class Pairs:
                 self.inbox.mark(None)
                 self._balance_at_turn, self.lost = Counter(), {}
                 self.settle()
+            self.postings.drop("was pending when the device began a new epoch", self._is_outdated)
             self._brief_post()
         elif self.post.peers is not self.messenger.view.peers:
             self._brief_post()
+
+    def _is_outdated(self, posted: Posted) -> bool:
+        peers, rank = self.messenger.view.peers, posted.rank
+        has_moved = rank is not None and peers[rank : rank + 1] != [posted.peer]
+        return has_moved or not self._keeps_messages
 
     def _brief_post(self) -> None:
         post, peers = self.post, self.messenger.view.peers
@@ -272,30 +301,44 @@ class Pairs:
 
 
 class Receive:
-    """One receive that takes the way through Python. A `rank` of None is any source."""
+    """One receive that takes the way through Python. A `rank` of None is any source.
+
+    A blocking one is `run`. A pending one, which is `posted`, drives the same steps itself.
+    """
 
     def __init__(
-        self, pairs: Pairs, rank: Rank | None, out: object, name: str | None, timeout: object
+        self,
+        pairs: Pairs,
+        rank: Rank | None,
+        out: object,
+        name: str | None,
+        timeout: object,
+        posted: Posted | None = None,
     ) -> None:
         self._pairs, self._rank, self._out, self._name = pairs, rank, out, name
         self._hub, self._ledger = pairs.messenger.hub, pairs.messenger.ledger
-        self._view = view = pairs.messenger.view
+        self.view = view = pairs.messenger.view
         self._peers = view.peers if rank is None else [view.peers[rank]]
         self.label = ("recv_any" if rank is None else f"recv from rank {rank}") + _quoted(name)
         self._watch = Watch(self.label, pairs.collectives.timeout_for(timeout), self._hub.clock)
         self._timeout = timeout
         self._taken: tuple[Key, Letter, Array] | None = None
+        self._rivals = pairs.postings.rivals(None if rank is None else self._peers[0], name, posted)
+        self.nap = pairs.post.nap if pairs.post.has_ring(self._peers) else None
 
     def run(self, span: _native.Span) -> object:
+        self.check_start(self._pairs.failures.has_raised)
+        return self.deliver(span, waits=True)
+
+    def deliver(self, span: _native.Span, *, waits: bool = False) -> object:
+        """Gives what the receive returns for the message that it takes, or has taken."""
         pairs, flaw = self._pairs, None
-        self._check_start()
         try:
-            is_near = pairs.post.has_ring(self._peers)
-            nap = pairs.post.nap if is_near else None
-            self._hub.clock.wait_until(self._take, self._check, nap=nap)
+            if waits:
+                self._hub.clock.wait_until(self.take, self.check, nap=self.nap)
             assert self._taken
             (peer, _), letter, body = self._taken
-            rank = self._view.peers.index(peer) if self._rank is None else self._rank
+            rank = self.view.peers.index(peer) if self._rank is None else self._rank
             span.set_number(pairs.member(rank))
             span.arrive()
             value, flaw = self._open(letter, body, rank)
@@ -305,6 +348,7 @@ class Receive:
             if self._out is not None and value is not self._out:
                 value = self._write(value)
             pairs.end_call()
+            span.end(False)
             return (rank, value) if self._rank is None else value
         except BaseException as error:
             with self._hub.lock:  # Only its own flaw uses a message up. Ctrl-C, say, does not.
@@ -314,31 +358,44 @@ class Receive:
                     pairs.post.count(*key, +1)
             raise
 
-    def _check_start(self) -> None:
+    def check_start(self, has_raised: bool) -> None:
+        """`has_raised` says whether the user had met a failure before making this call."""
         pairs = self._pairs
         with self._hub.lock:
             pairs.follow_epoch()
         if self._name in pairs.lost:
-            raise DataLossError(f"{self.label}: {pairs.lost[self._name]}", [self._view.rank])
+            raise DataLossError(f"{self.label}: {pairs.lost[self._name]}", [self.view.rank])
         # What was sent before a failure can still be received, until the failure has been raised.
-        known = pairs.failures.has_raised and self._ledger.pair_stoppage()
+        known = has_raised and self._ledger.pair_stoppage()
         if known and not (isinstance(known, Departure) and pairs.has_survived_death):
             raise pairs.failures.stoppage_error(known, self.label)
 
-    def _take(self) -> bool:
+    def take(self) -> bool:
+        """Takes a message if one has come, once the earlier receives have had theirs."""
+        while rival := self._take_or_find_rival():
+            if not rival.poll():  # Another thread is at it.
+                return False
+        return bool(self._taken)
+
+    def _take_or_find_rival(self) -> Posted | None:
         pairs, name, epoch = self._pairs, self._name, self._ledger.epoch
         with self._hub.lock:
             if not (key := pairs.inbox.first_key(self._peers, name, epoch)):
                 self._hub.receive()
                 pairs.follow_epoch()
-                wanted = None if self._rank is None else (self._peers[0], name)
+                wanted = None if self._rank is None or self._rivals else (self._peers[0], name)
                 pairs.office.collect(wanted, self._out)
             if key := key or pairs.inbox.first_key(self._peers, name, self._ledger.epoch):
+                self._rivals = [rival for rival in self._rivals if not rival.is_over]
+                for rival in self._rivals:
+                    if rival.peer in (None, key[0]):
+                        return rival
                 self._taken = key, *pairs.inbox.take(key)
                 pairs.post.count(*key, -1)
-        return bool(key)
+        return None
 
-    def _check(self) -> None:
+    def check(self, *, is_blocked: bool = True) -> None:
+        """Raises if no message will come in time. Only a thread that `is_blocked` has stalled."""
         pairs, ledger, failures = self._pairs, self._ledger, self._pairs.failures
         with self._hub.lock:
             self._hub.poll()
@@ -359,7 +416,10 @@ class Receive:
             raise failures.departure_error(tuple(others), self.label)
         if pairs.collectives.is_inside:
             pairs.collectives.check_running()
-        failures.waits.in_receive(self._watch, self._timeout, self._peers)
+        if is_blocked:
+            failures.waits.in_receive(self._watch, self._timeout, self._peers)
+        elif not self._watch.has_passed:
+            return
         try:
             failures.check_deadline(self._watch, self._suspects, None)
         except Interruption:
@@ -371,14 +431,14 @@ class Receive:
             return [self._rank]
         gone = {self._hub.own, *self._ledger.departures}
         ranks = [rank for rank, peer in enumerate(self._peers) if peer not in gone]
-        return ranks or [self._view.rank]
+        return ranks or [self.view.rank]
 
     def _open(self, letter: Letter, body: Array, rank: Rank) -> tuple[object, Exception | None]:
         """Gives the value, or else the error that the message stands for."""
         if refusal := letter.refusal:
             what = "its send failed"
             if letter.inline_body is None:
-                what, rank = "the message was dropped", self._view.rank
+                what, rank = "the message was dropped", self.view.rank
             return None, error_for(refusal.code, f"{self.label}: {what}: {refusal.message}", [rank])
         try:
             return self._pairs.office.open(letter, body), None
@@ -395,7 +455,7 @@ class Receive:
             copy_into(self._out, value)
         except InvalidArgumentError as error:
             message = f"{self.label}: {error.message}. The message is still there to be received."
-            raise InvalidArgumentError(message, [self._view.rank]) from None
+            raise InvalidArgumentError(message, [self.view.rank]) from None
         return self._out
 
 

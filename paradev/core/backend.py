@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from paradev.config.layout import TaskId
 from paradev.core.dispatch import Dispatcher
+from paradev.core.pending import PendingOp
 from paradev.ops.plugins.libraries import Library
 from paradev.status import Status
 
@@ -58,6 +59,24 @@ class Backend(Protocol):
         name: str | None,
         timeout: float | None,
     ) -> object: ...
+
+    # The same with `wait=False`.
+    def start_send(
+        self, x: object, dest: PerRank, name: str | None, timeout: float | None
+    ) -> PendingOp: ...
+    def start_recv(
+        self, source: PerRank, out: object, name: str | None, timeout: float | None
+    ) -> PendingOp: ...
+    def start_recv_any(self, name: str | None, timeout: float | None) -> PendingOp: ...
+    def start_send_recv(
+        self,
+        x: object,
+        dest: PerRank,
+        source: PerRank,
+        out: object,
+        name: str | None,
+        timeout: float | None,
+    ) -> PendingOp: ...
 
     def count_exchanges(self) -> int:
         """Counts the messages that have arrived and not been received."""

@@ -16,7 +16,9 @@ from paradev.config.layout import TaskId
 from paradev.config.settings import DeviceOptions, ExecutorSettings
 from paradev.core.backend import PerRank
 from paradev.core.dispatch import refuse_in_trace
+from paradev.core.pending import PendingOp
 from paradev.executor.context import open_context
+from paradev.executor.pending_pairs import SENT, start_receive, start_send
 from paradev.ops.plugins import libraries
 from paradev.ops.plugins.libraries import Library
 from paradev.status import Code, InvalidArgumentError, Status
@@ -159,6 +161,34 @@ class RankBackend:
     ) -> object:
         self.send(x, dest, name, timeout)
         return self.recv(source, out, name, timeout)
+
+    def start_send(
+        self, x: object, dest: PerRank, name: str | None, timeout: float | None
+    ) -> PendingOp:
+        refuse_in_trace("send")
+        return start_send(self.context.pairs, x, dest, name, timeout)
+
+    def start_recv(
+        self, source: PerRank, out: object, name: str | None, timeout: float | None
+    ) -> PendingOp:
+        refuse_in_trace("recv")
+        return start_receive(self.context.pairs, source, out, name, timeout)
+
+    def start_recv_any(self, name: str | None, timeout: float | None) -> PendingOp:
+        refuse_in_trace("recv_any")
+        return start_receive(self.context.pairs, ANY_SOURCE, None, name, timeout)
+
+    def start_send_recv(
+        self,
+        x: object,
+        dest: PerRank,
+        source: PerRank,
+        out: object,
+        name: str | None,
+        timeout: float | None,
+    ) -> PendingOp:
+        sending = self.start_send(x, dest, name, timeout)
+        return self.start_recv(source, out, name, timeout) if sending is SENT else sending
 
     def count_exchanges(self) -> int:
         return self.context.pairs.waiting_count

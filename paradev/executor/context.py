@@ -288,7 +288,9 @@ class Context(Dispatcher):
         pending.thread = group.calling_thread()
 
         def unless_poisoned(poison: Entry | None, call: Call) -> object:
-            return poison.raise_error() if poison else body(call)
+            if poison:
+                poison.raise_error()
+            return body(call)
 
         def enter_line() -> None:
             work = partial(unless_poisoned, queue.poison)
@@ -371,6 +373,13 @@ class Context(Dispatcher):
         self.group.line.drain()
         self._raise_unseen()
 
+    def finish_turn(self) -> None:
+        """Does a `sync`, and then joins the receives that this turn of a loop has issued."""
+        self.sync()
+        for posted in self.pairs.postings.of_turn():
+            posted.finish()
+            self._raise_unseen()
+
     def cancel_pending(self, reason: str) -> None:
         """Ends what is pending, once an abort has told the peers to expect none of it."""
         line = self.group.line
@@ -399,11 +408,16 @@ class Context(Dispatcher):
             stack.callback(self.runtime.resources.free)
             stack.callback(self.runtime.steps.resources.free)
             stack.push(lambda _, error, __: self.group.depart(error if ending is None else ending))
+            stack.callback(self.pairs.postings.drop, "was pending when the device closed")
             stack.callback(self._own_queue.stop)
             for child in self.children:
                 stack.callback(child.end, ending)
-            if not is_failure(ending):
+            if ending is not None and is_failure(ending):
+                note_unseen([ending, *self.group.line.take_unseen()])  # One may be the cause.
+            else:
                 self._drain_queues()
+                for posted in () if self.group.closed_because else self.pairs.postings.all():
+                    posted.poll()
                 stack.callback(self._raise_unseen)
                 for queue in list(self._queues):
                     stack.callback(queue.raise_uncollected)

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 from paradev.collectives.express import express_method
 from paradev.collectives.pairs import FIELDS
 from paradev.core.backend import PerRank
+from paradev.core.pending import PendingOp
 from paradev.methods.base import DeviceBase
 
 F = TypeVar("F", bound=Callable[..., object])
+
+
+class _Options(TypedDict, total=False):
+    name: str | None
+    timeout: float | None
+
+
+class _Receiving(_Options, total=False):
+    out: object
 
 
 def express_pair(function: F) -> F:
@@ -20,10 +30,26 @@ def express_pair(function: F) -> F:
 class PairMethods(DeviceBase):
     """The calls between two ranks."""
 
+    @overload
+    def send(
+        self, x: object, dest: PerRank, *, wait: Literal[True] = ..., **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def send(
+        self, x: object, dest: PerRank, *, wait: Literal[False], **options: Unpack[_Options]
+    ) -> PendingOp[None]: ...
+    @overload
+    def send(self, x: object, dest: PerRank, *, wait: bool, **options: Unpack[_Options]) -> Any: ...
     @express_pair
     def send(
-        self, x: object, dest: PerRank, *, name: str | None = None, timeout: float | None = None
-    ) -> None:
+        self,
+        x: object,
+        dest: PerRank,
+        *,
+        name: str | None = None,
+        timeout: float | None = None,
+        wait: bool = True,
+    ) -> object:
         """Sends a copy of any picklable value, without waiting for the receiver.
 
         Messages match in order for each pair of ranks and name. A rank may send to itself, and a
@@ -34,8 +60,15 @@ class PairMethods(DeviceBase):
         assert device.recv((device.rank - 1) % device.size) == "hello"
         ```
         """
-        self._backend.send(x, dest, name, timeout)
+        call = self._backend.send if wait else self._backend.start_send
+        return call(x, dest, name, timeout)
 
+    @overload
+    def recv(
+        self, source: PerRank, *, wait: Literal[False], **options: Unpack[_Receiving]
+    ) -> PendingOp[Any]: ...
+    @overload
+    def recv(self, source: PerRank, *, wait: bool = ..., **options: Unpack[_Receiving]) -> Any: ...
     @express_pair
     def recv(
         self,
@@ -44,14 +77,45 @@ class PairMethods(DeviceBase):
         out: object = None,
         name: str | None = None,
         timeout: float | None = None,
-    ) -> Any:
+        wait: bool = True,
+    ) -> object:
         """Waits for the next value that `source` has sent under this name, and gives it.
 
         `out` takes the value and is returned. If it does not fit, the call raises and leaves the
         message to be received. A source of None gives `out` untouched.
-        """
-        return self._backend.recv(source, out, name, timeout)
 
+        With `wait=False` it holds up no other call. Receives that could take the same message match
+        in the order of their issue.
+
+        ```python
+        pending = device.recv(device.rank, wait=False)
+        device.send("hello", device.rank)
+        assert pending.join() == "hello"
+        ```
+        """
+        call = self._backend.recv if wait else self._backend.start_recv
+        return call(source, out, name, timeout)
+
+    @overload
+    def send_recv(
+        self,
+        x: object,
+        *,
+        dest: PerRank,
+        source: PerRank,
+        wait: Literal[False],
+        **options: Unpack[_Receiving],
+    ) -> PendingOp[Any]: ...
+    @overload
+    def send_recv(
+        self,
+        x: object,
+        *,
+        dest: PerRank,
+        source: PerRank,
+        wait: bool = ...,
+        **options: Unpack[_Receiving],
+    ) -> Any: ...
     @express_pair
     def send_recv(
         self,
@@ -62,7 +126,8 @@ class PairMethods(DeviceBase):
         out: object = None,
         name: str | None = None,
         timeout: float | None = None,
-    ) -> Any:
+        wait: bool = True,
+    ) -> object:
         """Does a `send` and then a `recv`.
 
         ```python
@@ -70,10 +135,23 @@ class PairMethods(DeviceBase):
         assert device.send_recv(device.rank, dest=right, source=left) == left
         ```
         """
-        return self._backend.send_recv(x, dest, source, out, name, timeout)
+        call = self._backend.send_recv if wait else self._backend.start_send_recv
+        return call(x, dest, source, out, name, timeout)
 
+    @overload
+    def recv_any(
+        self, *, wait: Literal[True] = ..., **options: Unpack[_Options]
+    ) -> tuple[int, Any]: ...
+    @overload
+    def recv_any(
+        self, *, wait: Literal[False], **options: Unpack[_Options]
+    ) -> PendingOp[tuple[int, Any]]: ...
+    @overload
+    def recv_any(self, *, wait: bool, **options: Unpack[_Options]) -> Any: ...
     @express_pair
-    def recv_any(self, *, name: str | None = None, timeout: float | None = None) -> tuple[int, Any]:
+    def recv_any(
+        self, *, name: str | None = None, timeout: float | None = None, wait: bool = True
+    ) -> object:
         """Waits for a value that any rank has sent under this name, and gives that rank and it.
 
         A peer's death raises `UnavailableError`, after which what the others have sent can still be
@@ -85,4 +163,5 @@ class PairMethods(DeviceBase):
             squares = dict(device.recv_any() for _ in range(device.size))
         ```
         """
-        return self._backend.recv_any(name, timeout)
+        call = self._backend.recv_any if wait else self._backend.start_recv_any
+        return call(name, timeout)

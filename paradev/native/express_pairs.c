@@ -140,8 +140,30 @@ static PyObject *carry_out(Post *post, const PairArguments *given, const Parcel 
     PyObject *result = wish.route ? deliver(post, &wish, &receiving) : Py_NewRef(Py_NotImplemented);
     if (result != Py_NotImplemented) return result;
     Py_DECREF(result);
+    if (given->wait == Py_False) return span_of(&receiving);
     return PyObject_CallFunction(post->finish_receive, "OOOON", is_any ? Py_Ellipsis : given->source, given->out, given->name, given->timeout,
                                  span_of(&receiving));
+}
+
+static bool intern_kinds(void) { return intern(&send_kind, "send") && intern(&receive_kind, "recv") && intern(&any_kind, "recv_any"); }
+
+/* Whether a pending receive may be due the letter that this call would take. */
+static bool has_rival(const Post *post, const PairArguments *given, int source) {
+    bool receives = source != NOBODY || given->is_any == Py_True;
+    return receives && post->posted && PyDict_GET_SIZE(post->posted) && PyDict_Contains(post->posted, given->name);
+}
+
+PyObject *attempt_receive(PyObject *object, PyObject *const *args, Py_ssize_t count) {
+    Post *post = (Post *)object;
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "attempt(source, out, name)");
+    PairArguments given = {.is_any = args[0] == Py_None ? Py_True : Py_False, .out = args[1], .name = args[2], .wait = Py_False};
+    int source = is_open(post) && are_plain_options(given.name, Py_None) ? rank_in(post, args[0]) : BAD_RANK;
+    if (source == BAD_RANK) Py_RETURN_NOTIMPLEMENTED;
+    if (!intern_kinds()) return NULL;
+    post->users++;
+    PyObject *result = carry_out(post, &given, NULL, NOBODY, source);
+    end_use(post);
+    return result;
 }
 
 PyObject *express_pair(PyObject *object, PyObject *const *args, size_t flags, PyObject *keywords) {
@@ -150,11 +172,11 @@ PyObject *express_pair(PyObject *object, PyObject *const *args, size_t flags, Py
     if ((size_t)PyVectorcall_NARGS(flags) * sizeof *args != sizeof given || keywords)
         return PyErr_Format(PyExc_TypeError, "an express call takes every field");
     memcpy(&given, args, sizeof given);
-    if (!is_open(post) || !are_plain_options(given.name, given.timeout) || (given.wait != Py_None && given.wait != Py_True)) Py_RETURN_NOTIMPLEMENTED;
-    if (!intern(&send_kind, "send") || !intern(&receive_kind, "recv") || !intern(&any_kind, "recv_any")) return NULL;
+    if (!is_open(post) || !are_plain_options(given.name, given.timeout) || given.wait != Py_True) Py_RETURN_NOTIMPLEMENTED;
+    if (!intern_kinds()) return NULL;
     int dest = rank_in(post, given.dest), source = rank_in(post, given.source);
     bool is_name_long = given.name != Py_None && PyUnicode_GET_LENGTH(given.name) > LONGEST_NAME;
-    if (dest == BAD_RANK || source == BAD_RANK || is_name_long) Py_RETURN_NOTIMPLEMENTED;
+    if (dest == BAD_RANK || source == BAD_RANK || is_name_long || has_rival(post, &given, source)) Py_RETURN_NOTIMPLEMENTED;
 
     Parcel parcel;
     parcel.holder = NULL;

@@ -262,7 +262,7 @@ static PyObject *post_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
 
 #define EACH_REFERENCE(DO, post) \
     DO(post->sequence); DO(post->lock); DO(post->segment); DO(post->envelopes); DO(post->wake); \
-    DO(post->peers); DO(post->members); DO(post->filed); \
+    DO(post->peers); DO(post->members); DO(post->posted); DO(post->filed); \
     DO(post->balance); DO(post->correspondents); DO(post->finish_send); DO(post->finish_receive)
 
 static int post_traverse(PyObject *object, visitproc visit, void *arg) {
@@ -299,6 +299,7 @@ PyTypeObject PostType = {
     .tp_methods = (PyMethodDef[]){
         {"attach", post_attach, METH_VARARGS, NULL},
         {"reach", post_reach, METH_VARARGS, NULL},
+        {"attempt", _PyCFunction_CAST(attempt_receive), METH_FASTCALL, NULL},
         {"close", post_close, METH_NOARGS, NULL},
         {"send", post_send, METH_VARARGS, NULL},
         {"note_mailed", post_note_mailed, METH_O, NULL},
@@ -320,6 +321,7 @@ PyTypeObject PostType = {
         FIELD(calls, T_ULONGLONG),
         FIELD(peers, T_OBJECT),
         FIELD(members, T_OBJECT),
+        FIELD(posted, T_OBJECT),
         {0},
     },
 };

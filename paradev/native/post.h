@@ -37,7 +37,7 @@ typedef struct {
     /* What an express call needs from Python. _native/post.pyi says what each is. */
     unsigned long long stamp, floor, calls;
     long nobody;
-    PyObject *peers, *members, *filed, *balance, *correspondents, *finish_send, *finish_receive;
+    PyObject *peers, *members, *posted, *filed, *balance, *correspondents, *finish_send, *finish_receive;
 } Post;
 
 /* A letter on its way out. */
@@ -89,5 +89,6 @@ int count_letter(Post *post, int peer, PyObject *name, long change);
 void end_use(Post *post);
 
 PyObject *express_pair(PyObject *post, PyObject *const *args, size_t flags, PyObject *keywords);
+PyObject *attempt_receive(PyObject *post, PyObject *const *args, Py_ssize_t count);
 
 extern PyTypeObject PostType;

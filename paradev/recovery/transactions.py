@@ -102,9 +102,9 @@ class Transactions:
         self._shared_parts = self._context.family()[1:]
 
     def sync(self) -> None:
-        """Waits for queued work, which is part of the transaction, as is its failure."""
+        """Waits for pending work, which is part of the transaction, as is its failure."""
         for context in self._context.family():
-            context.device.sync()
+            context.finish_turn()
 
     def conclude(
         self, label: str, outcome: Outcome, error: BaseException | None, commit: Commit

@@ -33,7 +33,7 @@ def test_a_blocking_call_runs_the_pending_ones_first(transport):
         first, second = (device.all_reduce(one * n, wait=False) for n in (1, 2))
         assert not first.done
         assert device.all_reduce(one * 3)[0] == 9
-        assert first.done and second.done
+        assert (first.done, second.done) == (True, True)
         assert (second.join()[0], first.join()[0]) == (6, 3)
         assert not device._group.gate.reasons
 

@@ -24,6 +24,8 @@ class Post:
     peers: list[int]
     members: list[int]
     """Like `peers`, by rank."""
+    posted: dict[str | None, Any]
+    """Has a key for each name with pending receives. An express receive leaves those to Python."""
     def __new__(
         cls,
         sequence: Sequence,
@@ -40,6 +42,11 @@ class Post:
     ) -> Post:
         """`nobody` is `PROC_NULL`, or else 0. `filed` has a key for each queue of Python's."""
     def __call__(self, is_any: bool, /, *fields: object) -> Any: ...
+    def attempt(self, source: int | None, out: object, name: str | None, /) -> Any:
+        """Makes a pending receive, from any source for None, and waits only briefly.
+
+        Without a message it gives its `Span`, or NotImplemented if it has not looked.
+        """
     def attach(self, segment: Segment, seated: list[int], /) -> None:
         """Takes the rings of a segment, given the peer in each of its seats."""
     def reach(

@@ -1,0 +1,219 @@
+"""A rank's sends and receives with `wait=False`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from paradev.collectives.line import Line, is_from_signal
+from paradev.collectives.pairs import ANY_SOURCE, Pairs, Receive
+from paradev.collectives.postings import Posted
+from paradev.core.pending import FinishedOp, PendingOp, checked_patience, still_pending
+from paradev.native import _native
+from paradev.process.clock import Deadline
+from paradev.process.frames import call_site
+from paradev.process.shielding import shield
+from paradev.status import CancelledError, StatusError
+
+SENT = FinishedOp(None)
+_NOTHING = object()
+
+
+class _PairCall(PendingOp):
+    """How a pending send or receive ends. An error is raised by a join, or else by a `sync`."""
+
+    error: BaseException | None = None
+    _result: object = None
+
+    def __init__(self, line: Line, kind: str) -> None:
+        self._line, self.kind, self._site = line, kind, call_site()
+
+    @property
+    def done(self) -> bool:
+        return True
+
+    def join(self, timeout: float | None = None) -> Any:
+        if self.error is not None:
+            self._line.unseen.pop(self, None)
+            raise self.error.with_traceback(None)
+        return self._result
+
+    def cancel(self) -> None:
+        pass
+
+    def fail(self, error: Exception) -> None:
+        if is_from_signal(error):
+            raise error
+        error.add_note(f"{self.kind} was issued at {self._site}, with wait=False")
+        self._line.unseen[self], self.error = None, error
+
+
+def start_send(pairs: Pairs, x: object, dest: Any, name: str | None, timeout: object) -> PendingOp:
+    """A send waits for no receiver, so it is made now, and only its error is kept for later."""
+    try:
+        if pairs.post(False, x, dest, None, None, name, timeout, True) is NotImplemented:
+            pairs.send(x, dest, name, timeout)
+    except Exception as error:
+        return _failed(pairs, "send", error)
+    return SENT
+
+
+def start_receive(
+    pairs: Pairs, source: object, out: object, name: str | None, timeout: float | None
+) -> PendingOp:
+    kind = "recv_any" if source is ANY_SOURCE else "recv"
+    try:
+        rank = pairs.checked_source(source, name)
+        if timeout is not None:
+            pairs.collectives.timeout_for(timeout)
+    except Exception as error:
+        return _failed(pairs, kind, error)
+    if rank is None:
+        return FinishedOp(out)
+    timeout = timeout or pairs.collectives.caller.timeout()
+    return PendingReceive(pairs, kind, None if rank is ANY_SOURCE else rank, out, name, timeout)
+
+
+def _failed(pairs: Pairs, kind: str, error: Exception) -> PendingOp:
+    pairs.messenger.check_open()  # No `sync` or `close` is left to raise it.
+    call = _PairCall(pairs.collectives.line, kind)
+    call.fail(error)
+    return call
+
+
+class PendingReceive(_PairCall, Posted):
+    """A receive that any thread may join, poll or cancel. One at a time looks for its message."""
+
+    _receive: Receive | None = None
+    """Made at the first look that finds no message, from when its deadline counts."""
+    _is_claimed = _is_cancelled = False
+
+    def __init__(
+        self,
+        pairs: Pairs,
+        kind: str,
+        rank: int | None,
+        out: object,
+        name: str | None,
+        timeout: float | None,
+    ) -> None:
+        super().__init__(pairs.collectives.line, kind)
+        self._pairs, self._out, self._timeout = pairs, out, timeout
+        self.rank, self.name = rank, name
+        self.peer = None if rank is None else pairs.messenger.view.peers[rank]
+        pairs.catch_up()
+        self._follows_failure = pairs.failures.has_raised
+        pairs.postings.add(self)
+
+    @property
+    def done(self) -> bool:
+        if not self.poll():
+            self._check(is_blocked=False)
+        return self.is_over
+
+    def join(self, timeout: float | None = None) -> Any:
+        if timeout is not None:
+            timeout = checked_patience(timeout)
+            self.poll()
+            self._wait(None, timeout)
+        else:
+            self.finish()
+        return super().join()
+
+    def cancel(self) -> None:
+        if not self.is_over:
+            self._is_cancelled = True
+            self.poll()
+
+    def poll(self, span: _native.Span | None = None) -> bool:
+        self._look(self._find_generally, span)
+        return self.is_over
+
+    def finish(self) -> None:
+        self._wait(self._look(self._find_natively), None)
+
+    def drop(self, reason: str) -> None:
+        self.error = CancelledError(f"{self.kind} at {self._site} {reason}")
+        self._end()
+
+    def revive(self) -> None:
+        if not self._is_cancelled:
+            self._line.unseen.pop(self, None)
+            self._receive, self._result, self.error, self.is_over = None, None, None, False
+
+    def _wait(self, span: _native.Span | None, timeout: float | None) -> None:
+        if self.is_over:
+            return
+        pairs = self._pairs
+        pairs.messenger.check_open()
+        receive, clock = self._general(), pairs.messenger.hub.clock
+        with span or pairs.receiving_span(self.rank, self.name) as span:
+            clock.wait_until(
+                lambda: self.poll(span),
+                lambda: self._check(is_blocked=timeout is None),
+                deadline=None if timeout is None else Deadline(timeout, clock.awake),
+                nap=receive.nap,
+            )
+        if not self.done:
+            raise still_pending(f"{receive.label} has not ended", timeout)
+
+    def _general(self) -> Receive:
+        if not self._receive or self._receive.view is not self._pairs.messenger.view:
+            arguments = self.rank, self._out, self.name, self._timeout
+            self._receive = Receive(self._pairs, *arguments, self)
+        return self._receive
+
+    def _look(self, find: Callable[..., object], *arguments: object) -> _native.Span | None:
+        """Takes the message if it is there. An express look that fails may give its record."""
+        with shield:  # A message that has been taken must not go astray.
+            self._pairs.catch_up()
+            if self._is_claimed or self.is_over:
+                return None
+            if self._is_cancelled:
+                self.drop("was cancelled")
+                return None
+            self._is_claimed = True
+            try:
+                found = find(*arguments)
+                if isinstance(found, _native.Span):
+                    return found
+                if found is not _NOTHING:
+                    self._result = found
+                    self._end()
+            except Exception as error:
+                self.fail(error)
+                self._end()
+            finally:
+                self._is_claimed = False
+        return None
+
+    def _find_natively(self) -> object:
+        if self._pairs.postings.rivals(self.peer, self.name, self):
+            return _NOTHING
+        found = self._pairs.post.attempt(self.rank, self._out, self.name)
+        return _NOTHING if found is NotImplemented else found
+
+    def _find_generally(self, span: _native.Span | None) -> object:
+        self._pairs.messenger.check_open()
+        receive = self._general()
+        receive.check_start(self._follows_failure)
+        if not receive.take():
+            return _NOTHING
+        if span:
+            return receive.deliver(span)
+        with self._pairs.receiving_span(self.rank, self.name) as span:
+            return receive.deliver(span)
+
+    def _check(self, *, is_blocked: bool) -> None:
+        try:
+            if not self.is_over:
+                self._general().check(is_blocked=is_blocked)
+        except StatusError as error:
+            with shield:
+                if not (self.is_over or self._is_claimed):
+                    self.fail(error)
+                    self._end()
+
+    def _end(self) -> None:
+        self._pairs.postings.remove(self)
+        self._receive, self.is_over = None, True
