@@ -153,6 +153,7 @@ TABLES: dict[str, Callable[[], None]] = {
     "recovery": recovery,
     "growth": growth,
     "steps": steps,
+    "map": partial(script, "Map", "mapping.py"),
     "checkpoint": partial(script, "Checkpoints", "checkpoint.py"),
     "readers": partial(script, "File readers", "readers.py"),
     "controller": partial(script, "A controller", "controller.py"),

@@ -95,12 +95,15 @@ class _Map:
         self._lineage = [context]
         while parent := self._lineage[-1].parent:
             self._lineage.append(parent)
+        is_in_step = any(each.group.step is not None for each in self._lineage)
+        self._may_shrink = self._group.hub.survives_deaths and not (
+            is_in_step or context.is_in_kernel
+        )
 
     def run(self) -> list[Any]:
-        group, stock = self._group, self._stock
-        is_in_step = any(each.group.step is not None for each in self._lineage)
+        stock = self._stock
         try:
-            if group.hub.survives_deaths and not (is_in_step or self._context.is_in_kernel):
+            if self._may_shrink:
                 self._outlast_losses()
             else:
                 self._finish()
@@ -112,8 +115,8 @@ class _Map:
             members = [member for member, index in stock.victims.items() if index == killer]
             raise UnavailableError(
                 f"map: {stock.name(killer)} has used up retries={self._retries}: each rank that "
-                f"ran it died or hung (at launch, {name_ranks(members)}). The device goes on "
-                "without them."
+                f"ran it died, or ran past the device's timeout. The device goes on without "
+                f"what was {name_ranks(members)} at launch."
             )
         return stock.take_results()
 
@@ -129,7 +132,10 @@ class _Map:
                 return
             try:
                 with self._collectives_barred():
-                    self._load() if self._stock.items is None else self._work()
+                    if self._stock.items is None:
+                        self._load()
+                    else:
+                        self._work()
             except BaseException as error:  # Ctrl-C, say, which waits for nobody.
                 self._group.skip("map", error, call_site())
                 raise
@@ -143,6 +149,7 @@ class _Map:
             raise InvalidArgumentError(f"map takes a function of one item: {self._function!r:.80}")
         with call.hub.lock:
             stock.results |= self._copies
+            self._copies.clear()
         stock.pool(call)
         if stock.failure or self._killer() is not None:
             return False
@@ -183,7 +190,7 @@ class _Map:
             group.check_open()
             index = None if round_.is_over() else deck.take()
             # Only now, or word of the item that is begun would wait behind a large result.
-            if finished is not None and group.size > 1:
+            if finished is not None and self._may_shrink and group.size > 1:
                 round_.tell(round_.keeper, "result", (finished, stock.results[finished]))
             if index is None:
                 return
