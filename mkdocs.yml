@@ -57,6 +57,7 @@ nav:
           - failures.md
       - Surviving failures:
           - recovery.md
+          - map.md
           - checkpoints.md
           - torch.md
           - testing.md

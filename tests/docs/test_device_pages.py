@@ -16,6 +16,7 @@ DOCS = Path(__file__).parents[2] / "docs"
     "page",
     [
         "device.md",
+        "map.md",
         "ops.md",
         pytest.param("plugins.md", marks=[pytest.mark.torch, pytest.mark.slow]),
     ],

@@ -132,3 +132,28 @@ def test_only_the_larger_side_of_a_partition_commits(network, tmp_path, clean_ha
     assert result.code == 0, result
     assert all(result.lines(member)[-1] == f"hash {clean_hash} 3" for member in late)
     assert re.search(r"UnavailableError: .*host[02].*no majority", result.stderr), result
+
+
+def test_a_map_outlasts_the_rank_that_deals_its_items(network, tmp_path):
+    script = write(
+        tmp_path,
+        """
+        import signal, time
+        import numpy as np
+        import paradev
+
+        def function(item):
+            if device.member == 0 and item > 10:
+                signal.raise_signal(signal.SIGKILL)
+            time.sleep(0.01 if device.member and device.size == 4 else 0)
+            return np.arange(300 * item)
+
+        with paradev.ParallelDevice() as device:
+            results = device.map(function, range(100) if device.rank == 0 else None)
+            print(device.size, all(map(np.array_equal, results, map(function, range(100)))))
+        """,
+    )
+    with start(network, tmp_path, "--hosts", network.slots([2, 1, 1]), script) as job:
+        result = job.finish()
+    assert result.code == 0, result
+    assert [result.lines(member) for member in (1, 2, 3)] == [["3 True"]] * 3, result

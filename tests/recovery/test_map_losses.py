@@ -160,6 +160,25 @@ def test_in_a_step_a_loss_fails_the_step_and_a_spare_has_the_earlier_results(tmp
     assert result.stderr.count("early") == 3, result
 
 
+@survives
+@pytest.mark.slow
+def test_between_two_steps_a_map_shrinks_the_device_under_the_loop(tmp_path):
+    source = """
+        def function(item):
+            die_if(item == 1 and is_first_time("died"))
+            return item
+
+        state = paradev.State({"sizes": ()})
+        for step in device.steps(state, 3):
+            with step:
+                state.sizes += (device.all_reduce(1),)
+            assert device.map(function, range(4)) == [0, 1, 2, 3]
+        print(state.sizes)
+    """
+    result = run(tmp_path, source, 3)
+    assert result.stdout.count("(3, 2, 2)") == 2, result
+
+
 @pytest.mark.slow
 def test_where_ranks_cannot_be_dropped_the_deadline_names_the_item(tmp_path):
     source = """

@@ -27,6 +27,7 @@ from paradev.collectives.membership.consensus import Decision
 from paradev.executor.context import Context
 from paradev.process import launch
 from paradev.process.frames import call_site
+from paradev.process.ids import Member, Peer
 from paradev.recovery.mapping.dealing import Deck, Round, open_deck
 from paradev.recovery.mapping.stock import Dumps, Parcel, Stock
 from paradev.recovery.spares import Spares, unseen_by_spares
@@ -91,14 +92,13 @@ class _Map:
         """The results that this rank keeps for the one before it."""
         self._round: Round | None = None
         self._deck: Deck | None = None
-        self._reported: set[int] = set()
+        self._reported: set[Member] = set()
         self._lineage = [context]
         while parent := self._lineage[-1].parent:
             self._lineage.append(parent)
         is_in_step = any(each.group.step is not None for each in self._lineage)
-        self._may_shrink = self._group.hub.survives_deaths and not (
-            is_in_step or context.is_in_kernel
-        )
+        is_outermost = not (is_in_step or context.is_in_kernel)
+        self._may_shrink = is_outermost and self._group.hub.survives_deaths
 
     def run(self) -> list[Any]:
         stock = self._stock
@@ -143,7 +143,6 @@ class _Map:
     def _meet(self, call: Call) -> bool:
         """Pools the stock, and opens the next round. Gives False if none is needed."""
         stock = self._stock
-        call.facts["retries"] = self._retries
         call.facts["retries"] = checked_count(self._retries, "retries", 0)
         if not callable(self._function):
             raise InvalidArgumentError(f"map takes a function of one item: {self._function!r:.80}")
@@ -245,6 +244,7 @@ class _Map:
                 size, trouble = self._group.size, self._attempt()
                 if trouble is None:
                     return
+                # Losses end with the ranks, but deadlines that evict nobody could go on for ever.
                 lossless_failures += self._group.size == size
                 if lossless_failures > self._retries:
                     raise trouble
@@ -277,7 +277,7 @@ class _Map:
         is_done = all(vote.content is True for vote in decision.votes.values())
         return None if is_done else troubles[0]
 
-    def _shrink(self, decision: Decision, peers_before: list[int]) -> None:
+    def _shrink(self, decision: Decision, peers_before: list[Peer]) -> None:
         group, family = self._group, self._context.family()
         raised = {
             group.peers.index(peer): departure
@@ -296,7 +296,7 @@ class _Map:
             if peer in peers_before and peer not in group.peers:
                 self._stock.victims[group.messenger.member_of(peer)] = index
 
-    def _last_taken(self) -> dict[int, int]:
+    def _last_taken(self) -> dict[Peer, int]:
         return self._deck.last_taken() if self._deck else {}
 
     def _killer(self) -> int | None:

@@ -28,7 +28,8 @@ Dumps = Callable[[object], bytes]
 class Failure(NamedTuple):
     """An exception that every rank is to raise."""
 
-    index_: int
+    item: int
+    """The index of the item, or -1 if it came of reading them. The lowest is raised."""
     rank: Rank
     note: str
     status: Status

@@ -1,5 +1,6 @@
 """`device.map` without losses. Those are in ../test_map_losses.py and in the simulation."""
 
+import contextlib
 import ctypes
 import os
 import random
@@ -61,6 +62,20 @@ def test_items_and_results_are_private_copies_of_any_kind_and_size(device):
         assert (result["size"], result["bytes"]) == (old.size, (2 * old).tobytes())
     (tensor,) = device.map(lambda n: device.tensor(np.arange(n)) + 1, [3])
     assert tensor.numpy().tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_ops_in_the_function_stay_on_their_rank(transport, is_async):
+    def function(item):
+        with contextlib.suppress(paradev.InvalidArgumentError):
+            device.tensor([1, 2]) + device.tensor([1, 2, 3])
+            device.sync()
+        return (device.tensor(item) * 2).item()
+
+    with paradev.ParallelDevice(transport=transport, timeout=60, is_async=is_async) as device:
+        total = device.all_reduce(device.tensor(1))
+        assert device.map(function, range(5)) == [0, 2, 4, 6, 8]
+        assert device.all_reduce(total).item() == device.size**2
 
 
 def test_every_rank_takes_an_item(device, folder):
