@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.simulation, pytest.mark.usefixtures("simulated")]
 COUNT = 6
 
 
-def mapping(count=COUNT, bad=None, fatal=None, retries=9, lingers=0):
+def mapping(count=COUNT, bad=None, fatal=None, retries=9):
     """Each result says who made it, so that ranks would differ if they kept different attempts."""
 
     def script(device, process):
@@ -34,7 +34,6 @@ def mapping(count=COUNT, bad=None, fatal=None, retries=9, lingers=0):
             process.note("end", device.map(function, range(count), retries=retries))
         except (ValueError, paradev.UnavailableError) as error:
             process.note("end", repr(error))
-        process.work(lingers)  # A rank that has left is no help to a majority.
 
     return script
 
@@ -107,7 +106,7 @@ def test_a_frozen_rank_is_evicted_and_the_others_finish(hosts, transport):
         assert scenarios.lost(world) <= frozen, "a rank that was not frozen is lost"
         assert all(process.fate != "hung" for process in world.processes)
 
-    Scenario(mapping(lingers=5), check, hosts, timeout=1, transport=transport).sweep(plan, 7)
+    Scenario(mapping(), check, hosts, timeout=1, transport=transport).sweep(plan, 7)
 
 
 @pytest.mark.slow
@@ -120,4 +119,4 @@ def test_the_majority_finishes_when_rank_0_is_cut_off():
         assert ends[0] == ends[1]
         assert [square for square, _ in ends[0][0][0]] == [n * n for n in range(COUNT)]
 
-    Scenario(mapping(lingers=5), check, "abb", timeout=1).sweep(plan, 7)
+    Scenario(mapping(), check, "abb", timeout=1).sweep(plan, 7)
