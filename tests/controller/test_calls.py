@@ -153,13 +153,15 @@ def test_every_call_ends_when_a_rank_is_lost(blow, error):
         os.kill(victim, blow)
         with device.run_options("timeout_in_ms: 300"):
             pendings.append(device.scan(x, out=blanks(), wait=False))
+            device.all_reduce(x, wait=False)  # The shrink forgets it.
             while pendings:
                 with pytest.raises((error, paradev.CancelledError)) as caught:
                     pendings.pop(paradev.join_any(pendings)).join()
                 assert 1 in caught.value.ranks
             with pytest.raises(error):
                 device.mirror(np.ones(1 << 20)).numpy()
-        os.kill(victim, signal.SIGKILL)
+        if blow == signal.SIGSTOP:
+            os.kill(victim, signal.SIGKILL)
         assert device.shrink() == [1]
         out = device.send_recv(x, dest=[1, 0], source=[1, 0], out=blanks()[:2], wait=False).join()
         assert_array_equal(out, [PARTS[2], PARTS[0]])

@@ -314,6 +314,8 @@ class ControllerBackend:
                 if any(failure.is_lasting for failure in lane.stretch.failures.values()):
                     lane.reopen()
         self.context.is_aborted = False
+        for queue in (self.context.own_queue, *self.context.queues.values()):
+            queue.forget_calls()
         return found[0]
 
     def _call(self, name: str) -> list[Any]:

@@ -383,15 +383,15 @@ class ControllerContext(Dispatcher):
         except InvalidArgumentError as error:
             return self.refused(op.name, error)
         if isinstance(pending, RemoteOp):
-            pending.is_watched = True
+            pending._request.is_call = True
         return outs.Delivery(pending, deliver) if deliver else pending
 
     def refused(self, what: str, error: InvalidArgumentError) -> PendingOp:
         """Gives an op that fails at its join, or else at a sync or a close, as on a rank."""
         queue = self.thread.queue
         request = queue.lane().request(what, "refuse", (Status(error.code, error.message),), ALWAYS)
-        queue.uncollected[request] = None
-        return RemoteOp(request, None, queue.uncollected, is_watched=True)
+        queue.uncollected[request], request.is_call = None, True
+        return RemoteOp(request, None, queue.uncollected)
 
     def except_on_first(self, value: object) -> object:
         lane = self.thread.queue.lane()

@@ -129,6 +129,8 @@ class Request:
         self.arrays: dict[int, list[Array]] = {}
         self.failures: dict[int, Failure] = {}
         self.is_cancelled = False
+        self.is_call = False
+        """Whether it is for a call with `wait=False`, whose deadline runs even without a join."""
 
     @property
     def needs_collecting(self) -> bool:

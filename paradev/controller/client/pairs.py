@@ -83,8 +83,8 @@ class RemotePair(PendingOp):
             self._lane.enqueue(self._what, "cancel", (self._handle._number,), ALWAYS)
 
     def _await(self, request: Request) -> None:
-        self._request = request
-        self._question = RemoteOp(request, None, self._uncollected, is_watched=True)
+        self._request, request.is_call = request, True
+        self._question = RemoteOp(request, None, self._uncollected)
         self._uncollected[request] = None
 
     def _has_ended(self) -> bool:

@@ -82,6 +82,12 @@ class RemoteQueue:
         while (oldest := next(iter(self.uncollected), None)) and not oldest.needs_collecting:
             self.uncollected.pop(oldest, None)
 
+    def forget_calls(self) -> None:
+        """Drops the errors of calls that were pending in an abort, once the user has ended that."""
+        for request in list(self.uncollected):
+            if request.is_call:
+                self.uncollected.pop(request, None)
+
     def drain(self) -> None:
         for lane in list(self.lanes):
             lane.wait_for(lane.serial)
@@ -121,19 +127,10 @@ class RemoteQueue:
 class RemoteOp(PendingOp):
     """An op that has been started on the workers. Joining takes it out of `uncollected`."""
 
-    def __init__(
-        self,
-        request: Request,
-        result: object,
-        uncollected: dict[Request, None],
-        *,
-        is_watched: bool = False,
-    ) -> None:
-        """One that `is_watched` is done at the deadline, even if nobody joins it."""
+    def __init__(self, request: Request, result: object, uncollected: dict[Request, None]) -> None:
         self._request, self._result, self._uncollected = request, result, uncollected
         self._error: StatusError | None = None
         self._is_over = False
-        self.is_watched = is_watched
         self._check = request.stretch.lane.vigil(request.serial, True, True)
 
     @property
@@ -146,7 +143,7 @@ class RemoteOp(PendingOp):
         if not lagging or lagging & lane.workers.session.dead:
             return True
         try:
-            if self.is_watched:
+            if self._request.is_call:
                 self._check()
         except StatusError as error:
             self._error, self._is_over = error, True
@@ -168,6 +165,7 @@ class RemoteOp(PendingOp):
                 raise still_pending(f"{request.what} has not ended on every rank", timeout)
             self._uncollected.pop(request, None)
             self._error, self._is_over = request.error(), True
+        self._uncollected.pop(request, None)  # `done` may have ended it.
         if self._error:
             raise self._error.with_traceback(None)
         return self._result
