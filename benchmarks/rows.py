@@ -114,10 +114,8 @@ def all_rows(only_sizes: Sequence[int] = ()) -> list[Row]:
     for kind in OBJECTS:
         found += rows(kind, with_objects, ranks=RANKS)
     found += rows("wait", ["all_reduce"], [8, KIB, 64 * KIB, MIB, 16 * MIB], RANKS, into_out)
-    found += rows("wait", COLLECTIVES, wanted=into_out)
+    found += rows("wait", [*COLLECTIVES, "send_recv"], wanted=into_out)
     found += rows("overlap", ["all_reduce"], [MIB, 16 * MIB], wanted=into_out)
-    if takes("send_recv", "wait"):
-        found += rows("wait", ["send_recv"], wanted=into_out)
     for sample in OVER_MPI:
         found += rows(sample, CALLS, [8, KIB], wanted=into_out)
         found += rows(sample, ["all_reduce", *PAIRS], [64 * KIB, MIB], wanted=into_out)
