@@ -39,6 +39,8 @@ def check_a_reduction(device, hosts, chance, nbytes=None):
     assert_same(device.all_reduce(x, op), totals, op)
     assert_same(device.all_reduce(x["0"][:3], op), totals["0"][:3], op)
     assert_same(device.reduce(x, op, root), totals if device.rank == root else None, op)
+    earlier = leaves[0][: device.rank + 1]
+    assert_same(device.scan(x["0"], op), reduced(earlier, op, ["in rank order"] * len(earlier)), op)
     rows = {key: rows_of(total, device) for key, total in totals.items()}
     assert_same(device.reduce_scatter(x, op), rows, op)
 
@@ -53,6 +55,8 @@ def check_moves(device, chance, nbytes=None):
     assert_same(device.all_gather((x, x[:3]))[0], joined)
     assert_same(device.gather(x, root), joined if device.rank == root else None)
     assert_same(device.broadcast(given, root), arrays[root])
+    out = arrays[root] * (device.rank == root)
+    assert_same(device.broadcast(out, root, out=out), arrays[root])
     assert_same(device.scatter(given, root), rows_of(arrays[root], device))
     assert_same(device.all_to_all(x), np.concatenate([rows_of(array, device) for array in arrays]))
     assert device.all_gather(x.tobytes(), parts=True) == [array.tobytes() for array in arrays]
