@@ -112,7 +112,8 @@ class Failures:
         status = Status(
             Code.FAILED_PRECONDITION,
             "two threads made collectives on one device at once, so their order may differ between "
-            "ranks. Give each thread its own device.",
+            "ranks. Give each thread its own device. A reduction's function must make no "
+            "collective either.",
         )
         view = self._messenger.view
         return errors.abort_error(self.abort(status, [view.rank]), view.peers, kind)
