@@ -6,8 +6,8 @@
 enum {
     LEAST_COST = 1024,      /* of a record in the window, which so holds a bounded number of frames */
     EAGER_BYTES = 4000,     /* what every MPI sends with no more help from the sender */
-    COPIED_BYTES = 4096,    /* up to here, a record does not keep a whole frame while it waits */
-    MOST_SPARES = 64,
+    SMALL_BYTES = 1280,     /* of the frames that are kept for small records */
+    MOST_SPARES = 16,       /* of each of the two sizes */
     MOST_RECORDS = 4096, /* that one `find` takes in, so that a flood cannot keep the hub's lock */
 };
 
@@ -31,7 +31,8 @@ struct Envelopes {
     int size, tag;
     int turn; /* where the next search for an envelope begins, so that no peer starves */
     size_t frame_bytes, record_bytes;
-    Frames spares;
+    Frames small_spares, whole_spares;
+    Frame *reserved, *last_resort; /* The second is for a record that voids its letter. */
     Frames **trays; /* by address, then by peer. NULL where nobody listens. */
     size_t address_count;
     bool has_backlog, has_new_failure;
@@ -44,13 +45,23 @@ static size_t bytes_of(Frame *frame) { return offsetof(Cell, content) + cell_of(
 
 static size_t cost_of(Frame *frame) { return most(bytes_of(frame), LEAST_COST); }
 
-static bool stock_spares(Envelopes *self, size_t count) {
-    for (Frame *frame; self->spares.count < count && (frame = new_frame(self->frame_bytes));) stack_frame(&self->spares, frame);
-    return self->spares.count >= count;
+/* A record that would fill little of a whole frame gets a smaller one, since many may pile up. */
+static bool takes_whole_frame(const Envelopes *self, size_t bytes) { return bytes > self->frame_bytes / 8; }
+
+/* NULL for the sizes between, which are not kept. */
+static Frames *spares_for(Envelopes *self, size_t bytes) {
+    return bytes <= SMALL_BYTES ? &self->small_spares : takes_whole_frame(self, bytes) ? &self->whole_spares : NULL;
+}
+
+static Frame *frame_for(Envelopes *self, size_t bytes) {
+    Frames *spares = spares_for(self, bytes);
+    if (spares && spares->first) return pop_frame(spares);
+    return new_frame(takes_whole_frame(self, bytes) ? self->frame_bytes : most(bytes, SMALL_BYTES));
 }
 
 static void recycle(Envelopes *self, Frame *frame) {
-    if (self->spares.count < MOST_SPARES) stack_frame(&self->spares, frame);
+    Frames *spares = spares_for(self, bytes_of(frame));
+    if (spares && spares->count < MOST_SPARES) stack_frame(spares, frame);
     else free(frame);
 }
 
@@ -72,16 +83,19 @@ bool needs_polling(const Way *way) { return box_on(way)->cost > EAGER_BYTES && !
 
 /* Sending */
 
-/* A second frame is kept in stock, so that a letter can always be voided. */
-char *reserve_envelope(const Way *way, bool may_pile_up) {
+char *reserve_envelope(const Way *way, size_t bytes, bool may_pile_up) {
     Envelopes *self = way->envelopes;
-    if ((box_on(way)->cost >= WINDOW_BYTES && !may_pile_up) || !stock_spares(self, 2)) return NULL;
-    return cell_of(self->spares.first)->content;
+    if (box_on(way)->cost >= WINDOW_BYTES && !may_pile_up) return NULL;
+    if (!self->last_resort && !(self->last_resort = frame_for(self, 0))) return NULL;
+    self->reserved = frame_for(self, offsetof(Cell, content) + bytes);
+    return self->reserved ? cell_of(self->reserved)->content : NULL;
 }
 
 void publish_envelope(const Way *way, int kind, size_t bytes) {
+    Envelopes *self = way->envelopes;
     Box *box = box_on(way);
-    Frame *frame = pop_frame(&way->envelopes->spares);
+    Frame **source = self->reserved ? &self->reserved : &self->last_resort, *frame = *source;
+    *source = NULL;
     Cell *cell = cell_of(frame);
     atomic_init(&cell->stamp, (uint32_t)way->address + 1);
     cell->bytes = (uint32_t)bytes, cell->kind = (uint32_t)kind;
@@ -118,9 +132,7 @@ Cell *peek_envelope(const Way *way) {
 }
 
 void consume_envelope(const Way *way) {
-    Frame *frame = pop_frame(tray_of(way->envelopes, (size_t)way->address, way->peer));
-    if (bytes_of(frame) > COPIED_BYTES) recycle(way->envelopes, frame);
-    else free(frame);
+    recycle(way->envelopes, pop_frame(tray_of(way->envelopes, (size_t)way->address, way->peer)));
 }
 
 static void listen_to(Envelopes *self, int peer) {
@@ -134,16 +146,17 @@ static void listen_to(Envelopes *self, int peer) {
 static bool put_in_tray(Envelopes *self, int peer) {
     Box *box = &self->boxes[peer];
     Frames *tray = tray_of(self, cell_of(box->incoming)->stamp - 1, peer);
-    size_t bytes = bytes_of(box->incoming);
-    if (tray && bytes > COPIED_BYTES) {
-        if (!stock_spares(self, 2)) return false;
-        push_frame(tray, box->incoming);
-        box->incoming = pop_frame(&self->spares);
-    } else if (tray) {
-        Frame *copy = new_frame(bytes);
-        if (!copy) return false;
-        memcpy(copy->data, box->incoming->data, bytes);
-        push_frame(tray, copy);
+    if (tray) {
+        size_t bytes = bytes_of(box->incoming);
+        Frame *frame = frame_for(self, bytes);
+        if (!frame) return false;
+        if (takes_whole_frame(self, bytes)) {
+            push_frame(tray, box->incoming);
+            box->incoming = frame;
+        } else {
+            memcpy(frame->data, box->incoming->data, bytes);
+            push_frame(tray, frame);
+        }
     }
     listen_to(self, peer);
     return true;
@@ -318,7 +331,9 @@ static void envelopes_dealloc(PyObject *object) {
             if (frame->state == IDLE) free(frame); /* MPI may still touch the others. */
         free_frames(&box->unposted);
     }
-    free_frames(&self->spares);
+    free_frames(&self->small_spares);
+    free_frames(&self->whole_spares);
+    free(self->last_resort);
     PyMem_Free(self->trays);
     PyMem_Free(self->boxes);
     Py_DECREF(self->wire);

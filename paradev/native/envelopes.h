@@ -32,7 +32,7 @@ bool is_cut_off(const Way *way);
 
 /* The same as for a ring. A record leaves only with the next `push_envelopes`. Unless records
  * `may_pile_up`, there is no room for one while the window is full. */
-char *reserve_envelope(const Way *way, bool may_pile_up);
+char *reserve_envelope(const Way *way, size_t bytes, bool may_pile_up);
 void publish_envelope(const Way *way, int kind, size_t bytes);
 Cell *peek_envelope(const Way *way);
 void consume_envelope(const Way *way);

@@ -45,7 +45,7 @@ static inline size_t longest_on(const Route *route) {
 
 /* Each record leaves room to spare, so that its letter can always be voided. NULL if there is none. */
 static inline char *reserve_on(Route *route, size_t bytes, bool may_pile_up) {
-    return is_far(route) ? reserve_envelope(&route->far_out, may_pile_up) : reserve_record(&route->out, bytes, 1);
+    return is_far(route) ? reserve_envelope(&route->far_out, bytes, may_pile_up) : reserve_record(&route->out, bytes, 1);
 }
 
 static inline void publish_on(Route *route, int kind, size_t bytes) {

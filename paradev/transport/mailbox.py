@@ -30,6 +30,8 @@ Body = Bytes | Status | None
 
 _ENVELOPE_TAG, _BODY_TAG, PING_TAG, FIRST_FREE_TAG = range(4)
 _ENVELOPE_BYTES = 32 << 10
+# Few peers can afford larger envelopes, which carry a long letter at less cost.
+_LARGEST_ENVELOPE_BYTES, _ALL_ENVELOPES_BYTES = 256 << 10, 8 << 20
 # The address, the bytes of the body or -1, those of each piece, and whether it holds the message.
 # The zeros before them tell it from a letter's record.
 _HEADER = struct.Struct("=4xiqi?")
@@ -80,9 +82,8 @@ class Mailbox:
         self.piece_bytes = wire.piece_bytes(one_host=False)
         self.broken: set[Peer] = set()
         """Peers whose requests MPI has failed."""
-        self.envelopes = _native.Envelopes(
-            wire.native, wire.size, _ENVELOPE_TAG, _ENVELOPE_BYTES, self.broken
-        )
+        room = max(_ENVELOPE_BYTES, min(_ALL_ENVELOPES_BYTES // wire.size, _LARGEST_ENVELOPE_BYTES))
+        self.envelopes = _native.Envelopes(wire.native, wire.size, _ENVELOPE_TAG, room, self.broken)
         self._sink = np.empty(mpi.LARGEST_PIECE_BYTES, np.uint8)
         self._bodies: dict[Peer, tuple[_Transfer, Bytes | Status]] = {}
         self._outboxes = [_Transfer(wire, peer, is_outgoing=True) for peer in range(wire.size)]

@@ -88,7 +88,8 @@ def test_remote_ranks_get_and_give_what_local_ones_do(network, tmp_path, mpi):
 
 
 def test_the_conformance_suite_passes_on_uneven_hosts(network, tmp_path):
-    files = [COLLECTIVES / f"test_{name}.py" for name in ("mismatch", "properties", "split")]
+    names = "mismatch", "pairs", "properties", "split"
+    files = [COLLECTIVES / f"test_{name}.py" for name in names]
     files.append(TESTS / "recovery" / "ranks" / "test_steps.py")
     words = ["--hosts", network.slots([2, 1, 1]), "-m", "pytest", "--with-mpi", "-q", "--tb=short"]
     for plugin in "cacheprovider", "hypothesispytest", "anyio", "xdist":

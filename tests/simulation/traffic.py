@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 
-from paradev.collectives import moves, reductions
+from paradev.collectives import catalog, reductions
 from paradev.collectives.call import Call
 from paradev.collectives.group import Group
 from paradev.native import _native
@@ -21,6 +21,10 @@ from simulation import world
 from simulation.network import Wire
 
 _LARGE = 256 << 10
+
+
+def _kernel(name):
+    return catalog.COLLECTIVES[name].kernel
 
 
 def _reduction(nbytes):
@@ -37,13 +41,13 @@ def _broadcast(nbytes):
     x = np.arange(nbytes // 8)
 
     def broadcast(call):
-        assert np.array_equal(moves.broadcast(call, None, None if call.view.rank else x, 0), x)
+        assert np.array_equal(_kernel("broadcast")(call, None, None if call.view.rank else x), x)
 
     return broadcast
 
 
 def _all_gather(call):
-    found = moves.all_gather(call, None, np.array([call.view.rank]))
+    found = _kernel("all_gather")(call, None, np.array([call.view.rank]))
     assert np.array_equal(found, np.arange(call.view.size))
 
 

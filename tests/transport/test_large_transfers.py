@@ -1,4 +1,4 @@
-"""Large transfers within a host, whose ranks die, stall, or may not read each other's memory."""
+"""Large transfers on one host, whose ranks die, stall, or may not read each other's memory."""
 
 import platform
 
@@ -10,9 +10,16 @@ pytestmark = pytest.mark.job
 
 needs_survival = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI outlives a death")
 
+# The device's transport, and MPI's settings.
+WAYS = {
+    "memory": ("auto", {}),
+    "messages": ("mpi", {}),
+    "tcp": ("mpi", {"OMPI_MCA_btl": "self,tcp"}),
+}
+
 # Each turn's arrays differ everywhere from the last, so that a stale or torn read shows.
 TURNS = """
-    import ctypes, os, signal, threading
+    import ctypes, os, signal, sys, threading
     import numpy as np
     import paradev
 
@@ -41,7 +48,8 @@ TURNS = """
 
 @needs_survival
 @pytest.mark.slow
-def test_a_death_in_the_middle_of_a_transfer_gives_an_error_and_no_wrong_array(tmp_path):
+@pytest.mark.parametrize("way", WAYS)
+def test_a_death_in_the_middle_of_a_transfer_gives_an_error_and_no_wrong_array(tmp_path, way):
     source = (
         TURNS
         + """
@@ -56,7 +64,7 @@ def test_a_death_in_the_middle_of_a_transfer_gives_an_error_and_no_wrong_array(t
         swap: lambda: device.send_recv(x, dest=1, source=device.size - 1),
         stream: lambda: device.send(x, 1),
     }
-    with paradev.ParallelDevice(timeout=60) as device:
+    with paradev.ParallelDevice(timeout=60, transport=sys.argv[1]) as device:
         for call, fatal_call in fatal_calls.items():
             for turn in range(3):
                 call(device, turn)
@@ -72,17 +80,19 @@ def test_a_death_in_the_middle_of_a_transfer_gives_an_error_and_no_wrong_array(t
             device.shrink()
     """
     )
-    result = run_script(tmp_path, source, 4)
+    transport, env = WAYS[way]
+    result = run_script(tmp_path, source, 4, env=env, args=[transport])
     assert result.code == 0, result
     assert result.lines(3) == ["broadcast (0,)", "swap (0,)", "stream (0,)"]
 
 
 @pytest.mark.slow
-def test_a_send_leaves_a_stopped_receiver_behind_and_may_reuse_its_array(tmp_path):
+@pytest.mark.parametrize("way", WAYS)
+def test_a_send_leaves_a_stopped_receiver_behind_and_may_reuse_its_array(tmp_path, way):
     source = (
         TURNS
         + """
-    with paradev.ParallelDevice(timeout=60) as device:
+    with paradev.ParallelDevice(timeout=60, transport=sys.argv[1]) as device:
         peer, rng = int(device.all_gather(os.getpid())[1]), np.random.default_rng(0)
         for turn in range(25):
             device.barrier()
@@ -99,7 +109,8 @@ def test_a_send_leaves_a_stopped_receiver_behind_and_may_reuse_its_array(tmp_pat
         print("done")
     """
     )
-    result = run_script(tmp_path, source, 2)
+    transport, env = WAYS[way]
+    result = run_script(tmp_path, source, 2, env=env, args=[transport])
     assert (result.code, result.lines(0), result.lines(1)) == (0, ["done"], ["done"]), result
 
 
@@ -135,14 +146,17 @@ def test_the_suite_passes_where_some_ranks_may_not_read_the_others(tmp_path):
 
 
 @needs_survival
-def test_any_source_outlasts_peers_that_leave_and_names_one_that_dies(tmp_path):
+@pytest.mark.parametrize(
+    "transport", ["auto", pytest.param("mpi", marks=pytest.mark.slow)], ids="over {}".format
+)
+def test_any_source_outlasts_peers_that_leave_and_names_one_that_dies(tmp_path, transport):
     source = """
-        import os, signal
+        import os, signal, sys
         import numpy as np, pytest
         import paradev
 
         large = np.arange(1 << 20)
-        with paradev.ParallelDevice(timeout=60) as device:
+        with paradev.ParallelDevice(timeout=60, transport=sys.argv[1]) as device:
             part = device.split(0 if device.rank < 3 else None)
             if part and part.rank:
                 part.recv(0)
@@ -180,6 +194,6 @@ def test_any_source_outlasts_peers_that_leave_and_names_one_that_dies(tmp_path):
                     device.recv(0)
             device.shrink()
     """
-    result = run_script(tmp_path, source, 4)
+    result = run_script(tmp_path, source, 4, args=[transport])
     assert result.lines(0) == ["left (1, 2)", "died (3,) 2", "[1, 1, 2]"], result
     assert result.code == 0, result

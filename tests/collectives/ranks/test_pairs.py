@@ -233,9 +233,7 @@ def test_threads_that_share_a_pair_of_ranks_get_their_own_messages(device, ring)
         list(pool.map(swap, "abc"))
 
 
-def test_messages_within_a_host_pass_no_python(device, transport, ring, monkeypatch):
-    if transport == "mpi":
-        pytest.skip("the rings are in shared memory")
+def test_express_messages_pass_no_python(device, ring, monkeypatch):
     values = [sample(0, 3), sample(0, (40, 2))[:, 0], 7, {"a": "b"}, np.float32(2)]
     device.send_recv(None, **ring)
     monkeypatch.setattr(Pairs, "_send", None)
