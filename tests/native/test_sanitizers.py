@@ -97,6 +97,7 @@ def run_in_one_process(tmp_path, wrapper, *arguments):
 def test_sanitizers_find_nothing_across_hosts(tmp_path, wrapper):
     file = TESTS / "simulation" / "test_placements.py"
     assert "4 passed" in run_in_one_process(tmp_path, wrapper, file, "-k", "abba or abcdefb")
+    assert "2 passed" in run_in_one_process(tmp_path, wrapper, file.with_name("test_letters.py"))
 
 
 def test_sanitizers_find_nothing_in_a_rollback(tmp_path, wrapper):
