@@ -34,7 +34,7 @@ trial.time = types.SimpleNamespace(monotonic=lambda: 1000 * (len(glob.glob("stuc
 @pytest.mark.ranks(2, timeout=800)
 def test_deadlocks(device):
     open(f"stuck {device.rank}", "w").close()
-    device.recv(1 - device.rank)
+    device.recv(1 - device.rank, timeout=900)  # so that it is left to the watchdog
 
 @pytest.mark.parametrize(
     "size", [pytest.param(n, marks=pytest.mark.ranks(n), id=f"of {n}::") for n in (1, 3)]
