@@ -1,4 +1,4 @@
-"""Real ranks that wait for each other hear of it, and those that only seem to go on."""
+"""Real ranks hear of a deadlock, and are left alone where something could still free them."""
 
 import pytest
 from jobs import run_script
@@ -35,12 +35,12 @@ CYCLES = """
         elif rank == 1:
             device.recv(0, name="y")
         else:
-            device.recv(1)
+            device.recv(1, wait=False).join()
 
     assert deadlock(device, wrong_name) == ((0, 1, 2), [
         ("rank 0 all_reduce #1 waits for ranks 1, 2", "device.all_reduce(np.ones(2))"),
         ('rank 1 recv from rank 0 "y" waits for rank 0', 'device.recv(0, name="y")'),
-        ("rank 2 recv from rank 1 waits for rank 1", "device.recv(1)"),
+        ("rank 2 recv from rank 1 waits for rank 1", "device.recv(1, wait=False).join()"),
     ])
 
     def in_the_background():
@@ -77,8 +77,9 @@ NO_CYCLES = """
         pair.send("food", 1)
 
     if device.rank == 0:
-        threading.Thread(target=feed).start()
+        (feeder := threading.Thread(target=feed)).start()
         assert pair.recv(1) == "food"
+        feeder.join()
     elif device.rank == 1:
         pair.send(pair.recv(0), 0)
     elif device.rank == 2:
@@ -87,6 +88,17 @@ NO_CYCLES = """
     else:
         os.kill(os.getpid(), signal.SIGSTOP)
         pair.send("awake", 0)
+    device.barrier()
+
+    if device.rank == 0:
+        paradev.register_op("feed", outputs=0)(feed)
+        pending = pair.start_execute("feed")
+        assert pair.recv(1) == "food"
+        pending.join()
+    elif device.rank == 1:
+        paradev.register_op("feed", outputs=0)(lambda: None)
+        pair.send(pair.recv(0), 0)
+        pair.execute("feed")
     device.barrier()
 """
 
@@ -99,10 +111,11 @@ def test_a_cycle_is_shown_on_every_rank_and_a_reset_recovers(tmp_path, transport
     assert (result.code, result.stderr) == (0, ""), result
 
 
-def test_a_stopped_rank_is_not_accused_and_another_thread_earns_only_a_warning(tmp_path):
+def test_a_stopped_rank_is_not_accused_and_a_thread_or_a_pending_op_earns_only_a_warning(tmp_path):
     result = run_script(tmp_path, PREAMBLE + NO_CYCLES, 4)
     assert result.code == 0, result
-    assert result.stderr.count("possible deadlock") == 1, result
+    assert result.stderr.count("possible deadlock") == 2, result
+    assert "on rank 0 an op is pending" in result.stderr
     assert '(feed)" has used a device' in result.stderr
 
 
