@@ -1,7 +1,7 @@
-"""Collectives that run on the executor's thread, on torch's own memory.
+"""Work that runs beside the backward pass, on torch's own memory.
 
-`start_execute("all_reduce", x)` would copy `x`. A function that is given to an op is not copied,
-and its collectives keep their place in the order of the device's.
+A plain collective is issued with `wait=False`. The backend's all-reduce is more than that: it
+converts tensors, may make several calls, and completes a future. So it is the function of an op.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 
-from paradev.core.pending import FinishedOp, PendingOp
+from paradev.core.pending import PendingOp
 from paradev.ops.plugins.registration import register_op
 from paradev.parallel_device import ParallelDevice
 from paradev.transport.peers import cores_per_rank
@@ -30,17 +30,11 @@ def run_now(device: ParallelDevice, work: Callable[[], object]) -> None:
     device.execute("torch_collective", work=work)
 
 
-def start_or_run(device: ParallelDevice, work: Callable[[], object]) -> PendingOp:
-    """Starts `work`, or runs it here if shared memory would leave a second thread no core."""
-    hub = device._group.hub
-    cores = cores_per_rank(list(hub.neighbours.values()))
-    if device._group.transport != "shared memory" or cores > torch.get_num_threads():
-        return start(device, work)
-    try:
-        run_now(device, work)
-    except Exception as error:
-        return FinishedOp(None, error)
-    return FinishedOp(None)
+def run_unless_overlapped(device: ParallelDevice, pending: PendingOp) -> None:
+    """Runs a pending call here, if shared memory would leave a second thread no core."""
+    cores = cores_per_rank(list(device._group.hub.neighbours.values()))
+    if device._group.transport == "shared memory" and cores <= torch.get_num_threads():
+        first_failure([pending])  # The next join raises it again.
 
 
 def first_failure(started: Iterable[PendingOp]) -> Exception | None:

@@ -141,9 +141,8 @@ class _Pass:
 
     def _start_next(self) -> None:
         inputs, outputs = self._take(self._buckets[len(self.started)])
-        # No reference to `self`, whose end tells of a failed pass.
-        work = functools.partial(self._average, inputs, out=outputs)
-        self.started.append(background.start_or_run(self._device, work))
+        self.started.append(self._average(inputs, out=outputs, wait=False))
+        background.run_unless_overlapped(self._device, self.started[-1])
 
     def _take(self, bucket: list[_Entry]) -> tuple[dict[str, Array], dict[str, Array]]:
         inputs, outputs = {}, {}

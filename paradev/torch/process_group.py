@@ -13,7 +13,6 @@ import multiprocessing
 import os
 import sys
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 
@@ -29,7 +28,7 @@ from paradev.core.pending import PendingOp
 from paradev.parallel_device import ParallelDevice
 from paradev.process import launch
 from paradev.recovery.spares import unseen_by_spares
-from paradev.status import Code, FailedPreconditionError, InvalidArgumentError, UnimplementedError
+from paradev.status import Code, FailedPreconditionError, InvalidArgumentError
 from paradev.torch import background
 from paradev.torch.leaves import describe, from_torch
 from paradev.values.arrays import Array
@@ -118,13 +117,12 @@ def _check_launch(device: ParallelDevice, given: dict[str, object]) -> None:
 
 
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
-    """The backend "paradev". It owns its device, and the receives that have not been waited for."""
+    """The backend "paradev". It owns its device."""
 
     def __init__(self, device: ParallelDevice) -> None:
         super().__init__(device.rank, device.size)
         self.device = device
         self._name = self._description = ""
-        self._receives: defaultdict[tuple[int, int], list[Receiving]] = defaultdict(list)
 
     def getBackendName(self) -> str:
         return NAME
@@ -287,13 +285,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return Done(list(tensors))
 
     def recv(self, tensors: Tensors, source: int, tag: int) -> Done:
-        def receive(timeout: float | None) -> None:
-            _filled(tensors, [self.device.recv(source, name=f"tag {tag}", timeout=timeout)])
-
-        return Receiving(list(tensors), receive, self._receives[source, tag])
+        return Receiving(
+            list(tensors), self.device.recv(source, name=f"tag {tag}", wait=False), source
+        )
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Done:
-        raise UnimplementedError('the backend "paradev" receives only from a named rank: pass src=')
+        return Receiving(list(tensors), self.device.recv_any(name=f"tag {tag}", wait=False), None)
 
     def _reduce_in_place(self, tensor: Tensor, op: str) -> None:
         if tensor.is_sparse:
@@ -379,36 +376,26 @@ class Done(dist.Work):  # type: ignore[misc]
 
 
 class Receiving(Done):
-    """The handle of a receive. A message waits at its receiver, so it is taken when it is wanted.
+    """The handle of a receive. A `source` of None is any, until the message has come."""
 
-    `queue` holds the unfinished receives of one source and tag, which must match in order.
-    """
-
-    def __init__(
-        self,
-        tensors: list[Tensor],
-        receive: Callable[[float | None], object],
-        queue: list[Receiving],
-    ) -> None:
+    def __init__(self, tensors: list[Tensor], pending: PendingOp, source: int | None) -> None:
         super().__init__(tensors)
-        self._receive, self._queue = receive, queue
-        self._error: Exception | None = None
-        queue.append(self)
+        self._pending: PendingOp | None = pending
+        self._source = source
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        while self in self._queue:
-            oldest = self._queue[0]
-            try:
-                oldest._receive(_seconds(timeout))
-            except Exception as error:
-                oldest._error = error
-            del self._queue[0]
-        if self._error:
-            raise self._error
+        if self._pending:
+            found = self._pending.join(_seconds(timeout))
+            source, value = found if self._source is None else (self._source, found)
+            _filled(self._tensors, [value])
+            self._pending, self._source = None, source
         return True
 
     def is_completed(self) -> bool:
-        return self.wait()
+        return not self._pending or (self._pending.done and self.wait())
+
+    def _source_rank(self) -> int | None:
+        return self._source
 
 
 class _OrderedFuture(Future):  # type: ignore[misc]

@@ -117,6 +117,14 @@ def test_pairs_match_in_the_order_of_posting(rank):
     for work in reversed(dist.batch_isend_irecv(calls)):
         work.wait()
     assert_close((first, second), (value(before), -value(before)))
+    work = dist.irecv(first, before, tag=1)
+    assert not work.is_completed()
+    dist.barrier()
+    for tag in 2, 1:
+        dist.send(value(rank) * tag, after, tag=tag)
+    assert dist.recv(second, tag=2) == before
+    work.wait()
+    assert_close((first, second), (value(before), value(before) * 2))
     dist.send(value(rank), after, tag=3)
     with pytest.raises(paradev.InvalidArgumentError, match=r"float32\[6\] came.*float32\[5\]"):
         dist.recv(torch.empty(5), before, tag=3)

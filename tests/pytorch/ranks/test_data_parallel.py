@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import threading
 
 import pytest
 import torch
@@ -138,18 +137,18 @@ def test_an_empty_batch_does_not_end_lockstep(device):
 
 
 def test_buckets_are_reduced_while_backward_runs(device, monkeypatch):
-    model, was_reduced, all_reduce = layers(), threading.Event(), device.all_reduce
+    model, calls, all_reduce = layers(), [], device.all_reduce
     DataParallel(model, device)
 
     def noted(*arguments, **options):
-        all_reduce(*arguments, **options)
-        was_reduced.set()
+        calls.append(all_reduce(*arguments, **options))
+        return calls[-1]
 
     monkeypatch.setattr(device, "all_reduce", noted)
     seen = []
-    model[0].weight.register_hook(lambda _: seen.append(was_reduced.wait(60)))
+    model[0].weight.register_hook(lambda _: seen.append(paradev.join_any(calls, 60)))
     model(examples(2)).sum().backward()
-    assert seen == [True]
+    assert seen == [0]
 
 
 def test_accumulating_sends_nothing(device):
