@@ -54,6 +54,7 @@ nav:
       - migrating.md
       - Communicating:
           - collectives.md
+          - pending.md
           - failures.md
       - Surviving failures:
           - recovery.md

@@ -20,9 +20,8 @@ PROPERTIES = COLLECTIVES / "test_properties.py"
 
 
 def test_the_quick_files_on_two_ranks(tmp_path):
-    files = [
-        COLLECTIVES / f"test_{name}.py" for name in ("mismatch", "outs", "folds", "pairs", "split")
-    ]
+    names = "mismatch", "outs", "folds", "pairs", "pending", "pending_pairs", "split"
+    files = [COLLECTIVES / f"test_{name}.py" for name in names]
     assert_all_pass(tmp_path, 2, *files, "-k", f"not torch and not {OVER_MESSAGES}")
 
 

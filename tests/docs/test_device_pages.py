@@ -18,6 +18,7 @@ DOCS = Path(__file__).parents[2] / "docs"
         "device.md",
         "map.md",
         "ops.md",
+        "pending.md",
         pytest.param("plugins.md", marks=[pytest.mark.torch, pytest.mark.slow]),
     ],
 )

@@ -31,6 +31,18 @@ def collectives(device: paradev.ParallelDevice, x: Vector) -> None:
     device.all_reduce(x, operation="max")  # type: ignore[call-overload]
 
 
+def pending(device: paradev.ParallelDevice, x: Vector, waits: bool) -> None:
+    total, anyone = device.all_reduce(x, wait=False), device.recv_any(wait=False)
+    assert_type(total.join(), Vector)
+    assert_type(anyone.join()[0], int)
+    assert_type(device.reduce(x, wait=False).join(), Vector | None)
+    assert_type(device.all_gather(x, parts=True, wait=False).join(), list[Vector])
+    assert_type(device.barrier(wait=False), paradev.PendingOp[None])
+    started: paradev.PendingOp = device.send(x, 0, wait=False)
+    assert_type(paradev.join_any([total, anyone, started]), int)
+    device.broadcast(x, wait=waits)
+
+
 def gradients(weights: Vector) -> None:
     assert_type(paradev.grad(loss)(weights, 2.0), Vector)
     assert_type(paradev.value_and_grad(loss)(weights, 2.0), tuple[float, Vector])

@@ -295,6 +295,37 @@ def test_a_signal_ends_a_join_and_the_ranks_stay_in_step(device, world, monkeypa
             pendings[0].join()
 
 
+def test_signals_anywhere_in_joins_never_give_a_wrong_result(issuer):
+    device, own, is_armed = issuer, random.Random(issuer.rank), False
+
+    def strike(number, frame):
+        if is_armed:
+            raise TimeoutError
+
+    before = signal.signal(signal.SIGALRM, strike)
+    for turn in range(100):
+        received = device.recv((device.rank - 1) % device.size, wait=False)
+        device.send(turn, (device.rank + 1) % device.size)
+        sums = [device.all_reduce(part(turn + n), wait=False) for n in range(2)]
+        with contextlib.suppress(TimeoutError, paradev.StatusError):
+            try:
+                is_armed = True
+                signal.setitimer(signal.ITIMER_REAL, 10 ** own.uniform(-6, -3.5))
+                sums[1].join()
+                received.join()
+            finally:
+                is_armed = False
+        assert received.join() == turn
+        for n, pending in enumerate(sums):
+            try:
+                np.testing.assert_array_equal(pending.join(), part(turn + n) * device.size)
+            except paradev.StatusError as error:
+                assert "TimeoutError" in str(error)  # noqa: PT017
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    signal.signal(signal.SIGALRM, before)
+    assert_usable(device)
+
+
 def test_a_pending_call_keeps_its_place_among_queued_ops(device):
     may_go_on = threading.Event()
     if "held" not in {op.name for op in paradev.list_ops()}:
