@@ -88,7 +88,7 @@ class Context(Dispatcher):
             is_cancelled=lambda: thread.running and thread.running.is_cancelled(),
             has_queued=lambda: any(queue.unfinished for queue in list(self._queues)),
         )
-        group.line.ticket_type, group.line.interpreters = PendingCall, active
+        group.line.ticket_type = PendingCall
         self.pairs = group.serve(caller, self.wrap)
         self.membership = Membership(group, self.blocking, self.drain)
         kernels.dispatchers.add(self)
@@ -383,6 +383,7 @@ class Context(Dispatcher):
     def cancel_pending(self, reason: str) -> None:
         """Ends what is pending, once an abort has told the peers to expect none of it."""
         line = self.group.line
+        self.thread.queue.drain()  # Calls may still enter the line from there.
         with self.group.hub.lock:
             cancelled = [*line.unseen, *line.tickets]
             line.drop_all(reason)

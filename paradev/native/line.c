@@ -11,7 +11,7 @@ typedef struct Ticket Ticket;
 
 typedef struct {
     PyObject_HEAD
-    PyObject *express, *tickets, *ticket_type, *interpreters;
+    PyObject *express, *tickets, *ticket_type;
     Sequence *sequence;
     Ticket *running;
     unsigned long runner;
@@ -27,7 +27,7 @@ struct Ticket {
     char is_cancelled, is_over;
 };
 
-static PyObject *append_name, *popleft_name, *stack_name;
+static PyObject *append_name, *popleft_name, *pop_name;
 
 static Ticket *make_ticket(PyTypeObject *type, Line *line, PyObject *kind, PyObject *place) {
     Ticket *self = (Ticket *)type->tp_alloc(type, 0);
@@ -53,12 +53,7 @@ static PyObject *line_add(PyObject *object, PyObject *ticket) {
 PyObject *issue_call(PyObject *line, const Arguments *given) {
     Line *self = (Line *)line;
     PyFrameObject *frame = PyEval_GetFrame();
-    if (!frame || !self->ticket_type || !self->interpreters) Py_RETURN_NOTIMPLEMENTED;
-    PyObject *stack = PyObject_GetAttr(self->interpreters, stack_name);
-    int is_watched = stack ? PyObject_IsTrue(stack) : -1;
-    Py_XDECREF(stack);
-    if (is_watched) return is_watched < 0 ? NULL : Py_NewRef(Py_NotImplemented);
-
+    if (!frame || !self->ticket_type) Py_RETURN_NOTIMPLEMENTED;
     PyObject *code = (PyObject *)PyFrame_GetCode(frame), *none = NULL;
     Ticket *ticket = make_ticket((PyTypeObject *)self->ticket_type, self, PyTuple_GET_ITEM(given->record, 0), code);
     Py_DECREF(code);
@@ -103,7 +98,7 @@ static int advance(Line *self) {
         Py_XDECREF(PyObject_CallMethodNoArgs(self->tickets, popleft_name));
         sequence->issued--;
     }
-    self->running = NULL;
+    self->running = NULL, self->runner = 0;
     if (ticket->is_over) { /* They hold the input. */
         Py_CLEAR(ticket->fields);
         Py_CLEAR(ticket->work);
@@ -122,7 +117,7 @@ static PyObject *line_advance(PyObject *self, PyObject *unused) {
 static PyObject *line_pop_waiting(PyObject *object, PyObject *unused) {
     Line *self = (Line *)object;
     if (self->sequence->issued <= (self->running != NULL)) Py_RETURN_NONE;
-    PyObject *ticket = PyObject_CallMethod(self->tickets, "pop", NULL);
+    PyObject *ticket = PyObject_CallMethodNoArgs(self->tickets, pop_name);
     if (ticket) self->sequence->issued--;
     return ticket;
 }
@@ -130,7 +125,7 @@ static PyObject *line_pop_waiting(PyObject *object, PyObject *unused) {
 static int line_init(PyObject *object, PyObject *args, PyObject *kwargs) {
     Line *self = (Line *)object;
     PyObject *express, *sequence, *tickets;
-    if (!intern(&append_name, "append") || !intern(&popleft_name, "popleft") || !intern(&stack_name, "stack")) return -1;
+    if (!intern(&append_name, "append") || !intern(&popleft_name, "popleft") || !intern(&pop_name, "pop")) return -1;
     if (!PyArg_ParseTuple(args, "O!O!O", &ExpressType, &express, &SequenceType, &sequence, &tickets)) return -1;
     Py_XSETREF(self->express, Py_NewRef(express));
     Py_XSETREF(self->sequence, (Sequence *)Py_NewRef(sequence));
@@ -145,7 +140,6 @@ static int line_traverse(PyObject *object, visitproc visit, void *arg) {
     Py_VISIT(self->express);
     Py_VISIT(self->tickets);
     Py_VISIT(self->ticket_type);
-    Py_VISIT(self->interpreters);
     return 0;
 }
 
@@ -154,7 +148,6 @@ static int line_clear(PyObject *object) {
     Py_CLEAR(self->express);
     Py_CLEAR(self->tickets);
     Py_CLEAR(self->ticket_type);
-    Py_CLEAR(self->interpreters);
     return 0;
 }
 
@@ -189,7 +182,6 @@ PyTypeObject LineType = {
         MEMBER(Line, runner, T_ULONG, READONLY),
         MEMBER(Line, is_asleep, T_BOOL, 0),
         MEMBER(Line, ticket_type, T_OBJECT, 0),
-        MEMBER(Line, interpreters, T_OBJECT, 0),
         {0},
     },
 };

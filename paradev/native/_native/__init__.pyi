@@ -198,11 +198,11 @@ class Line:
     running: Any
     """The first ticket, once the thread `runner` has taken it."""
     runner: int
+    """0 while none is running."""
     is_asleep: bool
     """Whether `add` has to rouse the background thread."""
     ticket_type: type[Ticket]
-    """What an express call gives with `wait=False`, unless `interpreters.stack` holds any."""
-    interpreters: object
+    """What an express call gives with `wait=False`."""
     def __init__(self, express: Express, sequence: Sequence, tickets: deque[Any], /) -> None: ...
     def add(self, ticket: Ticket, /) -> None: ...
     def advance(self) -> bool:

@@ -5,6 +5,7 @@ import gc
 import inspect
 import random
 import signal
+import sys
 import threading
 import time
 import weakref
@@ -17,6 +18,8 @@ from paradev import CancelledError, Code, DeadlineExceededError, InvalidArgument
 from paradev.collectives.catalog import COLLECTIVES
 
 pytestmark = pytest.mark.mpi
+
+ROUNDS = 300
 
 
 @pytest.fixture
@@ -72,6 +75,26 @@ def test_any_mix_of_pending_and_blocking_calls_gives_the_blocking_results(issuer
         np.testing.assert_equal(*(map(np.asarray, pair) if is_tensor else pair))
 
 
+def test_the_joiner_and_the_background_thread_may_race_for_every_call(issuer):
+    device, own, pendings = issuer, random.Random(issuer.rank), {}
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        for n in range(ROUNDS):
+            if own.random() < 0.3:
+                assert device.all_reduce(n) == n * device.size
+            else:
+                pendings[n] = device.all_reduce(n, wait=False)
+            if own.random() < 0.3:
+                time.sleep(own.uniform(0, 1e-4))
+            while pendings and (own.random() < 0.4 or n == ROUNDS - 1):
+                pending = pendings.pop(chosen := own.choice(list(pendings)))
+                assert not pending.done or pending.join(0) == chosen * device.size
+                assert pending.join() == chosen * device.size
+    finally:
+        sys.setswitchinterval(interval)
+
+
 def test_the_options_of_a_pending_call_count(issuer):
     device, x, out = issuer, part(issuer.rank), np.empty(6)
     assert device.all_reduce(x, out=out, wait=False).join() is out
@@ -105,14 +128,13 @@ def test_a_pending_call_holds_up_no_op_and_no_message(issuer, world):
         assert device.all_reduce(1) == device.size
 
 
-def test_a_prompt_join_runs_the_call_on_its_own_thread_and_skips_python(device, monkeypatch):
+def test_a_prompt_join_needs_no_other_thread_and_skips_python(device, monkeypatch):
     device.barrier()
     line = device._group.line
     monkeypatch.setattr(line, "rouse", lambda: None)
     monkeypatch.setattr(line, "run_in_python", None)
     pendings = [device.all_reduce(np.full(2, n), wait=False) for n in range(3)]
     assert [pending.join()[0] for pending in pendings] == [0, device.size, 2 * device.size]
-    assert line.runner == threading.get_ident()
 
 
 def test_the_input_is_neither_copied_nor_kept(issuer, world):
@@ -344,6 +366,18 @@ def test_a_pending_call_reads_the_outputs_of_an_async_executor(device):
     with device.executor_scope(paradev.Executor(is_async=True)):
         pending = device.all_reduce(device.tensor(part(device.rank)) * 2, wait=False)
         np.testing.assert_array_equal(pending.join().numpy(), 2 * total(device))
+
+
+def test_a_failure_in_an_async_queue_fails_the_pending_call_behind_it_on_every_rank(device):
+    with device.executor_scope(paradev.Executor(is_async=True)):
+        x = device.tensor(np.ones(2 + (device.rank == 0)))
+        x + device.tensor(np.ones(2))
+        pending = device.all_reduce(1, wait=False)
+        with pytest.raises(InvalidArgumentError, match="broadcast"):
+            pending.join()
+        with contextlib.suppress(InvalidArgumentError):
+            device.sync()
+    assert_usable(device)
 
 
 def test_a_tape_follows_a_pending_call(device):
