@@ -40,6 +40,8 @@ ALWAYS = 4
 """It runs behind a failure, and cannot be dropped."""
 ALONE = 8
 """Another lane is using the device's collectives, so this one may not."""
+ATTENDED = 16
+"""The controller's only thread waits for this one, so no other work can come and free it."""
 
 
 DEVICE = 0

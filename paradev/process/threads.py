@@ -5,6 +5,9 @@ import threading
 # By ident, as native code knows them: it lets a thread that inherits one skip Python.
 _users: set[int] = set()
 
+unattended: set[object] = set()
+"""A worker's lanes whose controller, which it cannot see, is free to send other work meanwhile."""
+
 
 def note_user() -> None:
     """Notes that the calling thread uses a device."""

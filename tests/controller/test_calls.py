@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import pytest
 from controller.both_ways import assert_parts, rows
+from jobs import start_script
 from numpy.testing import assert_array_equal
 
 import paradev
@@ -165,3 +166,30 @@ def test_every_call_ends_when_a_rank_is_lost(blow, error):
         assert device.shrink() == [1]
         out = device.send_recv(x, dest=[1, 0], source=[1, 0], out=blanks()[:2], wait=False).join()
         assert_array_equal(out, [PARTS[2], PARTS[0]])
+
+
+@pytest.mark.slow
+def test_ranks_are_not_accused_of_a_deadlock_that_another_thread_will_end(tmp_path):
+    source = """
+        import os, threading, time
+        import paradev
+
+        def send_once_warned(x):
+            device.mirror(1).item()  # on the stream that all threads share
+            is_ready.set()
+            while not os.path.exists("go"):
+                time.sleep(0.01)
+            with device.executor_scope(paradev.Executor(streaming=False)):
+                device.send(x, [1, 0])
+
+        with paradev.spawn(2) as device:
+            is_ready = threading.Event()
+            threading.Thread(target=send_once_warned, args=(device.pack([1, 10]),)).start()
+            is_ready.wait()
+            print(device.unpack(device.recv([1, 0])) == [10, 1])
+    """
+    with start_script(tmp_path, source, 1, "python") as job:
+        job.wait_for("the controller may yet send", timeout=60)
+        (tmp_path / "go").touch()
+        result = job.finish(60)
+    assert (result.code, result.stdout) == (0, "True\n"), result

@@ -130,6 +130,8 @@ class Detector:
         doubts = [party.doubt() for party in parties]
         users = threads.other_users({ident for party in parties for ident in party.joiners()})
         doubts += [f'the thread "{name}" has used a device' for name in users]
+        if threads.unattended:
+            doubts.append("the controller may yet send other work")
         testimony = Testimony(self._serial, wait, standings, next(filter(None, doubts), ""))
         askers, self._askers = self._askers, set()
         for peer in sorted(askers.intersection(self._peers())):

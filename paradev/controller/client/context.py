@@ -7,6 +7,7 @@ import logging
 import math
 import numbers
 import pickle
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import MethodType
@@ -175,8 +176,9 @@ class _Encoded(NamedTuple):
 
 
 class _PerThread(PerThread):
-    def __init__(self, queue: RemoteQueue) -> None:
+    def __init__(self, queue: RemoteQueue, session: Session) -> None:
         self.queue = queue
+        session.users.add(threading.current_thread())
 
 
 class ControllerContext(Dispatcher):
@@ -207,7 +209,7 @@ class ControllerContext(Dispatcher):
         self.own_queue = RemoteQueue(self.workers, greeting.switches)
         self.queues: dict[OpQueue, RemoteQueue] = {}
         """Those of the users' executors."""
-        self.thread = _PerThread(self.own_queue)
+        self.thread = _PerThread(self.own_queue, session)
         self.turns = Turns(self.workers.lanes[0])
         self.is_aborted = False
         self.borrowers: dict[Lane, int] = {}

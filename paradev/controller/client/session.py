@@ -71,6 +71,8 @@ class Session:
         self.tensor_numbers = itertools.count(1)
         self._is_closed, self._forks_at_start = False, len(_forks)
         self.was_interrupted = False
+        self.users: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+        """The threads that have used one of its devices."""
         self.wake: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._ops: weakref.WeakKeyDictionary[Op, tuple[int, set[int]]] = weakref.WeakKeyDictionary()
         self._op_numbers = itertools.count()
@@ -83,6 +85,11 @@ class Session:
         if len(_forks) != self._forks_at_start:
             return "this device belongs to the process that forked this one"
         return "the device is closed" if self._is_closed else None
+
+    @property
+    def has_other_users(self) -> bool:
+        others = set(threading.enumerate()) - {threading.current_thread()}
+        return any(thread in self.users for thread in others)
 
     def check_open(self) -> None:
         if self.closed_because:

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from paradev.collectives.moves import split_rows
 from paradev.controller.client.context import ControllerContext, RemoteTensor, present, refilled
 from paradev.controller.client.lanes import Lane, Request
-from paradev.controller.protocol import ALWAYS, NUMBERED
+from paradev.controller.protocol import ALWAYS, ATTENDED, NUMBERED
 from paradev.core.dispatch import array_of
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
@@ -120,9 +120,8 @@ def call_whole(
 
     def send(mode: int) -> Request:
         by_member = dict.fromkeys(context.workers.members, arrays) if arrays else None
-        request = lane.request(
-            what, "run", (whole._number, call), mode | ALWAYS, kept, arrays=by_member
-        )
+        mode |= ALWAYS if context.session.has_other_users else ALWAYS | ATTENDED
+        request = lane.request(what, "run", (whole._number, call), mode, kept, arrays=by_member)
         if mode & NUMBERED:  # No other lane's collective may come between it and the reset.
             context.turns.holds.add(request)
         return request

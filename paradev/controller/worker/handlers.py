@@ -326,6 +326,7 @@ def _significant_bytes(array: Array) -> bytes | memoryview:
 def _present(tensor: ParallelTensor | None) -> ParallelTensor:
     if tensor is None:
         raise InvalidArgumentError(
-            "an input has no component here: gather and reduce leave their result on the root"
+            "an input has no component here: gather and reduce leave their result on the root, "
+            "and an exclusive scan without an identity leaves none on rank 0"
         )
     return tensor

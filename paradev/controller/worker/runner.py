@@ -22,6 +22,7 @@ from paradev.controller.protocol import (
     ACK,
     ALONE,
     ALWAYS,
+    ATTENDED,
     NUMBERED,
     REPLIES,
     Failure,
@@ -35,6 +36,7 @@ from paradev.executor import packing
 from paradev.executor.context import Context
 from paradev.executor.invocation import Invocation
 from paradev.executor.op_queue import Executor
+from paradev.process import threads
 from paradev.process.frames import is_ours
 from paradev.recovery import mapping
 from paradev.status import (
@@ -181,6 +183,8 @@ class Runner:
         if mode & NUMBERED:
             group.gate.hand_over()
         group.gate.bar_thread(_ALONE if mode & ALONE else None)
+        if not mode & ATTENDED:
+            threads.unattended.add(self)
         try:
             if not mode & ALWAYS:
                 if handlers.poison:
@@ -197,6 +201,8 @@ class Runner:
         else:
             if mode & REPLIES:
                 self._acknowledge(serial, (reply,))
+        finally:
+            threads.unattended.discard(self)
 
     def _fail(self, serial: int, error: BaseException, mode: int) -> None:
         handlers = self._handlers
