@@ -465,7 +465,7 @@ def _packed(stamp: Stamp) -> int:
 
 def _is_nobody(peer: object) -> bool:
     """Whether it is None or `PROC_NULL`, which in an array of neighbours is a numpy integer."""
-    return peer is None or (isinstance(peer, int | np.integer) and 0 > peer == mpi.null_peer())
+    return peer is None or (isinstance(peer, int | np.integer) and 0 > int(peer) == mpi.null_peer())
 
 
 def _check_name(name: object) -> None:

@@ -12,6 +12,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import torch
@@ -80,7 +81,9 @@ class _Pass:
         probe: tuple[int, int],
     ) -> None:
         self._device, self._buckets, self._scale = device, buckets, scale
-        self._average = functools.partial(device.all_reduce, op="mean", name=name)
+        self._average: Callable[..., Any] = functools.partial(
+            device.all_reduce, op="mean", name=name
+        )
         self._places = {entry: i for i, entry in enumerate(s for b in buckets for s in b)}
         self._usage = np.zeros((len(self._places) + 1, 3), np.float32)
         self._usage[-1, :2] = self.probe = probe

@@ -218,6 +218,7 @@ def test_a_step_joins_its_own_calls_and_leaves_older_receives_pending(device, le
         np.testing.assert_array_equal(out, part(left, salt=step.number))
         np.testing.assert_array_equal(total, part(0, salt=step.number) * device.size)
     assert not listener.done
+    device.barrier()  # It would end once every peer had left.
 
 
 def test_a_dropped_call_that_fails_fails_its_step(device):
