@@ -21,7 +21,7 @@ FIELDS = (
 )
 """The arguments of all collectives, in the order of `Arguments` in native/express.h."""
 
-_native.pickle_with(parcels.pickle_without_arrays, pickle.loads)
+_native.dumps, _native.loads = parcels.pickle_without_arrays, pickle.loads
 
 
 def express_method(function: F, attribute: str, record: object, fields: Sequence[str]) -> F:

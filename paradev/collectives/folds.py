@@ -150,4 +150,4 @@ def _raise_everywhere(offer: Offer, error: Exception) -> NoReturn:
     raise error
 
 
-_native.fold_with(_name_for_express, _finish)
+_native.name_of_fold, _native.finish_fold = _name_for_express, _finish

@@ -43,6 +43,10 @@ static inline bool bounds_meet(Bounds a, Bounds b) { return a.start < b.stop && 
 /* Makes a string once. False with an exception. */
 static inline bool intern(PyObject **name, const char *text) { return *name || (*name = PyUnicode_InternFromString(text)); }
 
+/* Gives a function that Python has put in the module, borrowed, or else None. `key` keeps its name.
+ * A static reference to the function would keep the script's globals from being finalised at exit. */
+PyObject *python_helper(PyObject **key, const char *name);
+
 static inline uint64_t mix(uint64_t hash, uint64_t word) {
     hash = (hash ^ word) * 0x9e3779b97f4a7c15u + 1;
     return hash ^ (hash >> 29);

@@ -1,13 +1,13 @@
 /* The first round of a reduction by a function. collectives/folds.py does the rest. */
 #include "express_folds.h"
 
-static PyObject *name_function, *finish_fold, *offer_attribute;
+static PyObject *name_key, *finish_key, *offer_attribute;
 
 /* Remembers the last that is built in, such as `max`. Any other may hold data that must be let go. */
 static PyObject *name_of(PyObject *function) {
     static PyObject *last, *last_name;
     if (function == last) return Py_NewRef(last_name);
-    PyObject *name = PyObject_CallOneArg(name_function, function);
+    PyObject *name = PyObject_CallOneArg(python_helper(&name_key, "name_of_fold"), function);
     PyObject *owner = name && PyCFunction_Check(function) ? PyCFunction_GET_SELF(function) : NULL;
     if (owner && PyModule_Check(owner)) {
         Py_XSETREF(last_name, Py_NewRef(name));
@@ -18,7 +18,7 @@ static PyObject *name_of(PyObject *function) {
 
 /* The carrier's `offer`, with the fingerprint filled in. */
 static PyObject *offer_of(Carrier *carrier, uint64_t fingerprint) {
-    PyObject *method = PyObject_GetAttr((PyObject *)carrier, offer_attribute);
+    PyObject *method = intern(&offer_attribute, "offer") ? PyObject_GetAttr((PyObject *)carrier, offer_attribute) : NULL;
     PyObject *number = method ? PyLong_FromUnsignedLongLong(fingerprint) : NULL;
     PyObject *bound = number ? PyMethod_New(method, number) : NULL;
     Py_XDECREF(method);
@@ -36,12 +36,12 @@ static PyObject *fold(Call *call, uint64_t fingerprint) {
     drop_offer(&offer);
     if (!values) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
     PyObject *is_exclusive = given->exclusive == Py_True ? Py_True : Py_False;
-    return PyObject_CallFunction(finish_fold, "NOONOiiiO", offer_of(carrier, fingerprint), call->kind, given->x, values, given->op,
-                                 carrier->rank, carrier->size, call->root, is_exclusive);
+    return PyObject_CallFunction(python_helper(&finish_key, "finish_fold"), "NOONOiiiO", offer_of(carrier, fingerprint), call->kind,
+                                 given->x, values, given->op, carrier->rank, carrier->size, call->root, is_exclusive);
 }
 
 PyObject *express_fold(Call *call) {
-    if (!finish_fold || call->given->out != Py_None || call->given->in_place == Py_True) Py_RETURN_NOTIMPLEMENTED;
+    if (call->given->out != Py_None || call->given->in_place == Py_True) Py_RETURN_NOTIMPLEMENTED;
     /* Ranks compare the function's name. */
     Arguments named = *call->given;
     if (!(named.op = name_of(named.op))) return NULL;
@@ -51,17 +51,4 @@ PyObject *express_fold(Call *call) {
                                                  : Py_NewRef(Py_NotImplemented);
     Py_DECREF(named.op);
     return result;
-}
-
-static PyObject *fold_with(PyObject *module, PyObject *args) {
-    PyObject *namer, *finisher;
-    if (!PyArg_ParseTuple(args, "OO", &namer, &finisher) || !intern(&offer_attribute, "offer")) return NULL;
-    Py_XSETREF(name_function, Py_NewRef(namer));
-    Py_XSETREF(finish_fold, Py_NewRef(finisher));
-    Py_RETURN_NONE;
-}
-
-int add_folds(PyObject *module) {
-    static PyMethodDef functions[] = {{"fold_with", fold_with, METH_VARARGS, NULL}, {0}};
-    return PyModule_AddFunctions(module, functions);
 }

@@ -5,6 +5,3 @@
 
 /* Gives the result, or NotImplemented, or NULL with an exception. */
 PyObject *express_fold(Call *call);
-
-/* Adds the module's `fold_with`. -1 with an exception. */
-int add_folds(PyObject *module);

@@ -12,7 +12,7 @@ enum {
     MOST_ITEMS = 1 << 20,
 };
 
-static PyObject *dumps, *loads;
+static PyObject *dumps_key, *loads_key;
 
 static int dtype_code(PyArray_Descr *dtype) {
     if (!PyArray_ISNBO(dtype->byteorder) || PyDataType_METADATA(dtype)) return -1;
@@ -183,7 +183,7 @@ int pack_value(Parcel *parcel, PyObject *value) {
     if (PyErr_Occurred()) return -1;
     /* Marshalling takes a third of pickling's time, and gives the same value where it applies. */
     PyObject *text = content == PLAIN ? PyMarshal_WriteObjectToString(value, MARSHAL_VERSION)
-                                      : dumps ? PyObject_CallOneArg(dumps, value) : Py_NewRef(Py_None);
+                                      : PyObject_CallOneArg(python_helper(&dumps_key, "dumps"), value);
     if (!text && content == PLAIN && PyErr_ExceptionMatches(PyExc_ValueError)) return PyErr_Clear(), 0; /* too long */
     if (!text) return -1;
     Form form = content == PLAIN ? MARSHALLED : PICKLED;
@@ -197,7 +197,7 @@ PyObject *open_label(const Label *label) {
     if (label->form == MARSHALLED) return PyMarshal_ReadObjectFromString(text, label->text_bytes);
     if (label->form == PICKLED) {
         PyObject *copy = PyBytes_FromStringAndSize(text, label->text_bytes);
-        PyObject *value = copy ? PyObject_CallOneArg(loads, copy) : NULL;
+        PyObject *value = copy ? PyObject_CallOneArg(python_helper(&loads_key, "loads"), copy) : NULL;
         Py_XDECREF(copy);
         return value;
     }
@@ -205,17 +205,4 @@ PyObject *open_label(const Label *label) {
     if (!dtype) return NULL;
     if (label->form == NUMPY_SCALAR) return PyArray_Scalar((void *)text, dtype, NULL);
     return new_result(dtype, label->axes, (const npy_intp *)label->shape);
-}
-
-static PyObject *pickle_with(PyObject *module, PyObject *args) {
-    PyObject *writer, *reader;
-    if (!PyArg_ParseTuple(args, "OO", &writer, &reader)) return NULL;
-    Py_XSETREF(dumps, Py_NewRef(writer));
-    Py_XSETREF(loads, Py_NewRef(reader));
-    Py_RETURN_NONE;
-}
-
-int add_labels(PyObject *module) {
-    static PyMethodDef functions[] = {{"pickle_with", pickle_with, METH_VARARGS, NULL}, {0}};
-    return PyModule_AddFunctions(module, functions);
 }

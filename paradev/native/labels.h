@@ -72,6 +72,3 @@ int type_in(const Label *label);
 /* The value of a label. An array's data, `data_bytes` long, is still to be written. Reading an
  * object may run Python. NULL with an exception. */
 PyObject *open_label(const Label *label);
-
-/* Adds the module's `pickle_with`. -1 with an exception. */
-int add_labels(PyObject *module);

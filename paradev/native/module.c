@@ -1,7 +1,6 @@
 /* The module, and its functions that need no segment. */
 #define OWNS_ARRAY_API
 #include "express.h"
-#include "express_folds.h"
 #include "levels.h"
 #include "post.h"
 #include "results.h"
@@ -10,6 +9,12 @@
 #include "watchers.h"
 
 PyObject *MismatchError;
+static PyObject *this_module;
+
+PyObject *python_helper(PyObject **key, const char *name) {
+    PyObject *helper = intern(key, name) ? PyDict_GetItem(PyModule_GetDict(this_module), *key) : NULL;
+    return helper ? helper : Py_None;
+}
 
 static PyObject *fingerprint(PyObject *module, PyObject *const *args, Py_ssize_t count) {
     if (count < 1) return PyErr_Format(PyExc_TypeError, "fingerprint(salt, *facts)");
@@ -70,11 +75,12 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
     PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType, &EnvelopesType,
                              &ExpressType, &ExpressMethodType, &LineType, &TicketType, &PostType, &ShieldType, &LockType};
-    int (*parts[])(PyObject *) = {add_folds, add_labels, add_recorder, add_results, add_sums, add_watchers};
+    int (*parts[])(PyObject *) = {add_recorder, add_results, add_sums, add_watchers};
     int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                  PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(parts); i++) failed = parts[i](module);
     if (failed) Py_CLEAR(module);
+    this_module = Py_XNewRef(module);
     return module;
 }

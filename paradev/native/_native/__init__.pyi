@@ -224,13 +224,14 @@ class ExpressMethod:
         /,
     ) -> ExpressMethod: ...
 
-def fold_with(name: Callable[[object], str | None], finish: Callable[..., object], /) -> None:
-    """Sets what names a reduction's function, or declines it, and what follows the first round."""
-
-def pickle_with(
-    dumps: Callable[[object], bytes | None], loads: Callable[[bytes], object], /
-) -> None:
-    """Says how native code pickles. `dumps` gives None for a value that is to be left to Python."""
+# Python sets these four for native code to call.
+name_of_fold: Callable[[object], str | None]
+"""Names a reduction's function, or declines it."""
+finish_fold: Callable[..., object]
+"""Does what follows the first round of a reduction by a function."""
+dumps: Callable[[object], bytes | None]
+"""Pickles a value, or gives None for one that is to be left to Python."""
+loads: Callable[[bytes], object]
 
 def empty(shape: tuple[int, ...] | int, dtype: DTypeLike, /) -> NDArray[Any]:
     """Like `np.empty`, in the memory of a large result that has been freed, if one fits."""
