@@ -81,8 +81,14 @@ static PyObject *method_new(PyTypeObject *type, PyObject *args, PyObject *kwargs
     return (PyObject *)self;
 }
 
+static int method_traverse(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(((ExpressMethod *)self)->function);
+    return 0;
+}
+
 static void method_dealloc(PyObject *object) {
     ExpressMethod *self = (ExpressMethod *)object;
+    PyObject_GC_UnTrack(object);
     Py_DECREF(self->function);
     Py_DECREF(self->attribute);
     Py_DECREF(self->defaults);
@@ -95,12 +101,13 @@ PyTypeObject ExpressMethodType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "paradev.native._native.ExpressMethod",
     .tp_basicsize = sizeof(ExpressMethod),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
     .tp_new = method_new,
     .tp_call = PyVectorcall_Call,
     .tp_vectorcall_offset = offsetof(ExpressMethod, call),
     .tp_descr_get = method_get,
     .tp_getattro = method_getattr,
+    .tp_traverse = method_traverse,
     .tp_dealloc = method_dealloc,
     .tp_methods = (PyMethodDef[]){{"__reduce_ex__", method_reduce, METH_O, NULL}, {0}},
 };
