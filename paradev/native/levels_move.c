@@ -27,7 +27,7 @@ static int move_to_each(Levels *self, const Stream *sends, const Stream *receive
                       is_served[source] ? &NOTHING : &receives[source]))
             return -1;
     }
-    return 0;
+    return link_finish(self->link);
 }
 
 static int move_to_neighbours(Levels *self, const Stream *sent, const Stream *receives) {
@@ -90,7 +90,7 @@ static int move_to_all(Levels *self, const Stream *sent, const Stream *receives)
     int failed = move_to_neighbours(self, sent, receives) || (!self->seat && move_among_leaders(self, receives, parts));
     if (!failed) {
         Stream far = held_of(self, receives, 1, self->host_count, parts);
-        failed = spread(self, &far);
+        failed = spread(self, &far) || link_finish(self->link);
     }
     PyMem_Free(parts);
     return failed ? -1 : 0;
@@ -98,6 +98,5 @@ static int move_to_all(Levels *self, const Stream *sent, const Stream *receives)
 
 int move_in_levels(Carrier *carrier, const Stream *sends, bool is_common, const Stream *receives) {
     Levels *self = (Levels *)carrier;
-    if (link_begin(self->link, 0) || (is_common ? move_to_all : move_to_each)(self, sends, receives)) return -1;
-    return link_finish(self->link);
+    return link_begin(self->link, 0) ? -1 : (is_common ? move_to_all : move_to_each)(self, sends, receives);
 }

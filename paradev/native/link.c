@@ -10,11 +10,22 @@ enum {
     HEADER_START = PAYLOAD_START - sizeof(Header),
     LARGEST_PAYLOAD = 256 << 10, /* stays in the cache from being filled until it is sent */
     WINDOW_BYTES = 2 << 20,      /* how far a sender may run ahead, which bounds what MPI buffers */
+    RECEIPTS_PER_LOOK = 64,      /* so that a long transfer that never waits still heeds a signal */
 };
 
 static const double LATE_SECONDS = 1e-3;
 
 static Header *header_of(Frame *frame) { return (Header *)(frame->data + HEADER_START); }
+
+static void unlock(Link *link) {
+    if (!link->unlocked) link->unlocked = PyEval_SaveThread();
+}
+
+static void lock(Link *link) {
+    PyThreadState *state = link->unlocked;
+    link->unlocked = NULL;
+    if (state) PyEval_RestoreThread(state);
+}
 
 static int status_of(PyObject *result) {
     Py_XDECREF(result);
@@ -22,11 +33,13 @@ static int status_of(PyObject *result) {
 }
 
 static int lose(Link *link, int peer) {
+    lock(link);
     status_of(PyObject_CallFunction(link->lose, "i", peer)); /* It always raises. */
     return -1;
 }
 
 static int heed_news(Link *link) {
+    lock(link);
     if (!link->is_interrupted) return PyErr_CheckSignals();
     link->is_interrupted = false;
     return status_of(PyObject_CallNoArgs(link->check));
@@ -44,18 +57,15 @@ static PyObject *link_has_waited(PyObject *object, PyObject *unused) {
 
 /* Waits in Python, which takes naps and calls the check. With no frames, only that ends the wait. */
 static int wait_long(Link *link, Frames *frames) {
+    lock(link);
     link->awaited = frames;
     PyObject *is_over = frames ? PyObject_GetAttrString((PyObject *)link, "has_waited") : Py_NewRef(&PyBool_Type);
     return status_of(PyObject_CallFunction(link->wait_until, "NO", is_over, link->check));
 }
 
 static int await_first(Link *link, Frames *frames) {
-    if (frames->first->state == POSTED) {
-        Py_BEGIN_ALLOW_THREADS
-        wire_await(link->wire, frames->first);
-        Py_END_ALLOW_THREADS
-    }
-    if (frames->first->state == POSTED && wait_long(link, frames)) return -1;
+    unlock(link);
+    if (wire_await(link->wire, frames->first) == POSTED && wait_long(link, frames)) return -1;
     return frames->first->state == FAILED ? lose(link, frames->first->peer) : 0;
 }
 
@@ -79,13 +89,14 @@ int link_finish(Link *link) {
         if (await_first(link, &link->sends)) return -1;
         stack_frame(&link->spares, pop_frame(&link->sends));
     }
+    lock(link);
     return 0;
 }
 
 char *link_blank(Link *link) {
     if (!link->spares.first) {
         Frame *frame = new_frame(PAYLOAD_START + link->payload_bytes);
-        if (!frame) return PyErr_NoMemory(), NULL;
+        if (!frame) return lock(link), PyErr_NoMemory(), NULL;
         stack_frame(&link->spares, frame);
     }
     return link->spares.first->data + PAYLOAD_START;
@@ -95,11 +106,9 @@ static int send_frame(Link *link, int peer, size_t bytes, size_t to_come) {
     Frame *frame = pop_frame(&link->spares);
     *header_of(frame) = (Header){link->number, link->fingerprint, to_come};
     push_frame(&link->sends, frame);
-    FrameState state;
-    Py_BEGIN_ALLOW_THREADS
-    state = wire_send(link->wire, frame, peer, link->contacts[peer].tag, HEADER_START, sizeof(Header) + bytes);
+    unlock(link);
+    FrameState state = wire_send(link->wire, frame, peer, link->contacts[peer].tag, HEADER_START, sizeof(Header) + bytes);
     while (link->sends.first && wire_test(link->wire, link->sends.first) == IDLE) stack_frame(&link->spares, pop_frame(&link->sends));
-    Py_END_ALLOW_THREADS
     return state == FAILED ? lose(link, peer) : 0;
 }
 
@@ -111,9 +120,8 @@ int link_expect(Link *link, int peer, size_t frames) {
         if (!link_blank(link)) return -1;
         Frame *frame = pop_frame(&link->spares);
         push_frame(receives, frame);
-        Py_BEGIN_ALLOW_THREADS
+        unlock(link);
         wire_receive(link->wire, frame, peer, link->own_tag, HEADER_START, sizeof(Header) + link->payload_bytes);
-        Py_END_ALLOW_THREADS
         if (frame->state == FAILED) return lose(link, peer);
     }
     return 0;
@@ -121,7 +129,7 @@ int link_expect(Link *link, int peer, size_t frames) {
 
 const char *link_receive(Link *link, int peer) {
     Frames *receives = &link->contacts[peer].receives;
-    if (heed_news(link)) return NULL;
+    if ((link->is_interrupted || ++link->receipts % RECEIPTS_PER_LOOK == 0) && heed_news(link)) return NULL;
     for (;;) {
         if (link_expect(link, peer, 1) || await_first(link, receives)) return NULL;
         const Header *header = header_of(receives->first);
@@ -130,7 +138,7 @@ const char *link_receive(Link *link, int peer) {
         stack_frame(&link->spares, pop_frame(receives));
         if (header->number != link->number) continue;
         if (header->fingerprint == link->fingerprint) return (const char *)(header + 1);
-        return PyErr_SetNone(MismatchError), NULL;
+        return lock(link), PyErr_SetNone(MismatchError), NULL;
     }
 }
 
@@ -152,9 +160,11 @@ int link_hear(Link *link, int peer, Carrier *carrier, size_t *filled) {
         const char *payload = link_receive(link, peer);
         if (!payload) return -1;
         size_t to_come = ((const Header *)payload - 1)->to_come, length = least(to_come, link->payload_bytes);
-        char *room = room_for_notes(carrier, *filled + to_come);
-        if (!room) return -1;
-        copy_bytes(room + *filled, payload, length);
+        if (*filled + to_come > carrier->room_bytes) {
+            lock(link);
+            if (!room_for_notes(carrier, *filled + to_come)) return -1;
+        }
+        if (length) copy_bytes(carrier->room + *filled, payload, length);
         *filled += length;
         if (length == to_come) return 0;
     }

@@ -5,9 +5,12 @@
  *
  * Only the thread that is inside the device's call uses a link, so it has no lock. Python runs only
  * when a wait is long or there may be news, and by then every frame is in one of the link's queues.
- * The functions need the GIL, and give -1 or NULL with an exception.
+ * The link lets go of the GIL at its first call of MPI, and has it again after `link_finish`, or on
+ * giving -1 or NULL with an exception.
  */
 #pragma once
+
+#include <stdatomic.h>
 
 #include "carrier.h"
 #include "wire.h"
@@ -29,7 +32,9 @@ typedef struct {
     Frames *awaited; /* those for whose first a long wait is */
     uint64_t number, fingerprint;
     double begun_at;
-    bool is_interrupted;
+    atomic_bool is_interrupted;
+    unsigned receipts;       /* of frames, which count towards a look for signals */
+    PyThreadState *unlocked; /* set while the link has let go of the GIL */
 } Link;
 
 extern PyTypeObject LinkType;
