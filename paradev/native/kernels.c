@@ -207,6 +207,14 @@ VECTORISED void copy_bytes(char *to, const char *from, size_t bytes) {
     memcpy(to + done, from + done, bytes - done);
 }
 
+void copy_whole_lines(char *to, const char *from, size_t bytes) {
+#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
+    __asm__ volatile("rep movsb" : "+D"(to), "+S"(from), "+c"(bytes) : : "memory");
+#else
+    memcpy(to, from, bytes);
+#endif
+}
+
 void copy_past_cache(char *to, const char *from, size_t bytes) {
     size_t done = 0;
 #if defined(__x86_64__) && defined(__GLIBC__)

@@ -1,28 +1,36 @@
 #include "pacing.h"
 
+#include "kernels.h"
 #include "rounds.h"
 
-enum { TIMED_BYTES = 16 << 10, USES_PER_TRIAL = 64 };
+enum { TIMED_BYTES = 4 << 10, USES_PER_TRIAL = 32, USES_PER_TIMING = 4 };
 
 /* Writing past the cache also slows the reader, which the writer's clock does not show. */
-static const double HANDICAP = 1.25;
+static const double HANDICAP = 2;
 
-bool choose(Choice *choice, double handicap) {
-    bool is_better = handicap * choice->seconds_per_byte[true] < choice->seconds_per_byte[false];
-    return is_better != (++choice->uses % USES_PER_TRIAL == 0);
+int choose(Choice *choice, int ways) {
+    unsigned use = choice->uses++;
+    if (use < 2 * (unsigned)ways) return (int)use % ways; /* twice, since a first use meets cold memory */
+    int best = 0;
+    for (int way = 1; way < ways; way++)
+        if (choice->seconds_per_byte[way] < choice->seconds_per_byte[best]) best = way;
+    return use % USES_PER_TRIAL ? best : (best + 1 + (int)(use / USES_PER_TRIAL % (unsigned)(ways - 1))) % ways;
 }
 
-void learn(Choice *choice, bool way, double cost) {
-    double *known = &choice->seconds_per_byte[way];
+void learn(Choice *choice, int way, double seconds, size_t bytes) {
+    float cost = (float)(seconds / (double)bytes), *known = &choice->seconds_per_byte[way];
     /* An interruption only ever adds time, so believe good news at once and bad news slowly. */
-    *known = cost < *known || *known == 0 ? cost : (cost < 1.5 * *known ? cost : 1.5 * *known);
+    *known = *known == 0 || cost < 1.125f * *known ? cost : 1.125f * *known;
 }
 
-void begin_write(Pacing *pacing, size_t bytes) {
-    pacing->past_cache = bytes >= TIMED_BYTES && choose(&pacing->choice, HANDICAP);
-    if (bytes >= TIMED_BYTES) pacing->start = now();
-}
-
-void end_write(Pacing *pacing, size_t bytes) {
-    if (bytes >= TIMED_BYTES) learn(&pacing->choice, pacing->past_cache, (now() - pacing->start) / (double)bytes);
+void copy_for_peer(Choices *choices, char *to, const char *from, size_t bytes) {
+    static void (*const ways[])(char *, const char *, size_t) = {copy_whole_lines, copy_bytes, copy_past_cache};
+    if (bytes < TIMED_BYTES) return copy_bytes(to, from, bytes);
+    Choice *choice = choice_for(choices, bytes);
+    bool is_timed = choice->uses < 2 * MOST_WAYS || choice->uses % USES_PER_TIMING == 0;
+    int way = choose(choice, MOST_WAYS);
+    double start = is_timed ? now() : 0;
+    ways[way](to, from, bytes);
+    finish_copies();
+    if (is_timed) learn(choice, way, (now() - start) * (ways[way] == copy_past_cache ? HANDICAP : 1), bytes);
 }

@@ -1,4 +1,4 @@
-/* Chooses between two ways of copying, by timing both as a rank goes.
+/* Chooses among ways of copying, by timing them as a rank goes.
  *
  * Cores that share a cache exchange data fastest through it. Between cores that do not, taking back
  * a line that the reader still holds is slower than writing straight to memory. Which case holds
@@ -11,22 +11,24 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+enum { MOST_WAYS = 3 };
+
 typedef struct {
-    double seconds_per_byte[2];
+    float seconds_per_byte[MOST_WAYS];
     unsigned uses;
 } Choice;
 
-/* Whether to take the second way, whose time counts `handicap` times. Now and then it tries the worse. */
-bool choose(Choice *choice, double handicap);
+/* Gives the fastest of so many ways, and now and then another, to see whether it still is. */
+int choose(Choice *choice, int ways);
 
-void learn(Choice *choice, bool way, double seconds_per_byte);
+void learn(Choice *choice, int way, double seconds, size_t bytes);
 
-/* How a rank writes to shared memory: through the cache, or past it. */
+/* A choice for each power of two of the bytes. */
 typedef struct {
-    Choice choice;
-    double start;
-    bool past_cache; /* for the current write */
-} Pacing;
+    Choice by_size[48];
+} Choices;
 
-void begin_write(Pacing *pacing, size_t bytes);
-void end_write(Pacing *pacing, size_t bytes);
+static inline Choice *choice_for(Choices *choices, size_t bytes) { return &choices->by_size[63 - __builtin_clzl(bytes | 1)]; }
+
+/* Copies into memory that another process is to read. */
+void copy_for_peer(Choices *choices, char *to, const char *from, size_t bytes);

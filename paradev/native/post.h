@@ -32,7 +32,8 @@ typedef struct {
     int *served, served_count; /* the peers that have rings or are far */
     int turn;              /* where the next search among them begins, so that none starves */
     uint64_t arrivals;
-    Choice ways[2][64]; /* reading directly or not: for a send and for a swap, by the size's power of two */
+    Choices ways[2]; /* whether the peer reads directly: for a lone send, and for a swap */
+    Choices copies;  /* Threads may race for it, which at worst makes a copy slow. */
 
     /* What an express call needs from Python. _native/post.pyi says what each is. */
     unsigned long long stamp, floor, calls;

@@ -16,6 +16,7 @@ enum { HEAD, PIECE, OFFER, VOID };
 
 enum {
     SMALLEST_PIECE = 8 << 10,
+    LARGEST_PIECE = 32 << 10,
     LOCKED_BYTES = 16 << 10, /* up to here, letting other threads run costs more than the work */
     DIRECT_BYTES = 32 << 10,
     READ_BYTES = 4 << 20,
@@ -339,14 +340,13 @@ static bool pursue(Job *job) {
 /* Sending */
 
 static size_t piece_bytes(const Route *route, size_t bytes) {
-    return is_far(route) ? longest_on(route) : least(longest_on(route), most(SMALLEST_PIECE, bytes / 8 / 128 * 128));
+    return is_far(route) ? longest_on(route) : least(longest_on(route), least(LARGEST_PIECE, most(SMALLEST_PIECE, bytes / 8 / 128 * 128)));
 }
 
-static void write_piece(Job *job, char *piece, size_t bytes, Pacing *pacing) {
-    begin_write(pacing, bytes);
-    (pacing->past_cache ? copy_past_cache : copy_bytes)(piece, job->outgoing->data + job->done, bytes);
-    if (pacing->past_cache) finish_copies();
-    end_write(pacing, bytes);
+static void write_piece(Job *job, char *piece, size_t bytes, Route *route) {
+    const char *data = job->outgoing->data + job->done;
+    if (is_far(route)) copy_bytes(piece, data, bytes);
+    else copy_for_peer(&job->post->copies, piece, data, bytes);
     if ((job->done += bytes) == job->outgoing->bytes) job->outgoing->state = SENT;
 }
 
@@ -362,9 +362,8 @@ static bool write_head(Job *job, Route *route) {
     *(Head *)record = (Head){(uint32_t)route->sent++, (int32_t)job->name_bytes, job->post->stamp, outgoing->wrapping};
     memcpy(record + sizeof(Head), outgoing->label, label_bytes(outgoing->label));
     if (job->name) memcpy(record + sizeof(Head) + label_bytes(outgoing->label), job->name, (size_t)job->name_bytes);
-    if (bytes) memcpy(record + start, outgoing->data, bytes);
-    job->done = bytes;
-    outgoing->state = bytes == outgoing->bytes ? SENT : STREAMING;
+    outgoing->state = outgoing->bytes ? STREAMING : SENT;
+    if (bytes) write_piece(job, record + start, bytes, route);
     publish_on(route, HEAD, start + bytes);
     return true;
 }
@@ -401,7 +400,7 @@ static bool write_on(Job *job) {
     char *piece = reserve_on(route, bytes, job->piles_up);
     if (!piece) return false;
     if (outgoing->bytes > LOCKED_BYTES) unlock(job);
-    write_piece(job, piece, bytes, &route->pacing);
+    write_piece(job, piece, bytes, route);
     publish_on(route, PIECE, bytes);
     job->is_awaited |= job->done > (is_far(route) ? WINDOW_BYTES : route->out.data_bytes);
     return true;
@@ -572,13 +571,13 @@ static void work_on_near_letter(Job *job) {
     Route *route = &post->routes[outgoing->peer];
     /* A lone send that fits in the ring needs no receiver, which an offer would wait for. */
     bool has_choice = outgoing->bytes >= (wish ? DIRECT_BYTES : route->out.data_bytes) && !route->is_unreadable;
-    Choice *ways = &post->ways[wish != NULL][63 - __builtin_clzl(outgoing->bytes | 1)];
+    Choice *ways = choice_for(&post->ways[wish != NULL], outgoing->bytes);
     double start = has_choice ? now() : 0;
-    bool is_direct = job->is_direct = has_choice && choose(ways, 1);
+    bool is_direct = job->is_direct = has_choice && choose(ways, 2);
     job->is_awaited = route->out.room->sleepers;
     work(job);
     route->is_writing = false;
-    if (has_choice) learn(ways, is_direct, (now() - start) / (double)outgoing->bytes);
+    if (has_choice) learn(ways, is_direct, now() - start, outgoing->bytes);
 }
 
 static bool may_be_far(const Post *post, int peer) { return post->envelopes && (peer == ANY_PEER || is_far(&post->routes[peer])); }

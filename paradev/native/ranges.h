@@ -53,11 +53,13 @@ static inline bool next_span(Range range, Span *span) {
 
 #define EACH_SPAN(span, range) for (Span span = {0}; next_span(range, &span);)
 
+/* An output that is its own input has just been read, so it is in the cache already. */
+static inline bool is_cached(Range range, Span span) {
+    return range.stream->bytes < UNCACHED_BYTES || span.part->output == span.part->input;
+}
+
 static inline void write_output(Range range, Span span, const char *from) {
-    if (!span.part->output) return;
-    /* An output that is its own input has just been read, so it is in the cache already. */
-    (range.stream->bytes >= UNCACHED_BYTES && span.part->output != span.part->input ? copy_past_cache : copy_bytes)(
-        span.part->output + span.in_part, from, span.bytes);
+    if (span.part->output) (is_cached(range, span) ? copy_bytes : copy_past_cache)(span.part->output + span.in_part, from, span.bytes);
 }
 
 /* Copies the inputs of a range to where they lie end to end. */

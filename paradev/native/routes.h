@@ -24,7 +24,6 @@ typedef struct {
     bool is_unreadable;  /* the peer may not read this process's memory */
     bool has_stalled;    /* the peer let a letter wait, and has consumed no record since `stalled_at` */
     uint32_t stalled_at;
-    Pacing pacing;
 
     bool is_reading;     /* the claim on `in`, and on all below */
     bool is_amid;        /* whether `coming` has begun, of which `done` bytes are here */

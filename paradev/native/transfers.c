@@ -5,23 +5,17 @@
 #include "reads.h"
 
 enum {
-    HOT_BYTES = 4 << 10,        /* stays in the first-level cache between two copies */
+    HOT_BYTES = 16 << 10,       /* stays in the first-level cache between two copies */
     LOCKED_BYTES = 16 << 10,    /* up to here, letting other threads run costs more than the work */
     WHOLE_BYTES = 16 << 10,     /* up to here, a second round costs more than folding everything */
-    PAIR_WHOLE_BYTES = 64 << 10, /* the same for two ranks, which copy no more that way */
-    PIECE_BYTES = 512 << 10,
-    DIRECT_BYTES = 64 << 10,    /* from here on, a second copy costs more than a system call */
+    SMALLEST_PIECE = 16 << 10,
+    LARGEST_PIECE = 64 << 10,
+    DIRECT_BYTES = 64 << 10,    /* below this, a system call costs more than a second copy */
     READ_BYTES = 4 << 20,       /* of one system call, which nothing can interrupt */
 };
 
 static void copy_in(Rounds *rounds, Range range, char *cell) {
-    size_t bytes = range.stop - range.start;
-    begin_write(&rounds->pacing, bytes);
-    EACH_SPAN(span, range)
-        (rounds->pacing.past_cache ? copy_past_cache : copy_bytes)(
-            cell + span.in_range, span.part->input + span.in_part, span.bytes);
-    if (rounds->pacing.past_cache) finish_copies();
-    end_write(&rounds->pacing, bytes);
+    EACH_SPAN(span, range) copy_for_peer(&rounds->copies, cell + span.in_range, span.part->input + span.in_part, span.bytes);
 }
 
 static void copy_out(Range range, const char *cell) {
@@ -39,29 +33,28 @@ static void fold(const Rounds *rounds, Span span, size_t cell, char *into) {
 }
 
 /* The same, into both our output and that cell of our next slot. */
-static void fold_and_share(const Rounds *rounds, Range range, Span span, Slot *slot, size_t cell) {
+static void fold_and_share(Rounds *rounds, Range range, Span span, Slot *slot, size_t cell) {
     _Alignas(64) char scratch[HOT_BYTES];
     for (size_t done = 0; done < span.bytes; done += HOT_BYTES) {
-        Span hot = {span.part, span.in_part + done, span.in_range + done,
-                    least(HOT_BYTES, span.bytes - done)};
-        char *shared = (char *)slot + cell + hot.in_range;
-        char *result = rounds->pacing.past_cache ? scratch : shared;
+        Span hot = {span.part, span.in_part + done, span.in_range + done, least(HOT_BYTES, span.bytes - done)};
+        bool is_kept = span.part->output && is_cached(range, span);
+        char *result = is_kept ? span.part->output + hot.in_part : scratch;
         fold(rounds, hot, cell, result);
-        if (result != shared) copy_past_cache(shared, result, hot.bytes);
-        write_output(range, hot, result);
+        copy_for_peer(&rounds->copies, (char *)slot + cell + hot.in_range, result, hot.bytes);
+        if (!is_kept) write_output(range, hot, result);
     }
     finish_copies();
 }
 
-static size_t piece_bytes(const Rounds *rounds) {
-    /* Where ranks share cores, every round costs a context switch. */
-    return rounds->crowded ? SLOT_BYTES : PIECE_BYTES;
+/* Small pieces let one rank copy in while another copies out. */
+static size_t piece_bytes(const Rounds *rounds, size_t bytes) {
+    if (rounds->crowded) return SLOT_BYTES; /* Every round then costs a context switch. */
+    return least(LARGEST_PIECE, most(SMALLEST_PIECE, bytes / 8 / 128 * 128));
 }
 
-/* The size of a cell, when a slot holds one for each rank. */
-static size_t cell_bytes(const Rounds *rounds) {
-    size_t size = (size_t)rounds->size;
-    return least(most(piece_bytes(rounds) / size, 16 << 10), SLOT_BYTES / size) / 128 * 128;
+/* The size of a piece, when a slot holds one for each rank. */
+static size_t cell_bytes(const Rounds *rounds, size_t bytes) {
+    return least(piece_bytes(rounds, bytes), SLOT_BYTES / (size_t)rounds->size / 128 * 128);
 }
 
 Outcome share_piece(Rounds *rounds, Range own, size_t index) {
@@ -73,18 +66,29 @@ Outcome share_piece(Rounds *rounds, Range own, size_t index) {
     return await_peers(rounds);
 }
 
-/* Every rank posts all of its input, and folds all that it keeps. */
+static bool keeps_any(const Stream *stream) {
+    for (size_t index = 0; index < stream->count; index++)
+        if (stream->parts[index].output) return true;
+    return false;
+}
+
+/* Every rank posts all of its input, and folds all that it keeps. A slot's length says whether its
+ * rank keeps anything, so that a lone root can stop posting. */
 static Outcome reduce_whole(Rounds *rounds, const Stream *stream) {
-    size_t piece = piece_bytes(rounds), index = 0;
+    size_t piece = piece_bytes(rounds, stream->bytes), index = 0;
     size_t cell = cell_for(stream->bytes);
+    bool keeps = keeps_any(stream), is_needed = true;
     do {
         Range range = piece_of(whole(stream), index, piece);
         Slot *slot = open_slot(rounds);
         if (!slot) return GAVE_UP;
-        copy_in(rounds, range, (char *)slot + cell);
+        if (is_needed) copy_in(rounds, range, (char *)slot + cell);
+        slot->length = keeps;
         post(rounds);
         Outcome outcome = await_peers(rounds);
         if (outcome != DONE) return outcome;
+        is_needed = false;
+        for (int rank = 0; rank < rounds->size; rank++) is_needed |= rank != rounds->rank && rounds->posted[rank]->length;
         EACH_SPAN(span, range)
             if (span.part->output) fold(rounds, span, cell, span.part->output + span.in_part);
     } while (++index * piece < stream->bytes);
@@ -94,10 +98,10 @@ static Outcome reduce_whole(Rounds *rounds, const Stream *stream) {
 /* Rank r folds `slices[r]`. Cell r of a slot holds the next piece of input for rank r, and a
  * rank's own cell, if results are `shared`, holds its result for the piece before. */
 static Outcome reduce_sliced(Rounds *rounds, const Range *slices, bool shared) {
-    size_t cell = cell_bytes(rounds), longest = 1, own = (size_t)rounds->rank;
-    size_t size = (size_t)rounds->size, own_cell = offsetof(Slot, data) + own * cell;
+    size_t size = (size_t)rounds->size, own = (size_t)rounds->rank, longest = 1;
     for (size_t rank = 0; rank < size; rank++)
         longest = most(longest, slices[rank].stop - slices[rank].start);
+    size_t cell = cell_bytes(rounds, longest), own_cell = offsetof(Slot, data) + own * cell;
     size_t pieces = (longest + cell - 1) / cell;
 
     for (size_t index = 0;; index++) {
@@ -129,7 +133,7 @@ static Outcome reduce_sliced(Rounds *rounds, const Range *slices, bool shared) {
 Outcome reduce_all(Rounds *rounds, const Stream *stream) {
     size_t size = (size_t)rounds->size;
     if (stream->bytes > LOCKED_BYTES) rounds->unlock(rounds);
-    if (stream->bytes <= (size == 2 ? PAIR_WHOLE_BYTES : WHOLE_BYTES)) return reduce_whole(rounds, stream);
+    if (stream->bytes <= WHOLE_BYTES || size == 2) return reduce_whole(rounds, stream); /* Two ranks copy no more that way. */
     Range slices[size];
     size_t share = (stream->bytes + 64 * size - 1) / (64 * size) * 64;
     for (size_t rank = 0; rank < size; rank++) slices[rank] = piece_of(whole(stream), rank, share);
@@ -192,13 +196,18 @@ static Outcome close_reads(Rounds *rounds, uint64_t verdict, bool *have_failed) 
     return outcome;
 }
 
+/* The size of the pieces of a rank whose longest stream has so many bytes. */
+static size_t step_bytes(const Move *move, size_t longest) { return (move->common ? piece_bytes : cell_bytes)(move->rounds, longest); }
+
+static size_t steps_for(const Move *move, size_t longest) { return (longest + step_bytes(move, longest) - 1) / step_bytes(move, longest); }
+
 /* Each sender chooses whether its peers read its arrays, or get them piece by piece in its slots. */
-static Outcome run_move(const Move *move, bool may_read) {
+static Outcome run_move(const Move *move, bool is_direct) {
     Rounds *rounds = move->rounds;
     size_t size = (size_t)rounds->size, own = (size_t)rounds->rank, cells = move->common ? 1 : size;
-    size_t cell = move->common ? piece_bytes(rounds) : cell_bytes(rounds), index = 0;
-    size_t own_longest = longest_send(move), longest = 0;
-    bool is_direct = may_read && own_longest >= DIRECT_BYTES, has_reads = is_direct;
+    size_t own_longest = longest_send(move), cell = step_bytes(move, own_longest), index = 0, steps = 0;
+    Range kept = whole(&move->receives[own]);
+    bool has_reads = is_direct;
     uint64_t verdict = 0;
     do {
         Slot *slot = open_slot(rounds);
@@ -211,20 +220,20 @@ static Outcome run_move(const Move *move, bool may_read) {
                 copy_in(rounds, piece_of(whole(&move->sends[rank]), index, cell), slot->data + rank * cell);
         }
         post(rounds);
-        if (!is_direct) copy_own(piece_of(whole(&move->receives[own]), index, cell));
+        if (!is_direct) copy_own(piece_of(kept, index, cell));
         Outcome outcome = await_peers(rounds);
         if (outcome != DONE) return outcome;
         for (size_t rank = 0; rank < size; rank++) {
             const Slot *theirs = rounds->posted[rank];
             has_reads |= theirs->length == DIRECT;
             if (theirs->length == DIRECT) continue;
-            longest = most(longest, theirs->length);
+            size_t their_cell = step_bytes(move, theirs->length);
+            steps = most(steps, steps_for(move, theirs->length));
             if (rank != own)
-                copy_out(piece_of(whole(&move->receives[rank]), index, cell), theirs->data + (move->common ? 0 : own * cell));
+                copy_out(piece_of(whole(&move->receives[rank]), index, their_cell), theirs->data + (move->common ? 0 : own * their_cell));
         }
         if (!index && has_reads && (verdict = read_peers(move)) == READ_GIVEN_UP) return GAVE_UP;
-    } while (++index * cell < longest);
-    Range kept = whole(&move->receives[own]);
+    } while (++index < steps);
     copy_own((Range){kept.stream, is_direct ? 0 : least(index * cell, kept.stop), kept.stop});
     if (!has_reads) return DONE;
     bool have_failed = false;
@@ -234,10 +243,14 @@ static Outcome run_move(const Move *move, bool may_read) {
 
 Outcome move(Rounds *rounds, const Stream *sends, bool common, const Stream *receives) {
     Move job = {rounds, sends, receives, common};
-    size_t bytes = longest_send(&job);
-    for (int rank = 0; rank < rounds->size; rank++) bytes += receives[rank].bytes;
-    if (bytes > LOCKED_BYTES) rounds->unlock(rounds);
-    Outcome outcome = run_move(&job, rounds->may_read);
+    size_t sent = longest_send(&job), received = 0;
+    for (int rank = 0; rank < rounds->size; rank++) received += rank == rounds->rank ? 0 : receives[rank].bytes;
+    if (sent + received + receives[rounds->rank].bytes > LOCKED_BYTES) rounds->unlock(rounds);
+    Choice *choice = rounds->may_read && sent >= DIRECT_BYTES ? choice_for(&rounds->moves[received > 0], sent) : NULL;
+    bool is_direct = choice && choose(choice, 2);
+    double start = choice ? now() : 0;
+    Outcome outcome = run_move(&job, is_direct);
+    if (choice) learn(choice, is_direct, now() - start, sent);
     if (outcome != DONE) withdraw(rounds); /* at once, since the caller is about to free its arrays */
     return outcome;
 }
