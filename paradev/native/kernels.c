@@ -186,20 +186,22 @@ Stages find_stages(Type type, Op op) {
     return (Stages){NULL, kernels[type][fold], type == TYPE_F32 || type == TYPE_C64 ? finish_f32 : finish_f64};
 }
 
-/* The processor's own prefetching stops at the end of each small page, and a slot has only those. */
-static inline void prefetch_beyond(const char *place) {
-    __builtin_prefetch((const void *)((uintptr_t)place + 2048));
+/* The processor's own prefetching stops at the end of each small page, and a slot has only those.
+ * What lies past the copy's end is left alone, since a peer may be writing it. */
+static inline void prefetch_beyond(const char *place, size_t left) {
+    if (left > 2048) __builtin_prefetch(place + 2048);
 }
 
 typedef char Vector __attribute__((vector_size(32), aligned(1), may_alias));
 
 /* On AMD processors glibc's memcpy is slow between numpy's buffers and page-aligned ones. */
 VECTORISED void copy_bytes(char *to, const char *from, size_t bytes) {
-    size_t done = 0;
+    size_t done = bytes < 1024 ? 0 : -(uintptr_t)to % 64; /* so that no store straddles two lines */
+    if (done) memcpy(to, from, done);
     for (; done + 2 * sizeof(Vector) <= bytes; done += 2 * sizeof(Vector)) {
         const Vector *source = (const Vector *)(from + done);
         Vector *target = (Vector *)(to + done);
-        prefetch_beyond(from + done);
+        prefetch_beyond(from + done, bytes - done);
         Vector low = source[0], high = source[1];
         target[0] = low;
         target[1] = high;
@@ -222,7 +224,7 @@ void copy_past_cache(char *to, const char *from, size_t bytes) {
         done = -(uintptr_t)to % 64;
         memcpy(to, from, done);
         for (; done + 64 <= bytes; done += 64) {
-            prefetch_beyond(from + done);
+            prefetch_beyond(from + done, bytes - done);
             for (size_t i = done; i < done + 64; i += 16)
                 _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
         }

@@ -3,34 +3,37 @@
 #include "kernels.h"
 #include "rounds.h"
 
-enum { TIMED_BYTES = 4 << 10, USES_PER_TRIAL = 32, USES_PER_TIMING = 4 };
+enum { TIMED_BYTES = 4 << 10, FIRST_USES = 4, USES_PER_TIMING = 8 };
 
 /* Writing past the cache also slows the reader, which the writer's clock does not show. */
 static const double HANDICAP = 2;
 
-int choose(Choice *choice, int ways) {
+static bool is_trial_due(const Choice *choice) { return choice->uses < FIRST_USES || (int)(choice->uses - choice->next_trial) >= 0; }
+
+bool choose(Choice *choice) {
+    const float *costs = choice->seconds_per_byte;
+    bool is_trial = is_trial_due(choice), best = costs[true] < costs[false];
     unsigned use = choice->uses++;
-    if (use < 2 * (unsigned)ways) return (int)use % ways; /* twice, since a first use meets cold memory */
-    int best = 0;
-    for (int way = 1; way < ways; way++)
-        if (choice->seconds_per_byte[way] < choice->seconds_per_byte[best]) best = way;
-    return use % USES_PER_TRIAL ? best : (best + 1 + (int)(use / USES_PER_TRIAL % (unsigned)(ways - 1))) % ways;
+    if (use < FIRST_USES) return use % 2; /* each twice, since a first use meets cold memory */
+    if (!is_trial) return best;
+    /* The worse the other way is, the rarer its trials, so that they cost about one part in a hundred. */
+    float loss = costs[!best] / costs[best] - 1;
+    choice->next_trial = use + 16 + (unsigned)(100 * (loss < 4 ? loss : 4));
+    return !best;
 }
 
-void learn(Choice *choice, int way, double seconds, size_t bytes) {
+void learn(Choice *choice, bool way, double seconds, size_t bytes) {
     float cost = (float)(seconds / (double)bytes), *known = &choice->seconds_per_byte[way];
     /* An interruption only ever adds time, so believe good news at once and bad news slowly. */
     *known = *known == 0 || cost < 1.125f * *known ? cost : 1.125f * *known;
 }
 
 void copy_for_peer(Choices *choices, char *to, const char *from, size_t bytes) {
-    static void (*const ways[])(char *, const char *, size_t) = {copy_whole_lines, copy_bytes, copy_past_cache};
     if (bytes < TIMED_BYTES) return copy_bytes(to, from, bytes);
     Choice *choice = choice_for(choices, bytes);
-    bool is_timed = choice->uses < 2 * MOST_WAYS || choice->uses % USES_PER_TIMING == 0;
-    int way = choose(choice, MOST_WAYS);
+    bool is_timed = is_trial_due(choice) || choice->uses % USES_PER_TIMING == 0, past_cache = choose(choice);
     double start = is_timed ? now() : 0;
-    ways[way](to, from, bytes);
-    finish_copies();
-    if (is_timed) learn(choice, way, (now() - start) * (ways[way] == copy_past_cache ? HANDICAP : 1), bytes);
+    (past_cache ? copy_past_cache : copy_whole_lines)(to, from, bytes);
+    if (past_cache) finish_copies();
+    if (is_timed) learn(choice, past_cache, (now() - start) * (past_cache ? HANDICAP : 1), bytes);
 }

@@ -1,4 +1,4 @@
-/* Chooses among ways of copying, by timing them as a rank goes.
+/* Chooses between two ways of copying, by timing them as a rank goes.
  *
  * Cores that share a cache exchange data fastest through it. Between cores that do not, taking back
  * a line that the reader still holds is slower than writing straight to memory. Which case holds
@@ -11,17 +11,15 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-enum { MOST_WAYS = 3 };
-
 typedef struct {
-    float seconds_per_byte[MOST_WAYS];
-    unsigned uses;
+    float seconds_per_byte[2];
+    unsigned uses, next_trial;
 } Choice;
 
-/* Gives the fastest of so many ways, and now and then another, to see whether it still is. */
-int choose(Choice *choice, int ways);
+/* Whether to take the second way. It gives the faster, and now and then the other, to see again. */
+bool choose(Choice *choice);
 
-void learn(Choice *choice, int way, double seconds, size_t bytes);
+void learn(Choice *choice, bool way, double seconds, size_t bytes);
 
 /* A choice for each power of two of the bytes. */
 typedef struct {

@@ -573,7 +573,7 @@ static void work_on_near_letter(Job *job) {
     bool has_choice = outgoing->bytes >= (wish ? DIRECT_BYTES : route->out.data_bytes) && !route->is_unreadable;
     Choice *ways = choice_for(&post->ways[wish != NULL], outgoing->bytes);
     double start = has_choice ? now() : 0;
-    bool is_direct = job->is_direct = has_choice && choose(ways, 2);
+    bool is_direct = job->is_direct = has_choice && choose(ways);
     job->is_awaited = route->out.room->sleepers;
     work(job);
     route->is_writing = false;

@@ -247,7 +247,7 @@ Outcome move(Rounds *rounds, const Stream *sends, bool common, const Stream *rec
     for (int rank = 0; rank < rounds->size; rank++) received += rank == rounds->rank ? 0 : receives[rank].bytes;
     if (sent + received + receives[rounds->rank].bytes > LOCKED_BYTES) rounds->unlock(rounds);
     Choice *choice = rounds->may_read && sent >= DIRECT_BYTES ? choice_for(&rounds->moves[received > 0], sent) : NULL;
-    bool is_direct = choice && choose(choice, 2);
+    bool is_direct = choice && choose(choice);
     double start = choice ? now() : 0;
     Outcome outcome = run_move(&job, is_direct);
     if (choice) learn(choice, is_direct, now() - start, sent);
