@@ -3,23 +3,24 @@
 #include "kernels.h"
 #include "rounds.h"
 
-enum { TIMED_BYTES = 4 << 10, FIRST_USES = 4, USES_PER_TIMING = 8 };
+enum { TIMED_BYTES = 4 << 10, USES_PER_TIMING = 4, TRIAL_BYTES = 1 << 20 };
 
-/* Writing past the cache also slows the reader, which the writer's clock does not show. */
-static const double HANDICAP = 2;
+/* A way's first uses meet cold memory, and what the other way has left in the caches. */
+static unsigned trial_uses(size_t bytes) { return bytes < TRIAL_BYTES / 16 ? 16 : 2 + (unsigned)(TRIAL_BYTES / bytes); }
 
-static bool is_trial_due(const Choice *choice) { return choice->uses < FIRST_USES || (int)(choice->uses - choice->next_trial) >= 0; }
-
-bool choose(Choice *choice) {
+bool choose(Choice *choice, size_t bytes) {
     const float *costs = choice->seconds_per_byte;
-    bool is_trial = is_trial_due(choice), best = costs[true] < costs[false];
-    unsigned use = choice->uses++;
-    if (use < FIRST_USES) return use % 2; /* each twice, since a first use meets cold memory */
-    if (!is_trial) return best;
-    /* The worse the other way is, the rarer its trials, so that they cost about one part in a hundred. */
-    float loss = costs[!best] / costs[best] - 1;
-    choice->next_trial = use + 16 + (unsigned)(100 * (loss < 4 ? loss : 4));
-    return !best;
+    unsigned use = choice->uses++, length = trial_uses(bytes);
+    if (!use) choice->trial_start = 2 * length;
+    int since = (int)(use - choice->trial_start);
+    if (since >= 0 && since < (int)length) return !choice->best;
+    if (costs[true]) choice->best = costs[true] < costs[false];
+    if (since >= 0) {
+        /* The worse the other way is, the rarer its trials, so that they cost about one part in a hundred. */
+        float loss = costs[!choice->best] / costs[choice->best] - 1;
+        choice->trial_start = use + length * (8 + (unsigned)(100 * (loss < 2 ? loss : 2)));
+    }
+    return choice->best;
 }
 
 void learn(Choice *choice, bool way, double seconds, size_t bytes) {
@@ -28,12 +29,27 @@ void learn(Choice *choice, bool way, double seconds, size_t bytes) {
     *known = *known == 0 || cost < 1.125f * *known ? cost : 1.125f * *known;
 }
 
-void copy_for_peer(Choices *choices, char *to, const char *from, size_t bytes) {
+typedef void Copy(char *to, const char *from, size_t bytes);
+
+/* Threads may race for the choices, which at worst makes a copy slow. */
+static void copy_either_way(Choices *choices, Copy *other, double handicap, char *to, const char *from, size_t bytes) {
     if (bytes < TIMED_BYTES) return copy_bytes(to, from, bytes);
     Choice *choice = choice_for(choices, bytes);
-    bool is_timed = is_trial_due(choice) || choice->uses % USES_PER_TIMING == 0, past_cache = choose(choice);
+    bool is_timed = choice->uses % USES_PER_TIMING == 0, is_other = choose(choice, bytes);
     double start = is_timed ? now() : 0;
-    (past_cache ? copy_past_cache : copy_whole_lines)(to, from, bytes);
-    if (past_cache) finish_copies();
-    if (is_timed) learn(choice, past_cache, (now() - start) * (past_cache ? HANDICAP : 1), bytes);
+    (is_other ? other : copy_whole_lines)(to, from, bytes);
+    if (is_other) finish_copies();
+    if (is_timed) learn(choice, is_other, (now() - start) * (is_other ? handicap : 1), bytes);
+}
+
+void copy_for_peer(char *to, const char *from, size_t bytes) {
+    static Choices choices;
+    /* Writing past the cache also slows the reader, which the writer's clock does not show. */
+    copy_either_way(&choices, copy_past_cache, 2, to, from, bytes);
+}
+
+void copy_for_self(char *to, const char *from, size_t bytes) {
+    static Choices choices;
+    /* The loop is for processors whose own copy is far slower at some alignments. */
+    copy_either_way(&choices, copy_bytes, 1.25, to, from, bytes);
 }

@@ -13,11 +13,12 @@
 
 typedef struct {
     float seconds_per_byte[2];
-    unsigned uses, next_trial;
+    unsigned uses, trial_start;
+    bool best; /* It stays during a trial. */
 } Choice;
 
 /* Whether to take the second way. It gives the faster, and now and then the other, to see again. */
-bool choose(Choice *choice);
+bool choose(Choice *choice, size_t bytes);
 
 void learn(Choice *choice, bool way, double seconds, size_t bytes);
 
@@ -28,5 +29,6 @@ typedef struct {
 
 static inline Choice *choice_for(Choices *choices, size_t bytes) { return &choices->by_size[63 - __builtin_clzl(bytes | 1)]; }
 
-/* Copies into memory that another process is to read. */
-void copy_for_peer(Choices *choices, char *to, const char *from, size_t bytes);
+/* Copies into memory that another process is to read, and into this one's own. */
+void copy_for_peer(char *to, const char *from, size_t bytes);
+void copy_for_self(char *to, const char *from, size_t bytes);

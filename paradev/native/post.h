@@ -33,7 +33,6 @@ typedef struct {
     int turn;              /* where the next search among them begins, so that none starves */
     uint64_t arrivals;
     Choices ways[2]; /* whether the peer reads directly: for a lone send, and for a swap */
-    Choices copies;  /* Threads may race for it, which at worst makes a copy slow. */
 
     /* What an express call needs from Python. _native/post.pyi says what each is. */
     unsigned long long stamp, floor, calls;

@@ -16,7 +16,7 @@ enum { HEAD, PIECE, OFFER, VOID };
 
 enum {
     SMALLEST_PIECE = 8 << 10,
-    LARGEST_PIECE = 32 << 10,
+    LARGEST_PIECE = 64 << 10,
     LOCKED_BYTES = 16 << 10, /* up to here, letting other threads run costs more than the work */
     DIRECT_BYTES = 32 << 10,
     READ_BYTES = 4 << 20,
@@ -178,7 +178,7 @@ static size_t head_bytes(const Label *label, Py_ssize_t name_bytes) {
 
 static void read_piece(Route *route, const char *piece, size_t bytes) {
     Letter *letter = &route->coming;
-    if (letter->body) (letter->bytes >= UNCACHED_BYTES ? copy_past_cache : copy_bytes)(data_of(letter->body) + route->done, piece, bytes);
+    if (letter->body) (letter->bytes >= UNCACHED_BYTES ? copy_past_cache : copy_for_self)(data_of(letter->body) + route->done, piece, bytes);
     if (letter->bytes >= UNCACHED_BYTES) finish_copies();
     route->done += bytes;
 }
@@ -339,14 +339,14 @@ static bool pursue(Job *job) {
 
 /* Sending */
 
-static size_t piece_bytes(const Route *route, size_t bytes) {
-    return is_far(route) ? longest_on(route) : least(longest_on(route), least(LARGEST_PIECE, most(SMALLEST_PIECE, bytes / 8 / 128 * 128)));
+/* Small pieces let the receiver begin early, which gains nothing while it is sending too. */
+static size_t piece_bytes(const Job *job, const Route *route) {
+    size_t quarter = most(SMALLEST_PIECE, job->outgoing->bytes / 4 / 128 * 128);
+    return is_far(route) ? longest_on(route) : least(longest_on(route), job->wish ? LARGEST_PIECE : least(LARGEST_PIECE, quarter));
 }
 
 static void write_piece(Job *job, char *piece, size_t bytes, Route *route) {
-    const char *data = job->outgoing->data + job->done;
-    if (is_far(route)) copy_bytes(piece, data, bytes);
-    else copy_for_peer(&job->post->copies, piece, data, bytes);
+    (is_far(route) ? copy_for_self : copy_for_peer)(piece, job->outgoing->data + job->done, bytes);
     if ((job->done += bytes) == job->outgoing->bytes) job->outgoing->state = SENT;
 }
 
@@ -396,7 +396,7 @@ static bool write_on(Job *job) {
     if (outgoing->state == UNSENT) return write_head(job, route);
     if (outgoing->state == OFFERED) return hear_verdict(job, route);
     if (job->is_direct) return write_offer(job, route);
-    size_t bytes = least(piece_bytes(route, outgoing->bytes), outgoing->bytes - job->done);
+    size_t bytes = least(piece_bytes(job, route), outgoing->bytes - job->done);
     char *piece = reserve_on(route, bytes, job->piles_up);
     if (!piece) return false;
     if (outgoing->bytes > LOCKED_BYTES) unlock(job);
@@ -569,15 +569,15 @@ static void work_on_near_letter(Job *job) {
     Outgoing *outgoing = job->outgoing;
     Wish *wish = job->wish;
     Route *route = &post->routes[outgoing->peer];
-    /* A lone send that fits in the ring needs no receiver, which an offer would wait for. */
-    bool has_choice = outgoing->bytes >= (wish ? DIRECT_BYTES : route->out.data_bytes) && !route->is_unreadable;
+    /* A letter that fits in the ring needs no receiver, which an offer would wait for. */
+    bool has_choice = outgoing->bytes >= most(DIRECT_BYTES, route->out.data_bytes) && !route->is_unreadable;
     Choice *ways = choice_for(&post->ways[wish != NULL], outgoing->bytes);
     double start = has_choice ? now() : 0;
-    bool is_direct = job->is_direct = has_choice && choose(ways);
+    bool is_direct = job->is_direct = has_choice && choose(ways, outgoing->bytes);
     job->is_awaited = route->out.room->sleepers;
     work(job);
     route->is_writing = false;
-    if (has_choice) learn(ways, is_direct, now() - start, outgoing->bytes);
+    if (has_choice) learn(ways, is_direct, now() - start + (outgoing->state == SENT ? 0 : STALL_SECONDS), outgoing->bytes);
 }
 
 static bool may_be_far(const Post *post, int peer) { return post->envelopes && (peer == ANY_PEER || is_far(&post->routes[peer])); }

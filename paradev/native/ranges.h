@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 
+#include "pacing.h"
 #include "streams.h"
 
 enum { UNCACHED_BYTES = 8 << 20 }; /* an output this large would only push all else out of the cache */
@@ -59,7 +60,7 @@ static inline bool is_cached(Range range, Span span) {
 }
 
 static inline void write_output(Range range, Span span, const char *from) {
-    if (span.part->output) (is_cached(range, span) ? copy_bytes : copy_past_cache)(span.part->output + span.in_part, from, span.bytes);
+    if (span.part->output) (is_cached(range, span) ? copy_for_self : copy_past_cache)(span.part->output + span.in_part, from, span.bytes);
 }
 
 /* Copies the inputs of a range to where they lie end to end. */

@@ -49,7 +49,7 @@ struct Rounds {
     uint64_t tag;   /* of the current round */
     uint64_t fingerprint;
     bool may_read;  /* no rank has been forbidden to read a peer's memory */
-    Choices copies, moves[2]; /* the moves' is whether peers read directly: if this rank only sends, and if not */
+    Choices moves[2]; /* whether peers read directly: if this rank only sends, and if not */
     atomic_bool interrupted; /* asks for a call of `check` even if nothing has to wait */
 
     /* Called before anything slow, to let other threads run. */

@@ -8,14 +8,14 @@ enum {
     HOT_BYTES = 16 << 10,       /* stays in the first-level cache between two copies */
     LOCKED_BYTES = 16 << 10,    /* up to here, letting other threads run costs more than the work */
     WHOLE_BYTES = 16 << 10,     /* up to here, a second round costs more than folding everything */
-    SMALLEST_PIECE = 16 << 10,
-    LARGEST_PIECE = 64 << 10,
-    DIRECT_BYTES = 64 << 10,    /* below this, a system call costs more than a second copy */
+    SMALLEST_PIECE = 32 << 10,
+    LARGEST_PIECE = 128 << 10,
+    DIRECT_BYTES = 256 << 10,   /* below this, a system call costs more than a second copy */
     READ_BYTES = 4 << 20,       /* of one system call, which nothing can interrupt */
 };
 
-static void copy_in(Rounds *rounds, Range range, char *cell) {
-    EACH_SPAN(span, range) copy_for_peer(&rounds->copies, cell + span.in_range, span.part->input + span.in_part, span.bytes);
+static void copy_in(Range range, char *cell) {
+    EACH_SPAN(span, range) copy_for_peer(cell + span.in_range, span.part->input + span.in_part, span.bytes);
 }
 
 static void copy_out(Range range, const char *cell) {
@@ -33,14 +33,14 @@ static void fold(const Rounds *rounds, Span span, size_t cell, char *into) {
 }
 
 /* The same, into both our output and that cell of our next slot. */
-static void fold_and_share(Rounds *rounds, Range range, Span span, Slot *slot, size_t cell) {
+static void fold_and_share(const Rounds *rounds, Range range, Span span, Slot *slot, size_t cell) {
     _Alignas(64) char scratch[HOT_BYTES];
     for (size_t done = 0; done < span.bytes; done += HOT_BYTES) {
         Span hot = {span.part, span.in_part + done, span.in_range + done, least(HOT_BYTES, span.bytes - done)};
         bool is_kept = span.part->output && is_cached(range, span);
         char *result = is_kept ? span.part->output + hot.in_part : scratch;
         fold(rounds, hot, cell, result);
-        copy_for_peer(&rounds->copies, (char *)slot + cell + hot.in_range, result, hot.bytes);
+        copy_for_peer((char *)slot + cell + hot.in_range, result, hot.bytes);
         if (!is_kept) write_output(range, hot, result);
     }
     finish_copies();
@@ -49,7 +49,7 @@ static void fold_and_share(Rounds *rounds, Range range, Span span, Slot *slot, s
 /* Small pieces let one rank copy in while another copies out. */
 static size_t piece_bytes(const Rounds *rounds, size_t bytes) {
     if (rounds->crowded) return SLOT_BYTES; /* Every round then costs a context switch. */
-    return least(LARGEST_PIECE, most(SMALLEST_PIECE, bytes / 8 / 128 * 128));
+    return least(LARGEST_PIECE, most(SMALLEST_PIECE, bytes / 4 / 128 * 128));
 }
 
 /* The size of a piece, when a slot holds one for each rank. */
@@ -61,7 +61,7 @@ Outcome share_piece(Rounds *rounds, Range own, size_t index) {
     Slot *slot = open_slot(rounds);
     if (!slot) return GAVE_UP;
     slot->length = length_of(own);
-    copy_in(rounds, piece_of(own, index, SLOT_BYTES), (char *)slot + cell_for(length_of(own)));
+    copy_in(piece_of(own, index, SLOT_BYTES), (char *)slot + cell_for(length_of(own)));
     post(rounds);
     return await_peers(rounds);
 }
@@ -82,7 +82,7 @@ static Outcome reduce_whole(Rounds *rounds, const Stream *stream) {
         Range range = piece_of(whole(stream), index, piece);
         Slot *slot = open_slot(rounds);
         if (!slot) return GAVE_UP;
-        if (is_needed) copy_in(rounds, range, (char *)slot + cell);
+        if (is_needed) copy_in(range, (char *)slot + cell);
         slot->length = keeps;
         post(rounds);
         Outcome outcome = await_peers(rounds);
@@ -118,7 +118,7 @@ static Outcome reduce_sliced(Rounds *rounds, const Range *slices, bool shared) {
         }
         if (index == pieces && !shared) return DONE;
         for (size_t rank = 0; rank < size; rank++)
-            if (rank != own) copy_in(rounds, piece_of(slices[rank], index, cell), slot->data + rank * cell);
+            if (rank != own) copy_in(piece_of(slices[rank], index, cell), slot->data + rank * cell);
         post(rounds);
         Outcome outcome = await_peers(rounds);
         if (outcome != DONE) return outcome;
@@ -217,7 +217,7 @@ static Outcome run_move(const Move *move, bool is_direct) {
             if (is_direct)
                 ((Whereabouts *)slot->data)[rank] = whereabouts_of(&move->sends[rank]);
             else if (move->common || rank != own)
-                copy_in(rounds, piece_of(whole(&move->sends[rank]), index, cell), slot->data + rank * cell);
+                copy_in(piece_of(whole(&move->sends[rank]), index, cell), slot->data + rank * cell);
         }
         post(rounds);
         if (!is_direct) copy_own(piece_of(kept, index, cell));
@@ -247,7 +247,7 @@ Outcome move(Rounds *rounds, const Stream *sends, bool common, const Stream *rec
     for (int rank = 0; rank < rounds->size; rank++) received += rank == rounds->rank ? 0 : receives[rank].bytes;
     if (sent + received + receives[rounds->rank].bytes > LOCKED_BYTES) rounds->unlock(rounds);
     Choice *choice = rounds->may_read && sent >= DIRECT_BYTES ? choice_for(&rounds->moves[received > 0], sent) : NULL;
-    bool is_direct = choice && choose(choice);
+    bool is_direct = choice && choose(choice, sent);
     double start = choice ? now() : 0;
     Outcome outcome = run_move(&job, is_direct);
     if (choice) learn(choice, is_direct, now() - start, sent);
