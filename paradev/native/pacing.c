@@ -3,7 +3,7 @@
 #include "kernels.h"
 #include "rounds.h"
 
-enum { TIMED_BYTES = 4 << 10, USES_PER_TIMING = 4, TRIAL_BYTES = 1 << 20 };
+enum { TIMED_BYTES = 4 << 10, USES_PER_TIMING = 4, TRIAL_BYTES = 1 << 20, LONGEST_PAUSE = 100 };
 
 /* A way's first uses meet cold memory, and what the other way has left in the caches. */
 static unsigned trial_uses(size_t bytes) { return bytes < TRIAL_BYTES / 16 ? 16 : 2 + (unsigned)(TRIAL_BYTES / bytes); }
@@ -11,14 +11,15 @@ static unsigned trial_uses(size_t bytes) { return bytes < TRIAL_BYTES / 16 ? 16 
 bool choose(Choice *choice, size_t bytes) {
     const float *costs = choice->seconds_per_byte;
     unsigned use = choice->uses++, length = trial_uses(bytes);
-    if (!use) choice->trial_start = 2 * length;
+    if (!use) choice->trial_start = length;
     int since = (int)(use - choice->trial_start);
     if (since >= 0 && since < (int)length) return !choice->best;
-    if (costs[true]) choice->best = costs[true] < costs[false];
-    if (since >= 0) {
-        /* The worse the other way is, the rarer its trials, so that they cost about one part in a hundred. */
-        float loss = costs[!choice->best] / costs[choice->best] - 1;
-        choice->trial_start = use + length * (8 + (unsigned)(100 * (loss < 2 ? loss : 2)));
+    bool has_changed = costs[!choice->best] && costs[!choice->best] < costs[choice->best];
+    if (has_changed || since >= 0) {
+        /* A new best may owe its place to a passing trouble of the other, so it has to earn long pauses. */
+        choice->best ^= has_changed;
+        choice->pause = has_changed ? 1 : choice->pause < LONGEST_PAUSE ? 4 * choice->pause + 4 : choice->pause;
+        choice->trial_start = use + length * choice->pause;
     }
     return choice->best;
 }
@@ -26,7 +27,7 @@ bool choose(Choice *choice, size_t bytes) {
 void learn(Choice *choice, bool way, double seconds, size_t bytes) {
     float cost = (float)(seconds / (double)bytes), *known = &choice->seconds_per_byte[way];
     /* An interruption only ever adds time, so believe good news at once and bad news slowly. */
-    *known = *known == 0 || cost < 1.125f * *known ? cost : 1.125f * *known;
+    *known = *known == 0 || cost < 1.0625f * *known ? cost : 1.0625f * *known;
 }
 
 typedef void Copy(char *to, const char *from, size_t bytes);

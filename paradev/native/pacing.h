@@ -14,6 +14,7 @@
 typedef struct {
     float seconds_per_byte[2];
     unsigned uses, trial_start;
+    unsigned pause; /* between trials, in lengths of one */
     bool best; /* It stays during a trial. */
 } Choice;
 
