@@ -94,7 +94,7 @@ class Group:
         self.step, self.closed_because = calls.step, messenger.closed_because
         self._channels = Channels(hub, self.sequence, self.check, self._lose)
         self._thread_names = ThreadNames()
-        self.gate.hold("a probe", lambda: probes.observer)
+        self.gate.hold("a probe", lambda: probes.observer, stops_pairs=True)
         for kind in *get_args(News), Died:
             messenger.handle(kind, self._record)
         messenger.handle(Undelivered, self._on_undelivered)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from paradev.collectives import probes
 from paradev.collectives.call import Calls, Interruption, Watch, checked_rank, checked_timeout
 from paradev.collectives.failures import Failures, excuse_losses, unexcused_losses
 from paradev.collectives.gate import Gate
@@ -165,7 +166,9 @@ class Pairs:
         rank = checked_rank(dest, self.messenger.view.size, "dest")
         _check_name(name)
         with _native.Span(Category.SEND, "send", name, self.member(rank), x):
+            probes.reach(probes.Point.PAIR, self.collectives)
             self._send(x, rank, name, timeout)
+            probes.reach(probes.Point.PAIR_MIDWAY, self.collectives)
         self.end_call()
 
     def _finish_send(
@@ -247,6 +250,7 @@ class Pairs:
         if source is not ANY_SOURCE:
             source = checked_rank(source, self.messenger.view.size, "source")
         _check_name(name)
+        probes.reach(probes.Point.PAIR, self.collectives)
         return source
 
     def receiving_span(self, rank: Rank | None, name: str | None) -> _native.Span:
@@ -341,6 +345,7 @@ class Receive:
             rank = self.view.peers.index(peer) if self._rank is None else self._rank
             span.set_number(pairs.member(rank))
             span.arrive()
+            probes.reach(probes.Point.PAIR_MIDWAY, pairs.collectives)
             value, flaw = self._open(letter, body, rank)
             if flaw is not None:
                 raise flaw

@@ -19,12 +19,24 @@ class Point(enum.Enum):
     """A step's block is being entered."""
     RECOVERY = enum.auto()
     """This rank has voted in a recovery, and does not know the outcome."""
+    PAIR = enum.auto()
+    """A send or a receive has been called, and has done nothing."""
+    SAFE_POINT = enum.auto()
+    """A safe point is due, and this rank has copied nothing for it."""
+    REDISTRIBUTION = enum.auto()
+    """Blocks are to be dealt again, and this rank has moved none."""
+    PAIR_MIDWAY = enum.auto()
+    """A send has handed its message over, or a receive has taken one. It has not returned."""
+    SAFE_POINT_MIDWAY = enum.auto()
+    """This rank has overwritten held memory for a safe point, which does not count yet."""
+    REDISTRIBUTION_MIDWAY = enum.auto()
+    """This rank has begun to hand blocks over, and has not installed its new ones."""
 
 
 observer: Callable[[Point, int, int | None], bool] | None = None
 """Takes the point, this process's member and the running step. True asks for a `TRANSFER` soon.
 
-Set it before opening a device. While there is one, every collective passes through Python.
+Set it before opening a device. While there is one, every call passes through Python.
 """
 
 

@@ -51,6 +51,11 @@ class Collector:
         if self._timeline:
             self._timeline.end_attempt()
 
+    def resized(self, text: str) -> None:
+        """Notes, between two attempts, that the next one is a resize, and to what."""
+        if self._timeline:
+            self._timeline.note_resize(text)
+
     def close(self) -> None:
         if self._timeline and not self._writer.problem:
             self._notice(f"the trace is in {self._path}; see it with `paradev report` or Perfetto")

@@ -101,7 +101,8 @@ def _line(work: Work, newest: Record, older: list[Record]) -> str:
     what = {
         Category.SEND: f"send to rank {numbers}",
         Category.RECEIVE: "recv from any rank" if is_open else f"recv from rank {numbers}",
-        Category.STEP: f"step {numbers}",
+        Category.STEP: f"step {numbers}" + " (replay)" * (work.kind == "replay"),
+        Category.UPKEEP: f"{work.kind} before step {numbers}",
     }.get(work.category, f"{work.kind} #{numbers}")
     words = [
         what,

@@ -39,6 +39,8 @@ class Category(enum.IntEnum):
     SEND = 3
     RECEIVE = 4
     STEP = 5
+    UPKEEP = 6
+    """Work on a State between steps: a safe point or a redistribution."""
 
 
 class Record(NamedTuple):
@@ -50,7 +52,7 @@ class Record(NamedTuple):
     end: int
     """0 while it is unfinished."""
     number: int
-    """Of the call or the step. For a pair, the peer's member id."""
+    """Of the call or the step. For upkeep, the next step's. For a pair, the peer's member id."""
     device: int
     ranks: int
     turn: int

@@ -181,7 +181,8 @@ class Timeline:
         self._places: dict[tuple[int, str, int], str] = {}
         self._lines: list[str] = []
         self._origin = 0
-        self._is_restart = False
+        self._relaunch: tuple[str, str] | None = None
+        """The title and text of the mark with which each rank of this attempt begins."""
 
     def add(self, shipment: Shipment) -> None:
         stream = self._stream_of(shipment.source)
@@ -212,9 +213,14 @@ class Timeline:
     def end_attempt(self) -> None:
         """Writes all that is held. What comes later is from new processes."""
         self._write(is_final=True)
-        self._is_restart |= bool(self._streams)
+        if self._streams:
+            self._relaunch = "restarted", ""
         self._streams.clear()
         self._meetings.clear()
+
+    def note_resize(self, text: str) -> None:
+        """Says, between two attempts, that the next is no restart."""
+        self._relaunch = "resized", text
 
     def _stream_of(self, source: Source) -> _Stream:
         if source.member in self._streams:
@@ -228,8 +234,8 @@ class Timeline:
         # Perfetto takes pid 0 for the kernel's idle task.
         place, name = f'"pid":{source.member + 1}', f"rank {source.member} on {source.host}"
         self._lines.append(trace_file.metadata("process_name", place, name=name))
-        if self._is_restart:
-            stream.marks.append(Mark("restart", "restarted", "", source.now))
+        if self._relaunch:
+            stream.marks.append(Mark("restart", *self._relaunch, source.now))
         return stream
 
     def _hold(self, stream: _Stream, found: list[_Fields]) -> None:
@@ -290,7 +296,7 @@ class Timeline:
         number = -1 if record.number == ANY_MEMBER else record.number
         args = f"{form.args}{number}" + ("}" if record.end else ',"unfinished":true}')
         write(trace_file.piece(form.head, place, start, end, args))
-        if category is Category.COMPUTE or category is Category.STEP:
+        if category in (Category.COMPUTE, Category.STEP, Category.UPKEEP):
             return
         arrival = convert(record.arrival) if record.arrival else start
         if category is Category.SEND:

@@ -32,8 +32,14 @@ _CATEGORIES = {
     Category.SEND: "pair",
     Category.RECEIVE: "pair",
     Category.STEP: "step",
+    Category.UPKEEP: "upkeep",
 }
-_NUMBERS = {Category.SEND: "to", Category.RECEIVE: "from", Category.STEP: "step"}
+_NUMBERS = {
+    Category.SEND: "to",
+    Category.RECEIVE: "from",
+    Category.STEP: "step",
+    Category.UPKEEP: "step",
+}
 
 WAITING = '{"ph":"X","cat":"waiting","name":"waiting",'
 TRANSFER = '{"ph":"X","cat":"transfer","name":"transfer",'

@@ -164,8 +164,24 @@ def scope(is_wanted: bool) -> Iterator[None]:
         yield
 
 
-def step(number: int) -> _native.Span:
-    return _native.Span(Category.STEP, "step", None, number, None)
+def step(number: int, is_replay: bool = False) -> _native.Span:
+    return _native.Span(Category.STEP, "replay" if is_replay else "step", None, number, None)
+
+
+def safe_point(steps: int) -> _native.Span:
+    """Records the taking of a safe point, after that many steps."""
+    return _native.Span(Category.UPKEEP, "safe point", None, steps, None)
+
+
+def redistribution(steps: int) -> _native.Span:
+    """Records the dealing of the blocks that a State had after that many steps."""
+    return _native.Span(Category.UPKEEP, "redistribution", None, steps, None)
+
+
+def resumed(steps: int, source: str, replays: int = 0) -> None:
+    """Marks that a loop goes on from `source`, such as "a safe point", and repeats some steps."""
+    tail = f", with {replays} step{'s' * (replays != 1)} to replay" if replays > 0 else ""
+    mark("recovery", "resumed", f"from {source} after {steps} step{'s' * (steps != 1)}{tail}")
 
 
 def time_kernels_of(dispatcher: _HasKernels) -> None:

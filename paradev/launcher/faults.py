@@ -11,8 +11,9 @@ from typing import Any
 
 _KINDS = ("kill", "crash", "raise", "exit", "hang", "freeze", "delay")
 _DEATHS = ("kill", "crash", "exit")
-_FIRST = {"step": 0, "collective": 1, "transfer": 1, "recovery": 1}
-_KEYS = ("rank", *_FIRST, "seconds", "seed")
+_WITH_MIDDLES = ("pair", "safe_point", "redistribution")
+_FIRST = {"step": 0} | dict.fromkeys(("collective", "transfer", "recovery", *_WITH_MIDDLES), 1)
+_KEYS = ("rank", *_FIRST, "midway", "seconds", "seed")
 _MOST_FAULTS = 1000  # They travel in one variable, for which Linux takes 128 KiB.
 
 
@@ -30,10 +31,10 @@ class Fault:
     - `freeze`: it is stopped by SIGSTOP, for `seconds` or else for ever.
     - `delay`: it sleeps for `seconds`.
 
-    Give exactly one of `step`, `collective`, `transfer` and `recovery`. Collectives and recoveries
-    count from 1 in each process, over all its devices. Those that paradev makes for you count too,
-    but opening a device, `send` and `recv` do not. A fault fires once, even if its step is retried
-    or the job is restarted.
+    Give exactly one of `step`, `collective`, `transfer`, `recovery`, `pair`, `safe_point` and
+    `redistribution`. All but steps count from 1 in each process, over all its devices. Calls that
+    paradev makes for you count too, but opening a device does not. A fault fires once, even if its
+    step is retried or replayed, or the job is restarted.
 
     ```python
     from paradev.testing import Fault
@@ -54,6 +55,14 @@ class Fault:
     """It fires once the nth collective has begun to send, or at the end of a very short one."""
     recovery: int | None = None
     """It fires in the nth recovery, after the rank has voted and before it knows the outcome."""
+    pair: int | None = None
+    """It fires at the start of the nth send or receive. A `send_recv` is one of each."""
+    safe_point: int | None = None
+    """It fires before the rank has copied anything for its nth safe point."""
+    redistribution: int | None = None
+    """It fires before the rank has moved a block, the nth time that blocks are dealt again."""
+    midway: bool = False
+    """Moves a fault from the start of a pair call, safe point or redistribution to its middle."""
     seconds: float | None = None
     """How long a delay or a freeze lasts. A freeze without it lasts for ever."""
 
@@ -68,6 +77,11 @@ class Fault:
             if not hasattr(value, "__index__") or operator.index(value) < least:
                 raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
             object.__setattr__(self, name, operator.index(value))
+        if not isinstance(self.midway, bool):
+            raise ValueError(f"midway must be True or False, not {self.midway!r}")
+        if self.midway and moments[0] not in _WITH_MIDDLES:
+            advice = ". Inside a collective, use transfer=" * (moments[0] == "collective")
+            raise ValueError(f"midway goes with pair=, safe_point= or redistribution={advice}")
         if self.seconds is None:
             if self.kind == "delay":
                 raise ValueError("a delay needs seconds=")
@@ -77,14 +91,17 @@ class Fault:
             raise ValueError(f"seconds must be finite and above 0, not {self.seconds}")
 
     def __str__(self) -> str:
-        return f"{self.kind}:" + ",".join(f"{key}={value}" for key, value in self._settings())
+        words = (key if value is True else f"{key}={value}" for key, value in _settings(self))
+        return f"{self.kind}:{','.join(words)}"
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{key}={value}" for key, value in self._settings())
+        settings = ", ".join(f"{key}={value}" for key, value in _settings(self))
         return f"Fault({self.kind!r}, {settings})"
 
-    def _settings(self) -> list[tuple[str, object]]:
-        return [(k, value) for k, value in vars(self).items() if k != "kind" and value is not None]
+
+def _settings(fault: Fault) -> list[tuple[str, object]]:
+    given = ((key, value) for key, value in vars(fault).items() if key != "kind")
+    return [(key, value) for key, value in given if value is not None and value is not False]
 
 
 def kills(fault: Fault) -> bool:
@@ -127,7 +144,7 @@ def _parse(spec: str, members: int, place: int, spent: set[int]) -> tuple[Fault,
     seed = texts.pop("seed", None)
     # Its place in the list keeps two faults with one seed from drawing alike.
     chance = random.Random(None if seed is None else f"{seed} {place}")
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = {"midway": texts.pop("midway", None) is not None}
     has_choice = kind == "random"
     for key, text in sorted(texts.items()):
         if key == "seconds":
@@ -153,7 +170,9 @@ def _split(settings: str) -> dict[str, str]:
     texts: dict[str, str] = {}
     for setting in settings.split(","):
         key, equals, text = (part.strip() for part in setting.partition("="))
-        if not equals:
+        if key == "midway" and equals:
+            raise ValueError("midway takes no value: write it like kill:rank=2,pair=7,midway")
+        if key != "midway" and not equals:
             raise ValueError("write it like kill:rank=2,step=40")
         if key not in _KEYS:
             raise ValueError(f"{key!r} is not one of {', '.join(_KEYS)}")
@@ -186,7 +205,7 @@ class FaultLog:
     def for_ranks(self) -> str | None:
         """Gives the value of PARADEV_FAULTS, which `testing/injector.py` reads."""
         pending = [
-            (index, {key: value for key, value in vars(fault).items() if value is not None})
+            (index, dict(_settings(fault), kind=fault.kind))
             for index, fault in self._pending.items()
         ]
         return json.dumps(pending) if pending else None

@@ -21,6 +21,17 @@ from paradev.process import launch, syscalls
 
 # A channel's first check may come before it has sent anything.
 _CHECKS_TO_BE_INSIDE = 2
+_MOMENTS = {
+    Point.RECOVERY: "recovery",
+    Point.PAIR: "pair",
+    Point.SAFE_POINT: "safe_point",
+    Point.REDISTRIBUTION: "redistribution",
+}
+_STARTS = {
+    Point.PAIR_MIDWAY: Point.PAIR,
+    Point.SAFE_POINT_MIDWAY: Point.SAFE_POINT,
+    Point.REDISTRIBUTION_MIDWAY: Point.REDISTRIBUTION,
+}
 
 
 class _Transfer(threading.local):
@@ -32,28 +43,39 @@ class _Transfer(threading.local):
 
 
 class _Injector:
-    """Counts this process's collectives and recoveries, and fires each fault at its moment.
+    """Counts the points that this process reaches, and fires each fault at its moment.
 
-    It is called on any thread that makes a collective, and takes no lock: whoever removes a fault
-    from `_pending` fires it.
+    It is called on any thread that uses a device, and takes no lock: whoever removes a fault from
+    `_pending` fires it.
     """
 
     def __init__(self) -> None:
         # A rank's subprocess inherits the variable, and is no member.
         plan = json.loads(os.environ.get("PARADEV_FAULTS", "[]")) if launch.is_supervised() else []
         self._pending = {index: Fault(**settings) for index, settings in plan}
-        self._collectives, self._recoveries = itertools.count(1), itertools.count(1)
+        self._counts = {point: itertools.count(1) for point in Point}
+        self._begun: dict[Point, list[int]] = {point: [] for point in _MOMENTS}
+        """The faults that wait for the middle of what has begun, or else of the next such thing."""
         self._transfer = _Transfer()
 
     def __call__(self, point: Point, member: int, step: int | None) -> bool:
         """Returns whether it must be called again from inside the running collective."""
-        transfer = self._transfer
         if point is Point.STEP:
             self._fire(self._due(member, "step", step))
-        elif point is Point.RECOVERY:
-            self._fire(self._due(member, "recovery", next(self._recoveries)))
-        elif point is Point.COLLECTIVE:
-            number = next(self._collectives)
+        elif point in _MOMENTS:
+            number = next(self._counts[point])
+            self._begun[point] += self._due(member, _MOMENTS[point], number, midway=True)
+            self._fire(self._due(member, _MOMENTS[point], number))
+        elif point in _STARTS:
+            self._fire(self._begun[_STARTS[point]])
+        else:
+            return self._follow_collective(point, member)
+        return False
+
+    def _follow_collective(self, point: Point, member: int) -> bool:
+        transfer = self._transfer
+        if point is Point.COLLECTIVE:
+            number = next(self._counts[point])
             self._fire(self._due(member, "collective", number))
             transfer.due += self._due(member, "transfer", number)
             transfer.checks = 0
@@ -64,11 +86,12 @@ class _Injector:
                 self._fire(due)
         return bool(transfer.due)
 
-    def _due(self, member: int, moment: str, number: int | None) -> list[int]:
+    def _due(self, member: int, moment: str, number: int | None, midway: bool = False) -> list[int]:
         return [
             index
             for index, fault in list(self._pending.items())
-            if fault.rank == member and number is not None and getattr(fault, moment) == number
+            if number is not None
+            and (fault.rank, getattr(fault, moment), fault.midway) == (member, number, midway)
         ]
 
     def _fire(self, indices: list[int]) -> None:
