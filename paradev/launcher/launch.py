@@ -12,6 +12,7 @@ from paradev.launcher import hosts, launcher_flags, slurm
 from paradev.launcher.attempt import Attempt
 from paradev.launcher.discovery import Product, find_launcher
 from paradev.launcher.faults import Fault, FaultLog, kills, resolve
+from paradev.launcher.helpers.vault_holder import VaultHolder
 from paradev.launcher.interrupts import Interrupts
 from paradev.launcher.output import Console, Relay, Sink
 from paradev.launcher.plan import is_fault_tolerant, outside_any_job
@@ -70,7 +71,8 @@ def launch(
             on_fault(fault)
 
         trace = stack.enter_context(contextlib.closing(Collector(spec.env, relay.notice)))
-        job = JobContext(relay, interrupts, FaultLog(faults, announce), trace)
+        vault = stack.enter_context(contextlib.closing(VaultHolder()))
+        job = JobContext(relay, interrupts, FaultLog(faults, announce), trace, vault)
         result = _try_until_done(spec, launcher, job)
         for fault in result.unfired:
             relay.notice(f"the fault {fault} never fired")

@@ -139,6 +139,7 @@ def plan_ranks(
             "TMPDIR": spec.env.get("TMPDIR"),
             "MPI4PY_RC_FINALIZE": "0",
             "PARADEV_ATTEMPT": str(attempt),
+            "PARADEV_LAUNCH": str(attempt),
             "PARADEV_RESTARTS": str(spec.restarts),
             "PARADEV_SPARES": str(spec.spares),
             "PARADEV_FAULTS": faults,

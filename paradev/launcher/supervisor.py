@@ -18,6 +18,7 @@ from paradev.launcher.faults import FaultLog
 from paradev.launcher.helpers import descendants, signals
 from paradev.launcher.helpers.event_loop import EventLoop
 from paradev.launcher.helpers.local_ranks import LocalRanks
+from paradev.launcher.helpers.vault_holder import VaultHolder
 from paradev.launcher.interrupts import Interrupts
 from paradev.launcher.output import LinePipe, Relay, Reports, unread_bytes
 from paradev.launcher.policy import START_SECONDS, Policy
@@ -37,6 +38,7 @@ class JobContext(NamedTuple):
     interrupts: Interrupts
     faults: FaultLog
     trace: Collector
+    vault: VaultHolder
 
 
 class Supervisor:
@@ -61,7 +63,7 @@ class Supervisor:
 
     def __init__(self, spec: JobSpec, job: JobContext, resources: contextlib.ExitStack) -> None:
         self._spec, self._resources = spec, resources
-        self._relay, self._interrupts, self._faults, self._trace = job
+        self._relay, self._interrupts, self._faults, self._trace, self._vault = job
         self.loop = EventLoop()
         self._clock = self.loop.clock
         self._reports = Reports(job.relay)
@@ -83,7 +85,7 @@ class Supervisor:
 
     def listen_here(self, folder: str, listener: socket.socket) -> None:
         """Takes the ranks to be on this host, where their parents connect to `listener`."""
-        self._ranks = LocalRanks(folder, listener, self.loop, self, self._resources)
+        self._ranks = LocalRanks(folder, listener, self.loop, self, self._vault, self._resources)
 
     def wait_for_start(self, is_done: Callable[[bool], bool]) -> bool:
         """Runs the loop until `is_done`, which is told when time is up, and must then raise.

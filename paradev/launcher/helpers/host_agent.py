@@ -27,6 +27,7 @@ from paradev.launcher.helpers import descendants, leftovers, rank_socket, signal
 from paradev.launcher.helpers.event_loop import EventLoop
 from paradev.launcher.helpers.local_ranks import LocalRanks, RankPlan
 from paradev.launcher.helpers.tunnel import BEATS_PER_TIMEOUT, Message, Tunnel
+from paradev.launcher.helpers.vault_holder import VaultHolder
 from paradev.process import cgroups
 
 _MARK = "PARADEV_JOB_FOLDER"
@@ -72,7 +73,7 @@ class _HostAgent:
         self._loop, self._folder = EventLoop(), folder
         self._tunnel = Tunnel(self._loop, 0, 1, self._on_message, lambda noise: None, is_agent=True)
         listener = resources.enter_context(rank_socket.listen(self._folder, socket.SOMAXCONN))
-        self._ranks = LocalRanks(folder, listener, self._loop, self, resources)
+        self._ranks = LocalRanks(folder, listener, self._loop, self, VaultHolder(), resources)
         self._pipes: dict[int, list[str]] = {}
         name, cores = socket.gethostname(), cgroups.usable_cores()
         self._tunnel.send("hello", name, cores, folder, memory_folder, _addresses())

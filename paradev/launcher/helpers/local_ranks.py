@@ -12,6 +12,7 @@ from typing import Protocol, TypedDict
 
 from paradev.launcher.helpers import rank_socket, signals
 from paradev.launcher.helpers.event_loop import EventLoop
+from paradev.launcher.helpers.vault_holder import VaultHolder
 from paradev.process import cgroups
 
 # A script's handler of these must run once, even if the rank was signalled along with us.
@@ -74,10 +75,12 @@ class LocalRanks:
         listener: socket.socket,
         loop: EventLoop,
         watcher: Watcher,
+        vault: VaultHolder,
         resources: contextlib.ExitStack,
     ) -> None:
         self._folder, self._has_started = folder, False
         self._loop, self._watcher, self._resources = loop, watcher, resources
+        self._vault = vault.serve(loop, resources)
         self._ranks: dict[int, _Rank] = {}
         self._untidy: set[int] = set()
         self._parent_pids: set[int] = set()
@@ -98,7 +101,9 @@ class LocalRanks:
                 reader, state.pipes[name] = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
                 self._resources.callback(os.close, state.pipes[name])
                 descriptors.append(reader)
-            rank_socket.send(state.parent, "start", descriptors=descriptors)
+            rank_socket.send(
+                state.parent, "start", descriptors=[*descriptors, self._vault.fileno()]
+            )
             for descriptor in descriptors:
                 os.close(descriptor)
             self._untidy.add(rank)

@@ -78,7 +78,8 @@ def _start_rank(
 ) -> subprocess.Popen[bytes]:
     stdin, stdout, stderr, *pipes = descriptors
     env = {**os.environ, **changes}
-    for name, pipe in zip(("supervisor", *rank_socket.PIPES_TO_A_RANK), pipes, strict=True):
+    names = "supervisor", *rank_socket.PIPES_TO_A_RANK, "vault"
+    for name, pipe in zip(names, pipes, strict=True):
         os.set_inheritable(pipe, True)
         env[f"PARADEV_{name.upper()}_FD"] = str(pipe)
     rank = subprocess.Popen(

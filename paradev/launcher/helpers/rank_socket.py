@@ -3,7 +3,7 @@
 A message is a list, with some descriptors.
 
     rank parent  "hello", with its rank
-    supervisor   "start", once all have said so, with the rank's streams and pipes
+    supervisor   "start", once all have said so, with the rank's streams, pipes and vault
     rank parent  "started", with a pidfd; then "stopped" at any time
     supervisor   "pass on", with a signal, at any time
     rank parent  "ended", with the rank's exit code or minus its signal
@@ -51,10 +51,10 @@ def send(connection: socket.socket, *message: object, descriptors: Sequence[int]
         socket.send_fds(connection, [json.dumps(message).encode()], descriptors)
 
 
-def receive(connection: socket.socket) -> tuple[list[object], list[int]] | None:
+def receive(connection: socket.socket, most: int = 256) -> tuple[list[object], list[int]] | None:
     """Gives the next message, or None if the peer has gone."""
     try:
-        data, descriptors, _, _ = socket.recv_fds(connection, 256, 8)
+        data, descriptors, _, _ = socket.recv_fds(connection, most, 8)
     except ConnectionError:
         return None
     for descriptor in descriptors:

@@ -1,0 +1,28 @@
+"""Memory that outlives the ranks of one host."""
+
+import pytest
+from jobs import run_script
+
+pytestmark = pytest.mark.job
+
+
+def test_files_and_progress_outlast_the_death_of_every_rank(tmp_path):
+    source = """
+        import os, signal
+        from paradev.process import vault
+
+        held = vault.connect()
+        progress = held.progress("a loop")
+        if held.launch == 0:
+            os.pwrite(held.open("kept", create=True), b"bytes", 0)
+            held.open("removed", create=True)
+            held.remove("removed")
+            progress.note(7)
+            progress.note(3)
+            signal.raise_signal(signal.SIGKILL)
+        kept = held.open("kept", create=True)
+        print(held.names(), os.pread(kept, 9, 0), oct(os.fstat(kept).st_mode), held.open("other"))
+        print(progress.reached, held.progress("another").reached, held.wants_pause)
+    """
+    result = run_script(tmp_path, source, 1, options=["--restarts", 1])
+    assert result.lines(0) == ["['kept'] b'bytes' 0o100600 None", "7 0 False"], result
