@@ -308,7 +308,9 @@ class Policy:
 
     def outcomes(self) -> tuple[RankOutcome, ...]:
         return tuple(
-            RankOutcome(rank, s.status, s.traceback, bool(s.failure_code), s.lost, s.condemned)
+            RankOutcome(
+                rank, s.status, s.traceback, bool(s.failure_code), s.lost, s.condemned, s.in_reserve
+            )
             for rank, s in enumerate(self._ranks)
         )
 

@@ -86,6 +86,8 @@ class RankOutcome:
     lost: bool
     """The survivors carried on without it, so it does not count against the job."""
     ended_by_supervisor: bool
+    in_reserve: bool = False
+    """It is a spare that was never admitted."""
 
 
 @dataclass(frozen=True)

@@ -86,10 +86,9 @@ class VaultHolder:
     ) -> tuple[int | None, list[int]]:
         match request:
             case ["names"]:  # They may be too many for a message.
-                listing = loans.enter_context(open(_new_file("paradev-names"), "w+b"))
-                listing.write(json.dumps(list(self._files)).encode())
-                listing.seek(0)
-                return None, [listing.fileno()]
+                loans.callback(os.close, listing := _new_file("paradev-names"))
+                os.pwrite(listing, json.dumps(list(self._files)).encode(), 0)
+                return None, [listing]
             case ["open", str(name), create]:
                 if create and name not in self._files:
                     self._hold(name, _new_file("paradev-vault"))
