@@ -45,6 +45,8 @@ from .ops.plugins.registration import register_op as register_op
 from .parallel_device import CacheStats as CacheStats
 from .parallel_device import ParallelDevice as ParallelDevice
 from .parallel_device import join_cluster as join_cluster
+from .recovery.blocks.views import Blocks as Blocks
+from .recovery.blocks.views import Tiles as Tiles
 from .recovery.state import State as State
 from .recovery.step import Step as Step
 from .status import AbortedError as AbortedError

@@ -8,17 +8,26 @@ losses or a generator.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from paradev.checkpoints.codec import ForParallelTensor, KeyPath, StandIn
+from paradev.checkpoints.codec import ForParallelTensor, KeyPath, StandIn, check_storable
 from paradev.recovery import generators
 from paradev.recovery.notices import name_path
-from paradev.recovery.objects import TORCH, Notes, Origins, Restore, is_live
-from paradev.status import FailedPreconditionError
+from paradev.recovery.objects import (
+    TORCH,
+    Notes,
+    Origins,
+    Restore,
+    is_live,
+    keeps_identity,
+    live_objects,
+)
+from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.values import containers
 from paradev.values.arrays import faithful_copy
 from paradev.values.containers import item_of
@@ -93,6 +102,31 @@ def take_stock(fields: dict[str, object]) -> Flattener:
     stock = Flattener(None)
     stock.flatten(fields)
     return stock
+
+
+def check_value(value: object, name: str) -> None:
+    """Raises InvalidArgumentError if a State cannot hold it."""
+    with contextlib.suppress(RecursionError):  # The check below says where.
+        # `Blocks` itself is built on this module.
+        if any(
+            isinstance(leaf, Mapping) and hasattr(type(leaf), "all_keys")
+            for leaf in containers.leaves(value)
+        ):
+            raise InvalidArgumentError(
+                f"cannot store state.{name}: it holds Blocks or Tiles. They must be fields of their "
+                "own from the start, as in State({'u': Blocks(...)}), and not in per_rank."
+            )
+        value = Flattener(Origins({})).plain(value, (name,))
+    check_storable(value, f"state.{name}")
+
+
+def copied_in(value: object, name: str) -> object:
+    """Checks the first value of a field or a block, and gives what the State is to hold for it."""
+    if adapter := TORCH.if_in_use():
+        adapter.check_field(value, f"state.{name}")
+    check_value(value, name)
+    kept = filter(keeps_identity, live_objects(value))
+    return copy.deepcopy(value, {id(found): found for found in kept})
 
 
 class Reviver:

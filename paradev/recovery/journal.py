@@ -54,6 +54,10 @@ class Journal:
         """Makes every array read-only, and lists the live objects. A mark stays as it is."""
         return _live(self._scan(is_thorough=True))
 
+    def settle(self) -> None:
+        """Is `freeze` for large values: it lets go of those that were replaced, and hashes none."""
+        self._scan(is_thorough=None)
+
     def objects(self) -> list[object]:
         """Lists the live objects. Unlike `freeze`, it changes and refuses nothing."""
         mutables, _ = _scans.scan(self._shadow, None, Handle, False)
@@ -92,7 +96,7 @@ class Journal:
             )
         ]
 
-    def _scan(self, is_thorough: bool) -> list[object]:
+    def _scan(self, is_thorough: bool | None) -> list[object]:
         records = self._undos is None
         try:
             mutables, arrivals = _scans.scan(self._shadow, _Admission(), Handle, records)
@@ -103,7 +107,10 @@ class Journal:
         if records:
             arrays = [each for each in arrivals if type(each) is np.ndarray]
             self.has_had_handles |= len(arrays) < len(arrivals)
-            self._writes.add(arrays, is_thorough=is_thorough)
+            if is_thorough is None:
+                self._writes.expect(arrays)
+            else:
+                self._writes.add(arrays, is_thorough=is_thorough)
         return mutables
 
 
@@ -208,6 +215,11 @@ class _WriteDetector:
     def __init__(self) -> None:
         self._hashes: dict[int, tuple[weakref.ref[Array], int]] = {}
         self._waiting: list[weakref.ref[Array]] = []
+        self._expected: list[weakref.ref[Array]] = []
+
+    def expect(self, arrays: Iterable[Array]) -> None:
+        """Has the next `add` take these as new, if they last."""
+        self._expected += map(weakref.ref, arrays)
 
     def add(self, arrays: Iterable[Array], *, is_thorough: bool) -> None:
         """Hashes new arrays. Those beyond the budget wait for the next call, if they last."""
@@ -215,6 +227,9 @@ class _WriteDetector:
         for reference in waiting:
             if (array := reference()) is not None:
                 self._remember(array)
+        if self._expected:
+            lasting = (each for reference in self._expected if (each := reference()) is not None)
+            arrays, self._expected = [*arrays, *lasting], []
         budget = _BUDGET_BYTES
         for array in arrays:
             if id(array) not in self._hashes:

@@ -14,6 +14,7 @@ from paradev.diagnostics import tracing
 from paradev.executor.context import Context
 from paradev.process import launch
 from paradev.recovery import hooks
+from paradev.recovery.blocks import dealing
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares
 from paradev.recovery.state import State, StateStore, checked_count
@@ -114,6 +115,7 @@ class _Loop:
                 self._transactions.sync()
                 self._hooks.check_step()
                 store.freeze()
+                store.check_blocks(self._context)
             except Exception as late:
                 error = late
         elif isinstance(error, ValueError) and "read-only" in str(error):
@@ -198,7 +200,7 @@ class _Loop:
     def _do_between_steps(self, action: Action) -> None:
         if action is Action.COPY:
             with self._hooks.copying():
-                self._attempt("copying the state", lambda: self._replicas.copy(self._mail))
+                self._attempt("copying the state", self._copy)
         elif action is Action.ADMIT:
             self._attempt("admitting a spare", self._await_spares)
         elif action is Action.COUNT_MAIL:
@@ -210,6 +212,17 @@ class _Loop:
             )
         else:
             self._attempt("checking and saving the state", lambda: self._save(action))
+
+    def _copy(self) -> Commit:
+        store = self._store
+        install = self._replicas.copy(self._mail)
+        deal = dealing.deal(self._context, store.blocks, is_first=not store.has_started)
+
+        def commit() -> None:
+            install()
+            deal()
+
+        return commit
 
     def _save(self, action: Action) -> Commit:
         self._hooks.check_save()

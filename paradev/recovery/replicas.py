@@ -12,6 +12,7 @@ from paradev.collectives.membership.agenda import Agenda, LoopOptions
 from paradev.collectives.membership.messages import MessageTracker
 from paradev.executor.context import Context
 from paradev.recovery import resume
+from paradev.recovery.blocks import dealing
 from paradev.recovery.flat import Flat, Flattener, Reviver
 from paradev.recovery.notices import Notices, name_path
 from paradev.recovery.objects import Notes, has_state_dict, keeps_identity
@@ -44,6 +45,7 @@ class _Standing(NamedTuple):
     is_newcomer: bool
     terms: LoopOptions
     initial: _InitialHashes | None
+    blocks: dealing.Terms
 
 
 @dataclass(frozen=True)
@@ -147,9 +149,11 @@ class Replicas:
                 self._initial = _initial_hashes(store)
             self._has_begun = True
         initial = None if self._has_state else self._initial
-        own = _Standing(self._has_state, self._is_newcomer, self._agenda.terms, initial)
+        blocks = dealing.terms_of(store.blocks)
+        own = _Standing(self._has_state, self._is_newcomer, self._agenda.terms, initial, blocks)
         standings = device.all_gather(own, parts=True, name="state")
         _check_terms(standings)
+        dealing.check_terms([each.blocks for each in standings])
         hashes = {rank: found.initial for rank, found in enumerate(standings) if found.initial}
         _compare_initial(hashes, store.notices)
         return next((rank for rank, found in enumerate(standings) if found.has_state), 0)

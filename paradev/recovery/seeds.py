@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 # Each use of the seed has its own branch, so that no two streams coincide.
-ORDER, STEP, SHARD, TORCH_SHARD, LOADING = range(5)
+ORDER, STEP, SHARD, TORCH_SHARD, LOADING, KEY = range(6)
 
 
 def generator(seed: int, *branch: int) -> np.random.Generator:

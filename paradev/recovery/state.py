@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import numbers
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
-from paradev.checkpoints import CheckpointStore, check_storable
+from paradev.checkpoints import CheckpointStore
 from paradev.checkpoints.codec import KeyPath
+from paradev.executor.context import Context
 from paradev.recovery import generators
-from paradev.recovery.flat import Flattener, overwrite, take_stock
+from paradev.recovery.blocks.field import BlockField
+from paradev.recovery.blocks.layout import Layout
+from paradev.recovery.blocks.views import Blocks
+from paradev.recovery.flat import check_value, copied_in, overwrite, take_stock
 from paradev.recovery.journal import Journal, Unstorable
 from paradev.recovery.notices import Notices, Roster, name_fields, name_path
-from paradev.recovery.objects import TORCH, Notes, Origins, is_live, keeps_identity, live_objects
+from paradev.recovery.objects import TORCH, Notes, Origins, is_live, keeps_identity
 from paradev.status import DataLossError, InvalidArgumentError
 from paradev.values import containers
 
@@ -48,6 +51,13 @@ class StateStore:
     def __init__(self, seed: int, save_every: int, checkpoints: CheckpointStore | None) -> None:
         self.fields: dict[str, object] = {}
         self.per_rank: dict[str, object] = {}
+        self.blocks: dict[str, BlockField] = {}
+        """The partitioned fields, in the order of their names. They are not among `fields`."""
+        self.views: dict[str, Blocks] = {}
+        """What the user finds under those names."""
+        self.safe_every: int | Literal["auto"] | None = None
+        self.reached = 0
+        """The most steps that this run is known to have committed, before it went back."""
         self.seed, self.save_every, self.checkpoints = seed, save_every, checkpoints
         self.step = 0
         self.has_started = False
@@ -63,9 +73,17 @@ class StateStore:
         self.shardings: list[tuple[int, int, int]] = []
         """The different arguments that `step.shards` has had, while they are few."""
         self._resumed_shardings: tuple[int, list[tuple[int, int, int]]] = -1, []
-        self._journals = Journal(self.fields), Journal(self.per_rank)
+        self._journals = [Journal(self.fields), Journal(self.per_rank)]
+        """Those of the block fields follow these two."""
+        self._layouts: list[tuple[BlockField, Layout]] = []
+        """Those of the tiles, at the mark."""
         self._marks = 0
         self._damaged: list[str] = []
+
+    def add_blocks(self, name: str, given: Blocks) -> None:
+        self.views[name] = given._named(name)
+        self.blocks[name] = self.views[name]._field
+        self._journals.append(self.blocks[name].journal)
 
     def begin(self) -> None:
         """Takes stock, before a loop gives the ranks one state."""
@@ -88,6 +106,8 @@ class StateStore:
     def mark(self) -> None:
         """Makes the present values those to which `roll_back` returns."""
         self._marks += 1
+        if self.blocks:
+            self._layouts = [(each, each.layout) for each in self.blocks.values() if each.layout]
         with self._checking():
             for journal in self._journals:
                 journal.mark(is_thorough=self._marks <= _WATCHED_STEPS)
@@ -95,13 +115,23 @@ class StateStore:
     def unmark(self) -> None:
         for journal in self._journals:
             journal.unmark()
+        for field in self.blocks.values():  # So that the step's old blocks are freed now.
+            field.journal.settle()
         if self._marks <= _WATCHED_STEPS:
             self.look_for_writes(_WATCHED_ARRAYS)
 
     def freeze(self) -> list[object]:
         """Makes every array read-only, and lists the live objects."""
         with self._checking():
-            return [live for journal in self._journals for live in journal.freeze()]
+            for field in self.blocks.values():
+                field.journal.settle()
+            return [live for journal in self._journals[:2] for live in journal.freeze()]
+
+    def check_blocks(self, context: Context) -> None:
+        """Raises if a step has left blocks that must not commit. With tiles it is collective."""
+        for field in self.blocks.values():
+            if field.keys.grid and not field.is_constant:
+                context.blocking("fitting tiles", field.fit)
 
     def live_fields(self) -> list[object]:
         """Lists the live objects among the fields, without a walk in Python."""
@@ -115,7 +145,7 @@ class StateStore:
 
     @property
     def copies_arrays(self) -> bool:
-        return any(journal.copies_arrays for journal in self._journals)
+        return any(journal.copies_arrays for journal in self._journals[:2])
 
     def roll_back(self) -> None:
         """Undoes the step in place, so that the user's references to containers stay good."""
@@ -123,6 +153,8 @@ class StateStore:
             journal.roll_back()
             if not journal.copies_arrays:
                 self._damaged += journal.written_fields()
+        for field, layout in self._layouts:
+            field.layout, field.is_reshaped = layout, False
         if self._damaged:
             self.notices.warn("damaged", self._damage(), is_own=True)
 
@@ -181,7 +213,10 @@ class StateStore:
             yield
         except (Unstorable, RecursionError):
             for name, value in (self.fields | self.per_rank).items():
-                _check(value, name)
+                check_value(value, name)
+            for name, field in self.blocks.items():
+                for key, value in field.values.items():
+                    check_value(value, f"{name}[{key!r}]")
             raise
 
     def _damage(self) -> str:
@@ -211,7 +246,8 @@ class State:
     needs no copy: write `state.w = state.w - g`, since `state.w -= g` raises.
 
     - `fields` has the values that are the same on every rank. A loop begins by giving every rank
-      those of the newest checkpoint, or else rank 0's.
+      those of the newest checkpoint, or else rank 0's. A field may also be `Blocks` or `Tiles`,
+      which are dealt among the ranks.
     - `per_rank` has the values that are each member's own. They are rolled back and saved, but
       lost with their rank, which logs a warning.
     - `seed` fixes `step.shards` and `step.rng`.
@@ -219,6 +255,9 @@ class State:
     - `save_every` is the number of steps between saves, and between checks that the ranks' fields
       have not drifted apart.
     - `keep` is the number of checkpoint files that stay.
+    - `safe_every` is the number of steps between safe points, which are copies of the state in
+      memory that outlives the ranks. `"auto"` spends at most 5% of the time on them, and 0 turns
+      them off. The default is `"auto"` with blocks or under `--elastic`, and otherwise 0.
     """
 
     __slots__ = ("_store",)
@@ -233,13 +272,17 @@ class State:
         checkpoint: str | os.PathLike[str] | None = None,
         save_every: int = 100,
         keep: int = 3,
+        safe_every: int | Literal["auto"] | None = None,
     ) -> None:
         keep = checked_count(keep, "keep", 1)
         checkpoints = None if checkpoint is None else CheckpointStore(checkpoint, keep)
         store = StateStore(
             checked_count(seed, "seed", 0), checked_count(save_every, "save_every", 1), checkpoints
         )
-        adapter = TORCH.if_in_use()
+        if safe_every is not None and not (isinstance(safe_every, str) and safe_every == "auto"):
+            safe_every = checked_count(safe_every, 'safe_every, unless it is "auto" or None,', 0)
+        store.safe_every = safe_every
+        blocks: dict[str, Blocks] = {}
         for given, target in (
             (fields, store.fields),
             ({} if per_rank is None else per_rank, store.per_rank),
@@ -251,14 +294,15 @@ class State:
             for name, value in given.items():
                 if not isinstance(name, str) or not name.isidentifier() or hasattr(State, name):
                     raise InvalidArgumentError(f"{name!r} cannot be the name of a field")
-                if name in store.fields:
+                if name in store.fields or name in blocks:
                     raise InvalidArgumentError(f"{name!r} is in both fields and per_rank")
-                if adapter:
-                    adapter.check_field(value, f"state.{name}")
-                _check(value, name)
-                kept = filter(keeps_identity, live_objects(value))
-                target[name] = copy.deepcopy(value, {id(found): found for found in kept})
-        if adapter:
+                if isinstance(value, Blocks) and target is store.fields:
+                    blocks[name] = value
+                else:
+                    target[name] = copied_in(value, name)
+        for name in sorted(blocks):
+            store.add_blocks(name, blocks[name])
+        if adapter := TORCH.if_in_use():
             adapter.check_together([store.fields, store.per_rank])
         store.separated = _separated({**fields, **(per_rank or {})})
         store.freeze()
@@ -273,26 +317,26 @@ class State:
         return self._owner(name)[name]
 
     def __setattr__(self, name: str, value: object) -> None:
-        self._owner(name)[name] = value
+        owner = self._owner(name)
+        if owner is self._store.views and value is not owner[name]:
+            raise InvalidArgumentError(
+                f"state.{name} has blocks, so it cannot be replaced. Assign each of this rank's, "
+                f"by state.{name}[key] = value or state.{name}.update(blocks)."
+            )
+        owner[name] = value
 
     def __dir__(self) -> list[str]:
-        return ["committed_steps", *self._store.fields, *self._store.per_rank]
+        return ["committed_steps", *self._store.fields, *self._store.views, *self._store.per_rank]
 
     def __repr__(self) -> str:
         return f"<State after {self.committed_steps} steps: {', '.join(self.__dir__()[1:])}>"
 
-    def _owner(self, name: str) -> dict[str, object]:
+    def _owner(self, name: str) -> dict[str, Any]:
         if not name.startswith("__") and name != "_store":
-            for fields in self._store.fields, self._store.per_rank:
+            for fields in self._store.fields, self._store.per_rank, self._store.views:
                 if name in fields:
                     return fields
         raise AttributeError(f"the state has no field {name!r}. Give it to State(...) first.")
-
-
-def _check(value: object, name: str) -> None:
-    with contextlib.suppress(RecursionError):  # The check below says where.
-        value = Flattener(Origins({})).plain(value, (name,))
-    check_storable(value, f"state.{name}")
 
 
 def _separated(given: dict[str, object]) -> list[str]:

@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 from paradev.executor.context import Context
 from paradev.native import _native
 from paradev.recovery import hooks, seeds
+from paradev.recovery.blocks.keys import Key, hash_of, plain_key
+from paradev.recovery.blocks.views import Blocks
 from paradev.recovery.state import StateStore, checked_count
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import FailedPreconditionError, InvalidArgumentError
@@ -67,6 +69,7 @@ class Step:
         self._context, self._store = context, store
         self._begin, self._end, self._stop = begin, end, stop
         self._number, self._seed = store.step, store.seed
+        self._is_replay = store.step < store.reached
         self._is_entered = self._is_open = self._committed = False
         self._sums = 0
         self._branch: tuple[int, ...] = (seeds.STEP, self._number)
@@ -86,6 +89,15 @@ class Step:
         return self._committed
 
     @property
+    def is_replay(self) -> bool:
+        """Whether this step had committed before the job went back to an earlier one.
+
+        It is for output only, as in `if step.committed and not step.is_replay`. The step must make
+        its changes to the State again.
+        """
+        return self._is_replay
+
+    @property
     def rng(self) -> np.random.Generator:
         """A generator that depends only on the seed and the step, and is the same on every rank.
 
@@ -94,6 +106,22 @@ class Step:
         if self._rng is None:
             self._rng = seeds.generator(self._seed, *self._branch)
         return self._rng
+
+    def rng_for(self, key: Key) -> np.random.Generator:
+        """Gives a generator that depends only on the seed, the step and `key`, on any rank.
+
+        ```python
+        state = paradev.State({"x": paradev.Blocks(4, lambda key: np.zeros(3))}, seed=7)
+        for step in device.steps(state, count=2):
+            with step:
+                for key in state.x:
+                    state.x[key] = state.x[key] + step.rng_for(key).normal(size=3)
+        ```
+
+        Each call begins the stream anew. `key` is any int, string or tuple of them, so that
+        `(key, "noise")` gives a block a second stream.
+        """
+        return seeds.generator(self._seed, seeds.KEY, self._number, hash_of(plain_key(key)))
 
     def stop(self) -> None:
         """Ends the loop on all ranks after this step, with a save. Any one rank may call it.
@@ -153,6 +181,9 @@ class Step:
             raise FailedPreconditionError(
                 "call step.sum inside `with step:`, and not within itself"
             )
+        if isinstance(shards, Blocks):
+            shards._dealt.check_dealt_for(context, "step.sum")
+            shards = shards._field.keys.all
         if not isinstance(shards, Sequence):  # A sequence may load only what is asked of it.
             shards = list(shards)
         if not shards:

@@ -18,6 +18,10 @@ RECORDS = {
 ADDED = {
     *(f"paradev.{name}" for name in RECORDS),
     *(f"paradev.{name}.{field}" for name, fields in RECORDS.items() for field in fields.split()),
+    *(f"paradev.Blocks{name}" for name in ("", ".__init__", ".all_keys", ".gather", ".update")),
+    *(f"paradev.Tiles{name}" for name in ("", ".__init__", ".offset")),
+    "paradev.Step.is_replay",
+    "paradev.Step.rng_for",
     "paradev.ParallelDevice.map",
     "paradev.ParallelDevice.recv_any",
     "paradev.ParallelDevice.scan",
