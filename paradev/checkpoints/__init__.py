@@ -1,4 +1,4 @@
-"""Checkpoint storage. It knows nothing of ranks: one process saves and loads for the job."""
+"""Checkpoint storage. It sends no message: one process saves and loads all but the blocks."""
 
 from paradev.checkpoints.codec import Encoded, check_storable, encode
 from paradev.checkpoints.file_format import Snapshot

@@ -165,11 +165,14 @@ class Encoder:
 class Decoder:
     """Rebuilds values from `buffers`, with the namedtuple classes that `template` holds.
 
-    It takes each buffer out as it goes, so a small file cannot ask for many copies of one.
+    It takes each buffer out as it goes, so a small file cannot ask for many copies of one. If
+    it `shares`, arrays in C order are views of the buffers.
     """
 
-    def __init__(self, buffers: dict[str, Bytes], template: object = None) -> None:
-        self.buffers = buffers
+    def __init__(
+        self, buffers: dict[str, Bytes], template: object = None, *, shares: bool = False
+    ) -> None:
+        self.buffers, self.shares = buffers, shares
         self.unknown_classes: set[tuple[str, tuple[str, ...]]] = set()
         self.classes = {(cls.__name__, cls._fields): cls for cls in namedtuple_classes(template)}
 
@@ -271,6 +274,8 @@ def _decode_array(decoder: Decoder, payload: Any) -> Array:
         raise ValueError(f"an array of {array.nbytes} bytes has a tensor of {buffer.nbytes}")
     if not array.nbytes:  # Items of no size may be too many to visit.
         return np.ndarray(array.shape, dtype)
+    if decoder.shares and "strides" not in payload:
+        return array
     return copy_with(array, payload.get("strides"))
 
 

@@ -19,16 +19,18 @@ import numpy as np
 import xxhash
 
 from paradev.checkpoints.codec import Decoder, Encoded, NewerFormatError, encode
+from paradev.checkpoints.tables import Table, dump_table, parse_table
 from paradev.native import _scans
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import CHUNK_BYTES, Array, Bytes, byte_chunks
 
-VERSION = 1
+VERSION = 2
+"""That of a manifest. A checkpoint without blocks has version 1, which every release reads."""
 
-_LENGTH_BYTES = 8
+LENGTH_BYTES = 8
 _MAGIC = b'{"__metadata__":{"format":"paradev-checkpoint","header_checksum":"'
 _HEADER_CHECKSUM_DIGITS = 32
-_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
+MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _CHECKSUM_NAME = "__checksum__"
 _CHECKSUM_BYTES = 16
 _MAX_MEMBERS = 2**20
@@ -66,6 +68,7 @@ class Snapshot:
     member_notes: dict[int, Any] = field(default_factory=dict)
     short_of: tuple[int, ...] = ()
     """If `per_rank` lacks members that the run has lost, all those that it began with."""
+    blocks: Table | None = None
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class EncodedSnapshot:
     notes: str
     short_of: tuple[int, ...]
     arrays: dict[str, Array]
+    blocks: str | None
 
 
 def encode_snapshot(snapshot: Snapshot) -> EncodedSnapshot:
@@ -101,7 +105,8 @@ def encode_snapshot(snapshot: Snapshot) -> EncodedSnapshot:
     notes = (
         f'{{"notes":{node(snapshot.notes, "notes")},"member_notes":{by_member("member_notes")}}}'
     )
-    return EncodedSnapshot(snapshot.step, tree, notes, snapshot.short_of, arrays)
+    blocks = snapshot.blocks and dump_table(snapshot.blocks)
+    return EncodedSnapshot(snapshot.step, tree, notes, snapshot.short_of, arrays, blocks)
 
 
 class DamagedFileError(Exception):
@@ -114,9 +119,7 @@ class ForeignFileError(DamagedFileError):
 
 def write_checkpoint(file: BinaryIO, snapshot: EncodedSnapshot) -> None:
     """Writes a whole file in one pass, with no copy of an array that is in C order."""
-    # safetensors allows no gaps, so only this order aligns each tensor for readers that map it.
-    arrays = dict(sorted(snapshot.arrays.items(), key=lambda item: -_alignment(item[1])))
-    header = _build_header(snapshot, arrays)
+    header, arrays = _lay_out(snapshot)
     hasher = xxhash.xxh3_128(header)
     file.write(header)
     for array in arrays.values():
@@ -124,6 +127,17 @@ def write_checkpoint(file: BinaryIO, snapshot: EncodedSnapshot) -> None:
             hasher.update(chunk.data)
             file.write(chunk.data)
     file.write(hasher.digest())
+
+
+def file_size(snapshot: EncodedSnapshot) -> int:
+    header, arrays = _lay_out(snapshot)
+    return len(header) + sum(array.nbytes for array in arrays.values()) + _CHECKSUM_BYTES
+
+
+def _lay_out(snapshot: EncodedSnapshot) -> tuple[bytes, dict[str, Array]]:
+    # safetensors allows no gaps, so only this order aligns each tensor for readers that map it.
+    arrays = dict(sorted(snapshot.arrays.items(), key=lambda item: -_alignment(item[1])))
+    return _build_header(snapshot, arrays), arrays
 
 
 def _alignment(array: Array) -> int:
@@ -139,11 +153,12 @@ def _build_header(snapshot: EncodedSnapshot, arrays: dict[str, Array]) -> bytes:
         "__metadata__": {
             "format": "paradev-checkpoint",
             "header_checksum": "",
-            "version": str(VERSION),
+            "version": str(VERSION if snapshot.blocks else 1),
             "step": str(snapshot.step),
             "tree": snapshot.tree,
             "notes": snapshot.notes,
             "short_of": " ".join(map(str, snapshot.short_of)),
+            **({"blocks": snapshot.blocks} if snapshot.blocks else {}),
         }
     }
     offset = 0
@@ -158,15 +173,20 @@ def _build_header(snapshot: EncodedSnapshot, arrays: dict[str, Array]) -> bytes:
     rest = json.dumps(entries, separators=(",", ":")).encode().removeprefix(_MAGIC)
     rest += b" " * (-(len(_MAGIC) + _HEADER_CHECKSUM_DIGITS + len(rest)) % 8)
     header = _MAGIC + xxhash.xxh3_128_hexdigest(rest).encode() + rest
-    excess = _excess_of(header)
-    if len(header) > _MAX_HEADER_BYTES:
-        excess = f"{len(header)} bytes, and the limit is {_MAX_HEADER_BYTES}"
+    check_header(header, f"step {snapshot.step}")
+    return len(header).to_bytes(LENGTH_BYTES, "little") + header
+
+
+def check_header(header: bytes, what: str) -> None:
+    """Refuses to save what could not be loaded."""
+    excess = excess_of(header)
+    if len(header) > MAX_HEADER_BYTES:
+        excess = f"{len(header)} bytes, and the limit is {MAX_HEADER_BYTES}"
     if excess:
         raise InvalidArgumentError(
-            f"cannot store step {snapshot.step}: its structure and Python values take {excess}\n"
+            f"cannot store {what}: its structure and Python values take {excess}\n"
             "Keep long lists of numbers as numpy arrays, and long text as bytes."
         )
-    return len(header).to_bytes(_LENGTH_BYTES, "little") + header
 
 
 @dataclass(frozen=True)
@@ -175,6 +195,7 @@ class _Header:
     notes: str
     short_of: tuple[int, ...]
     sizes: dict[str, int]  # of the arrays, in file order
+    blocks: Table | None
 
 
 class CheckpointReader:
@@ -190,22 +211,26 @@ class CheckpointReader:
         file.seek(0)
         self._hasher = xxhash.xxh3_128()
         text = self._read_header()
-        with _malformed_as_damage():
+        with malformed_as_damage():
             self._header = self._parse_header(text, data_bytes=self._size - file.tell())
 
     @property
     def short_of(self) -> tuple[int, ...]:
         return self._header.short_of
 
+    @property
+    def blocks(self) -> Table | None:
+        return self._header.blocks
+
     def load(self, template: object = None) -> Snapshot:
-        with _malformed_as_damage():
+        with malformed_as_damage():
             tree, notes = json.loads(self._header.tree), json.loads(self._header.notes)
         buffers = {name: self._read(size) for name, size in self._header.sizes.items()}
         self._compare_checksum()
         decoder = Decoder(buffers, template)
-        with _malformed_as_damage():
+        with malformed_as_damage():
             parts = {part: decoder.decode(node) for part, node in (tree | notes).items()}
-            snapshot = Snapshot(self._step, short_of=self.short_of, **parts)
+            snapshot = Snapshot(self._step, short_of=self.short_of, blocks=self.blocks, **parts)
             nests = [*snapshot.per_rank.values(), *snapshot.member_notes.values()]
             if not all(
                 isinstance(nest, dict) for nest in (snapshot.fields, snapshot.notes, *nests)
@@ -221,11 +246,11 @@ class CheckpointReader:
         self._compare_checksum()
 
     def _read_header(self) -> bytes:
-        opening = self._read(min(self._size, _LENGTH_BYTES + len(_MAGIC))).tobytes()
-        if not _MAGIC.startswith(opening[_LENGTH_BYTES:]):
+        opening = self._read(min(self._size, LENGTH_BYTES + len(_MAGIC))).tobytes()
+        if not _MAGIC.startswith(opening[LENGTH_BYTES:]):
             raise ForeignFileError("it is not a paradev checkpoint")
-        length = int.from_bytes(opening[:_LENGTH_BYTES], "little")
-        if not len(_MAGIC) <= length <= min(_MAX_HEADER_BYTES, self._size - _LENGTH_BYTES):
+        length = int.from_bytes(opening[:LENGTH_BYTES], "little")
+        if not len(_MAGIC) <= length <= min(MAX_HEADER_BYTES, self._size - LENGTH_BYTES):
             raise DamagedFileError(f"it has {self._size} bytes and claims a header of {length}")
         rest = self._read(length - len(_MAGIC)).data
         stored = bytes(rest[:_HEADER_CHECKSUM_DIGITS])
@@ -234,13 +259,14 @@ class CheckpointReader:
         return _MAGIC + rest
 
     def _parse_header(self, text: bytes, data_bytes: int) -> _Header:
-        if excess := _excess_of(text):
+        if excess := excess_of(text):
             raise DamagedFileError(f"its header holds {excess}")
         entries = json.loads(text)
         metadata = entries.pop("__metadata__")
-        if int(metadata["version"]) > VERSION:
+        version = int(metadata["version"])
+        if version > (VERSION if "blocks" in metadata else 1):
             raise NewerFormatError(
-                f"it has format version {metadata['version']}, and this release reads {VERSION}"
+                f"it has format version {version}, and this release reads 1, or 2 with blocks"
             )
         if int(metadata["step"]) != self._step:
             raise ForeignFileError(f"it holds step {metadata['step']}, not that of its name")
@@ -257,26 +283,31 @@ class CheckpointReader:
             expected = self._size - data_bytes + offset + _CHECKSUM_BYTES
             raise DamagedFileError(f"it has {self._size} bytes and should have {expected}")
         short_of = tuple(map(int, metadata.get("short_of", "").split(maxsplit=_MAX_MEMBERS)))
-        return _Header(tree, notes, short_of, sizes)
+        blocks = parse_table(metadata["blocks"]) if version == VERSION else None
+        return _Header(tree, notes, short_of, sizes, blocks)
 
     def _read(self, size: int) -> Bytes:
-        buffer = np.empty(size, np.uint8)
-        unfilled = buffer.data
-        while unfilled:
-            count = self._file.readinto(unfilled[:CHUNK_BYTES])  # type: ignore[attr-defined]
-            if not count:
-                raise DamagedFileError("it was cut short while being read")
-            self._hasher.update(unfilled[:count])
-            unfilled = unfilled[count:]
-        return buffer
+        return read_hashed(self._file, size, self._hasher)
 
     def _compare_checksum(self) -> None:
         if self._file.read(_CHECKSUM_BYTES) != self._hasher.digest():
             raise DamagedFileError("its data does not match its checksum")
 
 
+def read_hashed(file: BinaryIO, size: int, hasher: xxhash.xxh3_128) -> Bytes:
+    buffer = np.empty(size, np.uint8)
+    unfilled = buffer.data
+    while unfilled:
+        count = file.readinto(unfilled[:CHUNK_BYTES])  # type: ignore[attr-defined]
+        if not count:
+            raise DamagedFileError("it was cut short while being read")
+        hasher.update(unfilled[:count])
+        unfilled = unfilled[count:]
+    return buffer
+
+
 @contextmanager
-def _malformed_as_damage() -> Iterator[None]:
+def malformed_as_damage() -> Iterator[None]:
     """Reports a header that breaks the format as damage. Checksums only show it unchanged."""
     try:
         yield
@@ -291,7 +322,7 @@ def _malformed_as_damage() -> Iterator[None]:
         raise DamagedFileError(f"its header is malformed: {error!r:.300}") from error
 
 
-def _excess_of(header: bytes) -> str | None:
+def excess_of(header: bytes) -> str | None:
     """Says what a header has too much of to be parsed in bounded memory, if anything."""
     if header.count(b'"data_offsets"') > MAX_TENSORS:
         return f"more than {MAX_TENSORS} tensors"

@@ -7,6 +7,7 @@ import fcntl
 import os
 import posixpath
 import re
+import shutil
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -57,7 +58,7 @@ _CODES_BY_ERRNO: dict[int | None, Code] = {
 class Folder(Protocol):
     """What the store needs of a place to keep files.
 
-    Each method but `create` raises FileNotFoundError if its folder or file is not there.
+    Each method but `make` and `create` raises FileNotFoundError if its folder or file is not there.
     """
 
     location: str
@@ -65,11 +66,21 @@ class Folder(Protocol):
     def sizes(self) -> dict[str, int]:
         """Gives the size of each file, by name."""
 
-    def open(self, name: str, *, cached: bool) -> BinaryIO:
+    def open(self, name: str, *, cached: bool, follows_links: bool = True) -> BinaryIO:
         """Opens a file to read, through the location's cache if `cached`."""
 
-    def create(self, name: str) -> AbstractContextManager[BinaryIO]:
-        """Opens a file that appears whole and durable when the block ends, or never."""
+    def make(self) -> object:
+        """Makes the folder, if it is not there."""
+
+    def create(self, name: str, *, tidies: bool = True) -> AbstractContextManager[BinaryIO]:
+        """Opens a file that appears whole and durable when the block ends, or never.
+
+        If it `tidies`, it first removes what killed writers left. Ranks that write together must
+        not, since a lock may be invisible from another host.
+        """
+
+    def rename(self, name: str, new_name: str) -> None:
+        """Makes a file appear under a new name, whole and durable, and removes the old one."""
 
     def remove(self, name: str) -> None:
         """Deletes a file."""
@@ -142,18 +153,29 @@ class LocalFolder:
                 sizes[name] = 0
         return sizes
 
-    def open(self, name: str, *, cached: bool) -> BinaryIO:
-        return (self._path / name).open("rb")
+    def open(self, name: str, *, cached: bool, follows_links: bool = True) -> BinaryIO:
+        extra = 0 if follows_links else os.O_NOFOLLOW
+        return open(
+            self._path / name, "rb", opener=lambda path, flags: os.open(path, flags | extra)
+        )
+
+    def make(self) -> None:
+        _make_folder(self._path)
 
     @contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
-        _make_folder(self._path)
-        self._remove_abandoned_temporaries()  # first, as the new file may need their space
+    def create(self, name: str, *, tidies: bool = True) -> Iterator[BinaryIO]:
+        self.make()
+        if tidies:
+            self._remove_abandoned_temporaries()  # first, as the new file may need their space
         with self._locked_temporary() as (path, file):
             yield file
             file.flush()
             os.fsync(file.fileno())
             path.rename(self._path / name)
+        _sync_folder(self._path)
+
+    def rename(self, name: str, new_name: str) -> None:
+        (self._path / name).rename(self._path / new_name)
         _sync_folder(self._path)
 
     def remove(self, name: str) -> None:
@@ -229,25 +251,36 @@ class RemoteFolder:
             if entry["type"] == "file"
         }
 
-    def open(self, name: str, *, cached: bool) -> BinaryIO:
+    def open(self, name: str, *, cached: bool, follows_links: bool = True) -> BinaryIO:
         filesystem = self._cache if cached else self._origin
         path = posixpath.join(self._path, name)
         file: BinaryIO = filesystem.open(path, "rb", block_size=_READ_AHEAD_BYTES)
         return file
 
     @contextmanager
-    def create(self, name: str) -> Iterator[BinaryIO]:
-        denial = self._make()
+    def create(self, name: str, *, tidies: bool = True) -> Iterator[BinaryIO]:
+        denial = self.make()
+        if tidies:
+            self._remove_abandoned_temporaries()
         try:
             with self._whole_file(name) as file:
                 yield file
         except FileNotFoundError as error:
             raise denial or error from None
 
+    def rename(self, name: str, new_name: str) -> None:
+        try:  # Not `mv`, which takes marks in a name for a pattern.
+            self._origin.cp_file(*(posixpath.join(self._path, each) for each in (name, new_name)))
+        except NotImplementedError:
+            with self.open(name, cached=False) as old, self._whole_file(new_name) as new:
+                shutil.copyfileobj(old, new, _READ_AHEAD_BYTES)
+        with suppress(FileNotFoundError):
+            self.remove(name)
+
     def remove(self, name: str) -> None:
         self._origin.rm_file(posixpath.join(self._path, name))
 
-    def _make(self) -> PermissionError | None:
+    def make(self) -> PermissionError | None:
         """Makes the folder, or gives the denial: keys for one prefix may write there even so."""
         try:
             if not self._exists:
@@ -262,13 +295,15 @@ class RemoteFolder:
         with self._origin.transaction, self._origin.open(path, "wb") as file:
             yield file
 
+    def _remove_abandoned_temporaries(self) -> None:
+        """A transaction leaves none."""
+
 
 class RenamingFolder(RemoteFolder):
     """Arrow's filesystems, such as HDFS, have no transactions. Files appear by rename."""
 
     @contextmanager
     def _whole_file(self, name: str) -> Iterator[BinaryIO]:
-        self._remove_abandoned_temporaries()
         temporary = posixpath.join(self._path, f".paradev-{name}{_PARTIAL}")
         try:
             with self._origin.open(temporary, "wb") as file:

@@ -7,14 +7,18 @@ lock to leave the newest whole checkpoint alone.
 
 A whole file may still be *short*: saved after a member was lost, and so without its `per_rank`
 values. The newest file that is not short is always kept.
+
+A checkpoint with blocks is a manifest, which is such a file, and the parts that it names. Later
+manifests may name them too, so a save that is under way must be visible to those who delete. It
+therefore makes a *claim* before it looks for a manifest to build on. See also `parts.py`.
 """
 
 import logging
 import os
-import re
 import time
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from paradev.checkpoints.codec import NewerFormatError
 from paradev.checkpoints.file_format import (
@@ -24,14 +28,16 @@ from paradev.checkpoints.file_format import (
     ForeignFileError,
     Snapshot,
     encode_snapshot,
+    file_size,
     write_checkpoint,
 )
 from paradev.checkpoints.folders import folder_at, storage_errors
+from paradev.checkpoints.parts import Closing, PartStore, remove_all, saves_in
+from paradev.checkpoints.tables import CLAIM, DRAFT, MANIFEST, SaveId, Table, parse_name
 from paradev.status import DataLossError, FailedPreconditionError, InvalidArgumentError, StatusError
 
 _log = logging.getLogger("paradev")
 
-_FILE_NAME = re.compile(r"step-([0-9]{10,})-([0-9]{16,})\.safetensors")
 _LOAD_ATTEMPTS = 100
 
 
@@ -55,6 +61,15 @@ class CheckpointStore:
         self._keep = keep
         self._known_whole: dict[_File, bool] = {}
         self._known_short: dict[str, bool] = {}
+        self._tables: dict[str, Table | None] = {}
+        self._listing: dict[str, int] = {}
+        self._earlier: set[SaveId] | None = None
+        """The saves that were there at the first look, and this store's own. None is a rival's."""
+        self.parts = PartStore(self._folder)
+        self.loaded = ""
+        """The name of the file that was loaded last."""
+        self.rejected: dict[str, str] = {}
+        """The manifests that loads are to skip, each with what is wrong in its parts."""
 
     def save(self, snapshot: Snapshot) -> None:
         """Returns once `snapshot` is durable and older checkpoints are pruned."""
@@ -63,15 +78,62 @@ class CheckpointStore:
     def save_encoded(self, snapshot: EncodedSnapshot) -> None:
         location = self._folder.location
         with storage_errors(f"save step {snapshot.step} in {location}"):
-            name = self._unused_name(snapshot.step)
+            save = self._unused_id(snapshot.step)
+            name = save.file(MANIFEST)
             with self._folder.create(name) as file:
                 write_checkpoint(file, snapshot)
                 size = file.tell()
         try:
             with storage_errors(f"prune the checkpoints in {location}"):
-                self._prune(name, size, bool(snapshot.short_of))
+                files = self._newest_first()
+                self._note_saved(_File(*save, name, size), files, snapshot, None)
+                remove_all(self._folder, self._surplus(files, name))
         except StatusError as error:
             _log.warning("saved step %d, but %s", snapshot.step, error)
+
+    def claim(self, step: int) -> tuple[SaveId, Table]:
+        """Begins a save with blocks. It gives the blocks of the newest whole checkpoint too."""
+        with storage_errors(f"save step {step} in {self.location}"):
+            save = self._unused_id(step)
+            with self._folder.create(save.file(CLAIM)):
+                pass
+            files = self._newest_first()
+            with suppress(OSError):  # What killed saves left goes first, to make room.
+                remove_all(self._folder, self._unused_files(files, self._earlier or set()))
+            self._earlier = {save} | (self._earlier or set()) & saves_in(self._listing)
+            for file in files:
+                with suppress(FileNotFoundError):
+                    if self._is_whole(file) and (table := self._tables[file.name]):
+                        return save, table
+        return save, Table({}, {})
+
+    def plan(self, save: SaveId, draft: EncodedSnapshot, table: Table) -> Closing:
+        """Says when the save that was just claimed is complete, and what to delete then."""
+        saved = _File(*save, save.file(MANIFEST), file_size(draft))
+        known, surplus = saves_in(self._listing), []
+        self._listing |= table.parts
+        files = sorted([saved, *self._manifests()], reverse=True)
+        self._note_saved(saved, files, draft, table)
+        running = saves_in(self._listing, CLAIM) - (self._earlier or set())
+        if all(each.stamp <= save.stamp for each in known) and all(each < save for each in running):
+            try:
+                with storage_errors(f"prune the checkpoints in {self.location}"):
+                    surplus = list(self._surplus(files, saved.name))
+                    kept = [file for file in files if file.name not in surplus]
+                    surplus += self._unused_files(kept, known - {save})
+            except StatusError as error:
+                _log.warning("saving step %d, but %s", save.step, error)
+        return Closing(save, {save.file(DRAFT): saved.size} | table.parts, known, surplus)
+
+    def newest_step(self) -> int | None:
+        """Gives the highest step that has a file, which may yet prove damaged."""
+        with storage_errors(f"list the checkpoints in {self.location}"):
+            return next((file.step for file in self._newest_first()), None)
+
+    def has(self, name: str) -> bool:
+        with storage_errors(f"list the checkpoints in {self.location}"):
+            self._newest_first()
+        return name in self._listing
 
     @property
     def location(self) -> str:
@@ -92,21 +154,33 @@ class CheckpointStore:
 
     def _newest_first(self) -> list[_File]:
         try:
-            sizes = self._folder.sizes()
+            self._listing = self._folder.sizes()
         except FileNotFoundError:
-            return []
-        files = [
-            _File(int(match[1]), int(match[2]), name, size)
-            for name, size in sizes.items()
-            if (match := _FILE_NAME.fullmatch(name))
-        ]
-        return sorted(files, reverse=True)
+            self._listing = {}
+        if self._earlier is None:
+            self._earlier = saves_in(self._listing)
+        return sorted(self._manifests(), reverse=True)
 
-    def _unused_name(self, step: int) -> str:
-        # An earlier save of this step may come from a host whose clock is ahead.
-        taken = [file.stamp + 1 for file in self._newest_first() if file.step == step]
-        stamp = max([time.time_ns() // 1000, *taken])
-        return f"step-{step:010}-{stamp:016}.safetensors"
+    def _manifests(self) -> Iterator[_File]:
+        for name, size in self._listing.items():
+            if (parsed := parse_name(name)) and parsed[1] == MANIFEST:
+                yield _File(*parsed[0], name, size)
+
+    def _unused_id(self, step: int) -> SaveId:
+        self._newest_first()
+        # An earlier save may come from a host whose clock is ahead.
+        taken = [save.stamp + 1 for save in saves_in(self._listing)]
+        return SaveId(step, max([time.time_ns() // 1000, *taken]))
+
+    def _read_header(self, file: _File, stream: BinaryIO) -> CheckpointReader:
+        reader = CheckpointReader(stream, file.step)
+        self._known_short[file.name] = bool(reader.short_of)
+        self._tables[file.name] = reader.blocks
+        return reader
+
+    def _fault_in_parts(self, file: _File) -> str | None:
+        table = self._tables[file.name]
+        return self.rejected.get(file.name) or (table.fault_in(self._listing) if table else None)
 
     def _load_newest_whole(self, template: object, may_be_short: bool) -> Snapshot | None:
         location = self._folder.location
@@ -114,21 +188,19 @@ class CheckpointStore:
         for file in self._newest_first():
             try:
                 with self._folder.open(file.name, cached=True) as stream:
-                    reader = CheckpointReader(stream, file.step)
-                    self._known_short[file.name] = bool(reader.short_of)
+                    reader = self._read_header(file, stream)
                     if reader.short_of and not may_be_short:
                         continue
+                    if fault := self._fault_in_parts(file):
+                        raise DamagedFileError(fault)
                     snapshot = reader.load(template)
             except DamagedFileError as error:
                 self._known_whole[file] = False
                 skipped += f"\n  {file.name}: {error}"
                 continue
             except NewerFormatError as error:
-                raise FailedPreconditionError(
-                    f"cannot load {location}/{file.name}: {error}\n"
-                    "Upgrade to the release that wrote it, or use another checkpoint folder."
-                ) from None
-            self._known_whole[file] = True
+                raise refusal(f"{location}/{file.name}", error) from None
+            self._known_whole[file], self.loaded = True, file.name
             if skipped:
                 _log.warning(
                     "falling back to step %d, the last whole checkpoint in %s; skipped:%s",
@@ -144,16 +216,19 @@ class CheckpointStore:
             )
         return None
 
-    def _prune(self, saved_name: str, saved_size: int, is_short: bool) -> None:
-        files = self._newest_first()
-        self._known_whole = {
-            file: self._known_whole[file] for file in files if file in self._known_whole
-        }
-        self._known_whole |= {
-            file: file.size == saved_size for file in files if file.name == saved_name
-        }
-        shorts = self._known_short | {saved_name: is_short}
+    def _note_saved(
+        self, saved: _File, files: list[_File], snapshot: EncodedSnapshot, table: Table | None
+    ) -> None:
+        """Learns of a file without reading it, and forgets those that are not among `files`."""
+        whole = self._known_whole | {saved: True}
+        self._known_whole = {file: whole[file] for file in files if file in whole}
+        shorts = self._known_short | {saved.name: bool(snapshot.short_of)}
         self._known_short = {file.name: shorts[file.name] for file in files if file.name in shorts}
+        tables = self._tables | {saved.name: table}
+        self._tables = {file.name: tables[file.name] for file in files if file.name in tables}
+
+    def _surplus(self, files: list[_File], saved_name: str) -> Iterator[str]:
+        """Names the checkpoints that are not to be kept."""
         kept_steps: set[int] = set()
         has_full = False
         for file in files:
@@ -165,19 +240,39 @@ class CheckpointStore:
                     if self._is_whole(file):
                         kept_steps.add(file.step)
                 elif file.name != saved_name and self._is_ours(file):
-                    self._folder.remove(file.name)
+                    yield file.name
+
+    def _unused_files(self, kept: list[_File], saves: set[SaveId]) -> list[str]:
+        """Names the drafts, parts and claims of `saves` that none of the manifests `kept` uses."""
+        used: set[str] = set()
+        for file in kept:
+            try:
+                if file.name not in self._tables:
+                    with self._folder.open(file.name, cached=False) as stream:
+                        self._read_header(file, stream)
+            except (FileNotFoundError, ForeignFileError):
+                continue
+            except (DamagedFileError, NewerFormatError):  # It may use any part from before it.
+                saves = {save for save in saves if save.stamp > file.stamp}
+                continue
+            used.update(table.parts if (table := self._tables[file.name]) else ())
+        unused = [
+            name
+            for name in self._listing.keys() - used
+            if (parsed := parse_name(name)) and parsed[0] in saves and parsed[1] != MANIFEST
+        ]
+        return sorted(unused, key=lambda name: not name.endswith(DRAFT))  # Then none can count.
 
     def _is_whole(self, file: _File) -> bool:
+        """Verifies a file, once. Of a manifest's parts, it only looks at the sizes."""
         if file not in self._known_whole:
             try:
                 with self._folder.open(file.name, cached=False) as stream:
-                    reader = CheckpointReader(stream, file.step)
-                    reader.verify()
-                self._known_short[file.name] = bool(reader.short_of)
+                    self._read_header(file, stream).verify()
                 self._known_whole[file] = True
             except (DamagedFileError, NewerFormatError):
                 self._known_whole[file] = False
-        return self._known_whole[file]
+        return self._known_whole[file] and not self._fault_in_parts(file)
 
     def _is_ours(self, file: _File) -> bool:
         """Says whether `file` is a checkpoint of a known version, or the remains of one."""
@@ -191,3 +286,10 @@ class CheckpointStore:
         except DamagedFileError:
             return True
         return True
+
+
+def refusal(path: str, error: NewerFormatError) -> FailedPreconditionError:
+    return FailedPreconditionError(
+        f"cannot load {path}: {error}\n"
+        "Upgrade to the release that wrote it, or use another checkpoint folder."
+    )

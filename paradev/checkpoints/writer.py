@@ -1,9 +1,11 @@
 """Saving while training goes on."""
 
+import functools
 import threading
 from collections import deque
+from collections.abc import Callable
 
-from paradev.checkpoints.file_format import EncodedSnapshot, Snapshot, encode_snapshot
+from paradev.checkpoints.file_format import Snapshot, encode_snapshot
 from paradev.checkpoints.store import CheckpointStore
 from paradev.status import (
     DeadlineExceededError,
@@ -39,16 +41,20 @@ class BackgroundWriter:
 
         Arrays are not copied, and must not change. All else in `snapshot` may, on return.
         """
+        save = functools.partial(self._store.save_encoded, encode_snapshot(snapshot))
+        self.start(snapshot.step, save, timeout)
+
+    def start(self, step: int, save: Callable[[], None], timeout: float | None = None) -> None:
+        """As `submit`, for any function that saves this step, or a share of it."""
         if self._closed:
             raise FailedPreconditionError("cannot save a checkpoint: the writer is closed")
-        encoded = encode_snapshot(snapshot)
         self._wait_until_idle(timeout)
         done = threading.Event()
         # Not a daemon, so that a script that ends lets its last save finish.
         threading.Thread(
-            target=self._save, args=(encoded, done), name="paradev-checkpoint", daemon=False
+            target=self._save, args=(step, save, done), name="paradev-checkpoint", daemon=False
         ).start()
-        self._idle, self._submitted_step = done, snapshot.step
+        self._idle, self._submitted_step = done, step
 
     def take_error(self) -> StatusError | None:
         """Gives the oldest failure that has not been collected, without waiting."""
@@ -72,10 +78,10 @@ class BackgroundWriter:
                 f"after a wait of {timeout:g} s"
             )
 
-    def _save(self, snapshot: EncodedSnapshot, done: threading.Event) -> None:
+    def _save(self, step: int, save: Callable[[], None], done: threading.Event) -> None:
         try:
-            self._store.save_encoded(snapshot)
-            self._saved_step = snapshot.step
+            save()
+            self._saved_step = step
         except BaseException as error:
             # A new error, since the old one's traceback would keep the step's arrays alive.
             status = status_of(error)

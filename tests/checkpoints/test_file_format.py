@@ -115,7 +115,7 @@ def test_a_malformed_header_is_damage_despite_its_checksums(old, new, tmp_path):
 
 
 def test_a_header_too_large_to_load_is_not_saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(file_format, "_MAX_HEADER_BYTES", 10_000)
+    monkeypatch.setattr(file_format, "MAX_HEADER_BYTES", 10_000)
     with pytest.raises(InvalidArgumentError, match="as numpy arrays"):
         CheckpointStore(tmp_path).save(Snapshot(1, 0, {"losses": [0.5] * 1000}, {}))
     assert not list(tmp_path.iterdir())

@@ -1,0 +1,274 @@
+"""Format 2 in one process, which plays every rank and so can stop any of them anywhere."""
+
+import os
+import shutil
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from checkpoints.sharing import Save, blocks_at, load, save, stored_bytes
+from checkpoints.support import assert_same, files_in, flip_bit, rewrite_header, steps_in
+from safetensors import safe_open
+
+from paradev.checkpoints import CheckpointStore, folders
+from paradev.checkpoints.file_format import DamagedFileError
+from paradev.status import DataLossError, FailedPreconditionError
+
+LARGE = 2**15 + 1  # float64s, which fill a part
+
+
+def parts_in(folder):
+    return sorted(folder.glob("*.part"))
+
+
+def assert_tidy(folder):
+    """The folder holds manifests, and the parts that they name, and nothing else."""
+    names = {path.name for path in files_in(folder)}
+    for path in files_in(folder):
+        with safe_open(path, "numpy") as file:
+            table = file.metadata()["blocks"]
+        names |= {part.name for part in parts_in(folder) if part.name in table}
+    assert set(os.listdir(folder)) == names
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_changes_on_any_ranks_come_back_and_the_room_stays_bounded(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    keep, store, blocks = 1 + seed % 2, None, blocks_at(0, count=24, size=LARGE // 4)
+    for step in range(1, 13):
+        if store is None or rng.random() < 0.3:
+            store = CheckpointStore(tmp_path, keep)
+        for key in rng.choice(24, rng.integers(0, 24 // step + 1), replace=False):
+            blocks[int(key)] = rng.random(rng.integers(LARGE // 2))
+        save(store, step, blocks, ranks=int(rng.integers(1, 30)))
+        assert_same(load(tmp_path), (step, blocks))
+        assert_tidy(tmp_path)
+    assert steps_in(tmp_path) == list(range(13 - keep, 13))
+
+
+def test_only_changed_blocks_are_written_by_another_job_on_other_ranks(tmp_path):
+    blocks = blocks_at(1, size=LARGE)
+    save(CheckpointStore(tmp_path), 1, blocks, ranks=2)
+    before = parts_in(tmp_path)
+    blocks[3] = -blocks[3]
+    save(CheckpointStore(tmp_path, keep=1), 2, blocks, ranks=3)
+    [new] = set(parts_in(tmp_path)) - set(before)
+    assert 8 * LARGE < new.stat().st_size < 8 * LARGE + 300
+    assert len(parts_in(tmp_path)) == len(before)
+    assert_same(load(tmp_path), (2, blocks))
+
+
+def test_a_small_block_moves_once_out_of_a_dead_part(tmp_path):
+    store, homes = CheckpointStore(tmp_path, keep=1), []
+    for step in range(1, 7):
+        blocks = {"small": np.arange(9), "large": np.full(4 * LARGE, step)}
+        homes.append(save(store, step, blocks, ranks=1).fields["u"].places["small"])
+    assert homes[0] == homes[1] != homes[2] == homes[-1]
+    assert stored_bytes(tmp_path) < 1.1 * blocks["large"].nbytes
+    assert_same(load(tmp_path), (6, blocks))
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("keep", [1, 2])
+def test_a_save_that_stops_at_any_change_to_the_folder_leaves_a_whole_one(
+    keep, tmp_path, monkeypatch
+):
+    old = blocks_at(1)
+    new = old | {0: -old[0], 1: -old[1], 5: -old[5]}
+    save(CheckpointStore(tmp_path / "start"), 1, old)
+    outcomes, left = [], 0
+
+    def mortal(function):
+        def call(*arguments, **options):
+            nonlocal left
+            left -= 1
+            if left < 0:
+                raise Killed
+            return function(*arguments, **options)
+
+        return call
+
+    while left <= 0:
+        folder = shutil.copytree(tmp_path / "start", tmp_path / str(len(outcomes)))
+        with monkeypatch.context() as patch:
+            for name in "rename", "unlink":
+                patch.setattr(Path, name, mortal(getattr(Path, name)))
+            left = len(outcomes)
+            try:
+                save(CheckpointStore(folder, keep), 2, new)
+            except Killed:
+                left = 0
+        step, blocks = load(folder)
+        assert_same(blocks, {1: old, 2: new}[step])
+        outcomes.append(step)
+        save(CheckpointStore(folder, keep), 2, new, ranks=2)
+        assert_same(load(folder), (2, new))
+        assert_tidy(folder)
+    assert outcomes == sorted(outcomes)
+    assert min(outcomes.count(1), outcomes.count(2)) > 2
+
+
+def test_what_killed_saves_left_is_gone_before_the_next_one_writes(tmp_path):
+    save(CheckpointStore(tmp_path), 1, blocks_at(1))
+    before = set(tmp_path.iterdir())
+    for step in 90, 2:
+        killed = Save(CheckpointStore(tmp_path), step, blocks_at(step))
+        assert [path.suffix for path in set(tmp_path.iterdir()) - before] == [".claim"]
+        killed.write(0)
+        killed.write(2)
+        assert load(tmp_path)[0] == 1
+
+
+@pytest.mark.parametrize("old_step", [2, 3, 4])
+@pytest.mark.parametrize("seed", range(12))
+def test_an_old_attempt_that_wakes_at_any_moment_spoils_nothing(seed, old_step, tmp_path):
+    def state(step):  # Each attempt replaces some of what the other goes on using.
+        return blocks_at(1) | {key: np.full(3, step) for key in (2 * step - 4, 2 * step - 3)}
+
+    def attempt(store, step):
+        saving = Save(store, step, state(step))
+        for rank in rng.permutation(3):
+            yield
+            saving.write(rank)
+
+    rng = np.random.default_rng(seed)
+    old, new = CheckpointStore(tmp_path, keep=1), CheckpointStore(tmp_path, keep=1)
+    save(old, 1, blocks_at(1))
+    new.load_latest()
+    attempts = [attempt(old, old_step), attempt(new, 3)]
+    for turn in rng.permutation([0, 1] * 4):
+        next(attempts[turn], None)
+        step, blocks = load(tmp_path)
+        assert_same(blocks, state(step) if step > 1 else blocks_at(1))
+    assert step == max(old_step, 3)
+    save(new, 5, blocks_at(5))
+    assert_tidy(tmp_path)
+    assert steps_in(tmp_path) == [5]
+
+
+def test_a_save_whose_part_was_taken_away_is_not_confirmed(tmp_path):
+    saving = Save(CheckpointStore(tmp_path), 1, blocks_at(1))
+    saving.write(1)
+    parts_in(tmp_path)[0].unlink()
+    saving.write(0)
+    saving.write(2)
+    with pytest.raises(FailedPreconditionError, match=r"1-0\.part was written, but is not there"):
+        saving.store.parts.confirm(saving.closing)
+
+
+def test_damage_that_nobody_has_read_is_not_inherited(tmp_path):
+    save(CheckpointStore(tmp_path), 1, blocks_at(1))
+    flip_bit(parts_in(tmp_path)[1], -1)
+    save(CheckpointStore(tmp_path), 2, blocks_at(1))
+    assert_same(load(tmp_path), (2, blocks_at(1)))
+
+
+def test_a_checkpoint_that_lacks_a_part_does_not_count_towards_keep(tmp_path):
+    for step in 1, 2:
+        save(CheckpointStore(tmp_path), step, blocks_at(step))
+    parts_in(tmp_path)[-1].unlink()
+    save(CheckpointStore(tmp_path, keep=2), 3, blocks_at(3))
+    assert steps_in(tmp_path) == [1, 2, 3]
+
+
+def test_the_parts_of_a_later_release_and_other_files_stay(tmp_path):
+    save(CheckpointStore(tmp_path), 1, blocks_at(1))
+    rewrite_header(files_in(tmp_path)[0], b'"version":"2"', b'"version":"3"')
+    (tmp_path / "notes.part").write_text("mine")
+    before = set(tmp_path.iterdir())
+    for step in 2, 3:
+        save(CheckpointStore(tmp_path, keep=1), step, blocks_at(step))
+    assert before < set(tmp_path.iterdir())
+    assert steps_in(tmp_path) == [1, 3]
+
+
+def test_a_flip_in_any_byte_of_a_part_is_damage(tmp_path):
+    save(CheckpointStore(tmp_path), 1, {0: {"a": np.arange(3), "b": b"xy"}}, ranks=1)
+    [part] = parts_in(tmp_path)
+    for position in range(part.stat().st_size):
+        flip_bit(part, position, position % 8)
+        with pytest.raises(DamagedFileError, match=r"state\.u\[0\]"):
+            load(tmp_path)
+        flip_bit(part, position, position % 8)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "complaint"),
+    [
+        (b'[[\\"step', b'[[\\"../step', "not the name of a part"),
+        (b'[[\\"step', b'[[\\"/tmp/step', "not the name of a part"),
+        (b"0-0.part", b"safetensors", "not the name of a part"),
+        (b"[[0,0,", b"[[0,1,", "overlap"),
+        (b"[[0,0,", b"[[0,0,999999999", "beyond the end"),
+        (b"[[0,0,", b"[[-1,0,", "not a count"),
+        (b"[[0,0,", b"[[7,0,", "IndexError"),
+        (b"[0,1,2,", b"[0,0,2,", "one key"),
+        (b"[0,1,2,", b"[0,{},2,", "not a key"),
+        (b"[0,1,2,", b"[0,2,", "longer"),
+        (b"[0,1,2,", b"[0," + b"[" * 5000 + b"]" * 5000 + b",2,", "RecursionError"),
+    ],
+    ids=range(11),
+)
+def test_a_malformed_table_is_damage_despite_its_checksums(old, new, complaint, tmp_path):
+    save(CheckpointStore(tmp_path), 1, blocks_at(1), ranks=1)
+    rewrite_header(files_in(tmp_path)[0], old, new)
+    with pytest.raises(DataLossError, match=complaint):
+        load(tmp_path)
+
+
+def test_a_part_that_is_a_link_is_not_followed(tmp_path):
+    save(CheckpointStore(tmp_path / "run"), 1, blocks_at(1))
+    part = parts_in(tmp_path / "run")[0]
+    size, target = part.stat().st_size, part.rename(tmp_path / "outside")
+    part.symlink_to(target)
+    with pytest.raises(DataLossError, match=part.name):
+        load(tmp_path / "run")
+    part.unlink()
+    part.symlink_to(str(target).rjust(size, "/"))  # A link's size is the length of its text.
+    with pytest.raises(OSError, match="symbolic links"):
+        load(tmp_path / "run")
+
+
+def test_saving_copies_no_array_and_loading_holds_each_once(tmp_path):
+    blocks = blocks_at(1, count=2, size=2**20)
+    tracemalloc.start()
+    try:
+        save(CheckpointStore(tmp_path), 1, blocks)
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+        load(tmp_path)
+        assert tracemalloc.get_traced_memory()[1] < 17 * 2**20
+    finally:
+        tracemalloc.stop()
+
+
+def test_one_block_is_read_with_nothing_but_its_own_bytes(tmp_path):
+    place = save(CheckpointStore(tmp_path), 1, blocks_at(1), ranks=1).fields["u"].places[2]
+    part = tmp_path / place.part
+    content = bytearray(part.stat().st_size)
+    own = slice(place.offset, place.offset + place.size)
+    content[own] = part.read_bytes()[own]
+    part.write_bytes(content)
+    [(_, stored)] = CheckpointStore(tmp_path).parts.read("u", {2: place})
+    assert_same(stored.decode(), (blocks_at(1)[2], {}))
+
+
+@pytest.mark.parametrize("can_copy", [True, False])
+def test_a_store_behind_fsspec_publishes_with_or_without_copying(can_copy, tmp_path, monkeypatch):
+    import fsspec
+
+    def refuse(*_):
+        raise NotImplementedError
+
+    filesystem = fsspec.filesystem("file", skip_instance_cache=True)
+    if not can_copy:
+        monkeypatch.setattr(filesystem, "cp_file", refuse)
+    folder = folders.RemoteFolder(filesystem, filesystem, str(tmp_path))
+    monkeypatch.setattr("paradev.checkpoints.store.folder_at", lambda _: folder)
+    for step in 1, 2:
+        save(CheckpointStore("anywhere", keep=1), step, blocks_at(step))
+    assert_same(load("anywhere"), (2, blocks_at(2)))
+    assert_tidy(tmp_path)
