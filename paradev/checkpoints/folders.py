@@ -325,11 +325,14 @@ class RenamingFolder(RemoteFolder):
 
 
 @contextmanager
-def storage_errors(action: str) -> Iterator[None]:
-    """Turns whatever a filesystem raises into a StatusError that says "cannot `action`"."""
+def storage_errors(action: str, *passed: type[Exception]) -> Iterator[None]:
+    """Turns whatever a filesystem raises into a StatusError that says "cannot `action`".
+
+    Exceptions of the types `passed` stay as they are.
+    """
     try:
         yield
-    except StatusError:
+    except (StatusError, *passed):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"

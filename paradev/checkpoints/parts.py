@@ -36,6 +36,10 @@ _LEAST_PART_BYTES = 2**18
 _MOST_WASTE = 4
 
 
+class MissingPartError(DamagedFileError):
+    """This process does not find a part. The message is its name."""
+
+
 @dataclass(frozen=True)
 class Closing:
     """What any process needs to finish a save."""
@@ -66,11 +70,15 @@ class PartStore:
         """The places that this process has lately written or verified."""
 
     def read(self, field: str, places: dict[Hashable, Place]) -> Iterator[tuple[Any, Stored]]:
-        """Yields each key and block. It raises DamagedFileError, or FileNotFoundError for a part."""
-        for part, held in _by_part(places).items():
-            with self._folder.open(part, cached=True, follows_links=False) as file:
-                for key, place in held:
-                    yield key, read_record(file, place, f"state.{field}[{key!r}]")
+        """Yields each key and its block, or raises DamagedFileError."""
+        with storage_errors(f"load a checkpoint from {self._folder.location}", DamagedFileError):
+            for part, held in _by_part(places).items():
+                try:
+                    with self._folder.open(part, cached=True, follows_links=False) as file:
+                        for key, place in held:
+                            yield key, read_record(file, place, f"state.{field}[{key!r}]")
+                except FileNotFoundError:
+                    raise MissingPartError(part) from None
         self._trusted.update(places.values())
 
     def sees(self, save: SaveId) -> bool:
@@ -143,12 +151,16 @@ class PartStore:
                     with folder.create(save.file(DRAFT), tidies=False) as file:
                         write_checkpoint(file, draft)
         except ResourceExhaustedError:
-            with suppress(OSError):
-                own = [name for name in closing.needed if name.startswith(save.file(""))]
-                remove_all(folder, [*own, save.file(CLAIM)])
+            self.withdraw(save)
             raise
         if draft or share.new_parts:
             self.publish(closing)
+
+    def withdraw(self, save: SaveId) -> None:
+        """Removes what it can of a save that will never count. The next one removes the rest."""
+        with suppress(OSError):
+            names = self._folder.sizes()
+            remove_all(self._folder, [name for name in names if name.startswith(save.file(""))])
 
     def publish(self, closing: Closing) -> None:
         """Makes the checkpoint count if all its files are there, and then prunes."""

@@ -5,6 +5,7 @@ loop           runs each action of the agenda through `transactions`, which comm
 journal        undoes a step in place
 replicas       copies, compares and saves the state, in the plain form that `flat` gives it
 resume         chooses and checks the checkpoint to go on from
+parts          saves and loads the blocks, each rank its own
 mapping        `device.map`, which survives a failure without a State
 objects, hooks what an adapter for torch must do
 """

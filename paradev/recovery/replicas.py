@@ -16,6 +16,7 @@ from paradev.recovery.blocks import dealing
 from paradev.recovery.flat import Flat, Flattener, Reviver
 from paradev.recovery.notices import Notices, name_path
 from paradev.recovery.objects import Notes, has_state_dict, keeps_identity
+from paradev.recovery.parts import Saver
 from paradev.recovery.state import StateStore
 from paradev.status import (
     DataLossError,
@@ -78,6 +79,9 @@ class Replicas:
         self._has_state = False
         """Whether this rank's copy has committed, and so may be a source."""
         self._writer = store.checkpoints and BackgroundWriter(store.checkpoints)
+        self._saver = None
+        if store.blocks and store.checkpoints and self._writer:
+            self._saver = Saver(context, store, store.checkpoints, self._writer)
         self._noted_peers: list[int] = []
         self._has_begun = False
         self._initial: _InitialHashes | None = None
@@ -248,6 +252,7 @@ class Replicas:
             member = device.member
             parts = encode(own.values, "per_rank", member), encode(notes, "member_notes", member)
         gathered = device.gather(parts, parts=True, name="checkpoint")
+        snapshot = None
         if device.rank == 0:
             held = [pair for pair in zip(self._members(), gathered, strict=True) if pair[1]]
             run = {
@@ -263,6 +268,9 @@ class Replicas:
                 member_notes={member: notes for member, (_, notes) in held},
                 short_of=store.roster.short_of(self._members()),
             )
+        if self._saver:
+            self._saver.save(snapshot, must_be_durable=must_be_durable)
+        elif snapshot:
             writer.submit(snapshot)
             if must_be_durable:
                 writer.wait()

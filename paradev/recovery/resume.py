@@ -12,6 +12,8 @@ import numpy as np
 
 from paradev.checkpoints import CheckpointStore, Snapshot, digest
 from paradev.checkpoints.codec import ForParallelTensor, ForTorchTensor, KeyPath, StandIn
+from paradev.checkpoints.tables import FieldTable
+from paradev.recovery.blocks.keys import name_keys
 from paradev.recovery.flat import Flattener, take_stock
 from paradev.recovery.notices import name_fields, name_path
 from paradev.recovery.objects import is_live
@@ -27,11 +29,21 @@ Forms = dict[KeyPath, str]
 _MOST_PER_FIELD = 1000
 
 
-def load(store: StateStore, checkpoints: CheckpointStore) -> Snapshot | None:
-    """Loads a checkpoint with every field of the State, but only the saved `per_rank` values."""
-    if (saved := _choose(store, checkpoints)) is None:
+def load(store: StateStore, checkpoints: CheckpointStore, newer_than: int = -1) -> Snapshot | None:
+    """Loads a checkpoint with every field of the State, but only the saved `per_rank` values.
+
+    It gives None if there is none after the step `newer_than`. It reads no block.
+    """
+    if newer_than >= 0 and (checkpoints.newest_step() or 0) <= newer_than:
+        return None
+    if (saved := _choose(store, checkpoints)) is None or saved.step <= newer_than:
         return None
     saved_own = {name for values in saved.per_rank.values() for name in values}
+    if misfit := next(_block_misfits(store, saved, saved_own), None):
+        raise FailedPreconditionError(
+            f"the checkpoint of step {saved.step} in {checkpoints.location} does not fit this "
+            f"State: {misfit}. Make the State as it was, or use another checkpoint folder."
+        )
     if saved.fields.keys() - store.fields.keys() or saved_own - store.per_rank.keys():
         raise FailedPreconditionError(
             f"the checkpoint of step {saved.step} in {checkpoints.location} has "
@@ -49,6 +61,32 @@ def load(store: StateStore, checkpoints: CheckpointStore) -> Snapshot | None:
     warn_of_misfits(store, misfits(store.forms, saved.notes.get("forms"), saved.fields))
     notes = saved.notes or {"ties": guess_ties(store.fields, saved.fields)}
     return _with_new_fields(store, replace(saved, notes=notes), saved_own)
+
+
+def _block_misfits(store: StateStore, saved: Snapshot, saved_own: set[str]) -> Iterator[str]:
+    for name in store.blocks.keys() & (saved.fields.keys() | saved_own):
+        yield f"state.{name} is cut into blocks here, and is a plain field there"
+    for name, there in _saved_blocks(saved).items():
+        if name in store.fields or name in store.per_rank:
+            yield f"state.{name} is a plain field here, and is cut into blocks there"
+        elif (field := store.blocks.get(name)) is None:
+            if not there.is_constant:
+                yield f"it has blocks of state.{name}, and this State has no such field"
+        elif field.is_constant != there.is_constant:
+            yield f"state.{name} is constant only {'here' if field.is_constant else 'there'}"
+        elif field.keys.places.keys() != there.places.keys():
+            only: dict[str, list[Any]] = {
+                "here": [key for key in field.keys.all if key not in there.places],
+                "there": [key for key in there.places if key not in field.keys.places],
+            }
+            lists = [f"only {side} are {name_keys(keys)}" for side, keys in only.items() if keys]
+            yield f"the blocks of state.{name} have other keys; {', and '.join(lists)}"
+        elif field.keys.grid and not there.is_tiled:
+            yield f"state.{name} is Tiles here, and Blocks there"
+
+
+def _saved_blocks(saved: Snapshot) -> dict[str, FieldTable]:
+    return saved.blocks.fields if saved.blocks else {}
 
 
 def warn_of_misfits(store: StateStore, found: list[str]) -> None:
@@ -88,7 +126,9 @@ def _choose(store: StateStore, checkpoints: CheckpointStore) -> Snapshot | None:
 
 def _with_new_fields(store: StateStore, saved: Snapshot, saved_own: set[str]) -> Snapshot:
     new = {name: value for name, value in store.fields.items() if name not in saved.fields}
-    if names := [*new, *(name for name in store.per_rank if name not in saved_own)]:
+    names = [*new, *(name for name in store.per_rank if name not in saved_own)]
+    changing = [name for name, field in store.blocks.items() if not field.is_constant]
+    if names := names + [name for name in changing if name not in _saved_blocks(saved)]:
         store.notices.warn(
             "new fields",
             f"the checkpoint of step {saved.step} has no {name_fields(names)}, so the initial "

@@ -13,7 +13,7 @@ from safetensors import safe_open
 
 from paradev.checkpoints import CheckpointStore, folders
 from paradev.checkpoints.file_format import DamagedFileError
-from paradev.status import DataLossError, FailedPreconditionError
+from paradev.status import DataLossError, FailedPreconditionError, StatusError
 
 LARGE = 2**15 + 1  # float64s, which fill a part
 
@@ -229,7 +229,7 @@ def test_a_part_that_is_a_link_is_not_followed(tmp_path):
         load(tmp_path / "run")
     part.unlink()
     part.symlink_to(str(target).rjust(size, "/"))  # A link's size is the length of its text.
-    with pytest.raises(OSError, match="symbolic links"):
+    with pytest.raises(StatusError, match="symbolic links"):
         load(tmp_path / "run")
 
 
