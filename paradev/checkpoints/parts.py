@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from paradev.checkpoints.file_format import EncodedSnapshot, write_checkpoint
+from paradev.checkpoints.file_format import DamagedFileError, EncodedSnapshot, write_checkpoint
 from paradev.checkpoints.folders import Folder, storage_errors
 from paradev.checkpoints.records import Record, Stored, is_intact, read_record
 from paradev.checkpoints.tables import CLAIM, DRAFT, MANIFEST, Place, SaveId, Table, parse_name

@@ -13,7 +13,7 @@ from paradev.collectives.membership.agenda import Action, Agenda, LoopOptions
 from paradev.diagnostics import tracing
 from paradev.executor.context import Context
 from paradev.process import launch
-from paradev.recovery import hooks
+from paradev.recovery import hooks, parts
 from paradev.recovery.blocks import dealing
 from paradev.recovery.replicas import Replicas
 from paradev.recovery.spares import Spares
@@ -215,12 +215,17 @@ class _Loop:
 
     def _copy(self) -> Commit:
         store = self._store
+        loaded = None if store.has_started or not store.blocks else parts.load(self._context, store)
         install = self._replicas.copy(self._mail)
-        deal = dealing.deal(self._context, store.blocks, is_first=not store.has_started)
+        saved = loaded.blocks if loaded else {}
+        installs = [store.blocks[name].prepare(self._context, saved[name]) for name in saved]
+        others = {name: field for name, field in store.blocks.items() if name not in saved}
+        deal = dealing.deal(self._context, others, is_first=not store.has_started)
 
         def commit() -> None:
             install()
-            deal()
+            for each in *installs, deal:
+                each()
 
         return commit
 
