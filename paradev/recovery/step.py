@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from paradev.collectives.call import Call
 from paradev.executor.context import Context
 from paradev.native import _native
 from paradev.recovery import hooks, seeds
+from paradev.recovery.blocks import exchange, halos
+from paradev.recovery.blocks.field import BlockField
 from paradev.recovery.blocks.keys import Key, hash_of, plain_key
-from paradev.recovery.blocks.views import Blocks
+from paradev.recovery.blocks.views import Blocks, Tiles
 from paradev.recovery.state import StateStore, checked_count
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import FailedPreconditionError, InvalidArgumentError
@@ -211,6 +214,80 @@ class Step:
         if sum_hooks:
             sum_hooks.finish()
         return total
+
+    def exchange(
+        self, blocks: Blocks, messages: Mapping[tuple[Any, Any], object]
+    ) -> dict[Any, dict[Any, Any]]:
+        """Takes `{(from_key, to_key): value}`, and gives `{to_key: {from_key: value}}`.
+
+        ```python
+        state = paradev.State({"ring": paradev.Blocks(4, lambda key: [key])})
+        for step in device.steps(state, count=3):
+            with step:
+                messages = {(key, (key + 1) % 4): seen[-1] for key, seen in state.ring.items()}
+                for key, inbox in step.exchange(state.ring, messages).items():
+                    state.ring[key].extend(inbox.values())
+        ```
+
+        It is collective. Each rank sends from its own keys to any, and gets a dict for each of its
+        own, with the senders in the order of the keys. A value is anything that can be pickled. It
+        arrives as a private copy with its arrays in C order, even from a block of the same rank.
+        """
+        wrap = self._context.wrap
+        return self._collective(
+            "step.exchange",
+            blocks,
+            Blocks,
+            lambda call, field: exchange.exchange(call, field, messages, wrap),
+        )
+
+    def padded(
+        self,
+        tiles: Tiles,
+        width: int | Sequence[int | tuple[int, int]],
+        mode: str | Sequence[str] = "constant",
+        value: complex | Sequence[complex | tuple[complex, complex]] = 0,
+    ) -> dict[Any, NDArray[Any]]:
+        """Gives a copy of each of this rank's tiles, as `np.pad` of the whole would surround it.
+
+        ```python
+        state = paradev.State({"u": paradev.Tiles((4,), lambda key: np.full(5, key[0] * 1.0))})
+        for step in device.steps(state, count=3):
+            with step:
+                for key, u in step.padded(state.u, 1, "wrap").items():
+                    state.u[key] = (u[:-2] + u[2:]) / 2
+        ```
+
+        It is collective. `mode` is `"constant"`, which puts `value` beyond the whole, `"edge"` or
+        `"wrap"`. Each option is one for all axes of the grid, or a sequence with one for each. An
+        axis's width and value may be a pair, for before and after. Axes beyond the grid's are
+        padded only if `width` lists them.
+        """
+        return self._collective(
+            "step.padded",
+            tiles,
+            Tiles,
+            lambda call, field: halos.padded(call, field, width, mode, value),
+        )
+
+    def _collective(
+        self, kind: str, blocks: Blocks, wanted: type[Blocks], work: Callable[[Call, BlockField], T]
+    ) -> T:
+        """Runs a call on a field of blocks. One rank's bad argument fails it on all."""
+        if not self._is_open:
+            raise FailedPreconditionError(f"call {kind} inside `with step:`")
+
+        def body(call: Call) -> T:
+            if not isinstance(blocks, wanted):
+                raise InvalidArgumentError(
+                    f"it takes a State's field of {wanted.__name__}, not {type(blocks).__name__}"
+                )
+            field = blocks._dealt
+            field.check_dealt_for(self._context, kind)
+            call.facts["field"], call.facts["keys"] = field.terms
+            return work(call, field)
+
+        return self._context.blocking(kind, body)
 
     def _check_entered(self) -> None:
         if not self._is_entered:

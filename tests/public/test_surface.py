@@ -22,6 +22,8 @@ ADDED = {
     *(f"paradev.Tiles{name}" for name in ("", ".__init__", ".offset")),
     "paradev.Step.is_replay",
     "paradev.Step.rng_for",
+    "paradev.Step.exchange",
+    "paradev.Step.padded",
     "paradev.ParallelDevice.map",
     "paradev.ParallelDevice.recv_any",
     "paradev.ParallelDevice.scan",

@@ -6,4 +6,6 @@ keys       what a key may be, and which rank owns which
 layout     how tiles fit together
 dealing    giving each rank its blocks
 gathering  bringing all to one rank
+exchange   messages from block to block
+halos      surrounding each tile with its neighbours' edges
 """
