@@ -36,6 +36,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--hostfile", metavar="FILE", help="a file with a line such as `a slots=2` for each host"
     )
     parser.add_argument(
+        "--elastic",
+        action="store_true",
+        help="grow and shrink the job as the hostfile changes; -n is then the most ranks",
+    )
+    parser.add_argument(
         "--host-timeout",
         type=float,
         default=DEFAULT_HOST_TIMEOUT,
@@ -110,6 +115,8 @@ def execute(options: argparse.Namespace) -> int:
         program=_program(options),
         ranks=_ranks(options, where),
         hosts=where,
+        elastic=options.hostfile if options.elastic else None,
+        most_ranks=options.ranks,
         host_timeout=options.host_timeout,
         launcher_flags=options.launcher_flags,
         env=_environment(options) | trace_environment(options.trace),
@@ -128,7 +135,9 @@ def execute(options: argparse.Namespace) -> int:
 
 def _hosts(options: argparse.Namespace) -> list[Host]:
     if options.hostfile is not None:
-        return hosts.read_hostfile(options.hostfile)
+        return hosts.read_hostfile(options.hostfile, again=options.elastic)
+    if options.elastic:
+        raise LaunchError("--elastic follows a hostfile: name one with --hostfile FILE")
     return _allocated(options) if options.hosts is None else hosts.parse_hosts(options.hosts)
 
 

@@ -11,11 +11,13 @@ On one host, a job is this tree of processes. `helpers/` holds the code of those
 
 On several hosts, each also has a host agent, which takes the supervisor's place for the rank
 parents there. Every agent is started by an mpirun of its own, so one lost host takes no other's.
+Agents last as long as the job. They hold their hosts' vaults, as the supervisor does on one host.
 
     supervisor ─ launcher parent ─ mpirun ┄ host agent
 
-`launch` checks the job and restarts it. An `Attempt` starts the processes of one launch as `plan`
-says, and removes them. Its `Supervisor` hears from them, and does what the `Policy` decides.
+`launch` checks the job. `Launches` runs it, and again after a failure or for a resize, on the hosts
+that the `Roster` names. An `Attempt` starts the processes of one launch as `plan` says, and removes
+them. Its `Supervisor` hears from them, and does what the `Policy` decides.
 
 Every helper process imports this file, so it imports nothing.
 """

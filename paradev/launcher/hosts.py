@@ -23,14 +23,26 @@ def parse_hosts(text: str) -> list[Host]:
         raise LaunchError(f"--hosts {text!r:.200}: {error}. Write it like a:2,b:2") from None
 
 
-def read_hostfile(path: str) -> list[Host]:
+def read_hostfile(path: str, again: bool = False) -> list[Host]:
+    return parse_hostfile(hostfile_text(path, again), path)
+
+
+def hostfile_text(path: str, again: bool) -> str:
+    """`again` says that the file will be read more than once, which a pipe cannot be."""
+    place = os.path.expanduser(path)
+    if again and os.path.exists(place) and not os.path.isfile(place):
+        raise LaunchError(f"--elastic cannot follow {path}, which is not a regular file")
     try:
-        with open(os.path.expanduser(path), encoding="utf-8-sig", errors="replace") as file:
+        with open(place, encoding="utf-8-sig", errors="replace") as file:
             text = file.read(_LARGEST_FILE_BYTES + 1)
     except OSError as error:
         raise LaunchError(f"cannot read the hostfile {path}: {error.strerror}") from None
     if len(text) > _LARGEST_FILE_BYTES:
         raise LaunchError(f"the hostfile {path} is larger than 1 MiB")
+    return text
+
+
+def parse_hostfile(text: str, path: str) -> list[Host]:
     lines = text.split("\n")
     distinct = dict.fromkeys(lines)  # A node file repeats each host for every core.
     if len(distinct) > _MOST_LINES:

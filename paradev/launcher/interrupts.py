@@ -4,7 +4,6 @@ import contextlib
 import os
 import select
 import signal
-import time
 from collections.abc import Iterator
 
 from paradev.launcher.helpers.signals import STOP_REQUESTS, USER_SIGNALS
@@ -43,12 +42,10 @@ class Interrupts:
         number = byte & ~_SENT
         return signal.SIGTERM if number == signal.SIGHUP else number, byte not in USER_SIGNALS
 
-    def sleep(self, seconds: float) -> None:
-        """Waits so long, or until a request to stop."""
-        deadline = time.monotonic() + seconds
-        while self.last is None and (left := deadline - time.monotonic()) > 0:
-            if select.select([self], [], [], left)[0]:
-                self.receive()
+    def drain(self) -> None:
+        """Drops the signals that have come while there are no ranks to pass them to."""
+        while select.select([self], [], [], 0)[0]:
+            self.receive()
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:

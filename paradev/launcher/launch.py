@@ -4,23 +4,25 @@ import contextlib
 import dataclasses
 import resource
 import shlex
-import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from paradev.diagnostics.collector import Collector
 from paradev.launcher import hosts, launcher_flags, slurm
-from paradev.launcher.attempt import Attempt
+from paradev.launcher.agents import Agents
 from paradev.launcher.discovery import Product, find_launcher
 from paradev.launcher.faults import Fault, FaultLog, kills, resolve
 from paradev.launcher.helpers.vault_holder import VaultHolder
 from paradev.launcher.interrupts import Interrupts
 from paradev.launcher.output import Console, Relay, Sink
 from paradev.launcher.plan import is_fault_tolerant, outside_any_job
-from paradev.launcher.spec import JobResult, JobSpec, LaunchError
+from paradev.launcher.relaunching import Launches
+from paradev.launcher.roster import Roster, fit
+from paradev.launcher.spec import Host, JobResult, JobSpec, LaunchError
 from paradev.launcher.supervisor import JobContext
 
 _DESCRIPTORS_PER_RANK = 12
-_DESCRIPTORS_PER_HOST = 4
+_DESCRIPTORS_PER_HOST = 5
 _OUTPUT_WAIT_SECONDS = 1.0
 _SCHEDULER_VARIABLES = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "FLUX_JOB_ID"}
 # A scheduler sets these on each host, to the devices that the job has there.
@@ -47,16 +49,15 @@ def launch(
     print(result.code, [rank.status for rank in result.ranks])
     ```
     """
-    spec = _normalized(spec)
+    asked, spec = spec, _normalized(fit(spec, spec.hosts))
     try:
         faults, is_drawn = resolve(spec.faults, spec.processes)
     except ValueError as error:
         raise LaunchError(str(error)) from None
     launcher = find_launcher(spec.launcher, spec.env, spec.launcher_flags)
-    spec = slurm.within_allocation(spec, launcher)
+    spec = _prepared(launcher, asked, asked.hosts)
     if spec.spares and not is_fault_tolerant(launcher):
         raise LaunchError(f"--spares is of no use: {_advise_restarts(spec, faults, launcher)}")
-    _allow_descriptors(spec.processes, min(spec.processes, len(spec.hosts)))
     with contextlib.ExitStack() as stack:
         interrupts = interrupts or stack.enter_context(Interrupts())
         relay = Relay(sink or Console())
@@ -72,8 +73,12 @@ def launch(
 
         trace = stack.enter_context(contextlib.closing(Collector(spec.env, relay.notice)))
         vault = stack.enter_context(contextlib.closing(VaultHolder()))
-        job = JobContext(relay, interrupts, FaultLog(faults, announce), trace, vault)
-        result = _try_until_done(spec, launcher, job)
+        agents = stack.enter_context(contextlib.closing(Agents(launcher, relay)))
+        roster = Roster(spec, partial(_prepared, launcher, asked), agents)
+        job = JobContext(
+            relay, interrupts, FaultLog(faults, announce), trace, vault, agents, roster
+        )
+        result = Launches(spec, launcher, job).run()
         for fault in result.unfired:
             relay.notice(f"the fault {fault} never fired")
     return result
@@ -93,6 +98,13 @@ def launch_in_foreground(spec: JobSpec, sink: Sink | None = None) -> int:
             raise
 
 
+def _prepared(launcher: Product, asked: JobSpec, listed: Sequence[Host]) -> JobSpec:
+    """Makes the job ready for a launch on those hosts."""
+    spec = slurm.within_allocation(_normalized(fit(asked, listed)), launcher)
+    _allow_descriptors(spec.processes, min(spec.processes, len(spec.hosts)))
+    return spec
+
+
 def _normalized(spec: JobSpec) -> JobSpec:
     """Moves `-x` variables into the environment, and gives every host its slots."""
     flags, env = launcher_flags.take_variables(spec.launcher_flags, outside_any_job(spec.env))
@@ -104,58 +116,9 @@ def _normalized(spec: JobSpec) -> JobSpec:
         oversubscribe = launcher_flags.has(flags, "oversubscribe")
         slots = hosts.with_slots_for(spec.processes, spec.hosts, oversubscribe)
     flags = [flag for flag in flags if not launcher_flags.has([flag], "oversubscribe")]
-    return dataclasses.replace(
-        spec, env=env, launcher_flags=flags, hosts=() if hosts.are_all_here(slots) else slots
-    )
-
-
-def _try_until_done(spec: JobSpec, launcher: Product, job: JobContext) -> JobResult:
-    relay, interrupts = job.relay, job.interrupts
-    attempt = Attempt(spec, launcher, 0, job)
-    result = attempt.run()
-    while result.code and not interrupts.last:
-        lost, lost_spares = attempt.remote.lost, attempt.spares_lost_at_start
-        if not lost_spares and result.attempt >= spec.restarts:
-            break
-        if lost and all(host.name in lost for host in spec.hosts):
-            relay.notice("no host is left to restart the job on")
-            break
-        number = result.attempt + (not lost_spares)
-        if lost_spares:  # No device was open, so this costs no restart.
-            spec = dataclasses.replace(spec, spares=spec.spares - lost_spares)
-            relay.notice(f"a spare was lost at the start; relaunching with --spares {spec.spares}")
-        elif attempt.remote.has_started or not lost:
-            relay.notice(
-                f"the job failed with code {result.code}; restart {number} of {spec.restarts}"
-            )
-        if lost:
-            spec = _without(lost, spec)
-            relay.notice(f"restarting with {_describe_placement(spec)}")
-        if (wait := attempt.remote.fence - time.monotonic()) > 0:
-            relay.notice(f"waiting {wait:.0f} s, until no rank can be running on a lost host")
-            interrupts.sleep(wait)
-        attempt = Attempt(spec, launcher, number, job)
-        try:
-            result = attempt.run()
-        except LaunchError as error:
-            if not attempt.remote.lost:
-                raise
-            relay.notice(str(error))  # One more host has gone, which costs no restart.
-    return result
-
-
-def _without(lost: Collection[str], spec: JobSpec) -> JobSpec:
-    """Leaves out lost hosts. Where the slots do not suffice, spares are the first to go."""
-    left = [host for host in spec.hosts if host.name not in lost]
-    ranks = min(spec.ranks, hosts.total_slots(left))
-    spares = min(spec.spares, hosts.total_slots(left) - ranks)
-    return dataclasses.replace(spec, hosts=left, ranks=ranks, spares=spares)
-
-
-def _describe_placement(spec: JobSpec) -> str:
-    counts = hosts.place(spec.processes, spec.hosts)
-    places = ",".join(f"{host}:{count}" for host, count in counts.items())
-    return f"-n {spec.ranks}{f' --spares {spec.spares}' if spec.spares else ''} --hosts {places}"
+    # Only an agent's vault can be handed over, so an elastic job has one even on this host.
+    is_local = hosts.are_all_here(slots) and not spec.elastic
+    return dataclasses.replace(spec, env=env, launcher_flags=flags, hosts=() if is_local else slots)
 
 
 def _flags(faults: list[Fault]) -> list[str]:

@@ -25,7 +25,7 @@ from paradev.launcher.helpers.local_ranks import RankPlan
 from paradev.launcher.helpers.rank_socket import STARTED_FILE
 from paradev.launcher.hosts import place
 from paradev.launcher.launcher_flags import Flag
-from paradev.launcher.spec import JobSpec, LaunchError
+from paradev.launcher.spec import JobSpec, LaunchError, Turn
 from paradev.transport.peers import BLAS_VARIABLES
 
 # Launchers use these both for the user's settings and to tie a process to its job.
@@ -125,11 +125,10 @@ def plan_agent(spec: JobSpec, launcher: Product, host: str, folder: str) -> Laun
 
 
 def plan_ranks(
-    spec: JobSpec, launcher: Product, attempt: int, faults: str | None, site: Site
+    spec: JobSpec, launcher: Product, turn: Turn, faults: str | None, site: Site
 ) -> RankPlan:
     """Plans the ranks of one host. `faults` is the value of PARADEV_FAULTS."""
     bootstrap = Path(helpers.__file__).with_name("bootstrap.py")
-    cwd = os.getcwd() if site.host else None
     return RankPlan(
         command=[sys.executable, "-u", str(bootstrap), *spec.program],
         env={
@@ -138,21 +137,26 @@ def plan_ranks(
             **_segment_folders(spec, launcher, site),
             "TMPDIR": spec.env.get("TMPDIR"),
             "MPI4PY_RC_FINALIZE": "0",
-            "PARADEV_ATTEMPT": str(attempt),
-            "PARADEV_LAUNCH": str(attempt),
+            "PARADEV_ATTEMPT": str(turn.restarts),
+            "PARADEV_LAUNCH": str(turn.launch),
+            "PARADEV_ELASTIC": "1" if spec.elastic else None,
             "PARADEV_RESTARTS": str(spec.restarts),
             "PARADEV_SPARES": str(spec.spares),
             "PARADEV_FAULTS": faults,
             "PARADEV_GRACE": str(spec.grace),
             _USER_SETTINGS: " ".join(name for name in spec.env if name.startswith(_JOB_PREFIXES)),
         },
-        cwd=cwd,
-        needs=[cwd, *(os.path.join(cwd, p) for p in spec.program[:1] if p != "-m")] if cwd else [],
+        cwd=os.getcwd() if site.host else None,
         rank_variable=launcher.rank_variable
         or ("OMPI_COMM_WORLD_RANK" if launcher.vendor == OPEN_MPI else "PMI_RANK"),
         fault_tolerant=is_fault_tolerant(launcher),
         folders=[site.folder, site.memory_folder],
     )
+
+
+def needed_paths(spec: JobSpec) -> list[str]:
+    """Lists what must exist on each host."""
+    return [os.getcwd(), *(os.path.join(os.getcwd(), p) for p in spec.program[:1] if p != "-m")]
 
 
 def is_fault_tolerant(launcher: Product) -> bool:

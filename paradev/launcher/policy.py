@@ -108,6 +108,8 @@ class Policy:
         self._abort_code: int | None = None
         self._dropped_spares: list[int] = []
         self.interrupted_by: int | None = None
+        self.has_paused = False
+        """The ranks have stopped at a safe point, so a relaunch follows however they end."""
 
     @property
     def deadline(self) -> float:
@@ -118,6 +120,11 @@ class Policy:
     @property
     def finished(self) -> bool:
         return not any(state.alive for state in self._ranks)
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether the ranks have paused, been interrupted, or met a failure that ends the job."""
+        return self.has_paused or self._must_stop(list(self._running()))
 
     def vanished(self, rank: int, now: float) -> None:
         """Notes that the process has gone. Its peers may fail before its status arrives."""
@@ -156,7 +163,8 @@ class Policy:
             self._announce(f"{{}} {message}", [rank])
         state.failure_code = state.failure_code or code
 
-    def out_of_reach(self, ranks: list[int], host: str) -> None:
+    def out_of_reach(self, ranks: list[int], host: str, will_relaunch: bool = False) -> None:
+        """With a relaunch to come, the grace period would only be spent waiting for the lost."""
         ranks = [rank for rank in ranks if self._ranks[rank].alive]
         self._announce(f"{{}} went with {host}", ranks)
         for rank in ranks:
@@ -165,6 +173,12 @@ class Policy:
             state.failure_code = state.failure_code or int(not state.condemned)
             self._note_departure(rank)
             self._notices.append(f"absent {rank}")
+        is_needed = any(self._ranks[r].fails_job and not self._ranks[r].is_done for r in ranks)
+        if will_relaunch and is_needed and self.interrupted_by is None:
+            self._condemn(self._present(), signal.SIGKILL)
+
+    def paused(self, rank: int) -> None:
+        self.has_paused |= not self._ranks[rank].lost
 
     def never_arrived(self, spares: list[int]) -> None:
         self._announce("the launcher did not start spare {}", spares)
@@ -395,6 +409,9 @@ class Policy:
             if self.interrupted_by is None and any(self._ranks[r].opened for r in running):
                 failed = [rank for rank, state in enumerate(self._ranks) if state.fails_job]
                 self._announce("to carry on without {}, call device.shrink()", failed)
+            self._condemn(running, signal.SIGTERM)
+        if self._has_lasted("pause", running and self.has_paused, self._patience):
+            self._announce("ending {}, which did not stop for the resize", running)
             self._condemn(running, signal.SIGTERM)
         condemned = [rank for rank in self._present() if self._ranks[rank].condemned]
         if self._has_lasted("kill", condemned, SECONDS_BEFORE_KILL):

@@ -1,28 +1,21 @@
-"""The supervisor's end of a job on several hosts. See `helpers/host_agent.py` for the other."""
+"""The ranks of one launch on several hosts, which the supervisor reaches through `agents.py`."""
 
 import contextlib
-import math
 import os
 import select
 import signal
-import subprocess
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
-from paradev.launcher.helpers.event_loop import TICK_SECONDS, EventLoop
+from paradev.launcher.agents import LEAVE_SECONDS, Agent, Agents
+from paradev.launcher.helpers.event_loop import TICK_SECONDS
 from paradev.launcher.helpers.local_ranks import RankPlan, Watcher
-from paradev.launcher.helpers.tunnel import Message, Tunnel
-from paradev.launcher.output import Relay
+from paradev.launcher.helpers.tunnel import Message
 from paradev.launcher.plan import Site
-from paradev.launcher.spec import LaunchError
 from paradev.process.clock import Deadline
 
 _CHUNK_BYTES = 1 << 14
-_LEAVE_SECONDS = 3.0
-# For a signal to take effect, and for clocks that differ in their rate.
-_FENCE_MARGIN_SECONDS = 1.0
 
 
 class HostWatcher(Watcher, Protocol):
@@ -35,52 +28,33 @@ class HostWatcher(Watcher, Protocol):
 
 
 class RemoteHost:
-    """Starts one host's agent, owns the tunnel to it, and hands its reports to the watcher."""
+    """Begins the launch on one host, and hands its agent's reports to the watcher."""
 
     def __init__(
-        self,
-        name: str,
-        start: Callable[[int, int, int], subprocess.Popen[bytes]],
-        plan: Callable[[Site], RankPlan],
-        loop: EventLoop,
-        relay: Relay,
-        watcher: HostWatcher,
+        self, agent: Agent, plan: Callable[[Site], RankPlan], watcher: HostWatcher
     ) -> None:
-        """`start` gets both ends of the launcher's stdin, and its stdout, and gives its parent."""
-        self.name, self._plan, self._watcher = name, plan, watcher
+        self.agent, self.name, self.tunnel = agent, agent.name, agent.tunnel
+        self._plan, self._watcher = plan, watcher
         self.site: Site | None = None
         self.is_ready = self.is_tidy = False
-        self.lost_because: str | None = None
         self.ranks: list[int] = []
         self._ended: set[int] = set()
-        (stdin, outgoing), (incoming, stdout) = os.pipe(), os.pipe()
-        self._parent = start(stdin, outgoing, stdout)
-        os.close(stdin)
-        os.close(stdout)
-        self.tunnel = Tunnel(
-            loop, incoming, outgoing, self._on_message, relay.launcher_said, is_agent=False
-        )
 
-    def lose(self, why: str) -> None:
-        self.lost_because, self.is_tidy = why, True
-        self.tunnel.hang_up()
-        self.dismiss()
-        self._watcher.lost_host(self.name, [r for r in self.ranks if r not in self._ended], why)
-
-    def dismiss(self) -> None:
-        """Ends its launcher, and with it the heartbeats that keep its ranks alive."""
-        assert self._parent.stdin
-        self._parent.stdin.close()
+    def begin_when_idle(self) -> None:
+        if self.agent.is_idle and not self.agent.listener:
+            self.agent.begin(self._on_message)
 
     def _on_message(self, message: Message) -> None:
         match message:
-            case ["hello", *facts]:
+            case ["site", *facts]:
                 self.site = Site(self.name, *facts)
                 self.tunnel.send("plan", self._plan(self.site))
             case ["ready"]:
                 self.is_ready = True
-            case ["refusal", why]:
-                self.lose(why)
+            case ["lost", why]:
+                self.is_tidy = True
+                missing = [rank for rank in self.ranks if rank not in self._ended]
+                self._watcher.lost_host(self.name, missing, why)
             case ["arrived", rank]:
                 self.ranks.append(rank)
                 self._watcher.arrived(rank)
@@ -94,53 +68,44 @@ class RemoteHost:
                 self._ended.add(rank)
                 self._watcher.ended(rank, status, out_of_memory)
             case ["tidy"]:
-                self.is_tidy = True
+                self.is_tidy, self.agent.has_ranks = True, False
 
 
 class RemoteRanks:
-    """Does through the host agents what `LocalRanks` does on one host, and notices lost hosts.
+    """Does through the host agents what `LocalRanks` does on one host.
 
     It runs on the event loop's thread, but for one thread per rank that copies its input. In a job
-    on this host alone it has no hosts, and so nothing to check.
+    on this host alone it has no hosts.
     """
 
-    def __init__(
-        self, loop: EventLoop, timeout: float, first_spare: int, input_is_free: threading.Event
-    ) -> None:
-        self._input_is_free = input_is_free
+    def __init__(self, agents: Agents, first_spare: int, input_is_free: threading.Event) -> None:
+        self._agents, self._first_spare, self._input_is_free = agents, first_spare, input_is_free
         self.hosts: list[RemoteHost] = []
-        self.fence = -math.inf
-        """The time after which no rank runs on a lost host."""
-        self._loop, self._timeout, self._first_spare = loop, timeout, first_spare
-        self.has_started = False
 
     @property
-    def lost(self) -> dict[str, str]:
-        """Why each lost host was given up."""
-        return {host.name: host.lost_because for host in self.hosts if host.lost_because}
+    def has_lost_a_host(self) -> bool:
+        return len(self._present()) < len(self.hosts)
+
+    @property
+    def placement(self) -> dict[str, int]:
+        """How many processes were started on each host that has not been lost since."""
+        return {host.name: len(host.ranks) for host in self._present()}
 
     def are_ready(self, is_late: bool) -> bool:
         """Waits for an answer from every host, so that all that fail are named at once."""
-        for host in self._present():
-            if not host.is_ready:
-                if not is_late:
-                    return False
-                host.lose("it did not answer")
+        unready = [host for host in self._present() if not host.is_ready]
+        for host in unready:
+            if is_late:
+                host.agent.lose("it did not answer")
+            else:
+                host.begin_when_idle()
+        if unready and not is_late:
+            return False
         self.require_all()
-        named: dict[str, str | None] = {}
-        for site in (host.site for host in self.hosts if host.site):
-            if (other := named.setdefault(site.hostname, site.host)) != site.host:
-                raise LaunchError(
-                    f"{other} and {site.host} both have the hostname {site.hostname}. Name each "
-                    "host once, and give each a hostname of its own"
-                )
         return True
 
     def require_all(self) -> None:
-        if self.lost:
-            raise LaunchError(
-                "\n  and ".join(f"cannot start on {name}: {why}" for name, why in self.lost.items())
-            )
+        self._agents.require([host.name for host in self.hosts])
 
     @property
     def is_tidy(self) -> bool:
@@ -150,22 +115,10 @@ class RemoteRanks:
     def is_backed_up(self) -> bool:
         return any(host.tunnel.is_backed_up for host in self.hosts)
 
-    def check(self) -> None:
-        """Gives up the hosts whose tunnel has ended or fallen silent."""
-        for host in self._present():
-            if host.tunnel.at_end:
-                host.lose("its connection ended" if host.site else "the launcher gave up")
-            elif host.site and host.tunnel.silence >= self._timeout:
-                host.lose(f"it has been silent for {self._timeout:g} s")
-            else:
-                continue
-            if self.has_started:
-                self.fence = time.monotonic() + self._timeout + _FENCE_MARGIN_SECONDS
-
     def start(self, streams: Mapping[int, Sequence[int]]) -> None:
-        self.has_started = True
         for host in self.hosts:
-            host.tunnel.send("start", host.ranks, self._first_spare)
+            host.agent.has_ranks = host.agent.has_run_ranks = True
+            host.tunnel.send("start", host.ranks, self._first_spare, self._agents.progress)
             for rank in host.ranks:
                 stdin, *outputs = streams[rank]
                 host.tunnel.carry({f"stdin {rank}": _through_a_pipe(stdin, self._input_is_free)})
@@ -185,19 +138,26 @@ class RemoteRanks:
     def share_a_host(self, rank: int, other: int) -> bool:
         return any(rank in host.ranks and other in host.ranks for host in self.hosts)
 
+    def ask_for_pause(self, on: bool) -> None:
+        for host in self._present():
+            host.tunnel.send("pause", on)
+
     def close(self) -> None:
-        """Dismisses the agents. Each gets a moment, as one that ends by itself leaves nothing."""
-        for host in self.hosts:
-            host.tunnel.send("leave")
-        deadline = Deadline(_LEAVE_SECONDS, self._loop.clock.awake)
-        while not deadline.has_passed and any(h.site and not h.tunnel.at_end for h in self.hosts):
-            self._loop.run_once()
-        for host in self.hosts:
-            host.dismiss()
-            host.tunnel.close()
+        """Ends the launch on each host, and hears what the ranks had still to say."""
+        agents = [host.agent for host in self.hosts if host.agent.listener]
+        for agent in agents:
+            agent.tunnel.send("end")
+        deadline = Deadline(LEAVE_SECONDS, self._agents.awake)
+        try:
+            while not deadline.has_passed and not all(a.is_idle or a.lost_because for a in agents):
+                self._agents.run_once()
+        finally:
+            for agent in agents:
+                agent.listener = None
+                agent.tunnel.drop_pipes()
 
     def _present(self) -> list[RemoteHost]:
-        return [host for host in self.hosts if not host.lost_because]
+        return [host for host in self.hosts if not host.agent.lost_because]
 
 
 def _through_a_pipe(source: int, is_free: threading.Event) -> int:

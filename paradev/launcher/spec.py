@@ -22,6 +22,14 @@ class Host(NamedTuple):
     """How many processes it takes. Unsaid, it is one, or an even share if no host says."""
 
 
+class Turn(NamedTuple):
+    """Says what came before a launch."""
+
+    launch: int
+    """How many launches did, for whatever reason."""
+    restarts: int
+
+
 @dataclass(frozen=True)
 class JobSpec:
     """Describes a job. `program` would follow `python`: a script or `-m module`, then arguments."""
@@ -46,6 +54,10 @@ class JobSpec:
     """How many a scheduler has granted on each host. None stands for a job on this host alone."""
     host_variables: Collection[str] = ()
     """Variables of `env` that a scheduler sets anew on each host, so that ours must not travel."""
+    elastic: str | None = None
+    """The hostfile that the job follows. `hosts` is what it said at the start."""
+    most_ranks: int | None = None
+    """The limit of an elastic job, which otherwise takes every slot."""
 
     @property
     def processes(self) -> int:

@@ -13,6 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 from paradev.diagnostics.collector import Collector
+from paradev.launcher.agents import Agents
 from paradev.launcher.debugging import Debuggers
 from paradev.launcher.faults import FaultLog
 from paradev.launcher.helpers import descendants, signals
@@ -23,7 +24,8 @@ from paradev.launcher.interrupts import Interrupts
 from paradev.launcher.output import LinePipe, Relay, Reports, unread_bytes
 from paradev.launcher.policy import START_SECONDS, Policy
 from paradev.launcher.remote_ranks import RemoteRanks
-from paradev.launcher.spec import JobSpec, LaunchError
+from paradev.launcher.roster import Roster, describe, placement
+from paradev.launcher.spec import JobSpec, LaunchError, Turn
 from paradev.process import syscalls
 from paradev.process.clock import Deadline
 
@@ -39,6 +41,9 @@ class JobContext(NamedTuple):
     faults: FaultLog
     trace: Collector
     vault: VaultHolder
+    """That of a job on this host alone. Otherwise the agents hold one each."""
+    agents: Agents
+    roster: Roster
 
 
 class Supervisor:
@@ -61,16 +66,20 @@ class Supervisor:
     What it opens belongs to `resources`, which the attempt closes.
     """
 
-    def __init__(self, spec: JobSpec, job: JobContext, resources: contextlib.ExitStack) -> None:
-        self._spec, self._resources = spec, resources
-        self._relay, self._interrupts, self._faults, self._trace, self._vault = job
+    def __init__(
+        self, spec: JobSpec, turn: Turn, job: JobContext, resources: contextlib.ExitStack
+    ) -> None:
+        self._spec, self._turn, self._resources = spec, turn, resources
+        self._relay, self._interrupts, self._faults, self._trace = job[:4]
+        self._vault, self._agents, self._roster = job[4:]
         self.loop = EventLoop()
+        self.loop.watch(job.agents.loop, lambda: None)  # It runs after each turn of this one.
         self._clock = self.loop.clock
         self._reports = Reports(job.relay)
         self.policy = Policy(spec.ranks, spec.grace, self._reports.notice, spec.spares)
         self._debuggers = Debuggers(spec.stdin, bool(spec.hosts), job.relay, self._tell_debugger)
         input_is_free = self._debuggers.input_is_free
-        self.remote = RemoteRanks(self.loop, spec.host_timeout, spec.ranks, input_is_free)
+        self.remote = RemoteRanks(job.agents, spec.ranks, input_is_free)
         self._ranks: LocalRanks | RemoteRanks = self.remote
         self._arrived: set[int] = set()
         self._events: dict[int, LinePipe] = {}
@@ -82,6 +91,9 @@ class Supervisor:
         self._launcher_pids: list[int] = []
         self._next_look = 0.0
         self._launcher_was_told = False
+        self._has_had_a_loop = False
+        self._resize: str | None = None
+        """Describes what the ranks have been asked to pause for."""
 
     def listen_here(self, folder: str, listener: socket.socket) -> None:
         """Takes the ranks to be on this host, where their parents connect to `listener`."""
@@ -135,9 +147,13 @@ class Supervisor:
         policy, clock = self.policy, self._clock
         self._ranks.start({rank: self._open_streams(rank) for rank in self._arrived})
         self.loop.watch(self._interrupts, self._on_interrupt)
+        if self._spec.elastic:
+            self._roster.note_launch()
         while not policy.finished:
             self._run_loop_once(policy.deadline - clock.now())
             self._check_launcher_signals()
+            if self._spec.elastic and not policy.is_ending and self._roster.look():
+                self._follow_roster()
             if policy.has_passed_on_in_vain and self._interrupts.last is None:
                 self._interrupts.send(signal.SIGTERM)
             self._debuggers.read_input()
@@ -150,6 +166,8 @@ class Supervisor:
             if time.monotonic() >= self._reports.deadline:
                 self._reports.flush()
         self._reports.flush()
+        if self._resize and not policy.is_ending:
+            self._relay.notice("the script ended before the job could be resized")
         self._wait_until_tidy()
         self._reports.flush()
 
@@ -175,7 +193,8 @@ class Supervisor:
     def lost_host(self, host: str, ranks: list[int], why: str) -> None:
         if self._events:  # Before the start it is a launch error.
             self._relay.notice(f"lost the host {host}: {why}")
-            self.policy.out_of_reach(ranks, host)
+            will_relaunch = self._turn.restarts < self._spec.restarts or self.policy.has_paused
+            self.policy.out_of_reach(ranks, host, will_relaunch)
             for rank in ranks:
                 self._trace.ended(rank, None)
                 self._debuggers.leave(rank)
@@ -200,7 +219,29 @@ class Supervisor:
 
     def _run_loop_once(self, seconds: float = math.inf) -> None:
         self.loop.run_once(seconds)
-        self.remote.check()
+        self._agents.run_once(0)
+
+    def _follow_roster(self) -> None:
+        """Asks the ranks to pause while the job is not on the hosts that it should be on."""
+        lineup, running = self._roster.lineup(), self.remote.placement
+        resize = describe(lineup) if lineup and placement(lineup) != running else None
+        if resize != self._resize:
+            self._resize = resize
+            self.remote.ask_for_pause(resize is not None)
+            delay = "" if self._has_had_a_loop else "; the script is in no loop of steps yet"
+            plan = f"resizing to {resize} at the end of a step{delay}"
+            self._relay.notice(plan if resize else "the resize is called off")
+        self._roster.release(running)
+
+    def _on_loop(self, source: object, step: int, reached: int, has_safe_points: bool) -> None:
+        self._has_had_a_loop = True
+        if self._turn.launch and (source or reached):
+            start = f"resumed from a {source} at step" if source else "started again from step"
+            replays = max(reached - step, 0)
+            count = {0: "no step is", 1: "1 step is"}.get(replays, f"{replays} steps are")
+            advice = '. With State(..., safe_every="auto"), a restart resumes from memory'
+            advice = advice if replays and not has_safe_points else ""
+            self._relay.notice(f"{start} {step}; {count} replayed{advice}")
 
     def _check_launcher_signals(self) -> None:
         """Takes a request to stop that was sent to the launcher, which blocks it, as our TERM."""
@@ -281,6 +322,11 @@ class Supervisor:
                 self.policy.recovered(rank, [r for r in range(self._spec.processes) if r in lost])
             case {"event": "trace", "shipment": str(shipment)}:
                 self._trace.hear(shipment)
+            case {"event": "loop", "step": int(step), "reached": int(reached), **facts}:
+                self._roster.min_ranks = facts["min_ranks"]
+                self._on_loop(facts["source"], step, reached, facts["has_safe_points"])
+            case {"event": "paused"}:
+                self.policy.paused(rank)
             case {"event": "admitted"}:
                 self._admit(rank)
             case {"event": "fault", "index": int(index)}:

@@ -46,7 +46,10 @@ class Vault:
             return list(json.load(listing))
 
     def open(self, name: str, create: bool = False) -> int | None:
-        """Gives a descriptor, which the caller must close, or None if there is no such file."""
+        """Gives a descriptor, which the caller must close, or None if there is no such file.
+
+        All who open a file share its position, so read and write at explicit offsets.
+        """
         return next(iter(self._ask("open", name, create)[1]), None)
 
     def keep(self, name: str, descriptor: int) -> None:

@@ -20,7 +20,11 @@ class EventLoop:
 
     def __init__(self) -> None:
         self.clock = Clock()
-        self._selector = selectors.DefaultSelector()
+        self._selector = selectors.EpollSelector()
+
+    def fileno(self) -> int:
+        """It is readable when a handler is due, so one loop can run inside another."""
+        return self._selector.fileno()
 
     def close(self) -> None:
         self._selector.close()

@@ -1,12 +1,21 @@
 """Stands in for the supervisor on one host of several, where rank parents cannot reach it.
 
-A launcher of its own starts it as a job of one, whose stdin and stdout every MPI forwards.
+A launcher of its own starts it as a job of one, whose stdin and stdout every MPI forwards. It holds
+the host's vault, and so serves one launch after another.
 
-    agent       "hello", with what the supervisor must know of this host
+    agent       "hello", with its hostname; then "beat" and "progress" at any time
+    supervisor  "check", with the paths that must exist here
+    agent       "idle" or "refusal"
+  for each launch:
+    supervisor  "begin", with those paths again
+    agent       "site", with what the supervisor must know of this host, or "refusal"
     supervisor  "plan"
-    agent       "ready" or "refusal"; then "arrived" for each rank parent
-    supervisor  "start"; then "signal" and "tell" at any time
+    agent       "ready"; then "arrived" for each rank parent
+    supervisor  "start"; then "signal", "tell" and "pause" at any time
     agent       "stopped" at any time; "vanished" and "ended" for each rank; then "tidy"
+    supervisor  "end", which may come at any point
+    agent       "idle", with whether the vault has files
+  and at last:
     supervisor  "leave"
 
 It kills its ranks when it has heard nothing for the timeout. So once that has passed, the
@@ -21,16 +30,16 @@ import resource
 import signal
 import socket
 import struct
-import sys
+from functools import partial
 
 from paradev.launcher.helpers import descendants, leftovers, rank_socket, signals
 from paradev.launcher.helpers.event_loop import EventLoop
 from paradev.launcher.helpers.local_ranks import LocalRanks, RankPlan
-from paradev.launcher.helpers.tunnel import BEATS_PER_TIMEOUT, Message, Tunnel
+from paradev.launcher.helpers.tunnel import BEAT_SECONDS, Message, Tunnel
 from paradev.launcher.helpers.vault_holder import VaultHolder
 from paradev.process import cgroups
 
-_MARK = "PARADEV_JOB_FOLDER"
+_MARK = "PARADEV_AGENT"
 _IFF_UP = 0x1
 _IFF_LOOPBACK = 0x8
 
@@ -38,14 +47,9 @@ _IFF_LOOPBACK = 0x8
 def main(timeout: str) -> None:
     signals.outlast_job_signals()
     with contextlib.ExitStack() as tidying:
-        try:
-            folder = leftovers.private_folder(tidying)
-            memory_folder = leftovers.memory_folder(tidying) or folder
-        except leftovers.FolderError as error:
-            sys.exit(f"cannot make a temporary folder on {socket.gethostname()}: {error}")
-        tidying.enter_context(leftovers.removing_segments())
-        # A rank parent that the launcher kills cannot end what its rank has started.
-        tidying.callback(descendants.end_marked, _MARK, folder)
+        mark = os.urandom(6).hex()
+        tidying.callback(leftovers.remove_marked, mark)
+        _tidy_after_ranks(mark, tidying)
         # A launcher that loses touch kills its child's process group, and would leave no time to
         # tidy. Both halves tidy, so either may be killed.
         if child := os.fork():
@@ -58,40 +62,106 @@ def main(timeout: str) -> None:
         most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
         tidying.callback(signals.wake, os.getppid())
-        _HostAgent(folder, memory_folder, tidying).serve(float(timeout))
+        _HostAgent(mark).serve(float(timeout))
     os._exit(0)  # The tunnel's thread may be blocked in a write.
 
 
+def _tidy_after_ranks(mark: str, resources: contextlib.ExitStack) -> None:
+    resources.enter_context(leftovers.removing_segments())
+    # A rank parent that the launcher kills cannot end what its rank has started.
+    resources.callback(descendants.end_marked, _MARK, mark)
+
+
 class _HostAgent:
-    """Joins this host's `LocalRanks` to the tunnel. It is their `Watcher`, on the main thread.
+    """Owns the tunnel, the vault and the present launch, on the main thread."""
+
+    def __init__(self, mark: str) -> None:
+        self._loop, self._mark, self._vault = EventLoop(), mark, VaultHolder()
+        self._tunnel = Tunnel(self._loop, 0, 1, self._on_message, lambda noise: None, is_agent=True)
+        self._launch: _Launch | None = None
+        self._resources = contextlib.ExitStack()
+        self._told: dict[str, int] = {}
+        self._tunnel.send("hello", socket.gethostname())
+
+    def serve(self, timeout: float) -> None:
+        tunnel, clock, next_beat = self._tunnel, self._loop.clock, 0.0
+        with self._resources:
+            while not tunnel.at_end and tunnel.silence < timeout:
+                if clock.awake() >= next_beat:
+                    tunnel.send("beat")
+                    self._tell_progress()
+                    next_beat = clock.awake() + BEAT_SECONDS
+                self._loop.run_once()
+                if self._launch:
+                    self._launch.tell_if_tidy()
+
+    def _on_message(self, message: Message) -> None:
+        match message:
+            case ["check" | "begin", paths] if missing := [
+                p for p in paths if not os.path.exists(p)
+            ]:
+                self._tunnel.send("refusal", f"{missing[0]} does not exist there")
+            case ["begin", _]:
+                self._begin()
+            case ["check", _] | ["end"]:
+                self._launch = None
+                self._resources.close()
+                self._tell_progress()
+                self._tunnel.send("idle", not self._vault.is_empty)
+            case ["pause", on]:
+                self._vault.set_pause(on)
+            case ["leave"]:
+                self._tunnel.hang_up()
+            case _ if self._launch:
+                self._launch.on_message(message)
+
+    def _begin(self) -> None:
+        loop = self._resources.enter_context(contextlib.closing(EventLoop()))
+        self._loop.watch(loop, partial(loop.run_once, 0))
+        self._resources.callback(self._loop.ignore, loop)
+        try:
+            self._launch = _Launch(self._mark, self._tunnel, self._vault, loop, self._resources)
+        except leftovers.FolderError as error:
+            self._tunnel.send("refusal", f"cannot make a temporary folder there: {error}")
+
+    def _tell_progress(self) -> None:
+        told, self._told = self._told, self._vault.progress()
+        if news := dict(self._told.items() - told.items()):
+            self._tunnel.send("progress", news)
+
+
+class _Launch:
+    """Joins this host's `LocalRanks` to the tunnel, as their `Watcher`, until `resources` closes.
 
     It sends what a rank has written before each report about that rank, so the supervisor sees them
     in the order that it would on its own host.
     """
 
-    def __init__(self, folder: str, memory_folder: str, resources: contextlib.ExitStack) -> None:
-        self._loop, self._folder = EventLoop(), folder
-        self._tunnel = Tunnel(self._loop, 0, 1, self._on_message, lambda noise: None, is_agent=True)
-        listener = resources.enter_context(rank_socket.listen(self._folder, socket.SOMAXCONN))
-        self._ranks = LocalRanks(folder, listener, self._loop, self, VaultHolder(), resources)
+    def __init__(
+        self,
+        mark: str,
+        tunnel: Tunnel,
+        vault: VaultHolder,
+        loop: EventLoop,
+        resources: contextlib.ExitStack,
+    ) -> None:
+        self._mark, self._tunnel, self._vault, self._resources = mark, tunnel, vault, resources
+        self._folder = folder = leftovers.private_folder(resources, mark=mark)
+        memory_folder = leftovers.memory_folder(resources, mark) or folder
+        _tidy_after_ranks(mark, resources)
+        resources.callback(tunnel.drop_pipes)
+        listener = resources.enter_context(rank_socket.listen(folder, socket.SOMAXCONN))
+        self._ranks = LocalRanks(folder, listener, loop, self, vault, resources)
         self._pipes: dict[int, list[str]] = {}
         name, cores = socket.gethostname(), cgroups.usable_cores()
-        self._tunnel.send("hello", name, cores, folder, memory_folder, _addresses())
+        tunnel.send("site", name, cores, folder, memory_folder, _addresses())
 
-    def serve(self, timeout: float) -> None:
-        tunnel, clock, next_beat = self._tunnel, self._loop.clock, 0.0
-        while not tunnel.at_end and tunnel.silence < timeout:
-            if clock.awake() >= next_beat:
-                tunnel.send("beat")
-                next_beat = clock.awake() + timeout / BEATS_PER_TIMEOUT
-            self._loop.run_once()
-            if self._pipes and self._ranks.is_tidy:
-                for names in self._pipes.values():
-                    tunnel.pump(*names, to_the_end=True)
-                self._pipes.clear()
-                tunnel.send("tidy")
-        for rank in self._pipes:
-            self._ranks.signal(rank, signal.SIGKILL)
+    def tell_if_tidy(self) -> None:
+        if self._pipes and self._ranks.is_tidy:
+            for names in self._pipes.values():
+                self._tunnel.pump(*names, to_the_end=True)
+            self._pipes.clear()
+            self._tunnel.send("tidy")
 
     def arrived(self, rank: int) -> None:
         self._tunnel.send("arrived", rank)
@@ -108,25 +178,26 @@ class _HostAgent:
         self._tunnel.pump(*self._pipes[rank], to_the_end=True)
         self._tunnel.send("ended", rank, status, out_of_memory)
 
-    def _on_message(self, message: Message) -> None:
+    def on_message(self, message: Message) -> None:
         match message:
             case ["plan", plan]:
                 self._prepare(plan)
-            case ["start", ranks, first_spare]:
+            case ["start", ranks, first_spare, progress]:
+                self._vault.set_progress(progress)
                 self._ranks.start({r: self._open_pipes(r, r >= first_spare) for r in ranks})
+                self._resources.callback(self._kill_ranks)
             case ["signal", rank, number]:
                 self._ranks.signal(rank, number)
             case ["tell", pipe, line, rank]:
                 self._ranks.tell(pipe, line, rank)
-            case ["leave"]:
-                self._tunnel.hang_up()
+
+    def _kill_ranks(self) -> None:
+        for rank in self._pipes:
+            self._ranks.signal(rank, signal.SIGKILL)
 
     def _prepare(self, plan: RankPlan) -> None:
-        if missing := [path for path in plan["needs"] if not os.path.exists(path)]:
-            self._tunnel.send("refusal", f"{missing[0]} does not exist there")
-            return
         env = plan["env"]
-        env[_MARK] = self._folder
+        env[_MARK] = self._mark
         if not os.path.isdir(env["TMPDIR"] or ""):
             env["TMPDIR"] = None
         with open(os.path.join(self._folder, rank_socket.PLAN_FILE), "w") as file:

@@ -15,21 +15,35 @@ class FolderError(OSError):
     """A temporary folder could not be made."""
 
 
-def private_folder(resources: contextlib.ExitStack, parent: str | None = None) -> str:
-    """Makes a folder that goes when `resources` is closed."""
+def private_folder(
+    resources: contextlib.ExitStack, parent: str | None = None, mark: str = ""
+) -> str:
+    """Makes a folder that goes when `resources` is closed, or at `remove_marked`."""
     import tempfile  # The launcher parent would pay for it at every start.
 
     try:
-        folder = tempfile.mkdtemp(prefix="paradev-", dir=parent)
+        folder = tempfile.mkdtemp(prefix=f"paradev-{mark}", dir=parent)
     except OSError as error:
         raise FolderError(str(error)) from error
     resources.callback(shutil.rmtree, folder, ignore_errors=True)
     return folder
 
 
-def memory_folder(resources: contextlib.ExitStack) -> str | None:
+def memory_folder(resources: contextlib.ExitStack, mark: str = "") -> str | None:
     """Makes a private folder in shared memory, if this host has any."""
-    return private_folder(resources, _SHARED_MEMORY) if os.access(_SHARED_MEMORY, os.W_OK) else None
+    is_usable = os.access(_SHARED_MEMORY, os.W_OK)
+    return private_folder(resources, _SHARED_MEMORY, mark) if is_usable else None
+
+
+def remove_marked(mark: str) -> None:
+    """Removes the folders that a process which was killed has made with that mark."""
+    import glob
+    import tempfile
+
+    with contextlib.suppress(FileNotFoundError):  # There is no temporary folder.
+        for parent in _SHARED_MEMORY, tempfile.gettempdir():
+            for name in glob.glob(f"paradev-{mark}*", root_dir=parent):
+                shutil.rmtree(os.path.join(parent, name), ignore_errors=True)
 
 
 @contextlib.contextmanager

@@ -27,8 +27,6 @@ class RankPlan(TypedDict):
     env: dict[str, str | None]
     """Changes to what the launcher provides. None removes a variable."""
     cwd: str | None
-    needs: list[str]
-    """Paths that must exist on the host."""
     rank_variable: str
     fault_tolerant: bool
     folders: list[str]

@@ -20,7 +20,9 @@ from paradev.launcher.helpers.event_loop import EventLoop
 
 BEAT = b"\t"
 """Shows that the sender lives. JSON holds none, so another process may put it inside a message."""
-BEATS_PER_TIMEOUT = 10
+BEAT_SECONDS = 0.25
+LATE_SECONDS = 0.5
+"""After this silence an agent's own beats are withheld, and for this long at a time."""
 
 Message = list[Any]
 """A name, and then values that came through JSON."""
@@ -139,10 +141,17 @@ class Tunnel:
     def close(self) -> None:
         self._outbox.put(b"")
         self._receipts.put(sys.maxsize)
+        self.drop_pipes()
+        self._loop.ignore(self._incoming)
+        os.close(self._incoming)
+
+    def drop_pipes(self) -> None:
         sources = (source.descriptor for source in self._sources.values())
-        for descriptor in self._incoming, *sources, *(out.pipe for out in self._outlets.values()):
+        for descriptor in *sources, *(outlet.pipe for outlet in self._outlets.values()):
             self._loop.ignore(descriptor)
             os.close(descriptor)
+        self._sources.clear()
+        self._outlets.clear()
 
     def _take(self, name: str, to_the_end: bool) -> bytes | None:
         """Reads a source: nothing at the pipe's end, and None if there is nothing to send yet."""

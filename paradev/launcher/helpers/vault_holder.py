@@ -56,7 +56,7 @@ class VaultHolder:
         """Says how many steps each loop has committed."""
         words = _WORD.iter_unpack(os.pread(self._board, _WORD.size * len(self._words), 0))
         pairs = zip(self._words, words, strict=True)
-        return {loop: steps for loop, (steps,) in pairs if loop is not None}
+        return {loop: steps for loop, (steps,) in pairs if loop is not None and steps}
 
     def set_progress(self, progress: Mapping[str, int]) -> None:
         for loop, steps in progress.items():
