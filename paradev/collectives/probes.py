@@ -33,6 +33,15 @@ class Point(enum.Enum):
     """This rank has begun to hand blocks over, and has not installed its new ones."""
 
 
+MOMENTS = {
+    Point.COLLECTIVE: "collective",
+    Point.RECOVERY: "recovery",
+    Point.PAIR: "pair",
+    Point.SAFE_POINT: "safe_point",
+    Point.REDISTRIBUTION: "redistribution",
+}
+"""The points that a process counts, with their names in a fault."""
+
 observer: Callable[[Point, int, int | None], bool] | None = None
 """Takes the point, this process's member and the running step. True asks for a `TRANSFER` soon.
 

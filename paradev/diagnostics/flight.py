@@ -96,13 +96,17 @@ def _likeness(record: Record) -> object:
 
 def _line(work: Work, newest: Record, older: list[Record]) -> str:
     numbers, is_open = str(newest.number), newest.number == ANY_MEMBER
-    if older and older[-1].number != newest.number:
+    if work.category is Category.ITEM:  # Those between the first and the last went to any rank.
+        numbers += f", the last of {len(older) + 1} here" * bool(older)
+        older = []
+    elif older and older[-1].number != newest.number:
         numbers = f"{older[-1].number}-{numbers}"
     what = {
         Category.SEND: f"send to rank {numbers}",
         Category.RECEIVE: "recv from any rank" if is_open else f"recv from rank {numbers}",
         Category.STEP: f"step {numbers}" + " (replay)" * (work.kind == "replay"),
         Category.UPKEEP: f"{work.kind} before step {numbers}",
+        Category.ITEM: f"map item {numbers}",
     }.get(work.category, f"{work.kind} #{numbers}")
     words = [
         what,

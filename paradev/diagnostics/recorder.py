@@ -41,6 +41,8 @@ class Category(enum.IntEnum):
     STEP = 5
     UPKEEP = 6
     """Work on a State between steps: a safe point or a redistribution."""
+    ITEM = 7
+    """The user's function on one item of a map."""
 
 
 class Record(NamedTuple):
@@ -52,7 +54,7 @@ class Record(NamedTuple):
     end: int
     """0 while it is unfinished."""
     number: int
-    """Of the call or the step. For upkeep, the next step's. For a pair, the peer's member id."""
+    """Of the call, step or item. For upkeep, the next step's. For a pair, the peer's member id."""
     device: int
     ranks: int
     turn: int

@@ -165,6 +165,8 @@ class _Stream:
         self.marks: list[Mark] = []
         self.thread_names = {_MARKS: "failures and recoveries"}
         self.places: dict[int, str] = {}
+        self.send_ends: dict[int, int] = {}
+        """When each thread's last send ended."""
 
 
 class Timeline:
@@ -181,6 +183,7 @@ class Timeline:
         self._places: dict[tuple[int, str, int], str] = {}
         self._lines: list[str] = []
         self._origin = 0
+        self._launches = 1
         self._relaunch: tuple[str, str] | None = None
         """The title and text of the mark with which each rank of this attempt begins."""
 
@@ -214,13 +217,14 @@ class Timeline:
         """Writes all that is held. What comes later is from new processes."""
         self._write(is_final=True)
         if self._streams:
-            self._relaunch = "restarted", ""
+            self._launches += 1
+            self._relaunch = "restarted", f"launch {self._launches}"
         self._streams.clear()
         self._meetings.clear()
 
     def note_resize(self, text: str) -> None:
         """Says, between two attempts, that the next is no restart."""
-        self._relaunch = "resized", text
+        self._relaunch = "resized", f"launch {self._launches}, with {text}"
 
     def _stream_of(self, source: Source) -> _Stream:
         if source.member in self._streams:
@@ -293,16 +297,20 @@ class Timeline:
         convert, write, category = stream.clock.convert, self._lines.append, form.category
         place = stream.places.get(record.thread) or self._place(stream, record.thread)
         start, end = convert(record.start), convert(record.end or stream.latest)
+        if category is Category.SEND:
+            stream.send_ends[record.thread] = end
+        elif category is Category.RECEIVE:  # A `send_recv` does both at once, but a track cannot.
+            start = min(max(start, stream.send_ends.get(record.thread, 0)), end)
         number = -1 if record.number == ANY_MEMBER else record.number
         args = f"{form.args}{number}" + ("}" if record.end else ',"unfinished":true}')
         write(trace_file.piece(form.head, place, start, end, args))
-        if category in (Category.COMPUTE, Category.STEP, Category.UPKEEP):
+        if not form.is_joint and category not in (Category.SEND, Category.RECEIVE):
             return
         arrival = convert(record.arrival) if record.arrival else start
         if category is Category.SEND:
             arrival, together, late = start, start, None
         elif category is Category.RECEIVE:
-            together = arrival if record.arrival else end
+            together = max(arrival, start) if record.arrival else end
             arrival, late = start, record.number if record.arrival else None
         elif meeting and meeting.missing <= 0:
             together, late = meeting.last_arrival()

@@ -33,6 +33,7 @@ _CATEGORIES = {
     Category.RECEIVE: "pair",
     Category.STEP: "step",
     Category.UPKEEP: "upkeep",
+    Category.ITEM: "item",
 }
 _NUMBERS = {
     Category.SEND: "to",

@@ -178,6 +178,10 @@ def redistribution(steps: int) -> _native.Span:
     return _native.Span(Category.UPKEEP, "redistribution", None, steps, None)
 
 
+def map_item(index: int) -> _native.Span:
+    return _native.Span(Category.ITEM, "map item", None, index, None)
+
+
 def resumed(steps: int, source: str, replays: int = 0) -> None:
     """Marks that a loop goes on from `source`, such as "a safe point", and repeats some steps."""
     tail = f", with {replays} step{'s' * (replays != 1)} to replay" if replays > 0 else ""

@@ -9,7 +9,7 @@
 #include "arrays.h"
 
 enum { FLIGHT_RECORDS = 256, TRACE_RECORDS = 1 << 15, SHOWN_AXES = 5 };
-typedef enum { COLLECTIVE, EXECUTED, COMPUTE, SEND, RECEIVE, STEP, UPKEEP } Category;
+typedef enum { COLLECTIVE, EXECUTED, COMPUTE, SEND, RECEIVE, STEP, UPKEEP, ITEM } Category;
 
 typedef struct {
     int64_t start, arrival, end; /* in ns, or 0. Arrival is when it was ready for its peers. */

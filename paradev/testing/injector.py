@@ -14,19 +14,13 @@ import threading
 import time
 
 from paradev.collectives import probes
-from paradev.collectives.probes import Point
+from paradev.collectives.probes import MOMENTS, Point
 from paradev.launcher.faults import Fault
 from paradev.launcher.helpers import command_for
 from paradev.process import launch, syscalls
 
 # A channel's first check may come before it has sent anything.
 _CHECKS_TO_BE_INSIDE = 2
-_MOMENTS = {
-    Point.RECOVERY: "recovery",
-    Point.PAIR: "pair",
-    Point.SAFE_POINT: "safe_point",
-    Point.REDISTRIBUTION: "redistribution",
-}
 _STARTS = {
     Point.PAIR_MIDWAY: Point.PAIR,
     Point.SAFE_POINT_MIDWAY: Point.SAFE_POINT,
@@ -54,7 +48,7 @@ class _Injector:
         plan = json.loads(os.environ.get("PARADEV_FAULTS", "[]")) if launch.is_supervised() else []
         self._pending = {index: Fault(**settings) for index, settings in plan}
         self._counts = {point: itertools.count(1) for point in Point}
-        self._begun: dict[Point, list[int]] = {point: [] for point in _MOMENTS}
+        self._begun: dict[Point, list[int]] = {point: [] for point in MOMENTS}
         """The faults that wait for the middle of what has begun, or else of the next such thing."""
         self._transfer = _Transfer()
 
@@ -62,10 +56,10 @@ class _Injector:
         """Returns whether it must be called again from inside the running collective."""
         if point is Point.STEP:
             self._fire(self._due(member, "step", step))
-        elif point in _MOMENTS:
+        elif point in MOMENTS and point is not Point.COLLECTIVE:
             number = next(self._counts[point])
-            self._begun[point] += self._due(member, _MOMENTS[point], number, midway=True)
-            self._fire(self._due(member, _MOMENTS[point], number))
+            self._begun[point] += self._due(member, MOMENTS[point], number, midway=True)
+            self._fire(self._due(member, MOMENTS[point], number))
         elif point in _STARTS:
             self._fire(self._begun[_STARTS[point]])
         else:

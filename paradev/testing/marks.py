@@ -12,23 +12,23 @@ import json
 import math
 import tempfile
 import traceback
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
 from pathlib import Path
 from types import FrameType, TracebackType
 from typing import TypeVar
 
 import pytest
 
-from paradev.launcher.faults import Fault, resolve
 from paradev.launcher.spec import LaunchError
 from paradev.process.launch import is_launched
 from paradev.status import AbortedError, UnavailableError
-from paradev.testing.trial import RankFiles, TrialResult, Verdict, check_limits, run_trial
+from paradev.testing.trial import RankFiles, Terms, TrialResult, Verdict, run_trial
 
 T = TypeVar("T")
 
 SHARED_FOLDER = "shared"
 _ASSIGNMENT_FILE = "assignment.json"
+_FAILED_CHECKS = AssertionError, pytest.fail.Exception
 ERROR = pytest.StashKey[BaseException]()
 
 # Options of pytest and of xdist that only the user's own pytest may act on.
@@ -65,28 +65,23 @@ def run_test(item: pytest.Item, mark: pytest.Mark) -> None:
         pytest.xfail(text)
 
 
-def _read_mark(
-    n: int, faults: Sequence[Fault | str] = (), timeout: float = 60
-) -> tuple[int, Sequence[Fault | str], float]:
-    check_limits(n, timeout)
-    resolve(faults, n)
-    return int(n), faults, timeout
-
-
 def _try_test(item: pytest.Item, mark: pytest.Mark) -> tuple[str, str, str]:
     try:
-        limits = _read_mark(*mark.args, **mark.kwargs)
+        terms = Terms(*mark.args, **mark.kwargs)
+        terms.check()
     except (TypeError, ValueError) as error:
-        cause = str(error).removeprefix("_read_mark() ")
-        return "failed", f"@pytest.mark.ranks(n, faults=(), timeout=60): {cause}", ""
+        cause = str(error).removeprefix("Terms.__new__() ")
+        usage = "@pytest.mark.ranks(n, faults=(), timeout=60)"
+        return "failed", f"{usage}: {cause}\nThe mark also takes spares= and restarts=.", ""
     invocation = item.config.invocation_params
+    assignment = str(item.path), item.nodeid, int(terms.n)
     with tempfile.TemporaryDirectory(prefix="paradev-") as name, contextlib.chdir(invocation.dir):
         folder = Path(name)
         (folder / SHARED_FOLDER).mkdir()
-        (folder / _ASSIGNMENT_FILE).write_text(json.dumps([str(item.path), item.nodeid]))
+        (folder / _ASSIGNMENT_FILE).write_text(json.dumps(assignment))
         options = [f"--paradev-trial={folder}", "-s", "-o", f"cache_dir={folder / 'cache'}"]
         try:
-            result = run_trial(["-m", "pytest", *options, *invocation.args], folder, *limits)
+            result = run_trial(["-m", "pytest", *options, *invocation.args], folder, terms)
         except LaunchError as error:
             return "failed", f"the ranks could not start: {error}", ""
     return *_merge(result), result.output
@@ -112,7 +107,8 @@ class RankSession:
         self._files, self._verdict = RankFiles.take(folder), Verdict()
         self._console = io.StringIO()
         self._has_run = False
-        path, self._nodeid = json.loads((folder / _ASSIGNMENT_FILE).read_text())
+        path, self._nodeid, ranks = json.loads((folder / _ASSIGNMENT_FILE).read_text())
+        self._is_spare = self._files.rank >= ranks
         config.args = [path]
         own = folder / str(self._files.rank)
         vars(config.option).update(_OVERRIDES, basetemp=own, log_file=f"{own}.log", pyargs=False)
@@ -138,7 +134,10 @@ class RankSession:
         # With no exception, a failure is a strict xfail that passed: the user's pytest sees to it.
         if call.excinfo and not report.passed:
             item.stash[ERROR] = call.excinfo.value
-            self._record(report, call.excinfo.value)
+            if self._is_dismissal(call.excinfo.value):
+                report.outcome, report.longrepr = "skipped", ("", 0, "this spare was not needed")
+            else:
+                self._record(report, call.excinfo.value)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -155,9 +154,14 @@ class RankSession:
         self._verdict.is_final = True
         self._files.write(self._verdict)
 
+    def _is_dismissal(self, error: BaseException) -> bool:
+        """A spare that is not needed exits from its sleep, once the members have gone."""
+        return self._is_spare and isinstance(error, SystemExit) and not error.code
+
     def _record(self, report: pytest.TestReport, error: BaseException | None) -> None:
         verdict = self._verdict
         if report.failed:
+            verdict.has_failed_check |= error is None or isinstance(error, _FAILED_CHECKS)
             where = "" if report.when == "call" else f" in {report.when}"
             blames = list(error.ranks) if isinstance(error, AbortedError | UnavailableError) else []
             # A peer's departure would repeat that peer's own report, amid paradev's frames.

@@ -32,7 +32,9 @@ def pytest_cmdline_main(config: pytest.Config) -> Generator[None, object, object
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
-        "markers", "ranks(n, faults=(), timeout=60): run the test on n real ranks (paradev)"
+        "markers",
+        "ranks(n, faults=(), timeout=60, spares=0, restarts=0): run the test on n real ranks "
+        "(paradev)",
     )
 
 
@@ -63,7 +65,7 @@ def device(request: pytest.FixtureRequest) -> Iterator[ParallelDevice]:
 
 @pytest.fixture
 def shared_tmp_path(request: pytest.FixtureRequest) -> Path:
-    """An empty folder, the same on all the test's ranks."""
+    """An empty folder, the same on all the test's ranks and through its restarts."""
     from paradev.testing import marks
 
     if folder := request.config.option.paradev_trial:

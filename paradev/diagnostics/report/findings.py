@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paradev.diagnostics.report.loading import END, LABEL, NUMBER, START, Table, Trace
+from paradev.diagnostics.report.loading import END, LABEL, NO_NUMBER, NUMBER, START, Table, Trace
 
 # A straggler costs the average peer this share of its time, and this many times the runner-up.
 _COSTLY_SHARE, _LEAD = 0.05, 2.0
 _MOST_COSTS = 12
+_OVERHEADS = ("upkeep", "safe point"), ("upkeep", "redistribution"), ("step", "replay")
 
 
 class RankTime(NamedTuple):
@@ -42,6 +43,19 @@ class Cost:
     time: float = 0.0
     """Like `waiting`, the mean over the ranks that made it."""
     waiting: float = 0.0
+
+
+class Overhead(NamedTuple):
+    """What safe points, redistributions or replayed steps came to, over all launches."""
+
+    name: str
+    times: int
+    """How many were completed. One that several ranks took part in counts once."""
+    median: float
+    total: float
+    """Summed over the ranks."""
+    last: int
+    """The step of the last that was completed, or -1."""
 
 
 class Incident(NamedTuple):
@@ -96,7 +110,7 @@ def costs(trace: Trace) -> list[Cost]:
         for index in np.flatnonzero(made):
             label = trace.labels[int(labels[index])]
             name = row_names[label.name]
-            if label.category != "op":
+            if label.category in ("collective", "pair"):
                 cost = found.setdefault(name, Cost(name))
                 cost.data = cost.data or label.data
                 cost.nbytes += label.nbytes * int(made[index])
@@ -110,6 +124,27 @@ def costs(trace: Trace) -> list[Cost]:
     return sorted(found.values(), key=lambda cost: -cost.time)[:_MOST_COSTS]
 
 
+def overheads(trace: Trace) -> list[Overhead]:
+    found = []
+    is_whole = np.array([not label.is_incomplete for label in trace.labels])
+    ranks = {rank for rank, _, _ in trace.lanes}
+    for lane, name in _OVERHEADS:
+        labels = [index for index, label in enumerate(trace.labels) if label.name == name]
+        tables = [trace.table(lane, rank) for rank in ranks]
+        tables = [table[np.isin(table[:, LABEL], labels)] for table in tables]
+        if not len(every := np.concatenate(tables)):
+            continue
+        wholes = [table[is_whole[table[:, LABEL].astype(int)]] for table in tables]
+        times: Counter[float] = Counter()
+        for table in wholes:
+            times |= Counter(table[:, NUMBER].tolist())
+        _, last = max(np.concatenate(wholes)[:, [END, NUMBER]].tolist(), default=(0, NO_NUMBER))
+        lengths = _lengths(every)
+        median, total = float(np.median(lengths)), float(lengths.sum())
+        found.append(Overhead(name, times.total(), median, total, int(last)))
+    return found
+
+
 def incidents(trace: Trace) -> list[Incident]:
     """Gives the marks in order. What several ranks marked alike is told once."""
     found: list[Incident] = []
@@ -120,6 +155,8 @@ def incidents(trace: Trace) -> list[Incident]:
             same.ranks.append(rank)
             ranks.add(rank)
         else:
+            if category == "restart":  # A launch may have other ranks than the last.
+                latest.clear()
             found.append(Incident(time + duration, category, title, text, duration, [rank]))
             latest[title, text] = found[-1], {rank}
     return sorted(found)

@@ -21,7 +21,8 @@ START, END, LABEL, NUMBER = range(4)
 NO_NUMBER = -1
 
 _MARKS = ("failure", "recovery", "restart", "gap")
-_LANES = {"collective": "op", "pair": "op"} | {c: c for c in ("op", "step", "waiting", "transfer")}
+_LANES = dict.fromkeys(("collective", "pair", "op", "item"), "op")
+_LANES |= {category: category for category in ("step", "upkeep", "waiting", "transfer")}
 
 
 class Label(NamedTuple):
@@ -45,7 +46,8 @@ class RankMark(NamedTuple):
 
 @dataclass
 class Trace:
-    hosts: dict[int, str] = field(default_factory=dict)
+    hosts: dict[int, list[str]] = field(default_factory=dict)
+    """Where each rank ran, in one launch after another."""
     threads: dict[tuple[int, int], str] = field(default_factory=dict)
     labels: list[Label] = field(default_factory=list)
     lanes: dict[tuple[int, int, str], Table] = field(default_factory=dict)
@@ -117,7 +119,7 @@ class _Loader:
                 start = float(event["ts"])
                 self._trace.naps.setdefault(rank, []).append((start, start + float(event["dur"])))
             elif event["name"] == "process_name":
-                self._trace.hosts[rank] = args["name"].partition(" on ")[2]
+                self._trace.hosts.setdefault(rank, []).append(args["name"].partition(" on ")[2])
             elif event["name"] == "thread_name":
                 self._trace.threads[rank, int(event["tid"])] = str(args["name"])
 
@@ -144,5 +146,5 @@ def _number(category: str, args: Event) -> float:
     if category == "pair":
         number: float = args["to"] if "to" in args else args["from"]
     else:
-        number = args["step"] if category == "step" else args.get("number", NO_NUMBER)
+        number = args["step"] if category in ("step", "upkeep") else args.get("number", NO_NUMBER)
     return number

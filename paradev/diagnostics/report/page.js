@@ -16,14 +16,16 @@ function addRow(table, className, ...cells) {
 }
 
 function showFacts() {
-  const { title, ranks, steps, stepTime, events, start, end } = summary;
+  const { title, ranks, steps, stepTime, events, start, end, relaunches } = summary;
   document.title = `paradev report: ${title}`;
   document.getElementById("title").textContent = title;
   document.getElementById("cut-short").hidden = !summary.isCutShort;
   document.getElementById("facts").textContent = [
-    `${counted(ranks.length, "rank")} on ${counted(new Set(ranks.map(({ host }) => host)).size, "host")}`,
+    `${counted(ranks.length, "rank")} on ${counted(new Set(ranks.flatMap(({ hosts }) => hosts)).size, "host")}`,
     duration(end - start),
     steps && `${counted(steps, "step")}, median ${duration(stepTime)}`,
+    relaunches.restarted && counted(relaunches.restarted, "restart"),
+    relaunches.resized && counted(relaunches.resized, "resize"),
     counted(events, "event"),
   ].filter(Boolean).join("  ·  ");
 }
@@ -37,7 +39,7 @@ function showVerdict() {
     heading.textContent = `Rank ${slow.rank} is the straggler`;
     text.textContent =
       `The other ranks spent ${percent(slow.caused, sumOf(others, totalOf))} of their time waiting for it, ` +
-      `${duration(slow.caused / others.length)} each. It ran on ${slow.host}, and computed for ` +
+      `${duration(slow.caused / others.length)} each. It ran on ${slow.hosts.join(" and ")}, and computed for ` +
       `${percent(slow.compute, totalOf(slow))} of its time against their ` +
       `${percent(sumOf(others, (r) => r.compute), sumOf(others, totalOf))}.`;
   } else {
@@ -55,7 +57,7 @@ function showRanks() {
     parts.forEach((part, i) => { split.children[i].style.flex = `${found[part]} 0 0`; });
     const shares = parts.map((part) => percent(found[part], totalOf(found)));
     const style = found.rank === summary.straggler ? "straggler" : "";
-    addRow("ranks", style, String(found.rank), split, ...shares, duration(found.caused)).title = found.host;
+    addRow("ranks", style, String(found.rank), split, ...shares, duration(found.caused)).title = found.hosts.join(", ");
   }
 }
 
@@ -66,9 +68,19 @@ function showCosts() {
   }
 }
 
+function showOverheads() {
+  const names = { "safe point": "safe points", redistribution: "redistributions", replay: "replayed steps" };
+  for (const { name, times, median, total, last } of summary.overheads) {
+    const what = element("span", `dot ${colourOf(name)}`, names[name]);
+    const share = `${rounded((100 * total) / (sumOf(summary.ranks, totalOf) || 1))}%`;
+    addRow("overheads", "", what, times.toLocaleString("en"), duration(median), share, last < 0 ? "" : `step ${last}`);
+  }
+  for (const part of document.querySelectorAll(".protection")) part.hidden = !summary.overheads.length;
+}
+
 function showIncidents(timeline) {
   for (const { time, category, title, text, who, duration: length } of summary.incidents) {
-    const what = element("span", `dot ${category}`, length ? `${title} in ${duration(length)}` : title);
+    const what = element("span", `dot ${markColour(category, title)}`, length ? `${title} in ${duration(length)}` : title);
     addRow("incidents", "link", duration(time - summary.start), who, what, text).onclick = () => {
       const reach = Math.max(2 * length, 3 * summary.stepTime) || (summary.end - summary.start) / 20;
       timeline.show(time - reach, time + reach);
@@ -89,5 +101,6 @@ showFacts();
 showVerdict();
 showRanks();
 showCosts();
+showOverheads();
 showIncidents(new Timeline(summary, await unpackColumns()));
 document.body.dataset.ready = performance.now();

@@ -7,6 +7,7 @@ import dataclasses
 import hashlib
 import json
 import zlib
+from collections import Counter
 from importlib import resources
 from string import Template
 
@@ -33,9 +34,11 @@ def render(trace: Trace, title: str) -> str:
         "events": len(trace.table()),
         "steps": len(np.unique(steps[:, NUMBER])),
         "stepTime": float(np.median(steps[:, END] - steps[:, START])) if len(steps) else 0,
-        "ranks": [{**found._asdict(), "host": trace.hosts.get(found.rank, "")} for found in times],
+        "ranks": [{**found._asdict(), "hosts": _hosts(trace, found.rank)} for found in times],
         "straggler": straggler.rank if straggler else None,
         "costs": [dataclasses.asdict(cost) for cost in findings.costs(trace)],
+        "overheads": [found._asdict() for found in findings.overheads(trace)],
+        "relaunches": Counter(found.title for found in incidents if found.category == "restart"),
         "incidents": [
             {**incident._asdict(), "who": name_ranks(incident.ranks)}
             for incident in incidents[:_MOST_INCIDENTS]
@@ -52,6 +55,10 @@ def render(trace: Trace, title: str) -> str:
         summary=json.dumps(summary).replace("<", "\\u003c"),
         columns=base64.b64encode(zlib.compress(columns, 1)).decode(),
     )
+
+
+def _hosts(trace: Trace, rank: int) -> list[str]:
+    return list(dict.fromkeys(trace.hosts.get(rank, [""])))
 
 
 def _asset(name: str) -> str:

@@ -3,6 +3,10 @@
 const GUTTER = 72, AXIS_HEIGHT = 22, TRACK_GAP = 9, NARROWEST_VIEW = 2;
 const HEIGHTS = { step: 14, state: 20, op: 14 };
 
+const colourOf = (name) => ({ "safe point": "safe", redistribution: "recovery", replay: "replay" })[name];
+const markColour = (category, title) =>
+  ({ failure: "failure", gap: "faint" })[category] ?? (title === "resized" ? "resize" : "recovery");
+
 /** Events that do not overlap, in order. */
 class Lane {
   constructor(kind, count, buffer, offset) {
@@ -51,7 +55,7 @@ class Timeline {
         this.rows.push({ kind, lanes, track, isFirst, top: this.height });
         this.height += HEIGHTS[kind] + 1;
       };
-      ofKind("step").forEach((lane) => add("step", [lane]));
+      if (ofKind("step", "upkeep").length) add("step", ofKind("step", "upkeep"));
       add("state", ofKind("waiting", "transfer"));
       ofKind("op").forEach((lane) => add("op", [lane]));
       this.height += TRACK_GAP;
@@ -111,8 +115,10 @@ class Timeline {
 
   nameOf(lane, i) {
     const [category, name] = this.summary.labels[lane.labels[i]], number = lane.numbers[i];
-    if (category === "step") return `step ${number}`;
-    if (category === "pair") return `${name} (rank ${number})`;
+    if (category === "step") return name === "replay" ? `replay of step ${number}` : `step ${number}`;
+    if (category === "upkeep") return `${name} before step ${number}`;
+    if (category === "item") return `${name} ${number}`;
+    if (category === "pair") return `${name} (${number < 0 ? "any rank" : `rank ${number}`})`;
     return number > 0 ? `${name} #${number}` : name;
   }
 
@@ -122,7 +128,7 @@ class Timeline {
     const near = this.summary.incidents.filter(
       ({ time, ranks }) => ranks.includes(row.track.rank) && Math.abs(time - this.timeAt(x)) < 3 * this.scale);
     if (near.length) return near.map(({ title, text }) => `${title}\n${text}`.trim()).join("\n\n");
-    for (const lane of row.lanes) {
+    for (const lane of row.kind === "step" ? [...row.lanes].reverse() : row.lanes) {
       const i = lane.after(this.timeAt(x));
       if (i === lane.count || lane.starts[i] > this.timeAt(x + 1)) continue;
       const [, name, data, bytes, isIncomplete] = this.summary.labels[lane.labels[i]];
@@ -156,7 +162,8 @@ class Timeline {
     pen.translate(0, -scrolled);
     for (const row of this.rows) {
       if (row.top + HEIGHTS[row.kind] < scrolled || row.top > scrolled + height) continue;
-      if (row.kind === "state") this.drawState(pen, row); else this.drawBoxes(pen, row);
+      if (row.kind === "state") this.drawState(pen, row);
+      else row.lanes.forEach((lane) => this.drawBoxes(pen, lane, row));
     }
     this.canvas.dataset.view = duration(this.to - this.from);
   }
@@ -198,24 +205,24 @@ class Timeline {
         if (share > 0.05) pen.fillRect(x, top + height - filled[x], 1, share);
       }
     }
-    for (const { time, category, ranks } of isFirst ? this.summary.incidents : []) {
+    for (const { time, category, title, ranks } of isFirst ? this.summary.incidents : []) {
       if (!ranks.includes(track.rank) || time < this.from || time > this.to) continue;
-      pen.fillStyle = this.colour({ failure: "failure", gap: "faint" }[category] ?? "recovery");
+      pen.fillStyle = this.colour(markColour(category, title));
       const half = category === "failure" ? 0 : height / 2;  // so that a recovery hides no failure
       pen.fillRect(this.xOf(time) - 2, top + half, 4, height - half);
     }
   }
 
-  drawBoxes(pen, { lanes: [lane], top, kind }) {
+  drawBoxes(pen, lane, { top, kind }) {
     const height = HEIGHTS[kind];
     for (let i = lane.after(this.from); i < lane.count && lane.starts[i] < this.to; ) {
       const x = this.xOf(lane.starts[i]), width = this.xOf(lane.ends[i]) - x;
-      const isIncomplete = this.summary.labels[lane.labels[i]][4];
-      pen.fillStyle = this.colour(isIncomplete ? "failure" : "box");
+      const [, title, , , isIncomplete] = this.summary.labels[lane.labels[i]];
+      pen.fillStyle = this.colour(isIncomplete ? "failure" : (kind === "step" && colourOf(title)) || "box");
       pen.fillRect(x, top, Math.max(width - 1, 1), height);
       const name = this.nameOf(lane, i), room = Math.floor((width - 6) / 6.2);
       if (room >= Math.min(name.length, 6)) {
-        pen.fillStyle = this.colour(isIncomplete ? "card" : "ink");
+        pen.fillStyle = this.colour(isIncomplete || lane.kind === "upkeep" ? "card" : "ink");
         pen.fillText(name.length > room ? `${name.slice(0, room - 1)}…` : name, x + 3, top + height / 2 + 1, width - 5);
       }
       i = Math.max(i + 1, lane.after(this.timeAt(x + 1)));

@@ -24,6 +24,7 @@ from paradev.collectives.call import Call
 from paradev.collectives.ledger import Manner
 from paradev.collectives.membership import Purpose
 from paradev.collectives.membership.consensus import Decision
+from paradev.diagnostics import tracing
 from paradev.executor.context import Context
 from paradev.process import launch
 from paradev.process.frames import call_site
@@ -196,7 +197,8 @@ class _Map:
             activity = "reading"
             try:
                 item, activity = stock.item(index), "running"
-                value, activity = call_function(self._function, item), "sending the result of"
+                with tracing.map_item(index):
+                    value, activity = call_function(self._function, item), "sending the result of"
                 stock.results[index] = stock.packed(value)
             except Exception as error:
                 # A send or a receive in the function fails with the device, through no fault.
