@@ -71,9 +71,12 @@ bench: venv
 
 KILLS ?= 500
 FAULTS ?= 300
+HOST_CHANGES ?= 50
 soak: venv
 	$(RUN) python tests/soak/soak.py --kills $(KILLS)
 	$(RUN) python tests/soak/soak.py --faults $(FAULTS) --jobs 2
+	$(RUN) python tests/soak/soak.py --block-kills $(KILLS) --jobs 2
+	$(RUN) python tests/soak/soak.py --host-changes $(HOST_CHANGES) --jobs 3
 
 clean:
 	rm -rf $(VENV) build *.egg-info paradev/*/*.so

@@ -1,7 +1,8 @@
 """Strikes real jobs at random moments, and judges how each of them ends.
 
 --kills sends SIGKILL to ranks inside their loop, until few are left. --faults draws from all of
-expectations.py, at any moment from start-up to exit.
+expectations.py, at any moment from start-up to exit. --block-kills and --host-changes
+strike jobs with blocks: the first kills ranks, and the second loses hosts and resizes the job.
 """
 
 import argparse
@@ -20,9 +21,16 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 import endings
 import kills
+import partitioned
 from hosts.network import why_unavailable
 
-SOAKS = {"kills": kills, "faults": endings}
+# For each option, its soak and the columns that count towards its amount.
+SOAKS = {
+    "faults": (endings, ["faults"]),
+    "block_kills": (partitioned, ["kills"]),
+    "host_changes": (partitioned, ["lost hosts", "resizes"]),
+    "kills": (kills, ["kills"]),
+}
 
 
 def parse_options():
@@ -30,13 +38,15 @@ def parse_options():
     amount = parser.add_mutually_exclusive_group()
     amount.add_argument("--kills", type=int, default=500, help="run jobs until so many have hit")
     amount.add_argument("--faults", type=int, help="the same, for faults of every kind")
+    amount.add_argument("--block-kills", type=int, help="the same, for kills in jobs with blocks")
+    amount.add_argument("--host-changes", type=int, help="the same, for lost hosts and resizes")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--job", type=int, help="repeat only this job of the seed, until it fails")
     parser.add_argument("--jobs", type=int, default=1, help="run so many jobs at once")
     parser.add_argument(
         "--transport",
-        choices=[*sorted(set(kills.TRANSPORTS)), "hosts"],
-        help="use only this one; hosts needs root",
+        choices=[*sorted(set(kills.TRANSPORTS)), "hosts", "mpich"],
+        help="use only this one; hosts needs root, and mpich is for the jobs with blocks",
     )
     parser.add_argument(
         "--only",
@@ -47,26 +57,34 @@ def parse_options():
         "--deadline",
         type=float,
         default=5,
-        help="the timeout, grace period and host timeout of the jobs of --faults, in seconds",
+        help="the timeout, grace period and host timeout of the jobs of --faults, in seconds. A "
+        "job with blocks hangs after 12 of them",
     )
     options = parser.parse_args()
-    if options.transport == "hosts" and why_unavailable():
+    options.unit = next(unit for unit in SOAKS if getattr(options, unit) is not None)
+    has_blocks = SOAKS[options.unit][0] is partitioned
+    if options.transport == ("hosts" if has_blocks else "mpich"):
+        parser.error(f"{_flag(options.unit)} does not go with --transport {options.transport}")
+    if (options.transport == "hosts" or options.unit == "host_changes") and why_unavailable():
         parser.error(why_unavailable())
     if options.faults is not None and not endings.last_faults(options):
         parser.error(f"no fault that can be made here matches {options.only!r}")
-    options.unit = "kills" if options.faults is None else "faults"
     return options
+
+
+def _flag(name):
+    return "--" + name.replace("_", "-")
 
 
 def run_job(options, index):
     # A second run has one rank, and would warn of that each time.
     logging.getLogger("paradev").setLevel(logging.ERROR)
     with tempfile.TemporaryDirectory(prefix="soak-") as folder:
-        rows, report = SOAKS[options.unit].run_job(options, index, Path(folder))
+        rows, report = SOAKS[options.unit][0].run_job(options, index, Path(folder))
     if report:
         settings = vars(options) | {"job": index}
         names = options.unit, "seed", "job", "transport", "only", "deadline"
-        flags = [f"--{name}={settings[name]}" for name in names if settings[name] is not None]
+        flags = [f"{_flag(name)}={settings[name]}" for name in names if settings[name] is not None]
         replay = shlex.join(["python", sys.argv[0], *flags])
         report = f"job {index} failed {report}replay it with: {replay}"
     return rows, report
@@ -88,7 +106,7 @@ def run_jobs(options):
             for rows, report in (future.result() for future in done):
                 for name, counts in rows.items():
                     table[name] += counts
-                hits += (found := sum(counts[unit] for counts in rows.values()))
+                hits += (found := sum(row[c] for row in rows.values() for c in SOAKS[unit][1]))
                 if report:
                     print(report, flush=True)
                     is_sound = False
@@ -97,7 +115,7 @@ def run_jobs(options):
 
 def main():
     options = parse_options()
-    title, *columns = SOAKS[options.unit].COLUMNS
+    title, *columns = SOAKS[options.unit][0].COLUMNS
     print(f"seed {options.seed}", flush=True)
     start = time.monotonic()
     table, is_sound = run_jobs(options)

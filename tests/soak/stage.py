@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import jobs
@@ -28,13 +29,30 @@ def send(processes, number):
     return reached
 
 
+class Journal:
+    """Reads the file in which a job's processes note what they do, an entry on each line."""
+
+    def __init__(self, folder):
+        for name in "journal", "stacks":
+            (folder / name).touch()
+        self._path, self._bytes_read, self._entries = folder / "journal", 0, defaultdict(list)
+
+    def all(self, event):
+        """The details of each such entry so far."""
+        with open(self._path, "rb") as journal:
+            journal.seek(self._bytes_read)
+            for line in journal:
+                if line.endswith(b"\n"):
+                    self._bytes_read += len(line)
+                    name, *details = json.loads(line)
+                    self._entries[name].append(details)
+        return self._entries[event]
+
+
 class Stage:
     def __init__(self, folder, plan, ranks, spares, network, slots, *, is_tcp, is_tidy):
         """Starts the job. `network` and `slots` are None on one host."""
-        self.folder, self.network = folder, network
-        for name in "journal", "stacks":
-            (folder / name).touch()
-        self._entries, self._bytes_read = [], 0
+        self.folder, self.network, self._journal = folder, network, Journal(folder)
         program = [PROGRAM, json.dumps(plan)]
         options = ["--spares", spares, "--grace", plan["deadline"]]
         options += ["--host-timeout", plan["deadline"]]
@@ -55,13 +73,7 @@ class Stage:
 
     def latest(self, event):
         """By member, the details of its last such entry in the journal."""
-        with open(self.folder / "journal", "rb") as journal:
-            journal.seek(self._bytes_read)
-            for line in journal:
-                if line.endswith(b"\n"):
-                    self._bytes_read += len(line)
-                    self._entries.append(json.loads(line))
-        return {member: details for name, member, *details in self._entries if name == event}
+        return {member: details for member, *details in self._journal.all(event)}
 
     def committed_steps(self):
         return max((count for count, _ in self.latest("committed").values()), default=0)
