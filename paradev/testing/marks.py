@@ -79,7 +79,9 @@ def _try_test(item: pytest.Item, mark: pytest.Mark) -> tuple[str, str, str]:
         folder = Path(name)
         (folder / SHARED_FOLDER).mkdir()
         (folder / _ASSIGNMENT_FILE).write_text(json.dumps(assignment))
-        options = [f"--paradev-trial={folder}", "-s", "-o", f"cache_dir={folder / 'cache'}"]
+        options = [f"--paradev-trial={folder}", "-s"]
+        if item.config.pluginmanager.has_plugin("cacheprovider"):
+            options += ["-o", f"cache_dir={folder / 'cache'}"]
         try:
             result = run_trial(["-m", "pytest", *options, *invocation.args], folder, terms)
         except LaunchError as error:

@@ -112,3 +112,30 @@ def test_an_unfit_file_is_refused_before_the_job_starts(
     assert main(["run", "-n", "1", "--trace", file, "job.py"]) == 2
     assert problem in capsys.readouterr().err
     assert Path("job.py").read_text() == "print(1)"
+
+
+@pytest.mark.job
+def test_pending_calls_any_source_scans_and_maps_are_all_traced(tmp_path):
+    source = """
+        import os, numpy as np, paradev
+        from paradev.diagnostics import flight
+
+        def where(item):
+            return flight.history_of(os.getpid()).lines[-1]
+
+        with paradev.ParallelDevice() as device:
+            x, other = np.arange(4.0), 1 - device.rank
+            device.scan(x, name="prefix", wait=False).join()
+            pending = device.recv_any(name="any", wait=False)
+            device.send(x, other, name="any")
+            pending.join()
+            for _ in range(3):  # Only the first passes through Python.
+                device.send_recv(x, dest=other, source=other)
+            print(*device.map(where, range(3)), sep="\\n")
+    """
+    result = run_script(tmp_path, source, 2, options=["--trace", "t.json"])
+    assert result.lines(0) == [f"map item {n} <- not completed" for n in range(3)], result
+    events = read(tmp_path / "t.json")  # It refuses events that overlap in part.
+    assert [e["args"]["from"] for e in pick(events, name="recv_any any", rank=0)] == [1]
+    assert {e["rank"] for e in pick(events, name="scan prefix")} == {0, 1}
+    assert sorted(e["args"]["number"] for e in pick(events, cat="item")) == [0, 1, 2]

@@ -75,6 +75,31 @@ def test_a_fault_inside_a_transfer_comes_after_entry_and_before_the_end(tmp_path
 
 
 @pytest.mark.job
+def test_a_fault_strikes_before_a_pair_call_or_in_its_middle(tmp_path):
+    source = """
+        import paradev
+        with paradev.ParallelDevice() as device:
+            for number in range(5):
+                try:
+                    print(device.recv(0) if device.rank else device.send(number, 1) or "sent")
+                except RuntimeError as error:
+                    print(str(error).removeprefix("injected fault raise:"))
+    """
+    places = "rank=0,pair=2", "rank=0,pair=4,midway", "rank=1,pair=3,midway"
+    result = run(tmp_path, source, 2, *(f"raise:{place}" for place in places))
+    assert result.lines(0) == ["sent", places[0], "sent", places[1], "sent"], result
+    # The first send that was struck never left. The struck receive left its message for the next.
+    assert result.lines(1) == ["0", "2", places[2], "3", "4"], result
+
+
+def test_a_fault_in_the_middle_is_written_as_it_is_read():
+    fault = Fault("kill", rank=1, safe_point=2, midway=True)
+    assert str(fault) == "kill:rank=1,safe_point=2,midway"
+    assert repr(fault) == "Fault('kill', rank=1, safe_point=2, midway=True)"
+    assert resolve([str(fault)], 2) == ([fault], False)
+
+
+@pytest.mark.job
 def test_a_drawn_fault_says_how_to_replay_it(tmp_path):
     result = run(tmp_path, BARRIERS, 2, "kill:rank=random,collective=1-3")
     [(spec, rank)] = re.findall(r"replay with --fault (kill:rank=(.),collective=.)", result.stderr)
@@ -125,6 +150,9 @@ def test_a_kill_that_cannot_be_survived_says_what_would_work(tmp_path):
         ("kill:rank=0,collective=0-999", "collective must be a whole number, 1 or more"),
         ("kill:rank=0,step=1,seconds=1", "seconds= goes with delay or freeze"),
         ("kill:rank=0,step=1,seed=1", "seed= needs something to draw"),
+        ("kill:rank=0,safe_point=0", "safe_point must be a whole number, 1 or more"),
+        ("kill:rank=0,collective=1,midway", "Inside a collective, use transfer="),
+        ("kill:rank=0,pair=1,midway=1", "midway takes no value"),
         ("delay:rank=0,step=1", "a delay needs seconds="),
         ("delay:rank=0,step=1,seconds=nan", "seconds must be finite and above 0"),
         ("delay:rank=0,step=1,seconds=long", "seconds must be a number"),

@@ -92,6 +92,29 @@ def test_bad_fault():
 def test_bad_mark():
     pass
 
+@pytest.mark.ranks(2, restarts=1, faults=["kill:rank=1,collective=2"])
+def test_restarts(device, shared_tmp_path, tmp_path):
+    assert not os.listdir(tmp_path)
+    for folder in shared_tmp_path, tmp_path:
+        (folder / str(os.getpid())).touch()
+    device.barrier()
+    device.barrier()
+    assert len(os.listdir(shared_tmp_path)) == 4
+
+@pytest.mark.ranks(1, restarts=1)
+def test_passes_only_when_retried(shared_tmp_path):
+    (shared_tmp_path / str(os.getpid())).touch()
+    assert len(os.listdir(shared_tmp_path)) == 2, "first try"
+
+@pytest.mark.ranks(1, restarts=1, faults=["kill:rank=0,collective=1"])
+def test_dies_after_its_restart(device):
+    device.barrier()
+    os.kill(os.getpid(), signal.SIGKILL)
+
+@pytest.mark.ranks(1, restarts=-1)
+def test_bad_restarts():
+    pass
+
 class TestOwnFixture:
     @pytest.fixture
     def device(self):
@@ -170,6 +193,10 @@ def report(tmp_path_factory):
         ("leaves_early", "failure", ["rank 0 exited with code 0 before it finished"]),
         ("bad_fault", "failure", ["the job's ranks are 0 to 1"]),
         ("bad_mark", "failure", ["timeout=60): missing 1 required positional argument: 'n'"]),
+        ("restarts", "passed", ["injecting kill:rank=1", "restart 1 of 1"]),
+        ("passes_only_when_retried", "failure", ["first try", "before restart 1"]),
+        ("dies_after_its_restart", "failure", ["rank 0 died of SIGKILL"]),
+        ("bad_restarts", "failure", ["restarts must be a whole number, 0 or more, not -1"]),
         ("teardown", "failure", ["rank 0 failed in teardown: OSError: untidy"]),
         ("unmarked", "passed", []),
     ],

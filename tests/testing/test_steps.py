@@ -62,3 +62,15 @@ def test_a_spare_takes_the_place_of_a_killed_rank(tmp_path):
     result = run_script(tmp_path, source, 2, options=options)
     assert result.code == 0, result
     assert sorted(result.stdout.splitlines()) == ["[1] member 1 of 2", "[2] member 2 of 2"]
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(2, spares=2, faults=["kill:rank=0,step=1"])
+def test_a_spare_that_joins_finishes_the_test_and_an_idle_one_is_excused(device):
+    state = paradev.State({})
+    for step in device.steps(state, min_ranks=2):
+        with step:
+            if step.number == 2:
+                step.stop()
+    assert device.size == 2
+    assert 0 not in device.all_gather(device.member)

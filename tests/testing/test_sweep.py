@@ -27,6 +27,19 @@ def test_a_sweep_passes_a_function_that_recovers():
     assert tried == [Fault("kill", rank=rank, collective=1) for rank in (0, 1)]
 
 
+def test_a_sweep_kills_before_each_pair_call_and_in_its_middle():
+    def trusting(device):
+        try:
+            return device.recv(0) if device.rank else device.send("news", 1)
+        except paradev.UnavailableError:
+            return None
+
+    with pytest.raises(AssertionError, match="of 4 kills changed the outcome") as caught:
+        sweep(trusting, 2)
+    assert "kill:rank=0,pair=1: rank 1 returned None instead of 'news'" in str(caught.value)
+    assert "kill:rank=1" not in str(caught.value)
+
+
 def test_a_sweep_names_each_kill_that_changes_the_outcome():
     def careless(device):
         total = add_up(device, np.arange(7))
