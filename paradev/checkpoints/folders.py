@@ -252,6 +252,7 @@ class RemoteFolder:
         }
 
     def open(self, name: str, *, cached: bool, follows_links: bool = True) -> BinaryIO:
+        self._origin.invalidate_cache()  # Another rank may have made it since the last listing.
         filesystem = self._cache if cached else self._origin
         path = posixpath.join(self._path, name)
         file: BinaryIO = filesystem.open(path, "rb", block_size=_READ_AHEAD_BYTES)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import fsspec
 import pytest
+from checkpoints.killing import run_until
+from checkpoints.sharing import blocks_at, load, save
 from checkpoints.support import DEADLINE, assert_same, child, job, next_line, snapshot_at
 
 from paradev.checkpoints import BackgroundWriter, CheckpointStore, file_format
@@ -158,3 +160,25 @@ def test_marks_in_a_key_stand_for_themselves(url):
 def test_a_missing_bucket_is_made(s3):
     CheckpointStore("s3://fresh/run").save(snapshot_at(1))
     assert len(s3.ls("fresh/run")) == 1
+
+
+@pytest.mark.parametrize("cache", ["", "blockcache::", "simplecache::"])
+def test_blocks_are_reused_and_pruned_and_a_missing_part_falls_back(cache, url, s3):
+    url += "[1]*"
+    store, blocks = CheckpointStore(cache + url, keep=2), {}
+    for step in 1, 2, 3:
+        blocks[step] = blocks_at(1) | {0: blocks_at(step)[0]}
+        table = save(store, step, blocks[step])
+    assert [name.split("-")[1][-1] for name in table.parts] == list("3111")
+    assert len(s3.ls(url)) == 2 + 3 + 2  # manifests, the first save's parts, and the others'
+    assert_same(load(cache + url), (3, blocks[3]))
+    s3.rm_file(f"{url}/{max(table.parts)}")
+    assert_same(load(cache + url), (2, blocks[2]))
+
+
+def test_real_ranks_write_together_and_one_is_killed_meanwhile(url, s3, tmp_path):
+    run_until(tmp_path, url, 2, 9, victim=1, point="part", fatal_step=4)
+    assert run_until(tmp_path, url, 3, 5) == 2
+    step, _ = load(url)
+    parts = CheckpointStore(url).load_latest().blocks.parts
+    assert (step, len(s3.ls(url))) == (5, len(parts) + 1)

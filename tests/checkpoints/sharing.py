@@ -1,6 +1,10 @@
 """Saves and loads of one field of blocks, `u`, with this process in the part of every rank."""
 
+import os
+
 import numpy as np
+from checkpoints.support import files_in
+from safetensors import safe_open
 
 from paradev.checkpoints import CheckpointStore, Snapshot, encode
 from paradev.checkpoints.file_format import encode_snapshot
@@ -53,3 +57,17 @@ def load(location):
 
 def stored_bytes(folder):
     return sum(path.stat().st_size for path in folder.iterdir())
+
+
+def parts_in(folder):
+    return sorted(folder.glob("*.part"))
+
+
+def assert_tidy(folder):
+    """The folder holds manifests, and the parts that they name, and nothing else."""
+    names = {path.name for path in files_in(folder)}
+    for path in files_in(folder):
+        with safe_open(path, "numpy") as file:
+            table = file.metadata()["blocks"]
+        names |= {part.name for part in parts_in(folder) if part.name in table}
+    assert set(os.listdir(folder)) == names

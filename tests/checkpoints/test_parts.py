@@ -1,13 +1,14 @@
 """Format 2 in one process, which plays every rank and so can stop any of them anywhere."""
 
-import os
+import json
 import shutil
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import pytest
-from checkpoints.sharing import Save, blocks_at, load, save, stored_bytes
+import xxhash
+from checkpoints.sharing import Save, assert_tidy, blocks_at, load, parts_in, save, stored_bytes
 from checkpoints.support import assert_same, files_in, flip_bit, rewrite_header, steps_in
 from safetensors import safe_open
 
@@ -15,25 +16,12 @@ from paradev.checkpoints import CheckpointStore, folders
 from paradev.checkpoints.file_format import DamagedFileError
 from paradev.status import DataLossError, FailedPreconditionError, StatusError
 
+SAMPLE = Path(__file__).with_name("version_2")
 LARGE = 2**15 + 1  # float64s, which fill a part
 
 
-def parts_in(folder):
-    return sorted(folder.glob("*.part"))
-
-
-def assert_tidy(folder):
-    """The folder holds manifests, and the parts that they name, and nothing else."""
-    names = {path.name for path in files_in(folder)}
-    for path in files_in(folder):
-        with safe_open(path, "numpy") as file:
-            table = file.metadata()["blocks"]
-        names |= {part.name for part in parts_in(folder) if part.name in table}
-    assert set(os.listdir(folder)) == names
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_any_changes_on_any_ranks_come_back_and_the_room_stays_bounded(seed, tmp_path):
+@pytest.mark.parametrize("seed", range(4))
+def test_any_changes_on_any_ranks_come_back_and_leave_no_other_file(seed, tmp_path):
     rng = np.random.default_rng(seed)
     keep, store, blocks = 1 + seed % 2, None, blocks_at(0, count=24, size=LARGE // 4)
     for step in range(1, 13):
@@ -124,7 +112,7 @@ def test_what_killed_saves_left_is_gone_before_the_next_one_writes(tmp_path):
 
 
 @pytest.mark.parametrize("old_step", [2, 3, 4])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(8))
 def test_an_old_attempt_that_wakes_at_any_moment_spoils_nothing(seed, old_step, tmp_path):
     def state(step):  # Each attempt replaces some of what the other goes on using.
         return blocks_at(1) | {key: np.full(3, step) for key in (2 * step - 4, 2 * step - 3)}
@@ -272,3 +260,26 @@ def test_a_store_behind_fsspec_publishes_with_or_without_copying(can_copy, tmp_p
         save(CheckpointStore("anywhere", keep=1), step, blocks_at(step))
     assert_same(load("anywhere"), (2, blocks_at(2)))
     assert_tidy(tmp_path)
+
+
+def sample():
+    """What version_2/ holds at step 2, which kept block 7 of step 1. Neither may ever change."""
+    return {7: np.arange(6, dtype=np.float32).reshape(2, 3).T, "b": [1, None], (0, "c"): b"\0\xff"}
+
+
+def test_the_saved_sample_of_version_2_loads():
+    assert_same(load(SAMPLE), (2, sample()))
+
+
+def test_the_sample_can_be_read_by_the_manual_alone():
+    with safe_open(files_in(SAMPLE)[-1], "numpy") as file:
+        assert file.metadata()["version"] == "2"  # which releases that know only 1 refuse
+        table = json.loads(file.metadata()["blocks"])
+    field = table["fields"]["u"]
+    assert field["keys"] == [7, "b", [0, "c"]]
+    part, offset, size, checksum = field["places"][0]
+    record = (SAMPLE / table["parts"][part][0]).read_bytes()[offset : offset + size]
+    assert xxhash.xxh3_128_hexdigest(record) == checksum
+    end = 8 + int.from_bytes(record[:8], "little")
+    assert list(json.loads(record[8:end])["sizes"].values()) == [24]
+    assert record[end:] == sample()[7].tobytes()

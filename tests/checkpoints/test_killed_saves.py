@@ -1,0 +1,28 @@
+"""Real ranks are killed inside saves with blocks."""
+
+import pytest
+from checkpoints.killing import run_until
+from checkpoints.sharing import assert_tidy
+from checkpoints.support import steps_in
+
+pytestmark = pytest.mark.job
+
+
+def test_a_rank_that_is_killed_inside_its_part_leaves_the_last_checkpoint(tmp_path):
+    folder = tmp_path / "run"
+    run_until(tmp_path, folder, 2, 9, victim=1, point="part", fatal_step=4)
+    assert list(folder.glob(".paradev-*.partial"))
+    assert run_until(tmp_path, folder, 1, 5) == 2
+    assert_tidy(folder)
+
+
+@pytest.mark.slow
+def test_jobs_of_any_size_go_on_after_a_kill_at_each_stage_of_a_save(tmp_path):
+    folder = tmp_path / "run"
+    assert run_until(tmp_path, folder, 3, 99, victim=0, point="claim", fatal_step=4) == 0
+    assert run_until(tmp_path, folder, 2, 99, victim=0, point="part", fatal_step=6) == 2
+    assert run_until(tmp_path, folder, 3, 99, point="manifest", fatal_step=8) == 4
+    assert run_until(tmp_path, folder, 2, 10, point="pruning", fatal_step=10) == 6
+    assert run_until(tmp_path, folder, 3, 11) == 10
+    assert steps_in(folder) == [11]
+    assert_tidy(folder)
