@@ -14,7 +14,7 @@ from paradev.collectives.call import Call
 from paradev.executor.context import Context
 from paradev.native import _native
 from paradev.recovery import hooks, seeds
-from paradev.recovery.blocks import exchange, halos
+from paradev.recovery.blocks import exchange, halos, recycling
 from paradev.recovery.blocks.field import BlockField
 from paradev.recovery.blocks.keys import Key, hash_of, plain_key
 from paradev.recovery.blocks.views import Blocks, Tiles
@@ -77,6 +77,7 @@ class Step:
         self._sums = 0
         self._branch: tuple[int, ...] = (seeds.STEP, self._number)
         self._rng: np.random.Generator | None = None
+        self._end_recycling: Callable[[], object] | None = None
 
     @property
     def number(self) -> int:
@@ -299,6 +300,8 @@ class Step:
         self._is_entered = self._is_open = True
         try:
             self._begin()
+            if self._store.blocks:
+                self._end_recycling = recycling.start()
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
@@ -311,5 +314,7 @@ class Step:
         try:
             self._end(error)
         finally:
+            if self._end_recycling:
+                self._end_recycling()
             self._committed = self._store.step > self._number
         return True

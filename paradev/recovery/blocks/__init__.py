@@ -8,4 +8,5 @@ dealing    giving each rank its blocks
 gathering  bringing all to one rank
 exchange   messages from block to block
 halos      surrounding each tile with its neighbours' edges
+recycling  reusing the memory of the blocks that a step has replaced
 """

@@ -215,6 +215,16 @@ def test_ranks_that_disagree_are_told_on_what(device, topic, odd_call):
             odd_call(step, state) if device.rank == 1 else step.padded(state.u, 1)
 
 
+def test_arrays_use_recycled_memory_only_within_a_step(device):
+    allocator_of = np._core.multiarray.get_handler_name
+    assert (
+        in_one_step(device, Blocks(1, str), lambda step, u: allocator_of(np.ones(9))) == "paradev"
+    )
+    with pytest.raises(ZeroDivisionError):
+        in_one_step(device, Blocks(1, str), lambda step, u: 1 / 0)
+    assert allocator_of(np.ones(9)) == "default_allocator"
+
+
 def letter(seed, layout="plain"):
     """A message of each kind in turn."""
     array = laid_out(sample(seed, (seed % 4, 3 if seed % 7 else 30_000)), layout)
