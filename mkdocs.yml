@@ -58,6 +58,7 @@ nav:
           - failures.md
       - Surviving failures:
           - recovery.md
+          - blocks.md
           - map.md
           - checkpoints.md
           - torch.md

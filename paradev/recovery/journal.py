@@ -7,9 +7,10 @@ step (native/scans/shadows.c). What else can change is captured anew at each mar
 from __future__ import annotations
 
 import functools
+import pickle
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ import xxhash
 
 from paradev.native import _scans
 from paradev.recovery import generators
-from paradev.recovery.objects import TORCH, Undo, is_live
+from paradev.recovery.objects import TORCH, Undo, has_state_dict, is_live
 from paradev.values import containers
 from paradev.values.arrays import Array
 from paradev.values.containers import is_namedtuple
@@ -41,14 +42,15 @@ class Journal:
     It owns the shadows and the hashes of the arrays, and belongs to the loop's thread.
     """
 
-    def __init__(self, fields: dict[str, object]) -> None:
-        self.fields = fields
+    def __init__(self, fields: dict[str, object], *, is_constant: bool = False) -> None:
+        self.fields, self.is_constant = fields, is_constant
         self.has_had_handles = False
         self.copies_arrays = False
         """For a program that writes to read-only arrays."""
         self._shadow: _Shadow = fields, [], {}
         self._writes = _WriteDetector()
         self._undos: list[Undo] | None = None
+        self._stamps: list[tuple[object, object]] = []
 
     def freeze(self) -> list[object]:
         """Makes every array read-only, and lists the live objects. A mark stays as it is."""
@@ -72,7 +74,13 @@ class Journal:
             undos += TORCH.adapter.capture(_live(mutables))
         if self.copies_arrays:
             undos += map(_capture_array, _arrays_in(self._shadow))
+        if self.is_constant:
+            self._stamps = [(each, _stamp(each)) for each in mutables]
         self._undos = undos
+
+    def has_changed(self) -> bool:
+        """Says whether constant fields have been changed in place since the mark, arrays apart."""
+        return _differs(self._shadow) or any(_stamp(each) != then for each, then in self._stamps)
 
     def unmark(self) -> None:
         self._undos = None
@@ -190,6 +198,33 @@ def _arrays_in(shadow: object) -> Iterator[Array]:
                 yield item
             elif at in nested or isinstance(item, tuple):
                 yield from _arrays_in(nested.get(at, (item, item, {})))
+
+
+def _stamp(value: Any) -> object:
+    """Gives something that is not the same after a change to a generator or a live object."""
+    if isinstance(value, np.random.Generator):
+        bits: Any = value.bit_generator
+        return pickle.dumps((bits.state, getattr(bits.seed_seq, "n_children_spawned", None)))
+    if isinstance(value, np.void):
+        return value.tobytes()
+    parts = containers.leaves(value.state_dict()) if has_state_dict(value) else [value]
+    return [getattr(part, "_version", None) for part in parts]  # Torch counts a tensor's writes.
+
+
+def _differs(shadow: _Shadow) -> bool:
+    container, items, nested = shadow
+    if not isinstance(container, tuple):
+        present = (
+            list(chain.from_iterable(container.items()))
+            if isinstance(container, dict)
+            else container
+        )
+        try:
+            if present != items:  # It looks only at those that are not the same object.
+                return True
+        except (ValueError, RuntimeError):  # Such as two arrays.
+            return True
+    return any(_differs(inner) for inner in nested.values() if type(inner) is tuple)
 
 
 def _restore(shadow: _Shadow) -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
+
+import numpy as np
 
 from paradev.checkpoints import CheckpointStore
 from paradev.checkpoints.codec import KeyPath
@@ -19,7 +21,7 @@ from paradev.recovery.flat import check_value, copied_in, overwrite, take_stock
 from paradev.recovery.journal import Journal, Unstorable
 from paradev.recovery.notices import Notices, Roster, name_fields, name_path
 from paradev.recovery.objects import TORCH, Notes, Origins, is_live, keeps_identity
-from paradev.status import DataLossError, InvalidArgumentError
+from paradev.status import DataLossError, FailedPreconditionError, InvalidArgumentError
 from paradev.values import containers
 
 # A program that writes to read-only arrays mostly does so from the start, so its first steps are
@@ -77,7 +79,7 @@ class StateStore:
         """Those of the block fields follow these two."""
         self._layouts: list[tuple[BlockField, Layout]] = []
         """Those of the tiles, at the mark."""
-        self._marks = 0
+        self._marks, self._is_marked = 0, False
         self._damaged: list[str] = []
 
     def add_blocks(self, name: str, given: Blocks) -> None:
@@ -105,9 +107,15 @@ class StateStore:
 
     def mark(self) -> None:
         """Makes the present values those to which `roll_back` returns."""
-        self._marks += 1
-        if self.blocks:
-            self._layouts = [(each, each.layout) for each in self.blocks.values() if each.layout]
+        self._marks, self._is_marked = self._marks + 1, True
+        for field in self.blocks.values():
+            if field.is_reshaped:  # Other ranks have not heard of it, so `offset` would be wrong.
+                raise FailedPreconditionError(
+                    f"a tile of state.{field.name} got another shape or dtype between two steps. "
+                    "Do that inside `with step:`, or between two loops."
+                )
+            if field.layout:
+                self._layouts.append((field, field.layout))
         with self._checking():
             for journal in self._journals:
                 journal.mark(is_thorough=self._marks <= _WATCHED_STEPS)
@@ -115,8 +123,10 @@ class StateStore:
     def unmark(self) -> None:
         for journal in self._journals:
             journal.unmark()
+        self._layouts, self._is_marked = [], False
         for field in self.blocks.values():  # So that the step's old blocks are freed now.
-            field.journal.settle()
+            with contextlib.suppress(Unstorable, RecursionError):  # `mark` has raised for it.
+                field.journal.settle()
         if self._marks <= _WATCHED_STEPS:
             self.look_for_writes(_WATCHED_ARRAYS)
 
@@ -125,13 +135,34 @@ class StateStore:
         with self._checking():
             for field in self.blocks.values():
                 field.journal.settle()
-            return [live for journal in self._journals[:2] for live in journal.freeze()]
+            objects = [live for journal in self._journals[:2] for live in journal.freeze()]
+        if self.blocks and (not self._is_marked or self._marks <= _WATCHED_STEPS):
+            self._check_apart()
+        return objects
 
     def check_blocks(self, context: Context) -> None:
         """Raises if a step has left blocks that must not commit. With tiles it is collective."""
         for field in self.blocks.values():
-            if field.keys.grid and not field.is_constant:
-                context.blocking("fitting tiles", field.fit)
+            field.check_step(context)
+
+    def _check_apart(self) -> None:
+        """Refuses a list or the like that a block shares, since they would part with its owner."""
+        nests = {
+            name: field.values
+            for name, field in self.blocks.items()
+            if not set(map(type, field.values.values())) <= {np.ndarray}
+        }
+        stock = take_stock(self.fields | self.per_rank | nests if nests else {})
+        for path, first in stock.ties.items():
+            if (
+                path[0] in nests
+                and path[:2] != first[:2]
+                and _is_mutable(stock.tied[path], is_live)
+            ):
+                raise InvalidArgumentError(
+                    f"{name_path(first)} and {name_path(path)} are one object, but a block must "
+                    "share nothing that can change, since it may change ranks. Assign a copy."
+                )
 
     def live_fields(self) -> list[object]:
         """Lists the live objects among the fields, without a walk in Python."""
@@ -162,11 +193,15 @@ class StateStore:
         """Warns if arrays have been written to, and from then on copies them in each step."""
         for journal in self._journals:
             if not journal.copies_arrays and (names := journal.written_fields(limit)):
+                if journal.is_constant:
+                    self._damaged += names
+                    continue
                 journal.copies_arrays = True
                 self.notices.warn(
                     "written",
                     f"an array of {name_fields(names)} was changed in place, {_WRITES} Until then "
                     "each step copies every array, so that it can be undone.",
+                    is_own=names[0] in self.blocks,
                 )
 
     def note_shards(self, length: int, batch_size: int, count: int) -> None:
@@ -185,6 +220,10 @@ class StateStore:
             )
         if len(self.shardings) < _MOST_SHARDINGS:
             self.shardings.append(sharding)
+
+    def holdings(self) -> list[object]:
+        """Gives all that it holds on this rank, as a nest."""
+        return [self.fields, self.per_rank, *(field.values for field in self.blocks.values())]
 
     def template(self) -> object:
         """Gives a nest with the classes for stored namedtuples, the likeliest last."""
@@ -345,13 +384,18 @@ def _separated(given: dict[str, object]) -> list[str]:
     return [
         f"{name_path(first)} and {name_path(path)}"
         for path, first in stock.ties.items()
-        if path[0] != first[0] and _is_copied_and_mutable(stock.tied[path])
+        if path[0] != first[0] and _is_mutable(stock.tied[path], _is_copied)
     ][:3]
 
 
-def _is_copied_and_mutable(value: object) -> bool:
+def _is_copied(live: object) -> bool:
+    return not keeps_identity(live)
+
+
+def _is_mutable(value: object, counts: Callable[[object], bool]) -> bool:
+    """Says whether it can change in place. Of live objects, only those that it `counts`."""
     if isinstance(value, tuple):
-        return any(map(_is_copied_and_mutable, value))
+        return any(_is_mutable(item, counts) for item in value)
     if is_live(value):
-        return not keeps_identity(value)
+        return counts(value)
     return containers.is_container(value) or generators.is_part(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
 from typing import Any, Self, TypeVar
@@ -17,6 +18,7 @@ from paradev.recovery import hooks, seeds
 from paradev.recovery.blocks import exchange, halos, recycling
 from paradev.recovery.blocks.field import BlockField
 from paradev.recovery.blocks.keys import Key, hash_of, plain_key
+from paradev.recovery.blocks.shards import Copies, resolve
 from paradev.recovery.blocks.views import Blocks, Tiles
 from paradev.recovery.state import StateStore, checked_count
 from paradev.recovery.tree_sum import TreeSum
@@ -75,6 +77,7 @@ class Step:
         self._is_replay = store.step < store.reached
         self._is_entered = self._is_open = self._committed = False
         self._sums = 0
+        self._copies: Copies = []
         self._branch: tuple[int, ...] = (seeds.STEP, self._number)
         self._rng: np.random.Generator | None = None
         self._end_recycling: Callable[[], object] | None = None
@@ -172,7 +175,8 @@ class Step:
         ```
 
         It is collective. Results are added in a binary tree over the shard numbers, so the sum has
-        the same bits on any number of ranks.
+        the same bits on any number of ranks. Every rank passes the same shards, or else a field of
+        `Blocks`: then `function(key)` runs on each block's owner, and the keys fix the tree.
 
         The function returns an array, a scalar or a nest of them, with the same keys, dtypes and
         shapes for every shard. `None` leaves stay `None`, and half precision is added in float32.
@@ -185,17 +189,15 @@ class Step:
             raise FailedPreconditionError(
                 "call step.sum inside `with step:`, and not within itself"
             )
-        if isinstance(shards, Blocks):
-            shards._dealt.check_dealt_for(context, "step.sum")
-            shards = shards._field.keys.all
-        if not isinstance(shards, Sequence):  # A sequence may load only what is asked of it.
-            shards = list(shards)
-        if not shards:
+        items, count, first, sketch, keys = resolve(
+            context, self._store.blocks, self._copies, shards
+        )
+        if not count:
             raise InvalidArgumentError("step.sum needs at least one shard")
-        tree, outer = TreeSum(context, len(shards)), (self._branch, self._rng)
+        tree, outer = TreeSum(context, count, sketch, keys), (self._branch, self._rng)
         self._sums += 1
         adapter = hooks.TORCH.if_in_use()
-        sum_hooks = adapter and adapter.for_sum(context, self._store.live_fields(), len(shards))
+        sum_hooks = adapter and adapter.for_sum(context, self._store.live_fields(), count)
 
         def add_own() -> None:
             for index in tree.own_shards:
@@ -203,9 +205,9 @@ class Step:
                 if sum_hooks:
                     branch = seeds.TORCH_SHARD, self._number, self._sums, index
                     with sum_hooks.running(index, seeds.derived_seed(self._seed, *branch)):
-                        tree.add(index, function, shards[index])
+                        tree.add(index, function, items[index - first])
                 else:
-                    tree.add(index, function, shards[index])
+                    tree.add(index, function, items[index - first])
 
         try:
             _without_collectives(context, add_own)
@@ -264,12 +266,14 @@ class Step:
         axis's width and value may be a pair, for before and after. Axes beyond the grid's are
         padded only if `width` lists them.
         """
-        return self._collective(
+        padded = self._collective(
             "step.padded",
             tiles,
             Tiles,
             lambda call, field: halos.padded(call, field, width, mode, value),
         )
+        self._copies.append((tiles._field, list(map(weakref.ref, padded.values()))))
+        return padded
 
     def _collective(
         self, kind: str, blocks: Blocks, wanted: type[Blocks], work: Callable[[Call, BlockField], T]

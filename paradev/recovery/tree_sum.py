@@ -77,8 +77,15 @@ def own_shards(count: int, rank: int, size: int) -> range:
 class TreeSum:
     """One sum on one rank. Give `add` each of `own_shards` in order, and then call `total`."""
 
-    def __init__(self, context: Context, count: int) -> None:
-        self._context, self._count = context, count
+    def __init__(
+        self,
+        context: Context,
+        count: int,
+        sketch: object = None,
+        keys: Sequence[object] | None = None,
+    ) -> None:
+        """The ranks must agree on `sketch`. If the shards are blocks, errors name their `keys`."""
+        self._context, self._count, self._sketch, self._keys = context, count, sketch, keys
         self.own_shards = own_shards(count, context.group.rank, context.group.size)
         self._stack: list[list[Array]] = []
         """The sums of the subtrees so far, each as an array for each leaf."""
@@ -124,11 +131,12 @@ class TreeSum:
             nest.leaves = []
             self._model, self._places = _Model(form, kinds, nest), nest.rebuild(places)
         elif form != self._model.form:
-            raise _unlike(self.own_shards.start, self._model.form, shard, form)
+            raise self._unlike(self.own_shards.start, self._model.form, shard, form)
         return terms
 
     def _combine(self, call: Call) -> object:
         call.facts["number of shards"] = self._count
+        call.facts["hash of the shards"] = self._sketch
         stack, spans = self._stack, _spans(self._count, call.view.size)
         nbytes = sum([array.nbytes for array in stack[0]]) * sum(map(len, spans)) if stack else 0
         is_sent = len(spans) > 1 and nbytes <= _SMALL_BYTES
@@ -163,8 +171,19 @@ class TreeSum:
         for rank, theirs in enumerate(shared):
             form = model.form if theirs in (b"", shared[0]) else _Model.unpickled(theirs).form
             if form != model.form:
-                raise _unlike(0, model.form, own_shards(self._count, rank, len(shared)).start, form)
+                raise self._unlike(
+                    0, model.form, own_shards(self._count, rank, len(shared)).start, form
+                )
         return model
+
+    def _unlike(self, first: int, first_form: _Form, other: int, form: _Form) -> Exception:
+        names = [
+            f"block {self._keys[at]!r}" if self._keys else f"shard {at}" for at in (first, other)
+        ]
+        return InvalidArgumentError(
+            "step.sum: every shard must give the same keys, dtypes and shapes\n"
+            f"  {names[0]}  {first_form}\n  {names[1]}  {form}"
+        )
 
     def _combine_by_slices(
         self, call: Call, form: _Form, spans: Sequence[list[_Span]]
@@ -227,10 +246,3 @@ def _slices(arrays: list[Array], size: int) -> list[list[Array]]:
 
 def _chained(lists: Sequence[list[S]]) -> list[S]:
     return list(itertools.chain.from_iterable(lists))
-
-
-def _unlike(first: int, first_form: _Form, other: int, other_form: _Form) -> InvalidArgumentError:
-    return InvalidArgumentError(
-        "step.sum: every shard must give the same keys, dtypes and shapes\n"
-        f"  shard {first}  {first_form}\n  shard {other}  {other_form}"
-    )

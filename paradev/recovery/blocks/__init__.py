@@ -6,6 +6,7 @@ keys       what a key may be, and which rank owns which
 layout     how tiles fit together
 dealing    giving each rank its blocks
 gathering  bringing all to one rank
+shards     telling blocks from other shards of a sum
 exchange   messages from block to block
 halos      surrounding each tile with its neighbours' edges
 recycling  reusing the memory of the blocks that a step has replaced

@@ -20,7 +20,7 @@ from paradev.recovery.blocks.layout import Layout
 from paradev.recovery.flat import Flat, Flattener, Reviver, copied_in, take_stock
 from paradev.recovery.journal import Journal
 from paradev.recovery.objects import TORCH, Notes, Origins
-from paradev.status import DataLossError, FailedPreconditionError
+from paradev.status import DataLossError, FailedPreconditionError, InvalidArgumentError
 from paradev.values import containers
 from paradev.values.arrays import byte_chunks
 
@@ -36,7 +36,7 @@ _NO_ORIGINS = Origins({})
 def fingerprint(packed: Encoded) -> str:
     """Hashes all of a packed block, alike in every process. An equal hash means no change.
 
-    Only the contents can tell: a list changes in place, and `np.add.at` writes to a read-only array.
+    Only the contents can tell: lists change in place, and `np.add.at` writes to read-only arrays.
     """
     hasher = xxhash.xxh3_128(packed.tree.encode())
     for array in packed.arrays.values():
@@ -51,8 +51,8 @@ def fingerprint(packed: Encoded) -> str:
 class BlockField:
     """One rank's blocks of one field, with the journal that undoes a step's changes to them.
 
-    It has no lock, and belongs to the thread that runs the loop. Only `prepare` and `fit` are
-    collective.
+    It has no lock, and belongs to the thread that runs the loop. A method is collective only if
+    it says so, or takes a `Call`.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class BlockField:
         self.name, self.keys, self.maker, self.is_constant = name, keys, make, is_constant
         self.values: Values = {}
         """This rank's blocks, in the order of the keys. It stays one dict."""
-        self.journal = Journal({name: self.values})
+        self.journal = Journal({name: self.values}, is_constant=is_constant)
         self.context: Context | None = None
         self.peers: list[Peer] = []
         """The device of the last deal, and its ranks at that time."""
@@ -126,6 +126,7 @@ class BlockField:
             layout.check_tile(self.name, self.keys, key, value)
         value = copied_in(value, where)
         if TORCH.if_in_use() and (objects := take_stock({_ROOT: value}).objects):
+            TORCH.adapter.check_together(value)
             self._origins[key] = TORCH.adapter.origins_of(objects)
         return value
 
@@ -148,18 +149,16 @@ class BlockField:
         found: Values = {}
         for key, packed in blocks:
             value, notes = packed.decode(classes() if '"namedtuple"' in packed.tree else None)
-            if type(value) is not np.ndarray:
-                # A module or an optimiser is stored as its contents, and needs one to go into.
-                old = self.make(context, [key])[key] if '"state_dict"' in packed.tree else None
-                origins = _NO_ORIGINS if old is None else self._origins.get(key, _NO_ORIGINS)
-                flat = Flat(
-                    {_ROOT: value}, Notes(ties={}, origins={}, traits={}, overlaps=[]) | notes
-                )
-                value = Reviver([flat], origins, context.wrap, is_fresh=True).revive({_ROOT: old})[
-                    _ROOT
-                ]
-            found[key] = value
+            is_plain = type(value) is np.ndarray
+            found[key] = value if is_plain else self._revived(context, key, value, notes)
         return found
+
+    def _revived(self, context: Context, key: Key, value: object, notes: Notes) -> object:
+        old, origins = None, _NO_ORIGINS
+        if notes.get("origins"):  # A module or the like is stored as contents, to load into one.
+            old, origins = self.make(context, [key])[key], self._origins.get(key, _NO_ORIGINS)
+        flat = Flat({_ROOT: value}, Notes(origins={}) | notes)
+        return Reviver([flat], origins, context.wrap, is_fresh=True).revive({_ROOT: old})[_ROOT]
 
     def prepare(self, context: Context, values: Values) -> Callable[[], None]:
         """Gives what makes `values` this rank's blocks, once their transaction has committed.
@@ -183,6 +182,17 @@ class BlockField:
             self.journal.settle()
 
         return install
+
+    def check_step(self, context: Context) -> None:
+        """Raises if a step has left blocks that must not commit. With tiles it is collective."""
+        if self.is_constant:
+            if self.journal.has_changed():
+                raise InvalidArgumentError(
+                    f"a block of state.{self.name} was changed in place, but they are constant, so "
+                    "their next owner would make them anew. Leave out constant=True."
+                )
+        elif self.keys.grid:
+            context.blocking("fitting tiles", self.fit)
 
     def drop(self) -> None:
         """Frees this rank's blocks, before others are loaded in their place."""

@@ -102,7 +102,7 @@ class _TorchLoop(LoopHooks):
         if group.step is None or group.gate.barred_because or optimizer in self._judged:
             return
         self._judged.add(optimizer)
-        held = set(parameters_in([self._store.fields, self._store.per_rank]))
+        held = set(parameters_in(self._store.holdings()))
         is_covered = updates_only(optimizer, held)
         has_memory = any(optimizer.state.values())
         if not self._holds(optimizer) and (has_memory or not is_covered):
@@ -114,8 +114,7 @@ class _TorchLoop(LoopHooks):
             )
 
     def _holds(self, value: object) -> bool:
-        fields = [self._store.fields, self._store.per_rank]
-        return any(found is value for found in live_objects(fields))
+        return any(found is value for found in live_objects(self._store.holdings()))
 
     def _warn(self, message: str, subject: str) -> None:
         self._store.notices.warn(message, f"step {self._store.step} {message % subject}")

@@ -1,0 +1,162 @@
+"""What the shards of a `step.sum` stand for: the whole list, or each rank's own blocks.
+
+`list(state.u)` is another list on each rank. Dealt like a list that they share, only a part of it
+would be summed. No rank can tell the two apart alone, so where the State has blocks they take a
+round to find out. Without blocks, a sketch of the shards goes into the sum's own check.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import operator
+import weakref
+import zlib
+from collections.abc import Iterable, Mapping, Sequence, ValuesView
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paradev.checkpoints.hashes import checksum
+from paradev.collectives.call import Call
+from paradev.executor.context import Context
+from paradev.recovery.blocks.field import BlockField
+from paradev.recovery.blocks.keys import Key, run_of
+from paradev.recovery.blocks.views import Blocks
+from paradev.status import InvalidArgumentError, minority
+from paradev.values import containers
+
+_MOST_SKETCHED = 256
+_LOADED = list, tuple, range, collections.deque
+
+Copies = list[tuple[BlockField, list[weakref.ref[Any]]]]
+"""For each `padded` of a step, its field and the arrays that it gave."""
+
+
+class Shards(NamedTuple):
+    """Of `total` shards, `items` has this rank's at least, and begins with number `first`."""
+
+    items: Sequence[Any]
+    total: int
+    first: int = 0
+    sketch: object = None
+    """What the ranks must yet be seen to agree on."""
+    keys: Sequence[Key] | None = None
+
+
+class _Claim(NamedTuple):
+    """What one rank can say of its shards."""
+
+    content: tuple[int, int] | None
+    """Their number and hash, unless they have none, or are sure to be this rank's own."""
+    fields: list[str]
+    """The fields for whose own blocks they could stand, one by one."""
+
+
+def resolve(
+    context: Context, fields: Mapping[str, BlockField], copies: Copies, given: Iterable[Any]
+) -> Shards:
+    """It is collective if there are `fields`, unless it is given `Blocks`."""
+    if isinstance(given, Blocks):
+        given._dealt.check_dealt_for(context, "step.sum")
+        keys = given._field.keys
+        return Shards(keys.all, len(keys.all), sketch=keys.digest, keys=keys.all)
+    # Any other sequence may load only what is asked of it.
+    is_lazy = isinstance(given, Sequence) and not isinstance(given, _LOADED)
+    items = (
+        given if isinstance(given, Sequence) and (is_lazy or type(given) is range) else list(given)
+    )
+    group = context.group
+    if group.size == 1 or not fields:
+        return Shards(items, len(items), sketch=0 if group.size == 1 or is_lazy else _sketch(items))
+    if is_lazy:
+        own = _Claim(_content(list(itertools.islice(items, 1)), len(items)), [])
+    else:
+        own = _claim(fields, copies, given, items)
+    if (name := context.blocking("step.sum", lambda call: _agreed_field(call, own))) is None:
+        return Shards(items, len(items))
+    all_keys = fields[name].keys.all
+    first = run_of(len(all_keys), group.rank, group.size).start
+    return Shards(items, len(all_keys), first, keys=all_keys)
+
+
+def _claim(
+    fields: Mapping[str, BlockField], copies: Copies, given: object, items: Sequence[Any]
+) -> _Claim:
+    # Blocks may hold equal values on all ranks, so only their identity gives them away.
+    is_own = isinstance(given, ValuesView) and isinstance(getattr(given, "_mapping", None), Blocks)
+    sources = [(field, list(field.values.values())) for field in fields.values()]
+    sources += [(field, [array() for array in arrays]) for field, arrays in copies]
+    names = [field.name for field, values in sources if _are_same(items, values)]
+    if names and (is_own or not containers.are_atoms(items)):
+        return _Claim(None, names)
+    names += [field.name for field in fields.values() if _follow_keys(items, field)]
+    return _Claim(_content(items, len(items)), names)
+
+
+def _are_same(items: Sequence[object], values: list[object]) -> bool:
+    return len(items) == len(values) and all(map(operator.is_, items, values))
+
+
+def _follow_keys(items: Sequence[object], field: BlockField) -> bool:
+    """Says whether each is one of this rank's keys in turn, or a tuple that begins with it."""
+    return len(items) == len(field.values) and all(
+        _is_key(item, key) or (type(item) is tuple and bool(item) and _is_key(item[0], key))
+        for item, key in zip(items, field.values, strict=True)
+    )
+
+
+def _is_key(item: object, key: Key) -> bool:
+    """Compares without `==` on anything that could be an array."""
+    if item is key or type(item) is not type(key):
+        return item is key
+    if isinstance(item, tuple):
+        return len(item) == len(key) and all(map(_is_key, item, key))
+    return bool(item == key)
+
+
+def _content(items: object, count: int) -> tuple[int, int] | None:
+    try:
+        return count, checksum(items)
+    except Exception:  # Pickling runs the user's code.
+        return None
+
+
+def _agreed_field(call: Call, own: _Claim) -> str | None:
+    """Names the field whose blocks the shards stand for, or gives None if they are shared."""
+    claims: list[_Claim] = call.share(own, "shards")
+    contents = {rank: claim.content for rank, claim in enumerate(claims)}
+    odd = minority(contents)
+    if not odd and own.content:
+        return None
+    if names := set(own.fields).intersection(*(claim.fields for claim in claims)):
+        return min(names)
+    found = "differ among the ranks" if odd else "cannot be pickled, and so cannot be compared"
+    raise InvalidArgumentError(
+        f"the shards {found}. To sum over blocks, pass the field itself, as in "
+        "step.sum(function, state.u), and return zeros for a key that should not count. Other "
+        "shards must be the same on every rank, such as range(n).",
+        odd,
+    )
+
+
+def _sketch(items: Sequence[Any]) -> int:
+    """Hashes what can be read in a few microseconds, which is alike if the shards are."""
+    if len(items) <= _MOST_SKETCHED and set(map(type, items)) <= {int, float, str}:
+        return zlib.crc32(ascii(list(items)).encode())
+    return zlib.crc32(_glimpse(items[0]) + _glimpse(items[-1]))
+
+
+def _glimpse(item: object) -> bytes:
+    if type(item) is np.ndarray:
+        return item.flat[:8].tobytes() if item.dtype.kind in "biufc" and item.itemsize <= 8 else b""
+    if type(item) is tuple or type(item) is list:
+        return b",".join([_glimpse(part) for part in item[:4] if type(part) is not list])
+    is_short = isinstance(item, int | float | np.number | slice | range)
+    return (
+        ascii(item).encode()
+        if is_short
+        else ascii(item[-80:]).encode()
+        if type(item) is str
+        else b""
+    )
