@@ -155,21 +155,56 @@ def measure(mpi: str, ranks: int, program: str, *arguments: object, binds: bool 
 
 
 @contextlib.contextmanager
-def two_hosts() -> Iterator[Any]:
-    """Gives a network of two namespaces, or else says why it cannot and gives None."""
+def several_hosts(count: int) -> Iterator[Any]:
+    """Gives a network of namespaces, or else says why it cannot and gives None."""
     sys.path.append(str(ROOT / "tests" / "hosts"))
     from network import Network, why_unavailable
 
     if reason := why_unavailable():
         print(f"\nSeveral hosts are left out: {reason}.")
-    with contextlib.nullcontext() if reason else Network(2) as network:
+    with contextlib.nullcontext() if reason else Network(count) as network:
         yield network
+
+
+@contextlib.contextmanager
+def supervised(
+    options: list[str], program: str, *arguments: object, network: Any = None
+) -> Iterator[Iterator[str]]:
+    """Runs a program under `paradev run`, and gives the lines of its output as they come."""
+    command = [*(network.on() if network else []), sys.executable, "-m", "paradev", "run", *options]
+    command += [str(PROGRAMS / program), *map(str, arguments)]
+    env = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(
+        ["timeout", "900", *command],
+        env=env | (network.env if network else {}),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+    ) as job:
+        yield job.stdout
+
+
+def measure_supervised(
+    options: list[str], program: str, *arguments: object, network: Any = None
+) -> Results:
+    """Measures under `paradev run`, which holds the memory of safe points."""
+    with supervised(options, program, *arguments, network=network) as output:
+        lines = list(output)
+    if not (results := _results("".join(line.removeprefix("[0] ") for line in lines))):
+        sys.exit(f"{program} gave no result:\n{''.join(lines)[-6000:]}")
+    return dict(results)
+
+
+def times_after(mark: str, lines: list[str]) -> list[float]:
+    if not (times := [float(line.split()[-1]) for line in lines if mark in line.split()]):
+        sys.exit(f"a job did not print {mark}:\n{''.join(lines)[-6000:]}")
+    return times
 
 
 def seconds_to_notice(options: list[str], program: str, *arguments: object) -> float:
     """Under `paradev run`, from the time printed after FAILED to the last after NOTICED."""
-    command = [sys.executable, "-m", "paradev", "run", *options, str(PROGRAMS / program)]
-    output = _run([*command, *map(str, arguments)], {}).stdout
-    words = [line.split() for line in output.splitlines()]
-    failed, noticed = ([float(w[-1]) for w in words if mark in w] for mark in ("FAILED", "NOTICED"))
-    return max(noticed) - failed[0]
+    with supervised(options, program, *arguments) as output:
+        lines = list(output)
+    return max(times_after("NOTICED", lines)) - times_after("FAILED", lines)[0]

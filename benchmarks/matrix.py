@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 
 import scores
-from launching import MPIS, RIVALS, ROOT, JobFailed, installed, launch, suited, two_hosts
+from launching import MPIS, RIVALS, ROOT, JobFailed, installed, launch, several_hosts, suited
 from rows import CALLS, RANKS, Row, all_rows, concerns
 from ways import ways
 
@@ -54,7 +54,7 @@ def measure(rows: list[Row], mpis: list[str], seconds: float, path: Path) -> lis
         listing = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/tmp")), "rows.json")
         network = None
         for is_spread, ranks in sorted({(row.sample == "hosts", row.ranks) for row in rows}):
-            if is_spread and not (network := network or stack.enter_context(two_hosts())):
+            if is_spread and not (network := network or stack.enter_context(several_hosts(2))):
                 break
             here = [r for r in rows if (r.sample == "hosts", r.ranks) == (is_spread, ranks)]
             for mpi in suited(mpis, ranks):

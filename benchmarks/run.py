@@ -153,6 +153,7 @@ TABLES: dict[str, Callable[[], None]] = {
     "recovery": recovery,
     "growth": growth,
     "steps": steps,
+    "blocks": partial(script, "Blocks and safe points", "blocks.py"),
     "map": partial(script, "Map", "mapping.py"),
     "checkpoint": partial(script, "Checkpoints", "checkpoint.py"),
     "readers": partial(script, "File readers", "readers.py"),

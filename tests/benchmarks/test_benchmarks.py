@@ -117,3 +117,12 @@ def test_the_count_of_shared_memory_finds_the_devices_own():
     )
     result = python("-c", source)
     assert 0 < float(re.search(r"'mapped': ([\d.]+)", result.stdout)[1]) < 64, result
+
+
+@pytest.mark.job
+@pytest.mark.slow
+def test_the_heat_example_and_its_rivals_give_the_same_bits():
+    result = python("blocks.py", "--tiny", "--only", "heat")
+    assert result.code == 0, result
+    rivals = [row[0].removeprefix("against mpi4py that ") for row in cells(result.stdout)[1:]]
+    assert rivals == ["pads alike", "updates ghost cells in place"]
