@@ -71,6 +71,7 @@ class PartStore:
 
     def read(self, field: str, places: dict[Hashable, Place]) -> Iterator[tuple[Any, Stored]]:
         """Yields each key and its block, or raises DamagedFileError."""
+        self._trusted.difference_update(places.values())
         with storage_errors(f"load a checkpoint from {self._folder.location}", DamagedFileError):
             for part, held in _by_part(places).items():
                 try:

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+import numpy as np
 import xxhash
 
 from paradev.checkpoints.codec import Decoder, Encoded
@@ -25,7 +26,7 @@ from paradev.values.arrays import CHUNK_BYTES, Bytes, byte_chunks
 
 
 class Record:
-    """A block that is ready to be written. It shares the block's arrays, which must not change."""
+    """A block that is ready to be written. It shares the block's arrays."""
 
     def __init__(self, encoded: Encoded, what: str) -> None:
         sizes = {name: array.nbytes for name, array in encoded.arrays.items()}
@@ -33,11 +34,17 @@ class Record:
         check_header(header, what)
         self._opening = len(header).to_bytes(LENGTH_BYTES, "little") + header
         self._arrays = list(encoded.arrays.values())
+        self._is_live = '"torch_tensor"' in encoded.tree or '"state_dict"' in encoded.tree
         self.size = len(self._opening) + sum(array.nbytes for array in self._arrays)
         hasher = xxhash.xxh3_128()
         for chunk in self.chunks():
             hasher.update(chunk)
         self.checksum = hasher.hexdigest()
+
+    def outlast_steps(self, copies_arrays: bool) -> None:
+        """Copies what a step may change in place: torch's memory, and numpy's on request."""
+        if copies_arrays or self._is_live:
+            self._arrays = [np.concatenate(list(byte_chunks(a))) for a in self._arrays if a.nbytes]
 
     def chunks(self) -> Iterator[memoryview]:
         yield memoryview(self._opening)

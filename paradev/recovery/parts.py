@@ -75,6 +75,11 @@ def load(
             choice = _Choice(snapshot.step, checkpoints.loaded, snapshot.blocks or Table({}, {}))
         choice = device.broadcast(choice, source, name="manifest")
         if choice is None:
+            if store.blocks and not store.has_started and newer_than < 0 and device.size > 1:
+                # The first save, which would also find an unshared folder, may be hours away.
+                claim = _claim(context, checkpoints, 0)
+                if device.rank == 0:
+                    checkpoints.parts.withdraw(claim.save)
             return None
         blocks: dict[str, Values] = {}
         fault = _read(context, store, checkpoints, choice, blocks)
@@ -124,30 +129,31 @@ class Saver:
         checkpoints: CheckpointStore,
         writer: BackgroundWriter,
     ) -> None:
-        self._device, self._store = context.device, store
+        self._context, self._store = context, store
         self._checkpoints, self._writer = checkpoints, writer
         self._last: Closing | None = None
 
     def save(self, snapshot: Snapshot | None, *, must_be_durable: bool) -> None:
         """Starts to write this rank's blocks, and on rank 0 `snapshot`. It is collective."""
-        device, store, checkpoints = self._device, self._store, self._checkpoints
+        device, store, checkpoints = self._context.device, self._store, self._checkpoints
         self._writer.wait()
         records = {
-            (name, key): Record(field.pack(key, must_last=True), f"state.{name}[{key!r}]")
+            (name, key): Record(field.pack(key), f"state.{name}[{key!r}]")
             for name, field in store.blocks.items()
             if not field.is_constant
             for key in field.values
         }
         device.barrier(name="parts")  # From here on, no rank's last save is running.
-        claim = device.broadcast(self._claim() if snapshot else None, name="claim")
+        if snapshot and self._last:  # The rank that should have published it may have been lost.
+            checkpoints.parts.publish(self._last)
+        claim = _claim(self._context, checkpoints, store.step)
         share = checkpoints.parts.arrange(records, claim.last, claim.save, device.rank, device.size)
-        own = share.places if checkpoints.parts.sees(claim.save) else None
-        everyones = device.gather(own, parts=True, name="parts")
+        for (name, key), place in share.places.items():
+            if place.part in share.new_parts and not must_be_durable:
+                records[name, key].outlast_steps(store.blocks[name].journal.copies_arrays)
+        everyones = device.gather(share.places, parts=True, name="parts")
         draft = closing = None
         if snapshot:
-            if blind := [rank for rank, places in enumerate(everyones) if places is None]:
-                checkpoints.parts.withdraw(claim.save)
-                raise _unshared(checkpoints, blind, 0)
             table = self._table(everyones, claim.last)
             draft = encode_snapshot(replace(snapshot, blocks=table))
             closing = checkpoints.plan(claim.save, draft, table)
@@ -160,11 +166,6 @@ class Saver:
             if snapshot:
                 checkpoints.parts.confirm(closing)
 
-    def _claim(self) -> _Claim:
-        if self._last:  # The rank that should have published it may have been lost.
-            self._checkpoints.parts.publish(self._last)
-        return _Claim(*self._checkpoints.claim(self._store.step))
-
     def _table(self, everyones: list[dict[BlockId, Place]], last: Table) -> Table:
         places = {block: place for each in everyones for block, place in each.items()}
         fields = {}
@@ -174,6 +175,19 @@ class Saver:
                 raise field.loss_error(lost)
             fields[name] = FieldTable(found, bool(field.keys.grid), field.is_constant)
         return Table.over(fields, last)
+
+
+def _claim(context: Context, checkpoints: CheckpointStore, step: int) -> _Claim:
+    """Has rank 0 begin a save, and makes sure that every rank sees that. It is collective."""
+    device = context.device
+    own = None if device.rank else _Claim(*checkpoints.claim(step))
+    claim: _Claim = device.broadcast(own, name="claim")
+    everyones = device.all_gather(checkpoints.parts.sees(claim.save), parts=True, name="claim")
+    if blind := [rank for rank, sees in enumerate(everyones) if not sees]:
+        if own:
+            checkpoints.parts.withdraw(own.save)
+        raise _unshared(checkpoints, blind, 0)
+    return claim
 
 
 def _unshared(checkpoints: CheckpointStore, blind: list[int], seer: int) -> FailedPreconditionError:

@@ -18,7 +18,7 @@ from paradev.recovery.flat import Flattener, take_stock
 from paradev.recovery.notices import name_fields, name_path
 from paradev.recovery.objects import is_live
 from paradev.recovery.state import StateStore
-from paradev.status import FailedPreconditionError
+from paradev.status import DataLossError, FailedPreconditionError
 from paradev.values import containers
 from paradev.values.containers import item_of
 from paradev.values.leaves import ADAPTED_KINDS, Handle, adapter_of, kind_of
@@ -36,7 +36,14 @@ def load(store: StateStore, checkpoints: CheckpointStore, newer_than: int = -1) 
     """
     if newer_than >= 0 and (checkpoints.newest_step() or 0) <= newer_than:
         return None
-    if (saved := _choose(store, checkpoints)) is None or saved.step <= newer_than:
+    try:
+        saved = _choose(store, checkpoints)
+    except DataLossError as error:
+        if newer_than < 0:
+            raise
+        store.notices.warn("no whole", f"going on from step {newer_than}, since {error}")
+        return None
+    if saved is None or saved.step <= newer_than:
         return None
     saved_own = {name for values in saved.per_rank.values() for name in values}
     if misfit := next(_block_misfits(store, saved, saved_own), None):

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import threading
+import tracemalloc
 from collections import namedtuple
 from pathlib import Path
 
@@ -121,25 +122,6 @@ def test_blocks_of_any_kind_come_back_and_constant_ones_are_never_written(device
     assert sum(path.stat().st_size for path in folder.iterdir()) < 10**5
 
 
-def test_steps_go_on_during_a_save_which_counts_with_no_further_call(device, folder, monkeypatch):
-    gate, write = threading.Event(), parts.PartStore.write
-    monkeypatch.setattr(parts.PartStore, "write", lambda *a: gate.wait(60) and write(*a))
-    state = state_in(folder, save_every=3)
-    for step in device.steps(state):
-        with step:
-            state.n += 1
-            for key in state.u:
-                state.u[key] = state.u[key] * 1.5 + step.number
-        if step.number == 4:
-            assert on_rank_0(device, lambda: steps_in(folder)) == []
-            gate.set()
-            break
-    device.barrier()
-    state = state_in(folder, refuse)
-    assert run(device, state, 3) == []
-    assert_after(device, state, 3)
-
-
 DAMAGE = {
     "is missing": Path.unlink,
     "and should have": lambda path: os.truncate(path, 20),
@@ -203,7 +185,7 @@ def test_a_folder_that_the_ranks_do_not_share_is_refused(device, folder):
     own = folder.with_name(f"of {device.rank}")
     complaint = "cannot see the files that rank 0 has"
     with pytest.raises(paradev.FailedPreconditionError, match=complaint):
-        run(device, state_in(own), 1)
+        run(device, state_in(own, refuse), 1)
     assert not list(own.iterdir())
     run(device, state_in(folder), 1)
     on_rank_0(device, lambda: shutil.copytree(folder, own, dirs_exist_ok=True) and None)
@@ -228,3 +210,60 @@ def test_a_disk_that_is_full_for_one_rank_raises_on_all(save_every, device, fold
     assert run(device, state, 2) == [1]
     assert_after(device, state, 2)
     assert len(list(folder.iterdir())) == 1 + min(device.size, len(KEYS))
+
+
+def test_a_rank_holds_little_more_than_its_share_in_a_save_and_a_resume(device, folder):
+    def peak_of(count):
+        blocks = paradev.Blocks(8 * device.size, lambda key: np.arange(2.0**16) + key)
+        state = paradev.State({"u": blocks}, checkpoint=folder, save_every=1, safe_every=0)
+        tracemalloc.start()
+        try:
+            for step in device.steps(state, count=count):
+                with step:
+                    pass
+            return tracemalloc.get_traced_memory()[1] / 2**22
+        finally:
+            tracemalloc.stop()
+
+    assert peak_of(2) < 1.5
+    assert 1 < peak_of(3) < 1.25
+
+
+def save_while_changing(device, folder, monkeypatch, make, change):
+    """Gives a resume of the checkpoint of step 3, which is written only after step 4."""
+    gate, write = threading.Event(), parts.PartStore.write
+    monkeypatch.setattr(parts.PartStore, "write", lambda *a: gate.wait(60) and write(*a))
+    state = state_in(folder, make, save_every=3)
+    for step in device.steps(state):
+        with step:
+            for key in state.u:
+                change(state.u[key])
+        if step.number == 4:
+            assert on_rank_0(device, lambda: steps_in(folder)) == []
+            gate.set()
+            break
+    device.barrier()
+    state = state_in(folder, make)
+    assert run(device, state, 3) == []
+    return state
+
+
+def test_steps_go_on_during_a_save_which_counts_with_no_further_call(device, folder, monkeypatch):
+    def change(block):
+        block["list"].append(len(block["list"]))
+        np.add.at(block["array"], 0, 1)
+
+    def make(key):
+        return {"list": [], "array": start(key)}
+
+    for key, block in save_while_changing(device, folder, monkeypatch, make, change).u.items():
+        assert_same(block, {"list": [0, 1, 2], "array": start(key) + 3 * np.eye(6)[0]})
+
+
+def test_torch_blocks_are_saved_as_they_were_at_their_step(torch, device, folder, monkeypatch):
+    def make(key):
+        return torch.from_numpy(start(key))
+
+    state = save_while_changing(device, folder, monkeypatch, make, lambda block: block.mul_(2))
+    for key, block in state.u.items():
+        assert_same(block.numpy(), 8 * start(key))
