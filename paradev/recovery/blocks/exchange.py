@@ -10,7 +10,7 @@ from __future__ import annotations
 import pickle
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,37 +20,48 @@ from paradev.recovery.blocks.keys import Key
 from paradev.status import InvalidArgumentError
 from paradev.transport.channels import Streams
 from paradev.values import parcels
+from paradev.values.arrays import Array
 from paradev.values.leaves import Wrap
+
+
+class _Heading(NamedTuple):
+    """A message without its arrays. The keys are given by their places."""
+
+    sender: int
+    receiver: int
+    skeleton: bytes | None
+    layouts: list[parcels.Layout]
 
 
 def exchange(
     call: Call, field: BlockField, messages: object, wrap: Wrap
 ) -> dict[Key, dict[Key, Any]]:
-    ranks, keys = range(call.view.size), field.keys.all
-    manifests: defaultdict[int, list[tuple[int, int, bytes | None, list[parcels.Layout]]]]
-    manifests = defaultdict(list)
-    sends: Streams = [[] for _ in ranks]
-    for sender, receiver, value in _checked(field, messages, call.view.size):
+    size, keys = call.view.size, field.keys.all
+    outgoing: defaultdict[int, list[_Heading]] = defaultdict(list)
+    sends: Streams = [[] for _ in range(size)]
+    for sender, receiver, value in _checked(field, messages, size):
         try:
             skeleton, layouts, arrays = parcels.pack(value)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(
                 f"the message from {keys[sender]!r} to {keys[receiver]!r}: {error.message}"
             ) from error
-        owner = field.keys.owner(keys[receiver], call.view.size)
-        manifests[owner].append((sender, receiver, skeleton, layouts))
+        owner = field.keys.owner(keys[receiver], size)
+        outgoing[owner].append(_Heading(sender, receiver, skeleton, layouts))
         sends[owner] += arrays
 
+    coming: list[tuple[_Heading, list[Array]]] = []
+    receives: Streams = [[] for _ in range(size)]
+    for rank, headings in enumerate(_swap(call, outgoing)):
+        for heading in headings:
+            coming.append((heading, arrays := parcels.allocate(heading.layouts)))
+            receives[rank] += arrays
+    call.move(sends, receives)
+
     # Ranks own runs of the keys, so in the order of the ranks the senders are still sorted.
-    coming = [
-        [(*entry, parcels.allocate(entry[-1])) for entry in manifest]
-        for manifest in _swap(call, manifests)
-    ]
-    call.move(sends, [[array for entry in theirs for array in entry[-1]] for theirs in coming])
     inboxes: dict[Key, dict[Key, Any]] = {key: {} for key in field.values}
-    for theirs in coming:
-        for sender, receiver, *parcel in theirs:
-            inboxes[keys[receiver]][keys[sender]] = parcels.unpack(*parcel, wrap)
+    for (sender, receiver, skeleton, layouts), arrays in coming:
+        inboxes[keys[receiver]][keys[sender]] = parcels.unpack(skeleton, layouts, arrays, wrap)
     return inboxes
 
 
@@ -80,7 +91,7 @@ def _checked(field: BlockField, messages: object, size: int) -> list[tuple[int, 
     return sorted(found, key=lambda message: message[0])
 
 
-def _swap(call: Call, lists: Mapping[int, list[Any]]) -> list[list[Any]]:
+def _swap(call: Call, lists: Mapping[int, list[_Heading]]) -> list[list[_Heading]]:
     """Sends some ranks a list each, and gives the one from every rank, which may be empty."""
     rank, size = call.view.rank, call.view.size
     data = {to: np.frombuffer(pickle.dumps(each, 5), np.uint8) for to, each in lists.items()}
