@@ -105,7 +105,7 @@ def encode_snapshot(snapshot: Snapshot) -> EncodedSnapshot:
     notes = (
         f'{{"notes":{node(snapshot.notes, "notes")},"member_notes":{by_member("member_notes")}}}'
     )
-    blocks = snapshot.blocks and dump_table(snapshot.blocks)
+    blocks = dump_table(snapshot.blocks) if snapshot.blocks else None
     return EncodedSnapshot(snapshot.step, tree, notes, snapshot.short_of, arrays, blocks)
 
 

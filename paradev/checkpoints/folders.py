@@ -333,9 +333,9 @@ def storage_errors(action: str, *passed: type[Exception]) -> Iterator[None]:
     """
     try:
         yield
-    except (StatusError, *passed):
-        raise
     except Exception as error:
+        if isinstance(error, (StatusError, *passed)):
+            raise
         cause = f"{type(error).__name__}: {error}"
         raise error_for(_code_of(error), f"cannot {action}: {cause}") from error
 

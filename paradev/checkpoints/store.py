@@ -64,7 +64,7 @@ class CheckpointStore:
         self._tables: dict[str, Table | None] = {}
         self._listing: dict[str, int] = {}
         self._earlier: set[SaveId] | None = None
-        """The saves that were there at the first look, and this store's own. None is a rival's."""
+        """The saves that were there at the first look, and this store's own. Others may be live."""
         self.parts = PartStore(self._folder)
         self.loaded = ""
         """The name of the file that was loaded last."""

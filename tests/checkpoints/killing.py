@@ -35,7 +35,7 @@ def die_inside_a_part(records, chunks=parts._chunks):
 with paradev.ParallelDevice(timeout=60) as device:
     saving, folder = [], type(folders.folder_at(location))
     die_before(parts.PartStore, "sees", lambda _, save: saving.append(save.step))
-    if victim in (device.rank, None):
+    if victim in (device.member, None):
         is_due = lambda *_: saving[-1:] == [fatal_step]
         if point == "claim":
             die_before(parts.PartStore, "sees", lambda _, save: save.step == fatal_step)
@@ -69,3 +69,11 @@ def run_until(tmp_path, location, ranks, count, victim=None, point=None, fatal_s
     assert "AssertionError" not in result.stderr, result
     assert "falling back" not in result.stderr, result
     return int(result.stdout.partition("resumed ")[2].split()[0])
+
+
+def survive(tmp_path, location, ranks, count, victim, point, fatal_step):
+    """Runs a job that goes on in place, and whose survivors check their blocks at its end."""
+    arguments = [json.dumps([str(location), count, victim, point, fatal_step])]
+    result = run_script(tmp_path, _SCRIPT, ranks, args=arguments)
+    assert result.code == 0, result
+    assert "blocks were lost" in result.stderr, result

@@ -1,9 +1,10 @@
 """Real ranks are killed inside saves with blocks."""
 
 import pytest
-from checkpoints.killing import run_until
+from checkpoints.killing import run_until, survive
 from checkpoints.sharing import assert_tidy
 from checkpoints.support import steps_in
+from jobs import MPI
 
 pytestmark = pytest.mark.job
 
@@ -26,3 +27,14 @@ def test_jobs_of_any_size_go_on_after_a_kill_at_each_stage_of_a_save(tmp_path):
     assert run_until(tmp_path, folder, 3, 11) == 10
     assert steps_in(folder) == [11]
     assert_tidy(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI 5 survives a death in place")
+@pytest.mark.parametrize(("victim", "fatal_step"), [(0, 4), (2, 8)], ids=["background", "last"])
+def test_survivors_save_again_after_a_kill_inside_a_part(victim, fatal_step, tmp_path):
+    folder = tmp_path / "run"
+    survive(tmp_path, folder, 3, 8, victim, "part", fatal_step)
+    assert steps_in(folder) == [8]
+    assert_tidy(folder)
+    assert run_until(tmp_path, folder, 1, 9) == 8
