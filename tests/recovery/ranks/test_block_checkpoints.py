@@ -21,6 +21,12 @@ Pair = namedtuple("Pair", "left right")
 KEYS = [3, "b", (1, "c"), -7, (0, (1, 2))]
 
 
+@pytest.fixture(params=["auto"])
+def transport(request):
+    """One is enough for most, since no block travels."""
+    return request.param
+
+
 @pytest.fixture
 def folder(device, tmp_path):
     return Path(device.broadcast(str(tmp_path / "run")))
@@ -65,6 +71,7 @@ def on_rank_0(device, action):
     return device.broadcast(None if device.rank else action())
 
 
+@pytest.mark.parametrize("transport", ["auto", "mpi"])
 def test_a_checkpoint_goes_from_all_ranks_to_one_and_back(device, folder):
     run(device, state_in(folder, save_every=2), 3)
     with device.split(device.rank) as alone:
