@@ -37,7 +37,7 @@ from paradev.collectives.messenger import Messenger, View
 from paradev.collectives.pairs import Pairs
 from paradev.native import _native
 from paradev.process.clock import Deadline, nap_after
-from paradev.process.ids import Peer
+from paradev.process.ids import Member, Peer
 from paradev.status import (
     AbortedError,
     Code,
@@ -110,6 +110,14 @@ class Group:
 
     def set_timeout(self, seconds: float) -> None:
         self.messenger.timeout = seconds
+
+    @property
+    def members(self) -> list[Member]:
+        return [self.hub.peers[peer].member for peer in self.peers]
+
+    @property
+    def machines(self) -> list[str]:
+        return [self.hub.peers[peer].machine for peer in self.peers]
 
     def set_step(self, step: int | None) -> None:
         """Labels the calls that follow, so that those of different steps cannot pair up."""

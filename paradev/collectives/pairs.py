@@ -148,6 +148,21 @@ class Pairs:
                 self.follow_epoch()
                 self._keeps_messages = False
 
+    def forget(self) -> None:
+        """Drops every message and receive so far, as a loop goes back. All ranks call it alike."""
+        with self._hub.lock:
+            self.follow_epoch()
+            self._stamp = self._stamp[0], self._stamp[1] + 1
+            self._drop_messages()
+            self.postings.drop("was pending when its loop went back to an earlier step")
+            self._brief_post()
+
+    def _drop_messages(self) -> None:
+        self.inbox.drop((0, 0), self._stamp)
+        self.inbox.mark(None)
+        self._balance_at_turn, self.lost = Counter(), {}
+        self.settle()
+
     def settle(self) -> None:
         """Clears the counts. All ranks call it alike, once no message is under way."""
         self.balance.clear()
@@ -280,10 +295,7 @@ class Pairs:
         if self._stamp[0] != self._ledger.epoch:
             self._stamp, self.has_survived_death = (self._ledger.epoch, 0), False
             if not self._keeps_messages:
-                self.inbox.drop((0, 0), self._stamp)
-                self.inbox.mark(None)
-                self._balance_at_turn, self.lost = Counter(), {}
-                self.settle()
+                self._drop_messages()
             self.postings.drop("was pending when the device began a new epoch", self._is_outdated)
             self._brief_post()
         elif self.post.peers is not self.messenger.view.peers:

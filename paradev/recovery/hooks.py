@@ -33,11 +33,11 @@ class LoopHooks:
         return nullcontext()
 
     def copying(self) -> AbstractContextManager[None]:
-        """Goes around the copy of the job's state, which may load a checkpoint."""
+        """Goes around the copy of the job's state, which may load an earlier or a later one."""
         return nullcontext()
 
     def check_save(self) -> None:
-        """Raises if a checkpoint made now would resume at another place."""
+        """Raises if a checkpoint or a safe point made now would resume at another place."""
 
 
 class SumHooks(ABC):

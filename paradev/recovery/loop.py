@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from typing import Literal
 
 from paradev.collectives import probes
 from paradev.collectives.membership.agenda import Action, Agenda, LoopOptions
 from paradev.diagnostics import tracing
 from paradev.executor.context import Context
-from paradev.process import launch
-from paradev.recovery import hooks, parts
-from paradev.recovery.blocks import dealing
+from paradev.process import launch, vault
+from paradev.recovery import hooks
 from paradev.recovery.replicas import Replicas
+from paradev.recovery.safe_points import SafePoints
 from paradev.recovery.spares import Spares
 from paradev.recovery.state import State, StateStore, checked_count
 from paradev.recovery.step import Step
@@ -25,6 +27,7 @@ from paradev.status import FailedPreconditionError, InvalidArgumentError, Unavai
 # How long a job that can go on without a spare waits for one that is still starting.
 _SPARE_SECONDS = 5.0
 _NO_HOOKS = hooks.LoopHooks()
+_ENDINGS = Action.FINISH, Action.PAUSE
 
 
 def steps(
@@ -41,28 +44,42 @@ def steps(
     store, max_retries = state._store, checked_count(max_retries, "max_retries", 0)
     count = None if count is None else checked_count(count, "count", 0)
     least = 1 if min_ranks is None else checked_count(min_ranks, "min_ranks", 1)
-    options = LoopOptions(count, least, max_retries, store.save_every, bool(store.checkpoints))
+    options = LoopOptions(
+        count, least, max_retries, store.save_every, bool(store.checkpoints), _safe_every(store)
+    )
     return _Loop(context, spares, store, options).run(None if min_ranks is None else least)
+
+
+def _safe_every(store: StateStore) -> int | Literal["auto"]:
+    if (held := vault.connect()) is None:
+        return 0
+    if store.safe_every is None:
+        return "auto" if store.blocks or held.is_elastic else 0
+    return store.safe_every
 
 
 class _Loop:
     """One call of `device.steps` on one rank.
 
     The agenda says what comes next, and is the same on every member. `Transactions` decides if
-    each action counts, and `Replicas` copies, compares and saves the state. It owns all three,
-    and SIGTERM's handler while it runs. It has no lock: all runs on the thread that iterates it.
+    each action counts, `Replicas` copies, compares and saves the state, and `SafePoints` holds it.
+    It owns all four, and SIGTERM's handler while it runs.
+    It has no lock: all runs on the thread that iterates it.
     """
 
     def __init__(
         self, context: Context, spares: Spares, store: StateStore, options: LoopOptions
     ) -> None:
         self._context, self._store = context, store
-        self._wants_to_stop = False
+        self._stop_at = math.inf
+        """The number of the step that this rank wants to be the last. A replay goes up to it."""
         self._group, self._spares = context.group, spares
-        self._agenda = Agenda(options)
+        self._agenda = Agenda(options, bool(store.blocks), bool(store.per_rank))
         self._transactions = Transactions(context, spares, self._agenda)
         self._mail = self._transactions.mail
-        self._replicas = Replicas(context, store, self._agenda, spares.is_spare)
+        held = vault.connect()
+        self._points = SafePoints(context, store, self._agenda, held) if held else None
+        self._replicas = Replicas(context, store, self._agenda, self._points, spares.is_spare)
         self._hooks = self._find_hooks()
         self._got_sigterm = False
 
@@ -76,7 +93,7 @@ class _Loop:
         self._spares.wake()
         self._replicas.note_members()  # One rank gives the warnings, from the first on.
         with self._running(), self._hooks.running():
-            while (action := agenda.next_action(store.step, group.size)) is not Action.FINISH:
+            while (action := agenda.next_action(store.step, group.size)) not in _ENDINGS:
                 self._replicas.note_members()
                 if action is Action.STEP:
                     step = Step(self._context, store, self._begin_step, self._end_step, self._stop)
@@ -93,23 +110,26 @@ class _Loop:
                     self._do_between_steps(action)
         if agenda.is_terminating:
             raise SystemExit(128 + signal.SIGTERM)
+        if action is Action.PAUSE and self._points:
+            self._points.vault.pause()
 
     def _find_hooks(self) -> hooks.LoopHooks:
         adapter = hooks.TORCH.if_in_use()
         return adapter.for_loop(self._context, self._store) if adapter else _NO_HOOKS
 
     def _begin_step(self) -> None:
-        self._span = tracing.step(self._store.step)
+        self._span = tracing.step(self._store.step, self._store.step < self._store.reached)
         self._transactions.begin(self._store.step)
+        self._replicas.begin_step()
         self._store.mark()
         self._hooks.begin_step()
         probes.reach(probes.Point.STEP, self._group.calls)
 
     def _stop(self) -> None:
-        self._wants_to_stop = True
+        self._stop_at = min(self._stop_at, self._store.step)
 
     def _end_step(self, error: BaseException | None) -> None:
-        store, number = self._store, self._store.step
+        store, points, number = self._store, self._points, self._store.step
         if error is None:
             try:
                 self._transactions.sync()
@@ -127,9 +147,11 @@ class _Loop:
         def commit() -> None:
             store.step += 1
             self._agenda.reach(store.step)
+            if points:
+                points.progress.note(store.step)
 
         try:
-            outcome = self._outcome(self._wants_to_stop)
+            outcome = self._outcome(number >= self._stop_at, bool(points and points.is_due()))
             self._transactions.conclude(f"step {number}", outcome, error, commit)
         finally:
             self._span.end(store.step == number)
@@ -186,6 +208,10 @@ class _Loop:
         def wind_up(kind: type | None, *_: object) -> None:
             self._spares.waiting = []  # They wait in this loop, so they cannot join another.
             self._mail.end_loop()
+            for field in self._store.blocks.values():
+                field.recover = None
+            if self._points:
+                self._points.close(has_finished=kind is None)
             self._replicas.close(is_quiet=kind not in (None, GeneratorExit))
 
         with contextlib.ExitStack() as stack:
@@ -200,11 +226,14 @@ class _Loop:
     def _do_between_steps(self, action: Action) -> None:
         if action is Action.COPY:
             with self._hooks.copying():
-                self._attempt("copying the state", self._copy)
+                self._attempt("copying the state", lambda: self._replicas.copy(self._mail))
         elif action is Action.ADMIT:
             self._attempt("admitting a spare", self._await_spares)
         elif action is Action.COUNT_MAIL:
             self._attempt("counting the messages under way", lambda: _do_nothing)
+        elif action is Action.SAFE_POINT:
+            with tracing.safe_point(self._store.step):
+                self._attempt("taking a safe point", self._take_safe_point)
         elif action is Action.GIVE_UP:
             raise UnavailableError(
                 f"after {self._store.step} steps only {self._group.size} of the ranks are left, "
@@ -213,24 +242,14 @@ class _Loop:
         else:
             self._attempt("checking and saving the state", lambda: self._save(action))
 
-    def _copy(self) -> Commit:
-        store = self._store
-        loaded = None if store.has_started or not store.blocks else parts.load(self._context, store)
-        install = self._replicas.copy(self._mail)
-        saved = loaded.blocks if loaded else {}
-        installs = [store.blocks[name].prepare(self._context, saved[name]) for name in saved]
-        others = {name: field for name, field in store.blocks.items() if name not in saved}
-        deal = dealing.deal(self._context, others, is_first=not store.has_started)
-
-        def commit() -> None:
-            install()
-            for each in *installs, deal:
-                each()
-
-        return commit
+    def _take_safe_point(self) -> Commit:
+        assert self._points
+        self._hooks.check_save()
+        return self._points.take(lambda: self._replicas.contents(self._mail))
 
     def _save(self, action: Action) -> Commit:
-        self._hooks.check_save()
+        if self._store.checkpoints:
+            self._hooks.check_save()
         return self._replicas.compare_and_save(must_be_durable=action is Action.SAVE_DURABLY)
 
     def _await_spares(self) -> Commit:
@@ -253,8 +272,10 @@ class _Loop:
         else:
             self._transactions.conclude(label, self._outcome(), None, commit)
 
-    def _outcome(self, wants_to_stop: bool = False) -> Outcome:
-        return Outcome(wants_to_stop, self._got_sigterm, self._replicas.write_error())
+    def _outcome(self, wants_to_stop: bool = False, wants_safe_point: bool = False) -> Outcome:
+        error = self._replicas.write_error()
+        wants_pause = self._points is not None and self._points.vault.wants_pause
+        return Outcome(wants_to_stop, self._got_sigterm, error, wants_pause, wants_safe_point)
 
 
 def _do_nothing() -> None:

@@ -47,13 +47,15 @@ class Roster:
         self.members: tuple[int, ...] = ()
         """Those that began the steps, if there are `per_rank` fields."""
         self._names, self._notices = names, notices
+        self._has_lost = False
 
     def short_of(self, present: Collection[int]) -> tuple[int, ...]:
         """Gives all the members if any of them is not present, as `Snapshot.short_of` wants."""
         return () if set(self.members).issubset(present) else self.members
 
     def note_losses(self, present: Collection[int], step: int) -> None:
-        if self.short_of(present):
+        self._has_lost = bool(self.short_of(present))
+        if self._has_lost:
             lost = _name_members(set(self.members).difference(present))
             self._notices.warn(
                 "lost",
@@ -61,11 +63,13 @@ class Roster:
                 f"{step} steps, and any spare that joins begins with its initial ones. {_REMEDY}.",
             )
 
+    def would_lack(self, short_of: tuple[int, ...]) -> bool:
+        """Says whether this job has all the members of one that stored a state after a loss."""
+        return bool(self.members) and short_of == self.members and not self._has_lost
+
     def should_go_back(self, newest: Snapshot) -> bool:
         """Says whether this job restarts one that saved `newest` after a loss, and went on."""
-        return (
-            bool(self.members) and newest.short_of == self.members and not newest.notes.get("ended")
-        )
+        return self.would_lack(newest.short_of) and not newest.notes.get("ended")
 
     def note_going_back(self, newest: Snapshot, step: int) -> None:
         lost = _name_members(set(self.members) - newest.per_rank.keys())
@@ -77,21 +81,26 @@ class Roster:
             * bool(step),
         )
 
-    def note_resume(self, saved: Snapshot) -> None:
-        if not any(saved.per_rank.values()):
-            return  # Any that this State has are new, which has a warning of its own.
+    def note_resume(
+        self,
+        origin: str,
+        step: int,
+        names: Iterable[str],
+        held: Collection[int],
+        short_of: tuple[int, ...],
+    ) -> None:
+        """Warns unless a checkpoint or safe point `held` the values of just these members."""
         faults = []
-        if missing := set(self.members) - saved.per_rank.keys():
+        if missing := set(self.members).difference(held):
             faults.append(f"none for {_name_members(missing)}, so the initial values stay there")
-        if extra := saved.per_rank.keys() - set(self.members):
+        if extra := set(held).difference(self.members):
             faults.append(f"those of {_name_members(extra)}, which this job lacks and drops")
-        if lost := set(saved.short_of) - saved.per_rank.keys() - missing:
+        if lost := set(short_of).difference(held, missing):
             faults.append(f"none for {_name_members(lost)}, which its run had lost")
         if faults:
-            names = name_fields(next(filter(None, saved.per_rank.values())))
             self._notices.warn(
                 "resumed",
-                f"of the per_rank values of {names}, the checkpoint of step {saved.step} has "
+                f"of the per_rank values of {name_fields(names)}, the {origin} of step {step} has "
                 f"{', and '.join(faults)}. If results depend on them, resume on the ranks that "
                 "saved it, or keep them among the fields, which fit any number of ranks.",
             )

@@ -59,6 +59,8 @@ class Origins:
         self.objects = objects
         self.hashes: dict[int, dict[tuple[str, str, str], str]] = {}
         """By an object's id, the hashes of its attributes at that time."""
+        self.resets: list[Undo] = []
+        """What gives them those attributes back, to which stored `traits` are changes."""
         self._paths = {id(live): path for path, live in reversed(objects.items())}
 
     def path_of(self, live: object) -> KeyPath | None:

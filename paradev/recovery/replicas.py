@@ -17,6 +17,8 @@ from paradev.recovery.flat import Flat, Flattener, Reviver
 from paradev.recovery.notices import Notices, name_path
 from paradev.recovery.objects import Notes, has_state_dict, keeps_identity
 from paradev.recovery.parts import Saver
+from paradev.recovery.safe_points import SafePoints
+from paradev.recovery.starts import Position, Start, Starts
 from paradev.recovery.state import StateStore
 from paradev.status import (
     DataLossError,
@@ -47,6 +49,7 @@ class _Standing(NamedTuple):
     terms: LoopOptions
     initial: _InitialHashes | None
     blocks: dealing.Terms
+    position: Position
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,16 @@ class Replicas:
     """One loop's copy of the State on one rank, as it stands to the other ranks' copies.
 
     It owns the checkpoint writer, and belongs to the loop's thread. `copy` and `compare_and_save`
-    are collective, and give what to call if their transaction commits.
+    are collective, and give what to call if their transaction commits. So is `contents`.
     """
 
     def __init__(
-        self, context: Context, store: StateStore, agenda: Agenda, is_newcomer: bool
+        self,
+        context: Context,
+        store: StateStore,
+        agenda: Agenda,
+        points: SafePoints | None,
+        is_newcomer: bool,
     ) -> None:
         self._device, self._store, self._agenda = context.device, store, agenda
         self._wrap, self._group = context.wrap, context.group
@@ -82,6 +90,13 @@ class Replicas:
         self._saver = None
         if store.blocks and store.checkpoints and self._writer:
             self._saver = Saver(context, store, store.checkpoints, self._writer)
+        self._starts = Starts(context, store, agenda, points, self._writer)
+        self._loaded: tuple[Flat, list[Flat]] | None = None
+        """The fields and `per_rank` values that a copy gave, until the next step."""
+        self._has_own_values = False
+        """Whether the `per_rank` values are no longer those with which the loop began."""
+        self._is_half_loaded = False
+        """Whether a copy that did not commit has changed torch's objects."""
         self._noted_peers: list[int] = []
         self._has_begun = False
         self._initial: _InitialHashes | None = None
@@ -93,57 +108,57 @@ class Replicas:
         store, self._noted_peers = self._store, list(self._group.peers)
         store.notices.is_first_rank = self._device.rank == 0 and not self._is_newcomer
         if store.per_rank and not store.roster.members and not self._is_newcomer:
-            store.roster.members = tuple(sorted(self._members()))
-        store.roster.note_losses(self._members(), store.step)
-
-    def _members(self) -> list[int]:
-        return [self._group.messenger.member_of(peer) for peer in self._group.peers]
+            store.roster.members = tuple(sorted(self._group.members))
+        store.roster.note_losses(self._group.members, store.step)
 
     def copy(self, mail: MessageTracker) -> Callable[[], None]:
-        """Fetches and verifies the job's state, for the ranks that lack it."""
+        """Gives every rank the job's state, and its own run of the blocks."""
         device, store, agenda = self._device, self._store, self._agenda
         self.note_members()
-        source = self._find_source()
-        offer: Any = None
-        saved, flat = None, Flat({}, {})
-        if device.rank == source:
-            offer, flat, saved = self._offer()
-        if device.size > 1:
-            received = device.broadcast(offer, source, name="state")
-            offer = offer or received
-        if not self._has_state and device.rank != source:
-            flat = Flat(*offer.fields.decode(store.template()))
-            if digest(flat.values) != offer.digest:
-                raise DataLossError(f"the state that rank {device.rank} got is not what was sent")
-            if flat.values.keys() != store.fields.keys():
-                raise FailedPreconditionError(
-                    f"rank {source} has {resume.describe(flat.values, ())}, but the State of rank "
-                    f"{device.rank} has {resume.describe(store.fields, ())}"
-                )
-        own = self._deal(saved, source) if offer.deals else []
+        standings = self._compare_standings()
+        source = next((rank for rank, each in enumerate(standings) if each.has_state), 0)
+        is_running = standings[source].has_state
+        if device.rank == source and self._is_newcomer:  # Spares are all that is left of the job.
+            store.roster.members = tuple(sorted(self._group.members)) if store.per_rank else ()
+            store.notices.is_first_rank = True
+        positions = [each.position for each in standings]
+        start = self._starts.find(positions, source, is_running=is_running)
+        offer, flat = self._share_fields(start, source)
+        own = self._deal(start.snapshot, source) if offer.deals else start.own
+        is_replaced = bool(start.origin) or not self._has_state
         values = {}
-        if not self._has_state and (device.rank != source or saved or not store.is_plain):
-            # Here, so that a model which does not fit fails the copy on every rank.
-            parts = [flat, *(own or self._tied_per_rank())]
-            reviver = Reviver(parts, store.origins, self._wrap, is_fresh=not store.has_started)
-            values = reviver.revive(store.fields | store.per_rank)
+        if is_replaced and (start.origin or device.rank != source or not store.is_plain):
+            values = self._revive(start, flat, own)
 
         def install() -> None:
-            if not self._has_state:
+            if is_replaced:
                 store.install(values, offer.step, offer.seed, flat.notes)
                 store.roster.members = offer.members
                 vars(agenda).update(vars(offer.agenda))
                 agenda.reach(store.step)
-                mail.lose(flat.notes.get("unreceived", ()), "when the checkpoint was saved")
+                if start.point or (start.origin and is_running):
+                    mail.go_back()
+                when = "at the safe point" if start.point else "when the checkpoint was saved"
+                mail.lose(flat.notes.get("unreceived", ()), when)
+                self._loaded = (flat, own) if values else None
+                self._has_own_values |= bool(own)
+            for each in start.installs:
+                each()
             if self._is_newcomer:  # The others have told of the loss that it makes up for.
-                store.roster.note_losses(self._members(), store.step)
-            self._has_state, self._is_newcomer, agenda.needs_copy = True, False, False
+                store.roster.note_losses(self._group.members, store.step)
+            self._has_state, self._is_newcomer, self._is_half_loaded = True, False, False
+            agenda.needs_copy = agenda.needs_deal = False
+            store.reached = start.reached
             store.notices.is_first_rank = device.rank == 0
+            self._starts.announce(start, is_running=is_running)
 
         return install
 
-    def _find_source(self) -> int:
-        """Gives the rank whose state is the job's, once the ranks' terms are seen to agree."""
+    def begin_step(self) -> None:
+        self._loaded, self._has_own_values = None, True
+
+    def _compare_standings(self) -> list[_Standing]:
+        """Gives what each rank has, once their terms are seen to agree."""
         device, store = self._device, self._store
         if not self._has_begun:  # Once, since a try that fails may have loaded torch's objects.
             store.begin()
@@ -152,45 +167,104 @@ class Replicas:
             if device.size > 1 and not self._is_newcomer:
                 self._initial = _initial_hashes(store)
             self._has_begun = True
-        initial = None if self._has_state else self._initial
-        blocks = dealing.terms_of(store.blocks)
-        own = _Standing(self._has_state, self._is_newcomer, self._agenda.terms, initial, blocks)
+        own = _Standing(
+            self._has_state,
+            self._is_newcomer,
+            self._agenda.terms,
+            None if self._has_state else self._initial,
+            dealing.terms_of(store.blocks),
+            self._starts.position(),
+        )
         standings = device.all_gather(own, parts=True, name="state")
         _check_terms(standings)
         dealing.check_terms([each.blocks for each in standings])
         hashes = {rank: found.initial for rank, found in enumerate(standings) if found.initial}
         _compare_initial(hashes, store.notices)
-        return next((rank for rank, found in enumerate(standings) if found.has_state), 0)
+        return standings
 
-    def _offer(self) -> tuple[_Offer, Flat, Snapshot | None]:
-        """Makes the source's offer. It also gives the fields, and the checkpoint they are from."""
-        store, agenda, saved = self._store, self._agenda, None
-        is_alone = self._device.size == 1
-        if store.checkpoints and not store.has_started:
-            if self._is_newcomer and store.per_rank:  # It is all that is left of the job.
-                store.roster.members = tuple(sorted(self._members()))
-            store.notices.is_first_rank = True
-            saved = resume.load(store, store.checkpoints)
-        if saved:
-            step, seed, flat = saved.step, saved.seed, Flat(saved.fields, cast(Notes, saved.notes))
-        elif self._is_newcomer:
+    def _share_fields(self, start: Start, source: int) -> tuple[_Offer, Flat]:
+        """Gives the source's offer, and the fields if this rank is to take them."""
+        device, store = self._device, self._store
+        offer: Any = None
+        flat = start.fields or Flat({}, {})
+        if device.rank == source:
+            offer, flat = self._offer(start)
+        if device.size > 1:
+            received = device.broadcast(offer, source, name="state")
+            offer = offer or received
+        if offer.fields and device.rank != source and (start.origin or not self._has_state):
+            flat = Flat(*offer.fields.decode(store.template()))
+            if digest(flat.values) != offer.digest:
+                raise DataLossError(f"the state that rank {device.rank} got is not what was sent")
+            if flat.values.keys() != store.fields.keys():
+                raise FailedPreconditionError(
+                    f"rank {source} has {resume.describe(flat.values, ())}, but the State of rank "
+                    f"{device.rank} has {resume.describe(store.fields, ())}"
+                )
+        flat.notes["is_resumed"] = bool(start.origin)
+        return offer, flat
+
+    def _offer(self, start: Start) -> tuple[_Offer, Flat]:
+        """Makes the source's offer, and gives the fields that it is of."""
+        store, saved, is_alone = self._store, start.snapshot, self._device.size == 1
+        if start.fields:
+            seed, flat = start.seed, start.fields
+        elif saved:
+            seed, flat = saved.seed, Flat(saved.fields, cast(Notes, saved.notes))
+        elif self._is_newcomer or self._is_half_loaded:
             raise DataLossError(
                 "every rank that held the state was lost before a spare had it, and there is "
                 "no checkpoint"
+                if self._is_newcomer
+                else "the stored state was lost while it was being loaded, with its last holders"
             )
         else:
             store.freeze()
-            step, seed, flat = store.step, store.seed, Flat({}, {})
+            seed, flat = store.seed, Flat({}, {})
             if not (is_alone and store.is_plain):
                 flat = Flattener(store.origins).flatten(store.fields)
             flat.notes.update(store.history())
-        flat.notes["is_resumed"] = bool(saved)
-        if not self._has_state:
-            agenda = replace(agenda, saved_step=step, durable_step=step)
-        offer = _Offer(step, seed, agenda, store.roster.members, bool(saved and saved.per_rank))
-        if not is_alone:
+        agenda = self._starts.agenda_for(start, is_running=self._has_state)
+        offer = _Offer(
+            start.step, seed, agenda, store.roster.members, bool(saved and saved.per_rank)
+        )
+        if not is_alone and not start.fields:
             offer = replace(offer, fields=encode(tuple(flat), "state"), digest=digest(flat.values))
-        return offer, flat, saved
+        return offer, flat
+
+    def _revive(self, start: Start, flat: Flat, own: list[Flat]) -> dict[str, object]:
+        """Loads before the vote, so that a model which does not fit fails on every rank."""
+        store = self._store
+        if start.origin and store.per_rank and not own and self._has_own_values:
+            raise DataLossError(
+                f"the loop must go back to the {start.origin} of step {start.step}, which lacks "
+                f"the per_rank values of member {self._device.member}, and its own are of a later "
+                "step. Run the job again, so that it begins with its initial ones."
+            )
+        if start.origin and store.has_started:
+            for reset in store.origins.resets:
+                reset()
+        parts = [flat, *(own or self._tied_per_rank())]
+        self._is_half_loaded = bool(start.origin) and not store.is_plain
+        is_fresh = bool(start.origin) or not store.has_started
+        reviver = Reviver(parts, store.origins, self._wrap, is_fresh=is_fresh)
+        return reviver.revive(store.fields | store.per_rank)
+
+    def contents(self, mail: MessageTracker) -> tuple[Encoded, Encoded | None]:
+        """Gives the fields and `per_rank` values for a safe point, if no rank's have drifted."""
+        device, store = self._device, self._store
+        store.freeze()
+        flattener = Flattener(store.origins)
+        flat, own = flattener.flatten(store.fields), flattener.flatten(store.per_rank)
+        if self._loaded:  # A loader may not show the position that it was given until it is read.
+            flat, own = self._loaded[0], next(iter(self._loaded[1]), own)
+        if device.size > 1:
+            self._compare(flat.values)
+        self._warn_of_strays(flattener)
+        tallies = device.all_gather(mail.tally(is_exact=False), parts=True, name="messages")
+        notes = {**flat.notes, **store.history(), "unreceived": mail.under_way(tallies)}
+        fields = encode((flat.values, notes, store.seed), "state")
+        return fields, encode(tuple(own), "per_rank") if own.values else None
 
     def _deal(self, saved: Snapshot | None, source: int) -> list[Flat]:
         """Gives each rank its own saved `per_rank` values, if there are any."""
@@ -198,13 +272,13 @@ class Replicas:
         if saved:
             hands = [
                 encode((saved.per_rank.get(each, {}), saved.member_notes.get(each, {})), "per_rank")
-                for each in self._members()
+                for each in self._group.members
             ]
         hand = device.scatter(hands, source, parts=True, name="per_rank")
         values, notes = hand.decode(store.template())
         found = resume.misfits(store.own_forms, notes.get("forms"), values)
         everyones = device.gather(found, source, parts=True, name="per_rank")
-        if saved and saved.per_rank.keys() == set(self._members()):  # Or it has been told why.
+        if saved and saved.per_rank.keys() == set(self._group.members):  # Or it has been told why.
             resume.warn_of_misfits(store, next(filter(None, everyones), []))
         if not values:
             return []
@@ -254,7 +328,7 @@ class Replicas:
         gathered = device.gather(parts, parts=True, name="checkpoint")
         snapshot = None
         if device.rank == 0:
-            held = [pair for pair in zip(self._members(), gathered, strict=True) if pair[1]]
+            held = [pair for pair in zip(self._group.members, gathered, strict=True) if pair[1]]
             run = {
                 "ended": agenda.is_over and not agenda.is_terminating,
                 "unreceived": [*agenda.unreceived, *agenda.lost_mail],
@@ -266,7 +340,7 @@ class Replicas:
                 per_rank={member: values for member, (values, _) in held},
                 notes={**flat.notes, **store.history(), **run},
                 member_notes={member: notes for member, (_, notes) in held},
-                short_of=store.roster.short_of(self._members()),
+                short_of=store.roster.short_of(self._group.members),
             )
         if self._saver:
             self._saver.save(snapshot, must_be_durable=must_be_durable)

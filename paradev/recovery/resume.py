@@ -37,7 +37,7 @@ def load(store: StateStore, checkpoints: CheckpointStore, newer_than: int = -1) 
     if newer_than >= 0 and (checkpoints.newest_step() or 0) <= newer_than:
         return None
     try:
-        saved = _choose(store, checkpoints)
+        saved = _choose(store, checkpoints, newer_than)
     except DataLossError as error:
         if newer_than < 0:
             raise
@@ -58,7 +58,8 @@ def load(store: StateStore, checkpoints: CheckpointStore, newer_than: int = -1) 
             f"{describe(store.fields, store.per_rank)}. Give it the fields that it lacks, or use "
             "another checkpoint folder."
         )
-    store.roster.note_resume(saved)
+    if names := next(filter(None, saved.per_rank.values()), None):  # New ones are told of below.
+        store.roster.note_resume("checkpoint", saved.step, names, saved.per_rank, saved.short_of)
     if saved.seed != store.seed:
         store.notices.warn(
             "seed",
@@ -119,12 +120,14 @@ def describe(fields: Iterable[str], per_rank: Iterable[str]) -> str:
     return f"the fields {sorted(fields)}" + f" and per_rank {sorted(per_rank)}" * bool(per_rank)
 
 
-def _choose(store: StateStore, checkpoints: CheckpointStore) -> Snapshot | None:
+def _choose(store: StateStore, checkpoints: CheckpointStore, newer_than: int) -> Snapshot | None:
     """Goes back to an earlier checkpoint, if that keeps values of different steps from mixing."""
     newest = checkpoints.load_latest(store.template())
     if newest is None or not store.roster.should_go_back(newest):
         return newest
     earlier = checkpoints.load_latest(store.template(), may_be_short=False)
+    if newer_than >= 0:  # The caller has a state of its own to go back to.
+        return earlier
     if earlier is None and newest.step > store.save_every:
         return newest
     store.roster.note_going_back(newest, earlier.step if earlier else 0)

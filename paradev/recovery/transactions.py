@@ -43,6 +43,8 @@ class Outcome(NamedTuple):
     wants_to_stop: bool
     got_sigterm: bool
     write_error: Status | None
+    wants_pause: bool = False
+    wants_safe_point: bool = False
     ready_spares: tuple[int, ...] = ()
     is_last_try: bool = False
     """A newcomer does not know of the tries before it came."""
@@ -86,7 +88,9 @@ class Transactions:
 
     def __init__(self, context: Context, spares: Spares, agenda: Agenda) -> None:
         self.can_survive = context.group.hub.survives_deaths
-        can_recover = self.can_survive or agenda.terms.has_checkpoint
+        can_recover = (
+            self.can_survive or agenda.terms.has_checkpoint or bool(agenda.terms.safe_every)
+        )
         self.mail = MessageTracker(context.pairs, context.family, agenda, can_recover=can_recover)
         self._context, self._group = context, context.group
         self._membership = context.membership
@@ -134,8 +138,8 @@ class Transactions:
             self._retries = 0
             commit()
             for each in outcomes.values():
-                self._agenda.is_terminating |= each.got_sigterm
-                self._agenda.is_over |= each.got_sigterm or each.wants_to_stop
+                if each is not _PLAIN_YES:
+                    self._grant(each)
         else:
             self._retries += 1
             self._sort_new_parts(outcomes)
@@ -161,6 +165,15 @@ class Transactions:
             # What a failed peer made this rank raise meanwhile would only be clutter.
             fatal.__suppress_context__ |= fatal is not own_error
             raise fatal
+
+    def _grant(self, wishes: Outcome) -> None:
+        agenda = self._agenda
+        agenda.is_terminating |= wishes.got_sigterm
+        agenda.is_over |= wishes.got_sigterm
+        agenda.is_pausing |= wishes.wants_pause
+        agenda.is_safe_point_due |= wishes.wants_safe_point
+        if wishes.wants_to_stop:
+            agenda.stop()
 
     def _vote(
         self, outcome: Outcome, error: BaseException | None
@@ -237,6 +250,8 @@ class Transactions:
         if newcomers:
             spares.welcome(newcomers)
             agenda.needs_copy = True
+        if lost or newcomers:
+            agenda.note_new_ranks(frozenset(self._group.machines), has_newcomers=bool(newcomers))
         is_short = bool(spares.waiting) and self._group.size < spares.full_size
         agenda.has_vacancy = is_short and (agenda.has_vacancy or bool(lost))
         if self.can_survive:

@@ -66,9 +66,9 @@ def test_a_commit_without_a_majority_is_caught(monkeypatch):
 
 
 def test_a_spare_that_offers_its_initial_values_is_caught(monkeypatch):
-    def offer(replicas, real=Replicas._offer):
+    def offer(replicas, start, real=Replicas._offer):
         replicas._is_newcomer = False
-        return real(replicas)
+        return real(replicas, start)
 
     def holders_die(scenario, member, message, random):
         return [Kill(0, 14), Kill(1, message, after_a_death=True)]

@@ -98,14 +98,12 @@ class MessageTracker:
 
     def count(self, tallies: list[Tally], *, is_exact: bool, has_committed: bool) -> None:
         """Adds up every rank's share, after each agreement."""
-        agenda, total = self._agenda, dict[str | None, int]()
+        agenda = self._agenda
         for tally in tallies:
             agenda.counts_mail |= tally.has_talked_between_blocks
-            for name, balance in tally.balances:
-                total[name] = total.get(name, 0) + balance
         if not has_committed:
             return
-        agenda.unreceived = [name for name, count in total.items() if count > 0]
+        agenda.unreceived = _unreceived(tallies) if tallies else []
         agenda.correspondents = {p for t in tallies for p in t.correspondents} if is_exact else None
         if agenda.is_mail_in_doubt and is_exact:
             self.lose(agenda.unreceived, _LOSS)
@@ -132,6 +130,17 @@ class MessageTracker:
         # What a dead rank sent after its last count shows only here.
         self.lose([name for sender, name in waiting if sender in moved], _LOSS)
 
+    def under_way(self, tallies: list[Tally | None]) -> list[str | None]:
+        """Names the messages that a copy of the State would lack, from every rank's tally."""
+        lost = [name for device in self._devices() for name in device.pairs.lost]
+        return list(dict.fromkeys([*_unreceived(tallies), *self._agenda.lost_mail, *lost]))
+
+    def go_back(self) -> None:
+        """Forgets all messages. The steps that are replayed send theirs again."""
+        for device in self._devices():
+            device.pairs.forget()
+        self._agenda.lost_mail, self._agenda.is_mail_in_doubt = {}, False
+
     def lose(self, names: Collection[str | None], when: str) -> None:
         reason = (
             f"a message of this name was under way between two steps {when}, so the later ones "
@@ -155,3 +164,11 @@ class MessageTracker:
 
     def _calls(self) -> int:
         return sum(device.pairs.calls for device in self._devices())
+
+
+def _unreceived(tallies: Sequence[Tally | None]) -> list[str | None]:
+    total = dict[str | None, int]()
+    for tally in filter(None, tallies):
+        for name, balance in tally.balances:
+            total[name] = total.get(name, 0) + balance
+    return [name for name, count in total.items() if count > 0]

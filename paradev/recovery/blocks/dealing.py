@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from paradev.checkpoints import Encoded
 from paradev.executor.context import Context
@@ -41,13 +41,15 @@ def made(context: Context, field: BlockField) -> Values:
 def moved(context: Context, field: BlockField) -> Values:
     """Gives this rank's run from the ranks that hold it now. It is collective.
 
-    If the device's ranks do not hold every block, all of them raise DATA_LOSS.
+    If the device's ranks do not hold every block, nor can recover it, all of them raise DATA_LOSS.
     """
     device, keys, own = context.device, field.keys, field.values
     first = keys.places[next(iter(own))] if own else 0
     runs = device.all_gather(range(first, first + len(own)), parts=True, name="blocks")
     held = set().union(*runs)
     if lost := [key for place, key in enumerate(keys.all) if place not in held]:
+        if field.recover:
+            return field.recover(lost)
         raise field.loss_error(lost)
     if len(held) < sum(map(len, runs)):
         raise InvalidArgumentError(
@@ -64,19 +66,3 @@ def moved(context: Context, field: BlockField) -> Values:
             pair for hand in device.all_to_all(hands, parts=True, name="blocks") for pair in hand
         ]
     return own | field.unpack(context, (arrived.pop() for _ in range(len(arrived))))
-
-
-def deal(
-    context: Context, fields: Mapping[str, BlockField], *, is_first: bool
-) -> Callable[[], None]:
-    """Deals every field, from `make` if it `is_first`. It is collective, and gives the commit."""
-    installs = [
-        field.prepare(context, (made if is_first or field.is_constant else moved)(context, field))
-        for field in fields.values()
-    ]
-
-    def commit() -> None:
-        for install in installs:
-            install()
-
-    return commit

@@ -69,8 +69,8 @@ class BlockField:
         """For tiles that have been dealt, the layout on which the ranks last agreed."""
         self.is_reshaped = False
         """Whether this rank has given a tile another shape or dtype since then."""
-        self.recover: Callable[[], None] | None = None
-        """Deals the present step's blocks from held copies, for a `gather` after a loss."""
+        self.recover: Callable[[list[Key]], Values] | None = None
+        """Takes the keys that were lost after a loop's end, and gives this rank's new run."""
         self._origins: dict[Key, Origins] = {}
 
     def __str__(self) -> str:

@@ -13,7 +13,6 @@ from paradev.native import _native
 from paradev.recovery.blocks import dealing
 from paradev.recovery.blocks.field import BlockField, Values
 from paradev.recovery.blocks.keys import Key
-from paradev.status import DataLossError
 from paradev.values import parcels
 from paradev.values.arrays import Array
 from paradev.values.leaves import Wrap, contiguous
@@ -24,12 +23,8 @@ _ROUND_BYTES = 16 << 20  # What the root holds of tiles beside the whole, unless
 def gather(field: BlockField, root: object) -> Any:
     context = field.dealt_context()
     if not field.is_dealt_for(context):
-        try:
-            dealing.deal(context, {field.name: field}, is_first=False)()
-        except DataLossError:
-            if not field.recover:
-                raise
-            field.recover()
+        deal = dealing.made if field.is_constant else dealing.moved
+        field.prepare(context, deal(context, field))()
 
     def body(call: Call) -> object:
         call.facts["field"], call.facts["keys"] = field.terms

@@ -98,7 +98,10 @@ class _TorchObjects(ObjectAdapter):
         kept = {path: live for path, live in objects.items() if contents.has_identity(live)}
         parts = {(*at, "<part>", name): x for at, live in kept.items() for name, x in _parts(live)}
         origins = Origins(kept | parts)
-        origins.hashes = {id(x): attributes.hashes(attributes.of(x)) for x in kept.values()}
+        for live in kept.values():
+            initial = attributes.of(live)
+            origins.hashes[id(live)] = attributes.hashes(initial)
+            origins.resets.append(partial(attributes.restore, live, initial))
         return origins
 
     def notes_on(self, objects: Objects, origins: Origins, fields: Container[Hashable]) -> Notes:

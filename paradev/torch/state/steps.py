@@ -94,8 +94,7 @@ class _TorchLoop(LoopHooks):
         return self._iterators.copying(self._store)
 
     def check_save(self) -> None:
-        if self._store.checkpoints:
-            self._iterators.check_save()
+        self._iterators.check_save()
 
     def _on_update(self, optimizer: Optimizer, *_: object) -> None:
         group = self._context.group
