@@ -176,8 +176,8 @@ class Replicas:
             self._starts.position(),
         )
         standings = device.all_gather(own, parts=True, name="state")
-        _check_terms(standings)
         dealing.check_terms([each.blocks for each in standings])
+        _check_terms(standings)
         hashes = {rank: found.initial for rank, found in enumerate(standings) if found.initial}
         _compare_initial(hashes, store.notices)
         return standings

@@ -32,6 +32,10 @@ _ONE_CORE = {random.choice(list(os.sched_getaffinity(0)))}
 _local = threading.local()
 
 
+def current_process():
+    return _local.process
+
+
 class Kill(NamedTuple):
     """A fault strikes in place of a member's nth message since it opened the device.
 
