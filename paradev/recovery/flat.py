@@ -113,8 +113,8 @@ def check_value(value: object, name: str) -> None:
             for leaf in containers.leaves(value)
         ):
             raise InvalidArgumentError(
-                f"cannot store state.{name}: it holds Blocks or Tiles. They must be fields of their "
-                "own from the start, as in State({'u': Blocks(...)}), and not in per_rank."
+                f"cannot store state.{name}: it holds Blocks or Tiles. They must be fields of "
+                "their own from the start, as in State({'u': Blocks(...)}), and not in per_rank."
             )
         value = Flattener(Origins({})).plain(value, (name,))
     check_storable(value, f"state.{name}")

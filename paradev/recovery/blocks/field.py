@@ -203,6 +203,7 @@ class BlockField:
     def fit(self, call: Call) -> Layout:
         """Gives the layout of the tiles as they are now. It takes one round if none has changed."""
         if self.layout is None or any(call.share_bytes(b"r" * self.is_reshaped, self.name)):
+            self.is_reshaped = True  # If only this rank is interrupted, all must agree again.
             self.layout = layout.agree(call, self.name, self.keys, self.values.values())
             self.is_reshaped = False
         return self.layout

@@ -85,7 +85,7 @@ class Keys:
         counts = list(given) if isinstance(given, Iterable) else [given]
         if not counts or not all(_is_integer(count) and count > 0 for count in counts):
             raise InvalidArgumentError(
-                f"Tiles takes the number of tiles along each axis, such as (4, 2), not {given!r:.80}"
+                f"Tiles takes a count of tiles along each axis, such as (4, 2), not {given!r:.80}"
             )
         grid = tuple(map(int, counts))
         return cls(itertools.product(*map(range, grid)), grid)

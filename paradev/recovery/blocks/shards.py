@@ -27,7 +27,6 @@ from paradev.status import InvalidArgumentError, minority
 from paradev.values import containers
 
 _MOST_SKETCHED = 256
-_LOADED = list, tuple, range, collections.deque
 
 Copies = list[tuple[BlockField, list[weakref.ref[Any]]]]
 """For each `padded` of a step, its field and the arrays that it gave."""
@@ -51,26 +50,31 @@ class _Claim(NamedTuple):
     """Their number and hash, unless they have none, or are sure to be this rank's own."""
     fields: list[str]
     """The fields for whose own blocks they could stand, one by one."""
+    suspects: list[str]
+    """Those from whose blocks they may have been worked out, even if all ranks have the same."""
 
 
 def resolve(
     context: Context, fields: Mapping[str, BlockField], copies: Copies, given: Iterable[Any]
 ) -> Shards:
     """It is collective if there are `fields`, unless it is given `Blocks`."""
-    if isinstance(given, Blocks):
+    items: Sequence[Any]
+    is_lazy = False  # An unknown sequence may load only what is asked of it.
+    if type(given) is list or type(given) is range:
+        items = given
+    elif isinstance(given, Blocks):
         given._dealt.check_dealt_for(context, "step.sum")
         keys = given._field.keys
         return Shards(keys.all, len(keys.all), sketch=keys.digest, keys=keys.all)
-    # Any other sequence may load only what is asked of it.
-    is_lazy = isinstance(given, Sequence) and not isinstance(given, _LOADED)
-    items = (
-        given if isinstance(given, Sequence) and (is_lazy or type(given) is range) else list(given)
-    )
+    elif isinstance(given, Sequence) and not isinstance(given, list | tuple | collections.deque):
+        items, is_lazy = given, True
+    else:
+        items = list(given)
     group = context.group
     if group.size == 1 or not fields:
-        return Shards(items, len(items), sketch=0 if group.size == 1 or is_lazy else _sketch(items))
+        return Shards(items, len(items), 0, 0 if group.size == 1 or is_lazy else _sketch(items))
     if is_lazy:
-        own = _Claim(_content(list(itertools.islice(items, 1)), len(items)), [])
+        own = _Claim(_content(list(itertools.islice(items, 1)), len(items)), [], [])
     else:
         own = _claim(fields, copies, given, items)
     if (name := context.blocking("step.sum", lambda call: _agreed_field(call, own))) is None:
@@ -89,9 +93,12 @@ def _claim(
     sources += [(field, [array() for array in arrays]) for field, arrays in copies]
     names = [field.name for field, values in sources if _are_same(items, values)]
     if names and (is_own or not containers.are_atoms(items)):
-        return _Claim(None, names)
-    names += [field.name for field in fields.values() if _follow_keys(items, field)]
-    return _Claim(_content(items, len(items)), names)
+        return _Claim(None, names, [])
+    suspects = [name for name, field in fields.items() if len(field.values) == len(items) > 1]
+    if suspects and _content(items[0], 1) != _content(items[-1], 1):
+        suspects = []
+    by_keys = [name for name, field in fields.items() if _follow_keys(items, field)]
+    return _Claim(_content(items, len(items)), names + by_keys, names + suspects)
 
 
 def _are_same(items: Sequence[object], values: list[object]) -> bool:
@@ -106,13 +113,13 @@ def _follow_keys(items: Sequence[object], field: BlockField) -> bool:
     )
 
 
-def _is_key(item: object, key: Key) -> bool:
+def _is_key(item: Any, key: Key) -> bool:
     """Compares without `==` on anything that could be an array."""
-    if item is key or type(item) is not type(key):
-        return item is key
-    if isinstance(item, tuple):
+    if item is key:
+        return True
+    if type(item) is tuple and type(key) is tuple:
         return len(item) == len(key) and all(map(_is_key, item, key))
-    return bool(item == key)
+    return type(item) is type(key) and bool(item == key)
 
 
 def _content(items: object, count: int) -> tuple[int, int] | None:
@@ -128,10 +135,13 @@ def _agreed_field(call: Call, own: _Claim) -> str | None:
     contents = {rank: claim.content for rank, claim in enumerate(claims)}
     odd = minority(contents)
     if not odd and own.content:
-        return None
-    if names := set(own.fields).intersection(*(claim.fields for claim in claims)):
+        if not set(own.suspects).intersection(*(claim.suspects for claim in claims)):
+            return None
+        found = "are as many as each rank's blocks and all alike, so they may be its own or shared"
+    elif names := set(own.fields).intersection(*(claim.fields for claim in claims)):
         return min(names)
-    found = "differ among the ranks" if odd else "cannot be pickled, and so cannot be compared"
+    else:
+        found = "differ among the ranks" if odd else "cannot be pickled, and so cannot be compared"
     raise InvalidArgumentError(
         f"the shards {found}. To sum over blocks, pass the field itself, as in "
         "step.sum(function, state.u), and return zeros for a key that should not count. Other "
@@ -142,8 +152,13 @@ def _agreed_field(call: Call, own: _Claim) -> str | None:
 
 def _sketch(items: Sequence[Any]) -> int:
     """Hashes what can be read in a few microseconds, which is alike if the shards are."""
-    if len(items) <= _MOST_SKETCHED and set(map(type, items)) <= {int, float, str}:
-        return zlib.crc32(ascii(list(items)).encode())
+    if not items:
+        return 0
+    kinds = set(map(type, items)) if len(items) <= _MOST_SKETCHED else None
+    if kinds == {int}:
+        return hash(tuple(items))  # Unlike a string's, it is the same in every process.
+    if kinds == {str}:
+        return zlib.crc32("\0".join(items).encode(errors="replace"))
     return zlib.crc32(_glimpse(items[0]) + _glimpse(items[-1]))
 
 
@@ -152,11 +167,8 @@ def _glimpse(item: object) -> bytes:
         return item.flat[:8].tobytes() if item.dtype.kind in "biufc" and item.itemsize <= 8 else b""
     if type(item) is tuple or type(item) is list:
         return b",".join([_glimpse(part) for part in item[:4] if type(part) is not list])
-    is_short = isinstance(item, int | float | np.number | slice | range)
+    if type(item) is str:
+        return ascii(item[-80:]).encode()
     return (
-        ascii(item).encode()
-        if is_short
-        else ascii(item[-80:]).encode()
-        if type(item) is str
-        else b""
+        ascii(item).encode() if isinstance(item, int | float | np.number | slice | range) else b""
     )

@@ -124,7 +124,7 @@ class Blocks(Mapping[Key, Any]):
 
     def __delitem__(self, key: Key) -> NoReturn:
         raise InvalidArgumentError(
-            f"the keys of state.{self._dealt.name} are fixed. Assign None or an empty value instead."
+            f"the keys of state.{self._dealt.name} are fixed. Assign None or an empty value."
         )
 
     def __contains__(self, key: object) -> bool:
@@ -159,7 +159,8 @@ class Blocks(Mapping[Key, Any]):
             return f"state.{field.name} has no block {key!r:.80}: it is {field}"
         return (
             f"state.{field.name}[{key!r}] is on rank {field.keys.owner(key, len(field.peers))}. "
-            f"`for key in state.{field.name}` gives this rank's keys, and step.exchange reaches others."
+            f"`for key in state.{field.name}` gives this rank's keys, and step.exchange "
+            "reaches the others."
         )
 
 

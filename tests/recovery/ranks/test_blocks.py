@@ -291,6 +291,7 @@ def test_a_rank_s_own_keys_values_and_items_are_summed_whole(device, count, is_f
         lambda u: [value + 1 for value in u.values()],
         lambda u: [lambda: 0 for _ in u],
         lambda u: [key for key in u if key == 0],
+        lambda u: [len(value) for value in u.values()],
     ],
 )
 def test_other_shards_that_differ_among_ranks_are_refused(device, shards):
