@@ -15,6 +15,7 @@ DOCS = Path(__file__).parents[2] / "docs"
 @pytest.mark.parametrize(
     "page",
     [
+        "blocks.md",
         "device.md",
         "map.md",
         "ops.md",
