@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 from diagnostics.browser import open_page
-from diagnostics.traces import collective, pick, read, shipment
+from diagnostics.traces import between_calls, collective, pick, read, shipment
 from jobs import run_script
 from selenium.webdriver import ActionChains
 
 from paradev.cli.main import main
-from paradev.diagnostics.report.findings import costs
+from paradev.diagnostics.report.findings import costs, incidents, overheads
 from paradev.diagnostics.report.loading import load
 from paradev.diagnostics.timeline import Mark, Timeline
 from paradev.diagnostics.trace_file import TraceWriter
@@ -94,6 +94,58 @@ def test_names_and_messages_stay_text_and_equal_ranks_have_no_straggler(browser,
     assert MARKUP in find(browser, "#costs").text
     assert find(browser, "#incidents").text.count(MARKUP) == 2
     assert browser.find_elements("css selector", "img, b") == []
+
+
+@pytest.fixture
+def three_launches(tmp_path):
+    """One rank dies in a safe point, two replay a step, and three then take over."""
+    line, second = Timeline(TraceWriter(tmp_path / "t.json")), 10**9
+    launches = [
+        [("safe point", 0), ("step", 0), ("safe point", 1)],
+        [("redistribution", 0), ("replay", 0), ("step", 1), ("safe point", 2)],
+        [("redistribution", 2), ("step", 2), ("safe point", 3)],
+    ]
+    for launch, works in enumerate(launches):
+        start = (1 + 10 * launch) * second
+        times = [(start + n * second, start + (n + 1) * second) for n in range(len(works))]
+        if launch == 0:
+            times[-1] = times[-1][0], 0
+        if launch == 2:
+            line.note_resize("-n 3")
+        records = [between_calls(*work, *span) for work, span in zip(works, times, strict=True)]
+        for member in range(launch + 1):
+            line.add(shipment(member, 0, [], now=start - member))  # The new rank comes first.
+            line.add(shipment(member, 0, records, now=start + len(works) * second))
+        line.end_attempt()
+    return tmp_path / "t.json"
+
+
+def test_safe_points_replays_and_resizes_are_counted_once_over_all_launches(three_launches):
+    trace = load(three_launches)
+    assert [(o.name, o.times, o.total / 1e6, o.last) for o in overheads(trace)] == [
+        ("safe point", 3, 7, 3),
+        ("redistribution", 2, 5, 2),
+        ("replay", 1, 2, 0),
+    ]
+    assert [(i.title, i.text, sorted(i.ranks)) for i in incidents(trace)] == [
+        ("restarted", "launch 2", [0, 1]),
+        ("resized", "launch 3, with -n 3", [0, 1, 2]),
+    ]
+
+
+@pytest.mark.browser
+@pytest.mark.slow
+def test_the_page_shows_safe_points_replays_and_resizes(browser, three_launches, tmp_path):
+    show(browser, three_launches, tmp_path)
+    assert "1 restart · 1 resize" in " ".join(find(browser, "#facts").text.split())
+    assert find(browser, "#overheads tbody").text.splitlines() == [
+        "safe points 3 1 s 35% step 3",
+        "redistributions 2 1 s 25% step 2",
+        "replayed steps 1 1 s 10% step 0",
+    ]
+    assert "ranks 0-2 resized launch 3, with -n 3" in find(browser, "#incidents").text
+    show(browser, SAMPLE, tmp_path)
+    assert not find(browser, "#overheads").is_displayed()
 
 
 def test_names_that_count_the_batches_share_a_row_of_costs(tmp_path):

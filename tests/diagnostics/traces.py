@@ -45,6 +45,13 @@ def collective(number, start, end, ranks, name="grads"):
     return LAYOUT.pack(start, 0, end, number, 7, ranks, 0, 1, work)
 
 
+def between_calls(kind, step, start, end):
+    """A step, a replay, a safe point or a redistribution. An `end` of 0 leaves it unfinished."""
+    category = Category.STEP if kind in ("step", "replay") else Category.UPKEEP
+    work = struct.pack("=IQ5qBBB13s32s64s", *[0] * 7, category, False, 0, b"", kind.encode(), b"")
+    return LAYOUT.pack(start, 0, end, step, 0, 0, 0, 1, work)
+
+
 def shipment(member, first, records, *, machine="a", now=10**9, **more):
     source = Source(member, machine, machine, 100 + member, now, 1_700_000_000 * 10**9)
     return Shipment(source, first, b"".join(records), [(1, "MainThread")], **more)

@@ -23,7 +23,9 @@ COLUMNS = (
     *("job", "jobs", "kills", "lost hosts", "resizes", "restarts"),
     *(HANG, WRONG_HASH, LOST_STEPS, CRASH, LEFTOVER, HELD),
 )
-HOSTS, HOST_CHANGES = 7, 6
+HOSTS = 7
+# What one job takes, unless the whole soak asks for less.
+KILLS, HOST_CHANGES = 12, 6
 TIDY_SECONDS = 30
 # Copies of the blocks: two safe points, and while they are dealt again those of the last deal.
 HELD_COPIES, HELD_SLACK_BYTES = 4, 1 << 20
@@ -74,6 +76,7 @@ class Trial:
             "save_every": chance.choice([4, 25]),
             "pause": 0,
         }
+        self.amount = min(options.block_kills or KILLS, KILLS)
         self.journal = Journal(folder)
         self.counts, self.story = Counter(jobs=1), []
         self.victims, self.inodes = set(), set()
@@ -109,7 +112,7 @@ class Trial:
     def _play(self):
         """Under Open MPI the ranks die one or two at a time, and the last ones all at once."""
         chance = self.chance
-        while self.counts["kills"] < (8 if self.mpi == "mpich" else 12):
+        while self.counts["kills"] < self.amount:
             known, count = set(self._ranks()), chance.choice([1, 1, 2])
             if (len(self.view) <= 2 and self.mpi == "openmpi") or chance.random() < 0.1:
                 count = len(self.view)
@@ -241,7 +244,7 @@ class ElasticTrial(Trial):
         super().__init__(options, index, folder)
         self.setting = f"hosts, {self.mpi}"
         self.plan |= {"transport": "auto", "pause": 0.02}  # A hostfile takes 2 s to count.
-        self.host_timeout = options.deadline
+        self.host_timeout, self.amount = options.deadline, min(options.host_changes, HOST_CHANGES)
         self.slots = {}
         """Of the living hosts in the hostfile."""
         self.dead = set()
@@ -259,7 +262,7 @@ class ElasticTrial(Trial):
 
     def _play(self):
         chance = self.chance
-        while self.counts["lost hosts"] + self.counts["resizes"] < HOST_CHANGES:
+        while self.counts["lost hosts"] + self.counts["resizes"] < self.amount:
             known, can_lose = set(self._ranks()), self._can_lose_a_host()
             kind = chance.choice(["resize", "resize", "kill", *["loss"] * 3 * can_lose])
             if kind == "kill":

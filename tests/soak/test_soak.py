@@ -1,12 +1,15 @@
 """A short, seeded part of each soak, and proof that its checks can fail."""
 
+import contextlib
 import importlib
+import itertools
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from hosts.network import needs_hosts
 from jobs import MPI
 
 import paradev
@@ -36,6 +39,43 @@ def test_jobs_end_as_the_manual_says():
     only = "(TERM to every process|KILL to rank parent|exception to rank) at loop"
     table = soak("--faults=3", "--seed=21", "--transport=auto", "--deadline=60", "--only", only)
     assert re.findall(r"^(\w+) +1 +1 ", table, re.MULTILINE) == ["KILL", "TERM", "exception"]
+
+
+@pytest.mark.job
+@pytest.mark.slow
+def test_blocks_outlast_kills_in_place_and_with_restarts():
+    assert re.search(r"^auto +1 +[1-9]", soak("--block-kills=9", "--seed=1"), re.MULTILINE)
+
+
+@pytest.mark.job
+@pytest.mark.hosts
+@pytest.mark.slow
+@needs_hosts
+def test_blocks_outlast_lost_hosts_and_resizes():
+    table = soak("--host-changes=2", "--seed=1")
+    assert re.search(r"^hosts, openmpi +1 +\d+ +1 +1 ", table, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "replays", "change", "finding"),
+    [
+        ([0, 1, 2, 3, 2, 3, 4], [4, 5], 0, None),
+        ([0, 1, 2, 3, 2, 3, 4], [4, 5], 1, "step 4 gave"),
+        ([0, 1, 2, 3, 2, 3, 4], [4], 0, "step 3 has is_replay=False"),
+        ([0, 1, 2, 3, 0, 1], [4, 5], 0, "went back to step 0, from 3"),
+    ],
+)
+def test_a_wrong_total_a_false_replay_and_a_fresh_start_are_found(
+    monkeypatch, numbers, replays, change, finding
+):
+    monkeypatch.syspath_prepend(SOAK.parent)
+    judging, tiled = map(importlib.import_module, ["judging", "tiled"])
+    plan = {"heights": [2, 1], "widths": [3], "safe_every": 2}
+    totals = [total for total, *_ in itertools.islice(tiled.in_plain_numpy(plan), 5)]
+    totals[4] += change
+    commits = [(n, at in replays, totals[n], []) for at, n in enumerate(numbers)]
+    with pytest.raises(judging.JobFailure, match=finding) if finding else contextlib.nullcontext():
+        judging.check_commits(plan, commits, [])
 
 
 def test_a_stale_or_wrong_checkpoint_is_found(monkeypatch, tmp_path):

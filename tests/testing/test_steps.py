@@ -74,3 +74,28 @@ def test_a_spare_that_joins_finishes_the_test_and_an_idle_one_is_excused(device)
                 step.stop()
     assert device.size == 2
     assert 0 not in device.all_gather(device.member)
+
+
+def grow(device, count=4):
+    state = paradev.State({"counts": paradev.Blocks(3, lambda key: key)}, safe_every=2)
+    for step in device.steps(state, count=count):
+        with step:
+            for key in state.counts:
+                state.counts[key] = 3 * state.counts[key] + step.number
+            total = step.sum(lambda key: state.counts[key], state.counts)
+    return total
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(
+    5,
+    faults=[
+        "kill:rank=4,safe_point=2",
+        "kill:rank=3,redistribution=1,midway",
+        "kill:rank=0,step=3",
+        "delay:rank=1,step=2,seconds=0.01",
+        "kill:rank=2,safe_point=4,midway",
+    ],
+)
+def test_faults_strike_in_safe_points_and_redistributions(device):
+    assert grow(device) == sum(81 * key + 18 for key in range(3))
