@@ -273,11 +273,14 @@ class ElasticTrial(Trial):
                 self._lose(chance.choice(sorted(self._hosts_in_use())))
             else:
                 self._resize()
-            if chance.random() < 0.2:
+            if kind == "resize" and can_lose and len(self.slots) > 1 and chance.random() < 0.3:
+                self._lose_while_resizing()
+                self._await_steps(self._is_placed)
+            elif chance.random() < 0.2:
                 self._kill_while_resuming(known)
                 self._await_steps()
             else:
-                self._await_steps(lambda: self._hosts_in_use() == Counter(self.slots))
+                self._await_steps(self._is_placed)
             unused = set(self.network.hosts) - self.dead - self.slots.keys()
             self._await_tidy(HELD, lambda hosts=unused: held_memory(self._on(hosts)))
 
@@ -292,9 +295,21 @@ class ElasticTrial(Trial):
         self.network.kill(host, silently=is_silent)
         self.victims |= {token for token, rank in self._ranks().items() if rank.host == host}
         self.dead.add(host)
-        del self.slots[host]
+        self.slots.pop(host, None)
         self.counts["lost hosts"] += 1
         self.excused_restarts += 1
+
+    def _lose_while_resizing(self):
+        def count_resizes():
+            return "".join(self.job.stderr).count("paradev: resizing to")
+
+        before = count_resizes()
+        self._await("the resize", lambda: count_resizes() > before)
+        time.sleep(2 * self.chance.random() ** 2)
+        self._lose(self.chance.choice(sorted({*self.slots, *self._hosts_in_use()})))
+
+    def _is_placed(self):
+        return self._hosts_in_use() == Counter(self.slots)
 
     def _resize(self):
         """Adds a host, drops one, swaps one or replaces all."""
