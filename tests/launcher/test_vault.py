@@ -26,3 +26,19 @@ def test_files_and_progress_outlast_the_death_of_every_rank(tmp_path):
     """
     result = run_script(tmp_path, source, 1, options=["--restarts", 1])
     assert result.lines(0) == ["['kept'] b'bytes' 0o100600 None", "7 0 False"], result
+
+
+def test_a_restart_that_repeats_steps_points_to_safe_points(tmp_path):
+    source = """
+        import paradev
+
+        with paradev.ParallelDevice() as device:
+            for step in device.steps(paradev.State({"x": 0}), 3):
+                with step:
+                    pass
+                print(step.number, step.is_replay)
+    """
+    options = ["--restarts", 1, "--fault", "kill:rank=0,step=2"]
+    result = run_script(tmp_path, source, 1, options=options)
+    assert result.lines(0) == ["0 False", "1 False", "0 True", "1 True", "2 False"], result
+    assert "from step 0; 2 steps are replayed. With State(..., safe_every=" in result.stderr

@@ -134,3 +134,13 @@ def test_sigterm_saves_and_the_next_run_resumes(site, weights):
     assert result.code == 143, result
     resumed = succeed(site.start_ranks(2, script))
     assert resumed.lines(0) == resumed.lines(1) == ["first step 61", weights], resumed
+
+
+def test_a_restart_resumes_from_memory_after_every_rank_has_died(site):
+    shutil.copy(ROOT / "mpirun_examples" / "heat.py", site.folder)
+    program = ["heat.py", "--steps", 60, "--size", 16]
+    alone = succeed(site.start("python", *program)).stdout.splitlines()
+    kills = ["--fault", "kill:rank=0,step=40", "--fault", "kill:rank=1,step=40"]
+    result = succeed(site.start_ranks(2, "--restarts", 2, *kills, *program))
+    assert result.lines(0) == alone, result
+    assert "paradev: resumed from a safe point at step " in result.stderr, result
