@@ -70,8 +70,9 @@ class Supervisor:
         self, spec: JobSpec, turn: Turn, job: JobContext, resources: contextlib.ExitStack
     ) -> None:
         self._spec, self._turn, self._resources = spec, turn, resources
-        self._relay, self._interrupts, self._faults, self._trace = job[:4]
-        self._vault, self._agents, self._roster = job[4:]
+        self._relay, self._interrupts, self._faults = job.relay, job.interrupts, job.faults
+        self._trace, self._vault = job.trace, job.vault
+        self._agents, self._roster = job.agents, job.roster
         self.loop = EventLoop()
         self.loop.watch(job.agents.loop, lambda: None)  # It runs after each turn of this one.
         self._clock = self.loop.clock
@@ -233,16 +234,6 @@ class Supervisor:
             self._relay.notice(plan if resize else "the resize is called off")
         self._roster.release(running)
 
-    def _on_loop(self, source: object, step: int, reached: int, has_safe_points: bool) -> None:
-        self._has_had_a_loop = True
-        if self._turn.launch and (source or reached):
-            start = f"resumed from a {source} at step" if source else "started again from step"
-            replays = max(reached - step, 0)
-            count = {0: "no step is", 1: "1 step is"}.get(replays, f"{replays} steps are")
-            advice = '. With State(..., safe_every="auto"), a restart resumes from memory'
-            advice = advice if replays and not has_safe_points else ""
-            self._relay.notice(f"{start} {step}; {count} replayed{advice}")
-
     def _check_launcher_signals(self) -> None:
         """Takes a request to stop that was sent to the launcher, which blocks it, as our TERM."""
         if self._interrupts.last is None and self._clock.awake() >= self._next_look:
@@ -322,9 +313,17 @@ class Supervisor:
                 self.policy.recovered(rank, [r for r in range(self._spec.processes) if r in lost])
             case {"event": "trace", "shipment": str(shipment)}:
                 self._trace.hear(shipment)
-            case {"event": "loop", "step": int(step), "reached": int(reached), **facts}:
-                self._roster.min_ranks = facts["min_ranks"]
-                self._on_loop(facts["source"], step, reached, facts["has_safe_points"])
+            case {
+                "event": "loop",
+                "source": source,
+                "step": int(step),
+                "reached": int(reached),
+                "min_ranks": int(min_ranks),
+                "has_safe_points": bool(has_safe_points),
+            }:
+                self._has_had_a_loop, self._roster.min_ranks = True, min_ranks
+                if self._turn.launch and (source or reached):
+                    self._relay.notice(_describe_start(source, step, reached, has_safe_points))
             case {"event": "paused"}:
                 self.policy.paused(rank)
             case {"event": "admitted"}:
@@ -367,3 +366,12 @@ class Supervisor:
                 self.policy.failed(rank, code, text, error)
                 if text:
                     self._reports.traceback(text, rank)
+
+
+def _describe_start(source: object, step: int, reached: int, has_safe_points: bool) -> str:
+    start = f"resumed from a {source} at" if source else "started again from"
+    replays = max(reached - step, 0)
+    count = {0: "no step is", 1: "1 step is"}.get(replays, f"{replays} steps are")
+    advice = '. With State(..., safe_every="auto"), a restart resumes from memory'
+    needs_advice = replays and not has_safe_points
+    return f"{start} step {step}; {count} replayed{advice if needs_advice else ''}"
