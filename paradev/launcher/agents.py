@@ -51,6 +51,11 @@ class Agent:
             self._start(spec, launcher)
             self._resources = self._resources.pop_all()
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has begun a launch, and not yet said that it has ended it."""
+        return self.has_answered and not self.is_idle
+
     def begin(self, listener: Callable[[Message], None]) -> None:
         self.listener, self.is_idle = listener, False
         self.tunnel.send("begin", self._needs)

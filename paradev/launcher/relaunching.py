@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import time
+from collections.abc import Iterable
 
 from paradev.diagnostics.collector import Collector
 from paradev.launcher import hosts, launcher_flags, roster
@@ -33,9 +34,8 @@ class Launches:
                 break
             attempt, result = relaunch
         if attempt.has_paused:  # The script's exit was no success, but a step towards a resize.
-            result = dataclasses.replace(
-                result, code=128 + interrupts.last if interrupts.last else 1
-            )
+            code = 128 + interrupts.last if interrupts.last else 1
+            result = dataclasses.replace(result, code=code)
         return dataclasses.replace(result, interrupted=interrupts.last is not None)
 
     def _is_worth_another(self, attempt: Attempt, result: JobResult) -> bool:
@@ -69,7 +69,7 @@ class Launches:
                     attempt = Attempt(spec, self._launcher, self._next_turn(), self._job)
                     return attempt, attempt.run()
             except LaunchError as error:
-                if self._agents.lost.keys() & roster.placement(spec).keys():
+                if self._has_lost_one_of(roster.placement(spec)):
                     self._notice(str(error))  # One more host has gone, which costs no restart.
                 elif not self._roster.go_back(error):
                     raise
@@ -78,6 +78,7 @@ class Launches:
     def _wait_for_hosts(self) -> JobSpec | None:
         """Waits until no old rank can be running, and for the hostfile if it alone may help."""
         interrupts, agents = self._job.interrupts, self._agents
+        self._hear_from_every_host()
         if not self._roster.lineup() and not self._spec.elastic:
             agents.fence = -math.inf
         if (wait := agents.fence - time.monotonic()) > 0:
@@ -124,11 +125,21 @@ class Launches:
                 return not self._job.interrupts.last
         except LaunchError as error:
             problem += f": {error}"
-        has_lost_a_host = bool(agents.lost.keys() & names)
+        has_lost_a_host = self._has_lost_one_of(names)
         if self._job.interrupts.last or (not has_lost_a_host and self._roster.go_back(problem)):
             return False
         self._notice(problem)
         return not has_lost_a_host  # The ranks may find enough elsewhere, and will say if not.
+
+    def _has_lost_one_of(self, names: Iterable[str]) -> bool:
+        self._hear_from_every_host()
+        return not self._agents.lost.keys().isdisjoint(names)
+
+    def _hear_from_every_host(self) -> None:
+        """A launch may fail for a silent host well before that host is given up."""
+        agents, interrupts = self._agents, self._job.interrupts
+        while not interrupts.last and any(a.is_busy for a in agents.present.values()):
+            agents.run_once()
 
     def _next_turn(self) -> Turn:
         self._turn = self._turn._replace(launch=self._turn.launch + 1)
