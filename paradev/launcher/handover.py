@@ -14,9 +14,10 @@ import numpy as np
 
 from paradev.launcher.policy import OPENING_SECONDS, START_SECONDS
 from paradev.parallel_device import ParallelDevice
-from paradev.process import syscalls, vault
+from paradev.process import memory, syscalls, vault
 
 _CHUNK_BYTES = 8 << 20
+_RESERVE_BYTES = 64 << 20
 
 
 class Holding(NamedTuple):
@@ -68,8 +69,14 @@ def _take(device: ParallelDevice, move: Move, held: vault.Vault) -> None:
     with open(syscalls.memfd_create("paradev-vault"), "wb") as file:
         for _ in range(0, move.size, _CHUNK_BYTES):
             device.send(None, move.giver)
-            file.write(device.recv(move.giver, timeout=OPENING_SECONDS))
-        file.flush()
+            chunk = device.recv(move.giver, timeout=OPENING_SECONDS)
+            if memory.available_bytes() < _RESERVE_BYTES:  # The kernel would kill, not refuse.
+                sys.exit(f"{socket.gethostname()} has too little memory to take over held data")
+            if chunk.any():
+                file.write(chunk)
+            else:  # A hole takes no memory.
+                file.seek(len(chunk), os.SEEK_CUR)
+        file.truncate()
         held.keep(move.new_name, file.fileno())
 
 

@@ -22,7 +22,7 @@ from paradev.launcher.spec import Host, JobResult, JobSpec, LaunchError
 from paradev.launcher.supervisor import JobContext
 
 _DESCRIPTORS_PER_RANK = 12
-_DESCRIPTORS_PER_HOST = 5
+_DESCRIPTORS_PER_HOST = 10  # Half of them for the host that may replace it.
 _OUTPUT_WAIT_SECONDS = 1.0
 _SCHEDULER_VARIABLES = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE", "FLUX_JOB_ID"}
 # A scheduler sets these on each host, to the devices that the job has there.

@@ -68,7 +68,7 @@ class Roster:
         """`prepare` gives the job as it would run on other hosts, or raises `LaunchError`."""
         self._prepare, self._agents = prepare, agents
         self._file = Hostfile(first.elastic) if first.elastic else None
-        self._wanted = self._in_use = first
+        self._wanted = self._in_use = self._former = first
         self._candidate: JobSpec | None = None
         self._returning: set[str] = set()
         self._reported: set[str] = set()
@@ -92,7 +92,9 @@ class Roster:
 
     def note_launch(self) -> None:
         """Notes that ranks have started on the lineup."""
-        self._in_use, self._progress_at_launch = self._wanted, dict(self._agents.progress)
+        if self._wanted is not self._in_use:
+            self._former, self._in_use = self._in_use, self._wanted
+        self._progress_at_launch = dict(self._agents.progress)
 
     def go_back(self, why: object) -> bool:
         """Gives up a change that is not in use yet. Says whether there was one."""
@@ -118,6 +120,8 @@ class Roster:
             self._refuse(error)
             self._file.remind(now + _RETRY_SECONDS)  # A new host may still be booting.
         if not (lineup := self.lineup()):
+            if self._wanted is self._in_use and self._former_hosts_remain():
+                self._in_use = self._former
             self.go_back(f"every host in {self._file.path} has been lost")
         elif lineup.ranks < min(self.min_ranks, self._in_use.ranks):
             self.go_back(f"the script needs {self.min_ranks} ranks, and would get {lineup.ranks}")
@@ -156,21 +160,23 @@ class Roster:
             names = self._newcomers()
             asked = (agents.present[name] for name in names if name in agents.present)
             if all(agent.has_answered for agent in asked):
-                agents.require(
-                    [*filter(agents.present.__contains__, placement(self._in_use)), *names]
-                )
+                running = [name for name in placement(self._in_use) if name in agents.present]
+                agents.require([*running, *names])
                 if self._candidate.hosts != self._wanted.hosts:
                     self._wanted = self._candidate
                 self._candidate = None
+
+    def _former_hosts_remain(self) -> bool:
+        """Says whether hosts of the last resize have yet to be left, and so hold the data."""
+        return not self._agents.present.keys().isdisjoint(placement(self._former))
 
     def _lost_but_listed(self) -> set[str]:
         return {host.name for host in self._wanted.hosts} & self._agents.lost.keys()
 
     def _newcomers(self) -> list[str]:
         """Names the hosts that must answer. One that was lost while listed holds up no other."""
-        return list(
-            placement(self._candidate and _without(self._lost_but_listed(), self._candidate))
-        )
+        lineup = self._candidate and _without(self._lost_but_listed(), self._candidate)
+        return list(placement(lineup))
 
     def _refuse(self, why: object) -> None:
         self._candidate = None

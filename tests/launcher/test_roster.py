@@ -136,8 +136,11 @@ def test_replaced_hosts_stay_until_a_new_step_has_committed_on_the_others(cluste
     assert cluster.said == ["left the host a", "left the host b"]
 
 
-def test_the_job_stays_if_all_its_new_hosts_are_lost_before_it_has_moved(cluster):
+@pytest.mark.parametrize("is_launched", [False, True])
+def test_the_job_goes_back_if_all_its_new_hosts_are_lost_before_a_step(cluster, is_launched):
     assert cluster.wait(3, "c") == {"c": 1}
+    if is_launched:
+        cluster.launch()
     cluster.down = {"c"}
     assert cluster.wait(1) == FIRST
 
