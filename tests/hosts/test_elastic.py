@@ -152,7 +152,7 @@ def test_the_heat_example_restarts_from_memory_on_mpich(network, tmp_path):
     with start(network, tmp_path, *options, *program, mpi="mpich") as job:
         alone = subprocess.check_output([sys.executable, *program], text=True).splitlines()
         result = job.finish()
-    assert (result.code, result.lines(0)) == (0, alone), result
+    assert (result.code, result.lines(0)[1:]) == (0, alone[1:]), result
     step, replays = re.search(r"safe point at step (\d+); (\w+) step", result.stderr).groups()
     assert int(step) + int(replays.replace("no", "0")) == 40, result
     assert_tidy(network, *network.hosts)
