@@ -14,12 +14,13 @@ RECORDS = {
     "OpDef": "name inputs outputs attrs types shape signature input_names completed "
     "input_dtypes output_dtypes output_shapes",
 }
+OF_BLOCKS = ["", *".__init__ .__getitem__ .__iter__ .__len__ .all_keys .gather .update".split()]
 # What the next release adds. The surface grows only on purpose.
 ADDED = {
     *(f"paradev.{name}" for name in RECORDS),
     *(f"paradev.{name}.{field}" for name, fields in RECORDS.items() for field in fields.split()),
-    *(f"paradev.Blocks{name}" for name in ("", ".__init__", ".all_keys", ".gather", ".update")),
-    *(f"paradev.Tiles{name}" for name in ("", ".__init__", ".offset")),
+    *(f"paradev.{kind}{name}" for kind in ("Blocks", "Tiles") for name in OF_BLOCKS),
+    "paradev.Tiles.offset",
     "paradev.Step.is_replay",
     "paradev.Step.rng_for",
     "paradev.Step.exchange",

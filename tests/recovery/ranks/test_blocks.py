@@ -18,8 +18,17 @@ pytestmark = pytest.mark.mpi
 Moments = collections.namedtuple("Moments", "mean count")
 
 
+both_transports = pytest.mark.parametrize("transport", ["auto", "mpi"])
+
+
 class Mishap(Exception):
     pass
+
+
+@pytest.fixture(params=["auto"])
+def transport(request):
+    """Only the tests that move blocks need both."""
+    return request.param
 
 
 def advance(device, state, work=lambda step: None, steps=1):
@@ -71,6 +80,7 @@ def assert_gathers(device, blocks, expected, root=0):
 
 
 @pytest.mark.parametrize("seed", range(10))
+@both_transports
 def test_uneven_tiles_of_any_dimension_act_as_the_whole_array(device, seed):
     rng = np.random.default_rng(seed)
     grid = tuple(rng.integers(1, 4, rng.integers(1, 5)))
@@ -96,6 +106,7 @@ def test_uneven_tiles_of_any_dimension_act_as_the_whole_array(device, seed):
     assert_gathers(device, state.u, whole, root=seed % device.size)
 
 
+@both_transports
 def test_tiles_larger_than_a_round_are_gathered(device, monkeypatch):
     monkeypatch.setattr("paradev.recovery.blocks.gathering._ROUND_BYTES", 100)
     whole = np.arange(120.0).reshape(10, 12)
@@ -104,6 +115,7 @@ def test_tiles_larger_than_a_round_are_gathered(device, monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1, 2, 7])
+@both_transports
 def test_each_block_is_made_once_and_runs_are_even_and_placed_alike(device, count):
     keys, made = ["b", 3, ("a", (1, 2)), -1, "a", (0,), np.int64(9)][:count], []
     first = Blocks(keys, lambda key: made.append(key) or key)
@@ -147,6 +159,7 @@ def comparable(block):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@both_transports
 def test_blocks_that_change_in_any_way_are_undone_and_end_as_in_one_process(device, seed):
     state = State({"b": Blocks(2 + 3 * seed, start)}, seed=seed)
     expected = {key: start(key) for key in state.b.all_keys}
