@@ -1,6 +1,5 @@
 """The rules of safe points and the files that hold them, without ranks."""
 
-import os
 import random
 from collections import Counter
 
@@ -9,6 +8,7 @@ import pytest
 
 from paradev.checkpoints import encode
 from paradev.collectives.membership.agenda import Stamp
+from paradev.process import syscalls
 from paradev.recovery.safe_points import pieces, protocol
 from paradev.recovery.safe_points.shelf import Shelf
 from paradev.transport.topology import Topology
@@ -16,7 +16,7 @@ from paradev.transport.topology import Topology
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_file_gives_back_the_last_safe_point_however_blocks_grow_and_writes_end(seed):
-    draw, descriptor = np.random.default_rng(seed), os.memfd_create("shelf")
+    draw, descriptor = np.random.default_rng(seed), syscalls.memfd_create("shelf")
     shelf, last, held, most = Shelf(descriptor), None, {}, 0
     for number in range(40):
         keys = [key for key in range(6) if key not in held or draw.random() < 0.6]

@@ -4,7 +4,7 @@ import os
 from collections import defaultdict
 from typing import NamedTuple
 
-from paradev.process import launch, memory, vault
+from paradev.process import launch, memory, syscalls, vault
 from paradev.recovery.safe_points.shelf import Shelf
 from simulation.world import World, current_process
 
@@ -88,7 +88,7 @@ class Vault:
     def open(self, name, create=False):
         files = self._files
         if create and name not in files:
-            files[name] = os.memfd_create(name)
+            files[name] = syscalls.memfd_create(name)
         return os.dup(files[name]) if name in files else None
 
     def remove(self, name):

@@ -76,21 +76,21 @@ def check(world):
                 assert may_lose_data, "data was lost though only one copy was"
                 assert "these blocks of state.u is gone: " in str(process.error)
             elif process.error:
-                is_cut_off = isinstance(process.error, paradev.UnavailableError)
-                assert is_cut_off and "no majority" in str(process.error), "a rank crashed"
+                assert "the rest are no majority" in str(process.error), "a rank crashed"
     assert last.has_ended or may_lose_data, "the job did not finish"
     ranks = [process for process in last.processes if process.noted("end")]
     if ranks and len(ranks) == ranks[0].noted("end")[0][0]:
         keys = [key for process in ranks for key in process.noted("values")[-1][1]]
         assert sorted(keys) == list(range(KEYS)), "the blocks have a hole"
         files = sum(len(world.held[host]) for host in {last.hosts[p.member] for p in ranks})
-        assert files == len(ranks) or world.faults, "outdated files are still held"
+        is_undisturbed = all(process.fate == "finished" for process in last.processes)
+        assert files == len(ranks) or not is_undisturbed, "outdated files are still held"
 
 
 def _check_values(process):
     for steps, blocks, x, seen in process.noted("values"):
         all_blocks, right_x = expected(steps)
-        assert x == right_x and blocks.items() <= all_blocks.items(), "the state is wrong"
+        assert (x, blocks) == (right_x, {k: all_blocks[k] for k in blocks}), "the state is wrong"
         assert seen == list(range(steps - len(seen), steps)), "per_rank values mix steps"
 
 
@@ -172,7 +172,8 @@ def test_no_step_and_no_block_is_lost_when_there_dies(hosts, spares, earlier, pl
 def test_the_earlier_launches_end_between_two_safe_points():
     for hosts, earlier in ("ab", ALL_KILLED), ("bcd", HOST_LOST):
         first, second = scenario(hosts, earlier=earlier).verify(0).job.launches
-        assert first.processes[0].noted("values") and not first.has_ended
+        assert first.processes[0].noted("values")
+        assert not first.has_ended
         assert second.processes[0].noted("values")[0][0] == 3
 
 

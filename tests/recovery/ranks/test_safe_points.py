@@ -101,4 +101,5 @@ def test_too_little_memory_on_one_rank_is_told_to_all_and_spoils_nothing(device,
     point = shelf.sightings(name)[0].point
     held = b"".join(shelf.pieces(point.stamp)["u", device.rank].chunks())
     shelf.close()
-    assert point.step == 0 and held.endswith(block(device.rank).tobytes())
+    assert point.step == 0
+    assert held.endswith(block(device.rank).tobytes())
