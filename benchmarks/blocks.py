@@ -26,7 +26,7 @@ def heat() -> None:
 
 def safe_points() -> None:
     def row(mib: int) -> list[str]:
-        found = figures(["-n", "2"], "safe_points", mib, 3, sized(3, 0))
+        found = figures(["-n", "2"], "safe_points", mib, sized(3, 0))
         cost, interval = found["cost"], found["interval"]
         return [
             *(f"{mib} MiB", duration(found["first"]), duration(cost), f"{found['steps']:.1f}"),

@@ -20,6 +20,7 @@ import paradev
 from paradev.cli.bench_ranks import report
 from paradev.diagnostics import tracing
 from paradev.process import vault
+from paradev.recovery.safe_points import protocol
 
 MIB = 2**20
 
@@ -35,28 +36,30 @@ def change_all(state: paradev.State) -> None:
         state.u[key] = state.u[key] + 1
 
 
-def safe_points(mib: str, count: str, least_seconds: str) -> None:
-    """Times whole intervals, from the end of one safe point to the end of a later one."""
-    real, taken = tracing.safe_point, []
+def safe_points(mib: str, least_seconds: str) -> None:
+    """Times at least three whole intervals, each from one safe point's end to the next one's."""
+    record, is_due, taken = tracing.safe_point, protocol.is_due, []
 
     @contextlib.contextmanager
     def timed(number: int) -> Iterator[None]:
         start = time.perf_counter()
-        with real(number):
+        with record(number):
             yield
         taken.append((number, start, time.perf_counter()))
 
-    tracing.safe_point, state = timed, new_state(float(mib), 16)
+    tracing.safe_point = timed
+    # The first two get their memory from the system, and the waits after them would take minutes.
+    protocol.is_due = lambda *times: len(taken) < 3 or is_due(*times)
+    state = new_state(float(mib), 16)
     for step in device.steps(state):
         with step:
             change_all(state)
-            intervals = len(taken) - 1
-            if intervals >= int(count) and taken[-1][2] - taken[0][2] > float(least_seconds):
+            warm = taken[2:]
+            if len(warm) > 3 and warm[-1][2] - warm[0][2] > float(least_seconds):
                 step.stop()
-    numbers, starts, ends = np.array(taken[: intervals + 1]).T
-    costs = (ends - starts)[1:]
-    figures = {"cost": costs.mean(), "interval": np.diff(ends).mean()}
-    report("", figures | {"steps": np.diff(numbers).mean(), "first": ends[0] - starts[0]})
+    numbers, starts, ends = np.array(warm).T
+    figures = {"first": taken[0][2] - taken[0][1], "cost": (ends - starts)[1:].mean()}
+    report("", figures | {"interval": np.diff(ends).mean(), "steps": np.diff(numbers).mean()})
 
 
 def struck(mib: str, victim: str) -> None:
