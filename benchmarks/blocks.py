@@ -9,6 +9,8 @@ from typing import Any
 from launching import measure_supervised, seconds_to_notice, several_hosts, supervised, times_after
 from run import against_peer, duration, spread, table
 
+HOST_TIMEOUT = 5
+
 
 def sized(usual: Any, tiny: Any) -> Any:
     return tiny if options.tiny else usual
@@ -44,7 +46,7 @@ def seconds_from_host_loss(flags: list[str], mib: int, network: Any) -> float:
         next(waiting), next(waiting)
         failed = time.monotonic()
         network.kill("host1")
-        return max(times_after("NOTICED", list(output))) - failed
+        return max(times_after("NOTICED", list(output))) - failed - HOST_TIMEOUT
 
 
 def seconds_from_launch(flags: list[str], mib: int, network: Any) -> float:
@@ -58,6 +60,7 @@ def losses() -> None:
     kills = [seconds_to_notice(["-n", "4"], "blocks.py", "struck", mib, n) for n in trials]
     rows, lost, fresh = [spread("a kill among 4 ranks", kills)], [], []
     flags = ["-n", "2", "--hosts", "host0,host1,host2", "--restarts", "1"]
+    flags += ["--host-timeout", str(HOST_TIMEOUT)]
     for _ in trials:
         with several_hosts(3) as network:
             if not network:
@@ -65,7 +68,8 @@ def losses() -> None:
             fresh.append(seconds_from_launch(flags, mib, network))
             lost.append(seconds_from_host_loss(flags, mib, network))
     if lost:
-        rows += spread("the loss of one of 2 hosts", lost), spread("a fresh launch there", fresh)
+        rows.append(spread("the loss of one of 2 hosts, less the host timeout", lost))
+        rows.append(spread("a fresh launch there", fresh))
     table(f"Until the next committed step, {mib} MiB of blocks", ["From", "Median", "Worst"], rows)
 
 
