@@ -1,8 +1,10 @@
 """What only real ssh between hosts shows. Both hosts have a docker0 with the same address."""
 
 import re
+import shutil
 
 import pytest
+from hosts import holding
 from sites.cluster import NODES, Ssh
 
 DOCKER_ADDRESS = "172.17.0.1"
@@ -52,3 +54,17 @@ def test_an_interface_with_the_same_address_on_both_hosts_is_left_out(ssh):
     assert (result.code, result.lines(0), result.lines(1)) == (0, ["sum 3 True"], ["sum 3 True"])
     clash = f"host0 and host1 both have the address {DOCKER_ADDRESS}"
     assert result.stderr == f"paradev: leaving out the interface docker0: {clash}\n"
+
+
+@pytest.mark.parametrize("ssh", ["debian", "mpich", "intel"], indirect=True)
+def test_an_elastic_job_moves_to_another_host_with_its_blocks(ssh):
+    shutil.copy(holding.__file__, ssh.folder)
+    (ssh.folder / "hosts").write_text("host0\n")
+    with ssh.start("paradev", "run", "--elastic", "--hostfile", "hosts", "holding.py") as job:
+        job.wait_for("under way on host0")
+        (ssh.folder / "hosts").write_text("host1:2\n")
+        job.wait_for("left the host host0")
+        (ssh.folder / "finish").touch()
+        result = job.finish()
+    assert (result.code, result.stdout.count("right True")) == (0, 4), result
+    assert "no step is replayed" in result.stderr, result
