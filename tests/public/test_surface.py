@@ -14,13 +14,19 @@ RECORDS = {
     "OpDef": "name inputs outputs attrs types shape signature input_names completed "
     "input_dtypes output_dtypes output_shapes",
 }
-OF_BLOCKS = ["", *".__init__ .__getitem__ .__iter__ .__len__ .all_keys .gather .update".split()]
+OF_BLOCKS = ["", ".all_keys", ".gather", ".update", ".__init__"]
+OF_BLOCKS += [".__getitem__", ".__iter__", ".__len__"]
 # What the next release adds. The surface grows only on purpose.
 ADDED = {
     *(f"paradev.{name}" for name in RECORDS),
     *(f"paradev.{name}.{field}" for name, fields in RECORDS.items() for field in fields.split()),
     *(f"paradev.{kind}{name}" for kind in ("Blocks", "Tiles") for name in OF_BLOCKS),
     "paradev.Tiles.offset",
+    "paradev run --elastic",
+    *(
+        f"paradev.testing.Fault.{name}"
+        for name in ("midway", "pair", "redistribution", "safe_point")
+    ),
     "paradev.Step.is_replay",
     "paradev.Step.rng_for",
     "paradev.Step.exchange",
