@@ -86,7 +86,7 @@ class Replicas:
         self._is_newcomer = is_newcomer
         self._has_state = False
         """Whether this rank's copy has committed, and so may be a source."""
-        self._writer = store.checkpoints and BackgroundWriter(store.checkpoints)
+        self._writer = BackgroundWriter(store.checkpoints) if store.checkpoints else None
         self._saver = None
         if store.blocks and store.checkpoints and self._writer:
             self._saver = Saver(context, store, store.checkpoints, self._writer)
@@ -175,7 +175,7 @@ class Replicas:
             dealing.terms_of(store.blocks),
             self._starts.position(),
         )
-        standings = device.all_gather(own, parts=True, name="state")
+        standings: list[_Standing] = device.all_gather(own, parts=True, name="state")
         dealing.check_terms([each.blocks for each in standings])
         _check_terms(standings)
         hashes = {rank: found.initial for rank, found in enumerate(standings) if found.initial}

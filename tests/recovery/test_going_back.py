@@ -178,7 +178,8 @@ def test_a_model_its_optimiser_and_a_stream_go_back_and_resume(tmp_path):
 
     tell(clean=train([]), struck=train([(0, 1, 5), (0, 0, 7)]))
     """
-    [told], result = run(tmp_path, script, 2, "--restarts=1")
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+    [told], result = run(tmp_path, script, 2, "--restarts=1", env=env)
     assert told["struck"] == told["clean"], result
     assert "goes back to the safe point of step 3" in result.stderr
     assert re.search(r"safe point.* 6\b", result.stderr), result

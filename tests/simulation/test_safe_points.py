@@ -82,9 +82,9 @@ def check(world):
     if ranks and len(ranks) == ranks[0].noted("end")[0][0]:
         keys = [key for process in ranks for key in process.noted("values")[-1][1]]
         assert sorted(keys) == list(range(KEYS)), "the blocks have a hole"
-        files = sum(len(world.held[host]) for host in {last.hosts[p.member] for p in ranks})
-        is_undisturbed = all(process.fate == "finished" for process in last.processes)
-        assert files == len(ranks) or not is_undisturbed, "outdated files are still held"
+    if all(process.fate == "finished" for process in last.processes):
+        files = sum(len(world.held.get(host, ())) for host in set(last.hosts))
+        assert files <= len(ranks), "outdated files are still held"
 
 
 def _check_values(process):
