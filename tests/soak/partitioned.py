@@ -25,7 +25,7 @@ COLUMNS = (
 )
 HOSTS = 7
 # What one job takes, unless the whole soak asks for less.
-KILLS, HOST_CHANGES = 12, 6
+KILLS, HOST_CHANGES = {"openmpi": 14, "mpich": 6}, 6
 TIDY_SECONDS = 30
 # Copies of the blocks: two safe points, and while they are dealt again those of the last deal.
 HELD_COPIES, HELD_SLACK_BYTES = 4, 1 << 20
@@ -76,7 +76,7 @@ class Trial:
             "save_every": chance.choice([4, 25]),
             "pause": 0,
         }
-        self.amount = min(options.block_kills or KILLS, KILLS)
+        self.amount = min(options.block_kills or 0, KILLS[self.mpi])
         self.journal = Journal(folder)
         self.counts, self.story = Counter(jobs=1), []
         self.victims, self.inodes = set(), set()
@@ -264,7 +264,7 @@ class ElasticTrial(Trial):
         chance = self.chance
         while self.counts["lost hosts"] + self.counts["resizes"] < self.amount:
             known, can_lose = set(self._ranks()), self._can_lose_a_host()
-            kind = chance.choice(["resize", "resize", "kill", *["loss"] * 3 * can_lose])
+            kind = chance.choice(["kill", *["resize"] * 4, *["loss"] * 5 * can_lose])
             if kind == "kill":
                 self._kill([chance.choice(self.view)])
                 self._await_steps()

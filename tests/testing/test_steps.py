@@ -94,7 +94,7 @@ def grow(device, count=4):
         "kill:rank=3,redistribution=1,midway",
         "kill:rank=0,step=3",
         "delay:rank=1,step=2,seconds=0.01",
-        "kill:rank=2,safe_point=4,midway",
+        "kill:rank=2,safe_point=3,midway",
     ],
 )
 def test_faults_strike_in_safe_points_and_redistributions(device):
