@@ -148,6 +148,14 @@ def test_the_page_shows_safe_points_replays_and_resizes(browser, three_launches,
     assert not find(browser, "#overheads").is_displayed()
 
 
+def test_deaths_on_either_side_of_a_recovery_are_told_apart(tmp_path):
+    line = Timeline(TraceWriter(tmp_path / "t.json"))
+    marks = [Mark("failure", "died", "", 10), Mark("recovery", "recovered", "", 20)]
+    for member, mark in enumerate([*marks, Mark("failure", "died", "", 30)]):
+        line.add(shipment(member, 0, [collective(member, 1, 2, 1)], now=0, marks=[mark]))
+    assert [found.ranks for found in incidents(load(tmp_path / "t.json"))] == [[0], [1], [2]]
+
+
 def test_names_that_count_the_batches_share_a_row_of_costs(tmp_path):
     names = ["layer 1", "layer 2", *(f"gradients of batch {n}" for n in range(20))]
     calls = [collective(n, n * 1000, n * 1000 + 600, 1, name) for n, name in enumerate(names, 1)]

@@ -4,7 +4,7 @@ import pytest
 from jobs import MPI, run_script
 
 import paradev
-from paradev.testing import sweep
+from paradev.testing import sweep, sweeps
 
 pytestmark = [
     pytest.mark.job,
@@ -99,3 +99,16 @@ def grow(device, count=4):
 )
 def test_faults_strike_in_safe_points_and_redistributions(device):
     assert grow(device) == sum(81 * key + 18 for key in range(3))
+
+
+@pytest.mark.slow
+def test_a_sweep_kills_a_second_rank_while_blocks_are_dealt_again(monkeypatch):
+    def few_kills(result, moments):  # All of them would take minutes.
+        return all_kills(result, moments)[-1:]
+
+    all_kills = sweeps._kills
+    monkeypatch.setattr(sweeps, "_kills", few_kills)
+    assert list(map(str, sweep(lambda device: grow(device, 2), 3))) == [
+        "kill:rank=2,safe_point=2,midway",
+        "kill:rank=1,redistribution=1,midway",
+    ]

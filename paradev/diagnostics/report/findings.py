@@ -157,6 +157,8 @@ def incidents(trace: Trace) -> list[Incident]:
         else:
             if category == "restart":  # A launch may have other ranks than the last.
                 latest.clear()
+            elif category == "recovery":  # What fails after it is another incident.
+                latest = {k: v for k, v in latest.items() if v[0].category != "failure"}
             found.append(Incident(time + duration, category, title, text, duration, [rank]))
             latest[title, text] = found[-1], {rank}
     return sorted(found)
