@@ -8,7 +8,7 @@ import pytest
 import paradev
 from paradev.collectives.membership.agenda import Agenda
 from paradev.recovery import safe_points
-from paradev.recovery.safe_points import protocol
+from paradev.recovery.safe_points import pieces, protocol
 from simulation import launches
 from simulation.launches import KillAll, Launch, LoseHost, Resize
 from simulation.sweep import Scenario, Violation, one_death
@@ -175,6 +175,14 @@ def test_the_earlier_launches_end_between_two_safe_points():
         assert first.processes[0].noted("values")
         assert not first.has_ended
         assert second.processes[0].noted("values")[0][0] == 3
+
+
+def test_pieces_that_take_many_batches_reach_their_partner_and_a_new_host(monkeypatch):
+    monkeypatch.setattr(pieces, "_BATCH_BYTES", 100)
+    clean = scenario("aab").verify(0).processes[0].sent
+    earlier = "aab", [LoseHost(0, clean * 4 // 5, ends_the_launch=True)]
+    _, second = scenario("cbd", earlier=earlier).verify(0).job.launches
+    assert second.processes[0].noted("values")[0][0] == STEPS
 
 
 def test_the_only_two_holders_of_a_block_dying_together_is_data_loss():

@@ -16,7 +16,7 @@ from paradev.values.arrays import Bytes, byte_chunks
 
 _LENGTH_BYTES = 8
 # What a rank sends to one peer at a time, so that moving any amount takes little memory.
-_BATCH_BYTES = 2**21
+_BATCH_BYTES = 2**20
 _NOTHING = np.empty(0, np.uint8)
 
 
@@ -115,7 +115,7 @@ class _Stream:
         """Gives the labels and the bytes of some fragments. Only arrays go to one rank alone."""
         batch: list[Fragment] = []
         size = 0
-        while self._next and size < _BATCH_BYTES:
+        while self._next and size + len(self._next.data) <= _BATCH_BYTES:
             batch.append(self._next)
             size += len(self._next.data)
             self._next = next(self._rest, None)
