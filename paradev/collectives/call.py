@@ -207,10 +207,10 @@ class Call:
         self._calls.channel.carrier.scan(fingerprint, op, inputs, outputs, is_exclusive)
 
     def offer(self, pattern: int, x: object, root: int, parts: bool, out: object) -> Any:
-        """Gives a move's result from native code, or else NotImplemented on every rank."""
+        """Gives a move's result from native code, or else `DECLINED` on every rank."""
         carrier = self._calls.channel.carrier
         result = carrier.offer(self._begin_transfer(()), pattern, x, root, parts, out)
-        if result is NotImplemented:
+        if result is _native.DECLINED:
             self.phase = PREPARING
         return result
 

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from paradev.collectives.call import Call
 from paradev.collectives.operators import identity_of, name_of
+from paradev.native import _native
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import DType
 from paradev.values.leaves import Wrap
@@ -58,7 +59,9 @@ class Collective:
         def offer_first(call: Call, wrap: Wrap, x: object, **options: Any) -> object:
             root, parts = self.note(call, x, options), bool(options.get("parts"))
             result = call.offer(self.pattern, x, root, parts, options.get("out"))
-            return self.general(call, wrap, x, **options) if result is NotImplemented else result
+            if result is _native.DECLINED:
+                return self.general(call, wrap, x, **options)
+            return result
 
         return offer_first
 

@@ -27,7 +27,7 @@ _native.dumps, _native.loads = parcels.pickle_without_arrays, pickle.loads
 def express_method(function: F, attribute: str, record: object, fields: Sequence[str]) -> F:
     """Makes a method that first tries `self.<attribute>(record, *fields)`, in native code.
 
-    The function runs if that attribute is None or gives NotImplemented. A field that is not among
+    The function runs if that attribute is None or gives `DECLINED`. A field that is not among
     its parameters is None.
     """
     _self, *parameters = inspect.signature(function).parameters.values()

@@ -72,7 +72,7 @@ def _finish(
 ) -> object:
     """Goes on from the first round, which gave `values`."""
     record = COLLECTIVES[kind]
-    if values is NotImplemented:
+    if values is _native.DECLINED:
         values = _gather_sealed(offer, _TO_ALL if record.scans else _TO_ROOT, x, root)
     if record.scans:
         values = values[: rank + 1 - is_exclusive]
@@ -113,7 +113,7 @@ def _finish(
 
 def _gather(offer: Offer, value: object) -> Any:
     found = offer(_TO_ALL, value, 0, True, None)
-    return _gather_sealed(offer, _TO_ALL, value, 0) if found is NotImplemented else found
+    return _gather_sealed(offer, _TO_ALL, value, 0) if found is _native.DECLINED else found
 
 
 def _gather_sealed(offer: Offer, pattern: int, value: object, root: int) -> list[object] | None:

@@ -51,7 +51,7 @@ class _PairCall(PendingOp):
 def start_send(pairs: Pairs, x: object, dest: Any, name: str | None, timeout: object) -> PendingOp:
     """A send waits for no receiver, so it is made now, and only its error is kept for later."""
     try:
-        if pairs.post(False, x, dest, None, None, name, timeout, True) is NotImplemented:
+        if pairs.post(False, x, dest, None, None, name, timeout, True) is _native.DECLINED:
             pairs.send(x, dest, name, timeout)
     except Exception as error:
         return _failed(pairs, "send", error)
@@ -191,7 +191,7 @@ class PendingReceive(_PairCall, Posted):
         if self._pairs.postings.rivals(self.peer, self.name, self):
             return _NOTHING
         found = self._pairs.post.attempt(self.rank, self._out, self.name)
-        return _NOTHING if found is NotImplemented else found
+        return _NOTHING if found is _native.DECLINED else found
 
     def _find_generally(self, span: _native.Span | None) -> object:
         self._pairs.messenger.check_open()

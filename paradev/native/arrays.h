@@ -15,6 +15,9 @@
 
 #include "streams.h"
 
+/* The result of a call that is left to Python. No user's value can be taken for it. */
+extern PyObject *DECLINED;
+
 /* The op with this name, or -1. Sets no exception. */
 int op_named(PyObject *name);
 

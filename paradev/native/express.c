@@ -36,7 +36,7 @@ bool begin_call(Call *call) {
 static PyObject *express_barrier(Call *call) {
     Carrier *carrier = call->carrier;
     Note notes[carrier->size];
-    if (!begin_call(call)) Py_RETURN_NOTIMPLEMENTED;
+    if (!begin_call(call)) return Py_NewRef(DECLINED);
     Range nothing = whole(&(Stream){0});
     return carrier->transfers->share(carrier, begin_fingerprint(call), nothing, notes) ? NULL : Py_NewRef(Py_None);
 }
@@ -48,7 +48,7 @@ static PyObject *express_move(Call *call) {
     PyObject *result = is_made < 0 ? NULL
                        : is_made && begin_call(call)
                            ? settle_offer(&offer, call->carrier, end_fingerprint(call, begin_fingerprint(call)))
-                           : Py_NewRef(Py_NotImplemented);
+                           : Py_NewRef(DECLINED);
     drop_offer(&offer);
     return result;
 }
@@ -91,11 +91,11 @@ static PyObject *make_call(Express *self, PyObject *const *fields, uint64_t salt
     Arguments given;
     memcpy(&given, fields, sizeof given);
     Call call = {.given = &given, .carrier = (Carrier *)self->carrier, .salt = salt, .was_issued = was_issued};
-    if (!call.carrier || !may_begin(&call) || !read_options(&call)) Py_RETURN_NOTIMPLEMENTED;
+    if (!call.carrier || !may_begin(&call) || !read_options(&call)) return Py_NewRef(DECLINED);
 
     Py_INCREF(call.carrier); /* Another thread may close the device. */
     PyObject *result = call.pattern & REDUCES ? express_reduction(&call) : call.pattern ? express_move(&call) : express_barrier(&call);
-    if (!result || (call.has_begun && result == Py_NotImplemented)) {
+    if (!result || (call.has_begun && result == DECLINED)) {
         Py_XDECREF(result);
         result = hand_over(self, fields);
     } else if (call.has_begun) {
@@ -109,14 +109,14 @@ static PyObject *express_call(PyObject *object, PyObject *const *args, size_t fl
     Express *self = (Express *)object;
     if (PyVectorcall_NARGS(flags) != FIELD_COUNT || keywords || !PyTuple_CheckExact(args[0]) || PyTuple_GET_SIZE(args[0]) != 2)
         return PyErr_Format(PyExc_TypeError, "an express call takes a record and every field");
-    if (!self->carrier) Py_RETURN_NOTIMPLEMENTED;
+    if (!self->carrier) return Py_NewRef(DECLINED);
     const Arguments *given = (const Arguments *)args;
     const Sequence *sequence = ((Carrier *)self->carrier)->sequence;
     if (given->wait == Py_True) return make_call(self, args, sequence->salt, false);
     unsigned long thread = PyThread_get_thread_ident();
     bool may_issue = self->line && sequence->express_thread == thread && sequence->holder != thread;
     /* A function folds tensors in several calls, which only Python can make. */
-    if (given->wait != Py_False || !may_issue || PyCallable_Check(given->op)) Py_RETURN_NOTIMPLEMENTED;
+    if (given->wait != Py_False || !may_issue || PyCallable_Check(given->op)) return Py_NewRef(DECLINED);
     return issue_call(self->line, given);
 }
 

@@ -1,6 +1,6 @@
 /* The express path: a whole call, from the user's arguments to the result, with no Python between.
  *
- * Anything unusual is declined with NotImplemented before a number is taken. Python then makes the
+ * Anything unusual is declined with DECLINED before a number is taken. Python then makes the
  * call, and arrives at the same fingerprint and transfers, so ranks need not take the same way.
  */
 #pragma once
@@ -33,11 +33,11 @@ uint64_t end_fingerprint(const Call *call, uint64_t hash);
 /* Takes the number, unless preparing has let another thread close the gate. */
 bool begin_call(Call *call);
 
-/* Gives the result, or NotImplemented, or NULL with an exception. */
+/* Gives the result, or DECLINED, or NULL with an exception. */
 PyObject *express_reduction(Call *call);
 
 /* A call with `wait=False` goes from the `Express` to its line, which gives a ticket or
- * NotImplemented. In its turn it comes back, on any thread. */
+ * DECLINED. In its turn it comes back, on any thread. */
 void use_line(PyObject *express, PyObject *line);
 PyObject *issue_call(PyObject *line, const Arguments *given);
 PyObject *run_issued(PyObject *express, PyObject *const *fields, uint64_t salt);

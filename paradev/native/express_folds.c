@@ -34,21 +34,21 @@ static PyObject *fold(Call *call, uint64_t fingerprint) {
     int is_made = make_offer(&offer, carrier, gather, given->x, call->root, true, Py_None);
     PyObject *values = is_made > 0 && begin_call(call) ? settle_offer(&offer, carrier, fingerprint) : NULL;
     drop_offer(&offer);
-    if (!values) return PyErr_Occurred() ? NULL : Py_NewRef(Py_NotImplemented);
+    if (!values) return PyErr_Occurred() ? NULL : Py_NewRef(DECLINED);
     PyObject *is_exclusive = given->exclusive == Py_True ? Py_True : Py_False;
     return PyObject_CallFunction(python_helper(&finish_key, "finish_fold"), "NOONOiiiO", offer_of(carrier, fingerprint), call->kind,
                                  given->x, values, given->op, carrier->rank, carrier->size, call->root, is_exclusive);
 }
 
 PyObject *express_fold(Call *call) {
-    if (call->given->out != Py_None || call->given->in_place == Py_True) Py_RETURN_NOTIMPLEMENTED;
+    if (call->given->out != Py_None || call->given->in_place == Py_True) return Py_NewRef(DECLINED);
     /* Ranks compare the function's name. */
     Arguments named = *call->given;
     if (!(named.op = name_of(named.op))) return NULL;
     Call twin = *call;
     twin.given = &named;
     PyObject *result = PyUnicode_Check(named.op) ? fold(call, end_fingerprint(&twin, begin_fingerprint(&twin)))
-                                                 : Py_NewRef(Py_NotImplemented);
+                                                 : Py_NewRef(DECLINED);
     Py_DECREF(named.op);
     return result;
 }

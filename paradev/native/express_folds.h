@@ -3,5 +3,5 @@
 
 #include "express.h"
 
-/* Gives the result, or NotImplemented, or NULL with an exception. */
+/* Gives the result, or DECLINED, or NULL with an exception. */
 PyObject *express_fold(Call *call);

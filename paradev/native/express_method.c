@@ -1,7 +1,7 @@
 /* A method that tries a native call before its own body, with no Python frame on the way there.
  *
  * It puts the arguments in a fixed order, and passes them to the callable that an attribute of the
- * instance holds. If that is None or gives NotImplemented, the function runs as written. To all who
+ * instance holds. If that is None or gives DECLINED, the function runs as written. To all who
  * look at it, such as `inspect` and `help`, it is that function.
  */
 #include "express.h"
@@ -39,9 +39,9 @@ static PyObject *method_call(PyObject *object, PyObject *const *args, size_t fla
     if (count && arrange(self, args + 1, count - 1, names, fields)) {
         PyObject *target = PyObject_GetAttr(args[0], self->attribute);
         if (!target) return NULL;
-        PyObject *result = target == Py_None ? Py_NewRef(Py_NotImplemented) : PyObject_Vectorcall(target, fields, (size_t)field_count, NULL);
+        PyObject *result = target == Py_None ? Py_NewRef(DECLINED) : PyObject_Vectorcall(target, fields, (size_t)field_count, NULL);
         Py_DECREF(target);
-        if (result != Py_NotImplemented) return result;
+        if (result != DECLINED) return result;
         Py_DECREF(result);
     }
     return PyObject_Vectorcall(self->function, args, flags, names);

@@ -1,6 +1,6 @@
 /* The express entry of `send`, `recv`, `send_recv` and `recv_any`.
  *
- * It declines anything unusual with NotImplemented, before it has done a thing. A half that it has
+ * It declines anything unusual with DECLINED, before it has done a thing. A half that it has
  * begun and cannot end, it leaves to Python, along with that half's record.
  */
 #include "post.h"
@@ -61,32 +61,32 @@ static PyObject *open_object(PyObject *body) {
     Py_XDECREF(type);
     Py_XDECREF(error);
     Py_XDECREF(trace);
-    Py_RETURN_NOTIMPLEMENTED;
+    return Py_NewRef(DECLINED);
 }
 
-/* Gives what the receive returns, or NotImplemented. */
+/* Gives what the receive returns, or DECLINED. */
 static PyObject *open_letter(const Letter *letter, PyObject *out) {
     int64_t labels[2][1 + MOST_AXES];
     if (letter->body && letter->wrapping == LABELLED && out == Py_None) return open_object(letter->body);
-    if (!letter->body || letter->wrapping != BARE) Py_RETURN_NOTIMPLEMENTED;
+    if (!letter->body || letter->wrapping != BARE) return Py_NewRef(DECLINED);
     if (out == Py_None || out == letter->body) return Py_NewRef(letter->body);
     bool fits = label_array(labels[0], out) && PyArray_ISWRITEABLE((PyArrayObject *)out) && label_array(labels[1], letter->body) &&
                 labels_match((const Label *)labels[0], (const Label *)labels[1]);
-    if (!fits) Py_RETURN_NOTIMPLEMENTED;
+    if (!fits) return Py_NewRef(DECLINED);
     return PyArray_CopyInto((PyArrayObject *)out, (PyArrayObject *)letter->body) ? NULL : Py_NewRef(out);
 }
 
 static PyObject *deliver(Post *post, Wish *wish, Entry *entry) {
     int peer = (int)(wish->route - post->routes), rank = wish->peer == ANY_PEER ? rank_of(post, peer) : 0;
     arrive(entry);
-    PyObject *value = rank == NOBODY ? Py_NewRef(Py_NotImplemented) : open_letter(&wish->route->letters[wish->index], wish->out);
-    if (value && value != Py_NotImplemented) {
+    PyObject *value = rank == NOBODY ? Py_NewRef(DECLINED) : open_letter(&wish->route->letters[wish->index], wish->out);
+    if (value && value != DECLINED) {
         describe_entry(entry, value);
         if (wish->peer == ANY_PEER) entry->record.number = (uint64_t)item_of(post->members, rank), value = Py_BuildValue("iN", rank, value);
         if (value && count_letter(post, peer, wish->name, -1)) Py_CLEAR(value);
     }
-    (value && value != Py_NotImplemented ? take_letter : leave_letter)(wish);
-    if (value != Py_NotImplemented) entry->record.failed = !value, end_entry(entry);
+    (value && value != DECLINED ? take_letter : leave_letter)(wish);
+    if (value != DECLINED) entry->record.failed = !value, end_entry(entry);
     return value;
 }
 
@@ -137,8 +137,8 @@ static PyObject *carry_out(Post *post, const PairArguments *given, const Parcel 
     if (wish.peer == NO_PEER) return has_failed ? NULL : Py_NewRef(given->out);
     if (has_failed) return receiving.record.failed = true, end_entry(&receiving), NULL;
 
-    PyObject *result = wish.route ? deliver(post, &wish, &receiving) : Py_NewRef(Py_NotImplemented);
-    if (result != Py_NotImplemented) return result;
+    PyObject *result = wish.route ? deliver(post, &wish, &receiving) : Py_NewRef(DECLINED);
+    if (result != DECLINED) return result;
     Py_DECREF(result);
     if (given->wait == Py_False) return span_of(&receiving);
     return PyObject_CallFunction(post->finish_receive, "OOOON", is_any ? Py_Ellipsis : given->source, given->out, given->name, given->timeout,
@@ -158,7 +158,7 @@ PyObject *attempt_receive(PyObject *object, PyObject *const *args, Py_ssize_t co
     if (count != 3) return PyErr_Format(PyExc_TypeError, "attempt(source, out, name)");
     PairArguments given = {.is_any = args[0] == Py_None ? Py_True : Py_False, .out = args[1], .name = args[2], .wait = Py_False};
     int source = is_open(post) && are_plain_options(given.name, Py_None) ? rank_in(post, args[0]) : BAD_RANK;
-    if (source == BAD_RANK) Py_RETURN_NOTIMPLEMENTED;
+    if (source == BAD_RANK) return Py_NewRef(DECLINED);
     if (!intern_kinds()) return NULL;
     post->users++;
     PyObject *result = carry_out(post, &given, NULL, NOBODY, source);
@@ -172,11 +172,11 @@ PyObject *express_pair(PyObject *object, PyObject *const *args, size_t flags, Py
     if ((size_t)PyVectorcall_NARGS(flags) * sizeof *args != sizeof given || keywords)
         return PyErr_Format(PyExc_TypeError, "an express call takes every field");
     memcpy(&given, args, sizeof given);
-    if (!is_open(post) || !are_plain_options(given.name, given.timeout) || given.wait != Py_True) Py_RETURN_NOTIMPLEMENTED;
+    if (!is_open(post) || !are_plain_options(given.name, given.timeout) || given.wait != Py_True) return Py_NewRef(DECLINED);
     if (!intern_kinds()) return NULL;
     int dest = rank_in(post, given.dest), source = rank_in(post, given.source);
     bool is_name_long = given.name != Py_None && PyUnicode_GET_LENGTH(given.name) > LONGEST_NAME;
-    if (dest == BAD_RANK || source == BAD_RANK || is_name_long || has_rival(post, &given, source)) Py_RETURN_NOTIMPLEMENTED;
+    if (dest == BAD_RANK || source == BAD_RANK || is_name_long || has_rival(post, &given, source)) return Py_NewRef(DECLINED);
 
     Parcel parcel;
     parcel.holder = NULL;
@@ -186,7 +186,7 @@ PyObject *express_pair(PyObject *object, PyObject *const *args, size_t flags, Py
     if (is_packed < 0) {
         result = refuse(post, &given);
     } else if (!is_packed || !is_open(post) || stamp != post->stamp) { /* Packing may have let other threads run. */
-        result = Py_NewRef(Py_NotImplemented);
+        result = Py_NewRef(DECLINED);
     } else {
         post->users++;
         result = carry_out(post, &given, &parcel, dest, source);

@@ -215,14 +215,14 @@ static PyObject *run(Reduction *self) {
     for (int i = 0; i < self->count; i++) {
         int is_ready = pack_leaf(self, i);
         if (is_ready > 0) is_ready = place_leaf(self, i);
-        if (is_ready <= 0) return is_ready < 0 ? NULL : Py_NewRef(Py_NotImplemented);
+        if (is_ready <= 0) return is_ready < 0 ? NULL : Py_NewRef(DECLINED);
         const Label *label = self->leaves[i].parcel.label;
         hash = mix_shape(mix_text(hash, self->leaves[i].key), type_in(label), label->axes, (const npy_intp *)label->shape);
         if (self->leaves[i].cast_from) hash = mix_text(hash, self->leaves[i].cast_from);
     }
     int overlap = needs_aside(self);
     if (overlap < 0) return NULL;
-    if (!begin_call(self->call)) Py_RETURN_NOTIMPLEMENTED;
+    if (!begin_call(self->call)) return Py_NewRef(DECLINED);
     return (overlap ? transfer_aside : transfer)(self, end_fingerprint(self->call, hash)) ? NULL : results_of(self);
 }
 
@@ -232,11 +232,11 @@ PyObject *express_reduction(Call *call) {
     PyObject *x = given->x, *result = NULL;
     int op = op_named(given->op);
     bool keeps = !(call->pattern & TO_ROOT) || carrier->rank == call->root, is_in_place = given->in_place == Py_True;
-    if (op < 0) return PyCallable_Check(given->op) ? express_fold(call) : Py_NewRef(Py_NotImplemented);
-    if (is_in_place && given->out != Py_None) Py_RETURN_NOTIMPLEMENTED;
+    if (op < 0) return PyCallable_Check(given->op) ? express_fold(call) : Py_NewRef(DECLINED);
+    if (is_in_place && given->out != Py_None) return Py_NewRef(DECLINED);
     if (given->exclusive == Py_True && !carrier->rank) {
         /* The carrier gives this rank zeros. Python gives it other identities, and some ops have none. */
-        if (op == OP_PROD || op == OP_ALL || op == OP_AND) Py_RETURN_NOTIMPLEMENTED;
+        if (op == OP_PROD || op == OP_ALL || op == OP_AND) return Py_NewRef(DECLINED);
         keeps = op != OP_MEAN && op != OP_MIN && op != OP_MAX;
     }
 
@@ -253,7 +253,7 @@ PyObject *express_reduction(Call *call) {
         self.parts = PyMem_New(Part, (size_t)self.count * (size_t)stream_count);
         if (!self.leaves || !self.parts) is_open = (PyErr_NoMemory(), -1);
     }
-    if (is_open >= 0) result = is_open ? run(&self) : Py_NewRef(Py_NotImplemented);
+    if (is_open >= 0) result = is_open ? run(&self) : Py_NewRef(DECLINED);
 
     for (int i = 0; i < self.packed; i++) {
         drop_parcel(&self.leaves[i].parcel);

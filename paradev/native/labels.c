@@ -176,8 +176,7 @@ int pack_value(Parcel *parcel, PyObject *value) {
     if (PyArray_CheckExact(value)) return pack_as_array(parcel, value);
     parcel->holder = NULL, parcel->data = NULL, parcel->bytes = 0;
     Content content = content_of(value, 0, &(int){MOST_ITEMS});
-    /* As a result, NotImplemented would be taken for a decline. */
-    if (content == HAS_ARRAYS || value == Py_NotImplemented) return 0;
+    if (content == HAS_ARRAYS) return 0;
     int code = content == PLAIN ? -1 : read_number(value, parcel->scalar);
     if (code >= 0) return pack_text(parcel, NUMPY_SCALAR, code, parcel->scalar, row_bytes(&(Label){.dtype = (uint8_t)code}));
     if (PyErr_Occurred()) return -1;

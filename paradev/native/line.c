@@ -53,7 +53,7 @@ static PyObject *line_add(PyObject *object, PyObject *ticket) {
 PyObject *issue_call(PyObject *line, const Arguments *given) {
     Line *self = (Line *)line;
     PyFrameObject *frame = PyEval_GetFrame();
-    if (!frame || !self->ticket_type) Py_RETURN_NOTIMPLEMENTED;
+    if (!frame || !self->ticket_type) return Py_NewRef(DECLINED);
     PyObject *code = (PyObject *)PyFrame_GetCode(frame), *none = NULL;
     Ticket *ticket = make_ticket((PyTypeObject *)self->ticket_type, self, PyTuple_GET_ITEM(given->record, 0), code);
     Py_DECREF(code);
@@ -71,8 +71,8 @@ static PyObject *make_call_of(Line *self, Ticket *ticket) {
     if (PyContext_Enter(ticket->variables)) return NULL;
     PyObject *result = ticket->fields && !ticket->is_cancelled
                            ? run_issued(self->express, PySequence_Fast_ITEMS(ticket->fields), ticket->salt)
-                           : Py_NewRef(Py_NotImplemented);
-    if (result == Py_NotImplemented) Py_SETREF(result, PyObject_CallMethod((PyObject *)self, "run_in_python", "O", ticket));
+                           : Py_NewRef(DECLINED);
+    if (result == DECLINED) Py_SETREF(result, PyObject_CallMethod((PyObject *)self, "run_in_python", "O", ticket));
     if (PyContext_Exit(ticket->variables)) Py_CLEAR(result);
     return result;
 }

@@ -8,7 +8,7 @@
 #include "sums.h"
 #include "watchers.h"
 
-PyObject *MismatchError;
+PyObject *MismatchError, *DECLINED;
 static PyObject *this_module;
 
 PyObject *python_helper(PyObject **key, const char *name) {
@@ -72,12 +72,13 @@ static PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void) {
     import_array();
     MismatchError = PyErr_NewException("paradev.native._native.MismatchError", NULL, NULL);
-    PyObject *module = MismatchError ? PyModule_Create(&definition) : NULL;
+    DECLINED = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
+    PyObject *module = MismatchError && DECLINED ? PyModule_Create(&definition) : NULL;
     PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType, &EnvelopesType,
                              &ExpressType, &ExpressMethodType, &LineType, &TicketType, &PostType, &ShieldType, &LockType};
     int (*parts[])(PyObject *) = {add_recorder, add_results, add_sums, add_watchers};
     int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
-                 PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));
+                 PyModule_AddObjectRef(module, "DECLINED", DECLINED) || PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(parts); i++) failed = parts[i](module);
     if (failed) Py_CLEAR(module);

@@ -283,11 +283,11 @@ PyObject *settle_offer(const Offer *offer, Carrier *carrier, uint64_t fingerprin
     Part incoming[carrier->size];
     if (share_note(offer, carrier, fingerprint, notes)) return NULL;
     memset(incoming, 0, sizeof incoming);
-    PyObject *result = !do_notes_fit(offer, notes, carrier->size) ? Py_NewRef(Py_NotImplemented)
+    PyObject *result = !do_notes_fit(offer, notes, carrier->size) ? Py_NewRef(DECLINED)
                        : is_receiver(offer, carrier->rank)        ? make_result(offer, carrier, notes, incoming)
                                                                   : Py_NewRef(Py_None);
-    if (result && result != Py_NotImplemented && deliver(offer, carrier, notes, incoming)) Py_CLEAR(result);
+    if (result && result != DECLINED && deliver(offer, carrier, notes, incoming)) Py_CLEAR(result);
     drop_notes(carrier);
-    bool is_aside = result && result != Py_NotImplemented && offer->out && result != offer->out;
+    bool is_aside = result && result != DECLINED && offer->out && result != offer->out;
     return is_aside ? copy_to_out(offer, result, carrier->size) : result;
 }

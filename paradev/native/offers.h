@@ -34,7 +34,7 @@ typedef struct {
  * `drop_offer` follows. */
 int make_offer(Offer *offer, const Carrier *carrier, Pattern pattern, PyObject *x, int root, bool has_parts, PyObject *out);
 
-/* Gives the call's result, or NotImplemented on every rank, or NULL with an exception. */
+/* Gives the call's result, or DECLINED on every rank, or NULL with an exception. */
 PyObject *settle_offer(const Offer *offer, Carrier *carrier, uint64_t fingerprint);
 
 void drop_offer(Offer *offer);

@@ -4,7 +4,10 @@
 
 #include "rounds.h"
 
-enum { TESTS_BEFORE_YIELDING = 100 };
+enum { TESTS_BEFORE_TIMING = 16 };
+
+/* A peer that has not answered by then may be waiting for this very core. */
+static const double SELFISH_SECONDS = 5e-6;
 
 /* Libraries differ only in their handles, which are ints in MPICH's family and else pointers. */
 typedef int NarrowPost(void *data, int count, int type, int peer, int tag, int comm, void *request);
@@ -61,9 +64,10 @@ FrameState wire_test(const Wire *wire, Frame *frame) {
 
 FrameState wire_await(const Wire *wire, Frame *frame) {
     if (!is_worth_spinning(wire)) return wire_test(wire, frame);
-    for (int spins = wire->is_crowded ? 1 : TESTS_BEFORE_YIELDING; spins > 0; spins--)
+    for (int spins = wire->is_crowded ? 1 : TESTS_BEFORE_TIMING; spins > 0; spins--)
         if (wire_test(wire, frame) != POSTED) return frame->state;
-    for (double until = now() + wire->busy_seconds; wire_test(wire, frame) == POSTED && now() < until;) sched_yield();
+    for (double start = now(), waited; wire_test(wire, frame) == POSTED && (waited = now() - start) < wire->busy_seconds;)
+        if (wire->is_crowded || waited > SELFISH_SECONDS) sched_yield();
     return frame->state;
 }
 

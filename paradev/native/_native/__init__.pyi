@@ -16,6 +16,9 @@ _Streams: TypeAlias = list[list[_Array]]
 REGION_BYTES: int
 """The bytes of a segment that belong to one rank."""
 
+DECLINED: object
+"""The result of a call that native code leaves to Python."""
+
 class MismatchError(Exception):
     """Ranks posted different fingerprints. Every rank that sees it raises this."""
 
@@ -138,7 +141,7 @@ class Carrier:
     def offer(
         self, fingerprint: int, pattern: int, x: object, root: int, parts: bool, out: object, /
     ) -> Any:
-        """Gives a move's result, or NotImplemented on every rank. See native/offers.h."""
+        """Gives a move's result, or `DECLINED` on every rank. See native/offers.h."""
 
 @final
 class Segment(Carrier):
@@ -162,7 +165,7 @@ class Segment(Carrier):
 
 @final
 class Express:
-    """Makes a whole collective, or gives NotImplemented. See native/express.h.
+    """Makes a whole collective, or gives `DECLINED`. See native/express.h.
 
     A call that it cannot end, it leaves to `finish(error or None, record, *fields)`. The thread
     then still holds the sequence, unless the error came before the call had its number.

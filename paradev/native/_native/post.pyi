@@ -45,7 +45,7 @@ class Post:
     def attempt(self, source: int | None, out: object, name: str | None, /) -> Any:
         """Makes a pending receive, from any source for None, and waits only briefly.
 
-        Without a message it gives its `Span`, or NotImplemented if it has not looked.
+        Without a message it gives its `Span`, or `DECLINED` if it has not looked.
         """
     def attach(self, segment: Segment, seated: list[int], /) -> None:
         """Takes the rings of a segment, given the peer in each of its seats."""

@@ -246,3 +246,11 @@ def test_express_messages_pass_no_python(device, ring, monkeypatch):
         for value in values:
             assert_same(device.recv(ring["source"]), value)
     device.barrier()
+
+
+def test_not_implemented_is_a_value_like_any_other(device, ring):
+    for value in NotImplemented, NotImplemented, 7:
+        assert device.send_recv(value, **ring) is value
+        assert device.send_recv(value, **ring, wait=False).join() is value
+        assert device.broadcast(None if device.rank else value) is value
+        assert device.broadcast(None if device.rank else value, wait=False).join() is value
