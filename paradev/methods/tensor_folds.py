@@ -5,13 +5,15 @@ So tapes and traces see every op. All ranks must issue the same ops, so each fol
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from paradev.collectives.call import checked_rank
 from paradev.collectives.catalog import COLLECTIVES
-from paradev.collectives.operators import check_function
+from paradev.collectives.operators import check_function, name_of
 from paradev.core.dispatch import Dispatcher, active, known_dtype
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
@@ -39,16 +41,13 @@ def fold_tensors(
     attrs: dict[str, Any],
 ) -> object:
     record = COLLECTIVES[kind]
-    try:
+    with _freeing_peers(context, kind):
         check_function(attrs["op"])
         checked_rank(attrs.get("root", 0), context.size, "root")
-    except InvalidArgumentError as error:
-        if not active.tracer:
-            context.fail_collective(kind, error)
-        raise
-
     if any(map(_holds_object, Nest(x).leaves)):  # No op takes those, so each rank folds its own.
         return context.device.run(_fold_objects, kind, x, name=name, timeout=timeout, **attrs)
+
+    name = _name_with_options(name, kind, attrs)
 
     def collect(kind: str, value: object, **options: object) -> Any:
         return context.collective(ops[kind], value, name, timeout, **options)
@@ -57,7 +56,9 @@ def fold_tensors(
         """The function may change its first argument, which in a scan is also a rank's result."""
         return attrs["op"](Nest(total).map(_copy) if record.scans else total, value)
 
-    totals = list(itertools.accumulate(collect("all_gather", x, parts=True), extend))
+    values = collect("all_gather", x, parts=True)
+    with _freeing_peers(context, kind):
+        totals = list(itertools.accumulate(values, extend))
     if record.to_root:
         found = collect("gather", totals[-1], root=attrs["root"], parts=True)
         return found and found[0]
@@ -69,6 +70,25 @@ def fold_tensors(
     if active.tracer:
         return None if active.tracer.rank() == 0 else own
     return context.except_on_first(own)
+
+
+@contextlib.contextmanager
+def _freeing_peers(context: Dispatcher, kind: str) -> Iterator[None]:
+    """Has an exception fail the collective to which the other ranks go on."""
+    try:
+        yield
+    except Exception as error:
+        if not active.tracer:
+            context.fail_collective(kind, error)
+        raise
+
+
+def _name_with_options(name: str | None, kind: str, attrs: dict[str, Any]) -> str | None:
+    """The moves know nothing of the reduction, so ranks compare that as a part of their name."""
+    what = f"{'exclusive ' if attrs.get('exclusive') else ''}{kind} by {name_of(attrs['op'])}"
+    if name is None:
+        return what
+    return f"{name}: {what}" if isinstance(name, str) else name
 
 
 def _copy(leaf: object) -> object:

@@ -88,9 +88,31 @@ def test_a_function_of_tensors_gives_tensors(device):
     assert found[rank > 0].numpy() == totals[rank - 1]
 
 
+def test_a_function_of_tensors_is_checked_and_its_exception_frees_the_others(device):
+    if device.size == 1:
+        pytest.skip("needs a peer")
+    x, is_first = device.tensor(np.ones(device.size)), device.rank == 0
+    for call in (
+        lambda: device.all_reduce(x, np.maximum if is_first else np.minimum),
+        lambda: device.scan(x, np.add, exclusive=is_first, name="named"),
+        lambda: (device.scan if is_first else device.reduce_scatter)(x, np.add),
+    ):
+        with pytest.raises(paradev.InvalidArgumentError, match=r"(?s)disagree.* by function"):
+            call()
+    with pytest.raises((ZeroDivisionError, paradev.UnknownError), match="by zero"):
+        device.all_reduce(x, lambda a, b: 1 / 0 if is_first else a)
+    assert device.all_reduce(1) == device.size
+
+
 class StubbornError(Exception):
     def __init__(self, first, second):
         super().__init__(f"cannot be made again from {first}")
+
+
+class WordyError(Exception):
+    def __init__(self, key):
+        super().__init__(f"bad key {key}")
+        self.key = key
 
 
 @pytest.mark.parametrize("kind", ["all_reduce", "reduce", "reduce_scatter", "scan"])
