@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import abc
+import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from paradev.collectives.call import checked_timeout
+from paradev.collectives.call import Watch, checked_timeout
 from paradev.process import clock
 from paradev.status import DeadlineExceededError, InvalidArgumentError
 
@@ -94,6 +95,10 @@ class PendingOp(abc.ABC, Generic[T_co]):
         A receive ends on this rank alone, and leaves its message to the next.
         """
 
+    def _declare_wait(self, ops: Sequence[PendingOp[object]], watch: Watch) -> None:
+        """Tells the proof of deadlock, if it can, that this thread waits for any of these ops."""
+        return
+
     def _promised(self) -> object:
         return self.join() if self._result is None else self._result
 
@@ -144,10 +149,13 @@ def join_any(pendings: Iterable[PendingOp[object]], timeout: float | None = None
     if not ops or not all(isinstance(op, PendingOp) for op in ops):
         raise InvalidArgumentError(f"join_any takes a list of PendingOps, not {pendings!r:.80}")
     deadline = clock.Deadline(checked_patience(timeout), clock.awake)
+    watch = Watch("join_any", math.inf)
     while True:
         for index, op in enumerate(ops):
             if op.done:
                 return index
         if deadline.has_passed:
             raise still_pending("every op given to join_any has yet to end", timeout)
+        if timeout is None:
+            ops[0]._declare_wait(ops, watch)
         time.sleep(min(deadline.waited / 8, 2e-3))  # No spinning: the ops' threads need the GIL.

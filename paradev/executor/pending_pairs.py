@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from paradev.collectives.call import Watch
 from paradev.collectives.line import Line, is_from_signal
 from paradev.collectives.pairs import ANY_SOURCE, Pairs, Receive
 from paradev.collectives.postings import Posted
 from paradev.core.pending import FinishedOp, PendingOp, checked_patience, still_pending
 from paradev.native import _native
+from paradev.process import threads
 from paradev.process.clock import Deadline
 from paradev.process.frames import call_site
+from paradev.process.ids import Peer
 from paradev.process.shielding import shield
 from paradev.status import CancelledError, StatusError
 
@@ -62,6 +65,7 @@ def start_receive(
     pairs: Pairs, source: object, out: object, name: str | None, timeout: float | None
 ) -> PendingOp:
     kind = "recv_any" if source is ANY_SOURCE else "recv"
+    threads.note_user()
     try:
         rank = pairs.checked_source(source, name)
         if timeout is not None:
@@ -140,6 +144,15 @@ class PendingReceive(_PairCall, Posted):
         if not self._is_cancelled:
             self._line.unseen.pop(self, None)
             self._receive, self._result, self.error, self.is_over = None, None, None, False
+
+    def _declare_wait(self, ops: Sequence[PendingOp[object]], watch: Watch) -> None:
+        """Receives on one device are together like one that takes from any of their sources."""
+        pairs, sources = self._pairs, set[Peer]()
+        for op in ops:
+            if not isinstance(op, PendingReceive) or op._pairs is not pairs or op._timeout:
+                return
+            sources.update(pairs.messenger.view.peers if op.peer is None else [op.peer])
+        pairs.failures.waits.in_receive(watch, None, sorted(sources))
 
     def _wait(self, span: _native.Span | None, timeout: float | None) -> None:
         if self.is_over:

@@ -56,6 +56,15 @@ CYCLES = """
     assert rows[0][1] == "pending = device.all_reduce(np.ones(2), wait=False)"
     assert rows[1] == ("ranks 1, 2 recv_any waits for ranks 0-2", "device.recv_any()")
 
+    def in_join_any():
+        pendings = [device.recv(source, wait=False) for source in range(3) if source != rank]
+        pendings[paradev.join_any(pendings)].join()
+
+    ranks, rows = deadlock(device, in_join_any)
+    assert ranks == (0, 1, 2)
+    line = "pendings[paradev.join_any(pendings)].join()"
+    assert rows[0] == ("rank 0 join_any waits for ranks 1, 2", line)
+
     @paradev.register_op("stuck", outputs=0)
     def kernel():
         device.barrier()
@@ -72,7 +81,7 @@ NO_CYCLES = """
     pair, pids = device.split(device.rank // 2), device.all_gather(os.getpid(), parts=True)
 
     def feed():
-        pair.send("first", 1, name="unread")
+        pair.recv(1, name="unsent", wait=False).cancel()
         time.sleep(5)
         pair.send("food", 1)
 
@@ -84,7 +93,8 @@ NO_CYCLES = """
         pair.send(pair.recv(0), 0)
     elif device.rank == 2:
         threading.Timer(5, os.kill, [pids[3], signal.SIGCONT]).start()
-        pair.recv(1)
+        own, awake = pair.recv(0, wait=False), pair.recv(1, wait=False)
+        assert (paradev.join_any([own, awake]), awake.join()) == (1, "awake")
     else:
         os.kill(os.getpid(), signal.SIGSTOP)
         pair.send("awake", 0)
