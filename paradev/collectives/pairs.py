@@ -160,7 +160,7 @@ class Pairs:
 
     def send(self, x: object, dest: object, name: str | None, timeout: object) -> None:
         self.messenger.check_open()
-        if _is_nobody(dest):
+        if is_nobody(dest):
             return
         rank = checked_rank(dest, self.messenger.view.size, "dest")
         _check_name(name)
@@ -242,7 +242,7 @@ class Pairs:
     def checked_source(self, source: object, name: object) -> Any:
         """Checks the arguments of a receive, and gives a rank, `ANY_SOURCE`, or None for nobody."""
         self.messenger.check_open()
-        if _is_nobody(source):
+        if is_nobody(source):
             return None
         if source is not ANY_SOURCE:
             source = checked_rank(source, self.messenger.view.size, "source")
@@ -463,7 +463,7 @@ def _packed(stamp: Stamp) -> int:
     return stamp[0] << 32 | stamp[1]
 
 
-def _is_nobody(peer: object) -> bool:
+def is_nobody(peer: object) -> bool:
     """Whether it is None or `PROC_NULL`, which in an array of neighbours is a numpy integer."""
     return peer is None or (isinstance(peer, int | np.integer) and 0 > int(peer) == mpi.null_peer())
 

@@ -11,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import paradev
 from paradev import InvalidArgumentError
+from paradev.transport import mpi
 
 pytestmark = pytest.mark.job
 
@@ -57,6 +58,12 @@ def test_send_recv_shifts_tensors_or_fills_out(device, call):
     out = [{"x": array} for array in blanks()]
     assert call(device.send_recv, {"x": x}, dest=[1, 2, None], source=[None, 0, 1], out=out) is out
     assert_array_equal([item["x"] for item in out], [[-1] * 3, *PARTS[:2]])
+
+
+def test_mpis_null_peer_is_skipped(device, call, monkeypatch):
+    monkeypatch.setattr(mpi, "null_peer", lambda: -2)  # This process must not load MPI.
+    found = call(device.send_recv, device.pack(PARTS), dest=[1, 2, -2], source=[-2, 0, 1])
+    assert_parts(device, found, [None, *PARTS[:2]])
 
 
 def test_a_message_that_does_not_fit_out_stays_and_the_others_arrive(device, call):

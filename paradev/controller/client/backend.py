@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from paradev.collectives.call import checked_rank, checked_timeout
+from paradev.collectives.pairs import is_nobody
 from paradev.config import layout
 from paradev.controller import protocol
 from paradev.controller.client import maps, outs, pairs, transfers
@@ -351,4 +352,4 @@ class ControllerBackend:
                 f"{self.context.size} ranks, not {peers}"
             )
         size, found = self.context.size, self._per_rank(peers, name)
-        return [None if peer is None else checked_rank(peer, size, name) for peer in found]
+        return [None if is_nobody(peer) else checked_rank(peer, size, name) for peer in found]
