@@ -10,10 +10,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import pickle
-import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -22,21 +20,15 @@ from paradev.collectives.call import Call, Interruption
 from paradev.collectives.catalog import COLLECTIVES
 from paradev.collectives.moves import split_nest
 from paradev.collectives.operators import check_function, name_of
+from paradev.collectives.raised import Raised
 from paradev.native import _native
-from paradev.status import InvalidArgumentError, clipped
+from paradev.status import InvalidArgumentError
 from paradev.values import parcels
 
 Offer = Callable[[int, object, int, bool, None], Any]
 """`Call.offer`, or the same on the express path."""
 
 _TO_ALL, _TO_ROOT = COLLECTIVES["all_gather"].pattern, COLLECTIVES["gather"].pattern
-
-
-class _Raised(NamedTuple):
-    """The function's exception, on its way to the other ranks."""
-
-    pickled: bytes | None
-    note: str
 
 
 def fold(call: Call, kind: str, x: object, out: object, role: str, **options: Any) -> object:
@@ -94,10 +86,11 @@ def _finish(
 
     # A rank that has nothing to tell says whether it has yet to check an `out`.
     word = (total if values else out is not None) if is_shared else None
-    words = _gather(offer, word if error is None else _describe(error, rank))
+    words = _gather(offer, word if error is None else Raised.of(error, rank))
     for found in words:
-        if type(found) is _Raised:
-            _raise_everywhere(offer, error or _rebuild(found))
+        if type(found) is Raised:
+            note = f"the reduction's function raised it{found.traceback}"
+            _raise_everywhere(offer, error or found.rebuilt(note))
     if is_shared:
         total = words[0][rank] if record.splits else words[0]
         if out is not None:
@@ -123,24 +116,6 @@ def _gather_sealed(offer: Offer, pattern: int, value: object, root: int) -> list
     if bodies is None:
         return None
     return [parcels.unseal(*pair, np.asarray) for pair in zip(bodies, starts, strict=True)]
-
-
-def _describe(error: Exception, rank: int) -> _Raised:
-    trace = clipped("".join(traceback.format_exception(error)).rstrip())
-    try:
-        pickled = pickle.dumps(error, 5)
-    except Exception:  # Its class decides what pickling raises.
-        pickled = None
-    return _Raised(pickled, f"The reduction's function raised on rank {rank}:\n{trace}")
-
-
-def _rebuild(raised: _Raised) -> Exception:
-    try:
-        error: Exception = pickle.loads(raised.pickled or b"")
-    except Exception:  # Many classes of exception cannot be made from their own `args`.
-        return RuntimeError(raised.note)
-    error.add_note(raised.note)
-    return error
 
 
 def _raise_everywhere(offer: Offer, error: Exception) -> NoReturn:

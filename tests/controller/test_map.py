@@ -29,14 +29,15 @@ def test_results_come_back_as_plain_values_in_order(device):
 @pytest.mark.parametrize("count", [1, 9])
 def test_an_exception_keeps_its_type_and_drops_no_message(device, count):
     class BadItemError(Exception):
-        pass
+        def __init__(self, what):
+            super().__init__(f"too {what}")
 
     def check(item):
         if item == count - 1:
-            raise BadItemError("too late")
+            raise BadItemError("late")
 
     device.send(device.pack([1, 10, 100]), [1, 2, 0])
-    with pytest.raises(BadItemError, match="too late") as caught:
+    with pytest.raises(BadItemError, match=r"^too late") as caught:
         device.map(check, range(count))
     notes = "\n".join(caught.value.__notes__)
     assert (f"item {count - 1}" in notes, notes.count(", in check")) == (True, 1)

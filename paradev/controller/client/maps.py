@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from paradev.collectives.raised import Raised
 from paradev.controller.client import transfers
 from paradev.controller.client.context import ControllerContext
 from paradev.controller.client.lanes import Lane, Request
@@ -17,7 +18,7 @@ from paradev.parallel_device import ParallelDevice
 from paradev.process.frames import call_site
 from paradev.recovery import mapping
 from paradev.recovery.state import checked_count
-from paradev.status import InvalidArgumentError, error_for, quoted_traceback, status_of
+from paradev.status import InvalidArgumentError
 
 _dumps = functools.partial(pickled, what="an item or a result of map")
 
@@ -39,9 +40,9 @@ def run(
         context, lane, (args, {}), _map_on_rank, "map", _await_survivors, outlasts_deaths=True
     )
     lane.enqueue("map", "hold", (whole._number,), ALWAYS)
-    outcome: list[Any] | Exception = _from_a_survivor(lane, whole._number).value
-    if isinstance(outcome, Exception):
-        raise outcome
+    outcome: list[Any] | Raised = _from_a_survivor(lane, whole._number).value
+    if isinstance(outcome, Raised):
+        raise outcome.rebuilt()
     return outcome
 
 
@@ -68,7 +69,7 @@ def _from_a_survivor(lane: Lane, number: int) -> Any:
 class _Outcome:
     """The results or the exception, in an object that `run` does not take apart."""
 
-    def __init__(self, value: list[Any] | Exception) -> None:
+    def __init__(self, value: list[Any] | Raised) -> None:
         self.value = value
 
 
@@ -84,15 +85,10 @@ def _map_on_rank(
         return _Outcome(_portable(error, context.rank))
 
 
-def _portable(error: Exception, rank: int) -> Exception:
-    """Gives a copy that shows its traceback, and has the same type if pickle can carry that."""
-    status, notes = status_of(error), getattr(error, "__notes__", [])
+def _portable(error: Exception, rank: int) -> Raised:
+    """Notes the traceback of one that the function raised here. A peer's has that note already."""
+    raised = Raised.of(error, rank, _dumps)
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     if mapping.call_function.__code__ in codes:
-        notes = [*notes, quoted_traceback(rank, status.traceback).lstrip()]
-    try:
-        copy: Exception = pickle.loads(_dumps(error))
-    except Exception:
-        copy = error_for(status.code, status.message, [rank])
-    copy.__notes__ = notes
-    return copy
+        raised.notes.append(raised.traceback.lstrip())
+    return raised

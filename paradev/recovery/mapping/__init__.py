@@ -24,12 +24,13 @@ from paradev.collectives.call import Call
 from paradev.collectives.ledger import Manner
 from paradev.collectives.membership import Purpose
 from paradev.collectives.membership.consensus import Decision
+from paradev.collectives.raised import Dumps
 from paradev.executor.context import Context
 from paradev.process import launch
 from paradev.process.frames import call_site
 from paradev.process.ids import Member, Peer
 from paradev.recovery.mapping.dealing import Deck, Round, open_deck
-from paradev.recovery.mapping.stock import Dumps, Parcel, Stock
+from paradev.recovery.mapping.stock import Parcel, Stock
 from paradev.recovery.spares import Spares, unseen_by_spares
 from paradev.recovery.state import checked_count
 from paradev.recovery.transactions import comes_of_a_peer, shrink_parts

@@ -7,22 +7,21 @@ import functools
 import operator
 import pickle
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from paradev.collectives import moves
 from paradev.collectives.call import Call
+from paradev.collectives.raised import Dumps, Raised
 from paradev.process.ids import Member, Rank
-from paradev.status import Status, error_for, quoted_traceback, status_of
 from paradev.values import parcels
 from paradev.values.arrays import Bytes
 from paradev.values.leaves import Wrap
 
 Parcel = bytes | tuple[Bytes, int]
 """A copy of an item or a result: a pickle or, if the value holds arrays, what `seal` gives."""
-Dumps = Callable[[object], bytes]
 
 
 class Failure(NamedTuple):
@@ -30,10 +29,8 @@ class Failure(NamedTuple):
 
     item: int
     """The index of the item, or -1 if it came of reading them. The lowest is raised."""
-    rank: Rank
     note: str
-    status: Status
-    pickled: bytes | None
+    raised: Raised
 
 
 class _Inventory(NamedTuple):
@@ -100,24 +97,17 @@ class Stock:
         return values
 
     def fail(self, error: Exception, index: int, rank: Rank, activity: str) -> None:
-        status, pickled = status_of(error), None
         note = f"map: raised on rank {rank} while {activity}"
-        with contextlib.suppress(Exception):
-            pickled = (self._dumps or pickle.dumps)(error)
-        self.failure = Failure(index, rank, note, status, pickled)
+        self.failure = Failure(index, note, Raised.of(error, rank, self._dumps))
         self._own_failure = self.failure, error
 
     def error(self) -> Exception:
-        """Gives the exception of `failure`, with its own type wherever pickle can carry that."""
+        """Gives the exception of `failure`, which is a copy unless it was raised here."""
         assert self.failure
-        _, rank, note, status, pickled = self.failure
-        if self._own_failure and self._own_failure[0] == self.failure:
-            error = self._own_failure[1]
-        else:
-            error = error_for(status.code, f"{note}: {status.message}", [rank])
-            note += quoted_traceback(rank, status.traceback)
-            with contextlib.suppress(Exception):
-                error = pickle.loads(pickled or b"")
+        _, note, raised = self.failure
+        if not self._own_failure or self._own_failure[0] != self.failure:
+            return raised.rebuilt(note + raised.traceback)
+        error = self._own_failure[1]
         error.add_note(note)
         return error
 
@@ -126,7 +116,7 @@ class Stock:
         own = _Inventory(self.items is not None, _bits_of(self.results), self.victims, self.failure)
         inventories: list[_Inventory] = call.share(own)
         failures = [each.failure for each in inventories if each.failure]
-        self.failure = min(failures, key=lambda failure: failure[:2], default=None)
+        self.failure = min(failures, key=lambda failure: failure.item, default=None)
         if self.failure:
             return
         have_items = [each.has_items for each in inventories]

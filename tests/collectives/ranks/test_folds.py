@@ -131,8 +131,13 @@ def test_a_functions_exception_is_raised_on_every_rank(device, kind):
     for attempt in range(10):
         with pytest.raises(KeyError, match=f"key {attempt}"):
             run(functools.partial(refuse_the_last, KeyError(f"key {attempt}")))
-    with pytest.raises((StubbornError, RuntimeError), match="cannot be made again from 1"):
+    with pytest.raises(StubbornError, match="cannot be made again from 1"):
         run(functools.partial(refuse_the_last, StubbornError(1, 2)))
+    with pytest.raises(WordyError) as caught:
+        run(functools.partial(refuse_the_last, WordyError(7)))
+    assert (str(caught.value), caught.value.key) == ("bad key 7", 7)
+    with pytest.raises((KeyError, paradev.UnknownError), match="locked"):
+        run(functools.partial(refuse_the_last, KeyError("locked", threading.Lock())))
     with pytest.raises(TypeError, match="does not take these values"):
         run(lambda a, b: NotImplemented)
     assert device.all_reduce(1) == device.size

@@ -117,7 +117,7 @@ def test_within_a_host_the_others_go_on_while_rank_0_holds_the_gil(device, folde
     assert device.map(function, range(30)) == [0] * 30
 
 
-class Unpicklable(Exception):
+class StubbornError(Exception):
     def __init__(self, first, second):
         super().__init__(f"{first} and {second}")
 
@@ -138,12 +138,17 @@ def test_an_exception_is_raised_everywhere_and_ends_the_map(device):
     assert device.map(abs, [-1, 2]) == [1, 2]
 
 
-def test_an_exception_that_pickle_cannot_carry_comes_as_text(device):
-    def function(item):
-        raise Unpicklable("this", item)
+def test_an_exception_keeps_its_type_unless_pickle_cannot_carry_its_parts(device):
+    def stubborn(item):
+        raise StubbornError("this", item)
 
-    with pytest.raises((Unpicklable, paradev.UnknownError), match=r"(?s)this and that.*item 0"):
-        device.map(function, ["that"])
+    def locked(item):
+        raise KeyError(item, threading.Lock())
+
+    with pytest.raises(StubbornError, match=r"(?s)^this and that.*item 0"):
+        device.map(stubborn, ["that"])
+    with pytest.raises((KeyError, paradev.UnknownError), match=r"(?s)some key.*item 0"):
+        device.map(locked, ["some key"])
     device.barrier()
 
 
