@@ -1,5 +1,6 @@
 """Seconds for each item of `device.map`, and of `mpi4py.futures` in the same job."""
 
+import itertools
 import statistics
 import time
 import timeit
@@ -44,17 +45,19 @@ def race(function: Callable[[Any], object], items: list[Any]) -> dict[str, float
         for transport, device in devices.items():
             WORLD.Barrier()
             times[transport].append(timed(partial(device.map, function, items), expected))
-        for backoff in 1e-3, 0:
+        for backoff, chunk in itertools.product((1e-3, 0), (1, 16)):
             with MPICommExecutor(WORLD, backoff=backoff) as pool:
                 if pool is not None:
                     pool.submit(abs, 0).result()
-                    results = partial(collect, pool, function, items)
-                    times[f"futures {backoff}"].append(timed(results, expected))
+                    results = partial(collect, pool, function, items, chunk)
+                    times[f"futures {backoff} {chunk}"].append(timed(results, expected))
     return {name: statistics.median(found) for name, found in times.items()}
 
 
-def collect(pool: Executor, function: Callable[[Any], object], items: list[Any]) -> list[object]:
-    return list(pool.map(function, items))
+def collect(
+    pool: Executor, function: Callable[[Any], object], items: list[Any], chunk: int
+) -> list[object]:
+    return list(pool.map(function, items, chunksize=chunk))
 
 
 devices = {way: paradev.ParallelDevice(transport=way) for way in ("auto", "mpi")}
