@@ -159,7 +159,7 @@ def test_every_call_ends_when_a_rank_is_lost(blow, error):
         pendings = [device.recv(LEFT, wait=False), device.recv_any(name="any", wait=False)]
         device.sync()
         os.kill(victim, blow)
-        with device.run_options("timeout_in_ms: 300"):
+        with device.run_options("timeout_in_ms: 300" if blow == signal.SIGSTOP else ""):
             pendings.append(device.scan(x, out=blanks(), wait=False))
             device.all_reduce(x, wait=False)  # The shrink forgets it.
             while pendings:
