@@ -6,6 +6,7 @@ from typing import Any
 
 from paradev.collectives.line import Ticket
 from paradev.core.pending import PendingOp, checked_patience, still_pending
+from paradev.process import threads
 
 
 class PendingCall(Ticket, PendingOp):
@@ -19,6 +20,7 @@ class PendingCall(Ticket, PendingOp):
         self.is_cancelled = True
 
     def _join(self, timeout: float | None = None) -> Any:
+        threads.note_user()
         if (timeout := checked_patience(timeout)) is None:
             self.line.finish(self)
         elif not self.line.watch(self, timeout):

@@ -186,10 +186,10 @@ PyTypeObject LineType = {
     },
 };
 
-/* Only the plainest case is settled here: the call is next, runs on this thread and succeeds. */
+/* Only the plainest case is settled here: the call is next, runs on the device's own thread and succeeds. */
 static PyObject *ticket_join(PyObject *object, PyObject *const *args, Py_ssize_t count, PyObject *names) {
     Ticket *self = (Ticket *)object;
-    if (!count && !names) {
+    if (!count && !names && self->line->sequence->express_thread == PyThread_get_thread_ident()) {
         if (!self->is_over && self->line->sequence->issued == 1 && advance(self->line) < 0) return NULL;
         if (self->is_over && self->result) return Py_NewRef(self->result);
     }

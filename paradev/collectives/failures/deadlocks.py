@@ -34,6 +34,8 @@ from paradev.transport.hub import Hub
 
 _LONG_WAIT_SECONDS = 1.0
 
+_detectors: weakref.WeakKeyDictionary[Detector, None] = weakref.WeakKeyDictionary()
+
 
 class Charge(NamedTuple):
     """What a deadlock means for one of the scopes in which its ranks wait."""
@@ -50,7 +52,10 @@ class Party(Protocol):
     def standings(self) -> Mapping[Scope, Standing]: ...
 
     def doubt(self) -> str:
-        """Names what could free a peer while the calling thread waits, or else is empty."""
+        """Names what could free a peer while the calling thread waits, or else is empty.
+
+        It may be called under another communicator's lock instead.
+        """
 
     def joiners(self) -> Collection[int]:
         """Gives the threads that only wait for the calling thread's call."""
@@ -77,6 +82,7 @@ class Detector:
         self._watch: Watch | None = None
         self._serial, self._attended_at = 0, -math.inf
         self._warned: set[frozenset[str]] = set()  # the lines of each cycle
+        _detectors[self] = None
         hub.services |= dict.fromkeys([_Question, Testimony, _Verdict], self)
 
     @classmethod
@@ -124,10 +130,17 @@ class Detector:
         hub = self._hub
         return sorted(hub.peers.keys() - hub.dead - hub.farewells.keys())
 
+    def _parties_of_process(self) -> list[Party]:
+        """Includes those on other communicators, whose pending work could free a peer too."""
+        others = [found for reference in _detectors.keyrefs() if (found := reference())]
+        # Simulated processes share this module, and each has a clock of its own.
+        own = [detector for detector in others if detector._hub.clock is self._hub.clock]
+        return [party for each in own for weak in each._parties.keyrefs() if (party := weak())]
+
     def _testify(self, wait: Wait) -> None:
         parties = list(self._parties)
         standings = {scope: at for party in parties for scope, at in party.standings().items()}
-        doubts = [party.doubt() for party in parties]
+        doubts = [party.doubt() for party in self._parties_of_process()]
         users = threads.other_users({ident for party in parties for ident in party.joiners()})
         doubts += [f'the thread "{name}" has used a device' for name in users]
         if threads.unattended:

@@ -129,6 +129,44 @@ def test_a_stopped_rank_is_not_accused_and_a_thread_or_a_pending_op_earns_only_a
     assert '(feed)" has used a device' in result.stderr
 
 
+ELSEWHERE = """
+    from mpi4py import MPI
+
+    device, apart = paradev.ParallelDevice(), paradev.ParallelDevice(MPI.COMM_WORLD.Dup())
+
+    def feed():
+        time.sleep(4)
+        device.send("food", 1)
+
+    def join_and_feed(pending):
+        pending.join()
+        feed()
+
+    paradev.register_op("feed", outputs=0)(feed if device.rank == 0 else lambda: None)
+    if sys.argv[1] == "op":
+        wait = apart.start_execute("feed").join if device.rank == 0 else None
+    elif device.rank == 0:
+        feeder = threading.Thread(target=join_and_feed, args=[device.barrier(wait=False)])
+        wait, _ = feeder.join, feeder.start()
+    else:
+        device.barrier()
+    if device.rank == 0:
+        assert device.recv(1) == "food"
+        wait()
+    else:
+        device.send(device.recv(0), 0)
+        if sys.argv[1] == "op":
+            apart.execute("feed")
+"""
+
+
+@pytest.mark.parametrize("feeder", ["op", "joiner"])
+@pytest.mark.slow
+def test_work_on_another_communicator_or_a_thread_that_only_joined_is_a_doubt(tmp_path, feeder):
+    result = run_script(tmp_path, PREAMBLE + ELSEWHERE, 2, args=[feeder])
+    assert (result.code, result.stderr.count("possible deadlock")) == (0, 1), result
+
+
 def test_a_lone_rank_that_receives_from_itself_ends_with_the_line(tmp_path):
     result = run_script(tmp_path, "import paradev\nparadev.ParallelDevice().recv(0)", 1, "python")
     assert result.code == 1
