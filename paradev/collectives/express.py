@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from paradev.collectives.call import Call
@@ -24,28 +24,23 @@ FIELDS = (
 _native.dumps, _native.loads = parcels.pickle_without_arrays, pickle.loads
 
 
-def express_method(function: F, attribute: str, record: object, fields: Sequence[str]) -> F:
-    """Makes a method that first tries `self.<attribute>(record, *fields)`, in native code.
+def express_collective(function: F) -> F:
+    """Makes the device's method for the collective of that name try `self._express` first.
 
-    The function runs if that attribute is None or gives `DECLINED`. A field that is not among
-    its parameters is None.
+    The function runs if that is None or gives `DECLINED`. A field that is not among its parameters
+    is None.
     """
+    record = COLLECTIVES[function.__name__]
     _self, *parameters = inspect.signature(function).parameters.values()
     defaults = {p.name: ... if p.default is p.empty else p.default for p in parameters}
     method = _native.ExpressMethod(
         function,
-        attribute,
-        (record, *map(defaults.get, fields)),
-        (None, *(field if field in defaults else None for field in fields)),
-        bytes(1 + fields.index(p.name) for p in parameters if p.kind is not p.KEYWORD_ONLY),
+        "_express",
+        ((record.name, record.pattern), *map(defaults.get, FIELDS)),
+        (None, *(field if field in defaults else None for field in FIELDS)),
+        bytes(1 + FIELDS.index(p.name) for p in parameters if p.kind is not p.KEYWORD_ONLY),
     )
     return cast(F, method)
-
-
-def express_collective(function: F) -> F:
-    """Decorates the device's method for the collective of the same name."""
-    record = COLLECTIVES[function.__name__]
-    return express_method(function, "_express", (record.name, record.pattern), FIELDS)
 
 
 def whole_call(kind: str, given: dict[str, Any], wrap: Wrap) -> Callable[[Call], object]:

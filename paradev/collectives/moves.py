@@ -199,7 +199,8 @@ class _Move:
         found = [(target_at.get(targets.address_of(array), array), array) for array in outputs]
         direct = [target if targets.can_stand_for(target, new) else new for target, new in found]
         # An `out` over an input is written last, so that a failure leaves the input whole.
-        if not _native.overlap([array for stream in sends for array in stream], direct):
+        sent = [array for stream in sends for array in stream]
+        if not (_native.overlap(sent, direct) or _may_cover_a_view(direct, self.call.subject)):
             outputs = direct
         self.send(sends, by_sender(outputs))
         targets.copy_into(self._out, result_of(outputs))
@@ -216,6 +217,17 @@ class _Move:
             lambda arrays: [arrays if rank == root else [] for rank in ranks],
             lambda arrays: parcels.unpack(skeleton, layouts, arrays, self.wrap),
         )
+
+
+def _may_cover_a_view(outputs: list[Array], x: object) -> bool:
+    """Whether an output may lie over an input that is sent as a copy, such as a strided one."""
+    try:
+        leaves = Nest(x).leaves
+    except InvalidArgumentError:  # What contains itself is no nest, and may hold anything.
+        return True
+    arrays = [as_array(leaf, kind) for leaf in leaves if (kind := kind_of(leaf)) in ARRAY_KINDS]
+    copied = [array for array in arrays if not (array.flags.carray and array.dtype.isnative)]
+    return any(np.may_share_memory(output, array) for array in copied for output in outputs)
 
 
 class _Rows:

@@ -29,9 +29,6 @@ from paradev.values import parcels
 from paradev.values.arrays import Array
 from paradev.values.leaves import Wrap
 
-FIELDS = "x", "dest", "source", "out", "name", "timeout", "wait"
-"""The arguments of all pair calls, in the order of `PairArguments` in native/express_pairs.c."""
-
 ANY_SOURCE: Any = ...
 
 

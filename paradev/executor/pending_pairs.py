@@ -54,7 +54,7 @@ class _PairCall(PendingOp):
 def start_send(pairs: Pairs, x: object, dest: Any, name: str | None, timeout: object) -> PendingOp:
     """A send waits for no receiver, so it is made now, and only its error is kept for later."""
     try:
-        if pairs.post(False, x, dest, None, None, name, timeout, True) is _native.DECLINED:
+        if pairs.post[False, x, dest, None, None, name, timeout] is _native.DECLINED:
             pairs.send(x, dest, name, timeout)
     except Exception as error:
         return _failed(pairs, "send", error)

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
-from paradev.collectives.express import express_method
-from paradev.collectives.pairs import FIELDS
 from paradev.core.backend import PerRank
 from paradev.core.pending import PendingOp
 from paradev.methods.base import DeviceBase
-
-F = TypeVar("F", bound=Callable[..., object])
+from paradev.native._native import DECLINED
 
 
 class _Options(TypedDict, total=False):
@@ -21,10 +17,6 @@ class _Options(TypedDict, total=False):
 
 class _Receiving(_Options, total=False):
     out: object
-
-
-def express_pair(function: F) -> F:
-    return express_method(function, "_post", function.__name__ == "recv_any", FIELDS)
 
 
 class PairMethods(DeviceBase):
@@ -40,7 +32,6 @@ class PairMethods(DeviceBase):
     ) -> PendingOp[None]: ...
     @overload
     def send(self, x: object, dest: PerRank, *, wait: bool, **options: Unpack[_Options]) -> Any: ...
-    @express_pair
     def send(
         self,
         x: object,
@@ -60,6 +51,10 @@ class PairMethods(DeviceBase):
         assert device.recv((device.rank - 1) % device.size) == "hello"
         ```
         """
+        if self._post and wait is True:
+            result = self._post[False, x, dest, None, None, name, timeout]
+            if result is not DECLINED:
+                return result
         call = self._backend.send if wait else self._backend.start_send
         return call(x, dest, name, timeout)
 
@@ -69,7 +64,6 @@ class PairMethods(DeviceBase):
     ) -> PendingOp[Any]: ...
     @overload
     def recv(self, source: PerRank, *, wait: bool = ..., **options: Unpack[_Receiving]) -> Any: ...
-    @express_pair
     def recv(
         self,
         source: PerRank,
@@ -93,6 +87,10 @@ class PairMethods(DeviceBase):
         assert pending.join() == "hello"
         ```
         """
+        if self._post and wait is True:
+            result = self._post[False, None, None, source, out, name, timeout]
+            if result is not DECLINED:
+                return result
         call = self._backend.recv if wait else self._backend.start_recv
         return call(source, out, name, timeout)
 
@@ -116,7 +114,6 @@ class PairMethods(DeviceBase):
         wait: bool = ...,
         **options: Unpack[_Receiving],
     ) -> Any: ...
-    @express_pair
     def send_recv(
         self,
         x: object,
@@ -135,6 +132,10 @@ class PairMethods(DeviceBase):
         assert device.send_recv(device.rank, dest=right, source=left) == left
         ```
         """
+        if self._post and wait is True:
+            result = self._post[False, x, dest, source, out, name, timeout]
+            if result is not DECLINED:
+                return result
         call = self._backend.send_recv if wait else self._backend.start_send_recv
         return call(x, dest, source, out, name, timeout)
 
@@ -148,7 +149,6 @@ class PairMethods(DeviceBase):
     ) -> PendingOp[tuple[int, Any]]: ...
     @overload
     def recv_any(self, *, wait: bool, **options: Unpack[_Options]) -> Any: ...
-    @express_pair
     def recv_any(
         self, *, name: str | None = None, timeout: float | None = None, wait: bool = True
     ) -> object:
@@ -163,5 +163,9 @@ class PairMethods(DeviceBase):
             squares = dict(device.recv_any() for _ in range(device.size))
         ```
         """
+        if self._post and wait is True:
+            result = self._post[True, None, None, None, None, name, timeout]
+            if result is not DECLINED:
+                return result
         call = self._backend.recv_any if wait else self._backend.start_recv_any
         return call(name, timeout)

@@ -10,7 +10,7 @@ enum { LONGEST_NAME = 1000, NOBODY = -1, BAD_RANK = -2 };
 /* After this long, Python takes over the wait, with its deadline and its news of failures. */
 static const double PATIENCE_SECONDS = 1e-3;
 
-/* As `FIELDS` in collectives/pairs.py lists them. */
+/* All but the last are the subscript of a `Post`. */
 typedef struct {
     PyObject *is_any, *x, *dest, *source, *out, *name, *timeout, *wait;
 } PairArguments;
@@ -166,13 +166,13 @@ PyObject *attempt_receive(PyObject *object, PyObject *const *args, Py_ssize_t co
     return result;
 }
 
-PyObject *express_pair(PyObject *object, PyObject *const *args, size_t flags, PyObject *keywords) {
+PyObject *express_pair(PyObject *object, PyObject *fields) {
     Post *post = (Post *)object;
-    PairArguments given;
-    if ((size_t)PyVectorcall_NARGS(flags) * sizeof *args != sizeof given || keywords)
+    PairArguments given = {.wait = Py_True};
+    if (!PyTuple_CheckExact(fields) || (size_t)PyTuple_GET_SIZE(fields) * sizeof fields != offsetof(PairArguments, wait))
         return PyErr_Format(PyExc_TypeError, "an express call takes every field");
-    memcpy(&given, args, sizeof given);
-    if (!is_open(post) || !are_plain_options(given.name, given.timeout) || given.wait != Py_True) return Py_NewRef(DECLINED);
+    memcpy(&given, PySequence_Fast_ITEMS(fields), offsetof(PairArguments, wait));
+    if (!is_open(post) || !are_plain_options(given.name, given.timeout)) return Py_NewRef(DECLINED);
     if (!intern_kinds()) return NULL;
     int dest = rank_in(post, given.dest), source = rank_in(post, given.source);
     bool is_name_long = given.name != Py_None && PyUnicode_GET_LENGTH(given.name) > LONGEST_NAME;

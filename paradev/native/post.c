@@ -249,7 +249,6 @@ static PyObject *post_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     if (!PyArg_ParseTuple(args, "O!O!iilO!O!O!OO", &SequenceType, &sequence, &LockType, &lock, &self->own, &peer_count, &self->nobody, &PyDict_Type,
                           &filed, &PyDict_Type, &balance, &PySet_Type, &correspondents, &finish_send, &finish_receive))
         return Py_DECREF(self), NULL;
-    self->call = express_pair;
     self->sequence = (Sequence *)Py_NewRef(sequence), self->lock = Py_NewRef(lock);
     self->filed = Py_NewRef(filed), self->balance = Py_NewRef(balance), self->correspondents = Py_NewRef(correspondents);
     self->finish_send = Py_NewRef(finish_send), self->finish_receive = Py_NewRef(finish_receive);
@@ -290,10 +289,9 @@ PyTypeObject PostType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "paradev.native._native.Post",
     .tp_basicsize = sizeof(Post),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
     .tp_new = post_new,
-    .tp_call = PyVectorcall_Call,
-    .tp_vectorcall_offset = offsetof(Post, call),
+    .tp_as_mapping = &(PyMappingMethods){.mp_subscript = express_pair},
     .tp_traverse = post_traverse,
     .tp_dealloc = post_dealloc,
     .tp_methods = (PyMethodDef[]){

@@ -18,7 +18,6 @@
 
 typedef struct {
     PyObject_HEAD
-    vectorcallfunc call;
     Sequence *sequence;
     PyObject *lock; /* the hub's, under which Python works on the letters that it has filed */
     Segment *segment;
@@ -88,7 +87,7 @@ int count_letter(Post *post, int peer, PyObject *name, long change);
 /* A thread is a user while it is in any of the above. The last lets go of a closed post's memory. */
 void end_use(Post *post);
 
-PyObject *express_pair(PyObject *post, PyObject *const *args, size_t flags, PyObject *keywords);
+PyObject *express_pair(PyObject *post, PyObject *fields);
 PyObject *attempt_receive(PyObject *post, PyObject *const *args, Py_ssize_t count);
 
 extern PyTypeObject PostType;

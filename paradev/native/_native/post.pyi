@@ -41,7 +41,12 @@ class Post:
         /,
     ) -> Post:
         """`nobody` is `PROC_NULL`, or else 0. `filed` has a key for each queue of Python's."""
-    def __call__(self, is_any: bool, /, *fields: object) -> Any: ...
+    def __getitem__(self, fields: tuple[object, ...], /) -> Any:
+        """Makes an express call of `[is_any, x, dest, source, out, name, timeout]`, or declines.
+
+        It is a subscript because CPython runs signal handlers at the end of every native call. One
+        that raised there would lose the message that has just been received.
+        """
     def attempt(self, source: int | None, out: object, name: str | None, /) -> Any:
         """Makes a pending receive, from any source for None, and waits only briefly.
 

@@ -103,6 +103,7 @@ def test_a_kill_inside_a_reductions_function_frees_the_others(tmp_path):
         "reduce_scatter(x, out=x[len(x) // 2 :])",
         "all_to_all(x, out=x)",
         "all_to_all({'a': x[::-1]}, out={'a': x})",
+        "all_gather({'a': x[::2]}, out={'a': x})",
     ],
 )
 @pytest.mark.slow
