@@ -56,6 +56,15 @@ CYCLES = """
     assert rows[0][1] == "pending = device.all_reduce(np.ones(2), wait=False)"
     assert rows[1] == ("ranks 1, 2 recv_any waits for ranks 0-2", "device.recv_any()")
 
+    def in_join_any():
+        pendings = [device.recv(source, wait=False) for source in range(3) if source != rank]
+        pendings[paradev.join_any(pendings)].join()
+
+    ranks, rows = deadlock(device, in_join_any)
+    assert ranks == (0, 1, 2)
+    line = "pendings[paradev.join_any(pendings)].join()"
+    assert rows[0] == ("rank 0 join_any waits for ranks 1, 2", line)
+
     @paradev.register_op("stuck", outputs=0)
     def kernel():
         device.barrier()
@@ -72,7 +81,7 @@ NO_CYCLES = """
     pair, pids = device.split(device.rank // 2), device.all_gather(os.getpid(), parts=True)
 
     def feed():
-        pair.send("first", 1, name="unread")
+        pair.recv(1, name="unsent", wait=False).cancel()
         time.sleep(5)
         pair.send("food", 1)
 
@@ -84,7 +93,8 @@ NO_CYCLES = """
         pair.send(pair.recv(0), 0)
     elif device.rank == 2:
         threading.Timer(5, os.kill, [pids[3], signal.SIGCONT]).start()
-        pair.recv(1)
+        own, awake = pair.recv(0, wait=False), pair.recv(1, wait=False)
+        assert (paradev.join_any([own, awake]), awake.join()) == (1, "awake")
     else:
         os.kill(os.getpid(), signal.SIGSTOP)
         pair.send("awake", 0)
@@ -117,6 +127,44 @@ def test_a_stopped_rank_is_not_accused_and_a_thread_or_a_pending_op_earns_only_a
     assert result.stderr.count("possible deadlock") == 2, result
     assert "on rank 0 an op is pending" in result.stderr
     assert '(feed)" has used a device' in result.stderr
+
+
+ELSEWHERE = """
+    from mpi4py import MPI
+
+    device, apart = paradev.ParallelDevice(), paradev.ParallelDevice(MPI.COMM_WORLD.Dup())
+
+    def feed():
+        time.sleep(4)
+        device.send("food", 1)
+
+    def join_and_feed(pending):
+        pending.join()
+        feed()
+
+    paradev.register_op("feed", outputs=0)(feed if device.rank == 0 else lambda: None)
+    if sys.argv[1] == "op":
+        wait = apart.start_execute("feed").join if device.rank == 0 else None
+    elif device.rank == 0:
+        feeder = threading.Thread(target=join_and_feed, args=[device.barrier(wait=False)])
+        wait, _ = feeder.join, feeder.start()
+    else:
+        device.barrier()
+    if device.rank == 0:
+        assert device.recv(1) == "food"
+        wait()
+    else:
+        device.send(device.recv(0), 0)
+        if sys.argv[1] == "op":
+            apart.execute("feed")
+"""
+
+
+@pytest.mark.parametrize("feeder", ["op", "joiner"])
+@pytest.mark.slow
+def test_work_on_another_communicator_or_a_thread_that_only_joined_is_a_doubt(tmp_path, feeder):
+    result = run_script(tmp_path, PREAMBLE + ELSEWHERE, 2, args=[feeder])
+    assert (result.code, result.stderr.count("possible deadlock")) == (0, 1), result
 
 
 def test_a_lone_rank_that_receives_from_itself_ends_with_the_line(tmp_path):

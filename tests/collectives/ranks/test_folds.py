@@ -88,9 +88,31 @@ def test_a_function_of_tensors_gives_tensors(device):
     assert found[rank > 0].numpy() == totals[rank - 1]
 
 
+def test_a_function_of_tensors_is_checked_and_its_exception_frees_the_others(device):
+    if device.size == 1:
+        pytest.skip("needs a peer")
+    x, is_first = device.tensor(np.ones(device.size)), device.rank == 0
+    for call in (
+        lambda: device.all_reduce(x, np.maximum if is_first else np.minimum),
+        lambda: device.scan(x, np.add, exclusive=is_first, name="named"),
+        lambda: (device.scan if is_first else device.reduce_scatter)(x, np.add),
+    ):
+        with pytest.raises(paradev.InvalidArgumentError, match=r"(?s)disagree.* by function"):
+            call()
+    with pytest.raises((ZeroDivisionError, paradev.UnknownError), match="by zero"):
+        device.all_reduce(x, lambda a, b: 1 / 0 if is_first else a)
+    assert device.all_reduce(1) == device.size
+
+
 class StubbornError(Exception):
     def __init__(self, first, second):
         super().__init__(f"cannot be made again from {first}")
+
+
+class WordyError(Exception):
+    def __init__(self, key):
+        super().__init__(f"bad key {key}")
+        self.key = key
 
 
 @pytest.mark.parametrize("kind", ["all_reduce", "reduce", "reduce_scatter", "scan"])
@@ -109,8 +131,13 @@ def test_a_functions_exception_is_raised_on_every_rank(device, kind):
     for attempt in range(10):
         with pytest.raises(KeyError, match=f"key {attempt}"):
             run(functools.partial(refuse_the_last, KeyError(f"key {attempt}")))
-    with pytest.raises((StubbornError, RuntimeError), match="cannot be made again from 1"):
+    with pytest.raises(StubbornError, match="cannot be made again from 1"):
         run(functools.partial(refuse_the_last, StubbornError(1, 2)))
+    with pytest.raises(WordyError) as caught:
+        run(functools.partial(refuse_the_last, WordyError(7)))
+    assert (str(caught.value), caught.value.key) == ("bad key 7", 7)
+    with pytest.raises((KeyError, paradev.UnknownError), match="locked"):
+        run(functools.partial(refuse_the_last, KeyError("locked", threading.Lock())))
     with pytest.raises(TypeError, match="does not take these values"):
         run(lambda a, b: NotImplemented)
     assert device.all_reduce(1) == device.size
