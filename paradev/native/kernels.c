@@ -228,13 +228,8 @@ void copy_past_cache(char *to, const char *from, size_t bytes) {
             for (size_t i = done; i < done + 64; i += 16)
                 _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
         }
+        _mm_sfence();
     }
 #endif
     copy_bytes(to + done, from + done, bytes - done);
-}
-
-void finish_copies(void) {
-#if defined(__x86_64__) && defined(__GLIBC__)
-    _mm_sfence();
-#endif
 }

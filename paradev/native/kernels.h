@@ -33,7 +33,5 @@ void copy_bytes(char *to, const char *from, size_t bytes);
 /* Where the processor can, overwrites each line without first fetching it from whoever holds it. */
 void copy_whole_lines(char *to, const char *from, size_t bytes);
 
-/* Writes straight to memory. Other cores may not see it before `finish_copies`. */
+/* Writes straight to memory. */
 void copy_past_cache(char *to, const char *from, size_t bytes);
-
-void finish_copies(void);

@@ -81,7 +81,6 @@ static void store(const Job *job, Range range, const char *from, Buffer to) {
             stages.finish(span.part->output + span.in_part / (stages.widen ? 2 : 1), from + span.in_range,
                           span.bytes, job->op == OP_MEAN ? job->self->carrier.size : 1);
     }
-    finish_copies();
 }
 
 /* This rank's input, as totals. */

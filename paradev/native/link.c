@@ -191,7 +191,6 @@ static int receive_outputs(Link *link, int peer, Range range) {
         const char *payload = link_receive(link, peer);
         if (!payload) return -1;
         EACH_SPAN(span, cut) write_output(cut, span, payload + span.in_range);
-        finish_copies();
     }
     return 0;
 }

@@ -39,7 +39,6 @@ static void copy_either_way(Choices *choices, Copy *other, double handicap, char
     bool is_timed = choice->uses % USES_PER_TIMING == 0, is_other = choose(choice, bytes);
     double start = is_timed ? now() : 0;
     (is_other ? other : copy_whole_lines)(to, from, bytes);
-    if (is_other) finish_copies();
     if (is_timed) learn(choice, is_other, (now() - start) * (is_other ? handicap : 1), bytes);
 }
 
@@ -53,4 +52,10 @@ void copy_for_self(char *to, const char *from, size_t bytes) {
     static Choices choices;
     /* The loop is for processors whose own copy is far slower at some alignments. */
     copy_either_way(&choices, copy_bytes, 1.25, to, from, bytes);
+}
+
+void copy_for_later(char *to, const char *from, size_t bytes) {
+    static Choices choices;
+    /* Writing through the cache also pushes out what the other copies need. */
+    copy_either_way(&choices, copy_past_cache, 0.7, to, from, bytes);
 }

@@ -33,3 +33,6 @@ static inline Choice *choice_for(Choices *choices, size_t bytes) { return &choic
 /* Copies into memory that another process is to read, and into this one's own. */
 void copy_for_peer(char *to, const char *from, size_t bytes);
 void copy_for_self(char *to, const char *from, size_t bytes);
+
+/* The same, into an array that is too large for the cache. */
+void copy_for_later(char *to, const char *from, size_t bytes);

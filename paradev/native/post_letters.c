@@ -178,8 +178,7 @@ static size_t head_bytes(const Label *label, Py_ssize_t name_bytes) {
 
 static void read_piece(Route *route, const char *piece, size_t bytes) {
     Letter *letter = &route->coming;
-    if (letter->body) (letter->bytes >= UNCACHED_BYTES ? copy_past_cache : copy_for_self)(data_of(letter->body) + route->done, piece, bytes);
-    if (letter->bytes >= UNCACHED_BYTES) finish_copies();
+    if (letter->body) (letter->bytes >= UNCACHED_BYTES ? copy_for_later : copy_for_self)(data_of(letter->body) + route->done, piece, bytes);
     route->done += bytes;
 }
 

@@ -60,7 +60,7 @@ static inline bool is_cached(Range range, Span span) {
 }
 
 static inline void write_output(Range range, Span span, const char *from) {
-    if (span.part->output) (is_cached(range, span) ? copy_for_self : copy_past_cache)(span.part->output + span.in_part, from, span.bytes);
+    if (span.part->output) (is_cached(range, span) ? copy_for_self : copy_for_later)(span.part->output + span.in_part, from, span.bytes);
 }
 
 /* Copies the inputs of a range to where they lie end to end. */
@@ -72,5 +72,4 @@ static inline void copy_inputs(Range range, char *to) {
 static inline void copy_own(Range range) {
     EACH_SPAN(span, range)
         if (span.part->output != span.part->input) write_output(range, span, span.part->input + span.in_part);
-    finish_copies();
 }

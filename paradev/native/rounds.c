@@ -5,7 +5,7 @@
 
 /* A tag is sequence << 32 | round << 1 | withdrawn. Tags may wrap, so compare by difference. */
 enum { WITHDRAWN = 1, NEXT_ROUND = 2 };
-static const double YIELD_SECONDS = 1e-3;
+static const double YIELD_SECONDS = 1e-3, SPIN_SECONDS = 1e-4;
 
 double now(void) {
     struct timespec time;
@@ -31,12 +31,12 @@ static const Slot *find_later(const Region *region, uint64_t tag) {
 static const Slot *sleep_for(Rounds *rounds, Region *region, Finder *find, uint64_t tag) {
     const Slot *slot;
     rounds->unlock(rounds);
-    for (double until = now() + YIELD_SECONDS; now() < until;) {
-        sched_yield();
+    for (double until = now() + (rounds->is_behind ? SPIN_SECONDS : YIELD_SECONDS); now() < until;) {
+        if (!rounds->is_behind) sched_yield();
         if ((slot = find(region, tag))) return slot;
     }
-    for (;;) {
-        double seconds = rounds->check(rounds);
+    for (bool is_brief = rounds->is_behind;; is_brief = false) {
+        double seconds = is_brief ? YIELD_SECONDS : rounds->check(rounds);
         if (seconds < 0) return NULL;
         /* We announce and then look, and `post` stores and then looks, so no wake is lost. */
         uint32_t bell = atomic_load(&region->bell);

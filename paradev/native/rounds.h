@@ -44,6 +44,7 @@ struct Rounds {
     const Slot **posted; /* each rank's slot in the round last waited for */
     int rank, size;
     bool crowded;   /* ranks outnumber cores, so spinning would keep a peer from running */
+    bool is_behind; /* the call runs behind a thread that computes, to which yielding would lose the core */
     int turn;       /* which of our slots is filled next */
     bool unsettled; /* our last post was not seen to be answered by all */
     uint64_t tag;   /* of the current round */

@@ -10,7 +10,10 @@ static Segment *segment_of(Rounds *rounds) {
 
 static void unlock(Rounds *rounds) {
     Segment *self = segment_of(rounds);
-    if (!self->unlocked) self->unlocked = PyEval_SaveThread();
+    if (self->unlocked) return;
+    const Sequence *sequence = self->carrier.sequence;
+    rounds->is_behind = !rounds->crowded && sequence->issued && sequence->holder != sequence->express_thread;
+    self->unlocked = PyEval_SaveThread();
 }
 
 static void lock(Segment *self) {

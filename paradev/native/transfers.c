@@ -20,7 +20,6 @@ static void copy_in(Range range, char *cell) {
 
 static void copy_out(Range range, const char *cell) {
     EACH_SPAN(span, range) write_output(range, span, cell + span.in_range);
-    finish_copies();
 }
 
 /* Folds a span of what the peers posted, `cell` bytes into their slots, with our own input. */
@@ -43,7 +42,6 @@ static void fold_and_share(const Rounds *rounds, Range range, Span span, Slot *s
         copy_for_peer((char *)slot + cell + hot.in_range, result, hot.bytes);
         if (!is_kept) write_output(range, hot, result);
     }
-    finish_copies();
 }
 
 /* Small pieces let one rank copy in while another copies out. */
