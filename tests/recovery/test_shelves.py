@@ -42,6 +42,23 @@ def test_a_file_gives_back_the_last_safe_point_however_blocks_grow_and_writes_en
     shelf.close()
 
 
+def test_a_rank_that_missed_the_agreement_notes_it_before_it_gives_up_the_point_before():
+    descriptor = syscalls.memfd_create("shelf")
+    first, second = (protocol.Point(Stamp(0, 0, step), "", step, False, ()) for step in (0, 1))
+    killed = Shelf(descriptor)
+    killed.clear(None)
+    killed.fill(first)
+    killed.count()
+    killed.clear(first.stamp)
+    killed.fill(second)
+
+    Shelf(descriptor).clear(second.stamp)  # A restart resumed from it, on another host's word.
+    found = protocol.choose(Topology("a"), [Shelf(descriptor).sightings("")], "", [])
+    killed.close()
+    assert found
+    assert found.point == second
+
+
 def test_second_copies_lie_on_another_host_and_are_spread_evenly():
     for seed in range(300):
         draw = random.Random(seed)

@@ -60,6 +60,14 @@ class Slots:
         self.phases, self._stamps = phases, stamps
         self._new = 0
 
+    def confirm(self, last: Stamp | None) -> int | None:
+        """Notes that `last` counts, if this slot's writer died before it heard so."""
+        for slot, stamp in enumerate(self._stamps):
+            if stamp == last and self.phases[slot] is Phase.WHOLE:
+                self.phases[slot] = Phase.COUNTS
+                return slot
+        return None
+
     def clear(self, last: Stamp | None) -> int:
         """Empties a slot for a new safe point. `last` is the one that must stay."""
         self._new = int(last is not None and self._stamps[0] == last)

@@ -92,6 +92,8 @@ class Shelf:
 
     def clear(self, last: Stamp | None) -> None:
         """Makes room for a new safe point, by giving up all but the `last`."""
+        if (slot := self._slots.confirm(last)) is not None:  # The host that knew may be lost.
+            self._store_phase(slot)
         slot = self._slots.clear(last)
         self._indices[slot] = None
         self._store_phase(slot)
