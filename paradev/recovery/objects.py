@@ -61,6 +61,8 @@ class Origins:
         """By an object's id, the hashes of its attributes at that time."""
         self.resets: list[Undo] = []
         """What gives them those attributes back, to which stored `traits` are changes."""
+        self.group_counts: dict[int, int] = {}
+        """By an optimiser's id, how many parameter groups it had."""
         self._paths = {id(live): path for path, live in reversed(objects.items())}
 
     def path_of(self, live: object) -> KeyPath | None:

@@ -257,7 +257,9 @@ class Replicas:
         flattener = Flattener(store.origins)
         flat, own = flattener.flatten(store.fields), flattener.flatten(store.per_rank)
         if self._loaded:  # A loader may not show the position that it was given until it is read.
-            flat, own = self._loaded[0], next(iter(self._loaded[1]), own)
+            flat, given = self._loaded
+            if given and given[0].values.keys() == own.values.keys():  # A checkpoint may lack some.
+                own = given[0]
         if device.size > 1:
             self._compare(flat.values)
         self._warn_of_strays(flattener)

@@ -137,6 +137,12 @@ def _choose(store: StateStore, checkpoints: CheckpointStore, newer_than: int) ->
 def _with_new_fields(store: StateStore, saved: Snapshot, saved_own: set[str]) -> Snapshot:
     new = {name: value for name, value in store.fields.items() if name not in saved.fields}
     names = [*new, *(name for name in store.per_rank if name not in saved_own)]
+    if names and store.has_started and store.step > saved.step:
+        raise DataLossError(
+            f"the loop must go back to the checkpoint of step {saved.step}, which has no "
+            f"{name_fields(names)}, and the present values are of a later step. Run the job "
+            "again, so that it begins with the initial ones."
+        )
     changing = [name for name, field in store.blocks.items() if not field.is_constant]
     if names := names + [name for name in changing if name not in _saved_blocks(saved)]:
         store.notices.warn(

@@ -161,7 +161,8 @@ class Starts:
         if points and may_be_held and (is_running or reached > lead.step or points.vault.launch):
             found = points.find()
         whole = found if found and not found.missing else None
-        if whole and (whole.point.is_last or whole.point.stamp == lead.safe_point):
+        latest = lead.safe_point if lead.has_safe_points else None  # A resize's may be long past.
+        if whole and (whole.point.is_last or whole.point.stamp == latest):
             return self._from_point(whole, reached, is_running)
 
         has_stepped = reached > max(lead.floor, 0)

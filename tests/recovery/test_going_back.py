@@ -86,6 +86,38 @@ def test_without_safe_points_lost_blocks_come_from_the_checkpoint_or_are_named(t
     assert "goes back to the checkpoint of step" in result.stderr
 
 
+@in_place
+def test_a_checkpoint_is_preferred_to_the_older_safe_point_of_a_resize(tmp_path):
+    script = """
+    held = paradev.process.vault.connect()
+    held.is_elastic, held._pause[0] = True, not held.launch
+    """
+    script += SOLVE.format(options="safe_every=0, checkpoint='run', save_every=4")
+    [told], result = run(tmp_path, script, 2, faults=["rank=1,step=9"])
+    assert told["x"] == expected(10), result
+    assert "goes back to the checkpoint of step" in result.stderr
+
+
+@in_place
+@pytest.mark.parametrize("safe_every", [0, 9])
+def test_a_value_that_the_checkpoint_lacked_is_never_of_a_later_step(tmp_path, safe_every):
+    script = f"""
+    for count, new in (1, {{}}), (5, {{"new": []}}):
+        fields, own = {{"u": paradev.Blocks(5, make), "x": 1}}, {{"old": 0}} | new
+        state = paradev.State(fields, per_rank=own, checkpoint="run", safe_every={safe_every})
+        for step in device.steps(state, count):
+            with step:
+                if new:
+                    state.new.append(step.number)
+    tell(new=state.new)
+    """
+    told, result = run(tmp_path, script, 2, faults=["rank=1,step=3"], code=int(not safe_every))
+    if safe_every:
+        assert told == [{"new": [1, 2, 3, 4]}], result
+    else:
+        assert re.search(r"DataLossError: .* step 1, which has no state.new", result.stderr), result
+
+
 @needs_mpich
 def test_mpich_resumes_from_memory_with_every_members_own_values(tmp_path):
     faults = "rank=1,step=5", "rank=0,step=8"
@@ -159,10 +191,10 @@ def test_a_model_its_optimiser_and_a_stream_go_back_and_resume(tmp_path):
     import torch
     from paradev.torch import StepStream
 
-    def train(faults):
+    def train(faults, grows=False):
         torch.manual_seed(0)
         model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
-        fields = {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.1)}
+        fields = {"model": model, "optimizer": torch.optim.Adam(model[0].parameters(), 0.1)}
         fields |= {"stream": StepStream(range(99)), "u": paradev.Blocks(5, make), "x": 1}
         state = paradev.State(fields, safe_every=3)
         for step in device.steps(state, 9):
@@ -174,12 +206,15 @@ def test_a_model_its_optimiser_and_a_stream_go_back_and_resume(tmp_path):
                 state.optimizer.step()
                 if step.number == 4:
                     model.eval()
+                if step.number == 4 and grows:
+                    state.optimizer.add_param_group({"params": model[1].parameters()})
         return [tensor.tolist() for tensor in model.state_dict().values()]
 
-    tell(clean=train([]), struck=train([(0, 1, 5), (0, 0, 7)]))
+    clean, struck = train([]), train([(0, 1, 5), (0, 0, 7)])
+    tell(clean=[clean, train([], grows=True)], struck=[struck, train([(1, 1, 5)], grows=True)])
     """
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     [told], result = run(tmp_path, script, 2, "--restarts=1", env=env)
     assert told["struck"] == told["clean"], result
-    assert "goes back to the safe point of step 3" in result.stderr
+    assert result.stderr.count("goes back to the safe point of step 3") == 2, result
     assert re.search(r"safe point.* 6\b", result.stderr), result

@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from paradev.checkpoints.codec import ForTorchGenerator, ForTorchTensor, KeyPath, StandIn
+from paradev.checkpoints.codec import (
+    ForStateDict,
+    ForTorchGenerator,
+    ForTorchTensor,
+    KeyPath,
+    StandIn,
+)
 from paradev.recovery.objects import (
     Notes,
     ObjectAdapter,
@@ -102,6 +108,8 @@ class _TorchObjects(ObjectAdapter):
             initial = attributes.of(live)
             origins.hashes[id(live)] = attributes.hashes(initial)
             origins.resets.append(partial(attributes.restore, live, initial))
+            if isinstance(live, Optimizer):
+                origins.group_counts[id(live)] = len(live.param_groups)
         return origins
 
     def notes_on(self, objects: Objects, origins: Origins, fields: Container[Hashable]) -> Notes:
@@ -158,9 +166,18 @@ class _Restorer:
             target = self._origins.objects.get(source or (), old)
         if isinstance(new, ForTorchTensor) and not _fits(target, new):
             raise ValueError(f"it is {new.content.dtype}{list(new.content.shape)} there")
+        if isinstance(target, Optimizer) and isinstance(new, ForStateDict):
+            self._drop_later_groups(target, new.content)
         attributes.apply(target, self._changes.get(path, {}))
         contents.load(target, new)
         return target
+
+    def _drop_later_groups(self, optimizer: Optimizer, saved: object) -> None:
+        """Takes away the parameter groups that steps have added since the `saved` state."""
+        groups = saved.get("param_groups") if isinstance(saved, dict) else None
+        initial = self._origins.group_counts.get(id(optimizer))
+        if isinstance(groups, list) and initial:
+            del optimizer.param_groups[max(len(groups), initial) :]
 
     def _successor(self, old: Live, new: StandIn, kind: str) -> Live:
         """Replaces an object that a step made by the like one in its place, or by a new one."""
