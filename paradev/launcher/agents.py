@@ -71,6 +71,10 @@ class Agent:
             self.lose(f"it has been silent for {self._timeout:g} s")
         elif self.tunnel.silence >= LATE_SECONDS:
             self._withhold_beats()
+        elif self._withheld_until > -math.inf:
+            # A host that is late again and again would otherwise never hear from us.
+            self._withheld_until = -math.inf
+            self.tunnel.send("beat")
 
     def lose(self, why: str) -> None:
         self._pass_on_errors()

@@ -4,7 +4,7 @@ A launcher of its own starts it as a job of one, whose stdin and stdout every MP
 the host's vault, and so serves one launch after another.
 
     agent       "hello", with its hostname; then "beat" and "progress" at any time
-    supervisor  "check", with the paths that must exist here
+    supervisor  "check", with the paths that must exist here; then "beat" at any time
     agent       "idle" or "refusal"
   for each launch:
     supervisor  "begin", with those paths again
