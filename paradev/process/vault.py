@@ -39,6 +39,7 @@ class Vault:
         self.launch = int(os.environ["PARADEV_LAUNCH"])
         """How many launches of the job came before this one, for restarts or resizes."""
         self.is_elastic = "PARADEV_ELASTIC" in os.environ
+        self._board = memoryview(b"")
         self._pause = self._word(None)
 
     def names(self) -> list[str]:
@@ -83,7 +84,9 @@ class Vault:
     def _word(self, loop: str | None) -> memoryview:
         index, [board] = self._ask("word", loop)
         try:
-            return memoryview(mmap.mmap(board, 0)).cast("q")[index : index + 1]
+            if index >= len(words := self._board):  # Each mapping keeps a descriptor open.
+                words = self._board = memoryview(mmap.mmap(board, 0)).cast("q")
+            return words[index : index + 1]
         finally:
             os.close(board)
 

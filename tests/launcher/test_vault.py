@@ -28,6 +28,22 @@ def test_files_and_progress_outlast_the_death_of_every_rank(tmp_path):
     assert result.lines(0) == ["['kept'] b'bytes' 0o100600 None", "7 0 False"], result
 
 
+def test_the_counts_of_many_loops_stay_apart_and_take_few_descriptors(tmp_path):
+    source = """
+        import os
+        from paradev.process import vault
+
+        held, before = vault.connect(), len(os.listdir("/proc/self/fd"))
+        loops = [held.progress(f"loop {n}") for n in range(600)]
+        for n, progress in enumerate(loops):
+            progress.note(n)
+        print(len(os.listdir("/proc/self/fd")) - before)
+        print([held.progress(f"loop {n}").reached for n in range(600)] == list(range(600)))
+    """
+    result = run_script(tmp_path, source, 1)
+    assert result.lines(0) == ["1", "True"], result
+
+
 def test_a_restart_that_repeats_steps_points_to_safe_points(tmp_path):
     source = """
         import paradev

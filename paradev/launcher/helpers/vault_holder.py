@@ -19,6 +19,7 @@ from paradev.launcher.helpers.event_loop import EventLoop
 from paradev.process import syscalls
 
 _WORD = struct.Struct("q")
+_WORDS_AT_A_TIME = 512  # A rank must map the board anew whenever it has grown.
 _LONGEST_REQUEST_BYTES = 1 << 16
 
 
@@ -64,6 +65,8 @@ class VaultHolder:
 
     def _write(self, loop: str | None, value: int) -> None:
         index = self._words.get(loop, len(self._words))
+        if index == len(self._words) and index % _WORDS_AT_A_TIME == 0:
+            os.ftruncate(self._board, (index + _WORDS_AT_A_TIME) * _WORD.size)
         os.pwrite(self._board, _WORD.pack(value), index * _WORD.size)
         self._words[loop] = index
 
