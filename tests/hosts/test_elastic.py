@@ -17,6 +17,12 @@ pytestmark = [pytest.mark.job, pytest.mark.hosts]
 
 HEAT = Path(__file__).parents[2] / "mpirun_examples" / "heat.py"
 BOTH_MPIS = ["openmpi", pytest.param("mpich", marks=needs_mpich)]
+NO_MEMORY_FOR_A_HANDOVER = """
+import sys
+if "paradev.launcher.handover" in sys.orig_argv:
+    from paradev.process import memory
+    memory.available_bytes = lambda: 0
+"""
 
 
 def start_elastic(network, folder, listed, *words, **options):
@@ -102,6 +108,23 @@ def test_a_host_is_lost_during_a_resize(network, tmp_path, victim, left):
         (tmp_path / "go").touch()
         job.wait_for(f"under way on {left}")
         result = finish(job, tmp_path)
+    assert new_steps(result) == list(range(len(new_steps(result)))), result
+    assert "] replay" not in result.stdout, result
+
+
+@pytest.mark.slow
+def test_the_job_resumes_on_its_old_host_if_the_new_one_cannot_take_the_data(network, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(NO_MEMORY_FOR_A_HANDOVER)
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    options = ["-x", f"PYTHONPATH={path}", holding.__file__]
+    with start_elastic(network, tmp_path, "host0\n", *options) as job:
+        job.wait_for("under way on host0")
+        (tmp_path / "hosts").write_text("host1\n")
+        job.wait_for("the job keeps its hosts: could not copy the memory held on host0")
+        job.wait_for("under way on host0", 2)
+        assert_tidy(network, "host1")
+        result = finish(job, tmp_path)
+    assert "host1 has too little memory" in result.stderr, result
     assert new_steps(result) == list(range(len(new_steps(result)))), result
     assert "] replay" not in result.stdout, result
 
