@@ -178,7 +178,6 @@ def checkpoints(mib: str, rounds: str, folder: str) -> None:
         if device.rank == 0:
             shutil.rmtree(root)
             os.sync()  # so that neither side pays for deleting these files
-    medians = {name: statistics.median(found) for name, found in times.items()}
     for ours, peer in ("save", "write"), ("resume", "read"):
         medians = {
             "paradev": statistics.median(times[ours]),
