@@ -158,10 +158,13 @@ class PartStore:
             self.publish(closing)
 
     def withdraw(self, save: SaveId) -> None:
-        """Removes what it can of a save that will never count. The next one removes the rest."""
+        """Removes what it can of a save that has failed. The next one removes the rest."""
         with suppress(OSError):
+            # A write can fail after its file has appeared, and another rank may then publish.
+            remove_all(self._folder, [save.file(DRAFT)])
             names = self._folder.sizes()
-            remove_all(self._folder, [name for name in names if name.startswith(save.file(""))])
+            if save.file(MANIFEST) not in names:
+                remove_all(self._folder, [name for name in names if name.startswith(save.file(""))])
 
     def publish(self, closing: Closing) -> None:
         """Makes the checkpoint count if all its files are there, and then prunes."""

@@ -1,5 +1,6 @@
 """Format 2 in one process, which plays every rank and so can stop any of them anywhere."""
 
+import errno
 import json
 import shutil
 import tracemalloc
@@ -146,6 +147,22 @@ def test_a_save_whose_part_was_taken_away_is_not_confirmed(tmp_path):
     saving.write(2)
     with pytest.raises(FailedPreconditionError, match=r"1-0\.part was written, but is not there"):
         saving.store.parts.confirm(saving.closing)
+
+
+def test_a_full_disk_at_the_last_sync_leaves_what_another_rank_has_published(tmp_path, monkeypatch):
+    def full(path):
+        monkeypatch.undo()
+        saving.write(2)
+        raise OSError(errno.ENOSPC, "No space left")
+
+    store = CheckpointStore(tmp_path, keep=1)
+    save(store, 1, blocks_at(1))
+    saving = Save(store, 2, blocks_at(2))
+    saving.write(0)
+    monkeypatch.setattr(folders, "_sync_folder", full)
+    with pytest.raises(StatusError, match="No space left"):
+        saving.write(1)
+    assert_same(load(tmp_path), (2, blocks_at(2)))
 
 
 def test_damage_that_nobody_has_read_is_not_inherited(tmp_path):
