@@ -28,6 +28,11 @@ S = TypeVar("S")
 T = TypeVar("T")
 
 _BARRED = "the function given to step.sum cannot make collectives: ranks call it unequally often"
+_UNLIKE = (
+    "the shards of step.sum hold other values on other ranks. Each rank takes only its share of "
+    "the list, so pass all the shards on every rank, or keep each rank's data in Blocks. If only "
+    "the function's own buffers differ, this does no harm."
+)
 
 
 def _without_collectives(context: Context, work: Callable[[], object]) -> None:
@@ -189,12 +194,12 @@ class Step:
             raise FailedPreconditionError(
                 "call step.sum inside `with step:`, and not within itself"
             )
-        items, count, first, sketch, keys = resolve(
+        items, count, first, sketch, keys, hint = resolve(
             context, self._store.blocks, self._copies, shards
         )
         if not count:
             raise InvalidArgumentError("step.sum needs at least one shard")
-        tree, outer = TreeSum(context, count, sketch, keys), (self._branch, self._rng)
+        tree, outer = TreeSum(context, count, sketch, keys, hint), (self._branch, self._rng)
         self._sums += 1
         adapter = hooks.TORCH.if_in_use()
         sum_hooks = adapter and adapter.for_sum(context, self._store.live_fields(), count)
@@ -214,6 +219,8 @@ class Step:
         finally:
             self._branch, self._rng = outer
         total: T = tree.total()
+        if tree.do_hints_differ:
+            self._store.notices.warn("unlike shards", _UNLIKE)
         if sum_hooks:
             sum_hooks.finish()
         return total

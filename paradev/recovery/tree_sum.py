@@ -83,9 +83,11 @@ class TreeSum:
         count: int,
         sketch: object = None,
         keys: Sequence[object] | None = None,
+        hint: int = 0,
     ) -> None:
         """The ranks must agree on `sketch`. If the shards are blocks, errors name their `keys`."""
         self._context, self._count, self._sketch, self._keys = context, count, sketch, keys
+        self._hint, self.do_hints_differ = hint, False
         self.own_shards = own_shards(count, context.group.rank, context.group.size)
         self._stack: list[list[Array]] = []
         """The sums of the subtrees so far, each as an array for each leaf."""
@@ -142,7 +144,8 @@ class TreeSum:
         is_sent = len(spans) > 1 and nbytes <= _SMALL_BYTES
         data = [[array.tobytes() for array in sums] for sums in stack] if is_sent else None
         own = self._model.pickled() if self._model else b""
-        models, datas = zip(*call.share((own, data)), strict=True)
+        models, datas, hints = zip(*call.share((own, data, self._hint)), strict=True)
+        self.do_hints_differ = len(set(hints)) > 1
         model = self._agreed_model(own, models)
         if len(spans) == 1:
             [sums] = stack

@@ -2,7 +2,7 @@
 
 `list(state.u)` is another list on each rank. Dealt like a list that they share, only a part of it
 would be summed. No rank can tell the two apart alone, so where the State has blocks they take a
-round to find out. Without blocks, a sketch of the shards goes into the sum's own check.
+round to find out. Without blocks, a sketch of the shards goes with the sum's own round.
 """
 
 from __future__ import annotations
@@ -27,6 +27,7 @@ from paradev.status import InvalidArgumentError, minority
 from paradev.values import containers
 
 _MOST_SKETCHED = 256
+_PLAIN_READS = list.__getitem__, tuple.__getitem__, collections.deque.__getitem__
 
 Copies = list[tuple[BlockField, list[weakref.ref[Any]]]]
 """For each `padded` of a step, its field and the arrays that it gave."""
@@ -41,6 +42,8 @@ class Shards(NamedTuple):
     sketch: object = None
     """What the ranks must yet be seen to agree on."""
     keys: Sequence[Key] | None = None
+    hint: int = 0
+    """A sketch that may differ with no harm, since a shard's owner may have written to it."""
 
 
 class _Claim(NamedTuple):
@@ -66,13 +69,17 @@ def resolve(
         given._dealt.check_dealt_for(context, "step.sum")
         keys = given._field.keys
         return Shards(keys.all, len(keys.all), sketch=keys.digest, keys=keys.all)
-    elif isinstance(given, Sequence) and not isinstance(given, list | tuple | collections.deque):
+    elif isinstance(given, Sequence) and type(given).__getitem__ not in _PLAIN_READS:
         items, is_lazy = given, True
     else:
         items = list(given)
     group = context.group
-    if group.size == 1 or not fields:
-        return Shards(items, len(items), 0, 0 if group.size == 1 or is_lazy else _sketch(items))
+    if group.size == 1 or (not fields and (is_lazy or not items)):
+        return Shards(items, len(items), sketch=0)
+    if not fields:
+        if _can_change(items[0]) or _can_change(items[-1]):
+            return Shards(items, len(items), sketch=0, hint=_sketch(items))
+        return Shards(items, len(items), sketch=_sketch(items))
     if is_lazy:
         own = _Claim(_content(list(itertools.islice(items, 1)), len(items)), [], [])
     else:
@@ -150,10 +157,15 @@ def _agreed_field(call: Call, own: _Claim) -> str | None:
     )
 
 
+def _can_change(item: object) -> bool:
+    """Says whether the part of it that `_glimpse` reads can be written to."""
+    if type(item) is tuple:
+        return any(map(_can_change, item[:4]))
+    return type(item) is np.ndarray or type(item) is list
+
+
 def _sketch(items: Sequence[Any]) -> int:
     """Hashes what can be read in a few microseconds, which is alike if the shards are."""
-    if not items:
-        return 0
     kinds = set(map(type, items)) if len(items) <= _MOST_SKETCHED else None
     if kinds == {int}:
         return hash(tuple(items))  # Unlike a string's, it is the same in every process.

@@ -315,12 +315,33 @@ def test_other_shards_that_differ_among_ranks_are_refused(device, shards):
 
 
 @pytest.mark.parametrize(
-    "shards", [lambda r: [0, r, 9], lambda r: range(r, r + 3), lambda r: [np.full(2, r)] * 2]
+    "shards", [lambda r: [0, r, 9], lambda r: range(r, r + 3), lambda r: [(0, r)] * 2]
 )
 def test_shards_that_differ_are_refused_without_blocks_too(device, shards):
     need_ranks(device, 2)
     with pytest.raises(InvalidArgumentError, match="hash of the shards"):
         advance(device, State({}), lambda step: step.sum(np.sum, shards(device.rank)))
+
+
+def test_without_blocks_a_shard_may_hold_a_buffer_that_only_its_owner_writes(device, caplog):
+    need_ranks(device, 2)
+    state, shards = State({}), [(n, np.zeros(2)) for n in range(1, 7)]
+
+    def work(step):
+        return step.sum(lambda shard: np.multiply([1, 2], shard[0], out=shard[1]), shards).tolist()
+
+    assert advance(device, state, work) == [21, 42]
+    assert "other values on other ranks" not in caplog.text
+    assert advance(device, state, work, steps=2) == [21, 42]
+    assert caplog.text.count("other values on other ranks") == (device.rank == 0)
+
+
+def test_a_list_that_loads_its_shards_is_asked_for_them(device):
+    class Loading(list):
+        def __getitem__(self, index):
+            return 10 * super().__getitem__(index)
+
+    assert advance(device, State({}), lambda step: step.sum(int, Loading([1, 2, 3]))) == 60
 
 
 def test_unlike_terms_are_named_by_their_keys(device):
