@@ -29,6 +29,7 @@ def assert_all_pass(tmp_path, ranks, *arguments, env=None, wrapper=()):
     """Every rank must pass some tests and fail none. `wrapper` comes between python and `-m`."""
     # Keeps what the ranks leave in their `tmp_path` out of the job's own temporary folder.
     env = {"PYTEST_DEBUG_TEMPROOT": tmp_path, **(env or {})}
+    env.setdefault("TORCHINDUCTOR_CACHE_DIR", tmp_path / "inductor")  # An optimiser makes it.
     with start_program(tmp_path, [*wrapper, *_PYTEST, *arguments], ranks, env=env) as job:
         result = job.finish(timeout=900)
     assert result.code == 0, result
