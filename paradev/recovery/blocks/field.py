@@ -72,6 +72,8 @@ class BlockField:
         self.recover: Callable[[list[Key]], Values] | None = None
         """Takes the keys that were lost after a loop's end, and gives this rank's new run."""
         self._origins: dict[Key, Origins] = {}
+        self._dropped_classes: list[type] = []
+        """Those of the namedtuples in the blocks that this rank has dropped."""
 
     def __str__(self) -> str:
         grid, keys = self.keys.grid, self.keys.all
@@ -130,28 +132,26 @@ class BlockField:
             self._origins[key] = TORCH.adapter.origins_of(objects)
         return value
 
-    def pack(self, key: Key, *, must_last: bool = False) -> Encoded:
-        """Gives the stored form of one of this rank's blocks, whose arrays are not copied.
-
-        If it `must_last` through later steps, those that could change in place are copied.
-        """
-        flattener = Flattener(
-            self._origins.get(key, _NO_ORIGINS),
-            copies=must_last,
-            copies_arrays=must_last and self.journal.copies_arrays,
-        )
+    def pack(self, key: Key) -> Encoded:
+        """Gives the stored form of one of this rank's blocks, whose arrays are not copied."""
+        flattener = Flattener(self._origins.get(key, _NO_ORIGINS))
         values, notes = flattener.flatten({_ROOT: self.values[key]})
         return encode((values[_ROOT], {name: note for name, note in notes.items() if note}), _ROOT)
 
     def unpack(self, context: Context, blocks: Iterable[tuple[Key, Encoded]]) -> Values:
         """Undoes `pack`, block by block. It copies the arrays, which may be given as flat bytes."""
-        classes = functools.cache(containers.defined_classes)
+        classes = functools.cache(lambda: (containers.defined_classes(), self._own_classes()))
         found: Values = {}
         for key, packed in blocks:
             value, notes = packed.decode(classes() if '"namedtuple"' in packed.tree else None)
             is_plain = type(value) is np.ndarray
             found[key] = value if is_plain else self._revived(context, key, value, notes)
         return found
+
+    def _own_classes(self) -> list[type]:
+        """Lists the namedtuple classes of this rank's blocks. They win over others of one name."""
+        held = containers.namedtuple_classes(list(self.values.values()))
+        return list(dict.fromkeys([*self._dropped_classes, *held]))
 
     def _revived(self, context: Context, key: Key, value: object, notes: Notes) -> object:
         old, origins = None, _NO_ORIGINS
@@ -196,6 +196,7 @@ class BlockField:
 
     def drop(self) -> None:
         """Frees this rank's blocks, before others are loaded in their place."""
+        self._dropped_classes = self._own_classes()
         self.values.clear()
         self.context = None
         self.journal.settle()

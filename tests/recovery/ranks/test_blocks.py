@@ -245,6 +245,16 @@ def test_a_packed_block_comes_back_and_its_fingerprint_sees_every_change(device)
     assert len(set(prints)) == 4
 
 
+def test_a_namedtuple_comes_back_in_the_class_that_the_blocks_held(device):
+    twin = collections.namedtuple("Moments", Moments._fields)
+    field = dealt(device, b=Blocks(device.size, lambda key: [twin(0.5, key)])).b._field
+    context, key = field.context, device.rank
+    packed = [(key, field.pack(key))]
+    assert type(field.unpack(context, packed)[key][0]) is twin
+    field.drop()
+    assert type(field.unpack(context, packed)[key][0]) is twin
+
+
 @pytest.mark.slow
 def test_a_torch_model_in_a_block_is_undone_and_packed(device, torch, caplog):
     def make(key):
