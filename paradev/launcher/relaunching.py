@@ -31,6 +31,8 @@ class Launches:
         result = attempt.run()
         while not interrupts.last and self._is_worth_another(attempt, result):
             if not (relaunch := self._relaunch(is_resize=attempt.has_paused)):
+                if interrupts.last:
+                    result = dataclasses.replace(result, code=128 + interrupts.last)
                 break
             attempt, result = relaunch
         if attempt.has_paused:  # The script's exit was no success, but a step towards a resize.

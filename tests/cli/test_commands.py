@@ -2,6 +2,7 @@ import errno
 import math
 import os
 import re
+import select
 
 import pytest
 from jobs import OPEN_MPI_LAUNCHER, PARADEV, Job, mpi_environment, needs_mpich
@@ -103,7 +104,7 @@ def test_bench_refuses_what_it_cannot_time(words, capsys):
 
 def test_the_doctors_trial_ends_at_its_deadline(monkeypatch):
     def launch(spec, sink, interrupts):
-        interrupts.sleep(180)
+        select.select([interrupts], [], [], 180)
         return JobResult(128 + interrupts.last, (), 0, True, ())
 
     monkeypatch.setattr(doctor, "launch", launch)

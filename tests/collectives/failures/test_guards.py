@@ -57,6 +57,8 @@ def test_shrink_waits_for_a_call_of_another_thread_to_end(tmp_path):
             thread = threading.Thread(target=work)
             thread.start()
             is_inside.wait()
+            from mpi4py import MPI
+            MPI.COMM_WORLD.Barrier()  # A peer's shrink would keep the call from ever beginning.
             device.shrink()
             thread.join()
             assert epochs == [0]
