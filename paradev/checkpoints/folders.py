@@ -275,6 +275,10 @@ class RemoteFolder:
         except NotImplementedError:
             with self.open(name, cached=False) as old, self._whole_file(new_name) as new:
                 shutil.copyfileobj(old, new, _READ_AHEAD_BYTES)
+        except OSError as error:
+            if name in self.sizes():
+                raise
+            raise FileNotFoundError(name) from error  # SeaweedFS calls a missing source invalid.
         with suppress(FileNotFoundError):
             self.remove(name)
 

@@ -11,6 +11,7 @@ import pytest
 import xxhash
 from checkpoints.sharing import Save, assert_tidy, blocks_at, load, parts_in, save, stored_bytes
 from checkpoints.support import assert_same, files_in, flip_bit, rewrite_header, steps_in
+from fsspec.implementations.memory import MemoryFileSystem
 from safetensors import safe_open
 
 from paradev.checkpoints import CheckpointStore, folders
@@ -277,6 +278,19 @@ def test_a_store_behind_fsspec_publishes_with_or_without_copying(can_copy, tmp_p
         save(CheckpointStore("anywhere", keep=1), step, blocks_at(step))
     assert_same(load("anywhere"), (2, blocks_at(2)))
     assert_tidy(tmp_path)
+
+
+def test_a_rank_that_publishes_second_is_not_failed_by_the_stores_word_for_it(monkeypatch):
+    def copy_too_late(filesystem, source, target):
+        monkeypatch.undo()
+        filesystem.mv(source, target)
+        raise OSError(errno.EINVAL, "Copy Source must mention the source bucket and key")
+
+    url = "memory://publishing-twice"
+    monkeypatch.setattr(MemoryFileSystem, "cp_file", copy_too_late)
+    save(CheckpointStore(url), 1, blocks_at(1))
+    assert_same(load(url), (1, blocks_at(1)))
+    MemoryFileSystem().rm(url, recursive=True)
 
 
 def sample():
