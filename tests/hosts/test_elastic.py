@@ -169,7 +169,7 @@ def test_held_memory_outlasts_every_rank_but_not_the_supervisor(network, tmp_pat
 
 
 @needs_mpich
-@pytest.mark.slow  # Over TCP, Debian's MPICH often hangs in MPI_Finalize until our watchdog ends it.
+@pytest.mark.slow  # Over TCP, Debian's MPICH often hangs at exit until our watchdog ends it.
 def test_the_heat_example_restarts_from_memory_on_mpich(network, tmp_path):
     program = [HEAT, "--steps", "60", "--size", "16"]
     options = ["--hosts", "host0,host1", "--restarts", 2, "--fault", "kill:rank=1,step=40"]
