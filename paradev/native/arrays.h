@@ -18,6 +18,8 @@
 /* The result of a call that is left to Python. No user's value can be taken for it. */
 extern PyObject *DECLINED;
 
+static inline char *data_of(PyObject *array) { return PyArray_DATA((PyArrayObject *)array); }
+
 /* The op with this name, or -1. Sets no exception. */
 int op_named(PyObject *name);
 

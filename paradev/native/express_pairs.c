@@ -3,6 +3,7 @@
  * It declines anything unusual with DECLINED, before it has done a thing. A half that it has
  * begun and cannot end, it leaves to Python, along with that half's record.
  */
+#include "express.h"
 #include "post.h"
 
 enum { LONGEST_NAME = 1000, NOBODY = -1, BAD_RANK = -2 };
@@ -70,7 +71,7 @@ static PyObject *open_letter(const Letter *letter, PyObject *out) {
     if (letter->body && letter->wrapping == LABELLED && out == Py_None) return open_object(letter->body);
     if (!letter->body || letter->wrapping != BARE) return Py_NewRef(DECLINED);
     if (out == Py_None || out == letter->body) return Py_NewRef(letter->body);
-    bool fits = label_array(labels[0], out) && PyArray_ISWRITEABLE((PyArrayObject *)out) && label_array(labels[1], letter->body) &&
+    bool fits = label_out(labels[0], out) && label_array(labels[1], letter->body) &&
                 labels_match((const Label *)labels[0], (const Label *)labels[1]);
     if (!fits) return Py_NewRef(DECLINED);
     return PyArray_CopyInto((PyArrayObject *)out, (PyArrayObject *)letter->body) ? NULL : Py_NewRef(out);
@@ -92,13 +93,7 @@ static PyObject *deliver(Post *post, Wish *wish, Entry *entry) {
 
 /* Leaves to Python a value that could not be packed, since its receiver has to be told. */
 static PyObject *refuse(Post *post, const PairArguments *given) {
-    PyObject *type, *error, *trace;
-    PyErr_Fetch(&type, &error, &trace);
-    PyErr_NormalizeException(&type, &error, &trace);
-    if (trace) PyException_SetTraceback(error, trace);
-    Py_XDECREF(type);
-    Py_XDECREF(trace);
-    return PyObject_CallFunction(post->finish_send, "OOOON", given->x, given->dest, given->name, Py_None, error);
+    return PyObject_CallFunction(post->finish_send, "OOOON", given->x, given->dest, given->name, Py_None, take_error());
 }
 
 /* `dest` and `source` are ranks. The parcel has been packed if there is a `dest`. */

@@ -196,8 +196,6 @@ static const Label *label_for(const Offer *offer, Note note, int rank) {
     return label;
 }
 
-static char *data_of(PyObject *array) { return PyArray_DATA((PyArrayObject *)array); }
-
 /* Whether the data can go straight into `out`. Writing over the input would spoil it if the call
  * failed, unless the only data that lands there is this rank's own, each byte on itself. */
 static bool can_fill_out(const Offer *offer, const Note *notes, int size, int own) {

@@ -8,8 +8,6 @@
  */
 #include "post.h"
 
-#include <errno.h>
-
 #include "waits.h"
 
 enum { HEAD, PIECE, OFFER, VOID };
@@ -19,7 +17,6 @@ enum {
     LARGEST_PIECE = 64 << 10,
     LOCKED_BYTES = 16 << 10, /* up to here, letting other threads run costs more than the work */
     DIRECT_BYTES = 32 << 10,
-    READ_BYTES = 4 << 20,
     LONGEST_FAR_BYTES = 16 << 20, /* A late receiver holds a far letter twice, in pieces and whole. */
     STEPS_PER_READING = 32,       /* of the clock */
     MOST_STRAYS = 64, /* letters that a job takes in on the side, so that a flood cannot keep it from Python's checks */
@@ -82,8 +79,6 @@ static void lock(Job *job) {
     if (job->unlocked) PyEval_RestoreThread(job->unlocked);
     job->unlocked = NULL;
 }
-
-static char *data_of(PyObject *array) { return PyArray_DATA((PyArrayObject *)array); }
 
 static bool is_sending(const Job *job) { return job->outgoing && job->outgoing->state < SENT; }
 
@@ -208,7 +203,7 @@ static void read_offer(Route *route, Offer *offer) {
         offer->reads++;
         error = read_directly(&offer->source, piece_of(whole(&stream), index, READ_BYTES));
     }
-    Verdict verdict = !error ? TAKEN : error == EPERM || error == ENOSYS ? FORBIDDEN : FAILED;
+    Verdict verdict = !error ? TAKEN : is_forbidden(error) ? FORBIDDEN : FAILED;
     if (atomic_compare_exchange_strong(&offer->verdict, &(Verdict){OPEN}, verdict) && !error) route->done = letter->bytes;
 }
 

@@ -5,9 +5,12 @@
  */
 #pragma once
 
+#include <errno.h>
 #include <stdint.h>
 
 #include "ranges.h"
+
+enum { READ_BYTES = 4 << 20 }; /* of one system call, which nothing can interrupt */
 
 /* Says where a process has a stream. */
 typedef struct {
@@ -21,5 +24,8 @@ typedef struct {
 Whereabouts whereabouts_of(const Stream *stream);
 
 /* Fills the outputs of a range from the inputs of a stream whose parts are alike. Gives 0, or the
- * error: ESRCH if the owner is gone, EPERM or ENOSYS if the system forbids it, or another. */
+ * error: ESRCH if the owner is gone, one that `is_forbidden`, or another. */
 int read_directly(const Whereabouts *source, Range range);
+
+/* Whether that error says that the system allows no such reads. */
+static inline bool is_forbidden(int error) { return error == EPERM || error == ENOSYS; }

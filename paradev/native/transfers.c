@@ -1,7 +1,5 @@
 #include "transfers.h"
 
-#include <errno.h>
-
 #include "reads.h"
 
 enum {
@@ -11,7 +9,6 @@ enum {
     SMALLEST_PIECE = 32 << 10,
     LARGEST_PIECE = 128 << 10,
     DIRECT_BYTES = 256 << 10,   /* below this, a system call costs more than a second copy */
-    READ_BYTES = 4 << 20,       /* of one system call, which nothing can interrupt */
 };
 
 static void copy_in(Range range, char *cell) {
@@ -173,7 +170,7 @@ static uint64_t read_peers(const Move *move) {
         for (size_t index = 0; index * READ_BYTES < stream->bytes; index++) {
             if (index && !attend(rounds)) return READ_GIVEN_UP;
             int error = read_directly(&source, piece_of(whole(stream), index, READ_BYTES));
-            if (error) return error == EPERM || error == ENOSYS ? READ_FORBIDDEN : READ_FAILED;
+            if (error) return is_forbidden(error) ? READ_FORBIDDEN : READ_FAILED;
         }
     }
     return 0;
