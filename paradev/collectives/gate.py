@@ -72,8 +72,12 @@ class Gate:
         self._reasons[reason] = lasts
         self._sequence.express_thread = 0
         if stops_pairs:
-            self._pair_reasons[reason] = lasts
-            self._sequence.pairs_thread = 0
+            self.hold_pairs(reason, lasts)
+
+    def hold_pairs(self, reason: str, lasts: Lasts) -> None:
+        """Sends pair calls through Python, for as long as `lasts()` is true."""
+        self._pair_reasons[reason] = lasts
+        self._sequence.pairs_thread = 0
 
     def review_pairs(self) -> None:
         """Lets the calling thread's sends and receives skip Python, unless a reason stops them."""

@@ -49,7 +49,7 @@ class Pairs:
     ) -> None:
         self.messenger, self.collectives, self.failures = messenger, calls, failures
         self._hub, self._ledger, self._gate = messenger.hub, messenger.ledger, gate
-        self.inbox, self.postings = Inbox(), Postings()
+        self.inbox, self.postings = Inbox(), Postings(self._hub.lock)
         self._stamp = self._turn_began = (0, 0)
         self._keeps_messages = False
         self.balance: Counter[str | None] = Counter()
@@ -99,7 +99,7 @@ class Pairs:
 
     def lose(self, names: Mapping[str | None, str]) -> None:
         self.lost |= names
-        self.collectives.sequence.pairs_thread = 0
+        self._gate.hold_pairs("lost messages", lambda: self.lost)
 
     def begin_turn(self) -> None:
         """Starts a turn that can be taken back. All ranks call it alike."""
@@ -276,7 +276,7 @@ class Pairs:
         """Notes a call's success, and lets this thread's next call skip Python if it may."""
         if unexcused_losses:
             excuse_losses()
-        if self.collectives.sequence.pairs_thread != threading.get_ident() and not self.lost:
+        if self.collectives.sequence.pairs_thread != threading.get_ident():
             threads.note_user()
             with self._hub.lock:
                 self.follow_epoch()
@@ -336,7 +336,7 @@ class Receive:
         self._watch = Watch(self.label, pairs.collectives.timeout_for(timeout), self._hub.clock)
         self._timeout = timeout
         self._taken: tuple[Key, Letter, Array] | None = None
-        self._rivals = pairs.postings.rivals(None if rank is None else self._peers[0], name, posted)
+        self._serial = posted.serial if posted else pairs.postings.issued
         self.nap = pairs.post.nap if pairs.post.has_ring(self._peers) else None
 
     def run(self, span: _native.Span) -> object:
@@ -397,16 +397,17 @@ class Receive:
             if not (key := pairs.inbox.first_key(self._peers, name, epoch)):
                 self._hub.receive()
                 pairs.follow_epoch()
-                wanted = None if self._rank is None or self._rivals else (self._peers[0], name)
-                pairs.office.collect(wanted, self._out)
+                is_first = self._rank is not None and not self._rival(self._peers[0])
+                pairs.office.collect((self._peers[0], name) if is_first else None, self._out)
             if key := key or pairs.inbox.first_key(self._peers, name, self._ledger.epoch):
-                self._rivals = [rival for rival in self._rivals if not rival.is_over]
-                for rival in self._rivals:
-                    if rival.peer in (None, key[0]):
-                        return rival
+                if rival := self._rival(key[0]):
+                    return rival
                 self._taken = key, *pairs.inbox.take(key)
                 pairs.post.count(*key, -1)
         return None
+
+    def _rival(self, peer: Peer) -> Posted | None:
+        return self._pairs.postings.rival(peer, self._name, self._serial)
 
     def check(self, *, is_blocked: bool = True) -> None:
         """Raises if no message will come in time. Only a thread that `is_blocked` has stalled."""

@@ -7,8 +7,11 @@ joined or polled, or when a later receive finds a message that is due to it.
 from __future__ import annotations
 
 import abc
+from collections import OrderedDict
 from collections.abc import Callable
+from operator import attrgetter
 
+from paradev.native import _native
 from paradev.process.ids import Peer, Rank
 
 
@@ -18,6 +21,8 @@ class Posted(abc.ABC):
     rank: Rank | None
     peer: Peer | None
     name: str | None
+    serial: int
+    """Its place in the order of issue."""
     is_over = False
 
     @abc.abstractmethod
@@ -37,35 +42,58 @@ class Posted(abc.ABC):
         """Forgets how it has ended, unless its user cancelled it."""
 
 
-class Postings:
-    """A device's pending receives. Each change is one step under the GIL, so it has no lock."""
+# A plain dict would take ever longer to find its first key, as the keys before it go.
+Queue = OrderedDict[Posted, None]
 
-    def __init__(self) -> None:
-        self.by_name: dict[str | None, dict[Posted, None]] = {}
-        """Each in the order of issue, and none empty. Native code looks at the names."""
+
+class Postings:
+    """A device's pending receives. `lock` is the hub's, which guards the queues."""
+
+    def __init__(self, lock: _native.Lock) -> None:
+        self._lock = lock
+        self.by_name: dict[str | None, dict[Peer | None, Queue]] = {}
+        """By name and source, in the order of issue. None is empty, as native code tests names."""
+        self.issued = 0
         self._before_turn: dict[Posted, None] = {}
 
     def add(self, posted: Posted) -> None:
-        self.by_name.setdefault(posted.name, {})[posted] = None
+        with self._lock:
+            posted.serial, self.issued = self.issued, self.issued + 1
+            self._enqueue(posted)
+
+    def _enqueue(self, posted: Posted) -> None:
+        self.by_name.setdefault(posted.name, {}).setdefault(posted.peer, OrderedDict())[posted] = (
+            None
+        )
 
     def remove(self, posted: Posted) -> None:
-        if posted in (named := self.by_name.get(posted.name, {})):
-            del named[posted]
-            if not named:
+        with self._lock:
+            queues = self.by_name.get(posted.name, {})
+            if posted not in queues.get(posted.peer, ()):
+                return
+            del queues[posted.peer][posted]
+            if not queues[posted.peer]:
+                del queues[posted.peer]
+            if not queues:
                 del self.by_name[posted.name]
 
     def all(self) -> list[Posted]:
-        return [posted for named in list(self.by_name.values()) for posted in list(named)]
+        """Gives them in the order of issue."""
+        with self._lock:
+            queues = [queue for named in self.by_name.values() for queue in named.values()]
+            return sorted(
+                (posted for queue in queues for posted in queue), key=attrgetter("serial")
+            )
 
-    def rivals(self, peer: Peer | None, name: str | None, own: Posted | None) -> list[Posted]:
-        """Those that were issued before a receive, and may be due the same message."""
-        found = []
-        for posted in list(self.by_name.get(name, ())):
-            if posted is own:
-                break
-            if peer is None or posted.peer in (None, peer):
-                found.append(posted)
-        return found
+    def rival(self, peer: Peer | None, name: str | None, serial: int) -> Posted | None:
+        """The first that was issued before this serial, and may be due a message from `peer`."""
+        with self._lock:
+            first = None
+            queues = self.by_name.get(name, {})
+            for source in queues if peer is None else (peer, None):
+                if source in queues and (head := next(iter(queues[source]))).serial < serial:
+                    first, serial = head, head.serial
+            return first
 
     def drop(self, reason: str, is_chosen: Callable[[Posted], object] = bool) -> None:
         """Cancels them for good: all, or the chosen ones."""
@@ -83,11 +111,14 @@ class Postings:
         return [posted for posted in self.all() if posted not in self._before_turn]
 
     def undo_turn(self) -> None:
-        """The turn's messages are taken back, so the older receives wait for theirs again."""
+        """The turn's messages are taken back, so the older receives wait for theirs again.
+
+        The caller holds the lock.
+        """
         for posted in self.of_turn():
             posted.drop("was cancelled, since its step was rolled back")
         self.by_name.clear()
         for posted in self._before_turn:
             posted.revive()
             if not posted.is_over:
-                self.add(posted)
+                self._enqueue(posted)

@@ -201,7 +201,7 @@ class PendingReceive(_PairCall, Posted):
         return None
 
     def _find_natively(self) -> object:
-        if self._pairs.postings.rivals(self.peer, self.name, self):
+        if self._pairs.postings.rival(self.peer, self.name, self.serial):
             return _NOTHING
         found = self._pairs.post.attempt(self.rank, self._out, self.name)
         return _NOTHING if found is _native.DECLINED else found

@@ -45,6 +45,17 @@ Bounds bounds_of(PyObject *value);
 
 static inline bool bounds_meet(Bounds a, Bounds b) { return a.start < b.stop && b.start < a.stop; }
 
+/* Lets go of the GIL, or takes it again, unless that is done. `*state` is NULL while it is held. */
+static inline void release_gil(PyThreadState **state) {
+    if (!*state) *state = PyEval_SaveThread();
+}
+
+static inline void retake_gil(PyThreadState **state) {
+    PyThreadState *saved = *state;
+    *state = NULL;
+    if (saved) PyEval_RestoreThread(saved);
+}
+
 /* Makes a string once. False with an exception. */
 static inline bool intern(PyObject **name, const char *text) { return *name || (*name = PyUnicode_InternFromString(text)); }
 

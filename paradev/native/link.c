@@ -17,15 +17,9 @@ static const double LATE_SECONDS = 1e-3;
 
 static Header *header_of(Frame *frame) { return (Header *)(frame->data + HEADER_START); }
 
-static void unlock(Link *link) {
-    if (!link->unlocked) link->unlocked = PyEval_SaveThread();
-}
+static void unlock(Link *link) { release_gil(&link->unlocked); }
 
-static void lock(Link *link) {
-    PyThreadState *state = link->unlocked;
-    link->unlocked = NULL;
-    if (state) PyEval_RestoreThread(state);
-}
+static void lock(Link *link) { retake_gil(&link->unlocked); }
 
 static int status_of(PyObject *result) {
     Py_XDECREF(result);

@@ -71,14 +71,9 @@ typedef struct {
     bool is_overdue;
 } Job;
 
-static void unlock(Job *job) {
-    if (!job->unlocked) job->unlocked = PyEval_SaveThread();
-}
+static void unlock(Job *job) { release_gil(&job->unlocked); }
 
-static void lock(Job *job) {
-    if (job->unlocked) PyEval_RestoreThread(job->unlocked);
-    job->unlocked = NULL;
-}
+static void lock(Job *job) { retake_gil(&job->unlocked); }
 
 static bool is_sending(const Job *job) { return job->outgoing && job->outgoing->state < SENT; }
 

@@ -13,18 +13,12 @@ static void unlock(Rounds *rounds) {
     if (self->unlocked) return;
     const Sequence *sequence = self->carrier.sequence;
     rounds->is_behind = !rounds->crowded && sequence->issued && sequence->holder != sequence->express_thread;
-    self->unlocked = PyEval_SaveThread();
-}
-
-static void lock(Segment *self) {
-    PyThreadState *state = self->unlocked;
-    self->unlocked = NULL;
-    if (state) PyEval_RestoreThread(state);
+    release_gil(&self->unlocked);
 }
 
 static double check(Rounds *rounds) {
     Segment *self = segment_of(rounds);
-    lock(self);
+    retake_gil(&self->unlocked);
     PyObject *result = PyErr_CheckSignals() ? NULL : PyObject_CallNoArgs(self->check);
     double seconds = result ? PyFloat_AsDouble(result) : -1;
     Py_XDECREF(result);
@@ -33,7 +27,7 @@ static double check(Rounds *rounds) {
 }
 
 int conclude(Segment *self, Outcome outcome) {
-    lock(self);
+    retake_gil(&self->unlocked);
     if (outcome == MISMATCH) PyErr_SetNone(MismatchError);
     return outcome == DONE ? 0 : -1;
 }

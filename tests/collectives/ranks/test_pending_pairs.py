@@ -232,3 +232,17 @@ def test_a_dropped_call_that_fails_fails_its_step(device):
     with pytest.raises(InvalidArgumentError, match="most"):
         run()
     assert state.count == 0
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_thousands_of_receives_from_named_and_any_sources_keep_their_order(
+    device, left, right, order
+):
+    pendings = [
+        device.recv(left, wait=False) if number % 3 else device.recv_any(wait=False)
+        for number in range(3000)
+    ]
+    for number in range(3000):
+        device.send(number, right)
+    found = [pending.join() for pending in pendings[::order]][::order]
+    assert found == [number if number % 3 else (left, number) for number in range(3000)]
