@@ -48,6 +48,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="the silence after which a host counts as lost (default: %(default)g)",
     )
     parser.add_argument(
+        "--guard",
+        action="store_true",
+        help="turn the hangs and mismatches of an unedited mpi4py or torch program into errors",
+    )
+    parser.add_argument(
         "--config", metavar="FILE", help="a ConfigProto or ServerDef for every rank's device"
     )
     parser.add_argument(
@@ -120,6 +125,7 @@ def execute(options: argparse.Namespace) -> int:
         host_timeout=options.host_timeout,
         launcher_flags=options.launcher_flags,
         env=_environment(options) | trace_environment(options.trace),
+        guard=options.guard,
         grace=options.grace,
         restarts=options.restarts,
         spares=options.spares,

@@ -147,6 +147,13 @@ class Group:
             for peer in self.hub.dead:
                 self._record(peer, Died(), None)
 
+    def use_segment(self, segment: _native.Segment) -> None:
+        """Has the transfers that follow go through a segment. It is called inside a call."""
+        with self.hub.lock:
+            self._channels.connect(self.messenger.addresses, segment)
+            topology = self._channels.place(self.peers, reduces=True)
+            self._use(self._channels.open(self.peers, topology))
+
     def install_view(self, epoch: int, peers: list[Peer], number: int) -> None:
         """Begins an epoch with these ranks, whose calls go on from `number`.
 

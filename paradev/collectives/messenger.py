@@ -63,6 +63,8 @@ class Messenger:
         """The deadline of the waits that give none, in seconds."""
         self.is_lobby = is_lobby
         """The lobby only opens devices: threads take turns in it, and no deadline aborts it."""
+        self.is_guarded = False
+        """Whether the calls are those of an mpi4py communicator, and not of a device."""
         self.view = View(0, [hub.own], 0, 1, Topology([hub.own]))
         self.ledger = Ledger(self.view.peers)
         self.addresses: dict[Peer, int] = {}

@@ -62,6 +62,14 @@ class _Lobby:
         self.group.depart(ending)
 
 
+def lobby_of(hub: Hub, timeout: float) -> _Lobby:
+    """Gives the hub's lobby, which must be the first to listen there."""
+    with hub.lock:
+        if not isinstance(hub.lobby, _Lobby):
+            hub.lobby = _Lobby(hub, timeout)
+        return hub.lobby
+
+
 def open_group(comm: object, timeout: float, wish: Callable[[], Wish]) -> tuple[Group, int]:
     """Opens a group over a communicator. Also gives how many of its ranks are spares.
 
@@ -72,10 +80,7 @@ def open_group(comm: object, timeout: float, wish: Callable[[], Wish]) -> tuple[
     if is_first:  # The supervisor gives MPI's own start-up this deadline.
         launch.tell_supervisor("opening", seconds=timeout if timeout < math.inf else None)
     hub = lifetime.hub_for(comm, timeout)
-    with hub.lock:
-        if not isinstance(hub.lobby, _Lobby):
-            hub.lobby = _Lobby(hub, timeout)
-        lobby = hub.lobby
+    lobby = lobby_of(hub, timeout)
 
     def open_device(call: Call) -> Group | None:
         # Threads that each open a device could otherwise get each other's on different ranks.
@@ -120,6 +125,12 @@ def split(call: Call, make_wish: Callable[[], Wish]) -> Group | None:
         raise
     child.close("this rank is in no part of the split")
     return None
+
+
+def add_segment(call: Call, group: Group) -> None:
+    """Gives a group that began without a segment one, at the end of a call of its own."""
+    if segment := _share_segment(call, group, list(range(group.size))):
+        group.use_segment(segment)
 
 
 def _share_segment(call: Call, child: Group, ranks: list[Rank]) -> _native.Segment | None:

@@ -130,7 +130,7 @@ def plan_ranks(
     """Plans the ranks of one host. `faults` is the value of PARADEV_FAULTS."""
     bootstrap = Path(helpers.__file__).with_name("bootstrap.py")
     return RankPlan(
-        command=[sys.executable, "-u", str(bootstrap), *spec.program],
+        command=[sys.executable, "-u", str(bootstrap), *["--guard"] * spec.guard, *spec.program],
         env={
             **(_portable(spec) if site.host else {}),
             **_thread_shares(spec, site),

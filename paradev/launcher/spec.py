@@ -58,6 +58,8 @@ class JobSpec:
     """The hostfile that the job follows. `hosts` is what it said at the start."""
     most_ranks: int | None = None
     """The limit of an elastic job, which otherwise takes every slot."""
+    guard: bool = False
+    """Whether the program runs under `paradev.guard`."""
 
     @property
     def processes(self) -> int:

@@ -1,5 +1,6 @@
 /* The module, and its functions that need no segment. */
 #define OWNS_ARRAY_API
+#include "dispatch.h"
 #include "express.h"
 #include "levels.h"
 #include "post.h"
@@ -75,7 +76,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     DECLINED = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
     PyObject *module = MismatchError && DECLINED ? PyModule_Create(&definition) : NULL;
     PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType, &EnvelopesType,
-                             &ExpressType, &ExpressMethodType, &LineType, &TicketType, &PostType, &ShieldType, &LockType};
+                             &ExpressType, &ExpressMethodType, &LineType, &TicketType, &PostType, &ShieldType, &LockType,
+                             &DispatchType};
     int (*parts[])(PyObject *) = {add_recorder, add_results, add_sums, add_watchers};
     int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                  PyModule_AddObjectRef(module, "DECLINED", DECLINED) || PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));

@@ -146,7 +146,7 @@ class Channels:
         self._segment = segment
         kinds = ["shared memory"] if segment else []
         if len(addresses) > (len(self._seated) if segment else 1):
-            self._link = self._make_link(addresses)
+            self._link = self._link or self._make_link(addresses)
             kinds.append("mpi")
         self.transport = " and ".join(kinds) or "none"
 

@@ -203,8 +203,9 @@ class Wire:
 
     def open(self, wait_for: Callable[[Request], object]) -> None:
         """Duplicates the communicator, which is collective and comes before any message."""
-        try:
-            self._comm, request = self._comm.Idup()
+        idup = self._mpi.Comm.Idup
+        try:  # The guard must not take the duplicate for the user's.
+            self._comm, request = getattr(idup, "__wrapped__", idup)(self._mpi.Comm(self._comm))
         except self._mpi.Exception as error:
             raise WireError(str(error)) from error
         wait_for(request)

@@ -8,7 +8,7 @@ import io
 import json
 import re
 
-MODULES = "paradev", "paradev.torch", "paradev.testing"
+MODULES = "paradev", "paradev.torch", "paradev.testing", "paradev.guard"
 COMMANDS = "run", "report", "doctor", "bench"
 _MADE_BY_PARADEV = {
     "Function",

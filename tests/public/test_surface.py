@@ -23,6 +23,8 @@ ADDED = {
     *(f"paradev.{kind}{name}" for kind in ("Blocks", "Tiles") for name in OF_BLOCKS),
     "paradev.Tiles.offset",
     "paradev run --elastic",
+    "paradev run --guard",
+    "paradev.guard.wrap",
     *(
         f"paradev.testing.Fault.{name}"
         for name in ("midway", "pair", "redistribution", "safe_point")

@@ -1,13 +1,14 @@
 """Runs a script, or `-m module`, as Python would, and tells the supervisor how it ended.
 
 This file runs in the rank's own process. It imports no neighbour, whose name could shadow one of
-the user's modules.
+the user's modules. `python -m paradev.guard` borrows its way of running a script.
 """
 
 import atexit
 import builtins
 import ctypes
 import functools
+import importlib
 import json
 import os
 import runpy
@@ -20,7 +21,7 @@ from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, SourceFileLoader
 from typing import Any
 
 _RANK_PID = os.getpid()
-_SUPERVISOR = int(os.environ["PARADEV_SUPERVISOR_FD"])
+_SUPERVISOR = int(os.environ.get("PARADEV_SUPERVISOR_FD", -1))
 _RUNTIME = "paradev.transport.lifetime"
 # Escaped, a piece stays below PIPE_BUF, so events from other threads cannot land inside it.
 _PIECE_LENGTH = 300
@@ -40,19 +41,23 @@ def main() -> None:
     os.environ.setdefault("UCX_DEBUG_SIGNO", "0")
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        _run(sys.argv[1:])
+        program = sys.argv[1:]
+        if program[0] == "--guard":
+            importlib.import_module("paradev.guard.hooks").install()
+            del program[0]
+        run_as_main(program)
     except BaseException as exception:
         if os.getpid() != _RANK_PID:  # A fork of the script speaks for no rank.
             raise
-        exception.__traceback__ = _without_our_frames(exception.__traceback__)
+        exception.__traceback__ = without_our_frames(exception.__traceback__)
         code = _exit_code(exception)
         if code:
             atexit.unregister(_finalize_mpi)
             _report_failure(exception, code)
-        _tell_runtime(exception)
+        tell_runtime(exception)
         sys.exit(code)
     if os.getpid() == _RANK_PID:
-        _tell_runtime(None)
+        tell_runtime(None)
 
 
 def _take_for_term(number: int, frame: object) -> None:
@@ -109,7 +114,7 @@ def _start_mpi(start: Callable[..., object], *arguments: object, **options: obje
         _send(event="starting", on=False)
 
 
-def _run(arguments: list[str]) -> None:
+def run_as_main(arguments: list[str]) -> None:
     # runpy's public functions would put this file back as __main__ before exit handlers ran.
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     # This file was started as a script too, so it has those of them that this Python gives one.
@@ -135,7 +140,7 @@ def _search_first(folder: str) -> None:
         sys.path[0] = folder
 
 
-def _without_our_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
+def without_our_frames(frames: types.TracebackType | None) -> types.TracebackType | None:
     while frames and any(frames.tb_frame.f_globals is ours for ours in (globals(), vars(runpy))):
         frames = frames.tb_next
     return frames
@@ -163,7 +168,7 @@ def _report_failure(exception: BaseException, code: int) -> None:
     _send(event="failed", code=code, error=type(exception).__name__)
 
 
-def _tell_runtime(exception: BaseException | None) -> None:
+def tell_runtime(exception: BaseException | None) -> None:
     if runtime := sys.modules.get(_RUNTIME):
         runtime.note_ending(exception)
 

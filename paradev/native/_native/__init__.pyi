@@ -227,6 +227,20 @@ class ExpressMethod:
         /,
     ) -> ExpressMethod: ...
 
+@final
+class Dispatch:
+    """See native/dispatch.c. It calls `function(guarded[comm.handle], comm, ...)`, or `raw`."""
+
+    def __new__(
+        cls,
+        raw: Callable[..., object],
+        function: Callable[..., object],
+        guarded: dict[int, Any],
+        marker: type,
+        has_narrow_handles: bool,
+        /,
+    ) -> Dispatch: ...
+
 # Python sets these four for native code to call.
 name_of_fold: Callable[[object], str | None]
 """Names a reduction's function, or declines it."""
