@@ -47,6 +47,7 @@ from .parallel_device import ParallelDevice as ParallelDevice
 from .parallel_device import join_cluster as join_cluster
 from .recovery.blocks.views import Blocks as Blocks
 from .recovery.blocks.views import Tiles as Tiles
+from .recovery.loading import load_checkpoint as load_checkpoint
 from .recovery.state import State as State
 from .recovery.step import Step as Step
 from .status import AbortedError as AbortedError

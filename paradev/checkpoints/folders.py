@@ -58,10 +58,13 @@ _CODES_BY_ERRNO: dict[int | None, Code] = {
 class Folder(Protocol):
     """What the store needs of a place to keep files.
 
-    Each method but `make` and `create` raises FileNotFoundError if its folder or file is not there.
+    Each method that reads or changes what is there raises FileNotFoundError if it is not.
     """
 
     location: str
+
+    def subfolder(self, name: str) -> Folder:
+        """Gives a folder in this one, without touching either."""
 
     def sizes(self) -> dict[str, int]:
         """Gives the size of each file, by name."""
@@ -140,6 +143,9 @@ class LocalFolder:
     def __init__(self, path: str) -> None:
         self.location = path
         self._path = Path(path)
+
+    def subfolder(self, name: str) -> Folder:
+        return LocalFolder(os.path.join(self.location, name))
 
     def sizes(self) -> dict[str, int]:
         sizes = {}
@@ -239,6 +245,10 @@ class RemoteFolder:
         self._cache = cache
         self._path = path
         self._exists = False
+
+    def subfolder(self, name: str) -> Folder:
+        # It shares the filesystem, and so its transactions: write to one folder at a time.
+        return type(self)(self._origin, self._cache, posixpath.join(self._path, name))
 
     def sizes(self) -> dict[str, int]:
         self._origin.invalidate_cache()  # other processes write here too

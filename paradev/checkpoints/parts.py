@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -64,8 +64,8 @@ class Share:
 class PartStore:
     """The parts in one folder. `write` may run on another thread, and keeps no state."""
 
-    def __init__(self, folder: Folder) -> None:
-        self._folder = folder
+    def __init__(self, folder: Folder, order: Callable[[SaveId], tuple[int, ...]] = tuple) -> None:
+        self._folder, self._order = folder, order
         self._trusted: set[Place] = set()
         """The places that this process has lately written or verified."""
 
@@ -191,7 +191,7 @@ class PartStore:
         folder, save = self._folder, closing.save
         with storage_errors(f"save step {save.step} in {folder.location}"):
             sizes = folder.sizes()
-        if not any(each >= save for each in saves_in(sizes, MANIFEST)):
+        if all(self._order(each) < self._order(save) for each in saves_in(sizes, MANIFEST)):
             missing = next((name for name in closing.needed if name not in sizes), "a file")
             raise FailedPreconditionError(
                 f"cannot save step {save.step} in {folder.location}: {missing} was written, but "

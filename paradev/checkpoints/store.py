@@ -11,7 +11,11 @@ values. The newest file that is not short is always kept.
 A checkpoint with blocks is a manifest, which is such a file, and the parts that it names. Later
 manifests may name them too, so a save that is under way must be visible to those who delete. It
 therefore makes a *claim* before it looks for a manifest to build on. See also `parts.py`.
+
+The saves of one name, such as "best", have a subfolder, which the others' pruning never enters.
 """
+
+from __future__ import annotations
 
 import logging
 import os
@@ -19,6 +23,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO, NamedTuple
+from urllib.parse import quote
 
 from paradev.checkpoints.codec import NewerFormatError
 from paradev.checkpoints.file_format import (
@@ -31,7 +36,7 @@ from paradev.checkpoints.file_format import (
     file_size,
     write_checkpoint,
 )
-from paradev.checkpoints.folders import folder_at, storage_errors
+from paradev.checkpoints.folders import Folder, folder_at, storage_errors
 from paradev.checkpoints.parts import Closing, PartStore, remove_all, saves_in
 from paradev.checkpoints.tables import CLAIM, DRAFT, MANIFEST, SaveId, Table, parse_name
 from paradev.status import DataLossError, FailedPreconditionError, InvalidArgumentError, StatusError
@@ -39,6 +44,7 @@ from paradev.status import DataLossError, FailedPreconditionError, InvalidArgume
 _log = logging.getLogger("paradev")
 
 _LOAD_ATTEMPTS = 100
+_LONGEST_NAME = 240  # With its prefix, it fits the 255 bytes of a file's name.
 
 
 class _File(NamedTuple):
@@ -57,19 +63,25 @@ class CheckpointStore:
     def __init__(self, location: str | os.PathLike[str], keep: int = 3) -> None:
         if isinstance(keep, bool) or not isinstance(keep, int) or keep < 1:
             raise InvalidArgumentError(f"keep must be an int of 1 or more, not {keep!r}")
-        self._folder = folder_at(location)
-        self._keep = keep
+        self._open(folder_at(location), keep)
+
+    def _open(self, folder: Folder, keep: int) -> None:
+        self._folder, self._keep = folder, keep
         self._known_whole: dict[_File, bool] = {}
         self._known_short: dict[str, bool] = {}
         self._tables: dict[str, Table | None] = {}
         self._listing: dict[str, int] = {}
         self._earlier: set[SaveId] | None = None
         """The saves that were there at the first look, and this store's own. Others may be live."""
-        self.parts = PartStore(self._folder)
+        self.parts = PartStore(folder, self._order)
         self.loaded = ""
         """The name of the file that was loaded last."""
         self.rejected: dict[str, str] = {}
         """The manifests that loads are to skip, each with what is wrong in its parts."""
+
+    def named(self, name: str) -> CheckpointStore:
+        """Gives the store of the saves of that name, without touching it."""
+        return _NamedStore(self._folder.subfolder(folder_for(name)))
 
     def save(self, snapshot: Snapshot) -> None:
         """Returns once `snapshot` is durable and older checkpoints are pruned."""
@@ -112,10 +124,11 @@ class CheckpointStore:
         saved = _File(*save, save.file(MANIFEST), file_size(draft))
         known, surplus = saves_in(self._listing), []
         self._listing |= table.parts
-        files = sorted([saved, *self._manifests()], reverse=True)
+        files = sorted([saved, *self._manifests()], key=self._order, reverse=True)
         self._note_saved(saved, files, draft, table)
         running = saves_in(self._listing, CLAIM) - (self._earlier or set())
-        if all(each.stamp <= save.stamp for each in known) and all(each < save for each in running):
+        is_ahead = all(self._order(each) < self._order(save) for each in running)
+        if is_ahead and all(each.stamp <= save.stamp for each in known):
             try:
                 with storage_errors(f"prune the checkpoints in {self.location}"):
                     surplus = list(self._surplus(files, saved.name))
@@ -126,7 +139,7 @@ class CheckpointStore:
         return Closing(save, {save.file(DRAFT): saved.size} | table.parts, known, surplus)
 
     def newest_step(self) -> int | None:
-        """Gives the highest step that has a file, which may yet prove damaged."""
+        """Gives the step of the newest file, which may yet prove damaged."""
         with storage_errors(f"list the checkpoints in {self.location}"):
             return next((file.step for file in self._newest_first()), None)
 
@@ -152,6 +165,10 @@ class CheckpointStore:
                     return self._load_newest_whole(template, may_be_short)
             return self._load_newest_whole(template, may_be_short)
 
+    @staticmethod
+    def _order(save: SaveId | _File) -> tuple[int, int]:
+        return save.step, save.stamp
+
     def _newest_first(self) -> list[_File]:
         try:
             self._listing = self._folder.sizes()
@@ -159,7 +176,7 @@ class CheckpointStore:
             self._listing = {}
         if self._earlier is None:
             self._earlier = saves_in(self._listing)
-        return sorted(self._manifests(), reverse=True)
+        return sorted(self._manifests(), key=self._order, reverse=True)
 
     def _manifests(self) -> Iterator[_File]:
         for name, size in self._listing.items():
@@ -286,6 +303,38 @@ class CheckpointStore:
         except DamagedFileError:
             return True
         return True
+
+
+class _NamedStore(CheckpointStore):
+    """The saves of one name. Each replaces the last, even if that is of a later step."""
+
+    def __init__(self, folder: Folder) -> None:
+        self._open(folder, keep=1)
+
+    @staticmethod
+    def _order(save: SaveId | _File) -> tuple[int, int]:
+        return save.stamp, save.step
+
+    def _surplus(self, files: list[_File], saved_name: str) -> Iterator[str]:
+        is_older = False
+        for file in files:
+            with suppress(FileNotFoundError):  # another job pruned it first
+                if is_older and self._is_ours(file):
+                    yield file.name
+            is_older |= file.name == saved_name
+
+
+def folder_for(name: object) -> str:
+    """Gives the subfolder for a save's name. Any text has its own, and none leads elsewhere."""
+    if not isinstance(name, str) or not name:
+        raise InvalidArgumentError(f'the name of a save is text, such as "best", not {name!r:.80}')
+    escaped = quote(name, safe="", errors="surrogatepass")
+    if len(escaped) > _LONGEST_NAME:
+        raise InvalidArgumentError(
+            f"the name {name[:40]!r}... is too long for a save: it takes {len(escaped)} characters "
+            f"in the name of a folder, and the limit is {_LONGEST_NAME}"
+        )
+    return f"named-{escaped}"
 
 
 def refusal(path: str, error: NewerFormatError) -> FailedPreconditionError:

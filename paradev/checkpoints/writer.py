@@ -36,12 +36,14 @@ class BackgroundWriter:
         """The last step that this writer made durable, or None."""
         return self._saved_step
 
-    def submit(self, snapshot: Snapshot, timeout: float | None = None) -> None:
-        """Starts a save once the earlier one has ended.
+    def submit(
+        self, snapshot: Snapshot, timeout: float | None = None, into: CheckpointStore | None = None
+    ) -> None:
+        """Starts a save once the earlier one has ended. It may go `into` another store.
 
         Arrays are not copied, and must not change. All else in `snapshot` may, on return.
         """
-        save = functools.partial(self._store.save_encoded, encode_snapshot(snapshot))
+        save = functools.partial((into or self._store).save_encoded, encode_snapshot(snapshot))
         self.start(snapshot.step, save, timeout)
 
     def start(self, step: int, save: Callable[[], None], timeout: float | None = None) -> None:

@@ -73,6 +73,8 @@ class _Loop:
         self._context, self._store = context, store
         self._stop_at = math.inf
         """The number of the step that this rank wants to be the last. A replay goes up to it."""
+        self._final_at = math.inf
+        """Likewise, for a stop that later runs are to keep to."""
         self._group, self._spares = context.group, spares
         self._agenda = Agenda(options, bool(store.blocks), bool(store.per_rank))
         self._transactions = Transactions(context, spares, self._agenda)
@@ -101,7 +103,9 @@ class _Loop:
                     try:
                         yield step
                     except GeneratorExit:
-                        self._warn_of_unsaved_steps(step)
+                        if step.committed or not step._is_entered:  # Or its error says enough.
+                            self._warn_of_unsaved_steps()
+                            store.loops += 1
                         raise
                     step._check_entered()
                     if not step.committed:
@@ -112,6 +116,7 @@ class _Loop:
             raise SystemExit(128 + signal.SIGTERM)
         if action is Action.PAUSE and self._points:
             self._points.vault.pause()
+        store.loops += agenda.terms.steps != 0  # One of no steps only loads or deals.
 
     def _find_hooks(self) -> hooks.LoopHooks:
         adapter = hooks.TORCH.if_in_use()
@@ -119,16 +124,18 @@ class _Loop:
 
     def _begin_step(self) -> None:
         self._span = tracing.step(self._store.step, self._store.step < self._store.reached)
-        self._transactions.begin(self._store.step)
+        self._transactions.begin(self._store.step, is_in_turn=True)
         self._replicas.begin_step()
         self._store.mark()
         self._hooks.begin_step()
         probes.reach(probes.Point.STEP, self._group.calls)
 
-    def _stop(self) -> None:
+    def _stop(self, is_final: bool) -> None:
         self._stop_at = min(self._stop_at, self._store.step)
+        if is_final:
+            self._final_at = min(self._final_at, self._store.step)
 
-    def _end_step(self, error: BaseException | None) -> None:
+    def _end_step(self, error: BaseException | None, save_names: frozenset[str]) -> None:
         store, points, number = self._store, self._points, self._store.step
         if error is None:
             try:
@@ -152,6 +159,8 @@ class _Loop:
 
         try:
             outcome = self._outcome(number >= self._stop_at, bool(points and points.is_due()))
+            if outcome.wants_to_stop or save_names:
+                outcome = outcome._replace(is_final=number >= self._final_at, save_names=save_names)
             self._transactions.conclude(f"step {number}", outcome, error, commit)
         finally:
             self._span.end(store.step == number)
@@ -163,12 +172,17 @@ class _Loop:
                     store.roll_back()
             self._mail.end_block()
             store.unmark()
+        if store.step == self._agenda.final_step:
+            store.final_loops = store.loops + 1
+        # Here and not at the next step, so that a `break` or an error after the block loses none.
+        while self._agenda.named_saves and self._agenda.name_to_save():
+            self._save_by_name(is_in_turn=True)
+            self._mail.refuse_lost()
 
-    def _warn_of_unsaved_steps(self, last: Step) -> None:
+    def _warn_of_unsaved_steps(self) -> None:
         """Warns in place of a save, which needs ranks that may not have left the loop."""
         store, saved = self._store, self._agenda.saved_step
-        has_failed = last._is_entered and not last.committed  # Its error says enough.
-        if store.checkpoints and store.step != saved and not has_failed:
+        if store.checkpoints and store.step != saved:
             store.notices.warn(
                 "left",
                 f"the loop was left after {store.step} steps, and only {saved} are saved. Unlike "
@@ -234,6 +248,8 @@ class _Loop:
         elif action is Action.SAFE_POINT:
             with tracing.safe_point(self._store.step):
                 self._attempt("taking a safe point", self._take_safe_point)
+        elif action is Action.SAVE_BY_NAME:
+            self._save_by_name(is_in_turn=False)
         elif action is Action.GIVE_UP:
             raise UnavailableError(
                 f"after {self._store.step} steps only {self._group.size} of the ranks are left, "
@@ -252,6 +268,16 @@ class _Loop:
             self._hooks.check_save()
         return self._replicas.compare_and_save(must_be_durable=action is Action.SAVE_DURABLY)
 
+    def _save_by_name(self, *, is_in_turn: bool) -> None:
+        name = self._agenda.name_to_save()
+        assert name
+
+        def save() -> Commit:
+            self._hooks.check_save()
+            return self._replicas.save_by_name(name)
+
+        self._attempt(f"saving the state as {name!r}", save, is_in_turn=is_in_turn)
+
     def _await_spares(self) -> Commit:
         group, spares = self._group, self._spares
         seconds = group.timeout if group.size < self._agenda.terms.min_ranks else _SPARE_SECONDS
@@ -263,8 +289,8 @@ class _Loop:
 
         return commit
 
-    def _attempt(self, label: str, work: Callable[[], Commit]) -> None:
-        self._transactions.begin(None)
+    def _attempt(self, label: str, work: Callable[[], Commit], *, is_in_turn: bool = False) -> None:
+        self._transactions.begin(None, is_in_turn=is_in_turn)
         try:
             commit = work()
         except Exception as error:

@@ -43,6 +43,8 @@ class Notes(TypedDict, total=False):
     """The arguments that `step.shards` has had."""
     unreceived: list[str | None]
     """The names of the pair messages that were under way."""
+    final_loops: int
+    """How many of the State's first loops take no more steps."""
     ended: bool
     is_resumed: bool
 

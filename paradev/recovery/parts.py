@@ -120,7 +120,7 @@ def _read(
 
 
 class Saver:
-    """One loop's saves of a State with blocks. It belongs to the loop's thread."""
+    """One loop's saves into one folder. It belongs to the loop's thread."""
 
     def __init__(
         self,
@@ -130,12 +130,20 @@ class Saver:
         writer: BackgroundWriter,
     ) -> None:
         self._context, self._store = context, store
-        self._checkpoints, self._writer = checkpoints, writer
+        self.checkpoints, self._writer = checkpoints, writer
         self._last: Closing | None = None
 
     def save(self, snapshot: Snapshot | None, *, must_be_durable: bool) -> None:
         """Starts to write this rank's blocks, and on rank 0 `snapshot`. It is collective."""
-        device, store, checkpoints = self._context.device, self._store, self._checkpoints
+        if self._store.blocks:
+            self._save_with_blocks(snapshot, must_be_durable)
+        elif snapshot:
+            self._writer.submit(snapshot, into=self.checkpoints)
+            if must_be_durable:
+                self._writer.wait()
+
+    def _save_with_blocks(self, snapshot: Snapshot | None, must_be_durable: bool) -> None:
+        device, store, checkpoints = self._context.device, self._store, self.checkpoints
         self._writer.wait()
         records = {
             (name, key): Record(field.pack(key), f"state.{name}[{key!r}]")

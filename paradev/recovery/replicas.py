@@ -69,8 +69,8 @@ class _Offer:
 class Replicas:
     """One loop's copy of the State on one rank, as it stands to the other ranks' copies.
 
-    It owns the checkpoint writer, and belongs to the loop's thread. `copy` and `compare_and_save`
-    are collective, and give what to call if their transaction commits. So is `contents`.
+    It owns the checkpoint writer, and belongs to the loop's thread. `copy` and the two saves are
+    collective, and give what to call if their transaction commits. `contents` is collective too.
     """
 
     def __init__(
@@ -82,14 +82,17 @@ class Replicas:
         is_newcomer: bool,
     ) -> None:
         self._device, self._store, self._agenda = context.device, store, agenda
-        self._wrap, self._group = context.wrap, context.group
+        self._context, self._wrap, self._group = context, context.wrap, context.group
         self._is_newcomer = is_newcomer
         self._has_state = False
         """Whether this rank's copy has committed, and so may be a source."""
         self._writer = BackgroundWriter(store.checkpoints) if store.checkpoints else None
         self._saver = None
-        if store.blocks and store.checkpoints and self._writer:
+        if store.checkpoints and self._writer:
             self._saver = Saver(context, store, store.checkpoints, self._writer)
+        self._named_savers: dict[str, Saver] = {}
+        self._named_steps: dict[str, int] = {}
+        """For each name, the latest step that this rank knows to have been saved under it."""
         self._starts = Starts(context, store, agenda, points, self._writer)
         self._loaded: tuple[Flat, list[Flat]] | None = None
         """The fields and `per_rank` values that a copy gave, until the next step."""
@@ -135,6 +138,8 @@ class Replicas:
                 store.install(values, offer.step, offer.seed, flat.notes)
                 store.roster.members = offer.members
                 vars(agenda).update(vars(offer.agenda))
+                if store.loops < store.final_loops:
+                    agenda.last_step = store.step
                 agenda.reach(store.step)
                 if start.point or (start.origin and is_running):
                     mail.go_back()
@@ -299,20 +304,7 @@ class Replicas:
 
     def compare_and_save(self, *, must_be_durable: bool) -> Callable[[], None]:
         """Checks that no rank's fields have drifted, and saves them if there is a folder."""
-        store, is_first = self._store, self._device.rank == 0
-        self.note_members()
-        store.freeze()
-        store.look_for_writes()
-        if self._device.size > 1 or self._writer:
-            keeps = bool(self._writer) and is_first  # What it is given must outlast the next step.
-            copies_arrays = keeps and store.copies_arrays
-            flattener = Flattener(store.origins, copies=keeps, copies_arrays=copies_arrays)
-            flat = flattener.flatten(store.fields)
-            if self._device.size > 1:
-                self._compare(flat.values)
-            if self._writer:
-                self._save(self._writer, flat, flattener.flatten(store.per_rank), must_be_durable)
-            self._warn_of_strays(flattener)
+        self._compare_and_save(self._saver, must_be_durable)
 
         def commit() -> None:
             self._agenda.saved_step = self._store.step
@@ -321,35 +313,80 @@ class Replicas:
 
         return commit
 
-    def _save(self, writer: BackgroundWriter, flat: Flat, own: Flat, must_be_durable: bool) -> None:
+    def save_by_name(self, name: str) -> Callable[[], None]:
+        """As `compare_and_save`, but durably, and in place of the last save of that name."""
+        device, store, step = self._device, self._store, self._store.step
+        assert store.checkpoints
+        assert self._writer
+        if name not in self._named_savers:
+            checkpoints = store.checkpoints.named(name)
+            self._named_savers[name] = Saver(self._context, store, checkpoints, self._writer)
+        if not device.broadcast(device.rank == 0 and self._has_better_save(name), name="save"):
+            self._compare_and_save(self._named_savers[name], must_be_durable=True)
+
+        def note_durable() -> None:
+            self._named_steps[name] = max(step, self._named_steps.get(name, 0))
+
+        def commit() -> None:
+            note_durable()
+            self._agenda.named_saves -= {(step, name)}
+
+        if device.rank == 0:  # It knows already, even if the vote fails.
+            note_durable()
+        return commit
+
+    def _has_better_save(self, name: str) -> bool:
+        """Says if a replay or a retry would undo a later save, or drop a lost rank's values."""
+        store = self._store
+        if self._named_steps.get(name) == store.step and store.roster.short_of(self._group.members):
+            return True
+        if store.step >= store.reached:
+            return False
+        saved_step = self._named_savers[name].checkpoints.newest_step() or 0
+        return store.step < saved_step <= store.reached
+
+    def _compare_and_save(self, saver: Saver | None, must_be_durable: bool) -> None:
+        store = self._store
+        self.note_members()
+        store.freeze()
+        store.look_for_writes()
+        if self._device.size > 1 or saver:
+            # What a save in the background is given must outlast the next step.
+            keeps = bool(saver) and self._device.rank == 0 and not must_be_durable
+            copies_arrays = keeps and store.copies_arrays
+            flattener = Flattener(store.origins, copies=keeps, copies_arrays=copies_arrays)
+            flat = flattener.flatten(store.fields)
+            if self._device.size > 1:
+                self._compare(flat.values)
+            if saver:
+                snapshot = self._snapshot(flat, flattener.flatten(store.per_rank))
+                saver.save(snapshot, must_be_durable=must_be_durable)
+            self._warn_of_strays(flattener)
+
+    def _snapshot(self, flat: Flat, own: Flat) -> Snapshot | None:
+        """Gives rank 0 all that is to be saved but the blocks. It is collective."""
         device, store, agenda, parts = self._device, self._store, self._agenda, None
         if own.values:
             notes = own.notes | Notes(forms=store.own_forms)
             member = device.member
             parts = encode(own.values, "per_rank", member), encode(notes, "member_notes", member)
         gathered = device.gather(parts, parts=True, name="checkpoint")
-        snapshot = None
-        if device.rank == 0:
-            held = [pair for pair in zip(self._group.members, gathered, strict=True) if pair[1]]
-            run = {
-                "ended": agenda.is_over and not agenda.is_terminating,
-                "unreceived": [*agenda.unreceived, *agenda.lost_mail],
-            }
-            snapshot = Snapshot(
-                store.step,
-                store.seed,
-                flat.values,
-                per_rank={member: values for member, (values, _) in held},
-                notes={**flat.notes, **store.history(), **run},
-                member_notes={member: notes for member, (_, notes) in held},
-                short_of=store.roster.short_of(self._group.members),
-            )
-        if self._saver:
-            self._saver.save(snapshot, must_be_durable=must_be_durable)
-        elif snapshot:
-            writer.submit(snapshot)
-            if must_be_durable:
-                writer.wait()
+        if device.rank != 0:
+            return None
+        held = [pair for pair in zip(self._group.members, gathered, strict=True) if pair[1]]
+        run = {
+            "ended": agenda.is_over and not agenda.is_terminating,
+            "unreceived": [*agenda.unreceived, *agenda.lost_mail],
+        }
+        return Snapshot(
+            store.step,
+            store.seed,
+            flat.values,
+            per_rank={member: values for member, (values, _) in held},
+            notes={**flat.notes, **store.history(), **run},
+            member_notes={member: notes for member, (_, notes) in held},
+            short_of=store.roster.short_of(self._group.members),
+        )
 
     def _warn_of_strays(self, flattener: Flattener) -> None:
         origins = self._store.origins

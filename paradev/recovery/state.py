@@ -64,6 +64,10 @@ class StateStore:
         self.step = 0
         self.has_started = False
         """Whether a loop has used it, so that it is at least as new as any checkpoint."""
+        self.loops = 0
+        """How many loops it has been through in this process."""
+        self.final_loops = 0
+        """How many of its first loops are over for good, by `step.stop(final=True)`."""
         self.notices = Notices()
         self.roster = Roster(self.per_rank, self.notices)
         self.origins = Origins({})
@@ -231,14 +235,14 @@ class StateStore:
 
     def history(self) -> Notes:
         """Gives what a checkpoint or a newcomer must know of the run, beyond its values."""
-        return {"forms": self.forms, "shardings": self.shardings}
+        return {"forms": self.forms, "shardings": self.shardings, "final_loops": self.final_loops}
 
     def install(self, values: dict[str, object], step: int, seed: int, notes: Notes) -> None:
         """Takes the job's state. What is not among `values` stays as it is."""
         for name, value in overwrite(self.fields | self.per_rank, values).items():
             (self.fields if name in self.fields else self.per_rank)[name] = value
         self.step, self.seed, self.forms = step, seed, notes["forms"]
-        self.shardings = notes.get("shardings", [])
+        self.shardings, self.final_loops = notes.get("shardings", []), notes.get("final_loops", 0)
         if not self.has_started and notes["is_resumed"]:
             self._resumed_shardings = step, list(self.shardings)
         self.has_started = True

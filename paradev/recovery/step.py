@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from paradev.checkpoints.store import folder_for
 from paradev.collectives.call import Call
 from paradev.executor.context import Context
 from paradev.native import _native
@@ -73,8 +74,8 @@ class Step:
         context: Context,
         store: StateStore,
         begin: Callable[[], None],
-        end: Callable[[BaseException | None], None],
-        stop: Callable[[], None],
+        end: Callable[[BaseException | None, frozenset[str]], None],
+        stop: Callable[[bool], None],
     ) -> None:
         self._context, self._store = context, store
         self._begin, self._end, self._stop = begin, end, stop
@@ -82,6 +83,7 @@ class Step:
         self._is_replay = store.step < store.reached
         self._is_entered = self._is_open = self._committed = False
         self._sums = 0
+        self._save_names: frozenset[str] = frozenset()
         self._copies: Copies = []
         self._branch: tuple[int, ...] = (seeds.STEP, self._number)
         self._rng: np.random.Generator | None = None
@@ -135,7 +137,7 @@ class Step:
         """
         return seeds.generator(self._seed, seeds.KEY, self._number, hash_of(plain_key(key)))
 
-    def stop(self) -> None:
+    def stop(self, *, final: bool = False) -> None:
         """Ends the loop on all ranks after this step, with a save. Any one rank may call it.
 
         ```python
@@ -147,9 +149,38 @@ class Step:
                     step.stop()
         ```
 
-        Called after the block, it allows one more step.
+        Called after the block, it allows one more step. A later run goes on from the checkpoint,
+        unless the stop was `final`: then this loop takes no more steps, whatever its `count`.
         """
-        self._stop()
+        self._stop(final)
+
+    def save(self, name: str) -> None:
+        """Keeps the State under `name` if this step commits, in place of the last of that name.
+
+        ```python
+        state = paradev.State({"x": 0.0, "best": np.inf}, checkpoint="runs/search")
+        for step in device.steps(state, count=20):
+            with step:
+                state.x = step.rng.normal()
+                if abs(state.x) < state.best:
+                    state.best = abs(state.x)
+                    step.save("best")
+        print(paradev.load_checkpoint("runs/search", "best")["x"])
+        ```
+
+        Any one rank may call it, inside the block. The State is saved as the block leaves it, and
+        the block's end waits for that. It needs a State with a `checkpoint`, where the save stays
+        until the next of its name. A name is any text that fits in a file's name.
+        """
+        folder_for(name)
+        if not self._store.checkpoints:
+            raise FailedPreconditionError(
+                f"step.save({name!r}) has nowhere to save. Give the State a folder or a URL, as in "
+                "State(fields, checkpoint='runs/a')."
+            )
+        if not self._is_open:
+            raise FailedPreconditionError("call step.save inside `with step:`")
+        self._save_names |= {str.__str__(name)}  # A subclass might not pickle.
 
     def shards(self, length: int, batch_size: int, count: int) -> list[NDArray[np.int64]]:
         """Gives this step's batch of indices below `length`, as up to `count` arrays.
@@ -323,7 +354,7 @@ class Step:
     ) -> bool:
         self._is_open = False
         try:
-            self._end(error)
+            self._end(error, self._save_names)
         finally:
             if self._end_recycling:
                 self._end_recycling()

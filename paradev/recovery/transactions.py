@@ -45,6 +45,9 @@ class Outcome(NamedTuple):
     write_error: Status | None
     wants_pause: bool = False
     wants_safe_point: bool = False
+    is_final: bool = False
+    """Whether the stop is to hold for later runs too."""
+    save_names: frozenset[str] = frozenset()
     ready_spares: tuple[int, ...] = ()
     is_last_try: bool = False
     """A newcomer does not know of the tries before it came."""
@@ -96,10 +99,15 @@ class Transactions:
         self._membership = context.membership
         self._spares, self._agenda = spares, agenda
         self._retries = 0
+        self._is_in_turn = False
         self._shared_parts: list[Context] = []
 
-    def begin(self, step: int | None) -> None:
-        """Begins the step of that number, or with None some work between steps."""
+    def begin(self, step: int | None, *, is_in_turn: bool) -> None:
+        """Begins the step of that number, or with None some other work.
+
+        It `is_in_turn` if the user's code after a block is still to come.
+        """
+        self._is_in_turn = is_in_turn
         self._group.set_step(step)  # so that collectives of different steps cannot pair up
         self._group.failures.expect_losses(self.can_survive)
         self.mail.begin_transaction()
@@ -117,8 +125,8 @@ class Transactions:
         is_last_try = self._retries >= self._agenda.terms.max_retries
         if is_last_try or self._spares.waiting:
             outcome = outcome._replace(is_last_try=is_last_try, ready_spares=self._spares.ready())
-        is_step = self._group.step is not None
-        if tally := self.mail.tally(is_exact=not is_step):
+        is_in_turn = self._is_in_turn
+        if tally := self.mail.tally(is_exact=not is_in_turn):
             outcome = outcome._replace(tally=tally)
         try:
             decision, own_error = self._vote(outcome, error)
@@ -147,10 +155,10 @@ class Transactions:
             if fatal and own_error:
                 fatal = own_error
         tallies = [each.tally for each in outcomes.values() if each.tally]
-        self.mail.count(tallies, is_exact=not is_step, has_committed=commits)
+        self.mail.count(tallies, is_exact=not is_in_turn, has_committed=commits)
         fatal = fatal or _write_error(outcomes)
         newcomers = () if fatal else self._newcomers(outcomes)
-        if newcomers and is_step:
+        if newcomers and is_in_turn:
             # The user's code after the block comes first, and a newcomer would not run it.
             self._agenda.has_vacancy, newcomers = True, ()
         if newcomers or not decision.is_smooth:
@@ -172,8 +180,9 @@ class Transactions:
         agenda.is_over |= wishes.got_sigterm
         agenda.is_pausing |= wishes.wants_pause
         agenda.is_safe_point_due |= wishes.wants_safe_point
+        agenda.named_saves |= {(agenda.step, name) for name in wishes.save_names}
         if wishes.wants_to_stop:
-            agenda.stop()
+            agenda.stop(is_final=wishes.is_final)
 
     def _vote(
         self, outcome: Outcome, error: BaseException | None

@@ -33,6 +33,8 @@ ADDED = {
     "paradev.Step.rng_for",
     "paradev.Step.exchange",
     "paradev.Step.padded",
+    "paradev.Step.save",
+    "paradev.load_checkpoint",
     "paradev.ParallelDevice.map",
     "paradev.ParallelDevice.recv_any",
     "paradev.ParallelDevice.scan",

@@ -22,6 +22,7 @@ class Action(enum.Enum):
     SAFE_POINT = enum.auto()
     SAVE = enum.auto()
     SAVE_DURABLY = enum.auto()
+    SAVE_BY_NAME = enum.auto()
     STEP = enum.auto()
     GIVE_UP = enum.auto()
     PAUSE = enum.auto()
@@ -63,6 +64,10 @@ class Agenda:
     step: int = 0
     last_step: int | None = None
     """The number of steps after which the loop was stopped. A replay ends there too."""
+    final_step: int | None = None
+    """That number, if later runs are to take no more steps either."""
+    named_saves: frozenset[tuple[int, str]] = frozenset()
+    """The steps and names of those that are not durable yet. A replay makes them in its turn."""
     needs_copy: bool = True
     needs_deal: bool = False
     """Whether the blocks were dealt among other ranks than there are now."""
@@ -93,6 +98,8 @@ class Agenda:
     def next_action(self, step: int, size: int) -> Action:
         if self.needs_copy:
             return Action.COPY
+        if self.named_saves and self.name_to_save():  # before anything of this step is stored
+            return Action.SAVE_BY_NAME
         if self.has_vacancy and not self.is_over:
             return Action.ADMIT
         if self.needs_deal:  # After any admission, so that the blocks move only once.
@@ -109,6 +116,11 @@ class Agenda:
         if step % self.terms.save_every == 0 and step != self.saved_step:
             return Action.SAVE
         return Action.STEP
+
+    def name_to_save(self) -> str | None:
+        """Gives a name under which the present state is to be saved, once it is whole."""
+        names = (name for step, name in self.named_saves if step == self.step)
+        return None if self.needs_deal else min(names, default=None)
 
     def _wants_safe_point(self, step: int, is_short: bool) -> bool:
         # A restart would rather have the last one, with the lost rank's `per_rank` values.
@@ -127,8 +139,10 @@ class Agenda:
             end is not None and step >= end for end in (self.terms.steps, self.last_step)
         )
 
-    def stop(self) -> None:
+    def stop(self, *, is_final: bool) -> None:
         self.last_step, self.is_over = self.step, True
+        if is_final:
+            self.final_step = self.step
 
     def note_safe_point(self, stamp: Stamp, hosts: frozenset[str]) -> None:
         self.safe_point, self.safe_step, self.safe_hosts = stamp, self.step, hosts

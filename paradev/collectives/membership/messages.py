@@ -61,7 +61,7 @@ class MessageTracker:
         self._in_turn = self._devices()
         for device in self._in_turn:
             device.pairs.begin_turn()
-        self._refuse_lost()
+        self.refuse_lost()
         if self._agenda.unreceived and self._must_warn:
             self._warn()
 
@@ -73,7 +73,7 @@ class MessageTracker:
         self._in_turn = self._devices()
         for device in self._in_turn:
             device.pairs.end_turns()
-        self._refuse_lost()
+        self.refuse_lost()
 
     def begin_transaction(self) -> None:
         if self._calls_at_end_of_block not in (None, self._calls()):
@@ -148,7 +148,8 @@ class MessageTracker:
         )
         self._agenda.lost_mail = self._agenda.lost_mail | dict.fromkeys(names, reason)
 
-    def _refuse_lost(self) -> None:
+    def refuse_lost(self) -> None:
+        """Has each `recv` of a lost message's name raise from now on."""
         for device in self._in_turn if self._agenda.lost_mail else ():
             device.pairs.lose(self._agenda.lost_mail)
 

@@ -49,10 +49,11 @@ def check_tile(name: str, keys: Keys, key: Key, value: object) -> None:
 def agree(call: Call, name: str, keys: Keys, tiles: Iterable[Array]) -> Layout:
     """Gives the layout of all ranks' tiles, which follow the keys. Every rank raises alike."""
     shared = call.share([(tile.dtype, tile.shape) for tile in tiles])
-    return _fitted(name, keys, list(itertools.chain.from_iterable(shared)))
+    return fitted(name, keys, list(itertools.chain.from_iterable(shared)))
 
 
-def _fitted(name: str, keys: Keys, forms: Sequence[_Form]) -> Layout:
+def fitted(name: str, keys: Keys, forms: Sequence[_Form]) -> Layout:
+    """Gives the layout of tiles with these dtypes and shapes, in the order of the keys."""
     grid = keys.grid or ()
     dtype, rest = forms[0][0], forms[0][1][len(grid) :]
 
