@@ -56,8 +56,8 @@ class HookAdapter(NamedTuple):
     """What makes a library's hooks."""
 
     for_loop: Callable[[Context, StateStore], LoopHooks]
-    for_sum: Callable[[Context, list[object], int], SumHooks]
-    """It also takes the live objects among the fields, and the number of shards."""
+    for_sum: Callable[[Context, StateStore, int], SumHooks]
+    """It also takes the number of shards."""
 
 
 TORCH = Slot[HookAdapter]("torch", "state.steps")

@@ -18,7 +18,7 @@ import xxhash
 
 from paradev.native import _scans
 from paradev.recovery import generators
-from paradev.recovery.objects import TORCH, Undo, has_state_dict, is_live
+from paradev.recovery.objects import TORCH, Frozen, Undo, has_state_dict, is_live
 from paradev.values import containers
 from paradev.values.arrays import Array
 from paradev.values.containers import is_namedtuple
@@ -47,6 +47,8 @@ class Journal:
         self.has_had_handles = False
         self.copies_arrays = False
         """For a program that writes to read-only arrays."""
+        self.copies_objects = True
+        """It need not, if live objects are only ever replaced."""
         self._shadow: _Shadow = fields, [], {}
         self._writes = _WriteDetector()
         self._undos: list[Undo] | None = None
@@ -65,13 +67,13 @@ class Journal:
         mutables, _ = _scans.scan(self._shadow, None, Handle, False)
         return list(filter(is_live, _live(mutables)))
 
-    def mark(self, *, is_thorough: bool) -> None:
+    def mark(self, *, is_thorough: bool, frozen: Frozen | None = None) -> None:
         """Makes the present values those to which `roll_back` returns."""
         self._undos = None
         mutables = self._scan(is_thorough)
         undos = [_capture(each) for each in mutables if isinstance(each, _numpy_mutables())]
-        if len(undos) < len(mutables):
-            undos += TORCH.adapter.capture(_live(mutables))
+        if len(undos) < len(mutables) and self.copies_objects:
+            undos += TORCH.adapter.capture(_live(mutables), frozen)
         if self.copies_arrays:
             undos += map(_capture_array, _arrays_in(self._shadow))
         if self.is_constant:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Se
 from typing import Any, TypedDict
 
 from paradev.checkpoints.codec import KeyPath, StandIn
+from paradev.recovery.notices import Notices
 from paradev.values import containers
 from paradev.values.adapters import Slot
 
@@ -72,6 +73,30 @@ class Origins:
         return self._paths.get(id(live))
 
 
+class Frozen(ABC):
+    """The tensors that a State was told no step changes, and that it therefore does not copy."""
+
+    @abstractmethod
+    def review(self, *, is_thorough: bool) -> None:
+        """Settles which the next step spares. If it `is_thorough`, it reads them all."""
+
+    @abstractmethod
+    def spares(self, tensor: Any, /) -> bool:
+        """Says whether it is one of them, or another object for the same elements."""
+
+    @abstractmethod
+    def protect(self, optimizer: Any, /) -> None:
+        """Copies those that an optimiser is about to update, since the step has thawed them."""
+
+    @abstractmethod
+    def forget(self) -> None:
+        """Takes whatever they hold at the next review for their right values."""
+
+    @abstractmethod
+    def roll_back(self) -> str:
+        """Undoes what it can. If one has changed beyond that, it says so."""
+
+
 class ObjectAdapter(ABC):
     """What a State must know of a library's objects."""
 
@@ -92,7 +117,18 @@ class ObjectAdapter(ABC):
         """Raises InvalidArgumentError if an object changes others that are not among the fields."""
 
     @abstractmethod
-    def capture(self, objects: list[object]) -> list[Undo]:
+    def blocks_of(self, live: object, /) -> tuple[int, Callable[[int], object]] | None:
+        """Gives the arguments of `Blocks`, for an object that keeps its contents in some.
+
+        It must replace the tensors there, and never write to them, since no step copies them.
+        """
+
+    @abstractmethod
+    def frozen(self, given: object, notices: Notices) -> Frozen:
+        """Checks the argument `frozen` of a State."""
+
+    @abstractmethod
+    def capture(self, objects: list[object], frozen: Frozen | None) -> list[Undo]:
         """Gives the calls that, in order, return these objects to their present contents."""
 
     @abstractmethod

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import numbers
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -20,7 +20,7 @@ from paradev.recovery.blocks.views import Blocks
 from paradev.recovery.flat import check_value, copied_in, overwrite, take_stock
 from paradev.recovery.journal import Journal, Unstorable
 from paradev.recovery.notices import Notices, Roster, name_fields, name_path
-from paradev.recovery.objects import TORCH, Notes, Origins, is_live, keeps_identity
+from paradev.recovery.objects import TORCH, Frozen, Notes, Origins, is_live, keeps_identity
 from paradev.status import DataLossError, FailedPreconditionError, InvalidArgumentError
 from paradev.values import containers
 
@@ -29,10 +29,15 @@ from paradev.values import containers
 _WATCHED_STEPS = 2
 _WATCHED_ARRAYS = 1000
 _MOST_SHARDINGS = 16
-_WRITES = (
-    "though a State's arrays are read-only. `ufunc.at`, as in np.add.at, gets past that flag, and "
-    "so do torch.from_numpy and a view made earlier. Change a copy, and assign that to the field."
-)
+_NOT_UNDONE = "a step cannot be undone: "
+
+
+def _written(names: list[str]) -> str:
+    return (
+        f"an array of {name_fields(names)} was changed in place, though a State's arrays are "
+        "read-only. `ufunc.at`, as in np.add.at, gets past that flag, and so do torch.from_numpy "
+        "and a view made earlier. Change a copy, and assign that to the field."
+    )
 
 
 def checked_count(value: object, name: str, least: int) -> int:
@@ -56,7 +61,10 @@ class StateStore:
         self.blocks: dict[str, BlockField] = {}
         """The partitioned fields, in the order of their names. They are not among `fields`."""
         self.views: dict[str, Blocks] = {}
-        """What the user finds under those names."""
+        """What the user finds under those names, unless they belong to one of the `holders`."""
+        self.holders: dict[str, object] = {}
+        """The live objects that keep their contents in blocks, by the name of those."""
+        self.frozen: Frozen | None = None
         self.safe_every: int | Literal["auto"] | None = None
         self.reached = 0
         """The most steps that this run is known to have committed, before it went back."""
@@ -84,12 +92,28 @@ class StateStore:
         self._layouts: list[tuple[BlockField, Layout]] = []
         """Those of the tiles, at the mark."""
         self._marks, self._is_marked = 0, False
-        self._damaged: list[str] = []
+        self._damage = ""
+        """Why a step could not be undone."""
 
-    def add_blocks(self, name: str, given: Blocks) -> None:
-        self.views[name] = given._named(name)
-        self.blocks[name] = self.views[name]._field
-        self._journals.append(self.blocks[name].journal)
+    def add_blocks(self, given: dict[str, Blocks]) -> None:
+        """Adds the user's blocks, and those of the objects among the fields."""
+        objects = take_stock(self.fields).objects if TORCH.if_in_use() else {}
+        for path, live in objects.items():
+            if arguments := TORCH.adapter.blocks_of(live):
+                name = name_path(path).removeprefix("state.") + ".state"
+                self.holders[name], given[name] = live, Blocks(*arguments)
+        for name in sorted(given):
+            view = given[name]._named(name)
+            field = self.blocks[name] = view._field
+            self._journals.append(field.journal)
+            if name in self.holders:
+                field.journal.copies_objects = False
+            else:
+                self.views[name] = view
+
+    @property
+    def users_blocks(self) -> dict[str, BlockField]:
+        return {name: self.blocks[name] for name in self.views} if self.holders else self.blocks
 
     def begin(self) -> None:
         """Takes stock, before a loop gives the ranks one state."""
@@ -112,6 +136,8 @@ class StateStore:
     def mark(self) -> None:
         """Makes the present values those to which `roll_back` returns."""
         self._marks, self._is_marked = self._marks + 1, True
+        if self.frozen:
+            self.frozen.review(is_thorough=False)
         for field in self.blocks.values():
             if field.is_reshaped:  # Other ranks have not heard of it, so `offset` would be wrong.
                 raise FailedPreconditionError(
@@ -122,7 +148,7 @@ class StateStore:
                 self._layouts.append((field, field.layout))
         with self._checking():
             for journal in self._journals:
-                journal.mark(is_thorough=self._marks <= _WATCHED_STEPS)
+                journal.mark(is_thorough=self._marks <= _WATCHED_STEPS, frozen=self.frozen)
 
     def unmark(self) -> None:
         for journal in self._journals:
@@ -186,25 +212,29 @@ class StateStore:
         """Undoes the step in place, so that the user's references to containers stay good."""
         for journal in self._journals:
             journal.roll_back()
-            if not journal.copies_arrays:
-                self._damaged += journal.written_fields()
+            if not journal.copies_arrays and (names := journal.written_fields()):
+                self._damage = _written(names)
+        if self.frozen and self._is_marked:
+            self._damage = self.frozen.roll_back() or self._damage
         for field, layout in self._layouts:
             field.layout, field.is_reshaped = layout, False
-        if self._damaged:
-            self.notices.warn("damaged", self._damage(), is_own=True)
+        if self._damage:
+            self.notices.warn("damaged", _NOT_UNDONE + self._damage, is_own=True)
 
     def look_for_writes(self, limit: int | None = None) -> None:
         """Warns if arrays have been written to, and from then on copies them in each step."""
+        if self.frozen:
+            self.frozen.review(is_thorough=True)
         for journal in self._journals:
             if not journal.copies_arrays and (names := journal.written_fields(limit)):
                 if journal.is_constant:
-                    self._damaged += names
+                    self._damage = _written(names)
                     continue
                 journal.copies_arrays = True
                 self.notices.warn(
                     "written",
-                    f"an array of {name_fields(names)} was changed in place, {_WRITES} Until then "
-                    "each step copies every array, so that it can be undone.",
+                    f"{_written(names)} Until then each step copies every array, so that it can "
+                    "be undone.",
                     is_own=names[0] in self.blocks,
                 )
 
@@ -246,12 +276,14 @@ class StateStore:
         if not self.has_started and notes["is_resumed"]:
             self._resumed_shardings = step, list(self.shardings)
         self.has_started = True
+        if self.frozen:
+            self.frozen.forget()
         self.freeze()
 
     @contextlib.contextmanager
     def _checking(self) -> Iterator[None]:
-        if self._damaged:
-            raise DataLossError(self._damage())
+        if self._damage:
+            raise DataLossError(_NOT_UNDONE + self._damage)
         try:
             yield
         except (Unstorable, RecursionError):
@@ -261,12 +293,6 @@ class StateStore:
                 for key, value in field.values.items():
                     check_value(value, f"{name}[{key!r}]")
             raise
-
-    def _damage(self) -> str:
-        return (
-            f"a step cannot be undone: an array of {name_fields(dict.fromkeys(self._damaged))} was "
-            f"changed in place, {_WRITES}"
-        )
 
 
 class State:
@@ -301,6 +327,8 @@ class State:
     - `safe_every` is the number of steps between safe points, which are copies of the state in
       memory that outlives the ranks. `"auto"` spends at most 5% of the time on them, and 0 turns
       them off. The default is `"auto"` with blocks or under `--elastic`, and otherwise 0.
+    - `frozen` lists torch's modules and tensors whose frozen weights no step changes. Those that do
+      not require a gradient are then not copied in each step. A module stands for its parameters.
     """
 
     __slots__ = ("_store",)
@@ -316,6 +344,7 @@ class State:
         save_every: int = 100,
         keep: int = 3,
         safe_every: int | Literal["auto"] | None = None,
+        frozen: Iterable[object] | None = None,
     ) -> None:
         keep = checked_count(keep, "keep", 1)
         checkpoints = None if checkpoint is None else CheckpointStore(checkpoint, keep)
@@ -343,10 +372,12 @@ class State:
                     blocks[name] = value
                 else:
                     target[name] = copied_in(value, name)
-        for name in sorted(blocks):
-            store.add_blocks(name, blocks[name])
+        store.add_blocks(blocks)
         if adapter := TORCH.if_in_use():
             adapter.check_together([store.fields, store.per_rank])
+            store.frozen = None if frozen is None else adapter.frozen(frozen, store.notices)
+        elif frozen:
+            raise InvalidArgumentError("frozen takes a list of torch's modules and tensors")
         store.separated = _separated({**fields, **(per_rank or {})})
         store.freeze()
         object.__setattr__(self, "_store", store)

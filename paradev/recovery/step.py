@@ -226,14 +226,14 @@ class Step:
                 "call step.sum inside `with step:`, and not within itself"
             )
         items, count, first, sketch, keys, hint = resolve(
-            context, self._store.blocks, self._copies, shards
+            context, self._store.users_blocks, self._copies, shards
         )
         if not count:
             raise InvalidArgumentError("step.sum needs at least one shard")
         tree, outer = TreeSum(context, count, sketch, keys, hint), (self._branch, self._rng)
         self._sums += 1
         adapter = hooks.TORCH.if_in_use()
-        sum_hooks = adapter and adapter.for_sum(context, self._store.live_fields(), count)
+        sum_hooks = adapter and adapter.for_sum(context, self._store, count)
 
         def add_own() -> None:
             for index in tree.own_shards:

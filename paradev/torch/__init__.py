@@ -10,13 +10,15 @@ import paradev_autoload
 if TYPE_CHECKING:
     from paradev.torch.data_parallel import DataParallel
     from paradev.torch.loaders import StepLoader, StepStream
+    from paradev.torch.sharding.optimizer import ShardedOptimizer
 
-__all__ = ["DataParallel", "StepLoader", "StepStream"]
+__all__ = ["DataParallel", "ShardedOptimizer", "StepLoader", "StepStream"]
 
 # The core loads its adapters from this package, and a script that only passes a tensor to a
 # collective needs none of these.
 _MODULES = {
     "DataParallel": "data_parallel",
+    "ShardedOptimizer": "sharding.optimizer",
     "StepLoader": "loaders",
     "StepStream": "loaders",
 }

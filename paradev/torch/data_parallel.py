@@ -19,6 +19,9 @@ from paradev.torch.randomness import OwnStreams
 
 T = TypeVar("T")
 
+devices = WeakIdKeyDictionary()
+"""By parameter, the device over which its gradients are averaged."""
+
 # By parameter, so that a model's new DataParallel takes the place of its last.
 _hooks = WeakIdKeyDictionary()
 _dealers = WeakIdKeyDictionary()  # by device
@@ -62,6 +65,7 @@ class DataParallel:
         for name, parameter in parameters.items():  # One at a time, for the sake of memory.
             copy_from_rank_0(device, {name: parameter}, "weights")
         share_buffers(model, device)
+        devices.update((parameter, device) for parameter in parameters.values())
         self._dealer: Dealer = _dealers.setdefault(device, Dealer())
         self._averager = Averager(model, device, self._dealer, _hooks, self._on_pass)
         self._dealer.add_settler(self._averager.settle)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from paradev.status import InvalidArgumentError
-from paradev.values.arrays import Array, ml_dtype
+from paradev.values.arrays import Array, faithful_copy, ml_dtype
 from paradev.values.leaves import LeafAdapter, Reduction, contiguous
 
 # Torch and ml_dtypes share these names, but convert them only by way of integers.
@@ -44,6 +44,11 @@ def to_torch(array: Array, like: Tensor | None = None) -> Tensor:
     else:
         tensor = torch.from_numpy(array)
     return tensor if like is None else tensor.to(like.device)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """Copies a tensor on its own device. numpy's memory costs fewer page faults than torch's."""
+    return to_torch(faithful_copy(from_torch(tensor))) if tensor.is_cpu else tensor.detach().clone()
 
 
 def as_gradient(total: Tensor, parameter: Tensor, *, is_sparse: bool) -> Tensor:

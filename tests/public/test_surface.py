@@ -40,6 +40,11 @@ ADDED = {
     "paradev.ParallelDevice.scan",
     "paradev.join_any",
     "paradev.torch.DataParallel.examples",
+    "paradev.torch.ShardedOptimizer",
+    *(
+        f"paradev.torch.ShardedOptimizer.{name}"
+        for name in ("__init__", "add_param_group", "step", "state_dict", "load_state_dict")
+    ),
     "paradev.torch.StepStream",
     "paradev.torch.StepStream.__init__",
     "paradev.torch.StepStream.load_state_dict",

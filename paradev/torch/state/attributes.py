@@ -34,7 +34,7 @@ _MOST_BYTES, _MOST_PARTS, _MOST_LEVELS = 2**24, 1000, 8
 _UNKNOWN_TO_NUMPY = ("torch.complex32", "torch.float4", "torch.bits")
 
 
-def of(live: object) -> Attributes:
+def of(live: object, keep: contents.Keep | None = None) -> Attributes:
     """Gives an object's attributes, in a form that shares nothing with it."""
     if isinstance(live, Tensor):
         return {("", _PARAMETER, ""): (live.requires_grad, live.stride())} if live.is_leaf else {}
@@ -56,7 +56,8 @@ def of(live: object) -> Attributes:
                 found[prefix, _ATTRIBUTE, name] = value, None
             elif _is_plain(value, may_leave_cpu=True):
                 place = value.device.type if isinstance(value, Tensor) else None
-                found[prefix, _ATTRIBUTE, name] = contents.to_plain(value, copies=True), place
+                plain = contents.to_plain(value, copies=True, keep=keep)
+                found[prefix, _ATTRIBUTE, name] = plain, place
             else:
                 found[prefix, _OPAQUE, name] = None
         for name, parameter in module._parameters.items():
@@ -66,7 +67,7 @@ def of(live: object) -> Attributes:
 
 
 def hashes(attributes: Attributes) -> dict[Key, str]:
-    return {key: digest(value) for key, value in attributes.items()}
+    return {key: digest(contents.to_plain(x, copies=False)) for key, x in attributes.items()}
 
 
 def changes(before: dict[Key, str], attributes: Attributes) -> Changes:
@@ -108,14 +109,14 @@ def apply(live: object, found: Changes) -> None:
             module.register_buffer(name, change[0] and _blank(*change[0]))
         else:
             value, place = contents.from_plain(None, change[0][0]), change[0][1]
-            setattr(module, name, value.to(place) if place else value)
+            is_elsewhere = place and value.device.type != place
+            setattr(module, name, value.to(place) if is_elsewhere else value)
 
 
 def _differences(before: dict[Key, str], attributes: Attributes) -> Changes:
     gone: Changes = {key: () for key in before if key not in attributes}
-    return gone | {
-        key: (item,) for key, item in attributes.items() if digest(item) != before.get(key)
-    }
+    present = hashes(attributes)
+    return gone | {key: (x,) for key, x in attributes.items() if present[key] != before.get(key)}
 
 
 def _set_parameter(parameter: Tensor, requires_grad: bool, strides: tuple[int, ...]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import Counter, OrderedDict
+from collections.abc import Callable
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -21,6 +22,7 @@ from paradev.checkpoints.codec import (
 from paradev.recovery import generators
 from paradev.recovery.objects import has_state_dict, live_objects
 from paradev.torch.leaves import from_torch, is_dense, to_torch
+from paradev.torch.sharding.optimizer import ShardedOptimizer
 from paradev.values.arrays import faithful_copy
 from paradev.values.containers import is_container, item_of, mapped
 from paradev.values.leaves import Handle
@@ -35,6 +37,9 @@ class Stateful(Protocol):
 
 
 Live: TypeAlias = Tensor | torch.Generator | Stateful
+
+Keep = Callable[[Tensor], Tensor]
+"""Gives what a rollback needs of a tensor. That stays a tensor, so that it can stay on a GPU."""
 
 
 def is_live(value: object) -> bool:
@@ -79,38 +84,48 @@ def updates_only(optimizer: torch.optim.Optimizer, parameters: set[Tensor]) -> b
     return all(parameters.issuperset(group["params"]) for group in optimizer.param_groups)
 
 
-def stand_in(live: Live, *, copies: bool) -> StandIn:
+def stand_in(live: Live, *, copies: bool, keep: Keep | None = None) -> StandIn:
     """Gives an object's contents as plain values, which without `copies` are views."""
     if is_dense(live):
+        if keep:
+            return ForTorchTensor(keep(live))
         array = from_torch(live)
         return ForTorchTensor(faithful_copy(array) if copies and live.is_cpu else array)
     if isinstance(live, torch.Generator):
         return ForTorchGenerator(live.get_state().numpy())
-    return ForStateDict(to_plain(live.state_dict(), copies=copies))
+    return ForStateDict(to_plain(_replicated(live).state_dict(), copies=copies, keep=keep))
 
 
-def to_plain(value: object, *, copies: bool) -> object:
+def _replicated(live: Stateful) -> Stateful:
+    """Leaves out what a State holds in blocks."""
+    return live._part if isinstance(live, ShardedOptimizer) else live
+
+
+def to_plain(value: object, *, copies: bool, keep: Keep | None = None) -> object:
     """Gives a part of a state dict with stand-ins for torch's objects, in new containers."""
     if isinstance(value, dict):
-        return {key: to_plain(item, copies=copies) for key, item in value.items()}
+        return {key: to_plain(item, copies=copies, keep=keep) for key, item in value.items()}
     if is_container(value):
-        found = mapped(value, lambda _, item: to_plain(item, copies=copies))
+        found = mapped(value, lambda _, item: to_plain(item, copies=copies, keep=keep))
         return copy.copy(found) if found is value else found
+    if isinstance(value, ForTorchTensor) and is_dense(value.content):
+        return stand_in(value.content, copies=copies)
     if isinstance(value, Handle):
         return ForParallelTensor(value.numpy())
     if is_live(value):
-        return stand_in(value, copies=copies)
+        return stand_in(value, copies=copies, keep=keep)
     return _copied(value) if copies else value
 
 
 def load(target: Live, saved: StandIn) -> None:
     """Gives `target` the saved contents, in place."""
     if isinstance(saved, ForTorchTensor):
-        fill(target, to_torch(saved.content.copy()))
+        fill(target, from_plain(None, saved))
     elif isinstance(saved, ForTorchGenerator):
         generator: torch.Generator = target
         generator.set_state(to_torch(saved.content.copy()))
     else:
+        target = _replicated(target)
         content = from_plain(target.state_dict(), saved.content)
         target.load_state_dict(content)
         if isinstance(target, torch.optim.Optimizer):
@@ -126,9 +141,12 @@ def fill(tensor: Tensor, values: Tensor) -> None:
 
 
 def from_plain(present: object, saved: object) -> Any:
-    """Undoes `to_plain`, sharing nothing with `saved`, in the kinds of dict that `present` has."""
+    """Undoes `to_plain`, sharing nothing with `saved`, in the kinds of dict that `present` has.
+
+    A tensor that was kept for a rollback is used up, so that it needs no room for another copy.
+    """
     if isinstance(saved, ForTorchTensor):
-        return to_torch(faithful_copy(saved.content))
+        return saved.content if is_dense(saved.content) else to_torch(faithful_copy(saved.content))
     if isinstance(saved, dict):
         known = present if isinstance(present, dict) else {}
         items = {key: from_plain(known.get(key), item) for key, item in saved.items()}

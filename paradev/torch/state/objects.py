@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -17,7 +17,9 @@ from paradev.checkpoints.codec import (
     KeyPath,
     StandIn,
 )
+from paradev.recovery.notices import Notices
 from paradev.recovery.objects import (
+    Frozen,
     Notes,
     ObjectAdapter,
     Objects,
@@ -27,9 +29,11 @@ from paradev.recovery.objects import (
     live_objects,
 )
 from paradev.status import InvalidArgumentError
-from paradev.torch.leaves import is_dense, to_torch
+from paradev.torch.leaves import copy_of, is_dense, to_torch
+from paradev.torch.sharding.optimizer import ShardedOptimizer
 from paradev.torch.state import aliases, attributes, contents
 from paradev.torch.state.contents import Live, modules_in, parameters_in
+from paradev.torch.state.frozen import FrozenWeights
 from paradev.values.arrays import faithful_copy
 
 # Torch's classes that hold one rank's part, by a module that is loaded if they are in use.
@@ -66,9 +70,10 @@ class _TorchObjects(ObjectAdapter):
                     f"{where} holds a {kind.__name__}, which keeps only a part of its values on "
                     "each rank. A State needs the whole on every rank, since a lost rank would "
                     "take its part along. Give it the unsharded model, bare or in "
-                    "DistributedDataParallel, and a plain optimiser. If those do not fit in "
-                    "memory, train without a State, save with torch.distributed.checkpoint, and "
-                    "run `paradev run --restarts 3`."
+                    "DistributedDataParallel, and a plain optimiser or "
+                    "paradev.torch.ShardedOptimizer. If those do not fit in memory, train without "
+                    "a State, save with torch.distributed.checkpoint, and run "
+                    "`paradev run --restarts 3`."
                 )
 
     def check_together(self, fields: object) -> None:
@@ -80,8 +85,20 @@ class _TorchObjects(ObjectAdapter):
                     "not hold, so a step could not be undone. Give the State their module too."
                 )
 
-    def capture(self, objects: list[Live]) -> list[Undo]:
+    def blocks_of(self, live: object) -> tuple[int, Callable[[int], object]] | None:
+        if isinstance(live, ShardedOptimizer):
+            return live._part.count, live._part.first_block
+        return None
+
+    def frozen(self, given: object, notices: Notices) -> Frozen:
+        return FrozenWeights(given, notices)
+
+    def capture(self, objects: list[Live], frozen: Frozen | None) -> list[Undo]:
         """Copies the objects. Memory and attributes are undone first, since contents must fit."""
+
+        def keep(tensor: Tensor) -> Tensor:
+            return tensor.detach() if frozen and frozen.spares(tensor) else copy_of(tensor)
+
         parameters = parameters_in(objects)
         for parameter in parameters:
             parameter.grad = None  # Or a step's result would depend on whether it is a retry.
@@ -95,9 +112,10 @@ class _TorchObjects(ObjectAdapter):
             if isinstance(live, Optimizer):
                 # `load_state_dict` refuses to take away a group that the step added.
                 undos.append(partial(setattr, live, "param_groups", list(live.param_groups)))
-            if marked := attributes.of(live):
+            if marked := attributes.of(live, keep):
                 undos.append(partial(attributes.restore, live, marked))
-            undos.append(partial(contents.load, live, contents.stand_in(live, copies=True)))
+            kept = contents.stand_in(live, copies=True, keep=keep)
+            undos.append(partial(contents.load, live, kept))
         return undos
 
     def origins_of(self, objects: Objects) -> Origins:

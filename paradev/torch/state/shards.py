@@ -15,7 +15,8 @@ from torch.nn import Module
 
 from paradev.executor.context import Context
 from paradev.recovery.hooks import SumHooks
-from paradev.recovery.objects import live_objects
+from paradev.recovery.objects import Frozen, live_objects
+from paradev.recovery.state import StateStore
 from paradev.recovery.tree_sum import TreeSum
 from paradev.status import InvalidArgumentError
 from paradev.torch.leaves import as_gradient, describe
@@ -31,7 +32,8 @@ _counting: weakref.WeakSet[Module] = weakref.WeakSet()  # modules that have been
 class TorchSum(SumHooks):
     """Takes care of the gradients, buffers and flags of the State's fields, during one sum."""
 
-    def __init__(self, context: Context, fields: list[object], count: int) -> None:
+    def __init__(self, context: Context, store: StateStore, count: int) -> None:
+        fields = store.live_fields()
         self._context, self._is_even = context, count % context.group.size == 0
         modules, parameters = modules_in(fields), parameters_in(fields)
         if not self._is_even:
@@ -42,7 +44,7 @@ class TorchSum(SumHooks):
             _Gradients(TreeSum(context, count), [p for p in parameters if p.requires_grad is flag])
             for flag in (True, False)
         ]
-        self._settings = _BuffersAndFlags(modules, parameters)
+        self._settings = _BuffersAndFlags(modules, parameters, store.frozen)
         self._changes: _Changes = {}, {}
         self._is_needed = bool(modules or parameters)
         self._numbers = {m: _numbers_of(m) for m in modules} if context.group.rank == 0 else {}
@@ -138,11 +140,14 @@ _Changes = tuple[dict[int, Tensor | None], dict[int, bool]]
 class _BuffersAndFlags:
     """Buffers, `training` and `requires_grad`, as they were before the sum."""
 
-    def __init__(self, modules: list[Module], parameters: list[Tensor]) -> None:
+    def __init__(
+        self, modules: list[Module], parameters: list[Tensor], frozen: Frozen | None
+    ) -> None:
         self._buffers = [
             (module, name, buffer, None if buffer is None else buffer.detach().clone())
             for module in modules
             for name, buffer in module._buffers.items()  # Torch lists none that are still None.
+            if buffer is None or not (frozen and frozen.spares(buffer))
         ]
         self._flags = [(module, "training", module.training) for module in modules]
         self._flags += [(each, "requires_grad", each.requires_grad) for each in parameters]

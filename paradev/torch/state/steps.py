@@ -18,7 +18,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import (
+    Optimizer,
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from paradev.checkpoints.hashes import checksum
 from paradev.executor.context import Context
@@ -27,7 +31,8 @@ from paradev.recovery.objects import live_objects
 from paradev.recovery.state import StateStore
 from paradev.status import FailedPreconditionError
 from paradev.torch.randomness import global_generators
-from paradev.torch.state.contents import Live, parameters_in, updates_only
+from paradev.torch.sharding.optimizer import Part, ShardedOptimizer, inner_optimizers
+from paradev.torch.state.contents import Live, has_memory, parameters_in, updates_only
 from paradev.torch.state.shards import TorchSum
 
 _open_iterators: weakref.WeakKeyDictionary[StateStore, _OpenIterators] = weakref.WeakKeyDictionary()
@@ -39,6 +44,7 @@ _REMEDY = (
 # What may lie between an iterator and its source: attributes, closures and bound methods.
 _LINKS = (dict, tuple, types.CellType, types.FunctionType, types.MethodType)
 _MOST_LINKS = 4
+_NOTABLE_BYTES = 2**26
 
 _Watches = dict[int, tuple[str, Callable[[], bool]]]
 """By the id of an iterator, its source's name and whether it is still open."""
@@ -54,11 +60,20 @@ class _TorchLoop(LoopHooks):
         """Torch's global ones, with their states at the start of the step."""
         self._judged: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self._has_drawn = False
+        self._parts: dict[str, Part] = {
+            name: each._part
+            for name, each in store.holders.items()
+            if isinstance(each, ShardedOptimizer)
+        }
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         self._iterators.begin_loop(self._store)
+        self._warn_of_frozen_weights()
         with contextlib.ExitStack() as stack:
+            for name, part in self._parts.items():
+                stack.enter_context(part.in_loop(self._context, self._store.blocks[name]))
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_update))
             stack.enter_context(register_optimizer_step_post_hook(self._on_update))
             if torch.distributed.is_available() and torch.distributed.is_initialized():
                 from paradev.torch.state import ddp
@@ -70,6 +85,9 @@ class _TorchLoop(LoopHooks):
     def begin_step(self) -> None:
         self._generators = [(g, g.get_state()) for g in global_generators()]
         self._iterators.begin_step()
+        if self._store.step:  # No recovery makes the first blocks any more.
+            for part in self._parts.values():
+                part.earlier = {}
 
     def check_step(self) -> None:
         self._iterators.check_step()
@@ -96,15 +114,41 @@ class _TorchLoop(LoopHooks):
     def check_save(self) -> None:
         self._iterators.check_save()
 
+    def _warn_of_frozen_weights(self) -> None:
+        if self._store.frozen is None:
+            parameters = parameters_in(self._store.live_fields())
+            owned = (p for p in parameters if type(p) is torch.nn.Parameter and has_memory(p))
+            if (size := sum(p.nbytes for p in owned if not p.requires_grad)) >= _NOTABLE_BYTES:
+                self._store.notices.warn(
+                    "unlisted",
+                    f"each step copies {size >> 20} MiB of frozen weights, in case it changes "
+                    "them. If none does, give the State frozen=[model]. Otherwise frozen=[] ends "
+                    "this warning.",
+                )
+
+    def _before_update(self, optimizer: Optimizer, *_: object) -> None:
+        if self._context.group.step is None:
+            return
+        if isinstance(optimizer, ShardedOptimizer) and not optimizer._part.is_in_loop:
+            raise FailedPreconditionError(
+                "a step ran a ShardedOptimizer that the loop's State was not made with, so it "
+                "could not be undone. Give it to State(...) as a field, or in a field's list or "
+                "dict, and not in per_rank, a block or another object."
+            )
+        if self._store.frozen:
+            self._store.frozen.protect(optimizer)
+
     def _on_update(self, optimizer: Optimizer, *_: object) -> None:
         group = self._context.group
+        if optimizer in inner_optimizers:
+            return
         if group.step is None or group.gate.barred_because or optimizer in self._judged:
             return
         self._judged.add(optimizer)
         held = set(parameters_in(self._store.holdings()))
         is_covered = updates_only(optimizer, held)
-        has_memory = any(optimizer.state.values())
-        if not self._holds(optimizer) and (has_memory or not is_covered):
+        has_state = any(optimizer.state.values())
+        if not self._holds(optimizer) and (has_state or not is_covered):
             self._warn(
                 "ran an optimiser, %s, that the State does not hold. A rollback would not undo "
                 "it, and a resume or a spare would start it afresh. Give the State the optimiser "

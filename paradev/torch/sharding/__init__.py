@@ -1,0 +1,6 @@
+"""An optimiser whose state is cut among the ranks.
+
+optimizer  `ShardedOptimizer`, and what the ranks tell each other in its step
+pieces     cutting parameters, updating the pieces of some blocks, and joining their state
+trial      finding out whether an optimiser gives the same on pieces
+"""
