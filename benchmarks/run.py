@@ -144,6 +144,7 @@ failed: list[str] = []
 TABLES: dict[str, Callable[[], None]] = {
     "matrix": partial(script, "The matrix", "matrix.py"),
     "programs": partial(script, "Whole programs", "programs.py"),
+    "guard": partial(script, "The guard", "guard.py"),
     "shared": shared_memory,
     "fusion": fusion,
     "gloo": gloo,

@@ -111,6 +111,15 @@ def test_the_whole_programs_give_the_answers_of_one_process():
 
 @pytest.mark.job
 @pytest.mark.slow
+def test_guarded_calls_and_programs_give_the_raw_results():
+    result = python("guard.py", "--largest", "1024", "--seconds", "0")
+    assert result.code == 0, result
+    names = {row[0].partition(",")[0] for row in cells(result.stdout)}
+    assert names >= {"Allreduce", "Alltoall", "Sendrecv", "stencil", "conjugate gradients", "FFT"}
+
+
+@pytest.mark.job
+@pytest.mark.slow
 def test_the_count_of_shared_memory_finds_the_devices_own():
     source = (
         "import launching; print(launching.launch('Open MPI', 3, 'shared_memory.py', 1)[-1][1])"
