@@ -10,6 +10,7 @@ import inspect
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 # The rank, the number of ranks, and the same on this host: Open MPI's names, MPICH's and srun's.
 _LAUNCHERS = (
@@ -28,7 +29,7 @@ def install() -> None:
 
     @functools.wraps(original)
     def init_process_group(backend: object = None, *arguments: object, **options: object) -> object:
-        if not (isinstance(backend, str) and backend.lower() == "paradev"):
+        if not _names_ours(backend):
             if _is_spare():  # The members do not wait for it, so it makes a group of one.
                 given = inspect.signature(original).bind(backend, *arguments, **options).arguments
                 alone = {"rank": 0, "world_size": 1, "store": distributed.HashStore()}
@@ -39,14 +40,32 @@ def install() -> None:
         ours = importlib.import_module("paradev.torch.process_group")
         return ours.init_process_group(original, *arguments, **options)
 
+    @functools.wraps(gloos_barrier := distributed.monitored_barrier)
+    def monitored_barrier(
+        group: Any = None, timeout: Any = None, wait_all_ranks: bool = False
+    ) -> object:
+        """Torch's own refuses every backend that is not called "gloo"."""
+        chosen = distributed.group.WORLD if group is None else group
+        if not type(chosen).__module__.startswith("paradev."):
+            return gloos_barrier(group, timeout, wait_all_ranks)
+        timeout = distributed.default_pg_timeout if timeout is None else timeout
+        return chosen.monitored_barrier(timeout, wait_all_ranks)
+
     vars(init_process_group)["knows_paradev"] = True
     for module in distributed, distributed.distributed_c10d:
         vars(module)["init_process_group"] = init_process_group
+        vars(module)["monitored_barrier"] = monitored_barrier
     # `paradev run` stands in for torchrun, whose scripts read these before they start the group.
     # Other libraries take them for a request to go distributed, so no other launcher gets them yet.
     if "PARADEV_SUPERVISOR_FD" in os.environ:
         for name, value in launched_ranks().items():
             os.environ.setdefault(name, value)
+
+
+def _names_ours(backend: object) -> bool:
+    """Says whether it is "paradev", or a list such as "cpu:paradev,cuda:nccl" that has it."""
+    parts = backend.lower().split(",") if isinstance(backend, str) else []
+    return any(part.rpartition(":")[2].strip() == "paradev" for part in parts)
 
 
 def _is_spare() -> bool:

@@ -149,7 +149,7 @@ class Line(_native.Line):
             last = self.tickets[-1]
         except IndexError:
             return True
-        if self._is_inside:
+        if self.is_inside:
             return True
         if seconds is not None:
             return self.watch(last, seconds)
@@ -171,12 +171,13 @@ class Line(_native.Line):
             self._alarm.ring()
 
     @property
-    def _is_inside(self) -> bool:
+    def is_inside(self) -> bool:
+        """Whether the calling thread is in a call, and so could not wait for a later one."""
         return bool(self.own_turn) or self._sequence.holder == get_ident()
 
     def _nap(self, seconds: float) -> None:
         self._messenger.check_open()
-        if self._is_inside:
+        if self.is_inside:
             raise FailedPreconditionError("a call cannot wait for one that comes after it")
         self._call_ended.wait(seconds)
 

@@ -6,16 +6,19 @@ import math
 import os
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from paradev.collectives.call import Call
 from paradev.collectives.failures.errors import OPENING_THREAD
 from paradev.collectives.group import Group, ThreadNames
 from paradev.native import _native
 from paradev.process import launch
-from paradev.process.ids import Rank
+from paradev.process.ids import Peer, Rank
 from paradev.transport import lifetime, shared_memory
 from paradev.transport.hub import Hub
+
+Share = Callable[[object], list[Any]]
+"""Gives every rank's value, in rank order."""
 
 _has_opened = False
 
@@ -110,13 +113,18 @@ def split(call: Call, make_wish: Callable[[], Wish]) -> Group | None:
     call.facts.update(wish.settings)
     if wish.confer:
         wish.confer(call)
-    child = Group(call.hub, wish.timeout)
+    return form(call.hub, call.view.peers, call.share, wish)
+
+
+def form(hub: Hub, peers: list[Peer], share: Share, wish: Wish) -> Group | None:
+    """Does the same among these peers, all of which call it."""
+    child = Group(hub, wish.timeout)
     try:
-        wishes = call.share((wish.color, wish.key, child.messenger.address))
+        wishes = share((wish.color, wish.key, child.messenger.address))
         ranks = [rank for rank, (color, _, _) in enumerate(wishes) if color == wish.color]
         ranks = [] if wish.color is None else sorted(ranks, key=lambda rank: wishes[rank][1])
-        addresses = {call.view.peers[rank]: wishes[rank][2] for rank in ranks}
-        segment = _share_segment(call, child, ranks if wish.may_share_memory else [])
+        addresses = {peers[rank]: wishes[rank][2] for rank in ranks}
+        segment = _share_segment(peers, share, child, ranks if wish.may_share_memory else [])
         if ranks:
             child.connect(addresses, segment)
             return child
@@ -133,21 +141,23 @@ def add_segment(call: Call, group: Group) -> None:
         group.use_segment(segment)
 
 
-def _share_segment(call: Call, child: Group, ranks: list[Rank]) -> _native.Segment | None:
+def _share_segment(
+    peers: list[Peer], share: Share, child: Group, ranks: list[Rank]
+) -> _native.Segment | None:
     """Gives those of the parent's `ranks` that share a host a segment. Every rank calls it."""
-    parent, hub = call.view, child.hub
-    ranks = [rank for rank in ranks if parent.peers[rank] in hub.neighbours]
+    hub, own = child.hub, peers.index(child.hub.own)
+    ranks = [rank for rank in ranks if peers[rank] in hub.neighbours]
     owner = ranks[0] if len(ranks) > 1 else None
     segment, descriptor, problem = None, -1, ""
     try:
-        if owner == parent.rank:
+        if owner == own:
             try:
                 descriptor = shared_memory.create_segment(len(ranks))
             except OSError as error:
                 problem = str(error)
-        descriptors = call.share(descriptor)
+        descriptors = share(descriptor)
         if owner is not None and descriptors[owner] >= 0:
-            pid = hub.peers[parent.peers[owner]].pid
+            pid = hub.peers[peers[owner]].pid
             try:
                 segment = shared_memory.attach_segment(
                     pid, descriptors[owner], len(ranks), hub.is_crowded, child.sequence, child.check
@@ -155,12 +165,12 @@ def _share_segment(call: Call, child: Group, ranks: list[Rank]) -> _native.Segme
             except OSError as error:
                 problem = str(error)
         # The owner's descriptor stays open until all have used it.
-        problems = call.share(problem)
+        problems = share(problem)
     finally:
         if descriptor >= 0:
             os.close(descriptor)
     if found := [problems[rank] for rank in ranks if problems[rank]]:
-        if owner == parent.rank:
+        if owner == own:
             shared_memory.warn_of_fallback(found[0])
         return None
     return segment

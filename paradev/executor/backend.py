@@ -97,10 +97,28 @@ class RankBackend:
 
     def _split(self, kind: str, wish: Callable[[], opening.Wish]) -> RankBackend | None:
         """`wish` is called inside the collective, so that a bad argument raises on every rank."""
+        group = self.context.blocking(kind, lambda call: opening.split(call, wish))
+        return group and self._adopt(group)
+
+    def part_among(self, ranks: list[int], name: str) -> RankBackend:
+        """Makes a part of these ranks, in their order. Only they call it, and with one name."""
+        own, (first, *others) = self.group.rank, sorted(ranks)
+
+        def share(value: object) -> Any:
+            if own != first:
+                return self.send_recv(value, first, first, None, name, None)
+            values = [value, *(self.recv(rank, None, name, None) for rank in others)]
+            for rank in others:
+                self.send(values, rank, name, None)
+            return values
+
+        peers = [self.group.peers[rank] for rank in sorted(ranks)]
+        group = opening.form(self.group.hub, peers, share, self._wish(0, ranks.index(own), {}))
+        assert group
+        return self._adopt(group)
+
+    def _adopt(self, group: Group) -> RankBackend:
         context = self.context
-        group = context.blocking(kind, lambda call: opening.split(call, wish))
-        if group is None:
-            return None
         part = RankBackend(
             group, self.switches, context.options, self.task_of, self._may_share_memory
         )

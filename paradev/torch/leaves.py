@@ -16,6 +16,7 @@ from paradev.values.leaves import LeafAdapter, Reduction, contiguous
 
 # Torch and ml_dtypes share these names, but convert them only by way of integers.
 _NARROW_FLOATS = ("bfloat16", "float8_")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def is_dense(value: object) -> TypeGuard[Tensor]:
@@ -23,6 +24,18 @@ def is_dense(value: object) -> TypeGuard[Tensor]:
     if not isinstance(value, Tensor):
         return False
     return value.layout is torch.strided and not (value.is_quantized or value.is_nested)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Says whether a tensor's values lie in the host's memory just as they read."""
+    is_known = type(tensor) in _PLAIN_TYPES and tensor.is_cpu and tensor.layout is torch.strided
+    return is_known and not (tensor.is_conj() or tensor.is_neg())
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Fills any tensor from any thread, whether it needs gradients or was made for inference."""
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.detach().copy_(values)
 
 
 def from_torch(tensor: Tensor) -> Array:

@@ -114,6 +114,7 @@ class Hub:
         self.needs_polling = threading.Event()
         self.duties: set[object] = set()
         """While there are any, the progress thread polls often. See `on_call`."""
+        self._on_call_until = 0.0
 
         # MPI may touch a request's buffer until it is done, which some never are.
         self._kept_for_good: list[mpi.Request] = []
@@ -239,6 +240,16 @@ class Hub:
             yield
         finally:
             self.duties.discard(duty)
+
+    def stay_on_call(self, seconds: float) -> None:
+        """Does the same for so long from now, when more messages are likely to come."""
+        with self.lock:
+            self._on_call_until = self.clock.monotonic() + seconds
+            self.needs_polling.set()
+
+    @property
+    def is_on_call(self) -> bool:
+        return bool(self.duties) or self.clock.monotonic() < self._on_call_until
 
     def do_chores(self) -> None:
         while self._chores:

@@ -224,7 +224,7 @@ def _poll_hubs(notices: _Notices) -> bool:
         if hub.is_deserted:
             hub.close()
             _retiring.remove(hub)
-    return any(hub.is_busy or hub.duties for hub in _all_hubs())
+    return any(hub.is_busy or hub.is_on_call for hub in _all_hubs())
 
 
 class _Notices:

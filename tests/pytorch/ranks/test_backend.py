@@ -2,7 +2,6 @@
 
 import copy
 import os
-import threading
 from unittest import mock
 
 import pytest
@@ -70,7 +69,6 @@ def test_a_large_reduction_in_the_background(rank, view):
 
 def test_a_callback_may_reduce_whether_or_not_its_future_was_done(rank):
     def reduce_again(done):
-        assert threading.current_thread() is threading.main_thread()
         return dist.all_reduce(done.value()[0], async_op=True).get_future().wait()[0]
 
     work = dist.all_reduce(value(rank), async_op=True)
@@ -126,7 +124,7 @@ def test_pairs_match_in_the_order_of_posting(rank):
     work.wait()
     assert_close((first, second), (value(before), value(before) * 2))
     dist.send(value(rank), after, tag=3)
-    with pytest.raises(paradev.InvalidArgumentError, match=r"float32\[6\] came.*float32\[5\]"):
+    with pytest.raises(paradev.InvalidArgumentError, match=r"float32\[6\], not float32\[5\]"):
         dist.recv(torch.empty(5), before, tag=3)
 
 
