@@ -14,6 +14,7 @@ from checkpoints.killing import run_until
 from checkpoints.sharing import blocks_at, load, save
 from checkpoints.support import DEADLINE, assert_same, child, job, next_line, snapshot_at
 
+import paradev
 from paradev.checkpoints import BackgroundWriter, CheckpointStore, file_format
 from paradev.status import PermissionDeniedError, ResourceExhaustedError
 
@@ -182,3 +183,14 @@ def test_real_ranks_write_together_and_one_is_killed_meanwhile(url, s3, tmp_path
     step, _ = load(url)
     parts = CheckpointStore(url).load_latest().blocks.parts
     assert (step, len(s3.ls(url))) == (5, len(parts) + 1)
+
+
+@pytest.mark.parametrize("cache", ["", "simplecache::"])
+def test_a_named_save_replaces_the_last_and_outlasts_pruning(cache, url, s3):
+    store, name = CheckpointStore(cache + url, keep=1), "../b*st?#%"
+    for step in 5, 3:
+        save(store.named(name), step, blocks_at(step), ranks=1)
+        save(store, step + 10, blocks_at(step + 10), ranks=1)
+    assert_same(paradev.load_checkpoint(cache + url, name)["u"].gather(), blocks_at(3))
+    assert_same(paradev.load_checkpoint(cache + url)["u"][2], blocks_at(15)[2])
+    assert len([path for path in s3.find(url) if "/run/named-" in path]) == 2

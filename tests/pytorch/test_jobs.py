@@ -148,10 +148,12 @@ def test_autoloading_leaves_other_programs_alone_and_spawned_ranks_are_refused(t
 @pytest.mark.job
 @pytest.mark.slow
 @needs_survival
-def test_fine_tuning_survives_a_kill_and_follows_one_process(tmp_path):
+def test_fine_tuning_survives_a_kill_stops_early_and_ends_with_the_best_model(tmp_path):
     transformers = pytest.importorskip("transformers")
-    text, alphabet = "ab\nba\nabba\nbaab\naa\nb\n", "ab\u010a\u010d\u00ef\u00bb\u00bf"
-    (tmp_path / "text.txt").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    held_out, text = "abba\naaaa", "ab\nba\nabba\nbaab\naa\nb\n" + "abab\nbb\n" * 5
+    (tmp_path / "text.txt").write_text(held_out + text, encoding="utf-8-sig", newline="\r\n")
+    assert (tmp_path / "text.txt").stat().st_size // 10 == len(held_out)
+    alphabet = "ab\u010a\u010d\u00ef\u00bb\u00bf"
     # The last four are how GPT-2 spells CR and the BOM, which would show if they got through.
     tokenizer = transformers.GPT2Tokenizer({c: i for i, c in enumerate(alphabet)}, [])
     sizes = {"vocab_size": 8, "n_positions": 4, "n_embd": 8, "n_layer": 1, "n_head": 2}
@@ -161,24 +163,35 @@ def test_fine_tuning_survives_a_kill_and_follows_one_process(tmp_path):
     for part in model, tokenizer:
         part.save_pretrained(tmp_path / "tiny")
 
-    program = [ROOT / "mpirun_examples/finetune_gpt2.py", "text.txt", "--model=tiny", "--steps=6"]
-    program += ["--length=4", "--learning-rate=0.01", "--output=tuned"]
+    program = [ROOT / "mpirun_examples/finetune_gpt2.py", "text.txt", "--model=tiny", "--length=4"]
+    program += ["--learning-rate=0.03", "--evaluate-every=2", "--patience=2", "--output=tuned"]
     with start_program(tmp_path, program, 2, options=["--fault=kill:rank=0,step=3"]) as job:
         result = job.finish()
     assert result.code == 0, result
     assert "step 3: lost a rank" in result.stdout, result
+    assert "read again" not in result.stderr, result
 
-    tokens = torch.tensor(["ab\n".index(character) for character in text])
-    rows = torch.stack([tokens[start : start + 5] for start in range(0, 20, 4)])
-    optimizer, losses = torch.optim.AdamW(model.parameters(), 0.01), []
-    for _ in range(6):
+    def loss_of(characters):
+        tokens = torch.tensor(["ab\n".index(character) for character in characters])
+        rows = torch.stack([tokens[start : start + 5] for start in range(0, len(tokens) - 1, 4)])
+        return torch.nn.functional.cross_entropy(model(rows[:, :-1]).logits.mT, rows[:, 1:])
+
+    optimizer, losses, scores = torch.optim.AdamW(model.parameters(), 0.03), [], []
+    while len(scores) < 3 or min(scores) in scores[-2:]:
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(rows[:, :-1]).logits.mT, rows[:, 1:])
+        loss = loss_of((text * 99)[32 * len(losses) :][:33])
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         losses.append(loss.item())
-    printed = [float(loss) for _, loss in sorted(re.findall(r"(\d): loss (\S+)", result.stdout))]
-    assert printed == pytest.approx(losses, abs=1e-4), result
+        if len(losses) % 2 == 0:
+            scores.append(loss_of(held_out).item())
+            if scores[-1] == min(scores):
+                best = model.lm_head.weight.detach().clone()
+    printed = {int(n): float(x) for n, x in re.findall(r"(\d+): loss ([\d.]+)", result.stdout)}
+    assert printed == pytest.approx(dict(enumerate(losses)), abs=1e-3), result
+    [score] = re.findall(r"best held-out loss (\S+), writes 'ab", result.stdout)
+    assert float(score) == pytest.approx(min(scores), abs=1e-3), result
     tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
-    assert_close(tuned.lm_head.weight, model.lm_head.weight, rtol=0, atol=1e-3)
+    assert_close(tuned.lm_head.weight, best, rtol=0, atol=1e-3)
+    assert (model.lm_head.weight - best).abs().max() > 0.01

@@ -184,6 +184,33 @@ def test_the_saved_sample_loads(device):
     assert_close(state.half, torch.tensor([1.5], dtype=torch.bfloat16))
 
 
+def test_load_checkpoint_gives_what_torchs_objects_load(device, tmp_path):
+    def make():
+        model = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)).bfloat16()
+        optimizer = optim.AdamW(model.parameters(), 0.1)
+        schedule = optim.lr_scheduler.MultiStepLR(optimizer, [3])
+        return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+    def update(fields):
+        fields["optimizer"].zero_grad()
+        fields["model"](torch.arange(8).reshape(4, 2).bfloat16() ** 2).pow(3).sum().backward()
+        fields["optimizer"].step()
+        fields["schedule"].step()
+
+    old, new, generator = make(), make(), torch.Generator().manual_seed(5)
+    more = {"rng": generator, "u": paradev.Blocks(2, lambda key: [torch.arange(3) + key])}
+    run_steps(device, paradev.State(old | more, checkpoint=tmp_path), 2, lambda _: update(old))
+    loaded = paradev.load_checkpoint(tmp_path)
+    for name, each in new.items():
+        each.load_state_dict(loaded[name])
+    for fields in old, new, old, new:
+        update(fields)
+    assert_close(new["model"].state_dict(), old["model"].state_dict(), rtol=0, atol=0)
+    assert torch.Generator().set_state(loaded["rng"]).initial_seed() == 5
+    assert_close(loaded["u"][1], [torch.tensor([1, 2, 3])])
+    assert_close(paradev.load_checkpoint(SAMPLE)["model"], {"weight": torch.tensor([[-1.0, -2]])})
+
+
 def test_steps_and_checkpoints_do_not_import_torch():
     script = f"""if True:
         import sys, paradev
