@@ -1,6 +1,7 @@
 """Safe points, with a rank, a host or all ranks dying at each message and at each write."""
 
 import functools
+import os
 
 import numpy as np
 import pytest
@@ -9,10 +10,11 @@ import paradev
 from paradev.collectives.membership.agenda import Agenda
 from paradev.recovery import safe_points
 from paradev.recovery.safe_points import pieces, protocol
+from paradev.recovery.safe_points.shelf import Shelf
 from simulation import launches
 from simulation.launches import KillAll, Launch, LoseHost, Resize
 from simulation.sweep import Scenario, Violation, one_death
-from simulation.world import Kill
+from simulation.world import Kill, current_process
 
 pytestmark = [pytest.mark.simulation, pytest.mark.usefixtures("simulated")]
 
@@ -222,3 +224,42 @@ def test_a_changed_block_that_is_not_copied_again_is_caught(monkeypatch):
     monkeypatch.setattr(safe_points, "fingerprint", lambda block: "")
     with pytest.raises(Violation, match=r"^the state is wrong"):
         scenario("aa").sweep(one_death, 5)
+
+
+def safe_steps(monkeypatch, hosts, spares, count, deaths=()):
+    """Gives the steps of a job's automatic safe points. A write takes 1 ms, and a step 10 ms.
+
+    A write to new memory takes 100 ms. `deaths` are pairs of a member and a step.
+    """
+    taken, write, note = set(), Shelf._write, Agenda.note_safe_point
+
+    def slow_write(shelf, data, start):
+        is_new = start + len(data) > os.fstat(shelf._file).st_size
+        current_process().pause(*[0.1 if is_new else 0.001] * 2)
+        write(shelf, data, start)
+
+    def script(device, process):
+        state = paradev.State({"x": np.zeros(999)}, safe_every="auto")
+        for step in device.steps(state, count):
+            with step:
+                if (process.member, step.number) in deaths:
+                    process.die("killed")
+                process.pause(0.01, 0.01)
+        process.note("end")
+
+    monkeypatch.setattr(Shelf, "_write", slow_write)
+    monkeypatch.setattr(Agenda, "note_safe_point", lambda a, *b: taken.add(a.step) or note(a, *b))
+    Scenario(script, None, hosts, spares, world_type=Launch).run(0)
+    return sorted(taken)
+
+
+def test_the_first_use_of_memory_does_not_put_off_automatic_safe_points(monkeypatch):
+    steps = safe_steps(monkeypatch, "a", 0, 60)
+    assert max(np.diff(steps)) <= 20, steps
+    assert min(np.diff(steps[2:-1])) >= 4, steps  # Each costs three writes or more.
+
+
+def test_spares_that_have_replaced_every_rank_take_automatic_safe_points(monkeypatch):
+    monkeypatch.setattr(protocol, "is_due", lambda cost, waited, last_step: waited > 0.2)
+    steps = safe_steps(monkeypatch, "aaaa", 2, 60, deaths=[(0, 1), (1, 2)])
+    assert len([step for step in steps if 3 < step < 60]) >= 2, steps

@@ -12,6 +12,7 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -31,6 +32,8 @@ from paradev.recovery.state import StateStore
 from paradev.status import ResourceExhaustedError, StatusError
 from paradev.transport.topology import Topology
 
+T = TypeVar("T")
+
 
 class SafePoints:
     """One loop's safe points on one rank. It belongs to the loop's thread.
@@ -48,6 +51,7 @@ class SafePoints:
         self._placement: object = None
         """The stamp of that one, and the ranks that took it."""
         self._cost: float | None = None
+        """The seconds that it took, less those of writes to memory that was never used before."""
         self._waiting_since = self._step_ended = 0.0
 
     def join(self, loop: str) -> None:
@@ -57,8 +61,10 @@ class SafePoints:
 
     def is_due(self) -> bool:
         """Says whether this rank would take one after the step that is ending. Ask once a step."""
-        if self._cost is None or self._agenda.terms.safe_every != "auto":
+        if self._agenda.terms.safe_every != "auto":
             return False
+        if self._cost is None:  # A spare has yet to time one, and may outlive all who have.
+            return True
         before, self._step_ended = self._step_ended, self._clock.monotonic()
         waited = self._step_ended - self._waiting_since
         return protocol.is_due(self._cost, waited, self._step_ended - before)
@@ -89,18 +95,28 @@ class SafePoints:
         members = group.members
         neighbours = [members[rank] for rank in hosts.hosts[hosts.host_of(group.rank)]]
         is_first = neighbours[0] == members[group.rank]
+        first_use = 0.0
+
+        def write(action: Callable[[T], None], content: T) -> None:
+            # New memory is many times slower, but a loop pays for it once, however few it takes.
+            nonlocal first_use
+            start, most_bytes = self._clock.monotonic(), shelf.most_bytes
+            action(content)
+            if shelf.most_bytes > most_bytes:
+                first_use += self._clock.monotonic() - start
+
         with self._reporting_shortage():
             shelf = self.files.own()
             shelf.clear(agenda.safe_point)
             shared = {FIELDS: pieces.pack(fields)} if is_first else {}
             for fragment in pieces.fragments(own | shared):
-                shelf.put(fragment)
+                write(shelf.put, fragment)
             probes.reach(probes.Point.SAFE_POINT_MIDWAY, group.calls)
             if partners := protocol.partners(hosts):
                 for fragment in pieces.swap(self._context, {partners[group.rank]: own}):
-                    shelf.put(fragment)
+                    write(shelf.put, fragment)
             outdated = self.files.others_than(neighbours) if is_first and not is_alike else []
-            shelf.fill(point)
+            write(shelf.fill, point)
 
         def commit() -> None:
             agenda.note_safe_point(point.stamp, frozenset(group.machines))
@@ -108,7 +124,7 @@ class SafePoints:
             shelf.count()
             self.files.remove_outdated(outdated, len(neighbours))
             self.wait_anew()
-            self._cost = self._waiting_since - began
+            self._cost = self._waiting_since - began - first_use
 
         return commit
 

@@ -60,6 +60,8 @@ class Shelf:
         self._kept: dict[Piece, list[_Extent]] = {}
         self._new: dict[Piece, list[_Extent]] = {}
         self._gaps: deque[_Extent] = deque()
+        self.most_bytes = os.fstat(descriptor).st_size
+        """The greatest length that the file is known to have had."""
         self._room = 0
         """How much may be written before the host is asked for memory."""
 
@@ -162,6 +164,7 @@ class Shelf:
             if memory.available_bytes() < len(data) + _RESERVE_BYTES:
                 raise OSError(errno.ENOMEM, os.strerror(errno.ENOMEM))
             self._room = _GROWTH_BYTES
+        self.most_bytes = max(self.most_bytes, start + len(data))
         while data:
             written = os.pwrite(self._file, data, start)
             data, start = data[written:], start + written
