@@ -108,6 +108,8 @@ def _line(work: Work, newest: Record, older: list[Record]) -> str:
         Category.UPKEEP: f"{work.kind} before step {numbers}",
         Category.ITEM: f"map item {numbers}",
     }.get(work.category, f"{work.kind} #{numbers}")
+    if work.category in (Category.SEND, Category.RECEIVE) and work.kind[:1].isupper():
+        what = _guarded_call(work, "any rank" if is_open else f"rank {numbers}")
     words = [
         what,
         work.name and f'"{repr(work.name)[1:-1]}"',
@@ -117,3 +119,11 @@ def _line(work: Work, newest: Record, older: list[Record]) -> str:
         "<- not completed" if work.failed or not newest.end else "",
     ]
     return " ".join(filter(None, words))
+
+
+def _guarded_call(work: Work, peer: str) -> str:
+    """MPI's calls go by their own names."""
+    way = "to" if work.category is Category.SEND else "from"
+    if not work.kind.startswith("Wait"):
+        return f"{work.kind} {way} {peer}"
+    return work.kind if peer == "any rank" else f"{work.kind} for a message {way} {peer}"

@@ -307,9 +307,9 @@ class Timeline:
         if not form.is_joint and category not in (Category.SEND, Category.RECEIVE):
             return
         arrival = convert(record.arrival) if record.arrival else start
-        if category is Category.SEND:
+        if category is Category.SEND and not record.arrival:  # Only MPI's sends ever wait.
             arrival, together, late = start, start, None
-        elif category is Category.RECEIVE:
+        elif not form.is_joint:
             together = max(arrival, start) if record.arrival else end
             arrival, late = start, record.number if record.arrival else None
         elif meeting and meeting.missing <= 0:

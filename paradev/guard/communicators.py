@@ -15,6 +15,7 @@ from paradev.collectives.call import Call, Watch
 from paradev.collectives.failures.proof import Scope
 from paradev.collectives.group import Group
 from paradev.config.settings import DEFAULT_TIMEOUT
+from paradev.guard import waits
 from paradev.guard.company import Company, Meeting
 from paradev.guard.patches import by_handle
 from paradev.native import _native
@@ -126,6 +127,7 @@ class Guarded:
         """Takes on a handle. An attribute then tells of its end, whoever frees it."""
         self._handle, self._unwatched = comm.handle, None if is_usable else MPI.Comm(comm)
         by_handle[comm.handle] = self
+        waits.cover(self, comm)
         if is_usable:
             comm.Set_attr(_KEYVAL, self)
 
@@ -225,6 +227,7 @@ class Guarded:
                     self.hub.defer(self.company.disband)
 
     def forget_handle(self) -> None:
+        waits.uncover(self)
         if self._handle is not None and by_handle.get(self._handle) is self:
             del by_handle[self._handle]
 
@@ -249,6 +252,8 @@ class Guarded:
             if self.scopes:
                 begun = {scope: self.company.begun.pop(scope) for scope in self.scopes}
                 self.group.messenger.announce(_Parting(begun))
+            if self is self.world:
+                waits.leave(self.hub)
             # The wait at exit gives a silent peer this long.
             self.group.set_timeout(min(self.timeout, DEFAULT_TIMEOUT))
             self.group.depart(ending)

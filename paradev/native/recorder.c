@@ -1,6 +1,7 @@
 /* See recorder.h. */
 #include "recorder.h"
 
+#include <sched.h>
 #include <stdatomic.h>
 #include <sys/syscall.h>
 #include <time.h>
@@ -33,7 +34,7 @@ static void copy_text(char *field, size_t room, PyObject *text) {
     else PyErr_Clear();
 }
 
-void begin_entry(Entry *entry, Category category, PyObject *kind, PyObject *name, uint64_t number) {
+void begin_bare_entry(Entry *entry, Category category, uint64_t number) {
     static const Record blank;
     Rings *rings = memory.buf;
     Record *record = &entry->record;
@@ -42,11 +43,15 @@ void begin_entry(Entry *entry, Category category, PyObject *kind, PyObject *name
     record->number = number;
     record->category = (uint8_t)category;
     record->thread = (uint32_t)(PyThread_get_thread_ident() >> 8);
-    copy_text(record->kind, sizeof record->kind, kind);
-    copy_text(record->name, sizeof record->name, name);
     /* Compute ops are so many that they would push everything else out of the flight ring. */
     entry->index = rings && category != COMPUTE ? rings->begun + 1 : 0;
     if (entry->index) atomic_store_explicit(&rings->begun, entry->index, memory_order_release);
+}
+
+void begin_entry(Entry *entry, Category category, PyObject *kind, PyObject *name, uint64_t number) {
+    begin_bare_entry(entry, category, number);
+    copy_text(entry->record.kind, sizeof entry->record.kind, kind);
+    copy_text(entry->record.name, sizeof entry->record.name, name);
 }
 
 void publish(const Entry *entry) {
@@ -65,8 +70,11 @@ void end_entry(Entry *entry) {
     entry->record.end = moment();
     publish(entry);
     if (rings && is_tracing) {
+        static atomic_flag lock;
+        while (atomic_flag_test_and_set_explicit(&lock, memory_order_acquire)) sched_yield();
         rings->trace[rings->traced % TRACE_RECORDS] = entry->record;
         atomic_store_explicit(&rings->traced, rings->traced + 1, memory_order_release);
+        atomic_flag_clear_explicit(&lock, memory_order_release);
     }
 }
 

@@ -1,8 +1,8 @@
 /* The flight recorder: what this process is doing and has just done, where others can read it.
  *
- * The memory belongs to paradev/diagnostics/recorder.py, which mirrors this layout. It is only
- * written under the GIL, so there is one writer. Readers take no lock, since they may be reading a
- * corpse.
+ * The memory belongs to paradev/diagnostics/recorder.py, which mirrors this layout. Readers
+ * take no lock, since they may be reading a corpse. Guarded calls write without the GIL. So writers
+ * of the trace take a lock, while two threads that race for the flight ring may share a place there.
  */
 #pragma once
 
@@ -31,6 +31,9 @@ typedef struct {
 } Entry;
 
 void begin_entry(Entry *entry, Category category, PyObject *kind, PyObject *name, uint64_t number);
+
+/* The same with no words, which needs no GIL. Nor do `arrive`, `publish` and `end_entry`. */
+void begin_bare_entry(Entry *entry, Category category, uint64_t number);
 
 /* Adds the arrays of an array, a tensor or a nest. Sets no exception. */
 void describe_entry(Entry *entry, PyObject *value);

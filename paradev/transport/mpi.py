@@ -54,6 +54,11 @@ def survives_deaths() -> bool:
     return bool(_open_mpi_setting("mpi_ft_enable", ctypes.c_bool))
 
 
+def yields_when_idle() -> bool:
+    """Says whether each of MPI's tests gives up the core, as Open MPI's do on a crowded host."""
+    return bool(_open_mpi_setting("mpi_yield_when_idle", ctypes.c_bool))
+
+
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL(_loaded().__file__)
 

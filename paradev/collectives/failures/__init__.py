@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 
 from paradev.collectives.call import Call, Calls, Interruption, Phase, Watch
 from paradev.collectives.failures import errors
-from paradev.collectives.failures.deadlocks import Waits
+from paradev.collectives.failures.deadlocks import Charge, Waits
 from paradev.collectives.failures.stalls import FlightRecords, RollCall
 from paradev.collectives.gate import hold_everywhere
 from paradev.collectives.ledger import (
@@ -147,8 +147,7 @@ class Failures:
         if not is_over and not watch.is_warning_due():
             return
         places, silent = self._roll_call.absentees(suspects(), number)
-        who = name_ranks(places) if places else "data, though every rank has arrived"
-        lines = "".join(f"\n  rank {rank}: {place}" for rank, place in sorted(places.items()))
+        who, lines = _absent(places)
         if not is_over:
             if places:
                 lines += self._records.stall_warning(places, silent, is_shared=number is not None)
@@ -164,6 +163,21 @@ class Failures:
         record = self._records.record(places, stuck=places, silent=silent)
         self.abort(Status(Code.DEADLINE_EXCEEDED, message, record), sorted(places))
         raise Interruption
+
+    def overdue_error(self, watch: Watch, suspects: list[Rank]) -> StatusError:
+        """The error of a wait that is no call of the group's, and so aborts nothing."""
+        places, silent = self._roll_call.absentees(suspects, None)
+        who, lines = _absent(places)
+        message = f"{watch.label} waited {watch.seconds:g} s for {who}{lines}"
+        error = DeadlineExceededError(message, sorted(places))
+        self._records.explain(error, self._records.record(places, stuck=places, silent=silent))
+        return error
+
+    def deadlock_error(self, charge: Charge) -> StatusError:
+        """The same for a deadlock, in a group of all the hub's peers."""
+        error = DeadlineExceededError(charge.status.message, charge.culprits)
+        self._records.explain(error, self._records.record(charge.culprits))
+        return error
 
     def report(
         self, call: Call, status: Status | None, *, is_final: bool, absentees: tuple[Rank, ...] = ()
@@ -339,6 +353,12 @@ class Failures:
         except Interruption:
             return self.latest_local_abort or self.waits.failed_reset
         return self.waits.failed_reset
+
+
+def _absent(places: Mapping[Rank, str]) -> tuple[str, str]:
+    """Words whom a wait is for, and where each of them is."""
+    who = name_ranks(places) if places else "data, though every rank has arrived"
+    return who, "".join(f"\n  rank {rank}: {place}" for rank, place in sorted(places.items()))
 
 
 def _is_ours(error: BaseException) -> bool:

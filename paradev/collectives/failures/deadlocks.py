@@ -44,6 +44,8 @@ class Charge(NamedTuple):
     culprits: tuple[Peer, ...]
     finished: int
     """The number of the last call that it leaves good."""
+    serials: Mapping[Peer, int]
+    """Which wait of each culprit it concerns."""
 
 
 class Party(Protocol):
@@ -79,8 +81,9 @@ class Detector:
         self._hub, self._inquiry = hub, Inquiry(hub.own, hub.size)
         self._parties: weakref.WeakKeyDictionary[Party, None] = weakref.WeakKeyDictionary()
         self._askers: set[Peer] = set()
-        self._watch: Watch | None = None
-        self._serial, self._attended_at = 0, -math.inf
+        self.watch: Watch | None = None
+        """Of the latest long wait, whose number among them is `serial`."""
+        self.serial, self._attended_at = 0, -math.inf
         self._warned: set[frozenset[str]] = set()  # the lines of each cycle
         _detectors[self] = None
         hub.services |= dict.fromkeys([_Question, Testimony, _Verdict], self)
@@ -110,10 +113,10 @@ class Detector:
         hub, inquiry, warning = self._hub, self._inquiry, ""
         with hub.lock:
             now = hub.clock.monotonic()
-            if watch is not self._watch:
+            if watch is not self.watch:
                 if now < self._attended_at + _LONG_WAIT_SECONDS / 2:  # Another thread has the word.
                     return
-                self._watch, self._serial = watch, self._serial + 1
+                self.watch, self.serial = watch, self.serial + 1
                 inquiry.begin_wait(now)
             self._attended_at = now
             if inquiry.is_due(now):
@@ -145,7 +148,7 @@ class Detector:
         doubts += [f'the thread "{name}" has used a device' for name in users]
         if threads.unattended:
             doubts.append("the controller may yet send other work")
-        testimony = Testimony(self._serial, wait, standings, next(filter(None, doubts), ""))
+        testimony = Testimony(self.serial, wait, standings, next(filter(None, doubts), ""))
         askers, self._askers = self._askers, set()
         for peer in sorted(askers.intersection(self._peers())):
             self._hub.ask_service(peer, testimony)
@@ -185,7 +188,8 @@ class Detector:
         for scope, cycle in cycles.items():
             text = errors.deadlock_text(cycle, witnesses, self._hub.peers)
             status = Deadlock(Code.DEADLINE_EXCEEDED, text)
-            charges[scope] = Charge(status, tuple(sorted(cycle)), finished[scope])
+            serials = {peer: witnesses[peer].serial for peer in cycle}
+            charges[scope] = Charge(status, tuple(sorted(cycle)), finished[scope], serials)
         return charges
 
 
@@ -242,8 +246,9 @@ class Waits:
             return {}
         has_reset = self._calls.hub.own not in self._ledger.missing_resets()
         found = {self._scope("reset"): Standing((has_reset, 0), {})}
-        if self.post and not self._ledger.pair_stoppage():
-            sent = {peer: n for peer in self._ledger.peers if (n := self.post.sent_to(peer))}
+        if (self.post or self._messenger.is_guarded) and not self._ledger.pair_stoppage():
+            post, peers = self.post, self._ledger.peers
+            sent = {peer: n for peer in peers if (n := post.sent_to(peer))} if post else {}
             found[self._scope("calls")] = Standing(self._reached(), sent)
         return found
 
@@ -286,7 +291,8 @@ class Waits:
 
     def _wait(self, watch: Watch, site: str, place: Place | None) -> Wait:
         ranks, finished = self._messenger.view.peers, self._calls.finished
-        return Wait(self._scope("calls"), ranks, finished, watch.label, site, place)
+        advice = errors.SYNCHRONISING if self._messenger.is_guarded else ""
+        return Wait(self._scope("calls"), ranks, finished, watch.label, site, place, None, advice)
 
     def _abort(self, charge: Charge) -> Abort:
         return Abort(self._ledger.epoch, charge.finished + 1, charge.status, charge.culprits)

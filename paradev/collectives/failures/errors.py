@@ -24,6 +24,11 @@ from paradev.transport.peers import ProcessInfo
 OPENING_THREAD = "opening thread"
 """The fact by which ranks compare the threads that open a device."""
 
+SYNCHRONISING = (
+    "Under the guard a blocking collective synchronises its ranks, as the MPI standard allows. A "
+    "program must not rely on a rank leaving one before the others have entered it."
+)
+
 _SHOWN_LEAVES = 4
 _LEAF_TOPICS = ("keys", "dtype", "row shape")
 
@@ -118,27 +123,37 @@ def mismatch_error(
 def deadlock_text(
     cycle: Knot, witnesses: Mapping[Peer, Testimony], processes: Mapping[Peer, ProcessInfo]
 ) -> str:
-    """Shows each call and line of a cycle. One through several devices names members, not ranks."""
+    """Shows each call and line of a cycle. One through several devices names members, not ranks.
+
+    So does a guarded program's, whose user knows the members as the ranks of `COMM_WORLD`.
+    """
     waits = {peer: witnesses[peer].wait for peer in cycle}
-    is_on_one_device = len({wait.scope for wait in waits.values()}) == 1
+    advice = [line for wait in waits.values() for line in wait.advice.splitlines()]
+    is_guarded = bool(advice)
+    is_on_one_device = not is_guarded and len({wait.scope for wait in waits.values()}) == 1
+    noun = "rank" if is_on_one_device or is_guarded else "member"
 
     def number(peer: Peer) -> int:
         return waits[peer].ranks.index(peer) if is_on_one_device else processes[peer].member
 
     def name(numbers: Iterable[int]) -> str:
-        return name_ranks(numbers).replace("rank", "rank" if is_on_one_device else "member")
+        return name_ranks(numbers).replace("rank", noun)
 
     rows, doubts = {}, ""
     for peer, wait in waits.items():
         members = [processes[other].member for other in wait.ranks]
-        where = "" if is_on_one_device else f" on a device of {name(members)}"
-        awaited = name(map(number, cycle[peer]))
+        where, holders = "" if is_on_one_device else f" on a device of {name(members)}", cycle[peer]
+        if is_guarded:
+            where = f" on a communicator of {name(members)}" * (len(members) < len(processes))
+            holders = holders - {peer} or holders
+        awaited = name(map(number, holders))
         rows[number(peer)] = f"{wait.label}{where} waits for {awaited}", wait.site
         if doubt := witnesses[peer].doubt:
             doubts = doubts or f"It may yet end, since on {name([number(peer)])} {doubt}."
     head = "possible deadlock" if doubts else "deadlock"
     head += ": these calls wait in a cycle, and no message that could end one is under way"
-    return clipped(f"{head}\n{_table(rows, name)}\n{doubts or _UNTANGLE}")
+    tail = doubts or "\n".join(dict.fromkeys(advice)) or _UNTANGLE
+    return clipped(f"{head}\n{_table(rows, name)}\n{tail}")
 
 
 def _first_difference(

@@ -44,6 +44,8 @@ class Wait(NamedTuple):
     """A rank that has come this far does not hold it up."""
     arrived: Mapping[Peer, int] | None = None
     """For a receive, the sources of which any one can end it, each with its count of messages."""
+    advice: str = ""
+    """How to avoid it in a guarded program. A device's waits have none of their own."""
 
 
 class Standing(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, Self, TypeAlias, final
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from paradev.native._native.guard import *  # noqa: F403
 from paradev.native._native.levels import *  # noqa: F403
 from paradev.native._native.post import *  # noqa: F403
 

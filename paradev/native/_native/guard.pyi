@@ -1,0 +1,31 @@
+from collections.abc import Callable
+from typing import Any
+
+def guard_mpi4py(
+    path: str,
+    make_watcher: Callable[[str, list[tuple[Any, ...]]], object],
+    own_error: type[Exception],
+    has_narrow_handles: bool,
+    any_source_any_tag_and_no_rank: tuple[int, int, int],
+    source_offset: int,
+    packed_type: int,
+    stand_in: int,
+    selfish_seconds: float,
+    /,
+) -> bool:
+    """Puts our layer between mpi4py's extension and MPI, for good. False if that cannot be done.
+
+    A watcher has `check()`, and `explain(code)` for an error of MPI's. Either may raise.
+    """
+
+def cover_communicator(handle: int, serial: int, members: bytes, /) -> None:
+    """Guards a communicator's calls, or for serial 0 stops. `members` must never be freed."""
+
+def own_request(handle: int, role: int, owner: object, name: str | None, /) -> None:
+    """Keeps `owner` until the request is freed. It must keep `name` alive."""
+
+def known_requests() -> list[tuple[Any, ...]]:
+    """Gives the fields of an `Operation` for each, without its owner."""
+
+def unseen_traffic() -> tuple[bool, str | None]:
+    """Says whether any transfer has no request, and names another library that uses MPI."""
