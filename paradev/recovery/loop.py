@@ -98,7 +98,9 @@ class _Loop:
             while (action := agenda.next_action(store.step, group.size)) not in _ENDINGS:
                 self._replicas.note_members()
                 if action is Action.STEP:
-                    step = Step(self._context, store, self._begin_step, self._end_step, self._stop)
+                    is_replay = store.step < store.reached and store.step != agenda.unseen_step
+                    calls = self._begin_step, self._end_step, self._stop
+                    step = Step(self._context, store, *calls, is_replay=is_replay)
                     self._mail.begin_turn()
                     try:
                         yield step
@@ -108,8 +110,10 @@ class _Loop:
                             store.loops += 1
                         raise
                     step._check_entered()
-                    if not step.committed:
+                    if store.step == step.number:
                         self._mail.undo_turn(is_over=True)
+                    elif not is_replay:
+                        agenda.unseen_step = None if step.committed else step.number
                 else:
                     self._do_between_steps(action)
         if agenda.is_terminating:
@@ -135,7 +139,8 @@ class _Loop:
         if is_final:
             self._final_at = min(self._final_at, self._store.step)
 
-    def _end_step(self, error: BaseException | None, save_names: frozenset[str]) -> None:
+    def _end_step(self, error: BaseException | None, save_names: frozenset[str]) -> bool:
+        """Concludes a step, and says whether the named saves that are due have been made."""
         store, points, number = self._store, self._points, self._store.step
         if error is None:
             try:
@@ -176,8 +181,11 @@ class _Loop:
             store.final_loops = store.loops + 1
         # Here and not at the next step, so that a `break` or an error after the block loses none.
         while self._agenda.named_saves and self._agenda.name_to_save():
+            if any(field.has_lost_blocks(self._context) for field in store.blocks.values()):
+                return False  # The loop will go back, and come here again.
             self._save_by_name(is_in_turn=True)
             self._mail.refuse_lost()
+        return True
 
     def _warn_of_unsaved_steps(self) -> None:
         """Warns in place of a save, which needs ranks that may not have left the loop."""

@@ -74,13 +74,15 @@ class Step:
         context: Context,
         store: StateStore,
         begin: Callable[[], None],
-        end: Callable[[BaseException | None, frozenset[str]], None],
+        end: Callable[[BaseException | None, frozenset[str]], bool],
         stop: Callable[[bool], None],
+        *,
+        is_replay: bool,
     ) -> None:
         self._context, self._store = context, store
         self._begin, self._end, self._stop = begin, end, stop
         self._number, self._seed = store.step, store.seed
-        self._is_replay = store.step < store.reached
+        self._is_replay = is_replay
         self._is_entered = self._is_open = self._committed = False
         self._sums = 0
         self._save_names: frozenset[str] = frozenset()
@@ -168,9 +170,9 @@ class Step:
         print(paradev.load_checkpoint("runs/search", "best")["x"])
         ```
 
-        Any one rank may call it, inside the block. The State is saved as the block leaves it, and
-        the block's end waits for that. It needs a State with a `checkpoint`, where the save stays
-        until the next of its name. A name is any text that fits in a file's name.
+        Any one rank may call it, inside the block. The State is saved as the block leaves it. The
+        block's end waits for that, so the save is durable once the step is `committed`. It needs a
+        State with a `checkpoint`. A name is any text that fits in a file's name.
         """
         folder_for(name)
         if not self._store.checkpoints:
@@ -352,11 +354,11 @@ class Step:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> bool:
-        self._is_open = False
+        self._is_open, is_saved = False, True
         try:
-            self._end(error, self._save_names)
+            is_saved = self._end(error, self._save_names)
         finally:
             if self._end_recycling:
                 self._end_recycling()
-            self._committed = self._store.step > self._number
+            self._committed = is_saved and self._store.step > self._number
         return True

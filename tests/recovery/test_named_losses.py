@@ -72,12 +72,12 @@ with paradev.ParallelDevice(timeout=60) as device:
                 state.u[key] = state.u[key] + key
             if step.number % 2 == 0:
                 state.best = step.number + 1
-                # Only a restart needs the call again.
-                is_known = step.is_replay and os.environ["PARADEV_ATTEMPT"] == "0"
-                if device.rank == device.size - 1 and not is_known:
+                if device.rank == device.size - 1:
                     step.save("best")
             if step.number == 2 * len(plan) - 1:
                 step.stop(final=True)
+        if step.committed and device.rank == 0:
+            assert saved_step() >= state.best
         reach("after")
 """
 

@@ -14,7 +14,7 @@ from paradev.recovery.replicas import Replicas
 from simulation import launches
 from simulation.sweep import Scenario, Violation, one_death, two_deaths
 from simulation.test_safe_points import a_resize, all_die
-from simulation.world import current_process
+from simulation.world import Kill, current_process
 
 pytestmark = [pytest.mark.simulation, pytest.mark.usefixtures("simulated")]
 
@@ -94,6 +94,7 @@ def note_best(job, steps):
 def scenario(hosts, spares, has_blocks):
     def search(device, process):
         job = process.world.job
+        agreed = vars(job).setdefault("agreed", set())
         blocks = {"u": paradev.Blocks(3, lambda key: np.array([key]))} if has_blocks else {}
         options = {"checkpoint": "run", "save_every": 2, "safe_every": 9 if has_blocks else 2}
         state = paradev.State({"x": 0} | blocks, per_rank={"n": 0}, **options)
@@ -105,13 +106,18 @@ def scenario(hosts, spares, has_blocks):
                 for key in state.u if has_blocks else ():
                     state.u[key] = state.u[key] + 10
                 # The survivors must remember both calls. Only a restart needs them again.
-                if device.rank == device.size - 1 and (job.launches[1:] or not step.is_replay):
+                if device.rank == device.size - 1 and (job.launches[1:] or state.x not in agreed):
                     if state.x in BEST_STEPS:
                         step.save("best")
                     if state.x == STEPS:
                         step.stop(final=True)
                 elif state.x == BEST_STEPS[0]:
                     step.save("best")
+            if not process.fate:
+                agreed.add(state.committed_steps)
+            if step.committed:
+                note_best(job, state.x)
+                process.note("replayed" if step.is_replay else "committed", state.x)
         process.note("end", state.x)
 
     return Scenario(search, check, hosts, spares, world_type=launches.Launch)
@@ -123,6 +129,9 @@ def check(world):
         assert process.fate != "hung", f"member {process.member} hung"
         assert not process.error, "a rank crashed"
         assert process.noted("end") in ([], [(STEPS,)]), "the stop was lost"
+    for process in job.launches[0].processes[: len(world.hosts) - world.spares]:
+        if process.noted("end"):
+            assert process.noted("committed") == [(1,), (2,), (3,)], "output does not come once"
     assert job.launches[-1].has_ended, "the job did not finish"
     for _, steps, best, blocks, own in job.events:
         assert best >= min(steps, BEST_STEPS[-1]), "the job went on without its save"
@@ -135,6 +144,10 @@ def check(world):
     assert (last.step, last.notes["final_loops"]) == (STEPS, 1), "the stop is not final"
 
 
+def the_idle_rank_dies(scenario, member, message, random):
+    return [Kill(3, message)]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("hosts", "spares", "has_blocks", "plan", "stride"),
@@ -143,6 +156,7 @@ def check(world):
         pytest.param("aa", 1, False, two_deaths, 11, id="two ranks with a spare"),
         pytest.param("aa", 0, False, all_die, 11, id="all ranks"),
         pytest.param("aa", 0, True, one_death, 11, id="a rank with blocks"),
+        pytest.param("aaaa", 0, True, the_idle_rank_dies, 47, id="a rank that has no blocks"),
         pytest.param("aaa", 1, True, two_deaths, 59, id="two ranks with blocks and a spare"),
         pytest.param("aa", 0, True, all_die, 23, id="all ranks with blocks"),
         pytest.param("aa", 0, True, a_resize, 47, id="a rank in a resize"),

@@ -68,6 +68,8 @@ class Agenda:
     """That number, if later runs are to take no more steps either."""
     named_saves: frozenset[tuple[int, str]] = frozenset()
     """The steps and names of those that are not durable yet. A replay makes them in its turn."""
+    unseen_step: int | None = None
+    """One that lost blocks during its named save. To the user it has not committed yet."""
     needs_copy: bool = True
     needs_deal: bool = False
     """Whether the blocks were dealt among other ranks than there are now."""
@@ -98,12 +100,12 @@ class Agenda:
     def next_action(self, step: int, size: int) -> Action:
         if self.needs_copy:
             return Action.COPY
-        if self.named_saves and self.name_to_save():  # before anything of this step is stored
-            return Action.SAVE_BY_NAME
         if self.has_vacancy and not self.is_over:
             return Action.ADMIT
         if self.needs_deal:  # After any admission, so that the blocks move only once.
             return Action.COPY
+        if self.named_saves and self.name_to_save():  # before anything else of this step is stored
+            return Action.SAVE_BY_NAME
         if self.counts_mail and self.correspondents is None:
             return Action.COUNT_MAIL
         is_short = size < self.terms.min_ranks
@@ -118,9 +120,8 @@ class Agenda:
         return Action.STEP
 
     def name_to_save(self) -> str | None:
-        """Gives a name under which the present state is to be saved, once it is whole."""
-        names = (name for step, name in self.named_saves if step == self.step)
-        return None if self.needs_deal else min(names, default=None)
+        """Gives a name under which the present state is yet to be saved."""
+        return min((name for step, name in self.named_saves if step == self.step), default=None)
 
     def _wants_safe_point(self, step: int, is_short: bool) -> bool:
         # A restart would rather have the last one, with the lost rank's `per_rank` values.

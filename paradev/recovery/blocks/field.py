@@ -89,6 +89,11 @@ class BlockField:
         """Says whether each rank of the device, as it is now, has its run of the keys."""
         return self.context is not None and self.peers == context.group.peers
 
+    def has_lost_blocks(self, context: Context) -> bool:
+        """Says whether a rank that the device has dropped since the deal had any that change."""
+        gone = (rank for rank, peer in enumerate(self.peers) if peer not in context.group.peers)
+        return not self.is_constant and any(self.keys.of_rank(r, len(self.peers)) for r in gone)
+
     def dealt_context(self) -> Context:
         if self.context is None:
             raise FailedPreconditionError(
