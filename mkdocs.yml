@@ -62,6 +62,7 @@ nav:
           - map.md
           - checkpoints.md
           - torch.md
+          - frameworks.md
           - testing.md
       - Computing:
           - device.md

@@ -2,7 +2,8 @@
 
 Every `import torch` runs `install`, through an entry point. So this stands outside `paradev`,
 imports only the standard library, reads no file, and passes other backends through untouched,
-except on a spare. Registering a backend here would change how torch picks a default among several.
+except on a spare or under the guard. Registering a backend here would change how torch picks a
+default among several.
 """
 
 import functools
@@ -11,6 +12,8 @@ import os
 import sys
 from pathlib import Path
 from typing import Any
+
+from paradev_autoload import guarded
 
 # The rank, the number of ranks, and the same on this host: Open MPI's names, MPICH's and srun's.
 _LAUNCHERS = (
@@ -29,7 +32,7 @@ def install() -> None:
 
     @functools.wraps(original)
     def init_process_group(backend: object = None, *arguments: object, **options: object) -> object:
-        if not _names_ours(backend):
+        if not (guarded.takes_world(backend, options.get("device_id")) or _names_ours(backend)):
             if _is_spare():  # The members do not wait for it, so it makes a group of one.
                 given = inspect.signature(original).bind(backend, *arguments, **options).arguments
                 alone = {"rank": 0, "world_size": 1, "store": distributed.HashStore()}

@@ -1,4 +1,4 @@
-"""Steps in when an unedited program imports a library. It loads only the standard library."""
+"""Steps in when an unedited program imports a library. It loads no library itself."""
 
 from __future__ import annotations
 
@@ -12,6 +12,9 @@ from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
+
+from paradev.process import launch
+from paradev_autoload import guarded, launched_ranks
 
 Hook = Callable[[ModuleType], contextlib.AbstractContextManager[object]]
 """Gives the block in which a module's body runs."""
@@ -30,6 +33,10 @@ def install() -> None:
         return
     is_installed = True
     _watcher.watch("mpi4py.MPI", _loading_mpi)
+    guarded.turn_on(after_import)
+    if launch.is_launched():  # A script for torchrun may read these before it imports torch.
+        for name, value in launched_ranks().items():
+            os.environ.setdefault(name, value)
 
 
 def after_import(name: str, callback: Callable[[ModuleType], object]) -> None:
