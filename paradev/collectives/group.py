@@ -358,6 +358,10 @@ class Group:
                 if call:
                     self._end(call)
 
+    def resume(self, body: Callable[[Call], T]) -> T:
+        """Ends the call that other native code than the express path has begun on this thread."""
+        return self._take_turn(self.calls.current(), body, has_begun=True)
+
     def _wait_for_line(self, call: Call) -> None:
         """Lets the pending calls go first. A deadline of the call's own covers that wait too."""
         seconds = call.timeout or self.calls.caller.timeout()
@@ -382,11 +386,13 @@ class Group:
         if thread and call.name is None:
             call.facts["thread"] = thread
 
-    def _take_turn(self, call: Call, body: Callable[[Call], T]) -> T:
+    def _take_turn(self, call: Call, body: Callable[[Call], T], has_begun: bool = False) -> T:
         """Runs a call from its beginning to its end."""
         try:
             with self.hub.lock:  # A new view may be under way.
-                if not self.calls.begin(call):
+                if has_begun:
+                    self.calls.running = call
+                elif not self.calls.begin(call):
                     raise self.failures.overlap(call.kind)
             self._add_history(call)
             return self._attempt(call, body)

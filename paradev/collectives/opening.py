@@ -137,7 +137,7 @@ def form(hub: Hub, peers: list[Peer], share: Share, wish: Wish) -> Group | None:
 
 def add_segment(call: Call, group: Group) -> None:
     """Gives a group that began without a segment one, at the end of a call of its own."""
-    if segment := _share_segment(call, group, list(range(group.size))):
+    if segment := _share_segment(group.peers, call.share, group, list(range(group.size))):
         group.use_segment(segment)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection
-from typing import NamedTuple, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from mpi4py import MPI
 
@@ -14,6 +15,7 @@ from paradev.collectives import opening
 from paradev.collectives.call import Call, Watch
 from paradev.collectives.failures.proof import Scope
 from paradev.collectives.group import Group
+from paradev.collectives.ledger import Manner
 from paradev.config.settings import DEFAULT_TIMEOUT
 from paradev.guard import waits
 from paradev.guard.company import Company, Meeting
@@ -70,13 +72,13 @@ class Guarded:
 
         self.group = Group(self.hub, timeout)
         self.group.messenger.is_guarded = True
-        self.express: Callable[..., object] | None = None
+        self.express = _native.Courier(self._finish_express)
         """Makes plain collectives without Python, once the channel is final."""
-        self.scopes: list[Scope] = []
-        """Its series of nonblocking collectives, and of the starts of each persistent one."""
-        self.partings: dict[Peer, dict[Scope, int]] = {}
-        self.issued = 0
-        """How many nonblocking collectives this process has begun on it."""
+        self.nonblocking_scope: Scope = key, "nonblocking"
+        self.unchecked: deque[Any] = deque()
+        """Its nonblocking collectives, from the first whose check may be under way."""
+        self._begun: dict[Scope, int] = {}
+        self._partings: dict[Peer, dict[Scope, int]] = {}
         self.family: dict[Guarded, None] = world.family if world else {}
         """Those of the company that are open."""
         self.family[self] = None
@@ -86,6 +88,7 @@ class Guarded:
         self._segment_due: float = _CALLS_BEFORE_SEGMENT if world else 0
         self._is_connected = self._is_freed = self._is_closing = False
         self._ending: BaseException | None = None
+        self.count(self.nonblocking_scope, 0)
         self.group.messenger.handle(_Parting, self._hear_parting)
         self._meeting = company.join(key, self.members, self.group.messenger.address, self._connect)
         if not world:
@@ -139,9 +142,13 @@ class Guarded:
 
     def await_members(self, label: str) -> None:
         if not self._is_connected:
-            self.meet(label, self._meeting)
+            self._wait_for(self._meeting, label)
 
-    def meet(self, label: str, meeting: Meeting) -> None:
+    def meet(self, kind: str, peers: list[Peer], tag: int) -> None:
+        """Returns when these members have come to a call that the others take no part in."""
+        self._wait_for(self.company.join(self.next_key(kind, tag, *peers), peers), kind)
+
+    def _wait_for(self, meeting: Meeting, label: str) -> None:
         watch = Watch(label, self.timeout, self.hub.clock)
         self.company.wait_for(meeting, watch, self.check_peers)
 
@@ -156,16 +163,61 @@ class Guarded:
             culprits = world.group.ledger.causes_among(gone)
             raise world.explained(world.group.failures.departure_error(culprits, label))
 
-    # Calls
+    # Nonblocking and persistent collectives
+
+    def count(self, scope: Scope, number: int) -> None:
+        """Notes how many calls of a series this process has begun."""
+        with self.hub.lock:
+            if not self._is_closing:
+                self._begun[scope] = self.company.begun[scope] = number
+
+    def check_series(self, scope: Scope, number: int, label: str) -> None:
+        """Raises if the call of this number will never complete."""
+        self.company.check_verdict(scope, label)
+        self.check_peers(self.hub.dead.intersection(self.members), label)
+        if self._is_connected and not self._is_closing:
+            ledger = self.group.ledger
+            gone = [peer for peer in self.members if peer in ledger.departures]
+            if absent := [p for p in gone if self._partings.get(p, {}).get(scope, 0) < number]:
+                error = self.group.failures.departure_error(ledger.causes_among(absent), label)
+                raise self.explained(error)
+        else:  # The members' word does not reach a group that is closed.
+            departures = self.world.group.ledger.departures.copy()
+            failed = {peer for peer, how in departures.items() if how.manner is not Manner.LEFT}
+            self.check_peers(failed.intersection(self.members), label)
+
+    # Blocking collectives
+
+    def note_use(self) -> None:
+        threads.note_user()
+        if self._unwatched:
+            self.attach(self._unwatched)
 
     def run(self, kind: str, body: Callable[[Call], T]) -> T:
         """Runs `body(call)` as the next blocking collective."""
+        self.note_use()
         self.await_members(kind)
-        if self._unwatched:
-            self.attach(self._unwatched)
-        threads.note_user()
         self.group.gate.hand_over()  # MPI lets any thread make the next collective.
-        return self._settle(lambda whole: self.group.run(kind, whole), body)
+        return self._settle(partial(self.group.run, kind), body)
+
+    def _finish_express(
+        self,
+        error: BaseException | None,
+        notes: list[bytes] | None,
+        subject: object,
+        rest: Callable[..., T],
+        *fields: object,
+    ) -> T:
+        errors = [error] if error else []  # No frame in its traceback may keep it.
+        del error
+
+        def body(call: Call) -> T:
+            call.subject = subject
+            if errors:
+                raise errors.pop()
+            return rest(self, call, notes, *fields)
+
+        return self._settle(self.group.resume, body)
 
     def _settle(self, run: Callable[[Callable[[Call], T]], T], body: Callable[[Call], T]) -> T:
         errors: list[BaseException] = []
@@ -195,6 +247,8 @@ class Guarded:
         held = sum("shared" in other.group.transport for other in list(self.family))
         if all(call.share(held < _MOST_SEGMENTS)):
             opening.add_segment(call, self.group)
+        if not self.is_inter:
+            self.express.use(self.group.calls.channel.carrier)
 
     def explained(self, error: StatusError) -> StatusError:
         """Rewords an error of the group's for a program that knows no device."""
@@ -249,9 +303,11 @@ class Guarded:
         self.family.pop(self, None)
         self._is_closing, self._ending = True, None if self._is_connected else ending
         if self._is_connected:
-            if self.scopes:
-                begun = {scope: self.company.begun.pop(scope) for scope in self.scopes}
-                self.group.messenger.announce(_Parting(begun))
+            for scope in self._begun:
+                self.company.begun.pop(scope, None)
+            if any(self._begun.values()):
+                self.group.messenger.announce(_Parting(self._begun))
+            self.express.use(None)
             if self is self.world:
                 waits.leave(self.hub)
             # The wait at exit gives a silent peer this long.
@@ -259,7 +315,7 @@ class Guarded:
             self.group.depart(ending)
 
     def _hear_parting(self, peer: Peer, parting: _Parting, body: object) -> None:
-        self.partings[peer] = parting.begun
+        self._partings[peer] = parting.begun
 
 
 def _when_freed(comm: MPI.Comm, keyval: int, guarded: Guarded) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mpi4py import MPI
 
@@ -23,22 +23,26 @@ from paradev.status import DeadlineExceededError, name_ranks
 from paradev.transport.hub import Hub
 
 _MEETINGS = "meetings"
+_ADVICE = "Every process of a new communicator must make the call, with the same tag."
 
 
 class _Hello(NamedTuple):
     key: int
-    address: int
+    content: object
 
 
 class Meeting:
-    """Collects an address from each of some peers, and then calls `then` under the hub's lock."""
+    """Collects a value from each of some peers, and then calls `then` under the hub's lock."""
 
     def __init__(self) -> None:
-        self.addresses: dict[Peer, int] = {}
+        self.heard: dict[Peer, Any] = {}
         self.peers: Sequence[Peer] = ()
         """Empty until this process has come."""
-        self.then: Callable[[dict[Peer, int]], None] | None = None
+        self.then: Callable[[dict[Peer, Any]], None] | None = None
         self.is_over = False
+
+    def missing(self) -> list[Peer]:
+        return [peer for peer in self.peers if peer not in self.heard]
 
 
 class Company:
@@ -49,6 +53,8 @@ class Company:
         # The lobby keeps a message that comes before its handler.
         self._messenger = opening.lobby_of(hub, DEFAULT_TIMEOUT).group.messenger
         self._meetings: dict[int, Meeting] = {}
+        self.standby: dict[int, Callable[[], None]] = {}
+        """Has this process join a meeting as soon as a peer does."""
         self._sent: Counter[Peer] = Counter()
         self._arrived: Counter[Peer] = Counter()
         self.begun: dict[Scope, int] = {}
@@ -75,8 +81,8 @@ class Company:
         self,
         key: int,
         peers: Sequence[Peer],
-        address: int = 0,
-        then: Callable[[dict[Peer, int]], None] | None = None,
+        content: object = None,
+        then: Callable[[dict[Peer, Any]], None] | None = None,
     ) -> Meeting:
         """Comes to a meeting, without waiting for the others."""
         with self.hub.lock:
@@ -84,7 +90,7 @@ class Company:
             meeting.peers, meeting.then = peers, then
             self._sent.update(peers)
             for peer in peers:
-                self._messenger.tell(peer, _Hello(key, address))
+                self._messenger.tell(peer, _Hello(key, content))
         return meeting
 
     def wait_for(
@@ -94,7 +100,7 @@ class Company:
 
         def check() -> None:
             with self.hub.lock:
-                missing = [peer for peer in meeting.peers if peer not in meeting.addresses]
+                missing = meeting.missing()
                 arrived = {peer: self._arrived[peer] for peer in missing[:1]}
             if missing:
                 self.check_verdict(_MEETINGS, watch.label)
@@ -102,8 +108,8 @@ class Company:
                 if watch.has_passed:
                     message = f"{watch.label} waited {watch.seconds:g} s for {self.name(missing)}"
                     raise DeadlineExceededError(message, self.members(missing))
-                wait = Wait(_MEETINGS, range(self.hub.size), 0, watch.label, "", None, arrived)
-                self._detector.attend(watch, lambda: wait._replace(site=call_site()))
+                wait = Wait(_MEETINGS, meeting.peers, 0, watch.label, call_site(), None, arrived)
+                self._detector.attend(watch, lambda: wait._replace(advice=_ADVICE))
 
         self._messenger.wait_until(lambda: meeting.is_over, check)
 
@@ -115,13 +121,15 @@ class Company:
     def _hear(self, peer: Peer, hello: _Hello, body: object) -> None:
         self._arrived[peer] += 1
         meeting = self._meetings.setdefault(hello.key, Meeting())
-        meeting.addresses[peer] = hello.address
-        if len(meeting.addresses) == len(meeting.peers):
+        meeting.heard[peer] = hello.content
+        if len(meeting.heard) == len(meeting.peers):
             del self._meetings[hello.key]
             then, meeting.then = meeting.then, None
             if then:
-                then({peer: meeting.addresses[peer] for peer in meeting.peers})
+                then({peer: meeting.heard[peer] for peer in meeting.peers})
             meeting.is_over = True
+        elif join := self.standby.pop(hello.key, None):
+            join()
 
     # As a `Party`
 

@@ -31,14 +31,16 @@ class Wrapped(MPI.Comm):
     """Marks the objects that are guarded, in a program that is not so as a whole."""
 
 
+_MARKER = MPI.Comm if hooks.is_installed else Wrapped
+
+
 def guards(cls: type, name: str | None = None) -> Callable[[F], F]:
     """Has the method of that name call `function(guarded, comm, ...)` on a guarded communicator."""
 
     def install(function: F) -> F:
         method = name or function.__name__
-        marker = MPI.Comm if hooks.is_installed else Wrapped
         is_narrow = MPI._sizeof(MPI.Comm) == ctypes.sizeof(ctypes.c_int)  # type: ignore[attr-defined]
-        dispatch = _native.Dispatch(raw(cls, method), function, by_handle, marker, is_narrow)
+        dispatch = _native.Dispatch(raw(cls, method), function, by_handle, _MARKER, is_narrow)
         replace(cls, method, dispatch)
         return function
 
@@ -57,6 +59,11 @@ def raw(cls: type, name: str) -> Any:
     """Gives what `cls.name` is without the guard."""
     owner = next(base for base in cls.__mro__ if name in vars(base))
     return _originals.get((owner, name)) or getattr(cls, name)
+
+
+def is_marked(comm: MPI.Comm) -> bool:
+    """Says whether this object's calls go to the guard, if its handle has a `Guarded`."""
+    return isinstance(comm, _MARKER)
 
 
 def wrapped(comm: C) -> C:

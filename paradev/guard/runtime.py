@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from paradev.collectives.call import checked_timeout
 from paradev.config.settings import DEFAULT_TIMEOUT
-from paradev.guard import creation  # noqa: F401 (they patch mpi4py)
+from paradev.guard import blocking, creation, objects  # noqa: F401 (they patch mpi4py)
 from paradev.guard.communicators import Guarded
 from paradev.guard.company import Company
 from paradev.guard.patches import by_handle, wrapped

@@ -1,4 +1,4 @@
-/* What the guard needs in C. paradev/guard/patches.py and plain.c say what for. */
+/* What the guard needs in C. paradev/guard/patches.py and blocking.py say what for. */
 #pragma once
 
 #include "arrays.h"
@@ -8,4 +8,4 @@ static inline uintptr_t handle_of(PyObject *object, bool is_narrow) {
     return is_narrow ? (uintptr_t)*(int *)(object + 1) : *(uintptr_t *)(object + 1);
 }
 
-extern PyTypeObject DispatchType;
+extern PyTypeObject DispatchType, CourierType;

@@ -78,7 +78,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = MismatchError && DECLINED ? PyModule_Create(&definition) : NULL;
     PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType, &EnvelopesType,
                              &ExpressType, &ExpressMethodType, &LineType, &TicketType, &PostType, &ShieldType, &LockType,
-                             &DispatchType};
+                             &DispatchType, &CourierType};
     int (*parts[])(PyObject *) = {add_guard, add_recorder, add_results, add_sums, add_watchers};
     int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                  PyModule_AddObjectRef(module, "DECLINED", DECLINED) || PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));

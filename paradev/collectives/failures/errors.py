@@ -91,7 +91,7 @@ def report_error(reports: Mapping[Rank, Report], rank: Rank, size: int, label: s
     causes, lead, message, freed = merge_failures(label, originals)
     if lead.code is Code.INVALID_ARGUMENT and size > 1:
         descriptions = {r: report.description for r, report in reports.items()}
-        message += "\n" + _table({r: (_summary(d), d.site) for r, d in descriptions.items()})
+        message += "\n" + table({r: (_summary(d), d.site) for r, d in descriptions.items()})
     elif causes[0] != rank:
         message += quoted_traceback(causes[0], lead.traceback)
     statuses = [originals.get(r, freed) for r in range(size)]
@@ -116,7 +116,7 @@ def mismatch_error(
         advice += " Open the devices on one thread, then give each thread its own."
     is_about_threads = topic in ("thread", OPENING_THREAD)
     code = Code.FAILED_PRECONDITION if is_about_threads else Code.INVALID_ARGUMENT
-    message = f"{label}: ranks disagree on the {topic}{subject}\n{_table(rows)}\n{advice}"
+    message = f"{label}: ranks disagree on the {topic}{subject}\n{table(rows)}\n{advice}"
     return error_for(code, message, minority(values), [Status(code, message)] * size), topic
 
 
@@ -153,7 +153,7 @@ def deadlock_text(
     head = "possible deadlock" if doubts else "deadlock"
     head += ": these calls wait in a cycle, and no message that could end one is under way"
     tail = doubts or "\n".join(dict.fromkeys(advice)) or _UNTANGLE
-    return clipped(f"{head}\n{_table(rows, name)}\n{tail}")
+    return clipped(f"{head}\n{table(rows, name)}\n{tail}")
 
 
 def _first_difference(
@@ -202,7 +202,7 @@ def _summary(description: Description) -> str:
     return f"{description.facts['collective']}({', '.join(leaves + facts)})"
 
 
-def _table(
+def table(
     rows: Mapping[Rank, tuple[str, str]], name: Callable[[Iterable[Rank]], str] = name_ranks
 ) -> str:
     """Each rank's text and call site, with equal rows merged."""

@@ -242,6 +242,21 @@ class Dispatch:
         /,
     ) -> Dispatch: ...
 
+@final
+class Courier:
+    """Makes a guarded communicator's calls, or gives `DECLINED`. See native/courier.c.
+
+    A call that it cannot end, it leaves to `finish(error, notes, input, rest, *fields)`.
+    """
+
+    issued: int
+    """How many nonblocking collectives this process has begun. It enters every note."""
+    def __new__(cls, finish: Callable[..., object], /) -> Courier: ...
+    def use(self, carrier: Carrier | None, /) -> None: ...
+    def share(self, kind: str, note: bytes, parcel: bytes, rest: Callable[..., object], /) -> Any:
+        """Gives a tuple of every rank's parcel, if the notes match and have no flag."""
+    def __call__(self, method: tuple[object, ...], /, *fields: object) -> Any: ...
+
 # Python sets these four for native code to call.
 name_of_fold: Callable[[object], str | None]
 """Names a reduction's function, or declines it."""
