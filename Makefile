@@ -8,7 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest -p no:anyio -p no:hypothesispytest
 NATIVE := $(wildcard paradev/native/*.[ch] paradev/native/*/*.c)
 
-.PHONY: venv demo test test-slow test-mpich sites test-sites coverage lint docs protos bench soak clean
+.PHONY: venv demo test test-slow test-gpu test-mpich sites test-sites coverage lint docs protos bench soak clean
 
 venv: $(VENV)/installed
 
@@ -29,6 +29,10 @@ test: venv
 
 test-slow: venv
 	$(RUN) $(PYTEST) $(PARALLEL) -m slow
+
+# Its tests are skipped unless torch finds a GPU.
+test-gpu: venv
+	$(RUN) $(PYTEST) tests/pytorch/test_cuda.py -m gpu -rs
 
 # Every Python process of every job is measured. One that is killed leaves no data.
 coverage: venv

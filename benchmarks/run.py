@@ -162,6 +162,7 @@ TABLES: dict[str, Callable[[], None]] = {
     "gradients": partial(script, "Gradients", "gradients.py"),
     "functions": partial(script, "Traced functions", "functions.py"),
     "torch": partial(script, "PyTorch", "torch_ddp.py"),
+    "training": partial(script, "Optimisers and frozen weights", "training_state.py"),
     "tracing": partial(script, "Diagnosis", "tracing.py"),
     "imports": partial(script, "Imports", "importing.py"),
 }

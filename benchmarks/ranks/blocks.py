@@ -3,10 +3,8 @@
 import contextlib
 import gc
 import os
-import re
 import shutil
 import signal
-import socket
 import statistics
 import sys
 import time
@@ -14,12 +12,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+from peaks import watch_memory
 from turns import WORLD, by_turns
 
 import paradev
 from paradev.cli.bench_ranks import report
 from paradev.diagnostics import tracing
-from paradev.process import vault
 from paradev.recovery.safe_points import protocol
 
 MIB = 2**20
@@ -84,32 +82,6 @@ def struck(mib: str, victim: str) -> None:
                 os.kill(os.getpid(), signal.SIGKILL)
         if step.committed and is_over:
             print("NOTICED", time.monotonic(), flush=True)
-
-
-def _status(name: str) -> int:
-    return int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
-
-
-def _held_bytes() -> float:
-    """What the host's vault holds, for each of its ranks."""
-    held, total = vault.connect(), 0
-    for name in held.names() if held else ():
-        if (descriptor := held.open(name)) is not None:
-            total += os.fstat(descriptor).st_blocks * 512
-            os.close(descriptor)
-    return total / hosts.count(socket.gethostname())
-
-
-def watch_memory() -> Callable[[], float]:
-    """Gives a function for this rank's peak growth from now on, held copies included."""
-    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
-    resident, shared = _status("VmRSS"), _status("RssShmem")
-
-    def peak() -> float:
-        unmapped = max(0, _held_bytes() - (_status("RssShmem") - shared))
-        return _status("VmHWM") - resident + unmapped
-
-    return peak
 
 
 def memory(share: str, variant: str, folder: str) -> None:
@@ -224,5 +196,4 @@ def bookkeeping(count: str, seconds: str) -> None:
 
 
 with paradev.ParallelDevice(timeout=120) as device:
-    hosts = WORLD.allgather(socket.gethostname())
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -34,9 +34,11 @@ class Network(nn.Module):
 class Run:
     """With a `count` its optimiser is sharded."""
 
-    def __init__(self, count=None, dtype=torch.float32, kind=optim.AdamW, seed=0, **options):
+    def __init__(
+        self, count=None, dtype=torch.float32, kind=optim.AdamW, seed=0, place=None, **options
+    ):
         torch.manual_seed(seed)
-        model = self.model = Network().to(dtype)
+        model = self.model = Network().to(place, dtype)
         named = [(name, p) for name, p in model.named_parameters() if "late" not in name]
         groups = [
             {"params": [(name, p) for name, p in named if p.ndim > 1]},

@@ -1,5 +1,7 @@
 """Two ranks on one GPU. The same checks run on the CPU, so that they stay in order without one."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from jobs import MPI, run_script
@@ -7,14 +9,17 @@ from jobs import MPI, run_script
 pytestmark = pytest.mark.torch
 
 SOURCE = """
-import copy, signal, sys
+import contextlib, copy, signal, sys, tracemalloc
 import torch
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 import paradev, paradev.torch
+sys.path.append(sys.argv[2])
+from sharding import Run
 
 place = torch.device(sys.argv[1])
+torch.backends.cudnn.deterministic = True
 torch.set_num_threads(1)
 device = paradev.ParallelDevice()
 rank = device.rank
@@ -31,6 +36,10 @@ for dtype in torch.float32, torch.bfloat16, torch.int64:
     same(device.reduce_scatter(x), (parts[0] + parts[1]).chunk(2)[rank])
     same(device.all_to_all(x), torch.cat([part.chunk(2)[rank] for part in parts]))
     same(device.send_recv(x, dest=1 - rank, source=1 - rank), parts[1 - rank])
+    same(device.all_reduce(x, "max", wait=False).join(), parts[1])
+    same(device.scan(x), sum(parts[1 : rank + 1], parts[0]))
+    same(device.gather(x, 1), torch.cat(parts) if rank == 1 else None)
+    same(device.scatter(x if rank == 0 else None), parts[0].chunk(2)[rank])
 print("collectives")
 
 torch.manual_seed(0)
@@ -51,6 +60,41 @@ paradev.torch.DataParallel(dropout, device)
 masks = device.all_gather(torch.stack([dropout(torch.ones(4, device=place)) == 0 for _ in "ab"]))
 assert len({tuple(mask.tolist()) for mask in masks}) == 4
 print("data parallel")
+
+def sharded(device, count, blocks, undone=0, **options):
+    run = Run(blocks, place=place)
+    state = run.state(**options)
+    if undone:
+        run.loop(device, undone, state)
+        with contextlib.suppress(ZeroDivisionError):
+            run.loop(device, count, state, after=lambda step: 1 / 0)
+    return run.loop(device, count, state).result()
+
+with device.split(rank) as one:
+    whole = sharded(one, 4, None)
+sharded(device, 2, 5, checkpoint="sharded")
+same(sharded(device, 4, 5, undone=3, checkpoint="sharded"), whole)
+print("sharded")
+
+def allocated():
+    '''The bytes on the tensors' device, and those elsewhere.'''
+    on_host = tracemalloc.get_traced_memory()[0]
+    return (torch.cuda.memory_allocated(), on_host) if place.type == "cuda" else (on_host, 0)
+
+pair = nn.ModuleList(nn.Linear(1024, 1024, bias=False) for _ in "ab").to(place)
+state = paradev.State({"pair": pair.requires_grad_(False)}, frozen=[pair[0]])
+teacher = pair[1].weight.clone()
+with device.split(rank) as one, contextlib.suppress(ZeroDivisionError):
+    for step in one.steps(state):
+        tracemalloc.start()
+        before = allocated()
+        with step:
+            copied = [round((now - then) / 2**20) for now, then in zip(allocated(), before)]
+            tracemalloc.stop()
+            pair[1].weight.data.mul_(0.5)
+            1 / 0
+same(pair[1].weight, teacher)
+print("copied", copied)
 
 def train(device, count, seed=0, kill_at=None, **options):
     torch.manual_seed(seed)
@@ -90,11 +134,12 @@ print("tried", tried)
 @pytest.mark.job
 @pytest.mark.slow
 @pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI survives a kill")
-@pytest.mark.parametrize("place", ["cpu", "cuda"])
+@pytest.mark.parametrize("place", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_collectives_data_parallel_and_a_state_that_is_resumed_and_rolled_back(tmp_path, place):
     if place == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no GPU")
     env = {"TORCHINDUCTOR_CACHE_DIR": tmp_path / "inductor"}
-    result = run_script(tmp_path, SOURCE, 2, env=env, args=[place])
+    result = run_script(tmp_path, SOURCE, 2, env=env, args=[place, Path(__file__).parent])
     assert result.code == 0, result
-    assert result.lines(1) == ["collectives", "data parallel", "tried [2, 3, 3, 4, 5]"], result
+    stages = ["collectives", "data parallel", "sharded", "copied [4, 0]", "tried [2, 3, 3, 4, 5]"]
+    assert result.lines(1) == stages, result
