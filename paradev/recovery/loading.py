@@ -15,11 +15,12 @@ from paradev.checkpoints.file_format import DamagedFileError
 from paradev.checkpoints.parts import MissingPartError
 from paradev.checkpoints.store import refusal
 from paradev.checkpoints.tables import FieldTable, Place
+from paradev.recovery import resume
 from paradev.recovery.blocks import layout
 from paradev.recovery.blocks.field import Values
 from paradev.recovery.blocks.keys import Key, Keys
 from paradev.recovery.flat import Flat, Reviver
-from paradev.recovery.objects import Notes, Origins, Restore
+from paradev.recovery.objects import TORCH, Notes, Origins, Restore, name_blocks_of
 from paradev.status import DataLossError, NotFoundError
 from paradev.values import containers
 from paradev.values.arrays import faithful_copy
@@ -43,6 +44,8 @@ def load_checkpoint(path: str | os.PathLike[str], name: str | None = None) -> di
     - A module, an optimiser or the like comes as its state dict, for `load_state_dict`, and a
       torch generator as the tensor for `set_state`. Tensors are on the CPU. Where torch is not
       installed, they are numpy arrays, as a `ParallelTensor` always is.
+    - A `ShardedOptimizer` comes as the plain optimiser's state dict, whose `"state"` is read when
+      it is first used.
     - A `per_rank` value comes as a dict by member, without those that the run had lost.
     - `Blocks` and `Tiles` come as a read-only mapping, which reads a block each time it is asked
       for one. It has their `all_keys` and `gather()`. Constant ones are not saved, and so absent.
@@ -66,6 +69,13 @@ def load_checkpoint(path: str | os.PathLike[str], name: str | None = None) -> di
         for field, table in tables.items()
         if not table.is_constant
     }
+    for at, origin in saved.notes.get("origins", {}).items():
+        held = name_blocks_of(origin) if isinstance(origin, tuple) else None
+        if held in blocks and importlib.util.find_spec("torch"):
+            contents: Any = resume.value_at(fields, at)
+            whole = TORCH.adapter.with_blocks(contents, blocks.pop(held))
+            contents.clear()
+            contents.update(whole)
     return fields | blocks | per_rank
 
 

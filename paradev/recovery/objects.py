@@ -12,7 +12,7 @@ from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Se
 from typing import Any, TypedDict
 
 from paradev.checkpoints.codec import KeyPath, StandIn
-from paradev.recovery.notices import Notices
+from paradev.recovery.notices import Notices, name_path
 from paradev.values import containers
 from paradev.values.adapters import Slot
 
@@ -124,6 +124,10 @@ class ObjectAdapter(ABC):
         """
 
     @abstractmethod
+    def with_blocks(self, saved: Any, blocks: Mapping[Any, Any]) -> object:
+        """Makes the whole state dict of such an object, from what a checkpoint has."""
+
+    @abstractmethod
     def frozen(self, given: object, notices: Notices) -> Frozen:
         """Checks the argument `frozen` of a State."""
 
@@ -163,6 +167,11 @@ def is_live(value: object) -> bool:
 def keeps_identity(value: object) -> bool:
     """Says whether it is a live object that a State holds as it is. Other values are copied."""
     return is_live(value) and TORCH.adapter.has_identity(value)
+
+
+def name_blocks_of(path: KeyPath) -> str:
+    """Names the blocks of the object that began there. No field of the user's has such a name."""
+    return name_path(path).removeprefix("state.") + ".state"
 
 
 def has_state_dict(value: object) -> bool:

@@ -110,7 +110,7 @@ def guess_ties(initial: dict[str, object], saved: dict[str, object]) -> dict[Key
     """Stands in for the ties that early files lack. An initial one holds if its ends are equal."""
 
     def hash_at(path: KeyPath) -> str:
-        return digest(_value_at(saved, [key for key in path if key not in ("<bits>", "<seeds>")]))
+        return digest(value_at(saved, [key for key in path if key not in ("<bits>", "<seeds>")]))
 
     ties = take_stock(initial).ties
     return {path: first for path, first in ties.items() if hash_at(path) == hash_at(first)}
@@ -180,7 +180,7 @@ def misfits(own: Forms, saved_start: Forms | None, saved: dict[str, object]) -> 
     for path, form in own.items():
         if path[0] in found or path[0] not in saved or form == "None":
             continue
-        value = _value_at(saved, path)
+        value = value_at(saved, path)
         present = "nothing" if value is None else _form(value)
         if saved_start is None:  # Lists, and arrays that begin empty, are there to grow.
             is_amiss = "[" in form and "[" in present and "[0" not in form
@@ -191,7 +191,7 @@ def misfits(own: Forms, saved_start: Forms | None, saved: dict[str, object]) -> 
     return list(found.values())
 
 
-def _value_at(nest: object, path: Iterable[Hashable]) -> object:
+def value_at(nest: object, path: Iterable[Hashable]) -> object:
     return functools.reduce(item_of, path, nest)
 
 

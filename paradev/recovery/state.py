@@ -20,7 +20,15 @@ from paradev.recovery.blocks.views import Blocks
 from paradev.recovery.flat import check_value, copied_in, overwrite, take_stock
 from paradev.recovery.journal import Journal, Unstorable
 from paradev.recovery.notices import Notices, Roster, name_fields, name_path
-from paradev.recovery.objects import TORCH, Frozen, Notes, Origins, is_live, keeps_identity
+from paradev.recovery.objects import (
+    TORCH,
+    Frozen,
+    Notes,
+    Origins,
+    is_live,
+    keeps_identity,
+    name_blocks_of,
+)
 from paradev.status import DataLossError, FailedPreconditionError, InvalidArgumentError
 from paradev.values import containers
 
@@ -100,7 +108,7 @@ class StateStore:
         objects = take_stock(self.fields).objects if TORCH.if_in_use() else {}
         for path, live in objects.items():
             if arguments := TORCH.adapter.blocks_of(live):
-                name = name_path(path).removeprefix("state.") + ".state"
+                name = name_blocks_of(path)
                 self.holders[name], given[name] = live, Blocks(*arguments)
         for name in sorted(given):
             view = given[name]._named(name)

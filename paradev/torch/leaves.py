@@ -16,6 +16,7 @@ from paradev.values.leaves import LeafAdapter, Reduction, contiguous
 
 # Torch and ml_dtypes share these names, but convert them only by way of integers.
 _NARROW_FLOATS = ("bfloat16", "float8_")
+_MOST_CLONED = 2**14
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -60,8 +61,11 @@ def to_torch(array: Array, like: Tensor | None = None) -> Tensor:
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """Copies a tensor on its own device. numpy's memory costs fewer page faults than torch's."""
-    return to_torch(faithful_copy(from_torch(tensor))) if tensor.is_cpu else tensor.detach().clone()
+    """Copies a tensor on its own device."""
+    # numpy keeps any strides, and its large arrays cost fewer page faults than torch's.
+    if tensor.is_cpu and (tensor.numel() > _MOST_CLONED or not tensor.is_contiguous()):
+        return to_torch(faithful_copy(from_torch(tensor)))
+    return tensor.detach().clone()
 
 
 def as_gradient(total: Tensor, parameter: Tensor, *, is_sparse: bool) -> Tensor:

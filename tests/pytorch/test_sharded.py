@@ -189,6 +189,20 @@ def test_it_keeps_its_state_into_between_and_out_of_several_states(device):
     assert_same(train(Run(5)), train(Run()))
 
 
+def test_load_checkpoint_gives_the_state_dict_of_the_plain_optimiser(device, tmp_path):
+    Run(5).loop(device, 2, checkpoint=tmp_path)
+    saved = paradev.load_checkpoint(tmp_path)
+    assert saved.keys() == {"model", "optimizers", "schedule"}
+    torch.save(saved["optimizers"][0], tmp_path / "optimizer.pt")
+    expected = Run().loop(device, 2).learn([2]).result()
+    for count, given in (None, saved["optimizers"][0]), (9, torch.load(tmp_path / "optimizer.pt")):
+        run = Run(count, seed=1)
+        run.model.load_state_dict(saved["model"])
+        run.schedule.load_state_dict(saved["schedule"])
+        run.optimizer.load_state_dict(given)
+        assert_same(run.learn([2]).result(), expected)
+
+
 def test_a_checkpoint_with_other_blocks_or_a_plain_optimiser_is_refused(device, tmp_path):
     Run(5).loop(device, 1, checkpoint=tmp_path / "five")
     with pytest.raises(paradev.FailedPreconditionError, match=r"\[0\].state have other keys"):

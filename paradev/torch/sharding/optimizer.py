@@ -33,7 +33,7 @@ _SAMPLED_GRADIENTS, _SAMPLED_ELEMENTS = 8, 256
 _HOOKS = "state_dict_pre_hooks", "state_dict_post_hooks"
 
 
-class ShardedOptimizer(Optimizer):
+class ShardedOptimizer(Optimizer):  # type: ignore[misc]
     """An `optimizer_class(params, **options)` whose state is cut into `count` blocks.
 
     ```python
@@ -100,18 +100,14 @@ class ShardedOptimizer(Optimizer):
 
         It is collective, so call it on all ranks and save it on one. A State does not use it.
         """
-        return self._joined(self._part.cuts, self._part.gather())
+        plain, states = self._whole(), pieces.Joined(self._part.cuts, self._part.gather())
+        numbers = pieces.numbers_of(self.param_groups)
+        plain.state.update({p: states[number] for p, number in numbers.items() if number in states})
+        found: dict[str, Any] = plain.state_dict()
+        return found
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keeps this rank's part of a plain optimiser's state dict, which every rank passes."""
-        if "cuts" in state_dict:
-            if "state" not in state_dict:
-                raise InvalidArgumentError(
-                    "this is a ShardedOptimizer of a checkpoint, without its blocks. For the field "
-                    '"optimizer", pass saved["optimizer"] | {"state": saved["optimizer.state"]}.'
-                )
-            whole = self._joined(_cuts_in(state_dict), dict(state_dict["state"]))
-            state_dict = whole | {"param_groups": state_dict["param_groups"]}
         plain = self._whole()
         plain.load_state_dict(state_dict)
         self.param_groups = plain.param_groups
@@ -119,7 +115,7 @@ class ShardedOptimizer(Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         own = {name: vars(self)[name] for name in ("_class", "_options", "_name", "_tried")}
-        return super().__getstate__() | own | {"_part": self._part}
+        return {**super().__getstate__(), **own, "_part": self._part}
 
     def _make(self, groups: list[Group]) -> Optimizer:
         inner_optimizers.add(optimizer := self._class(groups, **self._options))
@@ -131,14 +127,6 @@ class ShardedOptimizer(Optimizer):
         plain.param_groups = [dict(group) for group in self.param_groups]
         vars(plain).update({name: x for name, x in vars(self).items() if name.endswith(_HOOKS)})
         return plain
-
-    def _joined(self, cuts: Mapping[int, Cut], blocks: Mapping[int, Block]) -> dict[str, Any]:
-        plain = self._whole()
-        for parameter, number in pieces.numbers_of(self.param_groups).items():
-            if number in cuts and (state := pieces.joined(blocks, number, parameter, cuts[number])):
-                plain.state[parameter] = state
-        found: dict[str, Any] = plain.state_dict()
-        return found
 
 
 class Part:
@@ -181,7 +169,7 @@ class Part:
         if sizes != [len(group["params"]) for group in self._optimizer.param_groups]:
             raise ValueError(f"its groups have {sizes} parameters there")
         self._optimizer.param_groups = [new | {"params": old["params"]} for old, new in pairs]
-        self.cuts = _cuts_in(saved)
+        self.cuts = pieces.cuts_in(saved)
 
     def first_block(self, key: int) -> Block:
         return self.earlier.get(key, {})
@@ -210,7 +198,7 @@ class Part:
         self.blocks.clear()
         self.blocks.update({key: {} for key in keys})
         for number, p in parameters.items():
-            for key, state in pieces.split(states[p], p, self.cuts[number], keys).items():
+            for key, state in pieces.split(states[p], self.cuts[number], keys).items():
                 self.blocks[key][number] = state
 
     def gather(self) -> dict[int, Block]:
@@ -300,10 +288,6 @@ class Part:
                 "changed outside a loop of steps, or only some have loaded a state dict. Call "
                 "load_state_dict on every rank. To survive lost ranks, keep it in a State."
             )
-
-
-def _cuts_in(saved: Mapping[str, Any]) -> dict[int, Cut]:
-    return {number: Cut(*cut) for number, cut in saved["cuts"].items()}
 
 
 def _check_alike(

@@ -7,7 +7,9 @@ blocks have neighbouring pieces.
 
 from __future__ import annotations
 
+import functools
 import itertools
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -34,6 +36,7 @@ _LISTS = "params", "param_names"
 class Cut(NamedTuple):
     """How one parameter is cut."""
 
+    shape: tuple[int, ...]
     axes: tuple[int, ...]
     """Its axes, from the longest stride to the shortest."""
     bounds: tuple[int, ...]
@@ -53,8 +56,12 @@ class Cut(NamedTuple):
                 yield key, slice(self.bounds[key], self.bounds[key + 1])
 
     def fits(self, parameter: Tensor) -> bool:
-        has_size = (parameter.ndim, parameter.numel()) == (len(self.axes), self.bounds[-1])
-        return has_size and bool(parameter.permute(self.axes).is_contiguous())
+        return bool(parameter.shape == self.shape and parameter.permute(self.axes).is_contiguous())
+
+
+def cuts_in(saved: Mapping[str, Any]) -> dict[int, Cut]:
+    """Reads the cuts of a stored optimiser, which are plain tuples there."""
+    return {number: Cut(*cut) for number, cut in saved["cuts"].items()}
 
 
 def numbers_of(groups: list[Group]) -> dict[Tensor, int]:
@@ -76,7 +83,7 @@ def cut_evenly(parameters: Mapping[int, Tensor], count: int) -> dict[int, Cut]:
         ideals = (max(0, total * key // count - start) for key in range(count + 1))
         bounds = tuple(size if at >= size else at - at % unit for at in ideals)
         axes = tuple(sorted(range(parameter.ndim), key=parameter.stride, reverse=True))
-        cuts[number], start = Cut(axes, bounds), start + size
+        cuts[number], start = Cut(tuple(parameter.shape), axes, bounds), start + size
     return cuts
 
 
@@ -110,13 +117,13 @@ def update(
     pieces: dict[tuple[int, int], Tensor] = {}
     views: list[tuple[Tensor, Tensor]] = []
     for parameter, number in numbers.items():
-        if cut := cuts.get(number):
+        if (cut := cuts.get(number)) and (spans := list(cut.pieces(blocks))):
             weights, gradient = cut.flat(parameter), cut.flat(parameter.grad)
-            for key, span in cut.pieces(blocks):
-                piece = pieces[number, key] = torch.nn.Parameter(weights[span])
+            for key, span in spans:
+                piece = pieces[number, key] = torch.nn.Parameter(view := weights[span])
                 piece.grad = gradient[span]
                 vars(piece).update(vars(parameter))
-                views.append((piece, weights[span]))
+                views.append((piece, view))
 
     def groups_of(chosen: Collection[tuple[int, int]]) -> list[Group]:
         found = []
@@ -149,7 +156,7 @@ def placed(state: object, parameter: Tensor, group: Group, *, copies: bool) -> A
     # Torch's optimisers otherwise keep their counts on the CPU.
     moves_counts = group.get("fused") or group.get("capturable")
 
-    def place(value: object) -> object:
+    def place(value: Any) -> object:
         if not isinstance(value, Tensor):
             return value
         value = copy_of(value) if copies else value
@@ -158,14 +165,14 @@ def placed(state: object, parameter: Tensor, group: Group, *, copies: bool) -> A
     return tree_map(place, state)
 
 
-def split(state: object, parameter: Tensor, cut: Cut, keys: Iterable[int]) -> dict[int, Any]:
+def split(state: object, cut: Cut, keys: Iterable[int]) -> dict[int, Any]:
     """Gives those blocks' copies of their parts of a whole parameter's state."""
 
     def part(value: object, span: slice) -> object:
         if not isinstance(value, Tensor):
             return value
         # A count has the shape of a parameter with no axes, and must stay as it is.
-        is_elementwise = value.shape == parameter.shape and value is not count
+        is_elementwise = value.shape == cut.shape and value is not count
         return (cut.flat(value)[span] if is_elementwise else value).clone()
 
     count = state.get("step") if isinstance(state, dict) else None
@@ -175,21 +182,40 @@ def split(state: object, parameter: Tensor, cut: Cut, keys: Iterable[int]) -> di
     }
 
 
-def joined(blocks: Mapping[int, Block], number: int, parameter: Tensor, cut: Cut) -> Any:
-    """Undoes `split`, given all blocks."""
-    spans = dict(cut.pieces(range(len(cut.bounds) - 1)))
-    if not spans:
-        return {}
-    length = next(iter(spans.values())).stop
+class Joined(Mapping[int, Any]):
+    """The whole state of each parameter that has any. It reads the blocks when it is first used."""
 
-    def join(first: object, *rest: object) -> object:
-        if not isinstance(first, Tensor):
-            return first
-        if first.shape != (length,):
-            return first.clone()
-        whole = torch.empty_like(parameter, dtype=first.dtype)
-        for span, part in zip(spans.values(), (first, *rest), strict=True):
-            cut.flat(whole)[span] = part
-        return whole
+    def __init__(self, cuts: Mapping[int, Cut], blocks: Mapping[int, Block]) -> None:
+        self._cuts, self._blocks = cuts, blocks
 
-    return tree_map(join, *(blocks[key][number] for key in spans))
+    @functools.cached_property
+    def _states(self) -> dict[int, Any]:
+        blocks, states = dict(self._blocks), {}
+        for number, cut in sorted(self._cuts.items()):
+            parts = [blocks[key][number] for key, _ in cut.pieces(sorted(blocks))]
+            if parts and parts[0]:
+                states[number] = tree_map(functools.partial(_joined, cut), *parts)
+        return states
+
+    def __getitem__(self, number: int) -> Any:
+        return self._states[number]
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._states)
+
+    def __len__(self) -> int:
+        return len(self._states)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles it as a dict, in a form that `torch.load` takes by default."""
+        return OrderedDict, (), None, None, iter(self.items())
+
+
+def _joined(cut: Cut, first: object, *rest: Any) -> object:
+    if not isinstance(first, Tensor):
+        return first
+    if first.shape != (min(filter(None, cut.bounds)),):
+        return first.clone()
+    row = torch.cat([first, *(part.to(first.device) for part in rest)])
+    in_memory = row.view([cut.shape[axis] for axis in cut.axes])
+    return in_memory.permute([cut.axes.index(axis) for axis in range(len(cut.axes))])

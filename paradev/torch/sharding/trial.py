@@ -70,6 +70,7 @@ def _is_alike_on_pieces(make: Make, group: Group) -> bool:
     if checksum(whole) != checksum(cut_up):
         return False
     options = pieces.options_of(plain.param_groups[0])
-    states = [pieces.joined(blocks, n, cut_up[n], cut) for n, cut in cuts.items()]
+    states = dict(pieces.Joined(cuts, blocks))
+    expected = {number: plain.state[p] for number, p in enumerate(whole) if plain.state[p]}
     are_options_alike = all(repr(pieces.options_of(g)) == repr(options) for [g], _ in ranks)
-    return are_options_alike and checksum(states) == checksum([plain.state[p] for p in whole])
+    return are_options_alike and checksum(states) == checksum(expected)

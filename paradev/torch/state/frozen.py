@@ -8,7 +8,7 @@ depends on it, as the journal does for read-only arrays.
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import Module
@@ -32,9 +32,9 @@ class _Seal(NamedTuple):
 class FrozenWeights(Frozen):
     """One State's list of them. It belongs to the loop's thread."""
 
-    def __init__(self, given: object, notices: Notices) -> None:
+    def __init__(self, given: Any, notices: Notices) -> None:
         is_list = isinstance(given, Iterable) and not isinstance(given, Module | Tensor | str)
-        self._given = list(given) if is_list else [given]  # type: ignore[call-overload]
+        self._given: list[Any] = list(given) if is_list else [given]
         for each in self._given:
             if not isinstance(each, Module | Tensor):
                 raise InvalidArgumentError(
@@ -55,7 +55,8 @@ class FrozenWeights(Frozen):
         """Copies what a step has thawed, before the optimiser updates it."""
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                if parameter.grad is not None and self._seals.pop(parameter, None):
+                if parameter.grad is not None and parameter in self._seals:
+                    del self._seals[parameter]
                     self._thawed.append((parameter, copy_of(parameter)))
 
     def review(self, *, is_thorough: bool) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Container, Hashable, Iterator, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,6 +32,7 @@ from paradev.recovery.objects import (
 from paradev.status import InvalidArgumentError
 from paradev.torch.leaves import copy_of, is_dense, to_torch
 from paradev.torch.sharding.optimizer import ShardedOptimizer
+from paradev.torch.sharding.pieces import Joined, cuts_in
 from paradev.torch.state import aliases, attributes, contents
 from paradev.torch.state.contents import Live, modules_in, parameters_in
 from paradev.torch.state.frozen import FrozenWeights
@@ -89,6 +91,9 @@ class _TorchObjects(ObjectAdapter):
         if isinstance(live, ShardedOptimizer):
             return live._part.count, live._part.first_block
         return None
+
+    def with_blocks(self, saved: Any, blocks: Mapping[Any, Any]) -> object:
+        return {"state": Joined(cuts_in(saved), blocks), "param_groups": saved["param_groups"]}
 
     def frozen(self, given: object, notices: Notices) -> Frozen:
         return FrozenWeights(given, notices)
