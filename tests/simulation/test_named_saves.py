@@ -105,8 +105,9 @@ def scenario(hosts, spares, has_blocks):
                 state.x = state.n = step.number + 1
                 for key in state.u if has_blocks else ():
                     state.u[key] = state.u[key] + 10
-                # The survivors must remember both calls. Only a restart needs them again.
-                if device.rank == device.size - 1 and (job.launches[1:] or state.x not in agreed):
+                # Ranks that survive must remember both calls. Only new ones need them again.
+                are_new = job.launches[1:] or (spares and device.member == len(hosts) - 1)
+                if device.rank == device.size - 1 and (are_new or state.x not in agreed):
                     if state.x in BEST_STEPS:
                         step.save("best")
                     if state.x == STEPS:
