@@ -32,7 +32,8 @@ _BARRED = "the function given to step.sum cannot make collectives: ranks call it
 _UNLIKE = (
     "the shards of step.sum hold other values on other ranks. Each rank takes only its share of "
     "the list, so pass all the shards on every rank, or keep each rank's data in Blocks. If only "
-    "the function's own buffers differ, this does no harm."
+    "the function's own buffers differ, or the paths of copies of the same files, this does no "
+    "harm."
 )
 
 

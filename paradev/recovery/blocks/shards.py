@@ -43,7 +43,7 @@ class Shards(NamedTuple):
     """What the ranks must yet be seen to agree on."""
     keys: Sequence[Key] | None = None
     hint: int = 0
-    """A sketch that may differ with no harm, since a shard's owner may have written to it."""
+    """A sketch that may differ with no harm: of buffers, or of paths to each rank's own copies."""
 
 
 class _Claim(NamedTuple):
@@ -77,7 +77,7 @@ def resolve(
     if group.size == 1 or (not fields and (is_lazy or not items)):
         return Shards(items, len(items), sketch=0)
     if not fields:
-        if _can_change(items[0]) or _can_change(items[-1]):
+        if _may_differ(items[0]) or _may_differ(items[-1]):
             return Shards(items, len(items), sketch=0, hint=_sketch(items))
         return Shards(items, len(items), sketch=_sketch(items))
     if is_lazy:
@@ -157,11 +157,11 @@ def _agreed_field(call: Call, own: _Claim) -> str | None:
     )
 
 
-def _can_change(item: object) -> bool:
-    """Says whether the part of it that `_glimpse` reads can be written to."""
+def _may_differ(item: object) -> bool:
+    """Says whether the part of it that `_glimpse` reads could be a buffer or a rank's own path."""
     if type(item) is tuple:
-        return any(map(_can_change, item[:4]))
-    return type(item) is np.ndarray or type(item) is list
+        return any(map(_may_differ, item[:4]))
+    return type(item) in (np.ndarray, list, str)
 
 
 def _sketch(items: Sequence[Any]) -> int:

@@ -346,6 +346,22 @@ def test_without_blocks_a_shard_may_hold_a_buffer_that_only_its_owner_writes(dev
     assert caplog.text.count("other values on other ranks") == (device.rank == 0)
 
 
+@pytest.mark.parametrize("form", [str, lambda path: (str(path), 0)], ids=["paths", "pairs"])
+def test_without_blocks_each_rank_may_have_its_own_paths(device, tmp_path, caplog, form):
+    need_ranks(device, 2)
+    paths = [tmp_path / f"shard-{n}-of-rank-{device.rank}" for n in range(5)]
+    for number, path in enumerate(paths):
+        path.write_text(str(10**number))
+
+    def read(shard):
+        return int(np.loadtxt(shard if isinstance(shard, str) else shard[0]))
+
+    assert (
+        advance(device, State({}), lambda step: step.sum(read, map(form, paths)), steps=2) == 11111
+    )
+    assert caplog.text.count("other values on other ranks") == (device.rank == 0)
+
+
 def test_a_list_that_loads_its_shards_is_asked_for_them(device):
     class Loading(list):
         def __getitem__(self, index):
