@@ -46,13 +46,34 @@ def start_gloo(folder):
     dist.init_process_group("gloo", meeting, rank=WORLD.rank, world_size=WORLD.size)
 
 
+def our_group():
+    """A group of our backend in Gloo's world. FSDP2 finds it by its name."""
+    group, ranks = ProcessGroup(paradev.ParallelDevice()), {r: r for r in range(WORLD.size)}
+    group.setGroupName(name := f"paradev {id(group)}")
+    dist.distributed_c10d._register_pg_in_world(group, "paradev", dist.HashStore(), name, "", ranks)
+    return group
+
+
+def sharded(model, optimizer, group):
+    """Shards each layer under FSDP2, and gives an optimiser for the new parameters."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    for module in *(layer for layer in model if list(layer.parameters())), model:
+        fully_shard(module, mesh=DeviceMesh.from_group(group, "cpu"))
+    return type(optimizer)(model.parameters(), **optimizer.defaults)
+
+
 def training_step(network, rival):
     model, optimizer, loss_of = network()
     if rival == "paradev":
         paradev.torch.DataParallel(model, paradev.ParallelDevice())
     elif rival != "alone":
-        group = ProcessGroup(paradev.ParallelDevice()) if rival == "backend" else None
-        model = DistributedDataParallel(model, process_group=group)
+        group = our_group() if rival.endswith("backend") else dist.group.WORLD
+        if rival.startswith("fsdp"):
+            optimizer = sharded(model, optimizer, group)
+        else:
+            model = DistributedDataParallel(model, process_group=group)
 
     def step():
         optimizer.zero_grad()

@@ -12,6 +12,7 @@ import contextlib
 import os
 import signal
 import threading
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable
@@ -97,6 +98,8 @@ class Line(_native.Line):
         """The pending calls, pair calls too, whose error nobody has collected, oldest first."""
         self.joiners: set[int] = set()
         """The threads that can do nothing until another has run a call."""
+        self.rests_until = 0.0
+        """Until this `time.monotonic()`, the background thread leaves the calls to a joiner."""
         self._thread: threading.Thread | None = None
         self._alarm, self._call_ended = _Bell(), _Bell()
 
@@ -206,7 +209,8 @@ class Line(_native.Line):
             number = self._sequence.number
             if self.tickets:
                 self._alarm.wait(_GRACE_SECONDS)
-            if self._sequence.number != number or self.running or not self.tickets:
+            is_resting = time.monotonic() < self.rests_until
+            if self._sequence.number != number or self.running or not self.tickets or is_resting:
                 self._alarm.wait(_REST_SECONDS)
                 continue
             while self.advance():

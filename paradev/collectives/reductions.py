@@ -164,7 +164,7 @@ class _Reduction:
         if targets is None:
             return self._results(outputs, wrap)
         for target, output in zip(targets, outputs, strict=True):
-            np.copyto(target, output, casting="unsafe")
+            target[...] = output
         return out
 
     def _results(self, outputs: list[Array], wrap: Wrap) -> object:

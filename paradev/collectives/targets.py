@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import Array, DType
 from paradev.values.leaves import ADAPTED_KINDS, Kind, adapter_of, as_array, kind_of, object_name
@@ -14,11 +16,9 @@ Writes = list[tuple[Array, Array]]
 def checked_target(out: object, dtype: DType, shape: tuple[int, ...], role: str = "out") -> Array:
     """Gives a leaf of an `out` as an array. `role` names it in an error."""
     kind = kind_of(out)
-    if kind in ADAPTED_KINDS:
-        adapter_of(kind).check_out(out)
-    elif kind is not Kind.ARRAY:
+    if kind is not Kind.ARRAY and kind not in ADAPTED_KINDS:
         raise InvalidArgumentError(f"{role} must be a writable array, not {type(out).__name__}")
-    target = as_array(out, kind)
+    target = as_array(out, kind) if kind is Kind.ARRAY else adapter_of(kind).target(out)
     if not target.flags.writeable:
         raise InvalidArgumentError(f"{role} is read-only")
     if (target.dtype.newbyteorder("="), target.shape) != (dtype.newbyteorder("="), shape):
@@ -61,5 +61,5 @@ def address_of(array: Array) -> int:
 
 def can_stand_for(target: Array, array: Array) -> bool:
     """Whether a transfer can write into the target what it would write into the array."""
-    is_alike = target.dtype == array.dtype and target.shape == array.shape
+    is_alike = (type(target), target.dtype, target.shape) == (np.ndarray, array.dtype, array.shape)
     return is_alike and target.flags.c_contiguous and target.flags.aligned

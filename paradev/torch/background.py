@@ -11,10 +11,14 @@ from paradev.parallel_device import ParallelDevice
 from paradev.transport.peers import cores_per_rank
 
 
-def run_unless_overlapped(device: ParallelDevice, pending: PendingOp) -> None:
-    """Runs a pending call here, if shared memory would leave a second thread no core."""
+def lacks_a_core(device: ParallelDevice) -> bool:
+    """Says whether a second thread's work in shared memory would only slow the first."""
     cores = cores_per_rank(list(device._group.hub.neighbours.values()))
-    if device._group.transport == "shared memory" and cores <= torch.get_num_threads():
+    return device._group.transport == "shared memory" and cores <= torch.get_num_threads()
+
+
+def run_unless_overlapped(device: ParallelDevice, pending: PendingOp) -> None:
+    if lacks_a_core(device):
         first_failure([pending])  # The next join raises it again.
 
 

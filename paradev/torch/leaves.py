@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import NotImplementedType
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -82,6 +82,16 @@ def describe(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
+class _StandIn(np.ndarray[Any, Any]):
+    """Takes a result for a tensor of which numpy can have no view, and passes it on."""
+
+    tensor: Tensor
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        super().__setitem__(key, value)
+        overwrite(self.tensor, to_torch(np.asarray(self)))
+
+
 class _TorchLeaves(LeafAdapter):
     is_leaf = staticmethod(is_dense)
     to_array = staticmethod(from_torch)
@@ -96,8 +106,15 @@ class _TorchLeaves(LeafAdapter):
         return "a sparse, nested or quantized torch tensor" if is_tensor else None
 
     def check_out(self, leaf: Tensor) -> None:
-        if not leaf.is_cpu or leaf.is_conj() or leaf.is_neg():
-            raise InvalidArgumentError("a torch out must be on the CPU, and not a lazy conj() view")
+        """Any tensor can take a result."""
+
+    def target(self, leaf: Tensor) -> Array:
+        if leaf.is_cpu and not (leaf.is_conj() or leaf.is_neg()):
+            return from_torch(leaf)
+        dtype = from_torch(torch.empty(0, dtype=leaf.dtype, device="cpu")).dtype
+        stand_in = _StandIn(tuple(leaf.shape), dtype)
+        stand_in.tensor = leaf
+        return stand_in
 
     def reduce(self, leaf: Tensor) -> Reduction | NotImplementedType | None:
         # A subclass, such as Parameter, pickles itself around a plain tensor.

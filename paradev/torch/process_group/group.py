@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as _c10d
 
 from paradev.parallel_device import ParallelDevice
 from paradev.process import frames
@@ -30,6 +31,7 @@ NAME = "paradev"
 DEVICE_TYPES = ["cpu", "cuda"]
 
 _DDP_CHECK = "_verify_param_shape_across_processes"
+_BACKWARD = "_engine_run_backward"
 _SAVING_THREAD = "AsyncCheckpointExecutor"
 _OP_NAMES = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
@@ -143,6 +145,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     @entry
     def allreduce(self, tensors: Tensors, *more: object, **named: object) -> Done:
         tensors, options = _listed(tensors), _options(more, named)
+        if _is_called_by(_BACKWARD):
+            options = options._replace(is_bucket=True)
         if tensors and tensors[0].is_sparse:
             body = functools.partial(transfers.sparse_all_reduce, tensors, options)
             return self._run("sparse_all_reduce", body, tensors, tensors, options)
@@ -168,7 +172,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     @entry
     def allgather(self, outputs: Tensors, inputs: Tensors, *more: object, **named: object) -> Done:
         group, options = self.device._group, _options(more, named)
-        if group.gate.spectator and sys._getframe(2).f_code.co_name == _DDP_CHECK:
+        if group.gate.spectator and _is_called_by(_DDP_CHECK):
             with unseen_by_spares(group):
                 return Done(self._start(transfers.all_gather, outputs, inputs, options).result())
         return self._start(transfers.all_gather, outputs, inputs, options)
@@ -234,7 +238,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             torch.cuda.current_stream(inputs[0].device).synchronize()
         is_saving = threading.current_thread().name.startswith(_SAVING_THREAD)
         lane = self._saving_lane if is_saving else self._lane
-        return lane.run(kind, body, results, options, _event(kind, inputs))
+        work = lane.run(kind, body, results, options, _event(kind, inputs))
+        if options.is_async and _c10d._allow_inflight_collective_as_graph_input():
+            for tensor in results:  # Compiled code will wait for the tensor, not for the work.
+                _c10d._register_work(tensor, work)
+        return work
 
     # Pairs
 
@@ -255,6 +263,23 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def recv_anysource(self, tensors: Sequence[Tensor], tag: int) -> Done:
         event = _event("recvAnySource", list(tensors))
         return Receiving(self.device, tensors[0], None, f"tag {tag}", event)
+
+
+@torch.library.impl("_c10d_functional::all_gather_into_tensor_out", "cpu")  # type: ignore[untyped-decorator]
+def _all_gather_into(given: Tensor, size: int, group: Any, *, out: Tensor) -> Tensor:
+    """Replaces the one functional collective whose C++ cannot reach a group written in Python."""
+    if isinstance(group, str):
+        group = _c10d._resolve_process_group(group)
+    elif isinstance(group, torch.ScriptObject):
+        group = dist.ProcessGroup.unbox(group)
+    _c10d._register_work(out, group.all_gather_single(out, given.contiguous()))
+    return out
+
+
+def _is_called_by(function: str) -> bool:
+    """Looks at the Python frame above an `entry`. A thread of torch's C++ has none."""
+    frame = sys._getframe(2).f_back
+    return frame is not None and frame.f_code.co_name == function
 
 
 def _event(kind: str, inputs: list[Tensor]) -> Event | None:

@@ -40,6 +40,8 @@ class Options(NamedTuple):
     timeout: float | None = None
     is_async: bool = True
     root_tensor: int = 0
+    is_bucket: bool = False
+    """Whether DDP's own reducer makes the call, which the end of the backward pass will join."""
 
 
 Transfer = Callable[[ParallelDevice, Arrays, Arrays, Options], None]

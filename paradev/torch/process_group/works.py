@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -33,6 +34,9 @@ from paradev.torch.process_group.entries import entry, seconds
 from paradev.torch.process_group.transfers import Options, Staged
 
 Body = Callable[[ParallelDevice], None]
+
+# With no core to spare, a bucket waits so long for the end of its pass to run it.
+_BUCKET_SECONDS = 1.0
 
 _in_backward: list[PendingOp] = []
 
@@ -58,6 +62,9 @@ class Lane:
                 if self.line.tickets and not options.timeout:  # They may write what it reads.
                     self.line.drain()
                 return Done(make())
+        # Running a bucket here would be as fast, but its peers may first need more of this pass.
+        is_put_off = options.is_bucket and background.lacks_a_core(self.device)
+        self.line.rests_until = time.monotonic() + _BUCKET_SECONDS if is_put_off else 0
         return Running(results, OrderedFuture(self, kind, make))
 
     def issue(self, kind: str, work: Callable[[], None]) -> PendingCall:

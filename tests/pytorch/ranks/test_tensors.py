@@ -62,6 +62,7 @@ def test_a_tensor_on_another_device_is_staged_through_the_host(device):
     before, after = (device.rank - 1) % device.size, (device.rank + 1) % device.size
     for found, expected in [
         (device.all_reduce(x), sum(values)),
+        (device.all_reduce(x, out=torch.zeros_like(x)), sum(values)),
         (device.all_gather(x), torch.cat(values)),
         (device.broadcast({"x": x} if device.rank == 1 else None, 1)["x"], values[1]),
         (device.scatter(x), values[0].tensor_split(device.size)[device.rank]),
