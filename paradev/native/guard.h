@@ -107,7 +107,6 @@ void begin_wait(Wait *wait, const char *call, const Operation *op);
 bool must_wait(Wait *wait, int error); /* takes the outcome of a poll, and paces the next */
 int end_wait(Wait *wait, void *status);
 void record_send(const char *call, const Operation *op);
-int await_one(const char *call, const Operation *op, void *request, void *status);
 
 /* guard.c. Each takes the GIL, and those with an int give RAISED if Python does. */
 int consult(Wait *wait, int error); /* asks whether to go on waiting, or to explain an error */

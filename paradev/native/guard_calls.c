@@ -30,23 +30,16 @@ static int explained(const char *call, const Operation *op, int error) {
     return end_wait(&wait, NULL);
 }
 
-static void note_request(Operation *op, const void *request) {
-    op->handle = handle_at(request, 0);
-    remember(&requests, op);
-}
-
 static int start(const char *call, Starter *function, Operation *op, void *data, Word count, Word type, Word comm, void *request) {
     int error = function(data, count, type, op->rank, op->tag, comm, request);
     if (error) return explained(call, op, error);
-    op->bytes = bytes_of(count, type);
-    note_request(op, request);
+    op->bytes = bytes_of(count, type), op->handle = handle_at(request, 0);
     return 0;
 }
 
 /* Gives up the request of a blocking call, and says whether it has succeeded after all. No library
  * can cancel a send, which therefore stays among the requests for good. */
 static bool give_up(const Operation *op, void *request, void *status) {
-    Operation forgotten;
     Status spare;
     int error, is_done, is_cancelled;
     if (handle_at(request, 0) != op->handle) return false;
@@ -55,19 +48,35 @@ static bool give_up(const Operation *op, void *request, void *status) {
     double end = now() + (op->role == SENDS ? 0 : LINGERING_SECONDS);
     do error = mpi.Test(request, &is_done, status);
     while (!error && !is_done && now() < end);
-    if (handle_at(request, 0) != op->handle) forget(&requests, op->handle, &forgotten);
+    if (handle_at(request, 0) == op->handle) remember(&requests, op);
     return !error && is_done && !mpi.Test_cancelled(status, &is_cancelled) && !is_cancelled;
 }
 
-static int finish(const char *call, const Operation *op, void *request, void *status) {
-    int error = await_one(call, op, request, status);
+/* Waits for the request of a blocking call, which may have another `beside` it. They are only among
+ * the requests during a long wait, since nobody looks for them sooner. */
+static int finish(const char *call, const Operation *op, void *request, void *status, const Operation *beside) {
+    Wait wait;
+    Status spare;
+    Operation forgotten;
+    bool is_listed = false;
+    status = status_or(status, spare);
+    begin_wait(&wait, call, op);
+    while (must_wait(&wait, mpi.Test(request, &wait.is_done, status))) {
+        if (is_listed || !wait.watcher) continue;
+        is_listed = true;
+        remember(&requests, op);
+        if (beside) remember(&requests, beside);
+    }
+    if (is_listed) forget(&requests, op->handle, &forgotten);
+    if (is_listed && beside) forget(&requests, beside->handle, &forgotten);
+    int error = end_wait(&wait, status);
     return error && give_up(op, request, status) && drop_own_error() ? 0 : error;
 }
 
 static int transfer(const char *call, Starter *function, Operation *op, void *data, Word count, Word type, Word comm, void *status) {
     Word request;
     int error = start(call, function, op, data, count, type, comm, &request);
-    return error ? error : finish(call, op, &request, status);
+    return error ? error : finish(call, op, &request, status, NULL);
 }
 
 #define BLOCKING_SEND(name, nonblocking) \
@@ -106,9 +115,11 @@ enum { IS_RECORDED = 1, IS_BUFFERED = 2 };
         Operation op; \
         if (!is_guarded(&op, role, rank, tag, comm)) return mpi.name(data, count, type, rank, tag, comm, request); \
         int error = start(#name, mpi.name, &op, data, count, type, comm, request); \
-        if (!error && (traits) & IS_RECORDED) record_send(#name, &op); \
-        if (!error && (traits) & IS_BUFFERED && op.bytes > EAGER_BYTES) has_loose_ends = true; \
-        return error; \
+        if (error) return error; \
+        remember(&requests, &op); \
+        if ((traits) & IS_RECORDED) record_send(#name, &op); \
+        if ((traits) & IS_BUFFERED && op.bytes > EAGER_BYTES) has_loose_ends = true; \
+        return 0; \
     }
 
 NONBLOCKING(Isend, SENDS, IS_RECORDED)
@@ -145,10 +156,10 @@ static int swap(const char *call, Side *out, Side *in, Word comm, void *status) 
         if (error && in->is_posted) give_up(&in->op, &in->request, NULL);
     }
     if (error) return error;
-    if (in->is_posted) error = finish(call, &in->op, &in->request, status);
+    if (in->is_posted) error = finish(call, &in->op, &in->request, status, out->is_posted ? &out->op : NULL);
     if (!out->is_posted) return error;
     if (error == RAISED) return give_up(&out->op, &out->request, NULL), error;
-    int send_error = finish(call, &out->op, &out->request, NULL);
+    int send_error = finish(call, &out->op, &out->request, NULL, NULL);
     return send_error ? send_error : error;
 }
 
@@ -182,8 +193,10 @@ static int hook_Sendrecv_replace(void *data, Word count, Word type, int dest, in
 
 static int note_swap(int error, Word comm, const void *request) {
     Operation op;
-    if (!error && is_guarded(&op, SWAPS, mpi.any_source, mpi.any_tag, comm)) note_request(&op, request);
-    return error;
+    if (error || !is_guarded(&op, SWAPS, mpi.any_source, mpi.any_tag, comm)) return error;
+    op.handle = handle_at(request, 0);
+    remember(&requests, &op);
+    return 0;
 }
 
 static int hook_Isendrecv(void *sent, Word send_count, Word send_type, int dest, int send_tag,
@@ -235,16 +248,16 @@ static int hook_Improbe(int rank, int tag, Word comm, int *is_done, void *messag
 
 static int start_matched(Operation *op, void *data, Word count, Word type, void *message, void *request) {
     int error = mpi.Imrecv(data, count, type, message, request);
-    if (error) return error;
-    op->bytes = bytes_of(count, type);
-    note_request(op, request);
-    return 0;
+    if (!error) op->bytes = bytes_of(count, type), op->handle = handle_at(request, 0);
+    return error;
 }
 
 static int hook_Imrecv(void *data, Word count, Word type, void *message, void *request) {
     Operation op;
     if (!forget(&messages, handle_at(message, 0), &op)) return mpi.Imrecv(data, count, type, message, request);
-    return start_matched(&op, data, count, type, message, request);
+    int error = start_matched(&op, data, count, type, message, request);
+    if (!error) remember(&requests, &op);
+    return error;
 }
 
 static int hook_Mrecv(void *data, Word count, Word type, void *message, void *status) {
@@ -252,7 +265,7 @@ static int hook_Mrecv(void *data, Word count, Word type, void *message, void *st
     Word request;
     if (!forget(&messages, handle_at(message, 0), &op)) return mpi.Mrecv(data, count, type, message, status);
     int error = start_matched(&op, data, count, type, message, &request);
-    return error ? error : finish("Mrecv", &op, &request, status);
+    return error ? error : finish("Mrecv", &op, &request, status, NULL);
 }
 
 const Hook call_hooks[] = {

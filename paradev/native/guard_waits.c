@@ -137,19 +137,15 @@ static int test(Quorum quorum, int count, void *handles, int *is_done, int *indi
     return error;
 }
 
-int await_one(const char *call, const Operation *op, void *request, void *status) {
+static int hook_Wait(void *request, void *status) {
     Wait wait;
     Status spare;
-    status = status_or(status, spare);
-    begin_wait(&wait, call, op);
-    while (must_wait(&wait, test(ONE, 1, request, &wait.is_done, NULL, status, &wait.op))) continue;
-    return end_wait(&wait, status);
-}
-
-static int hook_Wait(void *request, void *status) {
     Operation op = {.handle = handle_at(request, 0)};
     recall(&requests, op.handle, &op);
-    return await_one("Wait", &op, request, status);
+    status = status_or(status, spare);
+    begin_wait(&wait, "Wait", &op);
+    while (must_wait(&wait, test(ONE, 1, request, &wait.is_done, NULL, status, &wait.op))) continue;
+    return end_wait(&wait, status);
 }
 
 static void begin_wait_for(Wait *wait, const char *call, int count, void *handles) {
