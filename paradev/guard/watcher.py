@@ -121,7 +121,7 @@ class Watcher:
         if staying:
             describe = functools.partial(self._describe, accounts, staying, ops)
             accounts.detector.attend(watch, describe)
-        elif len(ops) == 1 and ops[0].role == Role.FOLLOWED and not _is_checked(ops[0]):
+        elif len(ops) == 1 and ops[0].role == Role.FOLLOWED:
             accounts.detector.attend(watch, functools.partial(self._describe_collective, ops))
         if watch.waited > _GRACE_SECONDS:
             accounts.subscribe(staying.keys() - self._asked)
