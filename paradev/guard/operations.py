@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import itertools
@@ -110,11 +111,11 @@ class Operation(NamedTuple):
 
     def stray_message(self) -> tuple[Peer, int] | None:
         """Gives the sender and tag of a message that this receive would take, but for its tag."""
-        communicator, handle = _covers[self.cover]
-        status = MPI.Status()
-        if not MPI.Comm.fromhandle(handle).Iprobe(self.rank, MPI.ANY_TAG, status):
-            return None
-        return communicator.targets[status.source], status.tag
+        found, status = _covers.get(self.cover), MPI.Status()
+        with contextlib.suppress(MPI.Exception):  # A peer has died.
+            if found and MPI.Comm.fromhandle(found[1]).Iprobe(self.rank, MPI.ANY_TAG, status):
+                return found[0].targets[status.source], status.tag
+        return None
 
 
 _covers: dict[int, tuple[Communicator, int]] = {}  # each with its handle

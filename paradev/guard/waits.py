@@ -91,3 +91,4 @@ def _install(hub: Hub) -> None:
         raise FailedPreconditionError(
             f"the guard needs an mpi4py that is linked to MPI dynamically, unlike {MPI.__file__}"
         )
+    mpi.when_finalising(_native.stop_other_waits)

@@ -116,7 +116,7 @@ class Watcher:
         staying = self._check_departures(accounts, members, needs, ops)
         if watch.has_passed:
             watch.label = self._label(ops)
-            suspects = sorted(set(staying or members) - {hub.own})
+            suspects = sorted(set(staying or members) - {hub.own}) or [hub.own]
             raise world.explained(failures.overdue_error(watch, suspects))
         if staying:
             describe = functools.partial(self._describe, accounts, staying, ops)

@@ -201,6 +201,11 @@ static PyObject *unseen_traffic(PyObject *module, PyObject *unused) {
     return Py_BuildValue("Nz", PyBool_FromLong(has_loose_ends), other_mpi_user(inside_mpi4py));
 }
 
+static PyObject *stop_other_waits(PyObject *module, PyObject *unused) {
+    finalising_thread = PyThread_get_thread_ident();
+    Py_RETURN_NONE;
+}
+
 int add_guard(PyObject *module) {
     static PyMethodDef functions[] = {
         {"guard_mpi4py", guard_mpi4py, METH_VARARGS, NULL},
@@ -208,6 +213,7 @@ int add_guard(PyObject *module) {
         {"own_request", own_request, METH_VARARGS, NULL},
         {"known_requests", known_requests, METH_NOARGS, NULL},
         {"unseen_traffic", unseen_traffic, METH_NOARGS, NULL},
+        {"stop_other_waits", stop_other_waits, METH_NOARGS, NULL},
         {0},
     };
     return PyModule_AddFunctions(module, functions);

@@ -61,6 +61,9 @@ extern bool has_loose_ends;
 /* How many of the requests have an owner. */
 extern _Atomic size_t owned_count;
 
+/* Once MPI is being finalised, the one thread that may still test. */
+extern _Atomic unsigned long finalising_thread;
+
 /* One of MPI's functions: where to keep its address, and what mpi4py is to call instead. */
 typedef struct {
     const char *name;

@@ -11,7 +11,7 @@ enum { POLLS_PER_TIMING = 16, REQUESTS_ON_STACK = 64 };
 /* MPI makes no progress during a check, so a slow one, as for want of the GIL, puts the next off. */
 static const double CHECK_SECONDS = 0.02, LONGEST_PAUSE_SECONDS = 0.1;
 
-static _Atomic unsigned long finalising_thread;
+_Atomic unsigned long finalising_thread;
 
 static uint64_t member_of(const Operation *op) {
     bool is_named = op->members && op->rank >= 0 && op->rank < op->size && op->members[op->rank] >= 0;
@@ -61,7 +61,6 @@ bool must_wait(Wait *wait, int error) {
         wait->error = error && error != RAISED ? consult(wait, error) : error;
         return false;
     }
-    /* A daemon thread must not test while MPI is being finalised. */
     while (finalising_thread && finalising_thread != PyThread_get_thread_ident()) pause();
     if (!wait->polls++ && wait->entry.record.start) publish(&wait->entry);
     if (mpi.selfish_seconds > 0 && wait->polls % POLLS_PER_TIMING) return true;
@@ -250,8 +249,9 @@ static int hook_Request_free(void *request) {
     return mpi.Request_free(request);
 }
 
+/* While Python runs, it says so itself, after the user's callbacks that may yet stop their threads. */
 static int hook_Finalize(void) {
-    finalising_thread = PyThread_get_thread_ident();
+    if (!Py_IsInitialized()) finalising_thread = PyThread_get_thread_ident();
     return mpi.Finalize();
 }
 

@@ -82,7 +82,10 @@ def load(path: Path) -> Trace:
     trace = loader.finish()
     if not trace.lanes:
         why = "is cut off before its first op" if reader.is_cut_short else "holds no op"
-        raise TraceError(f"{path} {why}. A rank is traced from when it opens a device.")
+        raise TraceError(
+            f"{path} {why}. A rank is traced from when it opens a device. An mpi4py program needs "
+            "--guard."
+        )
     times = [trace.table(), np.array([(mark.time, mark.duration) for mark in trace.marks])]
     times += map(np.array, trace.naps.values())
     if not all((np.abs(found) < 2**63).all() for found in times):

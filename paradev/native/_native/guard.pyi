@@ -29,3 +29,6 @@ def known_requests() -> list[tuple[Any, ...]]:
 
 def unseen_traffic() -> tuple[bool, str | None]:
     """Says whether any transfer has no request, and names another library that uses MPI."""
+
+def stop_other_waits() -> None:
+    """Keeps daemon threads in their waits for good, since a test would abort once MPI has ended."""

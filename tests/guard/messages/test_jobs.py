@@ -18,7 +18,7 @@ pytestmark = pytest.mark.job
 RANKS = Path(__file__).with_name("ranks")
 GUARD = ["--guard"]
 START = """
-import os, sys, time
+import os, sys, threading, time
 import numpy as np
 from mpi4py import MPI
 comm, large = MPI.COMM_WORLD, np.arange(2.0**17)
@@ -53,10 +53,11 @@ if comm.rank == 0:
     comm.send("first", 1)
     request = comm.Isend(large, 1, 1)
     sys.exit()
+threading.Thread(target=MPI.COMM_SELF.recv, daemon=True).start()  # It must not spoil the exit.
 time.sleep(0.5)
 found = np.empty_like(large)
 print(comm.recv(source=0), comm.Recv(found, 0, 1) or (found == large).all())
-for call in comm.recv, lambda: comm.Recv(found, 0, 2), lambda: comm.Send(large, 0):
+for call in lambda: comm.recv(source=0), lambda: comm.Recv(found, 0, 2), lambda: comm.Send(large, 0):
     try:
         call()
     except Exception as error:
@@ -65,7 +66,7 @@ for call in comm.recv, lambda: comm.Recv(found, 0, 2), lambda: comm.Send(large, 
     result = run_script(tmp_path, START + source, 2, options=GUARD)
     first, *errors = result.lines(1)
     assert (result.code, first, len(errors)) == (0, "first True", 3), result
-    for line, call in zip(errors, ["", "Recv(source=0, tag=2)", "Send(dest=0"], strict=True):
+    for line, call in zip(errors, ["recv(", "Recv(source=0, tag=2)", "Send(dest=0"], strict=True):
         assert line.startswith(f"UnavailableError (0,) {call}"), result
         assert line.endswith("has left, but this call needs it"), result
 
