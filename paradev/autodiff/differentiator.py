@@ -31,7 +31,7 @@ from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tens
 from paradev.ops.kernels import Attrs
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnimplementedError
-from paradev.values.nests import Nest
+from paradev.values.nests import Nest, OpenNest
 
 T = TypeVar("T")
 Entry = TypeVar("Entry")
@@ -117,6 +117,10 @@ class Differentiator(Follower, Generic[Entry]):
         given = [x for x in leaves_of(value) if id(x) in self._followed]
         if given and use.attrs.get("out") is not None:
             self.check_read(given[0], f"writing the result of {op.name} to out=")
+        if given and op.collective:
+            seen = set(map(id, op.collective.nest_of(value, use.attrs).leaves))
+            if not seen.issuperset(map(id, given)):
+                self.check_read(given[0], "gathering it in a dataclass without parts=True")
         result = use.proceed()
         is_certain = False
         if op in (packing.MIRROR, packing.UNPACK) and not active.tracer:
@@ -150,9 +154,9 @@ def _flattened(use: Use, result: object) -> AppliedToNest | None:
     )
 
 
-def _varying(items: object) -> Items:
+def _varying(items: object, leaves: Callable[[object], list[object]] = leaves_of) -> Items:
     found = items if isinstance(items, list | tuple) else ()
-    return [[x for x in leaves_of(item) if can_vary(x)] for item in found]
+    return [[x for x in leaves(item) if can_vary(x)] for item in found]
 
 
 def _collected(
@@ -161,17 +165,21 @@ def _collected(
     if attrs.get("op") in ("any", "all"):
         return [], []
     if attrs.get("op") == "mean" and result is not None:  # That of integers is a constant float.
-        pairs = zip(leaves_of(value), Nest(result).leaves, strict=True)
+        pairs = zip(leaves_of(value), leaves_of(result), strict=True)
         return _varying([value]), [[y for x, y in pairs if can_vary(x)]]
+
+    def leaves(item: object) -> list[object]:
+        return kind.nest_of(item, attrs).leaves if leaves_of(item) else []
+
     return (
-        _varying(value if kind.takes_parts(attrs) else [value]),
-        _varying(result if kind.gives_parts(attrs) else [result]),
+        _varying(value if kind.takes_parts(attrs) else [value], leaves),
+        _varying(result if kind.gives_parts(attrs) else [result], leaves),
     )
 
 
 def _packed(values: Sequence[object], result: object) -> tuple[Items, Items]:
     """Gives the outputs that can vary, and the leaves of each value in the same places."""
-    nest = Nest(result)
+    nest = OpenNest(result)
     outputs = {p: y for p, y in zip(nest.paths, nest.leaves, strict=True) if can_vary(y)}
     inputs = []
     for value in map(packing.Values, values):

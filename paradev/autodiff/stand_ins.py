@@ -18,7 +18,7 @@ from paradev.ops.derivatives import is_real
 from paradev.ops.kernels import NUMPY_REFUSALS, Attrs, refusal
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
-from paradev.values.nests import Nest
+from paradev.values.nests import OpenNest
 
 
 class _StandInDevice(Dispatcher):
@@ -78,7 +78,7 @@ def with_stand_ins(value: object) -> object:
     def replaced(x: object) -> object:
         return as_tensor(x) if isinstance(x, np.ndarray) and _is_inexact(x.dtype) else x
 
-    return Nest(value).map(replaced)
+    return OpenNest(value).map(replaced)
 
 
 def can_vary(x: object) -> TypeGuard[ParallelTensor]:
@@ -95,6 +95,6 @@ def _is_inexact(dtype: object) -> bool:
 
 def leaves_of(value: object) -> list[object]:
     try:
-        return Nest(value).leaves
+        return OpenNest(value).leaves
     except InvalidArgumentError:  # What contains itself is no nest, and travels as an object.
         return []

@@ -19,7 +19,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from paradev.status import InvalidArgumentError
+from paradev.status import FailedPreconditionError, InvalidArgumentError
+from paradev.values import records
 from paradev.values.arrays import (
     Array,
     Bytes,
@@ -29,7 +30,7 @@ from paradev.values.arrays import (
     ml_dtype,
     unusual_strides,
 )
-from paradev.values.containers import is_namedtuple, namedtuple_classes, stand_in
+from paradev.values.containers import classes_in, is_namedtuple, stand_in
 
 KeyPath = tuple[Hashable, ...]
 """A name, and the keys and indices that lead from there to a value."""
@@ -57,9 +58,9 @@ _CELLS = (float, int, bool, str, type(None), np.number, np.bool_)
 
 @dataclass(frozen=True, eq=False)
 class StandIn:
-    """What is stored and sent in place of a value that belongs to torch or to a device.
+    """What is stored and sent in place of a value that belongs to a library or a process.
 
-    It holds only plain values, so a checkpoint can be read, hashed and copied without either.
+    It holds only plain values, so a checkpoint can be read, hashed and copied anywhere.
     """
 
     content: Any
@@ -79,6 +80,14 @@ class ForTorchGenerator(StandIn):
 
 class ForStateDict(StandIn):
     """For a module, an optimiser or the like. The content is its `state_dict()`."""
+
+
+class ForJaxArray(StandIn):
+    """The content is an array, and whether its type is weak."""
+
+
+class ForConstant(StandIn):
+    """For an enum, a function or the like in a record. The content describes it."""
 
 
 class UnstorableError(Exception):
@@ -157,13 +166,13 @@ class Encoder:
             raise InvalidArgumentError(
                 f"cannot store {where}: {error}\n"
                 "State may hold numpy arrays, scalars and generators, None, numbers, str and "
-                "bytes, ParallelTensors, and torch's tensors, generators, modules, optimisers and "
-                "schedulers, in dicts, lists and tuples."
+                "bytes, ParallelTensors, JAX's arrays, and torch's tensors, generators, modules, "
+                "optimisers and schedulers, in dicts, lists, tuples, dataclasses and JAX's pytrees."
             ) from None
 
 
 class Decoder:
-    """Rebuilds values from `buffers`, with the namedtuple classes that `template` holds.
+    """Rebuilds values from `buffers`, with the classes that `template` holds.
 
     It takes each buffer out as it goes, so a small file cannot ask for many copies of one. If
     it `shares`, arrays in C order are views of the buffers.
@@ -174,7 +183,18 @@ class Decoder:
     ) -> None:
         self.buffers, self.shares = buffers, shares
         self.unknown_classes: set[tuple[str, tuple[str, ...]]] = set()
-        self.classes = {(cls.__name__, cls._fields): cls for cls in namedtuple_classes(template)}
+        found = list(classes_in(template))
+        self.classes = {(c.__name__, c._fields): c for c in found if hasattr(c, "_fields")}
+        self.record_classes = {
+            (cls.__module__, cls.__qualname__): cls for cls in found if records.makes_records(cls)
+        }
+
+    def note_unknown(self, name: str, fields: tuple[str, ...]) -> None:
+        """Limits the classes that a file can have made."""
+        if (name, fields) not in self.unknown_classes:
+            self.unknown_classes.add((name, fields))
+            if sum(len(names) + 1 for _, names in self.unknown_classes) > _MAX_STAND_IN_FIELDS:
+                raise ValueError(f"its unknown classes have over {_MAX_STAND_IN_FIELDS} fields")
 
     def decode(self, node: Node) -> Any:
         name, payload = node
@@ -199,8 +219,10 @@ def _kind_of(value: object) -> _Kind:
         return _KINDS_BY_NAME["scalar"]
     if is_namedtuple(value):
         return _KINDS_BY_NAME["namedtuple"]
-    if type(value) is np.random.Generator:  # Last, since this imports numpy.random.
+    if type(value) is np.random.Generator:  # Late, since this imports numpy.random.
         return _KINDS_BY_NAME["generator"]
+    if records.is_storable(value):
+        return _KINDS_BY_NAME["record"]
     raise UnstorableError(f"its type is {type(value).__module__}.{type(value).__qualname__}")
 
 
@@ -404,11 +426,30 @@ def _decode_namedtuple(decoder: Decoder, payload: Any) -> object:
     key = payload["name"], fields
     if cls := decoder.classes.get(key):
         return tuple.__new__(cls, values)
-    if key not in decoder.unknown_classes:
-        decoder.unknown_classes.add(key)
-        if sum(len(names) + 1 for _, names in decoder.unknown_classes) > _MAX_STAND_IN_FIELDS:
-            raise ValueError(f"its unknown namedtuples have over {_MAX_STAND_IN_FIELDS} fields")
+    decoder.note_unknown(*key)
     return stand_in(*key, values)
+
+
+def _encode_record(encoder: Encoder, value: object, path: KeyPath) -> object:
+    return {
+        "module": "" if encoder.canonical else type(value).__module__,
+        "name": type(value).__qualname__,
+        "fields": _encode_items(encoder, records.attributes(value), path),
+    }
+
+
+def _decode_record(decoder: Decoder, payload: Any) -> object:
+    fields = dict(_decode_items(decoder, payload["fields"]))
+    key = module, name = payload["module"], payload["name"]
+    if key not in decoder.record_classes:
+        decoder.record_classes[key] = records.find_class(module, name)
+    if (cls := decoder.record_classes[key]) is None:
+        decoder.note_unknown(name, ())
+        return records.stand_in(name, fields)
+    try:
+        return records.assembled(cls, fields)
+    except AttributeError as error:  # The file is sound, and must not be passed over as damaged.
+        raise FailedPreconditionError(f"a stored {name} does not fit its class: {error}") from None
 
 
 def _encode_dtype(dtype: DType) -> object:
@@ -538,6 +579,7 @@ _KINDS = (
     _Kind("list", list, _encode_sequence, lambda d, nodes: list(map(d.decode, nodes))),
     _Kind("tuple", tuple, _encode_sequence, lambda d, nodes: tuple(map(d.decode, nodes))),
     _Kind("namedtuple", None, _encode_namedtuple, _decode_namedtuple),
+    _Kind("record", None, _encode_record, _decode_record),
     _Kind("dict", dict, _encode_items, lambda d, items: dict(_decode_items(d, items))),
     _Kind(
         "ordered_dict",
@@ -549,6 +591,8 @@ _KINDS = (
     _standing_in("torch_tensor", ForTorchTensor),
     _standing_in("torch_generator", ForTorchGenerator),
     _standing_in("state_dict", ForStateDict),
+    _standing_in("jax_array", ForJaxArray),
+    _standing_in("constant", ForConstant),
 )
 _COMPACT_FORMS: dict[type | None, Callable[[Encoder, Any, KeyPath], Node | None]] = {
     list: _compact_sequence,

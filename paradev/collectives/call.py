@@ -228,7 +228,8 @@ class Call:
         if self._salt:
             facts["step"] = self._salt - 1
         shown = {key: str(value)[:200] for key, value in facts.items() if value is not None}
-        leaves = None if self.subject is None else describe_leaves(self.subject)
+        opens_records = self.kind not in ("gather", "all_gather")
+        leaves = None if self.subject is None else describe_leaves(self.subject, opens_records)
         return Description(shown, leaves, self.site, self.has_free_rows)
 
     def _begin_transfer(self, signature: tuple[Any, ...]) -> int:

@@ -19,6 +19,7 @@ from paradev.native import _native
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import DType
 from paradev.values.leaves import Wrap
+from paradev.values.nests import Nest, OpenNest
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -116,6 +117,11 @@ class Collective:
     def gives_parts(self, options: Mapping[str, object]) -> bool:
         """Whether the result is a list with one item from each rank."""
         return self.joins and bool(options.get("parts"))
+
+    def nest_of(self, x: object, options: Mapping[str, object]) -> Nest:
+        """Takes its value apart. A gather that joins rows lists records whole, as any object."""
+        is_joined = self.joins and not (self.splits or options.get("parts"))
+        return Nest(x) if is_joined else OpenNest(x)
 
     def result_form(self, x: object, options: Mapping[str, object], size: int) -> object:
         """A nest like the result, made of the leaves of `x`, if all ranks pass nests like `x`."""

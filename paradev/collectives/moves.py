@@ -35,7 +35,7 @@ from paradev.values.leaves import (
     object_name,
     restore,
 )
-from paradev.values.nests import Nest
+from paradev.values.nests import Nest, OpenNest
 
 
 def row_bounds(rows: int, count: int) -> list[int]:
@@ -105,7 +105,7 @@ def _gather(move: _Move, x: object, root: int | None, parts: bool) -> object:
     view = move.call.view
     if parts:
         return _swap_items(move, [x], root)
-    rows = _Rows(move, x)
+    rows = _Rows(move, x, Nest)
     arrays = [array if array.ndim else array.reshape(1) for array in rows.arrays]
     counts, packed = rows.share([len(array) for array in arrays], rows.objects)
     sends = [arrays] if root is None else [arrays if r == root else [] for r in range(view.size)]
@@ -129,7 +129,7 @@ def all_to_all(call: Call, wrap: Wrap, x: object, parts: bool = False, out: obje
     if parts:
         return _swap_items(move, _checked_items(x, size), None)
     _refuse_list(x)
-    rows = _Rows(move, x)
+    rows = _Rows(move, x, OpenNest)
     objects = rows.split_objects(size)
     split = [split_rows(array, size) for array in rows.arrays]
     sends = [[pieces[to] for pieces in split] for to in range(size)]
@@ -222,7 +222,7 @@ class _Move:
 def _may_cover_a_view(outputs: list[Array], x: object) -> bool:
     """Whether an output may lie over an input that is sent as a copy, such as a strided one."""
     try:
-        leaves = Nest(x).leaves
+        leaves = OpenNest(x).leaves
     except InvalidArgumentError:  # What contains itself is no nest, and may hold anything.
         return True
     arrays = [as_array(leaf, kind) for leaf in leaves if (kind := kind_of(leaf)) in ARRAY_KINDS]
@@ -233,9 +233,10 @@ def _may_cover_a_view(outputs: list[Array], x: object) -> bool:
 class _Rows:
     """A nest whose arrays are to be joined along axis 0."""
 
-    def __init__(self, move: _Move, x: object) -> None:
+    def __init__(self, move: _Move, x: object, nest_type: type[Nest]) -> None:
         move.call.subject, move.call.has_free_rows = x, True
-        self._move, self._nest = move, Nest(x)
+        self._move, self._nest = move, nest_type(x)
+        move.call.facts.update(self._nest.statics)
         self._kinds = [kind_of(leaf) for leaf in self._nest.leaves]
         self.arrays: list[Array] = []
         self.objects: list[object] = []
@@ -345,7 +346,7 @@ def _check_templates(call: Call, root: int, templates: list[object]) -> None:
 
 def split_nest(x: object, count: int, wrap: Wrap) -> list[object]:
     _refuse_list(x)
-    nest, columns = Nest(x), []
+    nest, columns = OpenNest(x), []
     for index, leaf in enumerate(nest.leaves):
         if (kind := kind_of(leaf)) is Kind.OBJECT:
             columns.append(_split_object(nest, index, count))

@@ -31,7 +31,7 @@ from paradev.values.leaves import (
     object_name,
     restore,
 )
-from paradev.values.nests import Nest
+from paradev.values.nests import OpenNest
 
 _IN_PLACE = "with in_place=True, the value"
 
@@ -54,7 +54,8 @@ class _Reduction:
     def __init__(self, call: Call, x: object, op: str, weight: object) -> None:
         call.subject, call.op = x, name_of(op)
         result_dtype(np.dtype(bool), op)
-        self.call, self.nest = call, Nest(x)
+        self.call, self.nest = call, OpenNest(x)
+        call.facts.update(self.nest.statics)
         self.weight = _checked_weight(weight, op)
         self.op = "sum" if weight is not None else op
         if weight is not None:
@@ -177,7 +178,7 @@ class _Reduction:
 
     def _targets(self, out: object, own: list[Array], in_place: bool) -> list[Array]:
         """The arrays of the user's `out`, checked."""
-        nest, role = Nest(out), _IN_PLACE if in_place else "out"
+        nest, role = OpenNest(out), _IN_PLACE if in_place else "out"
         if nest.keys != self.nest.keys:
             raise InvalidArgumentError("out must have the same keys and nesting as the input")
         return [

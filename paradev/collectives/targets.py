@@ -7,7 +7,7 @@ import numpy as np
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import Array, DType
 from paradev.values.leaves import ADAPTED_KINDS, Kind, adapter_of, as_array, kind_of, object_name
-from paradev.values.nests import Nest
+from paradev.values.nests import OpenNest
 
 Writes = list[tuple[Array, Array]]
 """Each array of an `out`, with the one whose values it is to get."""
@@ -30,7 +30,7 @@ def checked_target(out: object, dtype: DType, shape: tuple[int, ...], role: str 
 
 def checked_writes(out: object, value: object, role: str = "out") -> Writes:
     """Matches the arrays of `out` with those of a value. Where `out` has None, so must that."""
-    targets, sources = Nest(out), Nest(value)
+    targets, sources = OpenNest(out), OpenNest(value)
     if targets.keys != sources.keys:
         raise InvalidArgumentError(f"{role} must have the same keys and nesting as the result")
     writes = []

@@ -34,9 +34,12 @@ from paradev.process.frames import call_site
 from paradev.status import FailedPreconditionError, InvalidArgumentError, StatusError
 from paradev.values.arrays import Array
 from paradev.values.leaves import ADAPTED_KINDS, Handle, Kind, as_array, kind_of
-from paradev.values.nests import Nest
+from paradev.values.nests import Nest, OpenNest
+from paradev.values.records import is_record
 
 WEAK_SCALARS = (int, float, complex)
+OBJECT = np.dtype(object)
+"""The dtype of a handle to something that is no array."""
 _HASHABLE_DTYPES = (type(None), type, str, np.dtype)
 
 Run = Callable[[Op, Sequence[Any], Attrs], Any]
@@ -141,6 +144,8 @@ class Dispatcher(abc.ABC):
     thread: PerThread
     is_controller = False
     """Whether the components lie in other processes, which this one drives."""
+    has_objects = False
+    """Whether there may be handles to objects among its tensors."""
 
     def __init__(self, device: Any = None, options: DeviceOptions | None = None) -> None:
         self.device = device
@@ -214,6 +219,12 @@ class Dispatcher(abc.ABC):
         **attrs: object,
     ) -> Any:
         """Blocks for plain values. On tensors it is an op like any other."""
+        if self.has_objects and attrs.get("out") is None and holds_objects(x):
+            # No op takes those, so each rank makes the call on its own.
+            result = self.device.run(_collect, op.name, x, name=name, timeout=timeout, **attrs)
+            return result if wait else FinishedOp(result)
+        if (self.is_controller or active.tracer) and op.name.endswith("gather") and is_record(x):
+            attrs["parts"] = True  # It is the same list, in the form that an op can promise.
         if not wait:
             return self.start_collective(op, x, name, timeout, attrs)
         if not active.stack:
@@ -367,7 +378,8 @@ class Dispatcher(abc.ABC):
         """Checks a collective that is to run as an op, and makes tensors of its leaves."""
         op.check_arguments(inputs, without_options(attrs))
         refuse_writes(op, attrs, "an op")
-        nests = [Nest(x) for x in inputs]
+        assert op.collective
+        nests = [op.collective.nest_of(x, attrs) for x in inputs]
         for nest in nests:
             nest.leaves = [x if x is None else self.place(op, x) for x in nest.leaves]
         return nests
@@ -379,7 +391,7 @@ class Dispatcher(abc.ABC):
             return isinstance(x, ParallelTensor) and x._context is not self
 
         try:
-            nest = Nest(value)
+            nest = OpenNest(value)
         except InvalidArgumentError:  # What contains itself is no nest, and travels as an object.
             return value
         if not any(map(is_foreign, nest.leaves)):
@@ -430,6 +442,19 @@ def known_dtype(x: object) -> Any:
     if not isinstance(x, ParallelTensor):
         return type(x)
     return x._dtype if x._value is None else x._value.dtype
+
+
+def holds_objects(value: object) -> bool:
+    """Says whether a nest has a handle to something that is no array."""
+    try:
+        leaves = Nest(value).leaves
+    except InvalidArgumentError:  # What contains itself is no nest, and travels as an object.
+        return False
+    return any(isinstance(x, ParallelTensor) and known_dtype(x) == OBJECT for x in leaves)
+
+
+def _collect(device: object, kind: str, x: object, **options: object) -> object:
+    return getattr(device, kind)(x, **options)
 
 
 def collective_dtypes(op: Op, leaves: Sequence[object], attrs: Attrs) -> DTypes | None:

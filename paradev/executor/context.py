@@ -48,7 +48,7 @@ from paradev.status import (
 from paradev.transport import lifetime
 from paradev.transport.exit_hook import is_failure
 from paradev.values.arrays import Array
-from paradev.values.nests import Nest
+from paradev.values.nests import Nest, OpenNest
 
 T = TypeVar("T")
 
@@ -557,7 +557,8 @@ def _holds_only_tensors(x: object) -> bool:
 def _may_be_followed(x: object) -> bool:
     """Whether a tape may care for a collective of this value. None stands for the root's."""
     with contextlib.suppress(InvalidArgumentError):
-        return any(isinstance(leaf, ParallelTensor | None) for leaf in Nest(x).leaves or [None])
+        leaves = OpenNest(x).leaves or [None]
+        return any(isinstance(leaf, ParallelTensor | None) for leaf in leaves)
     return False
 
 

@@ -36,7 +36,7 @@ from paradev.status import (
 )
 from paradev.values.arrays import Array
 from paradev.values.leaves import Kind, Wrap, kind_of
-from paradev.values.nests import Nest
+from paradev.values.nests import OpenNest
 
 T = TypeVar("T")
 
@@ -328,7 +328,7 @@ class Invocation(Entry):
             return []
         return [
             leaf._stored() if isinstance(leaf, ParallelTensor) else np.asarray(leaf)
-            for leaf in Nest(result).leaves
+            for leaf in OpenNest(result).leaves
             if kind_of(leaf) is not Kind.OBJECT
         ]
 

@@ -14,23 +14,25 @@ from numpy.typing import DTypeLike
 
 from paradev.collectives import moves
 from paradev.collectives.call import Call
-from paradev.core.dispatch import Dispatcher, array_of
+from paradev.core.dispatch import OBJECT, Dispatcher, array_of
 from paradev.core.tensor import ParallelTensor, StandIn
 from paradev.executor.context import Context
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import Array, dtype_name
-from paradev.values.leaves import ARRAY_KINDS, Handle, Kind, as_array, kind_of
-from paradev.values.nests import Nest
-
-OBJECT = np.dtype(object)
+from paradev.values.leaves import TENSOR_KINDS, Handle, Kind, as_array, kind_of
+from paradev.values.nests import Nest, OpenNest
 
 
-class Values(Nest):
+class Values(OpenNest):
     """A nest in which a list of numbers is one array, as it is to numpy."""
 
     def __init__(self, value: object) -> None:
-        super().__init__(value, is_leaf=_is_list_of_numbers)
+        super().__init__(value, is_leaf=_is_array)
+
+
+def _is_array(value: object) -> bool:
+    return _is_list_of_numbers(value) or hasattr(type(value), "__array__")
 
 
 def _is_list_of_numbers(value: object) -> bool:
@@ -80,6 +82,9 @@ def checked_parts(values: object, size: int) -> list[Values]:
     nests = [Values(value) for value in values]
     if any(nest.keys != nests[0].keys for nest in nests):
         raise InvalidArgumentError("pack: the values must have the same keys and nesting")
+    first, *others = [nest.statics for nest in nests]
+    if odd := sorted(topic for other in others for topic, _ in first.items() ^ other.items()):
+        raise InvalidArgumentError(f"pack: the values must have the same {odd[0]}")
     for index, leaves in enumerate(zip(*(nest.leaves for nest in nests), strict=True)):
         if any(isinstance(leaf, Handle) and not isinstance(leaf, StandIn) for leaf in leaves):
             raise InvalidArgumentError(
@@ -109,7 +114,7 @@ def unpack(context: Context, value: object) -> list[object]:
 
 
 def own_tensors(context: Dispatcher, value: object) -> Nest:
-    nest = Nest(value)
+    nest = OpenNest(value)
     for leaf in nest.leaves:
         if leaf is not None and not (isinstance(leaf, ParallelTensor) and leaf._context is context):
             what = (
@@ -131,6 +136,7 @@ class Held(ParallelTensor):
         is_number = kind_of(content) is Kind.PYTHON_SCALAR
         super().__init__(context, array_of(content) if is_number else None)
         self._content, self._dtype = content, OBJECT
+        context.has_objects |= not is_number
 
     def _held(self) -> object:
         self._context.check_open()
@@ -189,13 +195,13 @@ def _holds(value: Any, kinds: Collection[Kind]) -> bool:
 
 def results(value: object) -> Nest:
     """Takes a result's dicts, tuples and lists of arrays apart. Any other list is one object."""
-    return Nest(value, lambda part: isinstance(part, list) and not _holds(part, ARRAY_KINDS))
+    return Nest(value, lambda part: isinstance(part, list) and not _holds(part, TENSOR_KINDS))
 
 
 def handle(context: Context, value: object) -> ParallelTensor | None:
     if value is None or (isinstance(value, ParallelTensor) and value._context is context):
         return value
-    if kind_of(value) in (Kind.OBJECT, Kind.PYTHON_SCALAR):
+    if kind_of(value) in (Kind.OBJECT, Kind.PYTHON_SCALAR, Kind.JAX):
         return Held(context, value)
     return context.copy_of(value)
 

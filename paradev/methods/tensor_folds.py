@@ -14,22 +14,22 @@ from typing import Any
 from paradev.collectives.call import checked_rank
 from paradev.collectives.catalog import COLLECTIVES
 from paradev.collectives.operators import check_function, name_of
-from paradev.core.dispatch import Dispatcher, active, known_dtype
+from paradev.core.dispatch import Dispatcher, active, holds_objects
 from paradev.core.tensor import ParallelTensor
-from paradev.executor import packing
 from paradev.ops.builtin.collective import ops
 from paradev.status import InvalidArgumentError
-from paradev.values.nests import Nest
+from paradev.values.nests import OpenNest
 
 
 def is_for_tensors(x: object, attrs: dict[str, Any]) -> bool:
     if attrs["out"] is not None or attrs.get("weight") is not None or attrs.get("in_place"):
         return False
     try:
-        leaves = Nest(x).leaves
+        leaves = OpenNest(x).leaves
     except InvalidArgumentError:  # What contains itself is no nest, and travels as an object.
         return False
-    return bool(active.tracer) or any(isinstance(leaf, ParallelTensor) for leaf in leaves)
+    has_tensors = any(isinstance(leaf, ParallelTensor) for leaf in leaves)
+    return bool(active.tracer) or (has_tensors and not holds_objects(x))
 
 
 def fold_tensors(
@@ -44,8 +44,6 @@ def fold_tensors(
     with _freeing_peers(context, kind):
         check_function(attrs["op"])
         checked_rank(attrs.get("root", 0), context.size, "root")
-    if any(map(_holds_object, Nest(x).leaves)):  # No op takes those, so each rank folds its own.
-        return context.device.run(_fold_objects, kind, x, name=name, timeout=timeout, **attrs)
 
     name = _name_with_options(name, kind, attrs)
 
@@ -54,7 +52,7 @@ def fold_tensors(
 
     def extend(total: object, value: object) -> object:
         """The function may change its first argument, which in a scan is also a rank's result."""
-        return attrs["op"](Nest(total).map(_copy) if record.scans else total, value)
+        return attrs["op"](OpenNest(total).map(_copy) if record.scans else total, value)
 
     values = collect("all_gather", x, parts=True)
     with _freeing_peers(context, kind):
@@ -93,11 +91,3 @@ def _name_with_options(name: str | None, kind: str, attrs: dict[str, Any]) -> st
 
 def _copy(leaf: object) -> object:
     return leaf if isinstance(leaf, ParallelTensor) else copy.deepcopy(leaf)
-
-
-def _holds_object(leaf: object) -> bool:
-    return isinstance(leaf, ParallelTensor) and known_dtype(leaf) == packing.OBJECT
-
-
-def _fold_objects(device: Any, kind: str, x: object, **options: object) -> object:
-    return getattr(device, kind)(x, **options)

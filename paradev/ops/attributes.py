@@ -13,6 +13,7 @@ import numpy as np
 
 from paradev.values import parcels
 from paradev.values.leaves import ADAPTED_KINDS, Handle, adapter_of, generator_reader, kind_of
+from paradev.values.records import own_attributes
 
 _UNCHANGING = (type(None), int, float, complex, str, bytes, range, np.number, np.bool_, np.dtype)
 _PLAIN = frozenset([type(None), bool, int, float, str, bytes, tuple, list, dict])
@@ -101,7 +102,7 @@ class KeptAttrs:
         return value
 
     def _write_back(self, copy: Likeness, original: object) -> None:
-        before, after = _fields(copy.copy()), _fields(copy.value)
+        before, after = own_attributes(copy.copy()), own_attributes(copy.value)
         for name, value in after.items():
             if name not in before or _pickled(value, []) != _pickled(before[name], []):
                 object.__setattr__(original, name, value)
@@ -148,10 +149,3 @@ def _is_shared(value: object) -> bool:
         return True
     is_generator = generator_reader(value) is not None
     return is_generator or str(kind.__module__).startswith(_SHARED_MODULES)
-
-
-def _fields(value: object) -> dict[str, object]:
-    """Gives the fields in the object's dict and in its slots."""
-    state: Any = object.__getstate__(value)
-    parts = state if isinstance(state, tuple) else [state]
-    return {name: field for part in parts for name, field in (part or {}).items()}

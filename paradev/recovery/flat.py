@@ -15,8 +15,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paradev.checkpoints.codec import ForParallelTensor, KeyPath, StandIn, check_storable
-from paradev.recovery import generators
+from paradev.checkpoints.codec import (
+    ForConstant,
+    ForJaxArray,
+    ForParallelTensor,
+    KeyPath,
+    StandIn,
+    check_storable,
+)
+from paradev.recovery import constants, generators
 from paradev.recovery.notices import name_path
 from paradev.recovery.objects import (
     TORCH,
@@ -28,10 +35,10 @@ from paradev.recovery.objects import (
     live_objects,
 )
 from paradev.status import FailedPreconditionError, InvalidArgumentError
-from paradev.values import containers
-from paradev.values.arrays import faithful_copy
+from paradev.values import containers, records
+from paradev.values.arrays import Array, faithful_copy
 from paradev.values.containers import item_of
-from paradev.values.leaves import Handle, Wrap
+from paradev.values.leaves import Handle, Kind, Traits, Wrap, adapter_of, is_jax_array
 
 
 class Flat(NamedTuple):
@@ -59,6 +66,8 @@ class Flattener:
         """The object at each path of `ties`."""
         self._origins, self._copies, self._copies_arrays = origins, copies, copies_arrays
         self._seen: dict[int, tuple[KeyPath, object]] = {}
+        self._depth = 0
+        """The number of records that it is inside."""
 
     def flatten(self, fields: dict[str, object]) -> Flat:
         values = {name: self.plain(value, (name,)) for name, value in fields.items()}
@@ -71,6 +80,8 @@ class Flattener:
     def plain(self, value: object, path: KeyPath) -> object:
         if containers.is_atom(value) or (isinstance(value, tuple) and containers.are_atoms(value)):
             return value
+        if self._depth and (constant := _as_constant(value, path)):
+            return constant
         if seen := self._seen.get(id(value)):
             self.ties[path], self.tied[path] = seen[0], value
             return seen[1]
@@ -80,12 +91,19 @@ class Flattener:
 
     def _converted(self, value: object, path: KeyPath) -> object:
         if containers.is_container(value):
-            return containers.mapped(value, lambda key, item: self.plain(item, (*path, key)))
+            is_record = not isinstance(value, dict | list | tuple)
+            self._depth += is_record
+            plain = containers.mapped(value, lambda key, item: self.plain(item, (*path, key)))
+            self._depth -= is_record
+            return plain
         if type(value) is np.ndarray:
             return faithful_copy(value) if self._copies_arrays else value
         if isinstance(value, Handle):
             self.handles[path] = ForParallelTensor(value.numpy())
             return self.handles[path]
+        if is_jax_array(value) and self._origins:
+            is_weak = bool(getattr(value, "weak_type", False))
+            return ForJaxArray((adapter_of(Kind.JAX).to_array(value), is_weak))
         if is_live(value):
             self.objects[path] = value
             return TORCH.adapter.stand_in(value, copies=self._copies) if self._origins else value
@@ -95,6 +113,17 @@ class Flattener:
 
     def _note_part(self, path: KeyPath, name: str, part: object) -> object:
         return self.plain(part, (*path, name))
+
+
+def _as_constant(value: object, path: KeyPath) -> ForConstant | None:
+    if containers.is_container(value) or is_live(value) or not records.is_constant(value):
+        return None
+    if not constants.is_known(value):
+        raise InvalidArgumentError(
+            f"cannot store {name_path(path)}: it is {records.spelled(value)}, which no file can "
+            "hold and State(...) was not given, so a resume would lack it. Use a string or an enum."
+        )
+    return ForConstant(records.spelled(value))
 
 
 def take_stock(fields: dict[str, object]) -> Flattener:
@@ -124,8 +153,11 @@ def copied_in(value: object, name: str) -> object:
     """Checks the first value of a field or a block, and gives what the State is to hold for it."""
     if adapter := TORCH.if_in_use():
         adapter.check_field(value, f"state.{name}")
+    kept: list[object] = []
+    with contextlib.suppress(RecursionError):  # The check says where.
+        kept += constants.note_initial(value)
     check_value(value, name)
-    kept = filter(keeps_identity, live_objects(value))
+    kept += filter(keeps_identity, live_objects(value))
     return copy.deepcopy(value, {id(found): found for found in kept})
 
 
@@ -151,6 +183,7 @@ class Reviver:
         return TORCH.adapter.restorer(notes, self._origins, is_fresh=self._is_fresh)
 
     def revive(self, old: dict[str, object]) -> dict[str, object]:
+        self._finder = constants.Finder(old)
         new = {
             name: self._visit(old[name], value, (name,))
             for part in self._parts
@@ -171,6 +204,10 @@ class Reviver:
             )
         elif isinstance(new, ForParallelTensor):
             result = self._wrap(faithful_copy(new.content))
+        elif isinstance(new, ForJaxArray):
+            result = self._jax_array(old, *new.content)
+        elif isinstance(new, ForConstant):
+            result = self._constant(old, new.content, path)
         elif isinstance(new, StandIn):
             with _fitting(path, old):
                 result = self._restore(old, new, path)
@@ -181,6 +218,13 @@ class Reviver:
         if path in self._wanted:
             self._built[path] = result
         return result
+
+    def _jax_array(self, old: object, array: Array, is_weak: bool) -> object:
+        like = Traits(array.dtype.name, is_weak, old if is_jax_array(old) else None)
+        return adapter_of(Kind.JAX).from_array(array.copy(), like)
+
+    def _constant(self, old: object, text: str, path: KeyPath) -> object:
+        return self._finder.find(text, old, path)
 
     def _part(self, path: KeyPath, name: str, part: object) -> object:
         return self._visit(None, part, (*path, name))
@@ -213,13 +257,15 @@ def overwrite(old: dict[str, object], new: dict[str, object]) -> dict[str, objec
 
 
 def _refilled(target: object, content: Any) -> object:
-    if target is None or target is content or isinstance(target, tuple):
+    if target is None or target is content or containers.is_fixed(target):
         return content
     if isinstance(target, list):
         target[:] = content
     elif isinstance(target, dict):
         target.clear()
         target.update(content)
+    else:
+        records.refill(target, records.attributes(content))
     return target
 
 

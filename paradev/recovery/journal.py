@@ -17,12 +17,13 @@ import numpy as np
 import xxhash
 
 from paradev.native import _scans
-from paradev.recovery import generators
+from paradev.recovery import constants, generators
 from paradev.recovery.objects import TORCH, Frozen, Undo, has_state_dict, is_live
-from paradev.values import containers
+from paradev.status import DataLossError
+from paradev.values import containers, records
 from paradev.values.arrays import Array
 from paradev.values.containers import is_namedtuple
-from paradev.values.leaves import Handle
+from paradev.values.leaves import Handle, Kind, adapter_of, is_jax_array
 
 _Shadow = tuple[object, list[Any], dict[int, Any]]
 """A container, its items at the mark, and the shadows of those by place. Keys count as items."""
@@ -30,6 +31,8 @@ _Shadow = tuple[object, list[Any], dict[int, Any]]
 # Most new arrays are replaced in the next step, and hashing them all would slow every commit.
 _BUDGET_BYTES = 2**20
 _LEAST_COST = 2**15
+
+_RECORDS = records.is_storable, records.attributes
 
 
 class Unstorable(Exception):
@@ -51,6 +54,8 @@ class Journal:
         """It need not, if live objects are only ever replaced."""
         self._shadow: _Shadow = fields, [], {}
         self._writes = _WriteDetector()
+        self._pins: dict[int, tuple[object, object]] = {}
+        """By its id, each JAX array of the shadow, and what keeps a step from donating it."""
         self._undos: list[Undo] | None = None
         self._stamps: list[tuple[object, object]] = []
 
@@ -64,7 +69,7 @@ class Journal:
 
     def objects(self) -> list[object]:
         """Lists the live objects. Unlike `freeze`, it changes and refuses nothing."""
-        mutables, _ = _scans.scan(self._shadow, None, Handle, False)
+        mutables, _ = _scans.scan(self._shadow, None, *_RECORDS, Handle, False)
         return list(filter(is_live, _live(mutables)))
 
     def mark(self, *, is_thorough: bool, frozen: Frozen | None = None) -> None:
@@ -92,6 +97,7 @@ class Journal:
             _restore(self._shadow)
             for undo in self._undos:
                 undo()
+            self._pins = {}  # So that the next scan finds any array that a pin did not save.
 
     def written_fields(self, limit: int | None = None) -> list[str]:
         """Names the fields with an array that has changed since it came, or was last checked."""
@@ -107,21 +113,23 @@ class Journal:
         ]
 
     def _scan(self, is_thorough: bool | None) -> list[object]:
-        records = self._undos is None
+        is_kept = self._undos is None
         try:
-            mutables, arrivals = _scans.scan(self._shadow, _Admission(), Handle, records)
+            mutables, arrivals = _scans.scan(self._shadow, _Admission(), *_RECORDS, Handle, is_kept)
         except BaseException:
-            if records:
+            if is_kept:
                 self._shadow = self.fields, [], {}
             raise
-        if records:
+        if is_kept:
+            held = filter(is_jax_array, mutables)
+            self._pins = {id(each): self._pins.get(id(each)) or _pinned(each) for each in held}
             arrays = [each for each in arrivals if type(each) is np.ndarray]
             self.has_had_handles |= len(arrays) < len(arrivals)
             if is_thorough is None:
                 self._writes.expect(arrays)
             else:
                 self._writes.add(arrays, is_thorough=is_thorough)
-        return mutables
+        return [each for each in mutables if isinstance(each, _numpy_mutables()) or is_live(each)]
 
 
 class _Admission:
@@ -130,13 +138,15 @@ class _Admission:
     def __init__(self) -> None:
         self._copies: dict[int, tuple[object, Array]] = {}
 
-    def __call__(self, value: Any) -> object:
+    def __call__(self, value: Any, is_in_record: bool = False) -> object:
         if type(value) is tuple or is_namedtuple(value):
             return containers.mapped(value, self._in_tuple)
         if type(value) not in (np.ndarray, np.void, np.record):
-            if type(value) is not np.random.Generator and not is_live(value):
-                raise Unstorable
-            return value
+            if type(value) is np.random.Generator or is_live(value) or is_jax_array(value):
+                return value
+            if records.is_storable(value) or (is_in_record and constants.is_known(value)):
+                return value
+            raise Unstorable
         if value.dtype.hasobject:
             raise Unstorable
         if value.base is not None and not _is_safe_view(value):
@@ -157,6 +167,15 @@ def _is_safe_view(view: Any) -> bool:
     base = view.base
     is_fixed = type(base) is np.ndarray and base.base is None and not base.flags.writeable
     return is_fixed and type(view) is np.ndarray and view.flags.c_contiguous and view.flags.aligned
+
+
+def _pinned(array: object) -> tuple[object, object]:
+    if (pin := adapter_of(Kind.JAX).pin(array)) is None:
+        raise DataLossError(
+            "a JAX array of the State has been deleted, as by donate_argnums. If a step that was "
+            "then undone did that, its value is lost. Donate only what the State does not hold."
+        )
+    return array, pin
 
 
 def _numpy_mutables() -> tuple[type, ...]:
@@ -216,6 +235,7 @@ def _stamp(value: Any) -> object:
 def _differs(shadow: _Shadow) -> bool:
     container, items, nested = shadow
     if not isinstance(container, tuple):
+        container = containers.opened(container)
         present = (
             list(chain.from_iterable(container.items()))
             if isinstance(container, dict)
@@ -236,6 +256,8 @@ def _restore(shadow: _Shadow) -> None:
     elif isinstance(container, dict):
         container.clear()
         container.update(zip(items[::2], items[1::2], strict=True))
+    elif not isinstance(container, tuple):
+        records.refill(container, dict(zip(items[::2], items[1::2], strict=True)))
     for inner in nested.values():
         if type(inner) is tuple:
             _restore(inner)

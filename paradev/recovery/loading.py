@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import os
+import sys
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, cast
 
@@ -21,9 +22,9 @@ from paradev.recovery.blocks.field import Values
 from paradev.recovery.blocks.keys import Key, Keys
 from paradev.recovery.flat import Flat, Reviver
 from paradev.recovery.objects import TORCH, Notes, Origins, Restore, name_blocks_of
-from paradev.status import DataLossError, NotFoundError
+from paradev.status import DataLossError, FailedPreconditionError, NotFoundError
 from paradev.values import containers
-from paradev.values.arrays import faithful_copy
+from paradev.values.arrays import Array, faithful_copy
 from paradev.values.leaves import Kind, adapter_of
 
 
@@ -46,6 +47,8 @@ def load_checkpoint(path: str | os.PathLike[str], name: str | None = None) -> di
       installed, they are numpy arrays, as a `ParallelTensor` always is.
     - A `ShardedOptimizer` comes as the plain optimiser's state dict, whose `"state"` is read when
       it is first used.
+    - JAX's arrays are numpy's unless JAX has been imported. A dataclass whose class is not defined
+      comes as an object with its fields, and a function or the like in one as a description.
     - A `per_rank` value comes as a dict by member, without those that the run had lost.
     - `Blocks` and `Tiles` come as a read-only mapping, which reads a block each time it is asked
       for one. It has their `all_keys` and `gather()`. Constant ones are not saved, and so absent.
@@ -144,6 +147,17 @@ class _Unloaded(Reviver):
     @property
     def _restore(self) -> Restore:
         return self._contents
+
+    def _jax_array(self, old: object, array: Array, is_weak: bool) -> object:
+        if sys.modules.get("jax"):
+            return super()._jax_array(old, array, is_weak)
+        return array[array.dtype.names[0]] if array.dtype.names else array  # A key, as its data.
+
+    def _constant(self, old: object, text: str, path: KeyPath) -> object:
+        try:
+            return super()._constant(old, text, path)
+        except FailedPreconditionError:
+            return text
 
     def _contents(self, old: object, saved: StandIn, path: KeyPath) -> object:
         if isinstance(saved, ForStateDict):

@@ -11,7 +11,13 @@ from typing import Any
 import numpy as np
 
 from paradev.checkpoints import CheckpointStore, Snapshot, digest
-from paradev.checkpoints.codec import ForParallelTensor, ForTorchTensor, KeyPath, StandIn
+from paradev.checkpoints.codec import (
+    ForJaxArray,
+    ForParallelTensor,
+    ForTorchTensor,
+    KeyPath,
+    StandIn,
+)
 from paradev.checkpoints.tables import FieldTable
 from paradev.recovery.blocks.keys import name_keys
 from paradev.recovery.flat import Flattener, take_stock
@@ -19,7 +25,7 @@ from paradev.recovery.notices import name_fields, name_path
 from paradev.recovery.objects import is_live
 from paradev.recovery.state import StateStore
 from paradev.status import DataLossError, FailedPreconditionError
-from paradev.values import containers
+from paradev.values import containers, records
 from paradev.values.containers import item_of
 from paradev.values.leaves import ADAPTED_KINDS, Handle, adapter_of, kind_of
 
@@ -205,15 +211,21 @@ def _walk(value: object, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
 def _form(value: object) -> str:
     if isinstance(value, ForParallelTensor | ForTorchTensor):
         value = value.content
+    elif isinstance(value, ForJaxArray):
+        value = value.content[0]
     if isinstance(value, np.ndarray | Handle):
         array: Any = value
         return f"{array.dtype}{list(array.shape)}"
     if (kind := kind_of(value)) in ADAPTED_KINDS:
         return adapter_of(kind).describe(value)
+    if records.is_storable(value):
+        return f"a {type(value).__name__}"
     if containers.is_container(value):
         return f"a {'dict' if isinstance(value, dict) else 'sequence'} of {len(value)}"
     if isinstance(value, StandIn) or is_live(value):
         return "an object"
     if isinstance(value, np.generic) and value.dtype.name not in ("float64", "int64", "bool"):
         return "a scalar" if isinstance(value, str | bytes) else f"a {value.dtype.name} scalar"
-    return "None" if value is None else "a scalar" if containers.is_atom(value) else "a generator"
+    if containers.is_atom(value):
+        return "None" if value is None else "a scalar"
+    return "a generator" if type(value) is np.random.Generator else "an object"

@@ -315,11 +315,12 @@ class State:
     ```
 
     Each field is an attribute. It may hold numpy's arrays, scalars and generators, None, numbers,
-    str, bytes and ParallelTensors, in dicts, lists and tuples. These are copied in. Torch's
-    modules, optimisers, schedulers, parameters and generators are held as they are, and so is
-    anything else with `state_dict` and `load_state_dict`, once torch is imported.
+    str, bytes, ParallelTensors and JAX's arrays, in dicts, lists, tuples, dataclasses and classes
+    registered with JAX. These are copied in. Torch's modules, optimisers, schedulers, parameters
+    and generators are held as they are, and so is anything else with `state_dict` and
+    `load_state_dict`, once torch is imported.
 
-    Dicts, lists and generators may be changed in place. Arrays become read-only, so that a rollback
+    Containers and generators may be changed in place. Arrays become read-only, so that a rollback
     needs no copy: write `state.w = state.w - g`, since `state.w -= g` raises.
 
     - `fields` has the values that are the same on every rank. A loop begins by giving every rank
@@ -437,8 +438,8 @@ def _is_copied(live: object) -> bool:
 
 def _is_mutable(value: object, counts: Callable[[object], bool]) -> bool:
     """Says whether it can change in place. Of live objects, only those that it `counts`."""
-    if isinstance(value, tuple):
-        return any(_is_mutable(item, counts) for item in value)
+    if containers.is_container(value) and containers.is_fixed(value):
+        return any(_is_mutable(item, counts) for _, item in containers.entries(value))
     if is_live(value):
         return counts(value)
     return containers.is_container(value) or generators.is_part(value)

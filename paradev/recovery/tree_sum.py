@@ -22,8 +22,16 @@ from paradev.executor.context import Context
 from paradev.native import _native
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import Array, DType, dtype_code
-from paradev.values.leaves import Kind, as_array, kind_of, restore
-from paradev.values.nests import Nest
+from paradev.values.leaves import (
+    ADAPTED_KINDS,
+    Kind,
+    adapter_of,
+    as_array,
+    kind_of,
+    object_name,
+    restore,
+)
+from paradev.values.nests import OpenNest
 
 S = TypeVar("S")
 
@@ -39,6 +47,7 @@ class _Form(NamedTuple):
     keys: list[str | None]
     leaves: list[tuple[str | DType, tuple[int, ...]] | None]
     """The dtype and shape of each, unless it is None."""
+    statics: dict[str, str]
 
     def layouts(self) -> list[tuple[tuple[int, ...], DType]]:
         """Gives the shape and dtype of each array of a sum that is under way."""
@@ -51,22 +60,37 @@ class _Form(NamedTuple):
         ]
         return ", ".join(shown)[:400]
 
+    def shown_beside(self, other: _Form) -> str:
+        """Describes it by the first class or static field in which the two differ, if any."""
+        for topic in self.statics | other.statics:
+            if self.statics.get(topic) != other.statics.get(topic):
+                return f"the {topic} is {self.statics.get(topic, 'none')}"
+        return str(self)
+
 
 class _Model(NamedTuple):
     """A rank's first result, without its values. That of shard 0 shapes the sum."""
 
     form: _Form
     kinds: list[int]
-    nest: Nest
+    traits: list[object]
+    nest: OpenNest | None
+    """It is None in the model of another rank, if pickle cannot carry its records."""
 
     def pickled(self) -> bytes:
-        return pickle.dumps((*self.form, self.nest.rebuild(self.kinds)), 5)
+        assert self.nest
+        head = tuple(self.form), self.kinds, self.traits
+        if not self.nest.has_records:
+            return pickle.dumps((*head, self.nest.rebuild(self.kinds)), 5)
+        try:
+            return pickle.dumps((*head, self.nest), 5)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            return pickle.dumps((*head, None), 5)
 
     @staticmethod
     def unpickled(data: bytes) -> _Model:
-        keys, leaves, kinds = pickle.loads(data)
-        nest = Nest(kinds)
-        return _Model(_Form(keys, leaves), nest.leaves, nest)
+        form, kinds, traits, nest = pickle.loads(data)
+        return _Model(_Form(*form), kinds, traits, nest if form[2] else OpenNest(nest))
 
 
 def own_shards(count: int, rank: int, size: int) -> range:
@@ -100,7 +124,7 @@ class TreeSum:
         stack, value = self._stack, function(argument)
         terms = _native.terms_like(value, self._places, stack[0]) if stack else None
         if terms is None:
-            terms = self._terms_of(Nest(value), shard)
+            terms = self._terms_of(OpenNest(value), shard)
         del value
         first = self.own_shards.start
         _native.push_terms(stack, terms, False, first, shard, shard + 1, self._count)
@@ -109,20 +133,22 @@ class TreeSum:
         """Gives the sum over all ranks' shards. It is collective."""
         return self._context.blocking("step.sum", self._combine)
 
-    def _terms_of(self, nest: Nest, shard: int) -> list[Array]:
+    def _terms_of(self, nest: OpenNest, shard: int) -> list[Array]:
         """Takes any result apart and checks it, where native code takes only the usual ones."""
         terms: list[Array] = []
-        form, kinds = _Form(nest.keys, []), []
+        form, kinds = _Form(nest.keys, [], nest.statics), []
+        traits: list[object] = []
         places: list[object] = []
         for index, leaf in enumerate(nest.leaves):
             kinds.append(int(kind := kind_of(leaf)))
+            traits.append(adapter_of(kind).traits(leaf) if kind in ADAPTED_KINDS else None)
             if leaf is None:
                 form.leaves.append(None)
                 places.append(None)
                 continue
             if kind is Kind.OBJECT:
                 raise InvalidArgumentError(
-                    f"cannot add {nest.name(index)}: it is {type(leaf).__name__}"
+                    f"cannot add {nest.name(index)}: it is {object_name(leaf)}"
                 )
             array = as_array(leaf, kind)
             code, wide = _dtypes(array.dtype)
@@ -131,7 +157,8 @@ class TreeSum:
             terms.append(array.astype(wide, copy=False))
         if not self._model:
             nest.leaves = []
-            self._model, self._places = _Model(form, kinds, nest), nest.rebuild(places)
+            self._model = _Model(form, kinds, traits, nest)
+            self._places = ... if nest.has_records else nest.rebuild(places)
         elif form != self._model.form:
             raise self._unlike(self.own_shards.start, self._model.form, shard, form)
         return terms
@@ -163,9 +190,10 @@ class TreeSum:
             sums = self._combine_by_slices(call, model.form, spans)
         remaining, wrap = iter(sums), self._context.wrap
         leaves = [
-            leaf and restore(next(remaining).astype(leaf[0], copy=False), Kind(kind), wrap)
-            for leaf, kind in zip(model.form.leaves, model.kinds, strict=True)
+            leaf and restore(next(remaining).astype(leaf[0], copy=False), Kind(kind), wrap, like)
+            for leaf, kind, like in zip(model.form.leaves, model.kinds, model.traits, strict=True)
         ]
+        assert model.nest
         return model.nest.rebuild(leaves)
 
     def _agreed_model(self, own: bytes, shared: Sequence[bytes]) -> _Model:
@@ -177,7 +205,14 @@ class TreeSum:
                 raise self._unlike(
                     0, model.form, own_shards(self._count, rank, len(shared)).start, form
                 )
-        return model
+        if not model.form.statics:
+            return model
+        if b"" in shared and not _Model.unpickled(shared[0]).nest:
+            raise InvalidArgumentError(
+                "step.sum: a rank has no shard, and pickle cannot take the result's class and "
+                "static fields there. Define them at the top of a module, or use more shards."
+            )
+        return model._replace(nest=self._model.nest) if self._model else model
 
     def _unlike(self, first: int, first_form: _Form, other: int, form: _Form) -> Exception:
         names = [
@@ -185,7 +220,8 @@ class TreeSum:
         ]
         return InvalidArgumentError(
             "step.sum: every shard must give the same keys, dtypes and shapes\n"
-            f"  {names[0]}  {first_form}\n  {names[1]}  {form}"
+            f"  {names[0]}  {first_form.shown_beside(form)}\n"
+            f"  {names[1]}  {form.shown_beside(first_form)}"
         )
 
     def _combine_by_slices(

@@ -19,7 +19,10 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from paradev.values import records
+
 Container = dict[Hashable, object] | list[object] | tuple[object, ...]
+"""Or a record, whose items are its attributes."""
 
 _CONTAINERS = (dict, OrderedDict, list, tuple)
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -41,15 +44,31 @@ def are_atoms(values: Iterable[object]) -> bool:
 
 
 def is_container(value: object) -> TypeGuard[Container]:
-    return type(value) in _CONTAINERS or is_namedtuple(value)
+    return type(value) in _CONTAINERS or is_namedtuple(value) or records.is_storable(value)
+
+
+def opened(container: Any) -> Container:
+    """Gives a record's attributes as a dict, and any other container as it is."""
+    if isinstance(container, dict | list | tuple):
+        return container
+    return records.attributes(container)
+
+
+def is_fixed(container: object) -> bool:
+    """Says whether it keeps its items, as a tuple and a frozen dataclass do."""
+    options = getattr(container, "__dataclass_params__", None)
+    return isinstance(container, tuple) or bool(options and options.frozen)
 
 
 def entries(container: Container) -> Iterable[tuple[Hashable, object]]:
+    container = opened(container)
     return container.items() if isinstance(container, dict) else enumerate(container)
 
 
 def item_of(container: object, key: Hashable) -> object:
     """Gives None if it has no such item, or is no container."""
+    if records.is_storable(container):
+        return getattr(container, key, None) if isinstance(key, str) else None
     if isinstance(container, dict):
         return container.get(key)
     if isinstance(container, list | tuple) and type(key) is int and 0 <= key < len(container):
@@ -61,6 +80,7 @@ def item_of(container: object, key: Hashable) -> object:
 def leaves(nest: object) -> Iterator[object]:
     """Yields what lies in nested containers and is neither one of them nor an atom."""
     if is_container(nest):
+        nest = opened(nest)
         items = nest.values() if isinstance(nest, dict) else nest
         for item in () if are_atoms(items) else items:
             yield from leaves(item)
@@ -70,6 +90,9 @@ def leaves(nest: object) -> Iterator[object]:
 
 def mapped(container: Container, function: Callable[[Hashable, object], object]) -> Container:
     """Replaces each item but the atoms by `function(key, item)`, in a copy if any changes."""
+    if (fields := opened(container)) is not container:
+        new: Any = mapped(fields, function)
+        return container if new is fields else records.assembled(type(container), new)
     values = container.values() if isinstance(container, dict) else container
     if are_atoms(values):
         return container
@@ -85,25 +108,25 @@ def is_namedtuple(value: object) -> bool:
     return isinstance(value, tuple) and hasattr(value, "_fields")
 
 
-def namedtuple_classes(nest: object) -> Iterator[Any]:
-    """Yields the class of each namedtuple in `nest`, and each class that stands in it itself."""
-    if is_namedtuple(nest):
+def classes_in(nest: object) -> Iterator[Any]:
+    """Yields the class of each namedtuple and record in `nest`, and each class that it holds."""
+    if records.is_storable(nest):
+        yield type(nest)
+        nest = [part for part in records.attributes(nest).values() if not isinstance(part, type)]
+    elif is_namedtuple(nest):
         yield type(nest)
     elif isinstance(nest, type):
         yield nest
     if isinstance(nest, dict | list | tuple):
         for child in nest.items() if isinstance(nest, dict) else nest:
-            yield from namedtuple_classes(child)
+            yield from classes_in(child)
 
 
 def defined_classes() -> list[type]:
     """Lists this process's namedtuple classes. Those that their modules still name come last."""
-    found: list[type] = [tuple]
-    for cls in found:
-        found += type.__subclasses__(cls)
     named = [
         cls
-        for cls in found
+        for cls in records.subclasses(tuple)
         if isinstance(getattr(cls, "_fields", None), tuple) and cls.__module__ != __name__
     ]
     return sorted(named, key=_is_named_by_its_module)

@@ -7,7 +7,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import NotImplementedType
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -36,6 +36,16 @@ class Kind(enum.IntEnum):
     TENSOR = enum.auto()
     TORCH = enum.auto()
     OBJECT = enum.auto()
+    JAX = enum.auto()
+
+
+class Traits(NamedTuple):
+    """What a JAX array is beyond its items. `from_array` takes it in place of a leaf."""
+
+    dtype: str
+    is_weak: bool
+    beside: Any = None
+    """An array on whose devices it belongs."""
 
 
 class LeafAdapter(ABC):
@@ -61,6 +71,14 @@ class LeafAdapter(ABC):
     def describe(self, leaf: object, /) -> str:
         """Gives a leaf's dtype and shape, as in `float32[2, 3]`, without reading it."""
 
+    def traits(self, leaf: object, /) -> Traits | None:
+        """Gives what `from_array` needs to make the like of a leaf in another process."""
+        return None
+
+    def pin(self, leaf: object, /) -> object:
+        """Gives what keeps an immutable leaf from being freed, or None if it has been."""
+        return leaf
+
     def describe_refused(self, value: object, /) -> str | None:
         """Says what it is, if it is one of the library's arrays but no leaf."""
         return None
@@ -84,11 +102,16 @@ class LeafAdapter(ABC):
 
 
 # To add a library, give it a `Kind`, a row here, and a module with its adapter.
-_SLOTS = {Kind.TORCH: Slot[LeafAdapter]("torch", "leaves")}
+_SLOTS = {
+    Kind.TORCH: Slot[LeafAdapter]("torch", "leaves"),
+    Kind.JAX: Slot[LeafAdapter]("jax", "leaves"),
+}
 
 ADAPTED_KINDS = frozenset(_SLOTS)
 """The kinds of other libraries' arrays."""
 ARRAY_KINDS = ADAPTED_KINDS | {Kind.ARRAY, Kind.TENSOR}
+TENSOR_KINDS = ARRAY_KINDS - {Kind.JAX}
+"""The kinds that become tensors unasked. A traced function and `run` keep JAX's as they are."""
 
 Wrap = Callable[[Array], Any]
 """Makes a tensor of the calling device from an array that nothing else holds."""
@@ -117,6 +140,11 @@ def kind_of(value: object) -> Kind:
 def adapter_of(kind: Kind) -> LeafAdapter:
     """Gives the adapter for one of `ADAPTED_KINDS`, and imports its library if need be."""
     return _SLOTS[kind].adapter
+
+
+def is_jax_array(value: object) -> bool:
+    adapter = _SLOTS[Kind.JAX].if_in_use()
+    return adapter is not None and adapter.is_leaf(value)
 
 
 def generator_reader(value: object) -> Callable[[], Array] | None:

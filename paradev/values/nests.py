@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from paradev.status import InvalidArgumentError, StatusError
+from paradev.values import records
 from paradev.values.arrays import dtype_name
 from paradev.values.leaves import Handle, Kind, as_array, is_object_array, kind_of
+
+STATIC_TOPICS = ("class of the value", "static ")
+"""How the names of a nest's `statics` begin."""
+
+_TOO_DEEP = "the nest is too deep, or contains itself"
 
 
 class Leaf(NamedTuple):
@@ -44,7 +50,7 @@ class Nest:
                 value, is_leaf, none_is_leaf=True
             )
         except RecursionError:
-            raise InvalidArgumentError("the nest is too deep, or contains itself") from None
+            raise InvalidArgumentError(_TOO_DEEP) from None
         self._order = sorted(range(len(paths)), key=lambda index: _sort_key(paths[index]))
         self.paths = [paths[index] for index in self._order]
         self.leaves = [leaves[index] for index in self._order]
@@ -52,9 +58,12 @@ class Nest:
     @property
     def keys(self) -> list[str | None]:
         """The paths for a fingerprint. Those of a flat dict are its keys, as in native code."""
-        if self._spec is None:
-            return [None]
         return [_key(path) for path in self.paths]
+
+    @property
+    def statics(self) -> dict[str, str]:
+        """What ranks must agree on beyond the leaves, in words."""
+        return {}
 
     def rebuild(self, leaves: Sequence[Any]) -> Any:
         """Gives a nest of the same form with these leaves, in the order of `leaves`."""
@@ -65,6 +74,10 @@ class Nest:
             placed[index] = leaf
         return self._spec.unflatten(placed)
 
+    def bare(self, leaves: Sequence[Any]) -> Any:
+        """Is `rebuild` with dicts in place of records, for where their classes cannot go."""
+        return self.rebuild(leaves)
+
     def map(self, function: Callable[[Any], Any]) -> Any:
         return self.rebuild([function(leaf) for leaf in self.leaves])
 
@@ -72,13 +85,98 @@ class Nest:
         return "the value" + (f" at {show_path(self.paths[index])}" if self.paths[index] else "")
 
 
+class _Static(NamedTuple):
+    value: object
+
+
+class _Record(NamedTuple):
+    shell: records.Shell
+    fields: OpenNest
+
+
+class OpenNest(Nest):
+    """A nest that goes into records too. What is static in those is none of its leaves."""
+
+    _parts: list[tuple[tuple[Any, ...], _Static | _Record | None]] | None = None
+    """What stands at each path of the nest around the records, if that is not just leaves."""
+
+    def __init__(
+        self, value: Any, is_leaf: Callable[[Any], bool] | None = None, is_inside: bool = False
+    ) -> None:
+        super().__init__(value, is_leaf)
+        if not (is_inside or any(map(records.is_record, self.leaves))):
+            return
+        outer = zip(self.paths, self.leaves, strict=True)
+        self.paths, self.leaves, self._parts = [], [], []
+        for path, leaf in outer:
+            part: _Static | _Record | None = None
+            is_whole = is_leaf is not None and is_leaf(leaf)
+            if not is_whole and records.is_record(leaf):
+                try:
+                    shell, fields = records.Shell.of(leaf)
+                    part = _Record(shell, OpenNest(fields, is_leaf, is_inside=True))
+                except RecursionError:
+                    raise InvalidArgumentError(_TOO_DEEP) from None
+                self.paths += [path + rest for rest in part.fields.paths]
+                self.leaves += part.fields.leaves
+            elif not is_whole and is_inside and records.is_static(leaf):
+                part = _Static(leaf)
+            else:
+                self.paths.append(path)
+                self.leaves.append(leaf)
+            self._parts.append((path, part))
+
+    @property
+    def has_records(self) -> bool:
+        return self._parts is not None
+
+    @property
+    def statics(self) -> dict[str, str]:
+        return dict(self._statics(())) if self._parts else {}
+
+    def _statics(self, prefix: tuple[Any, ...]) -> Iterator[tuple[str, str]]:
+        for path, part in self._parts or ():
+            where = show_path(prefix + path)
+            if isinstance(part, _Static):
+                yield f"static field {where}", records.spelled(part.value)
+            elif part:
+                cls, value = part.shell.cls, f"the value{where and f' at {where}'}"
+                yield f"class of {value}", f"{cls.__module__}.{cls.__qualname__}"
+                for name, static in part.shell.statics.items():
+                    what = f"field {where}[{name!r}]" if name else f"data of {value}"
+                    yield f"static {what}", records.spelled(static)
+                yield from part.fields._statics(prefix + path)
+
+    def rebuild(self, leaves: Sequence[Any]) -> Any:
+        return self._built(iter(leaves), False) if self._parts else super().rebuild(leaves)
+
+    def bare(self, leaves: Sequence[Any]) -> Any:
+        return self._built(iter(leaves), True) if self._parts else super().rebuild(leaves)
+
+    def _built(self, leaves: Iterator[Any], is_bare: bool) -> Any:
+        outer = []
+        for _, part in self._parts or ():
+            if part is None:
+                outer.append(next(leaves))
+            elif isinstance(part, _Static):
+                outer.append(() if is_bare else part.value)
+            else:
+                fields = part.fields._built(leaves, is_bare)
+                outer.append(fields if is_bare else part.shell.filled(fields))
+        return super().rebuild(outer)
+
+    def __getstate__(self) -> dict[str, object]:
+        """Its pickle is of the form alone."""
+        return {**vars(self), "leaves": []}
+
+
 def show_path(path: tuple[Any, ...]) -> str:
     return "".join(f"[{_plain(step)!r}]" for step in path)
 
 
-def describe_leaves(value: Any) -> dict[str, Leaf]:
+def describe_leaves(value: Any, opens_records: bool = True) -> dict[str, Leaf]:
     try:
-        nest = Nest(value)
+        nest = OpenNest(value) if opens_records else Nest(value)
     except StatusError:
         return {"": Leaf(type(value).__name__, ())}
     return {show_path(p): _describe(leaf) for p, leaf in zip(nest.paths, nest.leaves, strict=True)}

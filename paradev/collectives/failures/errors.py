@@ -20,6 +20,7 @@ from paradev.status import (
     ranks_by_value,
 )
 from paradev.transport.peers import ProcessInfo
+from paradev.values.nests import STATIC_TOPICS
 
 OPENING_THREAD = "opening thread"
 """The fact by which ranks compare the threads that open a device."""
@@ -169,6 +170,8 @@ def _first_difference(
     for topic in first + [key for d in descriptions.values() for key in d.facts]:
         facts = {rank: d.facts.get(topic) for rank, d in descriptions.items()}
         if differ(facts):
+            if topic.startswith(STATIC_TOPICS):
+                return topic, "", facts, {rank: fact or "none" for rank, fact in facts.items()}
             return topic, "", facts, summaries
 
     leaves = {rank: d.leaves for rank, d in descriptions.items() if d.leaves is not None}
@@ -198,7 +201,10 @@ def _summary(description: Description) -> str:
     leaves = [f"{path} {leaf}".strip() for path, leaf in (description.leaves or {}).items()]
     if len(leaves) > _SHOWN_LEAVES:
         leaves[_SHOWN_LEAVES:] = [f"{len(leaves) - _SHOWN_LEAVES} more"]
-    facts = [f"{key}={value}" for key, value in description.facts.items() if key != "collective"]
+    hidden = "collective", *STATIC_TOPICS
+    facts = [
+        f"{key}={fact}" for key, fact in description.facts.items() if not key.startswith(hidden)
+    ]
     return f"{description.facts['collective']}({', '.join(leaves + facts)})"
 
 

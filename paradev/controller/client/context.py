@@ -44,7 +44,8 @@ from paradev.ops.kernels import Attrs
 from paradev.ops.registry import Kernel, Op
 from paradev.status import InvalidArgumentError, Status, StatusError
 from paradev.values.arrays import Array
-from paradev.values.nests import Nest
+from paradev.values.nests import Nest, OpenNest
+from paradev.values.records import is_record
 
 H = TypeVar("H", bound=Hashable)
 
@@ -190,7 +191,7 @@ class ControllerContext(Dispatcher):
     """
 
     thread: _PerThread
-    is_controller = True
+    is_controller = has_objects = True
 
     def __init__(
         self,
@@ -397,7 +398,7 @@ class ControllerContext(Dispatcher):
 
     def except_on_first(self, value: object) -> object:
         lane = self.thread.queue.lane()
-        tensors = present(Nest(value))
+        tensors = present(OpenNest(value))
         numbers = [self.number_on(lane, tensor) for tensor in tensors]
         serial = lane.enqueue("scan", "withhold", (numbers,))
         for tensor in tensors:
@@ -409,7 +410,12 @@ class ControllerContext(Dispatcher):
     ) -> Callable[[object], object] | None:
         """Refuses what only a rank can do. With `out`, gives what brings the result there."""
         self.check_open()
-        if not all(isinstance(leaf, ParallelTensor | None) for leaf in Nest(x).leaves):
+        leaves = COLLECTIVES[op.name].nest_of(x, attrs).leaves
+        if any(map(is_record, leaves)):
+            raise InvalidArgumentError(
+                f"{op.name}: to gather dataclasses in a nest, pass parts=True"
+            )
+        if not all(isinstance(leaf, ParallelTensor | None) for leaf in leaves):
             raise InvalidArgumentError(
                 f"{op.name}: a controller has no component of its own, so its collectives take "
                 "tensors, not plain values. Make one with device.pack, shard or mirror."
@@ -499,12 +505,13 @@ class ControllerContext(Dispatcher):
     ) -> _Encoded:
         nests = self.placed_nests(op, inputs, attrs)
         placed = [nest.rebuild(nest.leaves) for nest in nests]
-        form = Nest(_result_form(op, placed[0], attrs, self.size) if placed else None)
+        form = OpenNest(_result_form(op, placed[0], attrs, self.size) if placed else None)
         models = present(form)
         known = collective_dtypes(op, models, attrs) if models else None
         outputs = self._new_tensors(lane, len(models), known)
         result = refilled(form, outputs)
-        data, kept = self.pickle(lane, (placed, attrs), f"an argument of {op.name}")
+        bare = [nest.bare(nest.leaves) for nest in nests]
+        data, kept = self.pickle(lane, (bare, attrs), f"an argument of {op.name}")
         arguments = op.name, [tensor._number for tensor in outputs], data
         return _Encoded("collective", arguments, outputs, result, kept)
 
@@ -563,9 +570,10 @@ def _result_form(op: Op, x: Any, attrs: Attrs, size: int) -> object:
     collective = COLLECTIVES[op.name]
     form = collective.result_form(x, attrs, size)
     if collective.takes_parts(attrs):
-        if any(Nest(item).keys != Nest(x[0]).keys for item in x):
+        first, *others = nests = list(map(OpenNest, x))
+        if any((nest.keys, nest.statics) != (first.keys, first.statics) for nest in others):
             raise InvalidArgumentError(f"{op.name}: the items must have the same nesting")
-        if len({tuple(getattr(t, "_dtype", None) for t in Nest(i).leaves) for i in x}) > 1:
+        if len({tuple(getattr(t, "_dtype", None) for t in nest.leaves) for nest in nests}) > 1:
             raise InvalidArgumentError(f"{op.name}: the items must have the same dtypes")
     return form
 

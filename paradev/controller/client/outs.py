@@ -11,7 +11,7 @@ from paradev.collectives import targets
 from paradev.core.pending import FinishedOp, PendingOp
 from paradev.status import InvalidArgumentError
 from paradev.values.leaves import Kind, as_array, kind_of
-from paradev.values.nests import Nest
+from paradev.values.nests import OpenNest
 
 
 def one_for_each(out: object, size: int, what: str) -> list[Any]:
@@ -24,7 +24,7 @@ def one_for_each(out: object, size: int, what: str) -> list[Any]:
 
 
 def has_content(value: object) -> bool:
-    return any(leaf is not None for leaf in Nest(value).leaves)
+    return any(leaf is not None for leaf in OpenNest(value).leaves)
 
 
 def write(outs: Sequence[object], values: Sequence[object]) -> None:
@@ -49,7 +49,7 @@ class Blank:
 def blanks_like(out: object) -> object:
     if out is None:
         raise InvalidArgumentError("out needs an array for each rank that has a source, not None")
-    return Nest(out).map(lambda leaf: None if leaf is None else Blank(leaf))
+    return OpenNest(out).map(lambda leaf: None if leaf is None else Blank(leaf))
 
 
 class Delivery(PendingOp):

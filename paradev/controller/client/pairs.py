@@ -11,8 +11,8 @@ from paradev.controller.client.context import ControllerContext, RemoteTensor
 from paradev.controller.client.lanes import Request
 from paradev.controller.client.queues import RemoteOp
 from paradev.controller.protocol import ALWAYS
+from paradev.core.dispatch import OBJECT
 from paradev.core.pending import FinishedOp, PendingOp, checked_patience, still_pending
-from paradev.executor import packing
 from paradev.parallel_device import ParallelDevice
 from paradev.process import clock
 from paradev.status import StatusError
@@ -50,7 +50,7 @@ class RemotePair(PendingOp):
         arrays: list[Array] = []
         started = call._replace(options={**call.options, "wait": False})
         data, kept = context.pickle(self._lane, (_make_on_rank, started), "the value", arrays)
-        self._handle = RemoteTensor(context, self._lane.stretch, packing.OBJECT)
+        self._handle = RemoteTensor(context, self._lane.stretch, OBJECT)
         by_member = dict.fromkeys(self._members, arrays) if arrays else None
         arguments = self._handle._number, data
         request = self._lane.request(self._what, "start", arguments, kept=kept, arrays=by_member)

@@ -14,7 +14,7 @@ from paradev.collectives.moves import split_rows
 from paradev.controller.client.context import ControllerContext, RemoteTensor, present, refilled
 from paradev.controller.client.lanes import Lane, Request
 from paradev.controller.protocol import ALWAYS, ATTENDED, NUMBERED
-from paradev.core.dispatch import array_of
+from paradev.core.dispatch import OBJECT, array_of
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
 from paradev.executor.packing import Values
@@ -116,7 +116,7 @@ def call_whole(
     lane.wait_for(lane.serial, outlasts_deaths=outlasts_deaths)  # It starts on all ranks or none.
     if lane.stretch.failures:
         lane.stretch.raise_failure()
-    whole = RemoteTensor(context, lane.stretch, packing.OBJECT)
+    whole = RemoteTensor(context, lane.stretch, OBJECT)
 
     def send(mode: int) -> Request:
         by_member = dict.fromkeys(context.workers.members, arrays) if arrays else None

@@ -38,7 +38,7 @@ from paradev.core.tensor import ParallelTensor
 from paradev.graph.ir import identity
 from paradev.graph.tracing.observer import CodeObserver, Origin, names_in, origin_of
 from paradev.status import FailedPreconditionError
-from paradev.values.leaves import ADAPTED_KINDS, as_array, generator_reader, kind_of
+from paradev.values.leaves import Kind, as_array, generator_reader, kind_of
 
 _ATOMS = (int, float, complex, str, bytes, range, np.number, np.bool_, type(None))
 _MISSING = object()
@@ -291,7 +291,7 @@ class _Search:
         elif (
             is_array
             or issubclass(kind, bytearray | array.array | memoryview)
-            or kind_of(value) in ADAPTED_KINDS
+            or kind_of(value) is Kind.TORCH
         ):
             self._guards.append(_guard_memory(name, value))
         elif hasattr(kind, "__next__") and _origin_of_class(value) is not Origin.USER:

@@ -20,9 +20,9 @@ from paradev.graph.tracing.captures import Captures, Guard
 from paradev.graph.tracing.tracer import Tracer
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError, StatusError
-from paradev.values.leaves import ARRAY_KINDS, Kind, kind_of
+from paradev.values.leaves import TENSOR_KINDS, Kind, kind_of
 
-_PLAIN_KINDS = (*ARRAY_KINDS, Kind.NUMPY_SCALAR)
+_PLAIN_KINDS = (*TENSOR_KINDS, Kind.NUMPY_SCALAR)
 _NAMESPACE = "paradev.function"
 
 

@@ -37,7 +37,7 @@ from paradev.ops.registry import Op
 from paradev.process.frames import call_site
 from paradev.status import FailedPreconditionError, InvalidArgumentError
 from paradev.values.leaves import Kind, kind_of, object_name
-from paradev.values.nests import Nest
+from paradev.values.nests import Nest, OpenNest
 
 _PACKING = (packing.TENSOR, packing.MIRROR, packing.SHARD, packing.PACK)
 
@@ -278,7 +278,7 @@ class Tracer:
         if not inputs:
             self._record(op, (), attrs)
             return None
-        nest = Nest(inputs[0])
+        nest = op.collective.nest_of(inputs[0], attrs)
         places = [index for index, leaf in enumerate(nest.leaves) if leaf is not None]
         if not places and op.collective.from_root:
             raise InvalidArgumentError(
@@ -287,11 +287,13 @@ class Tracer:
             )
         leaves = [self._as_input(op, nest, index) for index in places]
         operands = {index: Operand(count) for count, index in enumerate(places)}
-        form = nest.rebuild([operands.get(index) for index in range(len(nest.leaves))])
+        form = nest.bare([operands.get(index) for index in range(len(nest.leaves))])
+        if statics := ", ".join(nest.statics.values()):  # A node has none, but ranks compare names.
+            attrs = {**attrs, "name": f"{attrs.get('name') or op.name} of {statics}"}
         outputs = iter(self._record(op, leaves, {**attrs, "nest": ir.plain(form)}))
         if not self._gets_result(op, attrs):
             return None
-        result = Nest(op.collective.result_form(form, attrs, self.context.size))
+        result = OpenNest(op.collective.result_form(inputs[0], attrs, self.context.size))
         return result.map(lambda leaf: None if leaf is None else next(outputs))
 
     def _as_input(self, op: Op, nest: Nest, index: int) -> object:

@@ -1,10 +1,10 @@
 /* Compares a nest with its shadow, so that a step pays in full only for what it changed.
  *
  * A container's shadow is `(container, items, nested)`. `items` lists what it held, with a dict's
- * keys and values in turn. `nested` maps the position of each item that can change to that item's
- * shadow, or to the item itself if it is no container. An item that is still the same object and is
- * not in `nested` needs no look. Python reports no writes to a list, so the comparison of pointers
- * is what remains linear.
+ * keys and values, or a record's names and attributes, in turn. `nested` maps the position of each
+ * item that can change to that item's shadow, or to the item itself if it is no container. An item
+ * that is still the same object and is not in `nested` needs no look. Python reports no writes to a
+ * list, so the comparison of pointers is what remains linear.
  *
  * A long history of small dicts would cost several cache misses for each. So a large `nested` also
  * holds, under None, a stamp for each position, by which most can be passed over. */
@@ -20,9 +20,10 @@ enum { BLOCK = 256 };
 enum { UNKNOWN, FIXED };
 
 typedef struct {
-    PyObject *admit;
+    PyObject *admit, *is_record, *attributes;
     PyTypeObject *handle;
     int records;
+    int depth; /* the number of records that the scan is inside */
     PyObject *mutables, *arrivals;
 } Scan;
 
@@ -65,8 +66,14 @@ static int freeze(Scan *scan, PyObject *value) {
 }
 
 /* A container that takes the place of a like one, as after `log = log + [x]`, inherits its shadow. */
-static PyObject *shadow_of(PyObject *value, PyObject *old) {
-    if (!is_container(value)) return Py_NewRef(value);
+static PyObject *shadow_of(Scan *scan, PyObject *value, PyObject *old) {
+    if (!is_container(value)) {
+        PyObject *answer = PyObject_CallOneArg(scan->is_record, value);
+        if (!answer) return NULL;
+        bool is_record = answer == Py_True;
+        Py_DECREF(answer);
+        if (!is_record) return Py_NewRef(value);
+    }
     if (old && PyTuple_CheckExact(old) && Py_IS_TYPE(PyTuple_GET_ITEM(old, 0), Py_TYPE(value)))
         return PyTuple_Pack(3, value, PyTuple_GET_ITEM(old, 1), PyTuple_GET_ITEM(old, 2));
     return Py_BuildValue("O[]{}", value);
@@ -93,7 +100,7 @@ static int renew(Scan *scan, Visit *at, Py_ssize_t position, PyObject *item) {
     PyObject *index = PyLong_FromSsize_t(position), *shadow = NULL;
     if (!index) return -1;
     PyObject *old = PyDict_GetItem(at->nested, index);
-    int failed = item && (!(shadow = shadow_of(item, old)) || visit(scan, shadow));
+    int failed = item && (!(shadow = shadow_of(scan, item, old)) || visit(scan, shadow));
     if (!failed && (item || old)) {
         if (!at->renewed) at->renewed = PySet_New(NULL);
         failed = !at->renewed || PySet_Add(at->renewed, index);
@@ -121,11 +128,12 @@ static int take_in(Scan *scan, Visit *at, Py_ssize_t position, PyObject *key, Py
     PyObject *item = Py_NewRef(found);
     int is_fixed = freeze(scan, item), failed = is_fixed < 0;
     if (!is_fixed && scan->admit != Py_None && (PyTuple_Check(item) || !is_container(item))) {
-        PyObject *admitted = PyObject_CallOneArg(scan->admit, item);
+        PyObject *admitted = PyObject_CallFunctionObjArgs(scan->admit, item, scan->depth ? Py_True : Py_False, NULL);
         failed = !admitted;
         if (admitted && admitted != item)
-            failed = key ? PyObject_SetItem(at->container, key, admitted)
-                         : PySequence_SetItem(at->container, position, admitted);
+            failed = !key                          ? PySequence_SetItem(at->container, position, admitted)
+                     : PyDict_Check(at->container) ? PyObject_SetItem(at->container, key, admitted)
+                                                   : PyObject_GenericSetAttr(at->container, key, admitted);
         if (admitted) Py_SETREF(item, admitted);
         if (!failed && (is_fixed = PyArray_Check(item))) failed = PyList_Append(scan->arrivals, item);
     }
@@ -134,7 +142,7 @@ static int take_in(Scan *scan, Visit *at, Py_ssize_t position, PyObject *key, Py
     return -failed;
 }
 
-/* These three give the number of positions, or -1. Sizes are read anew, since `admit` runs Python. */
+/* These four give the number of positions, or -1. Sizes are read anew, since `admit` runs Python. */
 
 static Py_ssize_t scan_sequence(Scan *scan, Visit *at) {
     Py_ssize_t i = 0;
@@ -161,11 +169,18 @@ static inline int scan_entry(Scan *scan, Visit *at, Py_ssize_t position, PyObjec
     return -failed;
 }
 
-static Py_ssize_t scan_dict(Scan *scan, Visit *at) {
+static Py_ssize_t scan_dict(Scan *scan, Visit *at, PyObject *dict) {
     Py_ssize_t cursor = 0, position = 0;
-    for (PyObject *key, *value; PyDict_Next(at->container, &cursor, &key, &value); position += 2)
+    for (PyObject *key, *value; PyDict_Next(dict, &cursor, &key, &value); position += 2)
         if (scan_entry(scan, at, position, key, value)) return -1;
     return position;
+}
+
+static Py_ssize_t scan_record(Scan *scan, Visit *at) {
+    PyObject *attributes = PyObject_CallOneArg(scan->attributes, at->container);
+    Py_ssize_t count = attributes ? scan_dict(scan, at, attributes) : -1;
+    Py_XDECREF(attributes);
+    return count;
 }
 
 /* It keeps an order of its own, apart from that of the dict beneath it. */
@@ -239,21 +254,25 @@ static int visit(Scan *scan, PyObject *shadow) {
     if (!PyTuple_CheckExact(shadow)) return PyList_Append(scan->mutables, shadow);
     if (Py_EnterRecursiveCall(" in a State")) return -1;
     Visit at = {PyTuple_GET_ITEM(shadow, 0), PyTuple_GET_ITEM(shadow, 1), PyTuple_GET_ITEM(shadow, 2)};
-    Py_ssize_t count = PyDict_CheckExact(at.container)    ? scan_dict(scan, &at)
+    bool is_record = !is_container(at.container);
+    scan->depth += is_record;
+    Py_ssize_t count = is_record                          ? scan_record(scan, &at)
+                       : PyDict_CheckExact(at.container)  ? scan_dict(scan, &at, at.container)
                        : PyODict_CheckExact(at.container) ? scan_ordered_dict(scan, &at)
                                                           : scan_sequence(scan, &at);
     int failed = count < 0 || drop_from(scan, &at, count) ||
                  (PyDict_GET_SIZE(at.nested) && visit_the_rest(scan, &at));
+    scan->depth -= is_record;
     Py_XDECREF(at.renewed);
     Py_LeaveRecursiveCall();
     return -failed;
 }
 
 static PyObject *scan_nest(PyObject *module, PyObject *args) {
-    Scan scan;
+    Scan scan = {0};
     PyObject *shadow, *answer = NULL;
-    if (!PyArg_ParseTuple(args, "O!OO!p", &PyTuple_Type, &shadow, &scan.admit, &PyType_Type, &scan.handle,
-                          &scan.records))
+    if (!PyArg_ParseTuple(args, "O!OOOO!p", &PyTuple_Type, &shadow, &scan.admit, &scan.is_record, &scan.attributes,
+                          &PyType_Type, &scan.handle, &scan.records))
         return NULL;
     scan.mutables = PyList_New(0), scan.arrivals = PyList_New(0);
     if (scan.mutables && scan.arrivals && !visit(&scan, shadow))

@@ -11,6 +11,7 @@ import numpy as np
 import xxhash
 
 from paradev.checkpoints import Encoded, encode
+from paradev.checkpoints.codec import ForConstant
 from paradev.collectives.call import Call
 from paradev.executor.context import Context
 from paradev.process.ids import Peer
@@ -73,7 +74,7 @@ class BlockField:
         """Takes the keys that were lost after a loop's end, and gives this rank's new run."""
         self._origins: dict[Key, Origins] = {}
         self._dropped_classes: list[type] = []
-        """Those of the namedtuples in the blocks that this rank has dropped."""
+        """Those of the namedtuples and records in the blocks that this rank has dropped."""
 
     def __str__(self) -> str:
         grid, keys = self.keys.grid, self.keys.all
@@ -148,19 +149,21 @@ class BlockField:
         classes = functools.cache(lambda: (containers.defined_classes(), self._own_classes()))
         found: Values = {}
         for key, packed in blocks:
-            value, notes = packed.decode(classes() if '"namedtuple"' in packed.tree else None)
+            has_classes = '"namedtuple"' in packed.tree or '"record"' in packed.tree
+            value, notes = packed.decode(classes() if has_classes else None)
             is_plain = type(value) is np.ndarray
             found[key] = value if is_plain else self._revived(context, key, value, notes)
         return found
 
     def _own_classes(self) -> list[type]:
-        """Lists the namedtuple classes of this rank's blocks. They win over others of one name."""
-        held = containers.namedtuple_classes(list(self.values.values()))
+        """Lists the classes in this rank's blocks. They win over others of one name."""
+        held = containers.classes_in(list(self.values.values()))
         return list(dict.fromkeys([*self._dropped_classes, *held]))
 
     def _revived(self, context: Context, key: Key, value: object, notes: Notes) -> object:
         old, origins = None, _NO_ORIGINS
-        if notes.get("origins"):  # A module or the like is stored as contents, to load into one.
+        # A module or the like is stored as contents, to load into one, and a function by its name.
+        if notes.get("origins") or ForConstant in map(type, containers.leaves(value)):
             old, origins = self.make(context, [key])[key], self._origins.get(key, _NO_ORIGINS)
         flat = Flat({_ROOT: value}, Notes(origins={}) | notes)
         return Reviver([flat], origins, context.wrap, is_fresh=True).revive({_ROOT: old})[_ROOT]

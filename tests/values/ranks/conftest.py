@@ -1,0 +1,1 @@
+from ranks.fixtures import *  # noqa: F403
