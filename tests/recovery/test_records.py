@@ -165,7 +165,7 @@ JAX_JOB = """
 def test_jax_trees_that_steps_donate_survive_a_kill_and_a_resume(tmp_path):
     tests = str(pathlib.Path(__file__).parents[1])
     script = JAX_JOB.format(tests=tests, folder=str(tmp_path / "run"))
-    options = "--spares=1", "--fault=kill:rank=0,step=4"
+    options = "--spares=1", "--fault=kill:rank=0,step=1"
     result = run_script(tmp_path, script, 2, options=options)
     assert (result.code, result.stdout.count("same")) == (0, 2), result
 

@@ -32,7 +32,7 @@ class Training:
     params: object
     moments: object
     rate: float = dataclasses.field(default=0.5, metadata={"static": True})
-    apply: object = dataclasses.field(default=jnp.tanh, metadata={"static": True})
+    apply: object = dataclasses.field(default=np.tanh, metadata={"static": True})
 
 
 def training(n):
