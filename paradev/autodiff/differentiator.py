@@ -29,6 +29,7 @@ from paradev.ops.attributes import KeptAttrs, snapshot
 from paradev.ops.builtin.collective import AppliedToNest, joined
 from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor
 from paradev.ops.kernels import Attrs
+from paradev.ops.numpy_calls import NumpyOp
 from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError, UnimplementedError
 from paradev.values.nests import Nest, OpenNest
@@ -97,13 +98,15 @@ class Differentiator(Follower, Generic[Entry]):
         if use.inputs and (op.is_collective or op in DERIVATIVES):
             return self._interpret_nest(use)
         if op is packing.RUN:
-            check = _RunCheck(self)
+            check = _RunCheck(self, "device.run")
             return check.interpret(dispatch.under(check, use))
+        if isinstance(op, NumpyOp):  # It may call a function of the user's.
+            use = dispatch.under(_RunCheck(self, f"a function that {op.name} calls"), use)
         if op.is_users:
             use = dispatch.under(_KernelCheck(op, lambda x: id(x) in followed), use)
         result = use.proceed()
         if not followed.keys().isdisjoint(map(id, use.inputs)) or (
-            derivative and derivative.communicates and _ranks_may_differ(use.context)
+            derivative and derivative.communicates and ranks_may_differ(use.context)
         ):
             outputs = (result,) if op.output_count == 1 else result or ()
             applied = Applied(use.context, use.inputs, outputs, use.attrs)
@@ -125,7 +128,7 @@ class Differentiator(Follower, Generic[Entry]):
         is_certain = False
         if op in (packing.MIRROR, packing.UNPACK) and not active.tracer:
             is_certain = on_any_rank(context, bool(given))
-        if not (given or is_certain or (op.is_collective and _ranks_may_differ(context))):
+        if not (given or is_certain or (op.is_collective and ranks_may_differ(context))):
             return result
         if op is packing.UNPACK:
             result = with_stand_ins(result)
@@ -233,13 +236,13 @@ def all_released(value: T) -> T:
     return nest.map(released) if any(isinstance(x, StandIn) for x in nest.leaves) else value
 
 
-def _ranks_may_differ(context: Dispatcher) -> bool:
+def ranks_may_differ(context: Dispatcher) -> bool:
     return context.rank is not None and context.size > 1
 
 
 def on_any_rank(context: Dispatcher, flag: bool) -> bool:
     """Has the ranks vote, if they may differ. It is then a collective."""
-    if not _ranks_may_differ(context):
+    if not ranks_may_differ(context):
         return flag
     return bool(active.tracer or context.device.all_reduce(float(flag), name="differentiation"))
 
@@ -251,13 +254,22 @@ def checked(name: str, derivative: Derivative | None, applied: Applied) -> Deriv
             f"the op {name} has no derivative. Give it one with register_op(..., gradient=rule), "
             "or pass its inputs through paradev.stop_gradient to treat them as constants."
         )
-    for y in applied.outputs:
+    for y in () if derivative.is_composite else applied.outputs:
         if is_complex(y):
             raise UnimplementedError(
                 f"{name} gave complex numbers, which cannot be differentiated. Carry the real and "
                 "imaginary parts as two tensors."
             )
     return derivative
+
+
+def no_derivative(name: str) -> UnimplementedError:
+    """Makes the error for a numpy call without an op."""
+    return UnimplementedError(
+        f"{name} has no derivative: paradev has no op for this call, and only runs it. Pass its "
+        "inputs through paradev.stop_gradient to treat them as constants, or give it a rule with "
+        "paradev.custom_gradient or register_op(..., numpy=function, gradient=rule)."
+    )
 
 
 def conformed(change: object, x: Any) -> Tensor:
@@ -337,10 +349,10 @@ class _KernelCheck(Follower):
 
 
 class _RunCheck(Follower):
-    """This keeps followed tensors out of `device.run`, be they its arguments or in its closure."""
+    """This keeps followed tensors out of a function, be they its arguments or in its closure."""
 
-    def __init__(self, differentiator: Follower) -> None:
-        self._differentiator = differentiator
+    def __init__(self, differentiator: Follower, where: str) -> None:
+        self._differentiator, self._where = differentiator, where
 
     def interpret(self, use: Use) -> object:
         if use.op.derivative is not CONSTANT:
@@ -350,7 +362,7 @@ class _RunCheck(Follower):
         return use.proceed()
 
     def check_read(self, tensor: ParallelTensor, how: str) -> None:
-        self._differentiator.check_read(tensor, "using it in device.run")
+        self._differentiator.check_read(tensor, f"using it in {self._where}")
 
 
 def lost_by(how: str) -> FailedPreconditionError:

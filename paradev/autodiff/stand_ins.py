@@ -16,6 +16,7 @@ from paradev.core.tensor import ParallelTensor, StandIn
 from paradev.executor import packing
 from paradev.ops.derivatives import is_real
 from paradev.ops.kernels import NUMPY_REFUSALS, Attrs, refusal
+from paradev.ops.numpy_calls import NumpyCall, Result
 from paradev.ops.registry import Op
 from paradev.status import InvalidArgumentError
 from paradev.values.nests import OpenNest
@@ -51,6 +52,10 @@ class _StandInDevice(Dispatcher):
             return StandIn(self, np.asarray(op.kernel(*values, **attrs)))
         except NUMPY_REFUSALS as error:
             raise refusal(op, values, error) from None
+
+    def run_numpy(self, call: NumpyCall, inputs: Sequence[ParallelTensor]) -> Result:
+        result = call(*[x._wait() for x in inputs])
+        return result.with_arrays([StandIn(self, array) for array in result.arrays])
 
     def run_for_all(self, op: Any, *arguments: object) -> NoReturn:
         raise InvalidArgumentError(f"{op.name} needs a device. Pass it device.tensor(x).")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +13,9 @@ from paradev.autodiff.differentiator import (
     cast_like,
     checked,
     conformed,
+    is_complex,
     lost_by,
+    no_derivative,
     on_any_rank,
     open_nest,
     paired,
@@ -23,15 +26,18 @@ from paradev.core import dispatch
 from paradev.core.dispatch import Dispatcher, Use
 from paradev.core.tensor import ParallelTensor
 from paradev.ops.builtin.collective import AppliedToNest
-from paradev.ops.derivatives import Applied, Derivative, Tensor
+from paradev.ops.derivatives import CONSTANT, Applied, Changes, Derivative, Tensor
+from paradev.ops.numpy_calls import NumpyOp
+from paradev.ops.registry import Op
 from paradev.status import FailedPreconditionError, InvalidArgumentError
+from paradev.values.arrays import Array
 from paradev.values.nests import Nest
 
 T = TypeVar("T")
 
 
 class _Record(NamedTuple):
-    name: str
+    op: Op
     context: Dispatcher
     derivative: Derivative | None
     applied: Applied
@@ -129,7 +135,7 @@ class GradientTape(Differentiator[ParallelTensor]):
         is_shared = derivative and derivative.communicates
         if not (outputs or is_shared):
             return
-        self._records.append(_Record(use.op.name, use.context, derivative, applied))
+        self._records.append(_Record(use.op, use.context, derivative, applied))
         for y in outputs:
             followed[id(y)] = y
         if (doubtful or is_shared) and not is_certain:
@@ -188,21 +194,66 @@ def _walk_back(
 ) -> dict[int, Tensor | None]:
     """Applies the reverse rules, and lets go of each record and cotangent once it is used."""
     kept = {}
+    calls = [record for record, _ in path if isinstance(record.op, NumpyOp)]
+    felt = set(cotangents)  # With such calls, the tensors known to bear on this rank's target.
     while path:
         record, needed = path.pop()
-        name, _, derivative, applied = record
+        op, _, derivative, applied = record
         given, has_any = [], False
         for key in map(id, applied.outputs):
             given.append(g := cotangents.pop(key, None))
             has_any = has_any or g is not None
             if key in sources:
                 kept[key] = g
-        if record.on_any_rank(has_any):
-            found = checked(name, derivative, applied).reverse(applied, given, needed)
-            for x, g, is_needed in zip(applied.inputs, found, needed, strict=True):
-                if is_needed and g is not None:
-                    _accumulate(cotangents, x, cast_like(g, x))
+        if not record.on_any_rank(has_any):
+            continue
+        if calls and (culprit := _culprit(record, calls)):
+            _refuse(culprit, record, given, felt)
+            continue
+        found = checked(op.name, derivative, applied).reverse(applied, given, needed)
+        for x, g, is_needed in zip(applied.inputs, found, needed, strict=True):
+            if is_needed and g is not None:
+                _accumulate(cotangents, x, cast_like(g, x))
+        if calls:
+            felt.update(_felt_inputs(applied, found, felt))
     return kept | cotangents
+
+
+def _culprit(record: _Record, calls: list[_Record]) -> str | None:
+    """Names the numpy call without an op that stops the walk at this record, if one does."""
+    if isinstance(record.op, NumpyOp):
+        return record.op.name
+    is_composite = record.derivative and record.derivative.is_composite
+    if not is_composite and any(
+        map(is_complex, record.applied.outputs)
+    ):  # Such as a product of FFTs.
+        sources = [call for call in calls if any(map(is_complex, call.applied.outputs))]
+        return sources[-1].op.name if sources else None
+    return None
+
+
+def _refuse(name: str, record: _Record, cotangents: Changes, felt: set[int]) -> None:
+    """Raises, unless only a collective has brought the cotangents, and they turn out to be 0.
+
+    A collective gives every leaf a cotangent, also a metric that travels with the loss.
+    """
+    if not felt.isdisjoint(map(id, record.applied.outputs)):
+        raise no_derivative(name)
+    kernel = functools.partial(_check_zeros, name)
+    check = NumpyOp(name, kernel, None, 0, is_builtin=False, derivative=CONSTANT)
+    record.context.apply(check, [g for g in cotangents if g is not None], {})
+
+
+def _check_zeros(name: str, *cotangents: Array) -> None:
+    if any(np.any(abs(g) > 0) for g in cotangents):
+        raise no_derivative(name)
+
+
+def _felt_inputs(applied: Applied, found: Changes, felt: set[int]) -> list[int]:
+    sources, targets = applied.places
+    places = {at for at, y in zip(targets, applied.outputs, strict=True) if id(y) in felt}
+    triples = zip(sources, applied.inputs, found, strict=True)
+    return [id(x) for at, x, g in triples if at in places and g is not None]
 
 
 def _accumulate(cotangents: dict[int, Tensor], x: Tensor, g: Tensor) -> None:

@@ -29,6 +29,7 @@ from paradev.core.tensor import ParallelTensor
 from paradev.diagnostics import tracing
 from paradev.ops import registry
 from paradev.ops.kernels import NUMPY_REFUSALS, Attrs
+from paradev.ops.numpy_calls import NumpyCall, Result
 from paradev.ops.registry import Kernel, Op
 from paradev.process.frames import call_site
 from paradev.status import FailedPreconditionError, InvalidArgumentError, StatusError
@@ -134,8 +135,8 @@ class Dispatcher(abc.ABC):
     """Takes a device's ops from the user's call to where they run.
 
     A tensor or a device calls its dispatcher its *context*. Callers use `apply`, `execute`,
-    `collective` and `convey`. Each passes the thread's interpreters, and ends in one of the `run_`
-    methods that a subclass supplies.
+    `collective`, `convey` and `call_numpy`. Each passes the thread's interpreters, and ends in one
+    of the `run_` methods that a subclass supplies.
 
     Any thread may dispatch, and no lock is taken here. What differs between threads lies in
     `thread`. The caches are shared, but an entry that two threads race to make is only made twice.
@@ -248,6 +249,35 @@ class Dispatcher(abc.ABC):
     def convey(self, op: Op, value: object, /, **attrs: object) -> Any:
         """Takes a value to or from the ranks, with an op of `packing`."""
         return Use(self, op, (value,), attrs, self.run_packing).proceed()
+
+    def call_numpy(self, call: NumpyCall, tensors: Sequence[ParallelTensor]) -> Any:
+        """Runs a call that has no op. Its arrays come as tensors, and the rest as it is."""
+        op, results = call.op(), list[Result]()
+        try:
+            inputs = self.place_all(op, tensors)
+        except StatusError as error:
+            self.reject(op.name, error)
+        if active.tracer:
+            planned = active.tracer.plan(call, inputs)
+            found = self.apply(op := planned.op(), inputs, {})
+            return planned.form.with_arrays(
+                [found] if op.output_count == 1 else found or ()
+            ).value()
+
+        def run(op: Op, inputs: Sequence[Any], attrs: Attrs) -> object:
+            results.append(self.run_numpy(call, inputs))
+            return tuple(results[0].arrays)
+
+        outputs = Use(self, op, inputs, {}, run).proceed()
+        for onlooker in onlookers[:]:
+            onlooker(op, inputs, outputs)
+        for x in inputs if results[0].hides_values else ():
+            self.check_read(x, f"{op.name}, whose result is no array,")
+        return results[0].value()
+
+    @abc.abstractmethod
+    def run_numpy(self, call: NumpyCall, inputs: Sequence[ParallelTensor]) -> Result:
+        """Runs a call for `call_numpy`, and waits for it. The result has tensors for arrays."""
 
     @abc.abstractmethod
     def run_eagerly(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -14,15 +15,19 @@ from paradev.ops import registry
 from paradev.ops.builtin import compositions
 from paradev.ops.builtin.indexing import split_key
 from paradev.ops.device_types import read_only
-from paradev.status import InvalidArgumentError, StatusError, UnimplementedError
+from paradev.ops.numpy_calls import NumpyCall, write_error
+from paradev.ops.registry import Op
+from paradev.status import InvalidArgumentError, StatusError
 from paradev.values.arrays import Array
 from paradev.values.leaves import Handle
+from paradev.values.nests import Nest
 
 if TYPE_CHECKING:  # A tensor's operators call its dispatcher, whose ops make tensors.
     from paradev.core.dispatch import Dispatcher
 
 _NO_ATTRS: dict[str, object] = {}
 _PROPERTIES = (np.shape, np.ndim, np.size)
+_SAVERS = (np.save, np.savez, np.savez_compressed, np.savetxt)
 _RARE_OPTIONS = frozenset(["out", "dtype", "casting", "order", "subok", "shape", "device", "copy"])
 
 
@@ -50,7 +55,33 @@ def _method(function: Callable[..., object]) -> Callable[..., ParallelTensor]:
     return method
 
 
+def _array_method(name: str) -> Callable[..., ParallelTensor]:
+    def method(self: ParallelTensor, *args: object, **kwargs: object) -> Any:
+        return self._call_numpy(getattr(np.ndarray, name), (self, *args), kwargs)
+
+    method.__doc__ = f"Calls `ndarray.{name}` on each component."
+    return method
+
+
+def _reader(name: str) -> Callable[..., Any]:
+    def method(self: ParallelTensor, *args: object, **kwargs: object) -> Any:
+        return getattr(self.numpy(), name)(*args, **kwargs)
+
+    method.__doc__ = f"Calls `ndarray.{name}` on `numpy()`."
+    return method
+
+
+def _writer(name: str) -> Callable[..., NoReturn]:
+    def method(self: ParallelTensor, *args: object, **kwargs: object) -> NoReturn:
+        self._context.reject(name, write_error(f"ndarray.{name}"))
+
+    method.__doc__ = "Raises, since a tensor is immutable."
+    return method
+
+
 _reshape, _transpose = _method(np.reshape), _method(np.transpose)
+_astype, _astype_with_options = _method(np.astype), _array_method("astype")
+_real, _imag = _method(np.real), _method(np.imag)
 
 
 class Producer(Protocol):
@@ -65,8 +96,8 @@ class Producer(Protocol):
 class ParallelTensor(Handle):
     """An immutable value with one component on each rank. The components may differ in shape.
 
-    Operators, numpy's functions and the methods that an array has, such as `sum` and `astype`, are
-    ops. They act on each component apart, and only collectives combine components.
+    Operators, numpy's functions and the methods that an array has, such as `sum` and `astype`, act
+    on each component apart, and only collectives combine components.
 
     ```python
     x = device.shard(np.arange(6.0))
@@ -147,10 +178,40 @@ class ParallelTensor(Handle):
         """The tensor with its last two axes swapped."""
         return self.swapaxes(-1, -2)
 
-    def item(self) -> Any:
-        """Gives the one element of this rank's component, as a Python scalar."""
+    @property
+    def real(self) -> ParallelTensor:
+        """The real part."""
+        return self if self.dtype.kind != "c" else _real(self)
+
+    @property
+    def imag(self) -> ParallelTensor:
+        """The imaginary part."""
+        return _imag(self)
+
+    @property
+    def flat(self) -> ParallelTensor:
+        """The elements along one axis."""
+        return self.ravel()
+
+    @property
+    def itemsize(self) -> int:
+        """The number of bytes in an element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        """The number of bytes in this rank's component."""
+        return self.size * self.itemsize
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """The strides of `numpy()`."""
+        return self._wait().strides
+
+    def item(self, *index: Any) -> Any:
+        """Gives the one element of this rank's component, or that at an index, as a scalar."""
         self._context.check_read(self, "item()")
-        return self._wait().item()
+        return self._wait().item(*index)
 
     def tolist(self) -> Any:
         """Gives this rank's component as nested lists of Python scalars."""
@@ -165,7 +226,12 @@ class ParallelTensor(Handle):
         """Puts the axes of each component in the given order, or else reverses them."""
         return _transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    astype, ravel, squeeze = _method(np.astype), _method(np.ravel), _method(np.squeeze)
+    def astype(self, dtype: DTypeLike, *args: object, **options: object) -> ParallelTensor:
+        """Converts each component. With options other than `copy`, it has no derivative."""
+        options.pop("copy", None)
+        return (_astype_with_options if args or options else _astype)(self, dtype, *args, **options)
+
+    ravel, squeeze = _method(np.ravel), _method(np.squeeze)
     sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
     max, min, var, std = _method(np.max), _method(np.min), _method(np.var), _method(np.std)
     argmax, argmin = _method(np.argmax), _method(np.argmin)
@@ -174,6 +240,13 @@ class ParallelTensor(Handle):
     take, repeat, cumsum = _method(np.take), _method(np.repeat), _method(np.cumsum)
     diagonal, trace, round = _method(np.diagonal), _method(np.trace), _method(np.round)
     argsort, conj = _method(np.argsort), _unary("conjugate")
+    conjugate, cumprod, nonzero = conj, _method(np.cumprod), _method(np.nonzero)
+    argpartition, searchsorted = _method(np.argpartition), _method(np.searchsorted)
+    choose, compress = _array_method("choose"), _array_method("compress")
+    view, byteswap, getfield = map(_array_method, ("view", "byteswap", "getfield"))
+    tobytes, tofile, dump, dumps = map(_reader, ("tobytes", "tofile", "dump", "dumps"))
+    sort, partition, fill, put = map(_writer, ("sort", "partition", "fill", "put"))
+    resize, setfield, setflags = map(_writer, ("resize", "setfield", "setflags"))
 
     __add__, __radd__ = _binary("add"), _reflected("add")
     __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
@@ -267,18 +340,12 @@ class ParallelTensor(Handle):
     def __array_ufunc__(
         self, ufunc: np.ufunc, method: str, *inputs: object, **attrs: object
     ) -> Any:
-        if method != "__call__" or ufunc not in registry.numpy_functions:
-            if method == "__call__":
-                return self._compose(ufunc, inputs, attrs)
-            name = f"{ufunc.__name__}.{method}"
-            self._context.reject(name, _no_op(name, can_be_added=False))
-        if "out" in attrs:
-            error = InvalidArgumentError(
-                f"{ufunc.__name__}: an op on tensors makes a new tensor, so it takes no out=. "
-                "Write `a = a + t` in place of `a += t`."
-            )
-            self._context.reject(ufunc.__name__, error)
-        return self._context.apply(registry.numpy_functions[ufunc][0], inputs, attrs)
+        if method != "__call__":
+            return self._call_numpy(getattr(ufunc, method), inputs, attrs)
+        op, _ = registry.numpy_functions.get(ufunc, (None, None))
+        if op is None or "out" in attrs or (attrs and not _takes(op, inputs, attrs)):
+            return self._compose(ufunc, inputs, attrs)
+        return self._context.apply(op, inputs, attrs)
 
     def __array_function__(
         self,
@@ -292,26 +359,37 @@ class ParallelTensor(Handle):
         if function not in registry.numpy_functions:
             if function in _PROPERTIES:
                 return function(self._wait(), *args[1:], **kwargs)
+            if function in _SAVERS:  # The file belongs to this process.
+                args, kwargs = Nest((args, kwargs)).map(_read)
+                return function(*args, **kwargs)
             return self._compose(function, args, kwargs)
         op, bind = registry.numpy_functions[function]
         try:
             inputs, attrs = bind(*args, **kwargs)
-        except TypeError as error:
-            self._context.reject(op.name, InvalidArgumentError(f"{op.name}: {error}"))
+        except TypeError:
+            return self._call_numpy(function, args, kwargs)
+        if not _takes(op, inputs, attrs):
+            return self._call_numpy(function, args, kwargs)
         return self._context.apply(op, inputs, attrs)
 
     def _compose(
         self, function: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
     ) -> object:
-        name = function.__name__
-        if function not in compositions.functions:
-            self._context.reject(name, _no_op(name, can_be_added=True))
+        if function in compositions.functions:
+            with contextlib.suppress(TypeError):  # It is for numpy to take or refuse these.
+                return compositions.functions[function](*args, **kwargs)
+        return self._call_numpy(function, args, kwargs)
+
+    def _call_numpy(
+        self, function: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+    ) -> Any:
+        """Runs what has no op, or none for these arguments, on each component."""
         try:
-            return compositions.functions[function](*args, **kwargs)
-        except TypeError as error:
-            if isinstance(error, StatusError):
-                raise
-            self._context.reject(name, InvalidArgumentError(f"{name}: {error}"))
+            call, tensors = NumpyCall.parse(function, args, kwargs)
+        except StatusError as error:
+            self._context.reject(function.__name__, error)
+        owner = next((x for x in tensors if not isinstance(x, StandIn)), self)
+        return owner._context.call_numpy(call, tensors)
 
 
 class StandIn(ParallelTensor):
@@ -353,13 +431,19 @@ def _defaults_of(function: Callable[..., object]) -> dict[str, object]:
     return {name: parameters[name].default for name in _RARE_OPTIONS.intersection(parameters)}
 
 
-def _no_op(name: str, *, can_be_added: bool) -> UnimplementedError:
-    if name == "add.at":
-        return UnimplementedError(
-            "a tensor is immutable. Use paradev.scatter_add(x, index, values)."
-        )
-    how = "numpy=function, " if can_be_added else ""
-    return UnimplementedError(
-        f"numpy's {name} is not an op. Add one with @paradev.register_op(name, {how}"
-        "gradient=rule), or call it on t.numpy(), for this rank alone and with no derivative."
-    )
+def _takes(op: Op, inputs: Sequence[object], attrs: dict[str, object]) -> bool:
+    """Says whether the op covers a call of its numpy function. A user's is never passed over."""
+    return not op.is_builtin or _has_parameters(op, len(inputs), *attrs)
+
+
+@functools.cache
+def _has_parameters(op: Op, count: int, *names: str) -> bool:
+    try:
+        op.check_arguments([None] * count, dict.fromkeys(names))
+    except InvalidArgumentError:
+        return False
+    return True
+
+
+def _read(value: object) -> object:
+    return value.numpy() if isinstance(value, ParallelTensor) else value

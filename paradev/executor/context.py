@@ -35,6 +35,7 @@ from paradev.executor.pending_calls import PendingCall
 from paradev.ops import kernels, registry
 from paradev.ops.device_types import DeviceType, on_host
 from paradev.ops.kernels import NUMPY_REFUSALS, Attrs, Target, refusal
+from paradev.ops.numpy_calls import NumpyCall, Result
 from paradev.ops.plugins import libraries
 from paradev.ops.registry import Op
 from paradev.process.frames import call_site
@@ -186,6 +187,17 @@ class Context(Dispatcher):
             op, inputs, {}, reports_for_all=communicates or not self.thread.queue.streaming
         )
 
+    def run_numpy(
+        self, call: NumpyCall, inputs: Sequence[ParallelTensor], reports_for_all: bool | None = None
+    ) -> Result:
+        queue, results = self.thread.queue, list[Result]()
+        if queue.unfinished:
+            self._wait_for_turn(call.name, None)
+        op = call.op(lambda *values: results.append(call(*values)))
+        reports_for_all = not queue.streaming if reports_for_all is None else reports_for_all
+        self.issue(op, inputs, {}, reports_for_all=reports_for_all, may_queue=False)
+        return results[0].with_arrays(list(map(self.wrap, results[0].arrays)))
+
     def run_node(self, op: Op, values: Sequence[Any], attrs: Attrs, name: str) -> list[Any]:
         """Runs a graph's node inside the graph's kernel, on values where they lie."""
         tensors = [x if type(x) in WEAK_SCALARS else self.tensor_type(self, x) for x in values]
@@ -208,13 +220,14 @@ class Context(Dispatcher):
         reports_for_all: bool,
         start: bool = False,
         token: CancellationToken | None = None,
+        may_queue: bool = True,
     ) -> Any:
         """Checks an op, and then runs it on this thread or queues it."""
         group, queue, is_in_kernel = self.group, self.thread.queue, self.thread.running is not None
         group.check_open()
         if is_in_kernel and start:
             raise FailedPreconditionError("a kernel cannot start ops: they would queue behind it")
-        is_queued = start or (queue.is_async and not is_in_kernel)
+        is_queued = start or (may_queue and queue.is_async and not is_in_kernel)
         takes_number = reports_for_all and not is_in_kernel
         try:
             op = op if isinstance(op, Op) else registry.find(op)

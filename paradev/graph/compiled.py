@@ -188,7 +188,7 @@ def _derivative(
         return rule
 
     reverse, forward = Traced(pull, f"gradient of {name}"), Traced(push, f"tangent of {name}")
-    return Derivative(as_rule(reverse), as_rule(forward), communicates)
+    return Derivative(as_rule(reverse), as_rule(forward), communicates, is_composite=True)
 
 
 # A function and its traces

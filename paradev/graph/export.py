@@ -18,6 +18,7 @@ from paradev.graph import schema_pb2 as schema
 from paradev.graph.ir import Interface, Node, Operand
 from paradev.graph.tracing.tracer import Tracer
 from paradev.ops import registry
+from paradev.ops.numpy_calls import NumpyOp
 from paradev.status import (
     DataLossError,
     FailedPreconditionError,
@@ -106,6 +107,11 @@ def _encode_graph(tracer: Tracer, interface: Interface | None, nodes: list[Node]
     try:
         for node in nodes:
             what = f"node {node.name!r}"
+            if isinstance(node._op, NumpyOp):  # A file that could name any function could do harm.
+                raise InvalidArgumentError(
+                    f"{node.op} has no op for a file to name. Give it one with "
+                    "@paradev.register_op(name, numpy=function, dtype=rule)."
+                )
             message.nodes.add(
                 name=node.name,
                 op=node.op,

@@ -78,6 +78,11 @@ class Applied:
     outputs: Sequence[Tensor]
     attrs: dict[str, Any]
 
+    @property
+    def places(self) -> tuple[list[int], list[int]]:
+        """A number for each input and each output. An output depends on those of its number."""
+        return [0] * len(self.inputs), [0] * len(self.outputs)
+
     def call(self, op: str, /, *inputs: object, **attrs: object) -> Tensor:
         """Runs another op on the same device."""
         return self.context.apply_named(op, inputs, attrs)
@@ -102,6 +107,13 @@ class Derivative:
     communicates: bool = False
     """Whether the rules run collectives. If one rank calls such a rule then all do, so a rank may
     find that all it is given is None, or that none of its inputs is needed."""
+    is_composite: bool = False
+    """Whether the rules replay other ops, as a graph's do. Those then refuse what they cannot
+    differentiate, if it matters, and the forward rule takes and gives `Lost` tangents."""
+
+
+class Lost(str):
+    """Stands for a tangent that cannot be found. It is the name of the function in its way."""
 
 
 CONSTANT = Derivative(lambda applied, cotangents, needed: [None] * len(needed))

@@ -6,6 +6,7 @@ waits for its inputs, and in a trace it is first tried on made-up values.
 
 from __future__ import annotations
 
+import copy
 import functools
 import inspect
 import types
@@ -64,7 +65,8 @@ class Result(NamedTuple):
         return not all(isinstance(leaf, _FACTS) for leaf in self.others)
 
     def with_arrays(self, arrays: Sequence[object]) -> Result:
-        nest = self.nest.copy()
+        nest = copy.copy(self.nest)
+        nest.leaves = list(nest.leaves)
         for index, array in zip(self.places, arrays, strict=True):
             nest.leaves[index] = array
         return Result(nest, self.places)
@@ -89,7 +91,9 @@ class NumpyCall:
         nest = Nest((tuple(args), dict(kwargs)))
         places = [index for index, leaf in enumerate(nest.leaves) if isinstance(leaf, Handle)]
         if not places and hasattr(function, "_implementation"):  # Without it, `like=` sent it here.
-            raise InvalidArgumentError(f"{name_of(function)}: pass the tensors in a list or a tuple")
+            raise InvalidArgumentError(
+                f"{name_of(function)}: pass the tensors in a list or a tuple"
+            )
         tensors = [nest.leaves[index] for index in places]
         nest.leaves = [None if isinstance(leaf, Handle) else _kept(leaf) for leaf in nest.leaves]
         return NumpyCall(function, nest, places), tensors
@@ -105,6 +109,14 @@ class NumpyCall:
             if "read-only" in str(error):
                 raise write_error(self.name) from None
             raise refusal(self.op(), values, error) from None
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether it is of a ufunc on tensors and scalars alone, and so takes any one shape."""
+        if not isinstance(self.function, np.ufunc) or self.function.signature:
+            return False
+        is_flat = all(len(path) == 2 for path in self.arguments.paths)
+        return is_flat and not any(map(np.ndim, self.arguments.leaves))
 
     def op(self, kernel: Function | None = None) -> NumpyOp:
         """Gives an op without outputs, by which interpreters and errors know the call."""

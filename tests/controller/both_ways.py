@@ -3,6 +3,7 @@
 Run as a script under a launcher, it tries them with every rank running them, then under `control`.
 """
 
+import dataclasses
 import itertools
 import operator
 import sys
@@ -115,6 +116,64 @@ def numpy_functions_give_numpys_answers(device):
         return np.where(square > 0.5, square @ square.T, -1)[::-1].sum(axis=0).astype("f4")
 
     assert_parts(device, compute(device.pack(rows())), [compute(part) for part in rows()])
+
+
+@case
+def a_numpy_function_without_an_op_may_fail_or_differ_on_one_rank(device):
+    parts = [np.arange(rank + 1.0) for rank in range(SIZE)]
+    x = device.pack(parts)
+    with pytest.raises(paradev.InvalidArgumentError, match=r"linalg.cholesky.*positive"):
+        np.linalg.cholesky(-x[:1, None])
+    with pytest.raises(paradev.InvalidArgumentError, match="immutable"):
+        np.copyto(np.zeros(1), x[:1])
+    assert_parts(device, np.median(x) + 1, [np.median(part) + 1 for part in parts])
+    text, pieces = np.array2string(x), np.unstack(x)
+    if device._context.is_controller:
+        assert device.unpack(text) == ["[0.]", "[0. 1.]", "[0. 1. 2.]"]
+        assert device.unpack(pieces) == [(0,), (0, 1), (0, 1, 2)]
+        assert device.unpack(np.array_equiv(x, 0)) == [True, False, False]
+    else:
+        assert (text, len(pieces)) == (str(parts[device.rank]), device.rank + 1)
+
+
+@case
+def a_metric_without_a_derivative_may_travel_with_the_loss(device):
+    def both(x):
+        return device.all_reduce({"loss": (x * x).sum(), "median": np.median(x)})
+
+    x = device.pack(rows())
+    for function in both, paradev.function(both):
+        gradient = paradev.grad(lambda x, f=function: f(x)["loss"])(x)
+        assert_parts(device, gradient, [2 * SIZE * part for part in rows()])
+        with paradev.ForwardAccumulator(x, np.ones(4)) as accumulator:
+            found = function(x)
+        assert accumulator.jvp(found["loss"]).item() == 2 * np.sum(rows())
+        with pytest.raises(paradev.UnimplementedError, match=r"numpy\.median"):
+            accumulator.jvp(found["median"])
+        with pytest.raises(paradev.UnimplementedError, match=r"numpy\.median"):
+            paradev.grad(lambda x, f=function: f(x)["median"])(x)
+
+
+@dataclasses.dataclass(frozen=True)
+class Named:
+    value: object
+    name: str = "rows"
+
+
+@case
+def dataclasses_come_back_as_themselves(device):
+    parts = [part.sum() for part in rows()]
+    x, total = device.pack(list(map(Named, parts))), Named(sum(parts))
+    assert device.unpack(device.all_reduce({"x": x})) == [{"x": total}] * SIZE
+    assert device.unpack(device.broadcast(x, root=1)) == [Named(parts[1])] * SIZE
+    assert device.unpack(device.all_gather(x)) == [list(map(Named, parts))] * SIZE
+    assert device.unpack(device.mirror(total)) == [total] * SIZE
+    traced = paradev.function(lambda value: device.all_reduce(Named(value)).value)
+    assert traced(x.value).item() == total.value
+    held = device.run(lambda own: Named(own.rank))
+    assert device.unpack(device.all_reduce(held, "max")) == [Named(SIZE - 1)] * SIZE
+    with pytest.raises(paradev.InvalidArgumentError, match=r"same static field \['name'\]"):
+        device.pack([Named(1, name) for name in "aab"])
 
 
 @case

@@ -268,9 +268,6 @@ def test_no_op_makes_a_tensor_of_objects(device, use):
 
 def test_what_is_not_an_op_says_what_to_do(device):
     x = device.tensor([1.0, 2.0])
-    for use in np.fft.fft, np.cbrt, np.add.accumulate:
-        with pytest.raises(paradev.UnimplementedError, match=r"register_op.*t\.numpy\(\)"):
-            use(x)
     with pytest.raises(paradev.NotFoundError, match="Did you mean 'matmul'"):
         device.execute("matmult", x, x)
     with fails(device, paradev.InvalidArgumentError, r"add\(float64\[2\], float64\[3\]\)"):
@@ -285,13 +282,11 @@ def test_an_op_runs_under_the_errstate_of_its_call(device):
 @pytest.mark.parametrize(
     ("use", "why"),
     [
-        (lambda x: np.array_split(x, 0), "1 or more"),
-        (lambda x: np.linalg.norm(x, 1), "a vector or one axis"),
-        (lambda x: np.diff(x, -1), "0 or more"),
-        (lambda x: np.nan_to_num(x * 1j), "real dtypes"),
+        (lambda x: np.array_split(x, 0), "larger than 0"),
+        (lambda x: np.diff(x, -1), "non-negative"),
     ],
 )
-def test_a_function_made_of_ops_refuses_what_it_cannot_do(device, use, why):
+def test_a_function_made_of_ops_refuses_what_numpy_does(device, use, why):
     with fails(device, paradev.InvalidArgumentError, why):
         use(device.tensor(np.eye(2)))
 

@@ -187,3 +187,36 @@ def test_a_step_that_donates_is_undone_and_one_that_deletes_is_reported():
     undo_a_step(state, lambda state, step: state.t.params.values.delete())
     with pytest.raises(paradev.DataLossError, match="JAX array of the State has been deleted"):
         take_steps(state, 1)
+
+
+@pytest.mark.job
+@pytest.mark.slow
+def test_a_controller_reduces_and_keeps_jax_trees(tmp_path):
+    script = f"""
+        import sys
+        sys.path.insert(0, {str(pathlib.Path(__file__).parents[1])!r})
+        import jax, paradev
+        from values.trees import assert_same, training
+
+        def train(device, first):
+            state = paradev.State(dict(t=first))
+            for step in device.steps(state, 1):
+                with step:
+                    state.t = step.sum(lambda _: state.t, range(2))
+            return state.t
+
+        def drive(device):
+            held = device.run(lambda own: training(own.rank + 1))
+            total = jax.tree.map(lambda a, b: a + b, training(1), training(2))
+            doubled = jax.tree.map(lambda a: a + a, total)
+            assert_same(device.unpack(device.run(train, device.all_reduce(held))), [doubled] * 2)
+            held = device.run(lambda own: training(own.rank + 1).moments)
+            assert_same(device.unpack(device.all_reduce(held)), [total.moments] * 2)
+            found = device.unpack(device.all_reduce(device.pack([training(1), training(2)])))[0]
+            assert (found.params.values.tolist(), found.params.unit) == ([0, 3, 6], 7)
+            print("same")
+
+        paradev.control(drive, timeout=60)
+    """
+    result = run_script(tmp_path, script, 2)
+    assert (result.code, result.stdout.count("same")) == (0, 1), result

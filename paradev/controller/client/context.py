@@ -41,6 +41,7 @@ from paradev.graph.runtime.kernel import GraphKernel
 from paradev.graph.tracing.captures import Guards, guards_of_copies
 from paradev.ops import kernels, registry
 from paradev.ops.kernels import Attrs
+from paradev.ops.numpy_calls import NumpyCall, Result
 from paradev.ops.registry import Kernel, Op
 from paradev.status import InvalidArgumentError, Status, StatusError
 from paradev.values.arrays import Array
@@ -48,6 +49,9 @@ from paradev.values.nests import Nest, OpenNest
 from paradev.values.records import is_record
 
 H = TypeVar("H", bound=Hashable)
+
+NUMPY = Op("numpy", NumpyCall.__call__, None)
+"""Stands among the `packers` for every numpy call that has no op."""
 
 _EACH = "device.unpack(t) gives each of them."
 _REPR_SECONDS = 0.5
@@ -316,6 +320,10 @@ class ControllerContext(Dispatcher):
 
     def run_packing(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> object:
         return self._packers[op](self, *inputs, **attrs)
+
+    def run_numpy(self, call: NumpyCall, inputs: Sequence[ParallelTensor]) -> Result:
+        result: Result = self._packers[NUMPY](self, inputs, call)
+        return result
 
     def run_eagerly(self, op: Op, inputs: Sequence[object], attrs: Attrs) -> object:
         queue = self.thread.queue

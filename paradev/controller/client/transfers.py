@@ -4,20 +4,27 @@ from __future__ import annotations
 
 import functools
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from paradev.collectives.moves import split_rows
-from paradev.controller.client.context import ControllerContext, RemoteTensor, present, refilled
+from paradev.controller.client.context import (
+    NUMPY,
+    ControllerContext,
+    RemoteTensor,
+    present,
+    refilled,
+)
 from paradev.controller.client.lanes import Lane, Request
 from paradev.controller.protocol import ALWAYS, ATTENDED, NUMBERED
 from paradev.core.dispatch import OBJECT, array_of
 from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
 from paradev.executor.packing import Values
+from paradev.ops.numpy_calls import NumpyCall, Result
 from paradev.ops.registry import Kernel, Op
 from paradev.process.shielding import shield
 from paradev.values.arrays import Array
@@ -140,6 +147,27 @@ def call_whole(
             context.turns.holds.discard(request)
 
 
+def call_numpy(
+    context: ControllerContext, inputs: Sequence[ParallelTensor], call: NumpyCall
+) -> Result:
+    """Values that are no arrays come here if all ranks have the same, and else get handles."""
+    lane = context.thread.queue.lane()
+    numbers = [context.number_on(lane, x) for x in inputs]
+    data, kept = context.pickle(lane, call, f"an argument of {call.name}")
+    whole = RemoteTensor(context, lane.stretch, OBJECT)
+    arguments = whole._number, numbers, data
+    replies = lane.request(call.name, "call_numpy", arguments, kept=(inputs, kept)).results()
+    forms, places, others = zip(*replies, strict=True)
+    nest = Nest(found := _handles(context, lane, whole, forms))
+    result = Result(nest, [] if found is whole else places[0])
+    if found is not whole and len(set(others)) == 1:
+        plain = iter(pickle.loads(others[0]))
+        nest.leaves = [
+            x if at in result.places else next(plain) for at, x in enumerate(nest.leaves)
+        ]
+    return result
+
+
 def _realign(context: ControllerContext, lane: Lane, request: Request) -> None:
     lane.cancel(request)
     is_lasting = context.is_aborted or any(f.is_lasting for f in list(request.failures.values()))
@@ -148,7 +176,7 @@ def _realign(context: ControllerContext, lane: Lane, request: Request) -> None:
 
 
 def _handles(
-    context: ControllerContext, lane: Lane, whole: RemoteTensor, forms: list[_ResultForm]
+    context: ControllerContext, lane: Lane, whole: RemoteTensor, forms: Sequence[_ResultForm]
 ) -> object:
     """Gives a tensor for each leaf of the result, or the whole if the ranks' nestings differ."""
     keys, _, nesting = forms[0]
@@ -175,4 +203,5 @@ PACKERS: dict[Op, Kernel] = {
     packing.PACK: pack,
     packing.UNPACK: unpack,
     packing.RUN: run,
+    NUMPY: call_numpy,
 }

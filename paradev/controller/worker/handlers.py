@@ -213,14 +213,24 @@ class Handlers:
                     raise CancelledError("run was cancelled")
                 function, arguments = self._unpickled(call, self.arrays)
                 result = packing.invoke(function, context.device, *packing.components(arguments))
-                nest = packing.results(result)
-                handles = [packing.handle(context, leaf) for leaf in nest.leaves]
-                self.values[output] = result, handles
-                dtypes = [None if handle is None else known_dtype(handle) for handle in handles]
-                nesting = pickled(nest.map(lambda leaf: None), "the result's nesting")
-                return repr(nest.keys), dtypes, nesting  # A key may be of the user's own class.
+                return self._keep(output, result, packing.results(result))
         finally:
             active.stack = ()
+
+    def call_numpy(self, output: int, inputs: list[int], call: bytes) -> object:
+        """Does the same for a numpy call. It also gives the leaves that are no arrays, pickled."""
+        tensors = [_present(self.values[number]) for number in inputs]
+        result = self.context.run_numpy(self._unpickled(call), tensors, reports_for_all=False)
+        whole = result.with_arrays([tensor._wait() for tensor in result.arrays]).value()
+        others = pickled(result.others, "the result")
+        return self._keep(output, whole, result.nest), result.places, others
+
+    def _keep(self, output: int, whole: object, nest: Nest) -> object:
+        handles = [packing.handle(self.context, leaf) for leaf in nest.leaves]
+        self.values[output] = whole, handles
+        dtypes = [None if handle is None else known_dtype(handle) for handle in handles]
+        nesting = pickled(nest.map(lambda leaf: None), "the result's nesting")
+        return repr(nest.keys), dtypes, nesting  # A key may be of the user's own class.
 
     def spread(self, source: int, outputs: list[int | None]) -> None:
         """Gives each leaf of a run's result a number."""

@@ -19,6 +19,7 @@ from paradev.collectives.catalog import Collective
 from paradev.collectives.moves import row_bounds
 from paradev.graph import ir
 from paradev.graph.ir import Node, Shape, ValueType
+from paradev.graph.tracing.trials import Planned, Sample, trials
 from paradev.ops.definitions import OpDef
 from paradev.ops.kernels import NUMPY_REFUSALS, refusal
 from paradev.ops.registry import Trait
@@ -79,6 +80,8 @@ class ShapeGuesser:
         known = [guess for guess in inputs if guess]
         if (definition := node._op.definition) and len(known) == len(inputs):
             return _by_rule(node, definition, known)
+        if isinstance(planned := node._op.kernel, Planned) and len(known) == len(inputs):
+            return _by_trials(planned, known, [self.dtype_of(x) for x in node.inputs])
         # A user's kernel is not ours to call on made-up values.
         if len(known) < len(inputs) or not node._op.is_builtin or node._op.takes_context:
             return [None] * len(node.outputs)
@@ -129,6 +132,29 @@ def _by_running(node: Node, inputs: list[Guess], dtypes: list[ValueType]) -> Gue
     if ir.is_number(node.dtypes[0]):
         return Guess((), doubt, result)
     return Guess(np.shape(result), doubt)
+
+
+def sample_of(dtype: ValueType, guess: Guess | None) -> Sample:
+    return (dtype, guess.shape, guess.number) if guess else (dtype, None, None)
+
+
+def _by_trials(
+    planned: Planned, inputs: list[Guess], dtypes: list[ValueType]
+) -> list[Guess | None]:
+    """A length that is 0, or is not the same in all trials, is taken to depend on the values."""
+    results = trials(planned.call, list(map(sample_of, dtypes, inputs)))
+    doubt = max([guess.doubt for guess in inputs], default=Doubt.NONE)
+    guesses: list[Guess | None] = []
+    for arrays in zip(*(result.arrays for result in results), strict=True):
+        first, *others = shapes = [array.shape for array in arrays]
+        if any(len(shape) != len(first) for shape in others):
+            guesses.append(None)
+        elif 0 in first or any(shape != first for shape in others):
+            longest = tuple([max(1, *lengths) for lengths in zip(*shapes, strict=True)])
+            guesses.append(Guess(longest, Doubt.VALUES))
+        else:
+            guesses.append(Guess(first, doubt))
+    return guesses
 
 
 def _by_rule(node: Node, definition: OpDef, inputs: list[Guess]) -> list[Guess | None]:

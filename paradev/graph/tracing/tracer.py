@@ -30,9 +30,11 @@ from paradev.core.tensor import ParallelTensor
 from paradev.executor import packing
 from paradev.graph import ir
 from paradev.graph.ir import Attrs, Input, Node, Operand, Shape, ValueType
-from paradev.graph.tracing.shapes import Doubt, ShapeGuesser
+from paradev.graph.tracing import trials
+from paradev.graph.tracing.shapes import Doubt, ShapeGuesser, sample_of
 from paradev.ops import registry
 from paradev.ops.attributes import Likeness, snapshot
+from paradev.ops.numpy_calls import NumpyCall
 from paradev.ops.registry import Op
 from paradev.process.frames import call_site
 from paradev.status import FailedPreconditionError, InvalidArgumentError
@@ -234,6 +236,13 @@ class Tracer:
             return self._collective(use.op, use.inputs, use.attrs)
         outputs = self._record(use.op, use.inputs, use.attrs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs) or None
+
+    def plan(self, call: NumpyCall, inputs: Sequence[ParallelTensor]) -> trials.Planned:
+        """Finds the outputs of a numpy call. Those of a plain ufunc do not depend on shapes."""
+        is_plain = call.is_elementwise
+        names = [self.symbol_for(x)._name for x in inputs]
+        guesses = [None if is_plain else self.shapes.guess(name) for name in names]
+        return trials.plan(call, list(map(sample_of, map(self.dtype_of, names), guesses)))
 
     def replay(
         self, nodes: Sequence[Node], values: dict[str, Any], *, has_run: bool = False

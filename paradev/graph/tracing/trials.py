@@ -6,7 +6,6 @@ showed, and a wrong guess is an error and never a wrong number.
 
 from __future__ import annotations
 
-import functools
 import math
 import warnings
 from collections.abc import Callable, Sequence
@@ -65,13 +64,15 @@ def plan(call: NumpyCall, samples: Sequence[Sample]) -> Planned:
         )
     found = [[array.dtype for array in result.arrays] for result in results]
     is_known = found.count(found[0]) == len(found) and all(s[0] is not None for s in samples)
-    return Planned(call, first.with_arrays([None] * len(first.places)), found[0] if is_known else None)
+    return Planned(
+        call, first.with_arrays([None] * len(first.places)), found[0] if is_known else None
+    )
 
 
 def trials(call: NumpyCall, samples: Sequence[Sample]) -> list[Result]:
     """Gives the results on those of three kinds of value that the call takes, at least one."""
     results, errors = [], []
-    for fill in _units, np.zeros, _mixed:
+    for fill in _units, _alternating, _mixed:
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
                 results.append(call(*[_made_up(fill, *sample) for sample in samples]))
@@ -96,11 +97,16 @@ def _units(shape: Shape) -> Array:
     return np.ones(shape) if len(shape) < 2 else np.broadcast_to(np.eye(*shape[-2:]), shape)
 
 
+def _alternating(shape: Shape) -> Array:
+    """Zeros and ones. With zeros alone, LAPACK would meet NaN, and print a complaint."""
+    return np.arange(math.prod(shape)).reshape(shape) % 2
+
+
 def _mixed(shape: Shape) -> Array:
     """Distinct numbers, negative below the diagonal, so that roots and eigenvalues turn complex."""
     sizes = 3 + 3 * (np.arange(math.prod(shape)).reshape(shape) * 0.618 % 1)
     if len(shape) < 2:
-        return np.where(np.arange(sizes.size).reshape(shape) % 2, sizes, -sizes)
+        return np.where(_alternating(shape), sizes, -sizes)
     return np.where(np.tri(*shape[-2:], -1), -sizes, sizes)
 
 

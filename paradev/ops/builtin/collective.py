@@ -41,6 +41,15 @@ class AppliedToNest(Applied):
     def device(self) -> Any:
         return self.context.device
 
+    @property
+    def places(self) -> tuple[list[int], list[int]]:
+        """The place of each leaf in its item."""
+        inputs, outputs = (
+            [place for count in counts for place in range(count)]
+            for counts in (self.input_counts, self.output_counts)
+        )
+        return inputs, outputs
+
     def collect(self, kind: str, value: object, **attrs: object) -> Any:
         """Runs a collective under the deadline of this one, and under a name made from its own."""
         name = f"derivative of {self.attrs.get('name') or 'a collective'}"

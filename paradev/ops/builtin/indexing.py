@@ -177,9 +177,18 @@ def repeat(x: Array, repeats: Array, /, axis: int | None = None) -> Array:
     return np.repeat(x, repeats, axis)
 
 
-@_selection(np.pad)
+_PAD_MODES = ("constant", "edge", "reflect", "symmetric", "wrap")
+
+
+def _bind_pad(array: object, pad_width: object, mode: object = "constant") -> Arguments:
+    if mode not in _PAD_MODES:
+        raise TypeError("the other modes compute values, and are left to numpy")
+    return (array,), {"pad_width": pad_width, "mode": mode}
+
+
+@_selection(np.pad, _bind_pad)
 def pad(x: Array, /, pad_width: Any, mode: Any = "constant") -> Array:
-    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+    if mode not in _PAD_MODES:
         raise ValueError(f"mode must be constant, edge, reflect, symmetric or wrap, not {mode!r}")
     return np.pad(x, pad_width, mode)
 

@@ -163,8 +163,11 @@ def test_without_streaming_all_ranks_raise_at_the_same_op(device, last):
     with fails(device, InvalidArgumentError, "cannot reshape") as caught:
         x.reshape(2, 1)
     assert caught.value.ranks == (last,)
-    with fails(device, paradev.UnimplementedError, "cbrt"):
-        (np.cbrt if device.rank == last else np.sqrt)(x)
+    with fails(device, InvalidArgumentError, "out="):
+        np.sqrt(x, out=x if device.rank == last else None)
+    with fails(device, InvalidArgumentError, "numpy.delete.*out of bounds") as caught:
+        np.delete(x, 1 + 2 * (device.rank == last))
+    assert caught.value.ranks == (last,)
     assert_in_step(device)
 
 
