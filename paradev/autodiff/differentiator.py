@@ -168,7 +168,7 @@ def _collected(
     if attrs.get("op") in ("any", "all"):
         return [], []
     if attrs.get("op") == "mean" and result is not None:  # That of integers is a constant float.
-        pairs = zip(leaves_of(value), leaves_of(result), strict=True)
+        pairs = zip(leaves_of(value), OpenNest(result).leaves, strict=True)
         return _varying([value]), [[y for x, y in pairs if can_vary(x)]]
 
     def leaves(item: object) -> list[object]:

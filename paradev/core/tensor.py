@@ -27,7 +27,10 @@ if TYPE_CHECKING:  # A tensor's operators call its dispatcher, whose ops make te
 
 _NO_ATTRS: dict[str, object] = {}
 _PROPERTIES = (np.shape, np.ndim, np.size)
-_SAVERS = (np.save, np.savez, np.savez_compressed, np.savetxt)
+_READERS = frozenset(
+    [np.save, np.savez, np.savez_compressed, np.savetxt, np.shares_memory, np.may_share_memory]
+)
+"""These concern the files or the memory of the calling process."""
 _RARE_OPTIONS = frozenset(["out", "dtype", "casting", "order", "subok", "shape", "device", "copy"])
 
 
@@ -226,10 +229,12 @@ class ParallelTensor(Handle):
         """Puts the axes of each component in the given order, or else reverses them."""
         return _transpose(self, axes[0] if len(axes) == 1 else axes or None)
 
-    def astype(self, dtype: DTypeLike, *args: object, **options: object) -> ParallelTensor:
+    def astype(self, *args: object, **kwargs: object) -> ParallelTensor:
         """Converts each component. With options other than `copy`, it has no derivative."""
-        options.pop("copy", None)
-        return (_astype_with_options if args or options else _astype)(self, dtype, *args, **options)
+        kwargs.pop("copy", None)
+        if len(args) + len(kwargs) > 1:
+            return _astype_with_options(self, *args, **kwargs)
+        return _astype(self, *args, **kwargs)
 
     ravel, squeeze = _method(np.ravel), _method(np.squeeze)
     sum, prod, mean = _method(np.sum), _method(np.prod), _method(np.mean)
@@ -359,7 +364,7 @@ class ParallelTensor(Handle):
         if function not in registry.numpy_functions:
             if function in _PROPERTIES:
                 return function(self._wait(), *args[1:], **kwargs)
-            if function in _SAVERS:  # The file belongs to this process.
+            if function in _READERS:
                 args, kwargs = Nest((args, kwargs)).map(_read)
                 return function(*args, **kwargs)
             return self._compose(function, args, kwargs)

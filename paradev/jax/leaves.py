@@ -38,8 +38,10 @@ def _traits(leaf: jax.Array) -> Traits:
     return Traits(str(leaf.dtype), getattr(leaf, "weak_type", False))
 
 
-def _to_jax(array: Array, like: Any) -> jax.Array:
-    if not isinstance(like, Traits):
+def _to_jax(array: Array, like: Any = None) -> jax.Array:
+    if like is None:
+        like = Traits(array.dtype.name, is_weak=False)
+    elif not isinstance(like, Traits):
         like = _traits(like)._replace(beside=like)
     dtype, is_weak, beside = like
     if names := array.dtype.names:

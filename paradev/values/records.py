@@ -42,7 +42,7 @@ class _Class(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _class_of(cls: type) -> _Class | None:
+def _class_of(cls: Any) -> _Class | None:
     """Gives None if it cannot be a record's, as paradev's own and Python's containers cannot."""
     package = str(cls.__module__).partition(".")[0]
     is_ours = package == "paradev" and not issubclass(cls, Unknown)
@@ -62,13 +62,17 @@ def _class_of(cls: type) -> _Class | None:
     )
 
 
+def _facts(value: Any) -> _Class | None:
+    return _class_of(value.__class__)
+
+
 def _is_registered(value: object) -> bool:
     trees = sys.modules.get("jax.tree_util")
     return trees is not None and not trees.all_leaves([value])
 
 
 def is_record(value: object) -> bool:
-    found = _class_of(value.__class__)
+    found = _facts(value)
     if found is None:
         return False
     if found.is_dataclass and found.is_its_attributes:
@@ -79,7 +83,7 @@ def is_record(value: object) -> bool:
 
 def is_storable(value: object) -> bool:
     """Says whether it is a record that a State keeps by its attributes."""
-    found = _class_of(value.__class__)
+    found = _facts(value)
     if not (found and found.is_its_attributes and (found.is_dataclass or _is_registered(value))):
         return False
     has_state_dict = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
@@ -92,8 +96,8 @@ def own_attributes(value: object) -> dict[str, Any]:
     return {**(state[0] or {}), **state[1]} if isinstance(state, tuple) else dict(state or ())
 
 
-def attributes(record: object) -> dict[str, Any]:
-    found, own = _class_of(record.__class__), own_attributes(record)
+def attributes(record: object) -> dict[Any, Any]:
+    found, own = _facts(record), own_attributes(record)
     assert found
     for name in found.caches:
         own.pop(name, None)
@@ -135,10 +139,10 @@ class Shell(NamedTuple):
                 getattr(key, "name", index): child for index, ((key,), child) in enumerate(children)
             }
             return Shell(cls, {"": tree.node_data()[1]}, tree), fields
-        found, own = _class_of(cls), attributes(record)
+        found, own = _facts(record), attributes(record)
         assert found
         statics = {name: own.pop(name) for name in found.statics if name in own}
-        return Shell(cls, statics), {**own}
+        return Shell(cls, statics), own
 
     def filled(self, fields: dict[Hashable, object]) -> Any:
         if self.tree is None:
@@ -251,8 +255,9 @@ def makes_records(cls: type) -> bool:
 
 def subclasses(base: type) -> list[type]:
     """Lists those at any depth. Of two siblings, the newer comes later."""
-    found, seen = [base], set()
+    found, seen = [base], set[int]()
     for cls in found:
-        found += [each for each in type.__subclasses__(cls) if id(each) not in seen]
-        seen.update(map(id, type.__subclasses__(cls)))
+        children: list[type] = type.__subclasses__(cls)
+        found += [child for child in children if id(child) not in seen]
+        seen.update(map(id, children))
     return found

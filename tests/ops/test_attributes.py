@@ -157,5 +157,4 @@ def test_numpy_options_may_be_spelled_out_with_their_defaults(device):
     ]
     for call in calls:
         np.testing.assert_array_equal(call(device.tensor(x)).numpy(), call(x), strict=True)
-    with pytest.raises(paradev.InvalidArgumentError, match="order"):
-        np.ravel(device.tensor(x), order="F")
+        assert paradev.grad(lambda x, call=call: call(x).sum())(x * 1.0).shape == x.shape

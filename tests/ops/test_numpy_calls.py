@@ -87,6 +87,7 @@ def test_files_are_written_here_and_what_reads_a_tensor_still_gives_an_array(pla
     np.save(file, t)
     assert np.load(io.BytesIO(file.getvalue())).tolist() == X.tolist()
     assert (t.tobytes(), t.item(1), t.strides) == (X.tobytes(), -1, (8,))
+    assert np.shares_memory(t, t.numpy())
     for use in np.asarray, np.vectorize(abs), np.ones((2, 4)).dot, lambda x: np.median([x, x], 0):
         np.testing.assert_array_equal(found := use(t), use(X))
         assert type(found) is np.ndarray

@@ -16,12 +16,16 @@ RECORDS = {
 }
 OF_BLOCKS = ["", ".all_keys", ".gather", ".update", ".__init__"]
 OF_BLOCKS += [".__getitem__", ".__iter__", ".__len__"]
+OF_ARRAYS = """argpartition byteswap choose compress conjugate cumprod dump dumps fill flat getfield
+imag itemsize nbytes nonzero partition put real resize searchsorted setfield setflags sort strides
+tobytes tofile view"""
 # What the next release adds. The surface grows only on purpose.
 ADDED = {
     *(f"paradev.{name}" for name in RECORDS),
     *(f"paradev.{name}.{field}" for name, fields in RECORDS.items() for field in fields.split()),
     *(f"paradev.{kind}{name}" for kind in ("Blocks", "Tiles") for name in OF_BLOCKS),
     "paradev.Tiles.offset",
+    *(f"paradev.ParallelTensor.{name}" for name in OF_ARRAYS.split()),
     "paradev run --elastic",
     "paradev run --guard",
     "paradev.guard.wrap",

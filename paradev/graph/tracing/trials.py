@@ -94,7 +94,9 @@ def _made_up(
 
 def _units(shape: Shape) -> Array:
     """Identity matrices suit all of linear algebra."""
-    return np.ones(shape) if len(shape) < 2 else np.broadcast_to(np.eye(*shape[-2:]), shape)
+    return (
+        np.ones(shape) if len(shape) < 2 else np.broadcast_to(np.eye(shape[-2], shape[-1]), shape)
+    )
 
 
 def _alternating(shape: Shape) -> Array:
@@ -107,7 +109,7 @@ def _mixed(shape: Shape) -> Array:
     sizes = 3 + 3 * (np.arange(math.prod(shape)).reshape(shape) * 0.618 % 1)
     if len(shape) < 2:
         return np.where(_alternating(shape), sizes, -sizes)
-    return np.where(np.tri(*shape[-2:], -1), -sizes, sizes)
+    return np.where(np.tri(shape[-2], shape[-1], -1), -sizes, sizes)
 
 
 def _outline(result: Result) -> object:
