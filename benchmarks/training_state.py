@@ -1,4 +1,7 @@
-"""What a ShardedOptimizer and a list of frozen weights save in a loop of steps."""
+"""What a ShardedOptimizer and a list of frozen weights save in a loop of steps.
+
+A rank's peak memory includes its share of what safe points hold.
+"""
 
 import argparse
 
@@ -29,11 +32,11 @@ def main() -> None:
         rows = (
             [
                 *(name, duration(own["seconds"]), f"{own['seconds'] / found[0]['seconds']:.2f}"),
-                *(f"{own['bytes'] / 2**20:.0f} MiB", f"{own['bytes'] / found[0]['bytes']:.2f}"),
+                *(f"{own[when] / 2**20:.0f} MiB" for when in ("in steps", "in all")),
             ]
             for name, own in zip(variants.values(), found, strict=True)
         )
-        header = ["With", "Step", "Time ratio", "A rank's peak, held copies included", "Ratio"]
+        header = ["With", "Step", "Time ratio", "A rank's peak in later steps", "In the whole run"]
         table(f"{title}, {20 * options.width**2 / 1e6:.3g} million weights, 4 ranks", header, rows)
 
 

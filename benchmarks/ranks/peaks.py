@@ -27,9 +27,13 @@ def _held_bytes() -> float:
     return total / _NEIGHBOURS
 
 
+def reset_peak() -> None:
+    Path("/proc/self/clear_refs").write_text("5")
+
+
 def watch_memory() -> Callable[[], float]:
     """Gives a function for this rank's peak growth from now on, held copies included."""
-    Path("/proc/self/clear_refs").write_text("5")  # which resets the peak
+    reset_peak()
     resident, shared = _status("VmRSS"), _status("RssShmem")
 
     def peak() -> float:

@@ -5,7 +5,7 @@ import time
 
 import torch
 import torch._dynamo  # An optimiser would import it, and that would count as its memory.
-from peaks import watch_memory
+from peaks import reset_peak, watch_memory
 from turns import WORLD
 
 import paradev
@@ -49,10 +49,14 @@ def main(variant, width, count):
         with step:
             step.sum(lambda x: state.model(x).square().mean().backward(), shards)
             state.optimizer.step()
+        if step.number == WARM_STEPS - 1:
+            at_start = peak()
+            reset_peak()
         ends.append(time.perf_counter())
     # A mean, so that safe points count. After the loop, both held copies are in use.
     seconds = (ends[-1] - ends[WARM_STEPS - 1]) / count
-    report("", {"seconds": max(WORLD.allgather(seconds)), "bytes": max(WORLD.allgather(peak()))})
+    own = {"seconds": seconds, "in steps": peak(), "in all": max(at_start, peak())}
+    report("", {name: max(WORLD.allgather(value)) for name, value in own.items()})
 
 
 with paradev.ParallelDevice(timeout=120) as device:
