@@ -89,7 +89,8 @@ def require(is_legal: object) -> None:
 
 
 def is_in_place(spec: object) -> bool:
-    return spec is None or spec is MPI.IN_PLACE
+    first = spec[0] if isinstance(spec, list | tuple) and spec else None  # as C gives it
+    return spec is None or spec is MPI.IN_PLACE or first is MPI.IN_PLACE
 
 
 def whole_block(spec: Any, is_written: bool, blocks: int = 1) -> Block:

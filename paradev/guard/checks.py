@@ -35,6 +35,7 @@ UNREAD, NOT_PLAIN, NOT_ENCLOSED = 4, 8, 16
 _OP_NAMES = {
     op.handle: name for name, op in vars(MPI).items() if isinstance(op, MPI.Op) and name.isupper()
 }
+USERS_OP = "a user's op"
 _EARLIER = "number of nonblocking collectives so far"
 _SHOWN_BLOCKS = 8
 
@@ -53,20 +54,21 @@ class Claim:
     """Moves the data paradev's way, if this rank's buffers allow that."""
     flags: int = 0
     is_reduction: bool = False
-    salt: int = 0
-    """Enters the patterns. It is for a fact that only the ranks with data know."""
+    op: str | None = None
+    """Enters the patterns and not the facts, for calls in which some ranks cannot name theirs."""
 
     def note(self, guarded: Guarded, flags: int | None = None) -> bytes:
         """Without flags, it is that of a call on buffers. Only native code encloses their data."""
         if flags is None:
             flags = NOT_ENCLOSED | (0 if self.transfer else NOT_PLAIN)
         own, sizes, patterns = guarded.place, 0, 0
+        salt = _native.fingerprint(0, self.op) if self.op else 0
         weighed = [(_weight(own, place), block) for place, block in self.sends]
         weighed += [(-_weight(place, own), block) for place, block in self.receives]
         for weight, block in weighed:
             if size := block.size:
                 sizes += weight * size
-                patterns += weight * (block.type.pattern + self.salt)
+                patterns += weight * (block.type.pattern + salt)
                 flags |= block.type.wildcards
         facts = _native.fingerprint(guarded.express.issued, *self.facts.values())
         return NOTE.pack(facts, sizes % 2**64, patterns % 2**32, flags | self.flags)
@@ -77,7 +79,7 @@ def _weight(sender: int, receiver: int) -> int:
 
 
 def name_of(op: MPI.Op) -> str:
-    return _OP_NAMES.get(op.handle, "a user's op")
+    return _OP_NAMES.get(op.handle, USERS_OP)
 
 
 def judge(notes: Iterable[bytes]) -> int | None:
@@ -122,7 +124,7 @@ def account_of(kind: str, claim: Claim, site: str, earlier: int) -> Account:
         [(place, block._replace(data=None)) for place, block in edges]
         for edges in (claim.sends, claim.receives)
     )
-    facts = {_EARLIER: earlier, **claim.facts}
+    facts = {_EARLIER: earlier, **claim.facts} | ({"op": claim.op} if claim.op else {})
     return Account(kind, facts, sends, receives, claim.is_reduction, site)
 
 
@@ -141,7 +143,8 @@ def _first_difference(
 ) -> tuple[str, list[int], str]:
     in_order = "Every rank must make the same collectives in the same order."
     for topic in dict.fromkeys(fact for account in accounts.values() for fact in account.facts):
-        if odd := minority({rank: account.facts.get(topic) for rank, account in accounts.items()}):
+        said = {rank: each.facts[topic] for rank, each in accounts.items() if topic in each.facts}
+        if odd := minority(said):
             is_order = topic in (_EARLIER, "collective")
             return topic, odd, in_order if is_order else f"Every rank must pass the same {topic}."
     if all(account.is_reduction for account in accounts.values()):
@@ -163,7 +166,7 @@ def _first_difference(
                 advice = "Rank {} sends {} to rank {}, which expects {}."
                 advice = advice.format(pair[0], _shown([given]), pair[1], _shown([wanted]))
                 return "type signature" if given and wanted else "root", sorted({*pair}), advice
-    return "op", [], "Every rank must pass the same op."
+    return "arguments", [], "Every rank must make the same call."
 
 
 def _match(given: Block | None, wanted: Block | None) -> bool:

@@ -189,12 +189,16 @@ def with_neighbours(
     return _move(guarded, sends, receives)
 
 
-def _reduction(guarded: Guarded, block: Block, op: MPI.Op, facts: dict[str, int | str]) -> Claim:
-    """All must pass the same, which they do if each passes what the next rank does."""
-    require(isinstance(op, MPI.Op))
+def ring(guarded: Guarded, block: Block, facts: dict[str, int | str]) -> Claim:
+    """In a reduction all pass the same, which they do if each passes what the next rank does."""
     place, size = guarded.place, len(guarded.members)
     sends, receives = [((place + 1) % size, block)], [((place - 1) % size, block)]
-    return Claim({**facts, "op": name_of(op)}, sends, receives, is_reduction=True)
+    return Claim(facts, sends, receives, is_reduction=True)
+
+
+def _reduction(guarded: Guarded, block: Block, op: MPI.Op, facts: dict[str, int | str]) -> Claim:
+    require(isinstance(op, MPI.Op))
+    return ring(guarded, block, {**facts, "op": name_of(op)})
 
 
 def _operands(
@@ -252,7 +256,7 @@ def reduce(
     if guarded.is_inter:
         sends = _edges(rooted.root, _single, sendbuf, False)
         receives = _edges(rooted.others, _single, recvbuf, True)
-        return Claim({}, sends, receives, salt=_native.fingerprint(0, name_of(op)))
+        return Claim({}, sends, receives, op=name_of(op) if sends or receives else None)
     if rooted.is_root:
         return _fold(guarded, *_both_buffers(guarded, sendbuf, recvbuf), op, rooted.facts)
     return _fold(guarded, whole_block(sendbuf, False), None, op, rooted.facts)

@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 # A segment takes milliseconds to make and 4 MiB of each rank, so a communicator has to earn one.
 _CALLS_BEFORE_SEGMENT, _MOST_SEGMENTS = 8, 32
-_ADVICE_FOR_DEVICES = re.compile(r"\nTo carry on without .*rank\.| Call reset_collectives.*again\.")
+_ADVICE_FOR_DEVICES = re.compile(r"\nTo carry on without .*rank\.|\n.* Call reset_coll.*again\.")
 
 
 class Settled(Exception):
@@ -173,7 +173,7 @@ class Guarded:
 
     def check_series(self, scope: Scope, number: int, label: str) -> None:
         """Raises if the call of this number will never complete."""
-        self.company.check_verdict(scope, label)
+        self.company.check_verdict(scope)
         self.check_peers(self.hub.dead.intersection(self.members), label)
         if self._is_connected and not self._is_closing:
             ledger = self.group.ledger

@@ -103,7 +103,7 @@ class Company:
                 missing = meeting.missing()
                 arrived = {peer: self._arrived[peer] for peer in missing[:1]}
             if missing:
-                self.check_verdict(_MEETINGS, watch.label)
+                self.check_verdict(_MEETINGS)
                 check_peers(missing, watch.label)
                 if watch.has_passed:
                     message = f"{watch.label} waited {watch.seconds:g} s for {self.name(missing)}"
@@ -113,10 +113,9 @@ class Company:
 
         self._messenger.wait_until(lambda: meeting.is_over, check)
 
-    def check_verdict(self, scope: Scope, label: str) -> None:
+    def check_verdict(self, scope: Scope) -> None:
         if charge := self._charges.get(scope):
-            message = f"{label}: {charge.status.message}"
-            raise DeadlineExceededError(message, self.members(charge.culprits))
+            raise DeadlineExceededError(charge.status.message, self.members(charge.culprits))
 
     def _hear(self, peer: Peer, hello: _Hello, body: object) -> None:
         self._arrived[peer] += 1

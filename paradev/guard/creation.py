@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from operator import index
 from typing import Any, TypeVar
@@ -25,6 +27,11 @@ from paradev.transport.exit_hook import flush_output
 
 C = TypeVar("C", bound=MPI.Comm)
 Facts = dict[str, int | str]
+
+_collector: int | None = None
+"""The thread on which the garbage collector runs."""
+_collected: list[MPI.Comm] = []
+"""The communicators that it has freed, which go when the next one is made."""
 
 
 def _no_facts(*args: object, **kwargs: object) -> Facts:
@@ -47,6 +54,7 @@ def _sub(remain_dims: Sequence[bool]) -> Facts:
 
 
 def _offspring(parent: MPI.Comm, child: C, is_guarded: bool) -> C:
+    _free_collected()
     return wrapped(child) if is_guarded and isinstance(parent, Wrapped) else child
 
 
@@ -109,7 +117,7 @@ def Idup(guarded: Guarded, comm: C, info: MPI.Info | None = None) -> tuple[C, MP
     claim = Claim() if isinstance(info, MPI.Info | None) else None
     request = nonblocking.issue(guarded, comm, "Idup", claim, start)
     guarded.child(guarded.local, guarded.remote).attach(children[0], is_usable=False)
-    return children[0], request
+    return _offspring(comm, children[0], True), request
 
 
 @guards(MPI.Intracomm)
@@ -160,8 +168,23 @@ replace(MPI.Intracomm, "Create_intercomm", Create_intercomm)
 @guards(MPI.Comm)
 def Free(guarded: Guarded, comm: MPI.Comm) -> None:
     """It waits for nobody, since programs leave it to the collector, whose timing differs."""
+    if _collector == threading.get_ident():
+        # The collector may have broken into the guard's own code, even in a call on this very comm.
+        _collected.append(comm)
+        return
     raw(MPI.Comm, "Free")(comm)
     guarded.free()
+
+
+def _free_collected() -> None:
+    while _collected:
+        _collected.pop().free()
+
+
+@gc.callbacks.append
+def _note_collection(phase: str, details: object) -> None:
+    global _collector
+    _collector = threading.get_ident() if phase == "start" else None
 
 
 @guards(MPI.Comm)

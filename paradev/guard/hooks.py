@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
 import importlib.util
@@ -19,6 +20,7 @@ from paradev_autoload import guarded, launched_ranks
 Hook = Callable[[ModuleType], contextlib.AbstractContextManager[object]]
 """Gives the block in which a module's body runs."""
 
+_RUNTIME = "paradev.guard.runtime"
 # mpi4py prefers these to its `rc`. A program must accept a higher level than it has asked for.
 _THREAD_SETTINGS = {"MPI4PY_RC_THREADS": "1", "MPI4PY_RC_THREAD_LEVEL": "multiple"}
 
@@ -111,8 +113,13 @@ def _loading_mpi(mpi: Any) -> Iterator[None]:
     def Init() -> None:
         Init_thread()
 
+    @atexit.register
+    def warn_if_bypassed() -> None:
+        if mpi.Is_initialized() and _RUNTIME not in sys.modules:
+            print("paradev: a C library started MPI, so mpi4py was not guarded", file=sys.stderr)
+
     mpi.Init, mpi.Init_thread = Init, Init_thread
 
 
 def _guard_world() -> None:
-    importlib.import_module("paradev.guard.runtime").guard_world()
+    importlib.import_module(_RUNTIME).guard_world()

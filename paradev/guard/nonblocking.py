@@ -21,9 +21,11 @@ from paradev.guard.communicators import Guarded
 from paradev.guard.company import Meeting
 from paradev.guard.patches import guards, raw
 from paradev.native import _native
+from paradev.process.clock import Deadline
 from paradev.process.frames import call_site
 from paradev.status import InvalidArgumentError
 
+_PATIENCE_SECONDS = 2.0
 _Iallgather = raw(MPI.Comm, "Iallgather")
 
 
@@ -133,7 +135,12 @@ def issue(
     pending = Nonblocking(guarded, comm, kind, claim or Claim(flags=UNREAD))
     guarded.unchecked.append(pending)
     request = start() if request is None else request
-    waits.follow(request, pending)
+    try:
+        waits.follow(request, pending)
+    except MPI.Exception:  # It has met a peer's call that does not fit, which the check will name.
+        clock = guarded.hub.clock
+        clock.wait_until(pending.is_checked, deadline=Deadline(_PATIENCE_SECONDS, clock.now))
+        raise
     return request
 
 

@@ -8,6 +8,7 @@ the guard.
 from __future__ import annotations
 
 import functools
+import operator
 import pickle
 from collections.abc import Callable, Sequence
 from operator import index
@@ -24,7 +25,7 @@ from paradev.guard.buffers import Block
 from paradev.guard.checks import NOT_ENCLOSED, NOTE, Claim
 from paradev.guard.communicators import Guarded
 from paradev.guard.patches import guards, raw
-from paradev.guard.signatures import Signature
+from paradev.guard.signatures import UNTYPED, Signature
 from paradev.native import _native
 
 Op = Callable[[Any, Any], Any]
@@ -33,6 +34,7 @@ Outbox = bytes | dict[int, bytes]
 
 _ENCLOSED_BYTES_IN_ALL, _LEAST_ENCLOSED_BYTES = 1 << 16, 512
 _OBJECT = Block(1, Signature("object", 1, 1, 0, 0, False), None)
+_FUNCTIONS = {id(min): "MIN", id(max): "MAX", id(operator.add): "SUM", id(operator.mul): "PROD"}
 _IS_TREE = bool(mpi4py.rc.fast_reduce)
 _lock = MPI._comm_lock  # type: ignore[attr-defined]
 
@@ -257,10 +259,17 @@ def neighbor_alltoall(guarded: Guarded, comm: MPI.Comm, sendobj: Any) -> list[An
 # Reductions
 
 
-def _name_of(op: Op) -> str:
-    if isinstance(op, MPI.Op):
-        return checks.name_of(op)
-    return str(getattr(op, "__name__", type(op).__name__))
+def _name_of(op: Op) -> str | None:
+    """None for a function, which may well do what a peer's op does under another name."""
+    name = checks.name_of(op) if isinstance(op, MPI.Op) else _FUNCTIONS.get(id(op))
+    return None if name == checks.USERS_OP else name
+
+
+def _reduction(guarded: Guarded, op: Op, facts: dict[str, int | str]) -> Claim:
+    claim = claims.ring(guarded, _OBJECT, facts)
+    claim.op = _name_of(op)
+    claim.flags = 0 if claim.op else UNTYPED
+    return claim
 
 
 def _folded(values: list[Any], op: Op) -> Any:
@@ -297,12 +306,12 @@ def _climb_tree(guarded: Guarded, call: Call, data: bytes, op: Op, root: int | N
 
 @guards(MPI.Comm)
 def reduce(guarded: Guarded, comm: MPI.Comm, sendobj: Any, op: Op = MPI.SUM, root: int = 0) -> Any:
-    rooted, name = _rooted(guarded, comm, root), _name_of(op)
+    rooted = _rooted(guarded, comm, root)
     if guarded.is_inter:
         claim = _claim(guarded, {}, rooted.root, rooted.others)
         values = _to_root(guarded, comm, "reduce", rooted, claim, sendobj)
         return _folded(values, op) if values else None
-    data, claim = MPI.pickle.dumps(sendobj), Claim({**rooted.facts, "op": name})
+    data, claim = MPI.pickle.dumps(sendobj), _reduction(guarded, op, rooted.facts)
     tree = (lambda call: _climb_tree(guarded, call, data, op, index(root))) if _IS_TREE else None
     outbox = {index(root): data}
     found = _exchange(
@@ -313,12 +322,12 @@ def reduce(guarded: Guarded, comm: MPI.Comm, sendobj: Any, op: Op = MPI.SUM, roo
 
 @guards(MPI.Comm)
 def allreduce(guarded: Guarded, comm: MPI.Comm, sendobj: Any, op: Op = MPI.SUM) -> Any:
-    claim = Claim({"op": _name_of(op)})
+    claim = _reduction(guarded, op, {})
     if guarded.is_inter or not _IS_TREE:
         return _folded(_loaded(comm, _from_all(guarded, comm, "allreduce", claim, sendobj)), op)
     if not isinstance(op, MPI.Op):
         # A function could give each rank another result, so each of its steps is taken once.
-        claim.flags = NOT_ENCLOSED
+        claim.flags |= NOT_ENCLOSED
     data = MPI.pickle.dumps(sendobj)
     found = _exchange(
         *(guarded, comm, "allreduce", claim, data, guarded.target_places),
@@ -343,11 +352,11 @@ def _scanned(pickles: list[Any], rank: int, op: Op, is_exclusive: bool) -> Any:
 
 @guards(MPI.Intracomm)
 def scan(guarded: Guarded, comm: MPI.Comm, sendobj: Any, op: Op = MPI.SUM) -> Any:
-    pickles = _from_all(guarded, comm, "scan", Claim({"op": _name_of(op)}), sendobj)
+    pickles = _from_all(guarded, comm, "scan", _reduction(guarded, op, {}), sendobj)
     return _scanned(pickles, guarded.rank, op, is_exclusive=False)
 
 
 @guards(MPI.Intracomm)
 def exscan(guarded: Guarded, comm: MPI.Comm, sendobj: Any, op: Op = MPI.SUM) -> Any:
-    pickles = _from_all(guarded, comm, "exscan", Claim({"op": _name_of(op)}), sendobj)
+    pickles = _from_all(guarded, comm, "exscan", _reduction(guarded, op, {}), sendobj)
     return _scanned(pickles, guarded.rank, op, is_exclusive=True)

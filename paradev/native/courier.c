@@ -310,7 +310,7 @@ static PyObject *courier_share(PyObject *object, PyObject *const *args, Py_ssize
     Note notes[carrier->size];
     const char *heading = PyBytes_AS_STRING(args[1]), *parcel = PyBytes_AS_STRING(args[2]);
     PyObject *result = NULL;
-    if (!share_note(carrier, args[0], Py_None, heading, parcel, (size_t)PyBytes_GET_SIZE(args[2]), notes) && !judge(notes, carrier->size))
+    if (!share_note(carrier, args[0], Py_None, heading, parcel, (size_t)PyBytes_GET_SIZE(args[2]), notes) && !(judge(notes, carrier->size) & ~UNTYPED))
         result = listed(carrier, notes, sizeof(Heading));
     if (result) {
         end_call(carrier->sequence);
