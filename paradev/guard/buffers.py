@@ -88,6 +88,13 @@ def require(is_legal: object) -> None:
         raise ValueError("mpi4py will refuse this")
 
 
+def c_int(value: Any) -> int:
+    """Converts as mpi4py does an argument such as `root`, which may even be a float."""
+    if isinstance(value, str | bytes):
+        raise TypeError("an integer is required")
+    return int(value)
+
+
 def is_in_place(spec: object) -> bool:
     first = spec[0] if isinstance(spec, list | tuple) and spec else None  # as C gives it
     return spec is None or spec is MPI.IN_PLACE or first is MPI.IN_PLACE

@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
-from operator import index
 from typing import Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from mpi4py import MPI
 
 from paradev.guard.buffers import (
     Block,
+    c_int,
     even_blocks,
     integers,
     is_in_place,
@@ -50,7 +50,7 @@ class Rooted:
     """Who takes part in a call with a root. On an intercommunicator, only one side can name it."""
 
     def __init__(self, guarded: Guarded, root: int) -> None:
-        root = index(root)
+        root = c_int(root)
         is_aside = guarded.is_inter and root in (MPI.ROOT, MPI.PROC_NULL)
         require(is_aside or 0 <= root < len(guarded.targets))
         self.is_root = root == (MPI.ROOT if guarded.is_inter else guarded.rank)

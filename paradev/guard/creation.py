@@ -12,13 +12,13 @@ import gc
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from operator import index
 from typing import Any, TypeVar
 
 from mpi4py import MPI
 
 from paradev.diagnostics import tracing
 from paradev.guard import checks, nonblocking
+from paradev.guard.buffers import c_int
 from paradev.guard.checks import Claim
 from paradev.guard.communicators import Guarded
 from paradev.guard.patches import Wrapped, by_handle, guards, is_marked, raw, replace, wrapped
@@ -39,14 +39,14 @@ def _no_facts(*args: object, **kwargs: object) -> Facts:
 
 
 def _split(color: int = 0, key: int = 0) -> Facts:
-    index(color), index(key)  # A rank whose own are refused must not let the others in.
+    c_int(color), c_int(key)  # A rank whose own are refused must not let the others in.
     return {}
 
 
 def _cart(dims: Sequence[int], periods: Any = None, reorder: bool = False) -> Facts:
     if periods is None or isinstance(periods, bool):
         periods = [periods] * len(dims)
-    return {"dims": str(list(map(index, dims))), "periods": str(list(map(bool, periods)))}
+    return {"dims": str(list(map(c_int, dims))), "periods": str(list(map(bool, periods)))}
 
 
 def _sub(remain_dims: Sequence[bool]) -> Facts:
@@ -128,10 +128,10 @@ def Create_group(
     if isinstance(group, MPI.Group) and group and group.rank != MPI.UNDEFINED:
         peers = guarded.company.peers_of(group)
         if set(peers) <= set(guarded.members):
-            guarded.meet("Create_group", peers, index(tag))
+            guarded.meet("Create_group", peers, c_int(tag))
     make = functools.partial(raw(MPI.Intracomm, "Create_group"), comm, group, tag)
     child: MPI.Intracomm = _in_mpi(guarded, "Create_group", make)
-    return _offspring(comm, child, guarded.adopt(child, index(tag)))
+    return _offspring(comm, child, guarded.adopt(child, c_int(tag)))
 
 
 def Create_intercomm(
@@ -151,11 +151,11 @@ def Create_intercomm(
     if not guarded:
         return make()  # type: ignore[no-any-return]
     if local:
-        checks.check(local, kind, Claim({"local_leader": index(local_leader)}))
+        checks.check(local, kind, Claim({"local_leader": c_int(local_leader)}))
     bridge = self.rank == local_leader and by_handle.get(getattr(peer_comm, "handle", None))
-    if bridge and 0 <= remote_leader < bridge.size:
-        leaders = {bridge.hub.own, bridge.targets[remote_leader]}
-        bridge.meet(kind, sorted(leaders), index(tag))
+    if bridge and 0 <= c_int(remote_leader) < bridge.size:
+        leaders = {bridge.hub.own, bridge.targets[c_int(remote_leader)]}
+        bridge.meet(kind, sorted(leaders), c_int(tag))
     if local:
         checks.check(local, kind, Claim())
     child: MPI.Intercomm = _in_mpi(guarded, kind, make)

@@ -11,7 +11,6 @@ import functools
 import operator
 import pickle
 from collections.abc import Callable, Sequence
-from operator import index
 from typing import Any
 
 import mpi4py
@@ -21,7 +20,7 @@ from mpi4py.util import pkl5
 
 from paradev.collectives.call import Call
 from paradev.guard import checks, claims
-from paradev.guard.buffers import Block
+from paradev.guard.buffers import Block, c_int
 from paradev.guard.checks import NOT_ENCLOSED, NOTE, Claim
 from paradev.guard.communicators import Guarded
 from paradev.guard.patches import guards, raw
@@ -312,8 +311,8 @@ def reduce(guarded: Guarded, comm: MPI.Comm, sendobj: Any, op: Op = MPI.SUM, roo
         values = _to_root(guarded, comm, "reduce", rooted, claim, sendobj)
         return _folded(values, op) if values else None
     data, claim = MPI.pickle.dumps(sendobj), _reduction(guarded, op, rooted.facts)
-    tree = (lambda call: _climb_tree(guarded, call, data, op, index(root))) if _IS_TREE else None
-    outbox = {index(root): data}
+    tree = (lambda call: _climb_tree(guarded, call, data, op, c_int(root))) if _IS_TREE else None
+    outbox = {c_int(root): data}
     found = _exchange(
         guarded, comm, "reduce", claim, outbox, rooted.others, is_common=False, instead=tree
     )

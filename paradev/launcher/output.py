@@ -7,6 +7,7 @@ a rank's pipe ─ LinePipe ─┬─ Relay ─ Sink, such as Console
 import fcntl
 import math
 import os
+import re
 import queue
 import select
 import selectors
@@ -24,6 +25,11 @@ Stream = Literal["stdout", "stderr"]
 _Arguments = TypeVarTuple("_Arguments")
 # Open MPI and its ssh both set the latter's process group, and it complains when it comes second.
 _HARMLESS_WARNING = b"Warning: setpgid("
+# With the fault tolerance that we ask for, it warns of every topology, window and file.
+_UNTESTED_WARNING = re.compile(
+    rb"-+\nWARNING: The selected .* is not tested for post-failure\n(?:(?!--).*\n)*-+\n"
+    rb"|.* help-mpi-ft.txt / module:untested:failundef\n"
+)
 _GATHER_SECONDS = 0.5
 
 
@@ -256,6 +262,7 @@ class Relay:
 
     def _deliver(self, rank: int | None, stream: Stream, lines: list[bytes]) -> None:
         if rank is None:
+            lines = _UNTESTED_WARNING.sub(b"", b"".join(lines)).splitlines(keepends=True)
             lines = [line for line in lines if _HARMLESS_WARNING not in line]
         if lines:
             self._call_sink(lambda: self._sink.lines(rank, stream, lines))

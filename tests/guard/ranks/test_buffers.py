@@ -1,4 +1,4 @@
-"""A guarded collective on buffers leaves them as MPI's own does, however each rank gives its own."""
+"""A guarded collective leaves buffers as MPI's own does, however each rank gives them."""
 
 import contextlib
 import os
@@ -9,11 +9,12 @@ import pytest
 from mpi4py import MPI
 
 import paradev.guard
+from paradev.guard.patches import raw
 
 pytestmark = pytest.mark.mpi
 
 ROUNDS = int(os.environ.get("PARADEV_GUARD_ROUNDS", 14))
-RAW = MPI.COMM_WORLD.Dup()
+RAW = raw(MPI.Comm, "Dup")(MPI.COMM_WORLD)  # It is unguarded under --guard too.
 RANK, SIZE = RAW.rank, RAW.size
 GUARDED = paradev.guard.wrap(MPI.COMM_WORLD, timeout=120)
 OPS = {
@@ -181,7 +182,7 @@ def test_a_users_op_is_taken_in_rank_order():
 def test_neighbours_on_a_grid(is_periodic):
     found = []
     for comm in RAW, GUARDED:
-        grid = comm.Create_cart([SIZE], [is_periodic and SIZE > 2])
+        grid = comm.Create_cart([SIZE], [is_periodic])
         sent, received = np.arange(4.0) + 10 * RANK, np.full((3, 4), -1.0)
         grid.Neighbor_alltoall(sent, received[0])
         grid.Neighbor_allgather(sent[:2], received[1])
@@ -197,7 +198,7 @@ def test_neighbours_that_are_joined_twice_beside_ranks_that_have_none():
     graph = GUARDED.Create_dist_graph_adjacent(sources, destinations)
     for turn in range(2):
         received = np.zeros(len(sources))
-        graph.Neighbor_alltoall(np.arange(len(destinations)) + 1.0 + turn, received)
+        graph.Neighbor_alltoallv(np.arange(len(destinations)) + 1.0 + turn, received)
         assert sorted(received) == [1 + turn, 2 + turn][: len(sources)]
         graph.Ibarrier().Wait()
     assert graph.neighbor_alltoall(["a", "b"][: len(destinations)]) == ["a", "b"][: len(sources)]

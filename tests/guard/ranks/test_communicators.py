@@ -42,7 +42,7 @@ def intercomm(parent=WORLD):
 MAKERS = {
     "Dup": WORLD.Dup,
     "Idup": idup,
-    "Split": lambda: WORLD.Split(0, -RANK),
+    "Split": lambda: WORLD.Split(RANK / SIZE, -RANK),
     "Split_type": lambda: WORLD.Split_type(MPI.COMM_TYPE_SHARED),
     "Create": lambda: WORLD.Create(WORLD.group),
     "Create_group": lambda: WORLD.Create_group(WORLD.group, 3),

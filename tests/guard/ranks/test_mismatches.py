@@ -127,7 +127,7 @@ def test_a_call_that_mpi4py_refuses_on_one_rank_does_not_count(comm):
         with pytest.raises((BufferError, ValueError), match="contiguous"):
             comm.Ibcast(np.ones(4)[::2])
         with pytest.raises(TypeError):
-            comm.Split(0.5)
+            comm.Split("red")
         with pytest.raises(MPI.Exception):
             comm.Bcast(np.ones(2), root=SIZE)
     comm.Ibarrier().Wait()

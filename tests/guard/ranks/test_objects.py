@@ -8,10 +8,11 @@ from mpi4py import MPI
 from mpi4py.util import pkl5
 
 import paradev.guard
+from paradev.guard.patches import raw
 
 pytestmark = pytest.mark.mpi
 
-RAW = MPI.COMM_WORLD.Dup()
+RAW = raw(MPI.Comm, "Dup")(MPI.COMM_WORLD)  # It is unguarded under --guard too.
 RANK, SIZE = RAW.rank, RAW.size
 GUARDED = paradev.guard.wrap(MPI.COMM_WORLD, timeout=120)
 

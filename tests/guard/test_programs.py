@@ -1,0 +1,144 @@
+"""Unedited programs under `paradev run --guard` and `python -m paradev.guard`."""
+
+import json
+import textwrap
+
+import pytest
+from jobs import needs_mpich, start_program
+
+pytestmark = pytest.mark.job
+
+slow = pytest.mark.slow
+
+
+def run(tmp_path, source, ranks=2, launcher="paradev", *, options=(), program=("old.py",), **more):
+    (tmp_path / "old.py").write_text(textwrap.dedent(source).lstrip())
+    if launcher == "paradev":
+        options = ["--guard", *options]
+    else:
+        program = ["-m", "paradev.guard", *program]
+    with start_program(tmp_path, program, ranks, launcher, options=options, **more) as job:
+        return job.finish()
+
+
+def test_a_mismatch_ends_the_job_also_through_a_class_of_the_users(tmp_path):
+    source = """
+        import mpi4py.MPI as MPI, numpy as np, pickle
+        class Mine(MPI.Intracomm): pass
+        comm = Mine(MPI.COMM_WORLD)
+        assert pickle.loads(pickle.dumps(MPI.COMM_WORLD)) is MPI.COMM_WORLD
+        grid = comm.Create_cart([2])
+        if comm.rank == 0:
+            MPI.Comm.Bcast(grid, np.zeros(4))
+        else:
+            grid.Bcast(np.zeros(3))
+    """
+    result = run(tmp_path, source)
+    text = " ".join(result.stderr.split())
+    assert result.code == 1, result
+    assert "rank 0 Bcast(sends 4 DOUBLE, expects 4 DOUBLE, root=0) old.py:7" in text, result
+    assert "rank 1 Bcast(expects 3 DOUBLE, root=0) old.py:9" in text, result
+    assert "WARNING" not in text, result
+
+
+ENDINGS = {
+    "1 / 0": (1, ["rank 1", "ended with ZeroDivisionError", 'old.py", line 5']),
+    "sys.exit(3)": (3, ["rank 1", "ended with SystemExit: 3", 'old.py", line 5']),
+    "sys.exit()": (1, ["rank 1", "has left, but this call needs it", 'old.py", line 5']),
+    "MPI.Finalize(); sys.exit()": (1, ["rank 1", "has left, but this call needs it"]),
+    "comm.Abort(7)": (7, ["rank 1 called Abort(7) at old.py:5"]),
+    "os.kill(os.getpid(), 9)": (137, ["Allreduce #2: rank 1", "died", 'old.py", line 6']),
+}
+
+
+@slow
+@pytest.mark.parametrize(
+    ("ending", "launcher", "mpi"),
+    [
+        *((ending, "paradev", "openmpi") for ending in ENDINGS),
+        ("sys.exit(3)", "mpirun", "openmpi"),
+        pytest.param("1 / 0", "mpirun", "mpich", marks=needs_mpich),
+    ],
+)
+def test_a_ranks_end_is_named_by_the_rank_that_waits_for_it(tmp_path, ending, launcher, mpi):
+    source = f"""
+        import os, sys, numpy as np
+        from mpi4py import MPI
+        (comm := MPI.COMM_WORLD).Barrier()
+        if comm.rank == 1:
+            {ending}
+        comm.Allreduce(MPI.IN_PLACE, np.ones(3))
+        print("went on")
+    """
+    result = run(tmp_path, source, launcher=launcher, mpi=mpi)
+    code, phrases = ENDINGS[ending]
+    assert result.code in ((code, 1) if launcher == "mpirun" else (code,)), result
+    assert all(phrase in result.stderr for phrase in phrases), result
+    assert "went on" not in result.stdout, result
+    assert "shrink" not in result.stderr, result
+
+
+@slow
+def test_ranks_that_wait_to_make_different_communicators_are_a_deadlock(tmp_path):
+    source = """
+        from mpi4py import MPI
+        comm = MPI.COMM_WORLD
+        comm.Create_group(comm.group) if comm.rank else comm.Ibarrier().Wait()
+    """
+    result = run(tmp_path, source)
+    text = " ".join(result.stderr.split())
+    assert result.code == 1, result
+    assert "rank 0 Ibarrier #1 waits for rank 1 old.py:3" in text, result
+    assert "rank 1 Create_group waits for rank 0 old.py:3" in text, result
+
+
+@slow
+def test_a_module_that_starts_mpi_itself_is_guarded_restarted_and_traced(tmp_path):
+    source = """
+        import os, sys, mpi4py
+        mpi4py.rc(initialize=False, finalize=False, thread_level="single")
+        from mpi4py import MPI
+        assert not MPI.Is_initialized()
+        MPI.Init()
+        is_first = os.environ["PARADEV_ATTEMPT"] == "0"
+        print(sys.argv[1:], MPI.COMM_WORLD.bcast(5, root=MPI.COMM_WORLD.rank * is_first))
+        MPI.Finalize()
+    """
+    options = ["--restarts", "1", "--trace", "trace.json"]
+    result = run(tmp_path, source, options=options, program=["-m", "old", "--guard"])
+    assert result.code == 0, result
+    assert "ranks disagree on the root" in result.stderr, result
+    assert result.lines(0) == result.lines(1) == ["['--guard'] 5"], result
+    assert '"bcast' in json.dumps(json.loads((tmp_path / "trace.json").read_text()))
+
+
+@slow
+def test_futures_and_a_device_work_beside_the_guard(tmp_path):
+    source = """
+        import paradev
+        with paradev.ParallelDevice() as device:
+            from mpi4py.futures import MPICommExecutor
+            with MPICommExecutor() as pool:
+                if pool:
+                    print(list(pool.map(abs, range(-3, 1))))
+            print(device.all_reduce(1))
+    """
+    result = run(tmp_path, source, 3)
+    assert (result.code, result.stderr) == (0, ""), result
+    assert (result.lines(0), result.lines(2)) == (["[3, 2, 1, 0]", "3"], ["3"]), result
+
+
+def test_a_script_without_mpi_runs_as_under_python(tmp_path):
+    source = """
+        import sys
+        print(__name__, sys.argv, [*sys.modules.keys() & {"mpi4py", "torch", "numpy"}])
+        sys.exit(4)
+    """
+    result = run(tmp_path, source, 1, "python", program=["old.py", "-x"])
+    assert (result.code, result.stdout) == (4, "__main__ ['old.py', '-x'] []\n"), result
+
+
+def test_a_missing_script_is_refused(tmp_path):
+    result = run(tmp_path, "", 1, "python", program=["missing.py"])
+    assert result.code == 2, result
+    assert "'missing.py' is no script" in result.stderr, result
