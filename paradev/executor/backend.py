@@ -98,7 +98,7 @@ class RankBackend:
     def _split(self, kind: str, wish: Callable[[], opening.Wish]) -> RankBackend | None:
         """`wish` is called inside the collective, so that a bad argument raises on every rank."""
         group = self.context.blocking(kind, lambda call: opening.split(call, wish))
-        return group and self._adopt(group)
+        return None if group is None else self._adopt(group)
 
     def part_among(self, ranks: list[int], name: str) -> RankBackend:
         """Makes a part of these ranks, in their order. Only they call it, and with one name."""

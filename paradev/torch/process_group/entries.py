@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, ParamSpec, TypeVar
+from types import FunctionType
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch.distributed as dist
 from torch._C._dynamo import eval_frame
@@ -16,6 +17,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _SKIP = eval_frame._FrameAction.SKIP
+_SKIP_ALL_BELOW = eval_frame._FrameExecStrategy(_SKIP, _SKIP)
 
 
 def entry(method: Callable[P, T]) -> Callable[P, T]:
@@ -30,19 +32,20 @@ def entry(method: Callable[P, T]) -> Callable[P, T]:
             raise
 
     # `torch.compiler.disable` does the same, but imports the compiler and costs time in each call.
-    eval_frame.set_code_exec_strategy(enter.__code__, eval_frame._FrameExecStrategy(_SKIP, _SKIP))
+    eval_frame.set_code_exec_strategy(cast(FunctionType, enter).__code__, _SKIP_ALL_BELOW)
     vars(enter)["_torchdynamo_disable"] = True
     return enter
 
 
-def make_also(error: StatusError, torchs: type[RuntimeError]) -> None:
+def make_also(error: StatusError, torchs: type) -> None:
     """Lets a script that was written for Gloo catch our error."""
     if not isinstance(error, RuntimeError):
-        error.__class__ = _joint_class(type(error), torchs)
+        ours: type = type(error)
+        error.__class__ = _joint_class(ours, torchs)
 
 
 @functools.cache
-def _joint_class(ours: type[StatusError], torchs: type[RuntimeError]) -> Any:
+def _joint_class(ours: type, torchs: type) -> Any:
     def reduce(error: StatusError) -> tuple[object, ...]:
         return ours, error.args, vars(error)
 

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -35,7 +35,7 @@ _BACKWARD = "_engine_run_backward"
 _SAVING_THREAD = "AsyncCheckpointExecutor"
 _OP_NAMES = {int(op): name for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 
-Tensors = Tensor | Sequence[Any]
+Tensors: TypeAlias = Tensor | Sequence[Any]
 """A tensor, a list of them or a list of lists, as torch's overloads differ."""
 
 

@@ -435,8 +435,9 @@ def test_a_failure_that_nothing_waited_for_does_not_keep_the_world_from_ending(r
 
 
 @pytest.mark.parametrize("hook", [None, default_hooks.allreduce_hook])
-def test_a_bucket_never_holds_up_a_pass_that_its_peers_need(rank, hook):
+def test_a_bucket_never_holds_up_a_pass_that_its_peers_need(rank, hook, monkeypatch):
     """The others begin their passes only when rank 0 has issued its bucket."""
+    monkeypatch.setattr("paradev.torch.background.lacks_a_core", lambda device: True)
     model, size = nn.Linear(6, 1, bias=False), dist.get_world_size()
     wrapped = DistributedDataParallel(model)
     if hook:
@@ -449,3 +450,5 @@ def test_a_bucket_never_holds_up_a_pass_that_its_peers_need(rank, hook):
         x.register_hook(lambda _: [dist.send(torch.ones(1), r) for r in range(1, size)] and None)
     loss.backward()
     assert_close(model.weight.grad[0], sum(values()) / size)
+    was_put_off = dist.group.WORLD.device._group.line.rests_until > 0
+    assert was_put_off == (hook is None)
