@@ -77,9 +77,13 @@ def resolve(
     if group.size == 1 or (not fields and (is_lazy or not items)):
         return Shards(items, len(items), sketch=0)
     if not fields:
-        if _may_differ(items[0]) or _may_differ(items[-1]):
+        if _can_change(items[0]) or _can_change(items[-1]):
             return Shards(items, len(items), sketch=0, hint=_sketch(items))
-        return Shards(items, len(items), sketch=_sketch(items))
+        if type(items[0]) is int:
+            return Shards(items, len(items), sketch=_sketch(items))
+        sample = items if len(items) <= _MOST_SKETCHED else [items[0], items[-1]]
+        names = list(map(_without_folders, sample))
+        return Shards(items, len(items), sketch=_sketch(names), hint=_sketch(items))
     if is_lazy:
         own = _Claim(_content(list(itertools.islice(items, 1)), len(items)), [], [])
     else:
@@ -157,11 +161,18 @@ def _agreed_field(call: Call, own: _Claim) -> str | None:
     )
 
 
-def _may_differ(item: object) -> bool:
-    """Says whether the part of it that `_glimpse` reads could be a buffer or a rank's own path."""
+def _can_change(item: object) -> bool:
+    """Says whether the part of it that `_glimpse` reads can be written to."""
     if type(item) is tuple:
-        return any(map(_may_differ, item[:4]))
-    return type(item) in (np.ndarray, list, str)
+        return any(map(_can_change, item[:4]))
+    return type(item) is np.ndarray or type(item) is list
+
+
+def _without_folders(item: object) -> object:
+    """Each rank may keep its copy of a file in a folder of its own."""
+    if type(item) is tuple:
+        return tuple(map(_without_folders, item[:4]))
+    return item.rpartition("/")[2] if type(item) is str else item
 
 
 def _sketch(items: Sequence[Any]) -> int:

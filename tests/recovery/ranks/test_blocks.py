@@ -349,7 +349,8 @@ def test_without_blocks_a_shard_may_hold_a_buffer_that_only_its_owner_writes(dev
 @pytest.mark.parametrize("form", [str, lambda path: (str(path), 0)], ids=["paths", "pairs"])
 def test_without_blocks_each_rank_may_have_its_own_paths(device, tmp_path, caplog, form):
     need_ranks(device, 2)
-    paths = [tmp_path / f"shard-{n}-of-rank-{device.rank}" for n in range(5)]
+    (folder := tmp_path / f"rank-{device.rank}").mkdir()
+    paths = [folder / f"shard-{n}" for n in range(5)]
     for number, path in enumerate(paths):
         path.write_text(str(10**number))
 
@@ -360,6 +361,14 @@ def test_without_blocks_each_rank_may_have_its_own_paths(device, tmp_path, caplo
         advance(device, State({}), lambda step: step.sum(read, map(form, paths)), steps=2) == 11111
     )
     assert caplog.text.count("other values on other ranks") == (device.rank == 0)
+
+
+@pytest.mark.parametrize("form", [str, lambda path: (path, 0)], ids=["paths", "pairs"])
+def test_without_blocks_a_ranks_share_of_the_files_is_refused(device, form):
+    need_ranks(device, 2)
+    files = [form(f"data/shard-{n}") for n in range(2 * device.size)]
+    with pytest.raises(InvalidArgumentError, match="shards"):
+        advance(device, State({}), lambda step: step.sum(len, files[device.rank :: device.size]))
 
 
 def test_a_list_that_loads_its_shards_is_asked_for_them(device):
