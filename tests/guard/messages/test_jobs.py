@@ -57,7 +57,8 @@ threading.Thread(target=MPI.COMM_SELF.recv, daemon=True).start()  # It must not 
 time.sleep(0.5)
 found = np.empty_like(large)
 print(comm.recv(source=0), comm.Recv(found, 0, 1) or (found == large).all())
-for call in lambda: comm.recv(source=0), lambda: comm.Recv(found, 0, 2), lambda: comm.Send(large, 0):
+calls = lambda: comm.recv(source=0), lambda: comm.Recv(found, 0, 2), lambda: comm.Send(large, 0)
+for call in calls:
     try:
         call()
     except Exception as error:
