@@ -158,7 +158,7 @@ def test_a_signal_ends_a_wait_and_leaves_its_request_good(comm, name):
         assert request.wait() == "at last"
 
 
-@pytest.mark.parametrize("name", ["Send", "ssend", "sendrecv", "Sendrecv_replace"])
+@pytest.mark.parametrize("name", ["Ssend", "ssend", "sendrecv", "Sendrecv_replace"])
 def test_an_interrupted_send_still_delivers_what_nobody_holds_any_more(comm, name):
     if comm.rank == 0:
         with interrupted():
