@@ -21,7 +21,7 @@ from paradev.torch.guarded.place import Place
 def adapt(module: ModuleType) -> None:
     connector = getattr(module, "_AcceleratorConnector", None) or module._Connector
     count_devices = connector._set_parallel_devices_and_init_accelerator
-    environment_class = type("JobEnvironment", (_Environment, module.ClusterEnvironment), {})
+    module.ClusterEnvironment.register(JobEnvironment)
 
     @functools.wraps(count_devices)
     def join_the_job(self: Any) -> None:
@@ -36,7 +36,7 @@ def adapt(module: ModuleType) -> None:
             return
         job = place.find()
         self._num_nodes_flag = _count_nodes(job, devices, nodes)
-        environment = self._cluster_environment_flag = environment_class(job, devices)
+        environment = self._cluster_environment_flag = JobEnvironment(job, devices)
         if isinstance(strategy := self._strategy_flag, str):
             self._strategy_flag = re.sub("^ddp_(spawn|fork|notebook)", "ddp", strategy)
         else:
@@ -81,7 +81,7 @@ def _count_nodes(job: Place, devices: int, nodes: int) -> int:
     return nodes
 
 
-class _Environment:
+class JobEnvironment:
     """Lightning's `ClusterEnvironment`, of which each of its packages has a class of its own."""
 
     creates_processes_externally = True
@@ -98,10 +98,6 @@ class _Environment:
     @property
     def main_port(self) -> int:
         return int(os.environ["MASTER_PORT"])
-
-    @staticmethod
-    def detect() -> bool:
-        return True
 
     def world_size(self) -> int:
         return self._job.size
@@ -120,3 +116,9 @@ class _Environment:
 
     def set_global_rank(self, rank: int) -> None:
         """The launcher has decided."""
+
+    def validate_settings(self, num_devices: int, num_nodes: int) -> None:
+        """The connector has checked them."""
+
+    def teardown(self) -> None:
+        """It holds nothing."""

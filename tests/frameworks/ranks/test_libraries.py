@@ -1,6 +1,7 @@
 """Hugging Face's libraries and Lightning on two guarded ranks. `killed.py` runs these."""
 
 import os
+import pickle
 import socket
 import subprocess
 import sys
@@ -179,6 +180,10 @@ def test_fabric_launches_a_function_on_the_ranks(options):
     gathered = lightning.Fabric(**options).launch(lambda fabric: fabric.all_gather(RANK))
     assert gathered.tolist() == [0, 1]
     assert_together()
+
+
+def test_a_trainer_still_pickles_as_it_must_for_a_loaders_workers():
+    assert pickle.loads(pickle.dumps(lightning.Trainer(**QUIET))).global_rank == RANK
 
 
 @pytest.mark.parametrize("kind", [lightning.Trainer, lightning.Fabric])
