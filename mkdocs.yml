@@ -52,6 +52,7 @@ nav:
   - Tutorial: tutorial.md
   - Guides:
       - migrating.md
+      - guard.md
       - Communicating:
           - collectives.md
           - pending.md
@@ -91,6 +92,7 @@ nav:
       - reference/errors.md
       - reference/torch.md
       - reference/testing.md
+      - reference/guard.md
       - reference/command.md
       - reference/formats.md
       - repository/benchmarks/results.md
