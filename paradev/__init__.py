@@ -1,6 +1,8 @@
 """Mirror a computation across MPI ranks.
 
 Importing this package starts nothing and loads almost nothing. `__init__.pyi` lists its names.
+
+The guard imports it before pytest could, which would warn but for the word PYTEST_DONT_REWRITE.
 """
 
 import importlib

@@ -6,8 +6,9 @@
 | `runtime` | loading the rest, which needs a running MPI |
 | `patches` | putting the guard's methods in mpi4py's classes |
 | `company`, `communicators` | the state of the processes on one hub, and of one communicator |
-| `checks`, `signatures`, `buffers` | whether the ranks' calls match |
+| `claims`, `buffers`, `signatures`, `checks` | whether the ranks' calls match |
 | `blocking`, `nonblocking`, `objects`, `creation` | the collectives |
+| `waits`, `watcher`, `operations`, `accounts` | point-to-point calls and requests |
 
 Importing this package loads none of them.
 """

@@ -39,13 +39,22 @@ _EXPRESS = {
 }
 """The methods that have an entry in C, each with paradev's collective of the same pattern."""
 
+
+def _exists(datatype: MPI.Datatype) -> bool:
+    """A library may have a handle for a type that it was built without."""
+    try:
+        return bool(datatype and signature_of(datatype).size)
+    except MPI.Exception:
+        return False
+
+
 # These are as native/courier.c reads them.
 _FIELDS = "comm", "sendbuf", "recvbuf", "op", "root"
 _OPS = tuple((getattr(MPI, name), name, kernel) for name, kernel in claims.KERNELS.items())
 _DATATYPES = tuple(
     (datatype, dtype)
     for datatype in (getattr(MPI, name) for name in ["DOUBLE", "FLOAT", "INT", "BYTE", *dir(MPI)])
-    if isinstance(datatype, MPI.Datatype) and datatype
+    if isinstance(datatype, MPI.Datatype) and _exists(datatype)
     if (dtype := np.dtype("V1") if datatype == MPI.BYTE else signature_of(datatype).dtype)
 )
 """The commonest come first."""
@@ -59,7 +68,9 @@ def _guard(name: str) -> None:
     blocking, nonblocking = raw(cls, name), raw(cls, f"I{name.lower()}")
 
     def begin(guarded: Guarded, *args: Any, **kwargs: Any) -> MPI.Request:
-        if guarded.is_inter:  # Open MPI's nonblocking calls hang there if some rank has no part.
+        # Open MPI's nonblocking calls hang if a rank of an intercommunicator has no part, and swap
+        # the blocks of two ranks that are neighbours on both sides.
+        if guarded.is_inter or cls is MPI.Topocomm:
             blocking(*args, **kwargs)
             return MPI.Request()
         request: MPI.Request = nonblocking(*args, **kwargs)

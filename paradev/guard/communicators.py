@@ -87,6 +87,8 @@ class Guarded:
         self._unwatched: MPI.Comm | None = None
         self._segment_due: float = _CALLS_BEFORE_SEGMENT if world else 0
         self._is_connected = self._is_freed = self._is_closing = False
+        self.is_in_free = False
+        """Whether Python's `Free` is running, which closes it without the progress thread."""
         self._ending: BaseException | None = None
         self.count(self.nonblocking_scope, 0)
         self.group.messenger.handle(_Parting, self._hear_parting)
@@ -321,7 +323,8 @@ class Guarded:
 def _when_freed(comm: MPI.Comm, keyval: int, guarded: Guarded) -> None:
     """Runs inside an MPI call, so it leaves the work to the progress thread."""
     guarded.forget_handle()
-    guarded.hub.defer(guarded.free)
+    if not guarded.is_in_free:
+        guarded.hub.defer(guarded.free)
 
 
 _KEYVAL = MPI.Comm.Create_keyval(delete_fn=_when_freed)

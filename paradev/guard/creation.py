@@ -10,7 +10,7 @@ import contextlib
 import functools
 import gc
 import sys
-import threading
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -28,10 +28,11 @@ from paradev.transport.exit_hook import flush_output
 C = TypeVar("C", bound=MPI.Comm)
 Facts = dict[str, int | str]
 
-_collector: int | None = None
-"""The thread on which the garbage collector runs."""
+_phases = OrderedDict.fromkeys(["start", "stop"])
+"""The garbage collector's, the latest last. A callback in Python would swallow Ctrl-C."""
+gc.callbacks.append(_phases.move_to_end)  # type: ignore[arg-type]
 _collected: list[MPI.Comm] = []
-"""The communicators that it has freed, which go when the next one is made."""
+"""The communicators that the collector has freed, which go when the next one is made."""
 
 
 def _no_facts(*args: object, **kwargs: object) -> Facts:
@@ -168,23 +169,21 @@ replace(MPI.Intracomm, "Create_intercomm", Create_intercomm)
 @guards(MPI.Comm)
 def Free(guarded: Guarded, comm: MPI.Comm) -> None:
     """It waits for nobody, since programs leave it to the collector, whose timing differs."""
-    if _collector == threading.get_ident():
+    if next(reversed(_phases)) == "start":
         # The collector may have broken into the guard's own code, even in a call on this very comm.
         _collected.append(comm)
         return
-    raw(MPI.Comm, "Free")(comm)
+    guarded.is_in_free = True
+    try:
+        raw(MPI.Comm, "Free")(comm)
+    finally:
+        guarded.is_in_free = False
     guarded.free()
 
 
 def _free_collected() -> None:
     while _collected:
         _collected.pop().free()
-
-
-@gc.callbacks.append
-def _note_collection(phase: str, details: object) -> None:
-    global _collector
-    _collector = threading.get_ident() if phase == "start" else None
 
 
 @guards(MPI.Comm)

@@ -7,8 +7,8 @@ a rank's pipe ─ LinePipe ─┬─ Relay ─ Sink, such as Console
 import fcntl
 import math
 import os
-import re
 import queue
+import re
 import select
 import selectors
 import sys

@@ -38,6 +38,7 @@ def test_a_name_that_links_to_a_source_file_is_defined_there():
     "package",
     [
         "paradev",
+        "paradev.guard",
         "paradev.testing",
         pytest.param("paradev.torch", marks=[pytest.mark.torch, pytest.mark.slow]),
     ],

@@ -88,7 +88,7 @@ def test_ranks_that_wait_to_make_different_communicators_are_a_deadlock(tmp_path
     result = run(tmp_path, source)
     text = " ".join(result.stderr.split())
     assert result.code == 1, result
-    assert "rank 0 Ibarrier #1 waits for rank 1 old.py:3" in text, result
+    assert "rank 0 Wait for Ibarrier #1 waits for rank 1 old.py:3" in text, result
     assert "rank 1 Create_group waits for rank 0 old.py:3" in text, result
 
 

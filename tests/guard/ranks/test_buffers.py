@@ -104,6 +104,8 @@ class Case:
             return self.array(sum(counts)), self.array(counts[RANK]), counts, op
         if name == "Reduce_scatter_block":
             return self.buffer(SIZE), self.buffer(), op
+        if self.is_in_place and MPI.get_vendor()[0] == "MPICH":
+            self.root = 0  # MPICH 4.0's own `Reduce` crashes in place on another root.
         is_in_place = self.is_in_place and (name != "Reduce" or self.root == RANK)
         buffers = MPI.IN_PLACE if is_in_place else self.buffer(), self.buffer()
         if name == "Exscan" and RANK == 0:

@@ -140,7 +140,7 @@ def test_freed_communicators_leave_nothing_behind():
         comm.Ibarrier().Wait()
         comm.Free()
     del comm
-    assert all(now <= then for now, then in zip(held(), before, strict=True))
+    np.testing.assert_array_less(held(), np.add(before, 1))
 
 
 def test_the_collector_may_free_a_communicator_in_a_call_on_it():
