@@ -92,6 +92,8 @@ class Guarded:
         self._ending: BaseException | None = None
         self.count(self.nonblocking_scope, 0)
         self.group.messenger.handle(_Parting, self._hear_parting)
+        if not world:
+            waits.arrive(self)
         self._meeting = company.join(key, self.members, self.group.messenger.address, self._connect)
         if not world:
             lifetime.enrol(self)

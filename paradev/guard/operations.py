@@ -123,12 +123,13 @@ _serials: dict[Communicator, int] = {}
 _next_serial = itertools.count(1)
 
 
-def cover(communicator: Communicator, handle: int) -> None:
+def cover(communicator: Communicator, comm: MPI.Comm) -> None:
+    """Guards the point-to-point calls on a handle, until `uncover`."""
     if communicator not in _serials:
         serial = _serials[communicator] = next(_next_serial)
-        _covers[serial] = communicator, handle
+        _covers[serial] = communicator, comm.handle
         members = tuple(communicator.hub.peers[peer].member for peer in communicator.targets)
-        _native.cover_communicator(handle, serial, _lasting(members))
+        _native.cover_communicator(comm.handle, serial, _lasting(members))
 
 
 def uncover(communicator: Communicator) -> None:

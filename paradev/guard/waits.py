@@ -27,16 +27,13 @@ _given_up: list[MPI.Request] = []  # MPI may use their buffers for ever.
 _is_installed = False
 
 
-def cover(communicator: Communicator, comm: MPI.Comm) -> None:
-    """Guards the point-to-point calls on a handle, until `uncover`."""
-    hub = communicator.hub
-    if hub not in by_hub:
-        _install(hub)
-        by_hub[hub] = Accounts(communicator.world)
-    operations.cover(communicator, comm.handle)
+cover, uncover = operations.cover, operations.uncover
 
 
-uncover = operations.uncover
+def arrive(world: Communicator) -> None:
+    """Comes before the world's greeting, after which a peer may ask this process for accounts."""
+    _install(world.hub)
+    by_hub[world.hub] = Accounts(world)
 
 
 def leave(hub: Hub) -> None:

@@ -30,6 +30,8 @@ from paradev.status import StatusError, name_ranks
 _GRACE_SECONDS = 0.2
 # MPI may know of a death this long before the hub does.
 _NEWS_SECONDS = 1.0
+# A wait this long asks for the accounts that its testimony will need.
+_LASTING_SECONDS = 0.2
 _WARNING_SECONDS = 5.0
 
 _NAMING_A_PEER = (Role.SENDS, Role.RECEIVES, Role.PROBES)
@@ -123,7 +125,7 @@ class Watcher:
             accounts.detector.attend(watch, describe)
         elif len(ops) == 1 and ops[0].role == Role.FOLLOWED:
             accounts.detector.attend(watch, functools.partial(self._describe_collective, ops))
-        if watch.waited > _GRACE_SECONDS:
+        if watch.waited > _LASTING_SECONDS:
             accounts.subscribe(staying.keys() - self._asked)
             self._asked.update(staying)
         if watch.waited > _WARNING_SECONDS and staying:
