@@ -14,5 +14,5 @@ def test_dataclasses_on_three_ranks(tmp_path):
     assert_all_pass(tmp_path, 3, FOLDER / "test_dataclasses.py", *over("mpi"))
 
 
-def test_dataclasses_and_jax_on_two_ranks(tmp_path):
-    assert_all_pass(tmp_path, 2, FOLDER, *over("auto"))
+def test_jax_on_two_ranks(tmp_path):
+    assert_all_pass(tmp_path, 2, FOLDER / "test_jax.py", *over("auto"))

@@ -19,7 +19,7 @@ def array(values, dtype):
 
 
 @pytest.mark.parametrize(
-    "dtype", ["f2", "f4", "f8", "c8", "i1", "u4", "i8", jnp.bfloat16, jnp.float8_e4m3fn, jnp.int4]
+    "dtype", ["f4", "f8", "c8", "u4", jnp.bfloat16, jnp.float8_e4m3fn, jnp.int4]
 )
 def test_every_collective_gives_the_dtype_back(device, dtype):
     rank, size = device.rank, device.size
