@@ -53,8 +53,8 @@ class _Opening(NamedTuple):
 class _Account(NamedTuple):
     version: int
     openings: frozenset[_Opening] = frozenset()
-    has_loose_ends: bool = False
-    """In a rank's last, whether it may have transfers that no request stands for."""
+    loose_ends: frozenset[_Opening] = frozenset()
+    """Buffered sends and freed requests, which may have been over for long."""
 
 
 class _Subscription(NamedTuple):
@@ -75,7 +75,7 @@ class Accounts:
         self.verdict: tuple[Watch | None, Charge] | None = None
         self._heard: dict[Peer, _Account] = {}
         self._told: dict[Peer, int] = {}  # by subscriber, the version
-        self._version = 0
+        self._version, self._doubted_wait = 0, -1
         self._subject: object = None  # of that version
         with self._hub.lock:
             self._hub.services |= dict.fromkeys([_Account, _Subscription], self._hear)
@@ -85,28 +85,23 @@ class Accounts:
             if peer not in self._heard:
                 self._hub.ask_service(peer, _Subscription())
 
-    def holding(self, peer: Peer, ops: Iterable[Operation]) -> int:
+    def holding(self, peer: Peer, ops: list[Operation]) -> int:
         """Gives the version of the peer's account if that matches none of these, or else -1."""
         account = self._heard.get(peer, _NO_ACCOUNT)
-        return -1 if any(o.matches(op) for op in ops for o in account.openings) else account.version
+        if _could_end(account.loose_ends, _without_probes(ops)):
+            self._doubted_wait = self.detector.serial
+        return -1 if _could_end(account.openings, ops) else account.version
 
-    def may_outlast(self, peer: Peer, ops: Iterable[Operation]) -> bool:
-        """Says whether a peer that has left may still complete one of these.
-
-        A probe needs only the beginning of a message, which has come before the peer's farewell.
-        """
+    def may_outlast(self, peer: Peer, ops: list[Operation]) -> bool:
+        """Says whether a peer that has left may still complete one of these."""
         account = self._heard.get(peer, _NO_ACCOUNT)
-        return any(
-            account.has_loose_ends or any(opening.matches(op) for opening in account.openings)
-            for op in ops
-            if op.role != Role.PROBES
-        )
+        return _could_end(account.openings | account.loose_ends, _without_probes(ops))
 
     def give_last(self) -> None:
         """Comes before a departure. A peer that gets none knows that nothing is left open."""
-        ops, has_loose_ends = _open_operations(), _native.unseen_traffic()[0]
-        for peer in self._hub.peers if ops or has_loose_ends else self._told:
-            self._hub.ask_service(peer, _Account(-1, self._openings(ops, peer), has_loose_ends))
+        ops = _open_operations()
+        for peer in self._hub.peers if ops or _native.known_loose_ends() else self._told:
+            self._give(peer, -1, ops)
 
     def standings(self) -> dict[Scope, Standing]:
         """Also gives the accounts, since it is called just when this process has waited long."""
@@ -116,16 +111,17 @@ class Accounts:
         for peer, version in self._told.items():
             if version != self._version and peer not in self._hub.farewells:
                 self._told[peer] = self._version
-                self._hub.ask_service(peer, _Account(self._version, self._openings(ops, peer)))
+                self._give(peer, self._version, ops)
         return {SCOPE: Standing((0, 0), dict.fromkeys(self._told, self._version))}
 
     def doubt(self) -> str:
-        has_loose_ends, library = _native.unseen_traffic()
         if thread := other_thread():
             return f'the thread "{thread}" is still running'
-        if library:
+        if library := _native.unseen_library():
             return f"{library} can use MPI unseen"
-        return "a buffered message or a freed request may be under way" if has_loose_ends else ""
+        if self._doubted_wait == self.detector.serial:
+            return "a peer's buffered send or freed request may be under way"
+        return ""
 
     def joiners(self) -> Collection[int]:
         return ()
@@ -142,7 +138,11 @@ class Accounts:
         else:
             self._told.setdefault(peer, -1)
 
-    def _openings(self, ops: list[Operation], peer: Peer) -> frozenset[_Opening]:
+    def _give(self, peer: Peer, version: int, ops: list[Operation]) -> None:
+        loose_ends = self._openings(map(Operation._make, _native.known_loose_ends()), peer)
+        self._hub.ask_service(peer, _Account(version, self._openings(ops, peer), loose_ends))
+
+    def _openings(self, ops: Iterable[Operation], peer: Peer) -> frozenset[_Opening]:
         """A communicator that is freed, or has another hub, could be any of the peer's."""
         found = set()
         for op in ops:
@@ -157,10 +157,19 @@ by_hub: dict[Hub, Accounts] = {}
 """Of the hubs that this process has not left."""
 
 
+def _could_end(openings: frozenset[_Opening], ops: list[Operation]) -> bool:
+    return any(opening.matches(op) for opening in openings for op in ops)
+
+
+def _without_probes(ops: list[Operation]) -> list[Operation]:
+    """A probe needs only the beginning of a message, which has come before the account."""
+    return [op for op in ops if op.role != Role.PROBES]
+
+
 def _open_operations() -> list[Operation]:
     """Where another thread or a library may be completing requests, all are taken to be open."""
     ops = [op for op in map(Operation._make, _native.known_requests()) if op.role in _MESSAGES]
-    if ops and not (other_thread() or _native.unseen_traffic()[1]):
+    if ops and not (other_thread() or _native.unseen_library()):
         ops = [op for op in ops if not op.is_done()]
     return sorted(ops)
 

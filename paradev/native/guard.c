@@ -6,8 +6,7 @@
 #include "imports.h"
 
 Mpi mpi;
-Table communicators, requests, messages;
-bool has_loose_ends;
+Table communicators, requests, messages, loose_ends;
 _Atomic size_t owned_count;
 
 static const void *inside_mpi4py;
@@ -183,11 +182,11 @@ static PyObject *own_request(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *known_requests(PyObject *module, PyObject *unused) {
-    size_t room = requests.count;
+static PyObject *list_of(Table *table) {
+    size_t room = table->count;
     Operation *ops = PyMem_New(Operation, room + 1);
     if (!ops) return PyErr_NoMemory();
-    PyObject *list = PyList_New((Py_ssize_t)list_table(&requests, ops, room));
+    PyObject *list = PyList_New((Py_ssize_t)list_table(table, ops, room));
     for (Py_ssize_t i = 0; list && i < PyList_GET_SIZE(list); i++) {
         PyObject *item = as_tuple(&ops[i], NULL); /* Another thread may be releasing the owner. */
         if (item) PyList_SET_ITEM(list, i, item);
@@ -197,9 +196,11 @@ static PyObject *known_requests(PyObject *module, PyObject *unused) {
     return list;
 }
 
-static PyObject *unseen_traffic(PyObject *module, PyObject *unused) {
-    return Py_BuildValue("Nz", PyBool_FromLong(has_loose_ends), other_mpi_user(inside_mpi4py));
-}
+static PyObject *known_requests(PyObject *module, PyObject *unused) { return list_of(&requests); }
+
+static PyObject *known_loose_ends(PyObject *module, PyObject *unused) { return list_of(&loose_ends); }
+
+static PyObject *unseen_library(PyObject *module, PyObject *unused) { return Py_BuildValue("z", other_mpi_user(inside_mpi4py)); }
 
 static PyObject *stop_other_waits(PyObject *module, PyObject *unused) {
     finalising_thread = PyThread_get_thread_ident();
@@ -212,7 +213,8 @@ int add_guard(PyObject *module) {
         {"cover_communicator", cover_communicator, METH_VARARGS, NULL},
         {"own_request", own_request, METH_VARARGS, NULL},
         {"known_requests", known_requests, METH_NOARGS, NULL},
-        {"unseen_traffic", unseen_traffic, METH_NOARGS, NULL},
+        {"known_loose_ends", known_loose_ends, METH_NOARGS, NULL},
+        {"unseen_library", unseen_library, METH_NOARGS, NULL},
         {"stop_other_waits", stop_other_waits, METH_NOARGS, NULL},
         {0},
     };

@@ -55,8 +55,8 @@ typedef struct {
 extern Mpi mpi;
 extern Table communicators, requests, messages;
 
-/* Whether a transfer has been left to MPI, which does not tell when it is through. */
-extern bool has_loose_ends;
+/* The transfers that have been left to MPI, which never tells when they are through. */
+extern Table loose_ends;
 
 /* How many of the requests have an owner. */
 extern _Atomic size_t owned_count;
@@ -109,6 +109,7 @@ typedef struct {
 void begin_wait(Wait *wait, const char *call, const Operation *op);
 bool must_wait(Wait *wait, int error); /* takes the outcome of a poll, and paces the next */
 int end_wait(Wait *wait, void *status);
+void note_loose_end(Operation op);
 void record_send(const char *call, const Operation *op);
 
 /* guard.c. Each takes the GIL, and those with an int give RAISED if Python does. */

@@ -103,7 +103,7 @@ static int hook_Bsend(void *data, Word count, Word type, int rank, int tag, Word
     if (!is_guarded(&op, SENDS, rank, tag, comm)) return error;
     if (error) return explained("Bsend", &op, error);
     op.bytes = bytes_of(count, type);
-    if (op.bytes > EAGER_BYTES) has_loose_ends = true;
+    if (op.bytes > EAGER_BYTES) note_loose_end(op);
     record_send("Bsend", &op);
     return 0;
 }
@@ -118,7 +118,7 @@ enum { IS_RECORDED = 1, IS_BUFFERED = 2 };
         if (error) return error; \
         remember(&requests, &op); \
         if ((traits) & IS_RECORDED) record_send(#name, &op); \
-        if ((traits) & IS_BUFFERED && op.bytes > EAGER_BYTES) has_loose_ends = true; \
+        if ((traits) & IS_BUFFERED && op.bytes > EAGER_BYTES) note_loose_end(op); \
         return 0; \
     }
 

@@ -49,6 +49,14 @@ void record_send(const char *call, const Operation *op) {
     end_entry(&entry);
 }
 
+/* All that go the same way share one entry, so the table stays small. */
+void note_loose_end(Operation op) {
+    Operation earlier;
+    op.handle = (Word)op.cover << 36 | (Word)(uint32_t)op.rank << 4 | op.role;
+    if (recall(&loose_ends, op.handle, &earlier) && earlier.tag != op.tag) op.tag = mpi.any_tag;
+    remember(&loose_ends, &op);
+}
+
 void begin_wait(Wait *wait, const char *call, const Operation *op) {
     memset(wait, 0, offsetof(Wait, entry));
     wait->call = call, wait->op = *op;
@@ -245,7 +253,7 @@ static int hook_Request_free(void *request) {
     int is_done = true;
     drop_request(handle_at(request, 0), &op);
     if (op.role != UNKNOWN && op.role != FOLLOWED) mpi.Request_get_status(op.handle, &is_done, status);
-    if (!is_done) has_loose_ends = true;
+    if (!is_done) note_loose_end(op);
     return mpi.Request_free(request);
 }
 

@@ -27,8 +27,11 @@ def own_request(handle: int, role: int, owner: object, name: str | None, /) -> N
 def known_requests() -> list[tuple[Any, ...]]:
     """Gives the fields of an `Operation` for each, without its owner."""
 
-def unseen_traffic() -> tuple[bool, str | None]:
-    """Says whether any transfer has no request, and names another library that uses MPI."""
+def known_loose_ends() -> list[tuple[Any, ...]]:
+    """The same for buffered sends and freed requests, whose handles mean nothing."""
+
+def unseen_library() -> str | None:
+    """Names another library that can send or receive through MPI."""
 
 def stop_other_waits() -> None:
     """Keeps daemon threads in their waits for good, since a test would abort once MPI has ended."""

@@ -152,15 +152,17 @@ except KeyboardInterrupt:
 @pytest.mark.hosts
 @pytest.mark.skipif(os.geteuid() or not shutil.which("tc"), reason="needs root and tc")
 def test_a_message_that_crawls_is_no_deadlock(tmp_path):
-    """Both ranks wait in a receive from the other, while an `Isend` takes over a second."""
+    """Both ranks wait in a receive from the other, while a send takes over a second."""
     source = """
-if comm.rank == 0:
-    request = comm.Isend(large, 1)
-    print(comm.recv(source=1), request.Wait())
-else:
-    found = np.empty_like(large)
-    comm.Recv(found, 0)
-    comm.send((found == large).all(), 0)
+MPI.Attach_buffer(bytearray(2 * large.nbytes))
+for send in comm.Isend, comm.Bsend:
+    if comm.rank == 0:
+        request = send(large, 1)
+        print(comm.recv(source=1))
+        request and request.Wait()
+    else:
+        comm.Recv(found := np.empty_like(large), 0)
+        comm.send((found == large).all(), 0)
 """
     (script := tmp_path / "script.py").write_text(START + QUICK + source)
     throttle = "ip link set lo up mtu 1500 && tc qdisc add dev lo root tbf"
@@ -183,4 +185,5 @@ else:
     ]
     with Job(command, env=tcp, cwd=tmp_path) as job:
         result = job.finish()
-    assert (result.code, result.lines(0), result.stderr) == (0, ["True True"], ""), result
+    assert (result.code, result.lines(0)) == (0, ["True", "True"]), result
+    assert result.stderr.count("deadlock") == result.stderr.count("buffered send"), result

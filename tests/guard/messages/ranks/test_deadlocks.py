@@ -106,19 +106,23 @@ def test_a_slow_rank_that_sends_as_a_c_library_would_is_not_accused(comm):
 
 def test_a_thread_that_has_yet_to_use_mpi_makes_it_a_warning(comm, caplog):
     left, right = neighbours(comm)
-    warnings = threading.Event()
-    if comm.rank == 0:
-        caplog.handler.addFilter(lambda record: warnings.set() or True)
-
-        def send_once_warned():
-            warnings.wait(60)
-            comm.send("late", right)
-
-        thread = threading.Thread(target=send_once_warned, name="latecomer")
-        thread.start()
-        assert comm.recv(source=left) == "late"
+    may_send = threading.Event()
+    caplog.handler.addFilter(lambda record: may_send.set() or True)  # Any one rank may warn.
+    thread = threading.Thread(target=lambda: may_send.wait() and comm.send(1, right), name="late")
+    thread.start()
+    try:
+        assert comm.recv(source=left) == 1
+    finally:
+        may_send.set()
         thread.join()
-        assert "possible deadlock" in caplog.text
-        assert 'on rank 0 the thread "latecomer" is still running' in caplog.text
-    else:
-        comm.send(comm.recv(source=left), right)
+    warnings = "".join(comm.allgather(caplog.text))
+    assert "possible deadlock" in warnings
+    assert 'the thread "late" is still running' in warnings
+
+
+def test_a_freed_request_casts_no_doubt_on_a_wait_that_it_cannot_match(comm):
+    left, right = neighbours(comm)
+    comm.Issend(LARGE, right, 1).Free()
+    comm.Barrier()
+    comm.Recv(np.empty_like(LARGE), left, 1)
+    cycle(lambda: comm.Recv(np.empty(1), left, 2))
