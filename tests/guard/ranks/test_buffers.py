@@ -189,8 +189,13 @@ def test_neighbours_on_a_grid(is_periodic):
         grid.Neighbor_alltoall(sent, received[0])
         grid.Neighbor_allgather(sent[:2], received[1])
         grid.Ineighbor_alltoallv([sent, [2, 2], [2, 0], MPI.DOUBLE], received[2]).Wait()
-        objects = grid.neighbor_alltoall([RANK, "x" * 70_000]), grid.neighbor_allgather(RANK)
-        found.append((received.tolist(), objects))
+        found.append(received.tolist())
+        sides = [None if rank == MPI.PROC_NULL else rank for rank in grid.Shift(0, 1)]
+        if comm is GUARDED:  # MPICH 4.0's own mixes up the two sides of a periodic pair.
+            below, above = grid.neighbor_alltoall([(RANK, "down"), (RANK, "up" * 40_000)])
+            assert below == (None if sides[0] is None else (sides[0], "up" * 40_000))
+            assert above == (None if sides[1] is None else (sides[1], "down"))
+            assert grid.neighbor_allgather(RANK) == sides
         grid.Free()
     assert found[0] == found[1]
 
