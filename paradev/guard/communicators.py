@@ -24,7 +24,7 @@ from paradev.native import _native
 from paradev.process import threads
 from paradev.process.ids import Peer
 from paradev.status import StatusError, UnavailableError, name_ranks
-from paradev.transport import lifetime
+from paradev.transport import lifetime, mpi
 
 T = TypeVar("T")
 
@@ -87,8 +87,6 @@ class Guarded:
         self._unwatched: MPI.Comm | None = None
         self._segment_due: float = _CALLS_BEFORE_SEGMENT if world else 0
         self._is_connected = self._is_freed = self._is_closing = False
-        self.is_in_free = False
-        """Whether Python's `Free` is running, which closes it without the progress thread."""
         self._ending: BaseException | None = None
         self.count(self.nonblocking_scope, 0)
         self.group.messenger.handle(_Parting, self._hear_parting)
@@ -135,8 +133,14 @@ class Guarded:
         self._handle, self._unwatched = comm.handle, None if is_usable else MPI.Comm(comm)
         by_handle[comm.handle] = self
         waits.cover(self, comm)
-        if is_usable:
-            comm.Set_attr(_KEYVAL, self)
+        if is_usable and not is_predefined(comm):
+            comm.Set_attr(_KEYVAL, comm.handle)
+
+    def detach(self, comm: MPI.Comm) -> None:
+        """Comes before a `Free`. MPICH can crash in a user's attribute that it frees after ours."""
+        self.forget_handle()
+        if not self._unwatched:
+            comm.Delete_attr(_KEYVAL)
 
     def _connect(self, addresses: dict[Peer, int]) -> None:
         self.group.connect(addresses, None)
@@ -322,11 +326,15 @@ class Guarded:
         self._partings[peer] = parting.begun
 
 
-def _when_freed(comm: MPI.Comm, keyval: int, guarded: Guarded) -> None:
+def is_predefined(comm: MPI.Comm) -> bool:
+    return comm in (MPI.COMM_WORLD, MPI.COMM_SELF)
+
+
+def _when_freed(handle: int) -> None:
     """Runs inside an MPI call, so it leaves the work to the progress thread."""
-    guarded.forget_handle()
-    if not guarded.is_in_free:
+    if guarded := by_handle.get(handle):
+        guarded.forget_handle()
         guarded.hub.defer(guarded.free)
 
 
-_KEYVAL = MPI.Comm.Create_keyval(delete_fn=_when_freed)
+_native.when_freed, _KEYVAL = _when_freed, mpi.native_keyval()

@@ -20,7 +20,7 @@ from paradev.diagnostics import tracing
 from paradev.guard import checks, nonblocking
 from paradev.guard.buffers import c_int
 from paradev.guard.checks import Claim
-from paradev.guard.communicators import Guarded
+from paradev.guard.communicators import Guarded, is_predefined
 from paradev.guard.patches import Wrapped, by_handle, guards, is_marked, raw, replace, wrapped
 from paradev.process.frames import call_site
 from paradev.transport.exit_hook import flush_output
@@ -173,11 +173,9 @@ def Free(guarded: Guarded, comm: MPI.Comm) -> None:
         # The collector may have broken into the guard's own code, even in a call on this very comm.
         _collected.append(comm)
         return
-    guarded.is_in_free = True
-    try:
-        raw(MPI.Comm, "Free")(comm)
-    finally:
-        guarded.is_in_free = False
+    if not is_predefined(comm):  # MPI refuses those.
+        guarded.detach(comm)
+    raw(MPI.Comm, "Free")(comm)
     guarded.free()
 
 

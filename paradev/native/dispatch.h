@@ -9,3 +9,5 @@ static inline uintptr_t handle_of(PyObject *object, bool is_narrow) {
 }
 
 extern PyTypeObject DispatchType, CourierType;
+
+int add_dispatch(PyObject *module);

@@ -79,7 +79,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyTypeObject *types[] = {&SequenceType, &CarrierType, &SegmentType, &WireType, &LinkType, &LevelsType, &EnvelopesType,
                              &ExpressType, &ExpressMethodType, &LineType, &TicketType, &PostType, &ShieldType, &LockType,
                              &DispatchType, &CourierType};
-    int (*parts[])(PyObject *) = {add_guard, add_recorder, add_results, add_sums, add_watchers};
+    int (*parts[])(PyObject *) = {add_guard, add_dispatch, add_recorder, add_results, add_sums, add_watchers};
     int failed = !module || PyModule_AddObjectRef(module, "MismatchError", MismatchError) ||
                  PyModule_AddObjectRef(module, "DECLINED", DECLINED) || PyModule_AddIntConstant(module, "REGION_BYTES", sizeof(Region));
     for (size_t i = 0; !failed && i < Py_ARRAY_LENGTH(types); i++) failed = PyModule_AddType(module, types[i]);

@@ -148,6 +148,11 @@ def when_freed(comm: Communicator, callback: Callable[[], None]) -> None:
     library.Comm.Free_keyval(key)
 
 
+def native_keyval() -> int:
+    """Gives a key for attributes of communicators, whose values `_native.when_freed` will get."""
+    return _native.make_keyval(*_addresses("MPI_Comm_create_keyval"))
+
+
 def when_finalising(callback: Callable[[], None]) -> None:
     when_freed(_loaded().COMM_SELF, callback)
 

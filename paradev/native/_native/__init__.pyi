@@ -242,6 +242,12 @@ class Dispatch:
         /,
     ) -> Dispatch: ...
 
+def make_keyval(create: int, /) -> int:
+    """Calls `MPI_Comm_create_keyval` at this address. Its attributes' ends go to `when_freed`."""
+
+when_freed: Callable[[int], None]
+"""Python sets it. It gets the attribute's value."""
+
 @final
 class Courier:
     """Makes a guarded communicator's calls, or gives `DECLINED`. See native/courier.c.
