@@ -27,7 +27,9 @@ PARALLEL := -n $(WORKERS) --dist loadfile --no-loadscope-reorder --durations 10
 test: venv
 	$(RUN) $(PYTEST) $(PARALLEL) -m "not slow"
 
-test-slow: venv
+include tests/guard/judges/judges.mk
+
+test-slow: venv judges
 	$(RUN) $(PYTEST) $(PARALLEL) -m slow
 
 # Its tests are skipped unless torch finds a GPU.
@@ -35,7 +37,7 @@ test-gpu: venv
 	$(RUN) $(PYTEST) tests/pytorch/test_cuda.py -m gpu -rs
 
 # Every Python process of every job is measured. One that is killed leaves no data.
-coverage: venv
+coverage: venv judges
 	rm -rf build/coverage && mkdir -p build/coverage
 	COVERAGE_FILE=$(abspath build/coverage/data) $(RUN) coverage run -m $(PYTEST) $(PARALLEL)
 	$(BIN)/coverage combine --quiet
