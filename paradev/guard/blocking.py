@@ -109,7 +109,7 @@ def _with_express(name: str, method: Callable[..., None], nonblocking: Any) -> A
         method,
         "express",
         (record, *(p and (... if p.default is p.empty else p.default) for p in found)),
-        (None, *(p and p.name for p in found)),
+        (None, *(p.name if p else None for p in found)),
         bytes(1 + _FIELDS.index(field) for field in by_field),
     )
 

@@ -7,7 +7,6 @@ the call to mpi4py, which has its own.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
 from itertools import accumulate
 from operator import index
 from typing import Any, NamedTuple
@@ -47,7 +46,8 @@ class _Buffer:
         with contextlib.suppress(BufferError):  # It is on a GPU.
             found.cast("B")
             # A rank that keeps its own block names it as an output, though nothing is written.
-            self._memory = np.frombuffer(MPI.buffer.fromaddress(found.address, self.size), np.uint8)
+            writable: Any = MPI.buffer.fromaddress(found.address, self.size)
+            self._memory = np.frombuffer(writable, np.uint8)
 
     def signature(self, datatype: Any) -> Signature:
         if datatype is None:
@@ -157,7 +157,7 @@ def mixed_blocks(spec: Any, blocks: int, is_written: bool) -> list[Block]:
     ]
 
 
-def integers(values: Sequence[Any], length: int) -> list[int]:
+def integers(values: Any, length: int) -> list[int]:
     require(len(values) == length)
     return list(map(index, values))
 
@@ -171,5 +171,6 @@ def _fields(spec: Any, pairs: tuple[type, ...]) -> tuple[Any, Any, Any, Any]:
     if len(spec) == 2 and isinstance(spec[1], MPI.Datatype | str):
         return spec[0], None, None, spec[1]
     given, layout, datatype = [*spec, None] if len(spec) == 2 else spec
-    count, offset = layout if isinstance(layout, pairs) else (layout, None)  # type: ignore[misc]
+    place: Any = layout if isinstance(layout, pairs) else (layout, None)
+    count, offset = place
     return given, count, offset, datatype

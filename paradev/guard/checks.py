@@ -82,7 +82,7 @@ def name_of(op: MPI.Op) -> str:
     return _OP_NAMES.get(op.handle, USERS_OP)
 
 
-def judge(notes: Iterable[bytes]) -> int | None:
+def judge(notes: Iterable[bytes | bytearray]) -> int | None:
     """Gives the flags that any rank has set, or None if the calls do not match."""
     facts, sizes, patterns, each = zip(*map(NOTE.unpack_from, notes), strict=True)
     flags: int = functools.reduce(operator.or_, each)

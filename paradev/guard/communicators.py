@@ -6,7 +6,6 @@ import math
 import re
 from collections import Counter, deque
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from mpi4py import MPI
@@ -164,9 +163,8 @@ class Guarded:
         """Raises if any of these processes has ended."""
         world = self.world
         if not world._is_connected:
-            gone = self.hub.dead.intersection(peers)
-            if gone:
-                raise UnavailableError(f"{self.company.name(gone)} died in {label}", gone)
+            if dead := self.hub.dead.intersection(peers):
+                raise UnavailableError(f"{self.company.name(dead)} died in {label}", dead)
         elif gone := [peer for peer in peers if peer in world.group.ledger.departures]:
             culprits = world.group.ledger.causes_among(gone)
             raise world.explained(world.group.failures.departure_error(culprits, label))
@@ -206,7 +204,7 @@ class Guarded:
         self.note_use()
         self.await_members(kind)
         self.group.gate.hand_over()  # MPI lets any thread make the next collective.
-        return self._settle(partial(self.group.run, kind), body)
+        return self._settle(lambda whole: self.group.run(kind, whole), body)
 
     def _finish_express(
         self,

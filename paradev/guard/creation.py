@@ -153,7 +153,7 @@ def Create_intercomm(
         return make()  # type: ignore[no-any-return]
     if local:
         checks.check(local, kind, Claim({"local_leader": c_int(local_leader)}))
-    bridge = self.rank == local_leader and by_handle.get(getattr(peer_comm, "handle", None))
+    bridge = self.rank == local_leader and by_handle.get(getattr(peer_comm, "handle", 0))
     if bridge and 0 <= c_int(remote_leader) < bridge.size:
         leaders = {bridge.hub.own, bridge.targets[c_int(remote_leader)]}
         bridge.meet(kind, sorted(leaders), c_int(tag))
@@ -180,8 +180,9 @@ def Free(guarded: Guarded, comm: MPI.Comm) -> None:
 
 
 def _free_collected() -> None:
-    while _collected:
-        _collected.pop().free()
+    comms, _collected[:] = _collected[:], []
+    for comm in comms:
+        comm.free()
 
 
 @guards(MPI.Comm)

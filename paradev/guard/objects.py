@@ -35,7 +35,7 @@ _ENCLOSED_BYTES_IN_ALL, _LEAST_ENCLOSED_BYTES = 1 << 16, 512
 _OBJECT = Block(1, Signature("object", 1, 1, 0, 0, False), None)
 _FUNCTIONS = {id(min): "MIN", id(max): "MAX", id(operator.add): "SUM", id(operator.mul): "PROD"}
 _IS_TREE = bool(mpi4py.rc.fast_reduce)
-_lock = MPI._comm_lock  # type: ignore[attr-defined]
+_lock = MPI._comm_lock
 
 
 def _exchange(

@@ -39,7 +39,7 @@ def guards(cls: type, name: str | None = None) -> Callable[[F], F]:
 
     def install(function: F) -> F:
         method = name or function.__name__
-        is_narrow = MPI._sizeof(MPI.Comm) == ctypes.sizeof(ctypes.c_int)  # type: ignore[attr-defined]
+        is_narrow = MPI._sizeof(MPI.Comm) == ctypes.sizeof(ctypes.c_int)
         dispatch = _native.Dispatch(raw(cls, method), function, by_handle, _MARKER, is_narrow)
         replace(cls, method, dispatch)
         return function
@@ -70,7 +70,8 @@ def wrapped(comm: C) -> C:
     """Gives an object for the same handle that is `Wrapped`, and still of its class."""
     if isinstance(comm, Wrapped):
         return comm
-    twin: C = MPI.Comm.__new__(_wrapped_class(type(comm)), comm)
+    cls: type = type(comm)
+    twin: C = MPI.Comm.__new__(_wrapped_class(cls), comm)
     vars(twin).update(getattr(comm, "__dict__", {}))
     return twin
 

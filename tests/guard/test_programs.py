@@ -4,7 +4,7 @@ import json
 import textwrap
 
 import pytest
-from jobs import needs_mpich, start_program
+from jobs import needs_mpich, run_script, start_program
 
 pytestmark = pytest.mark.job
 
@@ -126,6 +126,29 @@ def test_futures_and_a_device_work_beside_the_guard(tmp_path):
     result = run(tmp_path, source, 3)
     assert (result.code, result.stderr) == (0, ""), result
     assert (result.lines(0), result.lines(2)) == (["[3, 2, 1, 0]", "3"], ["3"]), result
+
+
+@slow
+def test_parts_of_the_world_are_wrapped_and_freed_without_the_whole(tmp_path):
+    source = """
+        import paradev.guard
+        from mpi4py import MPI
+        world = MPI.COMM_WORLD
+        side = world.Split(world.rank > 0)
+        across = paradev.guard.wrap(side.Create_intercomm(0, world, int(world.rank == 0)))
+        twin = paradev.guard.wrap(side).Dup()
+        side.Free()
+        print(across.allgather(world.rank), twin.allreduce(world.rank))
+        twin.Free()
+        try:
+            across.Barrier() if world.rank else across.Dup()
+        except paradev.InvalidArgumentError:
+            print("refused")
+        across.Free()
+    """
+    result = run_script(tmp_path, source, 3)
+    assert (result.code, result.stderr) == (0, ""), result
+    assert (result.lines(0), result.lines(2)) == (["[1, 2] 0", "refused"], ["[0] 3", "refused"])
 
 
 def test_a_script_without_mpi_runs_as_under_python(tmp_path):
