@@ -9,6 +9,8 @@
 #include <stddef.h>
 #include <unistd.h>
 
+#include "files.h"
+
 enum { TICKS_PER_SECOND = 5, TICK_NANOSECONDS = 1000000000 / TICKS_PER_SECOND };
 
 /* These two of MPI's functions take only pointers, so they look the same in every library. */
@@ -28,6 +30,7 @@ typedef struct {
 } Pulse;
 
 static void answer(Pulse *self) {
+    avoid_file_requests();
     for (Py_ssize_t i = 0; i < self->count; i++) {
         void *request = self->requests[i];
         max_align_t status[16];
@@ -60,6 +63,7 @@ static PyObject *pulse_new(PyTypeObject *type, PyObject *args, PyObject *kwargs)
     if (!self) return NULL;
     self->start = (Start *)start;
     self->test = (Test *)test;
+    find_file_requests((void *)test);
     self->count = PyList_GET_SIZE(requests);
     if (!(self->requests = PyMem_New(void *, (size_t)self->count))) PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < self->count && !PyErr_Occurred(); i++)
@@ -169,8 +173,14 @@ static PyObject *cancel_exit(PyObject *module, PyObject *unused) {
     Py_RETURN_NONE;
 }
 
+static PyObject *avoid_files(PyObject *module, PyObject *unused) {
+    avoid_file_requests();
+    Py_RETURN_NONE;
+}
+
 int add_watchers(PyObject *module) {
     static PyMethodDef functions[] = {
+        {"avoid_files", avoid_files, METH_NOARGS, NULL},
         {"cancel_exit", cancel_exit, METH_NOARGS, NULL},
         {"exit_after", exit_after, METH_VARARGS, NULL},
         {"exit_after_python", exit_after_python, METH_VARARGS, NULL},

@@ -214,6 +214,8 @@ def _poll_hubs(notices: _Notices) -> bool:
     if clock.awake() > _renewal_due and _holds:  # The reading also keeps the clock going.
         _tell_of_holds()
     _native.free_idle_results()
+    if _open_hubs():
+        _native.avoid_files()
     notices.pass_on(_all_hubs())
     for hub in _all_hubs():
         hub.poll()

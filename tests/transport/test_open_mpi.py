@@ -90,3 +90,28 @@ def test_our_pieces_stay_below_the_eager_limit_of_tcp(tmp_path):
     tcp = {"OMPI_MCA_btl": "self,tcp"}
     result = run_script(tmp_path, source, 2, "mpirun", tcp, options=ULFM)
     assert result.code == 0, result
+
+
+@pytest.mark.slow
+def test_requests_for_files_are_safe_from_the_progress_thread(tmp_path):
+    """Open MPI walks their list on any thread that polls. native/files.c needs its symbols."""
+    source = """
+        import numpy as np
+        import paradev
+        from mpi4py import MPI
+        from paradev.transport import lifetime
+
+        name = f"numbers of {MPI.COMM_WORLD.rank}"
+        file = MPI.File.Open(MPI.COMM_SELF, name, MPI.MODE_RDWR | MPI.MODE_CREATE)
+        file.Iwrite(np.arange(100.0)).Wait()
+        lifetime._IDLE_SECONDS = 1e-4
+        total, number = 0, np.zeros(1)
+        with paradev.ParallelDevice():
+            for n in range(30_000):
+                file.Iread_at(8 * (n % 100), number).Wait()
+                total += number[0]
+        file.Close()
+        print(total)
+    """
+    result = run_script(tmp_path, source, 2)
+    assert (result.code, result.lines(0)) == (0, [str(300 * 4950.0)]), result

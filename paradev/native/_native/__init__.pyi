@@ -112,6 +112,9 @@ def exit_after(seconds: float, code: int, words: str, /) -> None:
 def exit_after_python(seconds: float, code: int, words: str, /) -> None:
     """The same, from when the interpreter has shut down, and before mpi4py finalises MPI."""
 
+def avoid_files() -> None:
+    """Has this thread's polls of MPI leave requests for files alone. See native/files.c."""
+
 def cancel_exit() -> None: ...
 def record_into(rings: mmap | None, /) -> None: ...
 def set_tracing(is_on: bool, /) -> None: ...
