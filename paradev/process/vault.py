@@ -110,9 +110,16 @@ class Vault:
         return answer, given
 
 
+class _LastingSocket(socket.socket):
+    """It stays open for any exit handler, and then closes without a ResourceWarning."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 @functools.cache
 def connect() -> Vault | None:
     """Gives this host's vault, or None unless this is a rank of `paradev run`."""
     if not launch.is_supervised():
         return None
-    return Vault(socket.socket(fileno=os.dup(int(os.environ["PARADEV_VAULT_FD"]))))
+    return Vault(_LastingSocket(fileno=os.dup(int(os.environ["PARADEV_VAULT_FD"]))))

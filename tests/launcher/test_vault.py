@@ -40,8 +40,9 @@ def test_the_counts_of_many_loops_stay_apart_and_take_few_descriptors(tmp_path):
         print(len(os.listdir("/proc/self/fd")) - before)
         print([held.progress(f"loop {n}").reached for n in range(600)] == list(range(600)))
     """
-    result = run_script(tmp_path, source, 1)
+    result = run_script(tmp_path, source, 1, env={"PYTHONWARNINGS": "always::ResourceWarning"})
     assert result.lines(0) == ["1", "True"], result
+    assert "unclosed" not in result.stderr, result
 
 
 def test_a_restart_that_repeats_steps_points_to_safe_points(tmp_path):
