@@ -224,9 +224,8 @@ def _culprit(record: _Record, calls: list[_Record]) -> str | None:
     if isinstance(record.op, NumpyOp):
         return record.op.name
     is_composite = record.derivative and record.derivative.is_composite
-    if not is_composite and any(
-        map(is_complex, record.applied.outputs)
-    ):  # Such as a product of FFTs.
+    has_complex = any(map(is_complex, record.applied.outputs))  # Such as a product of FFTs.
+    if has_complex and not is_composite:
         sources = [call for call in calls if any(map(is_complex, call.applied.outputs))]
         return sources[-1].op.name if sources else None
     return None

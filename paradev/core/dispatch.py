@@ -272,7 +272,7 @@ class Dispatcher(abc.ABC):
         for onlooker in onlookers[:]:
             onlooker(op, inputs, outputs)
         for x in inputs if results[0].hides_values else ():
-            self.check_read(x, f"{op.name}, whose result is no array,")
+            self.check_read(x, f"{op.name}, whose result is no plain array,")
         return results[0].value()
 
     @abc.abstractmethod

@@ -57,12 +57,14 @@ class Result(NamedTuple):
 
     @property
     def others(self) -> list[object]:
-        return [leaf for index, leaf in enumerate(self.nest.leaves) if index not in self.places]
+        places = set(self.places)
+        return [leaf for index, leaf in enumerate(self.nest.leaves) if index not in places]
 
     @property
     def hides_values(self) -> bool:
-        """Whether it has something like bytes or a masked array, which no derivative can follow."""
-        return not all(isinstance(leaf, _FACTS) for leaf in self.others)
+        """Whether it has what no derivative can follow, such as a masked or a structured array."""
+        has_fields = any(array.dtype.names for array in self.arrays)
+        return has_fields or not all(isinstance(leaf, _FACTS) for leaf in self.others)
 
     def with_arrays(self, arrays: Sequence[object]) -> Result:
         nest = copy.copy(self.nest)

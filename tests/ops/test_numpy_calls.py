@@ -155,6 +155,7 @@ def test_no_derivative_is_lost_in_a_callback_or_an_object(plain):
     for loss in [
         lambda x: np.apply_along_axis(lambda row: row * x, 0, constant).sum(),
         lambda x: np.frompyfunc(abs, 1, 1)(x).sum(),
+        lambda x: x.view([("field", float)]).view(float).sum(),
     ]:
         with pytest.raises(FailedPreconditionError, match="would lose its derivative"):
             paradev.grad(loss)(plain.tensor(X))

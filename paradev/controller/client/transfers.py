@@ -161,10 +161,8 @@ def call_numpy(
     nest = Nest(found := _handles(context, lane, whole, forms))
     result = Result(nest, [] if found is whole else places[0])
     if found is not whole and len(set(others)) == 1:
-        plain = iter(pickle.loads(others[0]))
-        nest.leaves = [
-            x if at in result.places else next(plain) for at, x in enumerate(nest.leaves)
-        ]
+        plain, arrays = iter(pickle.loads(others[0])), set(result.places)
+        nest.leaves = [x if at in arrays else next(plain) for at, x in enumerate(nest.leaves)]
     return result
 
 

@@ -59,8 +59,8 @@ def plan(call: NumpyCall, samples: Sequence[Sample]) -> Planned:
     first, *others = results = trials(call, samples)
     if first.hides_values or any(_outline(other) != _outline(first) for other in others):
         raise InvalidArgumentError(
-            f"{call.name} gives Python values, or a number of arrays, that only running can tell, "
-            f"and a graph cannot hold those. {_OUTSIDE}"
+            f"{call.name} gives structured arrays, or Python values or a number of arrays that "
+            f"only running can tell, and a graph cannot hold those. {_OUTSIDE}"
         )
     found = [[array.dtype for array in result.arrays] for result in results]
     is_known = found.count(found[0]) == len(found) and all(s[0] is not None for s in samples)
