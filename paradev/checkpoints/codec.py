@@ -442,7 +442,7 @@ def _decode_record(decoder: Decoder, payload: Any) -> object:
     fields = dict(_decode_items(decoder, payload["fields"]))
     key = module, name = payload["module"], payload["name"]
     if key not in decoder.record_classes:
-        decoder.record_classes[key] = records.find_class(module, name)
+        decoder.record_classes[key] = records.find_class(module, name, fields)
     if (cls := decoder.record_classes[key]) is None:
         decoder.note_unknown(name, ())
         return records.stand_in(name, fields)

@@ -11,12 +11,13 @@ import dataclasses
 import datetime
 import enum
 import functools
+import inspect
 import numbers
 import pathlib
 import sys
 import types
 import zlib
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,6 +40,7 @@ class _Class(NamedTuple):
     caches: frozenset[str]
     """The attributes that come and go, and are no part of the value."""
     statics: frozenset[str]
+    slots: dict[str, Any]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -59,6 +61,7 @@ def _class_of(cls: Any) -> _Class | None:
         {f.name: f.default for f in fields if not f.init and f.default is not dataclasses.MISSING},
         frozenset([*caches, "__orig_class__"]),
         frozenset(field.name for field in fields if field.metadata.get("static")),
+        {name: x for name, x in reversed(members) if isinstance(x, types.MemberDescriptorType)},
     )
 
 
@@ -106,8 +109,7 @@ def attributes(record: object) -> dict[Any, Any]:
 
 def assembled(cls: type, values: Mapping[Any, object]) -> Any:
     record: object = object.__new__(cls)
-    for name, value in values.items():
-        object.__setattr__(record, name, value)
+    _write(record, values)
     return record
 
 
@@ -115,8 +117,18 @@ def refill(record: object, values: Mapping[Any, object]) -> None:
     """Gives the record these attributes, and no others."""
     for name in own_attributes(record).keys() - values.keys():
         object.__delattr__(record, name)
+    _write(record, values)
+
+
+def _write(record: object, values: Mapping[Any, object]) -> None:
+    """Passes setters by. They have had their effect, and a file must not be able to call one."""
+    found = _facts(record)
+    assert found
     for name, value in values.items():
-        object.__setattr__(record, name, value)
+        if name in found.slots:
+            found.slots[name].__set__(record, value)
+        else:
+            object.__getattribute__(record, "__dict__")[name] = value
 
 
 class Shell(NamedTuple):
@@ -174,7 +186,11 @@ def is_constant(value: object) -> bool:
         return False
     hasher: object = type(value).__hash__
     is_named = hasattr(value, "__name__") or isinstance(value, functools.partial)
-    return is_named or hasher not in (None, object.__hash__)
+    return is_named or _is_torch_dtype(value) or hasher not in (None, object.__hash__)
+
+
+def _is_torch_dtype(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "dtype", ()))
 
 
 def spelled(value: object) -> str:
@@ -193,7 +209,7 @@ def _spelled(value: Any) -> str:
     name = type(value).__qualname__
     if isinstance(value, enum.Enum):
         return f"{name}.{value.name}"
-    if isinstance(value, _LITERALS):
+    if isinstance(value, _LITERALS) or _is_torch_dtype(value):
         return repr(value)
     if isinstance(value, list | tuple):
         return f"({', '.join(map(_spelled, value))})"
@@ -237,12 +253,23 @@ def _stand_in_class(name: str) -> type:
     return type(name, (Unknown,), {"__module__": __name__})
 
 
-def find_class(module: str, name: str) -> type | None:
-    """Gives this process's record class of that qualified name. It imports nothing."""
+def find_class(module: str, name: str, fields: Collection[object]) -> type | None:
+    """Gives this process's record class of that qualified name. It imports nothing.
+
+    A file chooses the name, so a class with a finaliser is passed over: that would run on the
+    file's values. One of another module may be a mere namesake, unless it has these fields.
+    """
+
+    def fits(cls: Any) -> bool:
+        if hasattr(cls, "__del__") or inspect.isabstract(cls) or not makes_records(cls):
+            return False
+        declared = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+        return cls.__module__ == module or all(field.name in fields for field in declared)
+
     named = getattr(sys.modules.get(module), "__dict__", {}).get(name)
-    if isinstance(named, type) and makes_records(named):
+    if isinstance(named, type) and fits(named):
         return named
-    found = [cls for cls in subclasses(object) if cls.__qualname__ == name and makes_records(cls)]
+    found = [cls for cls in subclasses(object) if cls.__qualname__ == name and fits(cls)]
     return max(reversed(found), key=lambda cls: cls.__module__ == module, default=None)
 
 

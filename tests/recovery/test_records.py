@@ -119,6 +119,59 @@ def test_a_class_that_is_absent_or_has_changed():
         dataclasses.replace(stored, tree=stored.tree.replace("Pair", "Layer")).decode()
 
 
+def test_a_file_cannot_call_a_setter_or_a_finaliser_or_take_a_namesake():
+    calls = []
+
+    class Plain:
+        def __del__(self):
+            calls.append("plain")
+
+    @dataclasses.dataclass
+    class Cleaner:
+        def __del__(self):
+            calls.append("cleaner")
+
+    @dataclasses.dataclass
+    class Namesake:
+        other: int
+
+    @dataclasses.dataclass
+    class Setter:
+        left = property(fset=lambda self, value: calls.append("setter"))
+
+    stored = encode(Pair(1), "value")
+    for cls in Plain, Cleaner, Namesake, Setter:
+        tree = stored.tree.replace("Pair", cls.__qualname__)
+        found = dataclasses.replace(stored, tree=tree).decode()
+        assert isinstance(found, Setter if cls is Setter else records.Unknown)
+        assert vars(found) == {"left": 1, "right": None}
+    assert calls == []
+
+
+@pytest.mark.torch
+def test_a_dataclass_may_hold_a_torch_dtype_and_lie_in_a_state_dict(tmp_path):
+    import torch
+
+    class Meter:
+        def __init__(self):
+            self.sums = Pair(torch.zeros(2))
+
+        def state_dict(self):
+            return {"sums": self.sums}
+
+        def load_state_dict(self, saved):
+            self.sums = saved["sums"]
+
+    def make(folder):
+        return paradev.State({"meter": Meter(), "options": Pair(torch.half)}, checkpoint=folder)
+
+    def work(state, step):
+        state.meter.sums.left += torch.tensor([1, step.number])
+
+    state = disturbed(make, work, 2, tmp_path)
+    assert (state.meter.sums.left.tolist(), state.options) == ([2, 1], Pair(torch.half))
+
+
 JAX_JOB = """
     import sys, zlib
     sys.path.insert(0, {tests!r})
