@@ -77,6 +77,10 @@ class Frozen(ABC):
     """The tensors that a State was told no step changes, and that it therefore does not copy."""
 
     @abstractmethod
+    def tensors(self) -> list[object]:
+        """Lists those that need no gradient at present, in an order that all ranks share."""
+
+    @abstractmethod
     def review(self, *, is_thorough: bool) -> None:
         """Settles which the next step spares. If it `is_thorough`, it reads them all."""
 

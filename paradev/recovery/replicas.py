@@ -13,6 +13,7 @@ from paradev.collectives.membership.messages import MessageTracker
 from paradev.executor.context import Context
 from paradev.recovery import resume
 from paradev.recovery.blocks import dealing
+from paradev.recovery.common_weights import CommonWeights
 from paradev.recovery.flat import Flat, Flattener, Reviver
 from paradev.recovery.notices import Notices, name_path
 from paradev.recovery.objects import Notes, has_state_dict, keeps_identity
@@ -50,6 +51,8 @@ class _Standing(NamedTuple):
     initial: _InitialHashes | None
     blocks: dealing.Terms
     position: Position
+    frozen: list[str]
+    """The hashes of its frozen weights."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +121,8 @@ class Replicas:
         """Gives every rank the job's state, and its own run of the blocks."""
         device, store, agenda = self._device, self._store, self._agenda
         self.note_members()
-        standings = self._compare_standings()
+        weights = CommonWeights(store.frozen if device.size > 1 else None)
+        standings = self._compare_standings(weights)
         source = next((rank for rank, each in enumerate(standings) if each.has_state), 0)
         is_running = standings[source].has_state
         if device.rank == source and self._is_newcomer:  # Spares are all that is left of the job.
@@ -126,7 +130,9 @@ class Replicas:
             store.notices.is_first_rank = True
         positions = [each.position for each in standings]
         start = self._starts.find(positions, source, is_running=is_running)
-        offer, flat = self._share_fields(start, source)
+        if not start.origin:  # Loading a stored state may change any of them.
+            weights.agree([each.frozen for each in standings])
+        offer, flat = self._share_fields(start, source, weights)
         own = self._deal(start.snapshot, source) if offer.deals else start.own
         is_replaced = bool(start.origin) or not self._has_state
         values = {}
@@ -162,7 +168,7 @@ class Replicas:
     def begin_step(self) -> None:
         self._loaded, self._has_own_values = None, True
 
-    def _compare_standings(self) -> list[_Standing]:
+    def _compare_standings(self, weights: CommonWeights) -> list[_Standing]:
         """Gives what each rank has, once their terms are seen to agree."""
         device, store = self._device, self._store
         if not self._has_begun:  # Once, since a try that fails may have loaded torch's objects.
@@ -179,6 +185,7 @@ class Replicas:
             None if self._has_state else self._initial,
             dealing.terms_of(store.blocks),
             self._starts.position(),
+            weights.hashes,
         )
         standings: list[_Standing] = device.all_gather(own, parts=True, name="state")
         dealing.check_terms([each.blocks for each in standings])
@@ -187,18 +194,21 @@ class Replicas:
         _compare_initial(hashes, store.notices)
         return standings
 
-    def _share_fields(self, start: Start, source: int) -> tuple[_Offer, Flat]:
+    def _share_fields(
+        self, start: Start, source: int, weights: CommonWeights
+    ) -> tuple[_Offer, Flat]:
         """Gives the source's offer, and the fields if this rank is to take them."""
         device, store = self._device, self._store
         offer: Any = None
         flat = start.fields or Flat({}, {})
         if device.rank == source:
-            offer, flat = self._offer(start)
+            offer, flat = self._offer(start, weights)
         if device.size > 1:
             received = device.broadcast(offer, source, name="state")
             offer = offer or received
         if offer.fields and device.rank != source and (start.origin or not self._has_state):
-            flat = Flat(*offer.fields.decode(store.template()))
+            values, notes = offer.fields.decode(store.template())
+            flat = Flat(weights.put_in(values), notes)
             if digest(flat.values) != offer.digest:
                 raise DataLossError(f"the state that rank {device.rank} got is not what was sent")
             if flat.values.keys() != store.fields.keys():
@@ -209,7 +219,7 @@ class Replicas:
         flat.notes["is_resumed"] = bool(start.origin)
         return offer, flat
 
-    def _offer(self, start: Start) -> tuple[_Offer, Flat]:
+    def _offer(self, start: Start, weights: CommonWeights) -> tuple[_Offer, Flat]:
         """Makes the source's offer, and gives the fields that it is of."""
         store, saved, is_alone = self._store, start.snapshot, self._device.size == 1
         if start.fields:
@@ -234,7 +244,8 @@ class Replicas:
             start.step, seed, agenda, store.roster.members, bool(saved and saved.per_rank)
         )
         if not is_alone and not start.fields:
-            offer = replace(offer, fields=encode(tuple(flat), "state"), digest=digest(flat.values))
+            fields = encode((weights.left_out(flat.values), flat.notes), "state")
+            offer = replace(offer, fields=fields, digest=digest(flat.values))
         return offer, flat
 
     def _revive(self, start: Start, flat: Flat, own: list[Flat]) -> dict[str, object]:

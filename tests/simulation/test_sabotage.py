@@ -66,7 +66,7 @@ def test_a_commit_without_a_majority_is_caught(monkeypatch):
 
 
 def test_a_spare_that_offers_its_initial_values_is_caught(monkeypatch):
-    def offer(replicas, start, real=Replicas._offer):
+    def offer(replicas, start, weights, real=Replicas._offer):
         replicas._is_newcomer = False
         return real(replicas, start)
 

@@ -23,6 +23,7 @@ from paradev.recovery import generators
 from paradev.recovery.objects import has_state_dict, live_objects
 from paradev.torch.leaves import from_torch, is_dense, to_torch
 from paradev.torch.sharding.optimizer import ShardedOptimizer
+from paradev.values import records
 from paradev.values.arrays import faithful_copy
 from paradev.values.containers import is_container, item_of, mapped
 from paradev.values.leaves import Handle
@@ -126,12 +127,24 @@ def load(target: Live, saved: StandIn) -> None:
         generator.set_state(to_torch(saved.content.copy()))
     else:
         target = _replicated(target)
-        content = from_plain(target.state_dict(), saved.content)
+        present, content = target.state_dict(), saved.content
+        if isinstance(target, Module) and isinstance(content, dict):
+            content = {key: _unless_held(present.get(key), item) for key, item in content.items()}
+        content = from_plain(present, content)
         target.load_state_dict(content)
         if isinstance(target, torch.optim.Optimizer):
             _restore_dtypes_and_layouts(target, content)
         elif isinstance(target, torch.amp.GradScaler) and target.is_enabled():
             target._per_optimizer_states.clear()  # It would refuse to unscale or step again.
+
+
+def _unless_held(present: Any, saved: Any) -> object:
+    """Gives a module its own tensor in place of a view of it, which `from_plain` would copy."""
+    is_array = isinstance(saved, ForTorchTensor) and isinstance(saved.content, np.ndarray)
+    if not (is_array and is_dense(present) and has_memory(present) and present.is_cpu):
+        return saved
+    is_same = from_torch(present).__array_interface__ == saved.content.__array_interface__
+    return ForTorchTensor(present) if is_same else saved
 
 
 def fill(tensor: Tensor, values: Tensor) -> None:
@@ -158,6 +171,8 @@ def from_plain(present: object, saved: object) -> Any:
         olds = present if isinstance(present, list | tuple) else ()
         parts = [from_plain(item_of(olds, i), item) for i, item in enumerate(saved)]
         return parts if isinstance(saved, list) else tuple.__new__(type(saved), parts)
+    if records.is_storable(saved):
+        return records.assembled(type(saved), from_plain(None, records.attributes(saved)))
     return _copied(saved)
 
 

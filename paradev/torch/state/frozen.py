@@ -48,6 +48,11 @@ class FrozenWeights(Frozen):
         self._thawed: list[tuple[Tensor, Tensor]] = []
         """Those that an optimiser has updated since the mark, with their earlier values."""
 
+    def tensors(self) -> list[object]:
+        return [
+            each for each in dict(self._listed()) if has_memory(each) and not each.requires_grad
+        ]
+
     def spares(self, tensor: Tensor) -> bool:
         return has_memory(tensor) and _place_of(tensor) in self._places
 

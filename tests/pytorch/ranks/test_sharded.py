@@ -1,4 +1,6 @@
-"""ShardedOptimizer on several ranks, none of which is lost."""
+"""ShardedOptimizer and frozen weights on several ranks, none of which is lost."""
+
+import tracemalloc
 
 import pytest
 import torch
@@ -115,3 +117,24 @@ def test_its_blocks_do_not_make_a_sum_refuse_equal_shards(device):
     for step in device.steps(state, 1):
         with step:
             assert step.sum(lambda _: 1, [None, None]) == 2
+
+
+def test_a_loop_begins_without_a_copy_of_the_frozen_weights_that_all_ranks_have(device):
+    def make(rank):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(2048, 1024), nn.Linear(8, 8), nn.Linear(8, 8)).bfloat16()
+        model[:2].requires_grad_(False)
+        if rank == device.size - 1:  # Its frozen weights are rank 0's, in other places.
+            model[1].weight, model[2].weight = model[2].weight, model[1].weight
+        model[2].bias.data += rank
+        return model
+
+    model = make(device.rank)
+    state = paradev.State({"models": [model]}, frozen=[model])
+    tracemalloc.start()
+    for step in device.steps(state, 1):
+        with step:
+            peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < model[0].weight.nbytes / 2
+    assert_same(model.state_dict(), make(0).state_dict())
