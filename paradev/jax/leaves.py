@@ -1,7 +1,7 @@
 """JAX's arrays as leaves of a nest: to numpy's arrays and back.
 
 A PRNG key travels as one item of a structured dtype, whose field is named for its algorithm. So an
-array of keys keeps its shape, is joined and split as any other, and cannot be added.
+array of keys keeps its shape, is split as any other, and cannot be added.
 """
 
 from __future__ import annotations
@@ -83,7 +83,7 @@ class _JaxLeaves(LeafAdapter):
             return "being traced by JAX. Make this call outside jax.jit, jax.grad and the like"
         return None
 
-    def check_out(self, leaf: jax.Array) -> None:
+    def target(self, leaf: jax.Array) -> Array:
         raise InvalidArgumentError(
             "a JAX array is immutable, so it cannot take a result. Assign it."
         )

@@ -12,15 +12,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from paradev.parallel_device import ParallelDevice
 from paradev.status import FailedPreconditionError, InvalidArgumentError
-from paradev.torch import pitfalls
+from paradev.torch import pitfalls, sharding
 from paradev.torch.batches import Dealer, ShardedLoader, in_lockstep
 from paradev.torch.gradients import Averager, copy_from_rank_0, share_buffers
 from paradev.torch.randomness import OwnStreams
 
 T = TypeVar("T")
-
-devices = WeakIdKeyDictionary()
-"""By parameter, the device over which its gradients are averaged."""
 
 # By parameter, so that a model's new DataParallel takes the place of its last.
 _hooks = WeakIdKeyDictionary()
@@ -65,7 +62,7 @@ class DataParallel:
         for name, parameter in parameters.items():  # One at a time, for the sake of memory.
             copy_from_rank_0(device, {name: parameter}, "weights")
         share_buffers(model, device)
-        devices.update((parameter, device) for parameter in parameters.values())
+        sharding.devices.update((parameter, device) for parameter in parameters.values())
         self._dealer: Dealer = _dealers.setdefault(device, Dealer())
         self._averager = Averager(model, device, self._dealer, _hooks, self._on_pass)
         self._dealer.add_settler(self._averager.settle)

@@ -105,9 +105,6 @@ class _TorchLeaves(LeafAdapter):
         is_tensor = type(value).__module__.startswith("torch") and hasattr(value, "layout")
         return "a sparse, nested or quantized torch tensor" if is_tensor else None
 
-    def check_out(self, leaf: Tensor) -> None:
-        """Any tensor can take a result."""
-
     def target(self, leaf: Tensor) -> Array:
         if leaf.is_cpu and not (leaf.is_conj() or leaf.is_neg()):
             return from_torch(leaf)

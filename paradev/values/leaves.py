@@ -84,13 +84,11 @@ class LeafAdapter(ABC):
         return None
 
     @abstractmethod
-    def check_out(self, leaf: object, /) -> None:
-        """Raises InvalidArgumentError unless a write to `to_array(leaf)` changes the leaf."""
-
     def target(self, leaf: object, /) -> Array:
-        """Gives a view of an `out`, or else a subclass of array that passes an assignment on."""
-        self.check_out(leaf)
-        return self.to_array(leaf)
+        """Gives a view of an `out`, or else a subclass of array that passes an assignment on.
+
+        It raises InvalidArgumentError if the leaf cannot be written to.
+        """
 
     def reduce(self, leaf: object, /) -> Reduction | NotImplementedType | None:
         """Says how to pickle a leaf, as `reducer_override` does. None sends just its array."""

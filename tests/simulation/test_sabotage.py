@@ -68,7 +68,7 @@ def test_a_commit_without_a_majority_is_caught(monkeypatch):
 def test_a_spare_that_offers_its_initial_values_is_caught(monkeypatch):
     def offer(replicas, start, weights, real=Replicas._offer):
         replicas._is_newcomer = False
-        return real(replicas, start)
+        return real(replicas, start, weights)
 
     def holders_die(scenario, member, message, random):
         return [Kill(0, 14), Kill(1, message, after_a_death=True)]

@@ -34,7 +34,7 @@ class BoxedLeaves(leaves.LeafAdapter):
     def describe(self, leaf):
         return f"{leaf.items.dtype}{list(leaf.items.shape)}"
 
-    def check_out(self, leaf):
+    def target(self, leaf):
         raise paradev.InvalidArgumentError("a Boxed cannot be written to")
 
 

@@ -21,9 +21,8 @@ from paradev.recovery.blocks.field import BlockField
 from paradev.recovery.blocks.keys import name_keys, run_of
 from paradev.recovery.state import checked_count
 from paradev.status import DataLossError, InvalidArgumentError, minority, name_ranks
-from paradev.torch import data_parallel
 from paradev.torch.leaves import from_torch
-from paradev.torch.sharding import pieces, trial
+from paradev.torch.sharding import devices, pieces, trial
 from paradev.torch.sharding.pieces import Block, Cut, Group
 
 inner_optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()
@@ -254,7 +253,7 @@ class Part:
 
     def _find_ranks(self, parameters: Iterable[Tensor]) -> None:
         trained = (parameter for parameter in parameters if parameter.requires_grad)
-        device, *others = {data_parallel.devices.get(p) for p in trained} or {None}
+        device, *others = {devices.get(p) for p in trained} or {None}
         if not device and not self._context and torch.distributed.is_available():
             device = getattr(torch.distributed.group.WORLD, "device", None)
         if isinstance(device, ParallelDevice) and device._local and not others:

@@ -127,7 +127,8 @@ def load(target: Live, saved: StandIn) -> None:
         generator.set_state(to_torch(saved.content.copy()))
     else:
         target = _replicated(target)
-        present, content = target.state_dict(), saved.content
+        present: Any = target.state_dict()
+        content = saved.content
         if isinstance(target, Module) and isinstance(content, dict):
             content = {key: _unless_held(present.get(key), item) for key, item in content.items()}
         content = from_plain(present, content)
