@@ -228,8 +228,8 @@ class Call:
         if self._salt:
             facts["step"] = self._salt - 1
         shown = {key: str(value)[:200] for key, value in facts.items() if value is not None}
-        opens_records = self.kind not in ("gather", "all_gather")
-        leaves = None if self.subject is None else describe_leaves(self.subject, opens_records)
+        is_gather = self.kind in ("gather", "all_gather")
+        leaves = None if self.subject is None else describe_leaves(self.subject, is_gather)
         return Description(shown, leaves, self.site, self.has_free_rows)
 
     def _begin_transfer(self, signature: tuple[Any, ...]) -> int:

@@ -26,6 +26,7 @@ from paradev.values.arrays import Array, dtype_code
 from paradev.values.leaves import (
     ADAPTED_KINDS,
     ARRAY_KINDS,
+    TENSOR_KINDS,
     Kind,
     Wrap,
     as_array,
@@ -105,7 +106,7 @@ def _gather(move: _Move, x: object, root: int | None, parts: bool) -> object:
     view = move.call.view
     if parts:
         return _swap_items(move, [x], root)
-    rows = _Rows(move, x, Nest)
+    rows = _Rows(move, x, is_gather=True)
     arrays = [array if array.ndim else array.reshape(1) for array in rows.arrays]
     counts, packed = rows.share([len(array) for array in arrays], rows.objects)
     sends = [arrays] if root is None else [arrays if r == root else [] for r in range(view.size)]
@@ -129,7 +130,7 @@ def all_to_all(call: Call, wrap: Wrap, x: object, parts: bool = False, out: obje
     if parts:
         return _swap_items(move, _checked_items(x, size), None)
     _refuse_list(x)
-    rows = _Rows(move, x, OpenNest)
+    rows = _Rows(move, x, is_gather=False)
     objects = rows.split_objects(size)
     split = [split_rows(array, size) for array in rows.arrays]
     sends = [[pieces[to] for pieces in split] for to in range(size)]
@@ -231,13 +232,18 @@ def _may_cover_a_view(outputs: list[Array], x: object) -> bool:
 
 
 class _Rows:
-    """A nest whose arrays are to be joined along axis 0."""
+    """A nest whose arrays are to be joined along axis 0.
 
-    def __init__(self, move: _Move, x: object, nest_type: type[Nest]) -> None:
+    A gather lists records and JAX's arrays by rank, as any object. Released programs expect that.
+    """
+
+    def __init__(self, move: _Move, x: object, *, is_gather: bool) -> None:
         move.call.subject, move.call.has_free_rows = x, True
-        self._move, self._nest = move, nest_type(x)
+        self._move, self._nest = move, Nest(x) if is_gather else OpenNest(x)
         move.call.facts.update(self._nest.statics)
         self._kinds = [kind_of(leaf) for leaf in self._nest.leaves]
+        if is_gather and Kind.JAX in self._kinds:
+            self._kinds = [Kind.OBJECT if kind is Kind.JAX else kind for kind in self._kinds]
         self.arrays: list[Array] = []
         self.objects: list[object] = []
         self.signature: list[object] = []
@@ -332,7 +338,7 @@ def _template(call: Call, x: object, root: int) -> list[object]:
         except InvalidArgumentError:  # What contains itself is no nest, but can be pickled.
             return []
         for path, leaf in zip(nest.paths, nest.leaves, strict=True):
-            if (kind := kind_of(leaf)) in ARRAY_KINDS:
+            if (kind := kind_of(leaf)) in TENSOR_KINDS:  # JAX's go unchecked, as objects do.
                 array = as_array(leaf, kind)
                 found.append((path, dtype_code(array.dtype.newbyteorder("=")), array.shape))
     if not found and call.view.rank != root:

@@ -174,16 +174,17 @@ def show_path(path: tuple[Any, ...]) -> str:
     return "".join(f"[{_plain(step)!r}]" for step in path)
 
 
-def describe_leaves(value: Any, opens_records: bool = True) -> dict[str, Leaf]:
+def describe_leaves(value: Any, is_gather: bool = False) -> dict[str, Leaf]:
     try:
-        nest = OpenNest(value) if opens_records else Nest(value)
+        nest = Nest(value) if is_gather else OpenNest(value)
     except StatusError:
         return {"": Leaf(type(value).__name__, ())}
-    return {show_path(p): _describe(leaf) for p, leaf in zip(nest.paths, nest.leaves, strict=True)}
+    pairs = zip(nest.paths, nest.leaves, strict=True)
+    return {show_path(path): _describe(leaf, is_gather) for path, leaf in pairs}
 
 
-def _describe(leaf: Any) -> Leaf:
-    if (kind := kind_of(leaf)) is Kind.OBJECT:
+def _describe(leaf: Any, is_gather: bool) -> Leaf:
+    if (kind := kind_of(leaf)) is Kind.OBJECT or (is_gather and kind is Kind.JAX):
         if is_object_array(leaf):
             return Leaf(str(leaf.dtype), leaf.shape)
         return Leaf(type(leaf).__name__, (), is_object=True)

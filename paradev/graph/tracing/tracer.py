@@ -307,7 +307,7 @@ class Tracer:
 
     def _as_input(self, op: Op, nest: Nest, index: int) -> object:
         leaf = nest.leaves[index]
-        if kind_of(leaf) is Kind.OBJECT:
+        if kind_of(leaf) in (Kind.OBJECT, Kind.JAX):  # As a tensor, a gather would join JAX's.
             raise InvalidArgumentError(
                 f"{op.name}: a graph holds only tensors, and {nest.name(index)} is "
                 f"{object_name(leaf)}. Make this call outside the traced function."

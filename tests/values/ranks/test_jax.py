@@ -30,13 +30,24 @@ def test_every_collective_gives_the_dtype_back(device, dtype):
         (device.all_reduce(own), rows.sum(0)),
         (device.scan(own), rows[: rank + 1].sum(0)),
         (device.reduce_scatter(own), rows.sum(0)[rank : rank + 1]),
-        (device.all_gather(own), rows.ravel()),
+        (device.all_gather(own)[0], rows[0]),
         (device.all_gather(own, parts=True)[-1], rows[-1]),
         (device.broadcast(own if rank == 0 else None), rows[0]),
         (device.all_to_all(own), rows[:, rank]),
         (device.send_recv(own, dest=right, source=left), rows[left]),
     ]:
         assert_same(found, array(expected, dtype))
+
+
+def test_gathers_list_them_by_rank_and_a_broadcast_ignores_the_others(device):
+    everyones = [array(np.ones((1, rank + 1)), "f4") for rank in range(device.size)]
+    own = everyones[device.rank]
+    assert_same(device.all_gather(own), everyones)
+    assert_same(device.all_gather({"x": own}, wait=False).join(), {"x": everyones})
+    assert_same(device.gather(own), None if device.rank else everyones)
+    assert_same(device.broadcast({"x": own}), {"x": everyones[0]})
+    with pytest.raises(InvalidArgumentError, match=r"(?s)ArrayImpl.*float32"):
+        device.all_gather(np.ones((1, 1), "f4") if device.rank else own)
 
 
 def test_weak_types_stay_weak_and_new_dtypes_are_as_wide_as_jaxs(device):
@@ -52,7 +63,7 @@ def test_weak_types_stay_weak_and_new_dtypes_are_as_wide_as_jaxs(device):
 def test_keys_are_moved_and_never_added(device, impl):
     keys = jax.random.split(jax.random.key(5, impl=impl), device.size)
     own = keys[device.rank]
-    assert_same(device.all_gather(own), keys)
+    assert_same(device.all_gather(own), list(keys))
     assert_same(device.broadcast(own), keys[0])
     assert_same(device.scatter(keys if device.rank == 0 else None), own[None])
     assert_same(device.all_reduce(Pair(1, keys)).right, keys)
@@ -90,6 +101,7 @@ def test_what_cannot_work_says_why(device):
         (lambda: device.all_reduce(jnp.ones(2), in_place=True), "JAX array is immutable"),
         (lambda: jax.jit(device.all_reduce)(jnp.ones(2)), "outside jax.jit"),
         (lambda: device.all_reduce(gone), "deleted"),
+        (paradev.function(lambda: device.all_gather(jnp.ones(2))), "a graph holds only tensors"),
         (lambda: device.all_reduce(BCOO((np.ones(1), np.ones((1, 1), "i4")), shape=(2,))), "BCOO"),
     ]:
         with pytest.raises(InvalidArgumentError, match=message):
