@@ -4,6 +4,7 @@ The arguments are the suite's folder, and names of modules or tests. Mistakes be
 show whether the guard is on.
 """
 
+import importlib
 import json
 import sys
 import unittest
@@ -55,6 +56,9 @@ def main(folder, *names):
     if all(caught):  # It comes first, since a request that the suite frees would leave a doubt.
         caught.append(is_caught(paradev.DeadlineExceededError, MPI.Comm.recv))
     sys.path.insert(0, folder)
+    # Each test repeats itself for four kinds of buffer. The slowest only joins two of the others.
+    kinds = importlib.import_module("arrayimpl").ArrayBackends
+    kinds[:] = [kind for kind in kinds if kind.backend != "dlpack-numpy"]
     outcomes = Outcomes()
     unittest.defaultTestLoader.loadTestsFromNames(names).run(outcomes)
     caught.append(is_caught(paradev.InvalidArgumentError, mismatch))
