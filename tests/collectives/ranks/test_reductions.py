@@ -159,9 +159,8 @@ def test_torch_tensors_come_back_as_torch_tensors(device, torch):
         torch.testing.assert_close(out, total, rtol=0, atol=0)
     loss = torch.nn.Parameter(torch.tensor(2.0, dtype=torch.bfloat16))
     assert device.all_reduce(loss, "mean", weight=torch.tensor(3)).item() == 2
-    x = torch.ones(2, dtype=torch.complex64)
-    with pytest.raises(InvalidArgumentError, match="conj"):
-        device.all_reduce(x, out=x.clone().conj())
+    x = torch.tensor([1 + 2j, 3 - 4j])
+    assert device.all_reduce(x, out=x.clone().conj()).tolist() == (x * device.size).tolist()
     with pytest.raises(InvalidArgumentError, match="sparse"):
         device.all_reduce(base.to_sparse())
 

@@ -180,7 +180,7 @@ def test_a_streamed_op_needs_no_other_rank(device):
 
 
 @in_modes(streaming=True)
-@pytest.mark.parametrize("op", [lambda x: x.reshape(3), np.invert, np.cbrt])
+@pytest.mark.parametrize("op", [lambda x: x.reshape(3), np.invert, lambda x: np.copyto(x, 0)])
 def test_a_rank_that_caught_a_streamed_error_and_skipped_a_call_is_found_once(device, last, op):
     x = device.tensor([1.0, 2.0])
     x.reshape(2)
