@@ -30,9 +30,13 @@ _EXPRESS = {
     "Barrier": "barrier",
     "Bcast": "broadcast",
     "Gather": "gather",
+    "Gatherv": "gather",
     "Scatter": "scatter",
+    "Scatterv": "scatter",
     "Allgather": "all_gather",
+    "Allgatherv": "all_gather",
     "Alltoall": "all_to_all",
+    "Alltoallv": "all_to_all",
     "Reduce": "reduce",
     "Allreduce": "all_reduce",
     "Scan": "scan",
@@ -104,7 +108,8 @@ def _with_express(name: str, method: Callable[..., None], nonblocking: Any) -> A
         claim = claims.READERS[name](guarded, comm, *args)
         _go_on(guarded, call, notes, claim, partial(nonblocking, comm, *args), None)
 
-    record = name, COLLECTIVES[_EXPRESS[name]].pattern, rest, MPI.IN_PLACE, _OPS, _DATATYPES
+    pattern, is_uneven = COLLECTIVES[_EXPRESS[name]].pattern, name.endswith("v")
+    record = name, pattern, is_uneven, rest, MPI.IN_PLACE, _OPS, _DATATYPES
     return _native.ExpressMethod(
         method,
         "express",

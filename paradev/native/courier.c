@@ -27,7 +27,7 @@ typedef struct {
 
 /* The tuples that guard/blocking.py makes. */
 typedef struct {
-    PyObject *kind, *pattern, *rest, *in_place;
+    PyObject *kind, *pattern, *is_uneven, *rest, *in_place;
     PyObject *ops;       /* of an MPI op, its name and paradev's */
     PyObject *datatypes; /* of an MPI datatype and its dtype */
 } Method;
@@ -36,13 +36,18 @@ typedef struct {
     PyObject *method, *comm, *sendbuf, *recvbuf, *op, *root;
 } Fields;
 
-/* A buffer of blocks of one length. */
+typedef struct {
+    size_t start, bytes;
+} Extent;
+
+/* A buffer of blocks, which have one length and follow each other, unless they have `extents`. */
 typedef struct {
     PyObject *array; /* owned, since another thread could empty the list that it came in */
     PyObject *datatype;
     PyArray_Descr *dtype;
     char *data;
     size_t bytes, total;
+    const Extent *extents;
 } Side;
 
 typedef struct {
@@ -53,6 +58,7 @@ typedef struct {
     Op op;
     Kernel *kernel;
     Heading heading;
+    Extent *room; /* for those of both sides, if the call is uneven */
 } Plan;
 
 static PyObject *row_of(PyObject *table, PyObject *key) {
@@ -61,59 +67,117 @@ static PyObject *row_of(PyObject *table, PyObject *key) {
     return NULL;
 }
 
-/* Takes `array`, `[array, datatype]` and `[array, count, datatype]`. */
-static bool read_side(Side *side, const Method *method, PyObject *spec, size_t blocks, bool is_written) {
-    bool is_list = PyList_CheckExact(spec) || PyTuple_CheckExact(spec);
-    Py_ssize_t length = is_list ? PySequence_Fast_GET_SIZE(spec) : 1;
-    PyObject **items = is_list ? PySequence_Fast_ITEMS(spec) : &spec;
-    if ((is_list && length != 2 && length != 3) || !PyArray_Check(items[0])) return false;
-    PyArrayObject *array = (PyArrayObject *)items[0];
+static bool is_list(PyObject *value) { return PyList_CheckExact(value) || PyTuple_CheckExact(value); }
+
+/* Takes the whole of an array as one block. Without a datatype, it has its own. */
+static bool read_array(Side *side, const Method *method, PyObject *given, PyObject *datatype, bool is_written) {
+    if (!PyArray_Check(given)) return false;
+    PyArrayObject *array = (PyArrayObject *)given;
     int type = type_of(PyArray_DESCR(array));
     if (type < 0 || type == TYPE_F16 || type == TYPE_BF16 || !PyArray_ISONESEGMENT(array)) return false;
-    PyObject *row = is_list ? row_of(method->datatypes, items[length - 1]) : NULL;
-    if ((is_list && !row) || (is_written && !PyArray_ISWRITEABLE(array))) return false;
+    PyObject *row = datatype ? row_of(method->datatypes, datatype) : NULL;
+    if ((datatype && !row) || (is_written && !PyArray_ISWRITEABLE(array))) return false;
 
     PyArray_Descr *dtype = row ? (PyArray_Descr *)PyTuple_GET_ITEM(row, 1) : PyArray_DESCR(array);
-    size_t item = (size_t)PyDataType_ELSIZE(dtype), room = (size_t)PyArray_ITEMSIZE(array);
-    for (int axis = 0; axis < PyArray_NDIM(array); axis++) room *= (size_t)PyArray_DIM(array, axis);
-    size_t bytes = blocks == 1 ? room : room / blocks;
-    if (length == 3) {
-        int overflow;
-        long count = PyLong_CheckExact(items[1]) ? PyLong_AsLongAndOverflow(items[1], &overflow) : -1;
-        if (count < 0 || (size_t)count > bytes / item) return false;
-        bytes = (size_t)count * item;
-    } else if (bytes * blocks != room || bytes & (item - 1)) {
-        return false;
-    }
-    if ((uintptr_t)PyArray_DATA(array) & (least(item, 8) - 1)) return false;
-    PyObject *datatype = row ? items[length - 1] : NULL;
-    *side = (Side){Py_NewRef(array), datatype, dtype, PyArray_DATA(array), bytes, bytes * blocks};
+    size_t bytes = (size_t)PyArray_ITEMSIZE(array);
+    for (int axis = 0; axis < PyArray_NDIM(array); axis++) bytes *= (size_t)PyArray_DIM(array, axis);
+    if ((uintptr_t)PyArray_DATA(array) & (least((size_t)PyDataType_ELSIZE(dtype), 8) - 1)) return false;
+    *side = (Side){Py_NewRef(array), datatype, dtype, PyArray_DATA(array), bytes, bytes};
     return true;
 }
 
-static Side block_of(const Side *side, int index) {
-    return (Side){NULL, side->datatype, side->dtype, side->data + (size_t)index * side->bytes, side->bytes, side->bytes};
+static bool is_integer(PyObject *value) { return PyLong_CheckExact(value) || PyArray_IsScalar(value, Integer); }
+
+/* Gives so many of the side's items in bytes, or SIZE_MAX unless that is a count and they fit. */
+static size_t bytes_in(const Side *side, PyObject *count) {
+    Py_ssize_t items = count && is_integer(count) ? PyNumber_AsSsize_t(count, NULL) : -1;
+    size_t item = (size_t)PyDataType_ELSIZE(side->dtype);
+    if (items < 0) PyErr_Clear();
+    return items < 0 || (size_t)items > side->total / item ? SIZE_MAX : (size_t)items * item;
 }
+
+/* Takes `array`, `[array, datatype]`, `[array, count]` and `[array, count, datatype]`. */
+static bool read_even(Side *side, const Method *method, PyObject *spec, size_t blocks, bool is_written) {
+    Py_ssize_t length = is_list(spec) ? PySequence_Fast_GET_SIZE(spec) : 1;
+    PyObject **items = is_list(spec) ? PySequence_Fast_ITEMS(spec) : &spec;
+    if (is_list(spec) && length != 2 && length != 3) return false;
+    bool has_count = length == 3 || (length == 2 && is_integer(items[1]));
+    if (!read_array(side, method, items[0], length > 1 + has_count ? items[length - 1] : NULL, is_written)) return false;
+    size_t room = side->total, most_bytes = blocks == 1 ? room : room / blocks;
+    side->bytes = has_count ? bytes_in(side, items[1]) : most_bytes;
+    side->total = side->bytes * blocks;
+    if (has_count) return side->bytes <= most_bytes;
+    return side->total == room && !(side->bytes & ((size_t)PyDataType_ELSIZE(side->dtype) - 1));
+}
+
+static bool has_length(PyObject *counts, size_t length) {
+    bool is_vector = is_list(counts) || (PyArray_CheckExact(counts) && PyArray_NDIM((PyArrayObject *)counts) == 1);
+    return is_vector && (size_t)PySequence_Size(counts) == length;
+}
+
+static size_t bytes_at(const Side *side, PyObject *counts, size_t index) {
+    PyObject *count = PySequence_GetItem(counts, (Py_ssize_t)index);
+    size_t bytes = bytes_in(side, count);
+    Py_XDECREF(count);
+    return bytes;
+}
+
+/* Takes `[array, counts]` and `[array, (counts, displacements)]`, with or without a datatype after
+ * them, and `[array, counts, displacements, datatype]`. */
+static bool read_uneven(Side *side, const Method *method, PyObject *spec, size_t blocks, bool is_written, Extent *extents) {
+    Py_ssize_t length = is_list(spec) ? PySequence_Fast_GET_SIZE(spec) : 0;
+    if (length < 2 || length > 4) return false;
+    PyObject **items = PySequence_Fast_ITEMS(spec), *counts = items[1], *starts = length == 4 ? items[2] : Py_None;
+    if (length < 4 && PyTuple_CheckExact(counts)) {
+        if (PyTuple_GET_SIZE(counts) != 2) return false;
+        starts = PyTuple_GET_ITEM(counts, 1), counts = PyTuple_GET_ITEM(counts, 0);
+    }
+    if (!has_length(counts, blocks) || (starts != Py_None && !has_length(starts, blocks))) return false;
+    if (!read_array(side, method, items[0], length > 2 ? items[length - 1] : NULL, is_written)) return false;
+    for (size_t index = 0, next = 0; index < blocks; index++) {
+        size_t start = starts == Py_None ? next : bytes_at(side, starts, index), bytes = bytes_at(side, counts, index);
+        if (start > side->total || bytes > side->total - start) return false;
+        extents[index] = (Extent){start, bytes}, next = start + bytes;
+    }
+    side->extents = extents;
+    return true;
+}
+
+/* Reads a buffer that has one block, or else one for each rank. */
+static bool read_side(Plan *plan, Side *side, const Method *method, PyObject *spec) {
+    bool is_written = side == &plan->receive, has_many = plan->pattern & (is_written ? JOINS : SPLITS);
+    size_t size = (size_t)plan->carrier->size;
+    if (has_many && method->is_uneven == Py_True) return read_uneven(side, method, spec, size, is_written, plan->room + is_written * size);
+    return read_even(side, method, spec, has_many ? size : 1, is_written);
+}
+
+static Side block_of(const Side *side, int index) {
+    Extent at = side->extents ? side->extents[index] : (Extent){(size_t)index * side->bytes, side->bytes};
+    return (Side){NULL, side->datatype, side->dtype, side->data + at.start, at.bytes, at.bytes};
+}
+
+static Side input_for(const Plan *plan, int target) { return block_of(&plan->send, plan->pattern & SPLITS ? target : 0); }
+
+static Side output_for(const Plan *plan, int source) { return block_of(&plan->receive, plan->pattern & JOINS ? source : 0); }
 
 static bool read_sides(Plan *plan, const Method *method, const Fields *given) {
     Pattern pattern = plan->pattern;
     int rank = plan->carrier->rank;
-    size_t size = (size_t)plan->carrier->size;
     bool is_root = rank == plan->root, sends = is_root || !(pattern & FROM_ROOT), receives = is_root || !(pattern & TO_ROOT);
     Side *send = &plan->send, *receive = &plan->receive;
     PyObject *recvbuf = pattern == FROM_ROOT ? given->sendbuf : given->recvbuf;
 
     if (is_root && (pattern == FROM_ROOT || (pattern == (FROM_ROOT | SPLITS) && recvbuf == method->in_place))) {
-        if (!read_side(send, method, given->sendbuf, pattern & SPLITS ? size : 1, false)) return false;
-        *receive = block_of(send, pattern & SPLITS ? rank : 0);
+        if (!read_side(plan, send, method, given->sendbuf)) return false;
+        *receive = input_for(plan, rank);
         return true;
     }
-    if (receives && !read_side(receive, method, recvbuf, pattern & JOINS ? size : 1, true)) return false;
+    if (receives && !read_side(plan, receive, method, recvbuf)) return false;
     if (receives && given->sendbuf == method->in_place && !(pattern & (FROM_ROOT | SPLITS))) {
-        *send = block_of(receive, pattern & JOINS ? rank : 0);
+        *send = output_for(plan, rank);
         return true;
     }
-    if (sends && !read_side(send, method, given->sendbuf, pattern & SPLITS ? size : 1, false)) return false;
+    if (sends && !read_side(plan, send, method, given->sendbuf)) return false;
     uintptr_t input = (uintptr_t)send->data, output = (uintptr_t)receive->data;
     return !bounds_meet((Bounds){input, input + send->total}, (Bounds){output, output + receive->total});
 }
@@ -133,11 +197,11 @@ static bool read_op(Plan *plan, const Method *method, PyObject *op) {
 
 static uint64_t weight(int sender, int receiver) { return mix(mix(1, (uint64_t)sender), (uint64_t)receiver) | 1; }
 
-static void weigh(Heading *heading, const Side *side, uint64_t weights) {
-    if (!side->bytes) return;
-    heading->sizes += weights * side->bytes;
-    if (side->dtype->kind == 'V') heading->flags |= UNTYPED;
-    else heading->patterns += (uint32_t)weights * (uint32_t)(side->dtype->kind << 8 | PyDataType_ELSIZE(side->dtype));
+static void weigh(Heading *heading, Side block, uint64_t weights) {
+    if (!block.bytes) return;
+    heading->sizes += weights * block.bytes;
+    if (block.dtype->kind == 'V') heading->flags |= UNTYPED;
+    else heading->patterns += (uint32_t)weights * (uint32_t)(block.dtype->kind << 8 | PyDataType_ELSIZE(block.dtype));
 }
 
 static bool sends_to(const Plan *plan, int rank) { return plan->send.dtype && (rank == plan->root || !(plan->pattern & TO_ROOT)); }
@@ -150,18 +214,16 @@ static void write_heading(Plan *plan) {
     int rank = plan->carrier->rank, size = plan->carrier->size;
     size_t limit = plan->carrier->enclosed_bytes;
     if (plan->pattern & REDUCES) {
-        weigh(&plan->heading, &plan->send, weight(rank, rank + 1 < size ? rank + 1 : 0) - weight(rank ? rank - 1 : size - 1, rank));
+        weigh(&plan->heading, plan->send, weight(rank, rank + 1 < size ? rank + 1 : 0) - weight(rank ? rank - 1 : size - 1, rank));
         limit = least(limit, FOLDED_BYTES);
     } else if (plan->pattern) {
-        uint64_t sent = 0, expected = 0;
         for (int other = 0; other < size; other++) {
-            if (sends_to(plan, other)) sent += weight(rank, other);
-            if (receives_from(plan, other)) expected += weight(other, rank);
+            if (sends_to(plan, other)) weigh(&plan->heading, input_for(plan, other), weight(rank, other));
+            if (receives_from(plan, other)) weigh(&plan->heading, output_for(plan, other), -weight(other, rank));
         }
-        weigh(&plan->heading, &plan->send, sent);
-        weigh(&plan->heading, &plan->receive, -expected);
     }
-    if (plan->send.total > limit) plan->heading.flags |= NOT_ENCLOSED;
+    /* A peer could not find its block among uneven ones. */
+    if (plan->send.total > limit || plan->send.extents) plan->heading.flags |= NOT_ENCLOSED;
 }
 
 static bool make_plan(Plan *plan, const Method *method, const Fields *given) {
@@ -189,25 +251,21 @@ static long judge(const Note *notes, int size) {
     return total.sizes || (total.patterns && !(total.flags & UNTYPED)) ? -1 : (long)total.flags;
 }
 
-static char *output_for(const Plan *plan, int source) { return block_of(&plan->receive, plan->pattern & JOINS ? source : 0).data; }
-
-static size_t offset_for(const Plan *plan, int target, size_t bytes) { return plan->pattern & SPLITS ? (size_t)target * bytes : 0; }
-
 static void take_enclosed(const Plan *plan, const Note *notes) {
     int rank = plan->carrier->rank, size = plan->carrier->size, count = plan->pattern & SCANS ? rank + 1 : size;
-    size_t bytes = plan->receive.bytes;
     const char *sources[size];
-    if (!bytes) return;
     for (int source = 0; source < size; source++) sources[source] = notes[source].data + sizeof(Heading);
     if (plan->pattern & REDUCES) {
-        if (count > 1) plan->kernel(plan->receive.data, sources, count, bytes);
-        else memcpy(plan->receive.data, sources[0], bytes);
+        size_t bytes = plan->receive.bytes;
+        if (bytes && count > 1) plan->kernel(plan->receive.data, sources, count, bytes);
+        else if (bytes) memcpy(plan->receive.data, sources[0], bytes);
         return;
     }
     for (int source = 0; source < size; source++) {
-        size_t offset = offset_for(plan, rank, bytes);
-        bool is_there = source == rank && plan->send.dtype && output_for(plan, source) == plan->send.data + offset;
-        if (receives_from(plan, source) && !is_there) copy_bytes(output_for(plan, source), sources[source] + offset, bytes);
+        Side output = output_for(plan, source);
+        size_t offset = plan->pattern & SPLITS ? (size_t)rank * output.bytes : 0;
+        bool is_there = source == rank && output.data == input_for(plan, rank).data;
+        if (output.bytes && receives_from(plan, source) && !is_there) copy_bytes(output.data, sources[source] + offset, output.bytes);
     }
 }
 
@@ -224,8 +282,9 @@ static int transfer(const Plan *plan) {
     Part inputs[size], outputs[size];
     Stream sends[size], receives[size];
     for (int other = 0; other < size; other++) {
-        inputs[other] = (Part){.input = send->data + offset_for(plan, other, send->bytes), .bytes = send->bytes};
-        outputs[other] = (Part){.output = output_for(plan, other), .bytes = plan->receive.bytes};
+        Side input = input_for(plan, other), output = output_for(plan, other);
+        inputs[other] = (Part){.input = input.data, .bytes = input.bytes};
+        outputs[other] = (Part){.output = output.data, .bytes = output.bytes};
         sends[other] = stream_of(&inputs[other], sends_to(plan, other));
         receives[other] = stream_of(&outputs[other], receives_from(plan, other));
     }
@@ -294,6 +353,8 @@ static PyObject *courier_call(PyObject *object, PyObject *const *args, size_t fl
     memcpy(&method, &PyTuple_GET_ITEM(args[0], 0), sizeof method);
     memcpy(&given, args, sizeof given);
     Plan plan = {.carrier = open_carrier(self), .pattern = (Pattern)PyLong_AsLong(method.pattern), .root = -1, .heading.facts = self->issued};
+    Extent room[plan.carrier ? 2 * plan.carrier->size : 1];
+    plan.room = room;
     PyObject *result = plan.carrier && make_plan(&plan, &method, &given) ? carry_out(self, &plan, &method, args) : Py_NewRef(DECLINED);
     Py_XDECREF(plan.send.array);
     Py_XDECREF(plan.receive.array);

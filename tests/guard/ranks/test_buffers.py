@@ -56,18 +56,23 @@ class Case:
             self._cleanup.callback(derived.Free)
             return [self.array(self.count * stride * blocks), 1, derived]
         if form == "counted":
-            return [self.array(self.count * blocks + 3), self.count, self.basic]
+            length = self.own.choice([2, 3])
+            return [self.array(self.count * blocks + 3), self.count, self.basic][:length]
         array = self.array(self.count * blocks)
         return {"typed": (array, self.basic), "view": memoryview(array)}.get(form, array)
 
     def uneven(self, counts, is_mixed=False):
-        """The blocks lie in a random order, with gaps."""
+        """Where the form has displacements, the blocks lie in a random order, with gaps."""
         starts, end = [0] * SIZE, 0
         for rank in self.own.sample(range(SIZE), SIZE):
             starts[rank], end = end + 1, end + 1 + counts[rank]
         if is_mixed:
             starts = [start * self.basic.size for start in starts]
-        return [self.array(end), counts, starts, [self.basic] * SIZE if is_mixed else self.basic]
+            return [self.array(end), counts, starts, [self.basic] * SIZE]
+        array = self.array(end)
+        forms = [[array, counts, starts, self.basic], [array, (counts, np.array(starts))]]
+        forms += [(array, counts, self.basic), [array, list(counts)], [memoryview(array), counts]]
+        return self.own.choice(forms)
 
     def move(self, name):
         def side(blocks, is_optional):
