@@ -11,7 +11,7 @@ from launching import measure
 RIVALS = {"gloo": "DDP, Gloo", "paradev": "DataParallel", "backend": 'DDP, "paradev"'}
 ALONE = {"alone": "no communication"}
 SHARDED = {"fsdp_gloo": "FSDP2, Gloo", "fsdp_backend": 'FSDP2, "paradev"'}
-ROUNDS = {"small_network": 201, "wide_network": 21, "distilgpt2": 5}
+ROUNDS = {"small_network": 201, "wide_network": 21, "distilgpt2": 11}
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import resource
 import statistics
 import sys
@@ -96,7 +97,9 @@ def main():
         start_gloo(folder)  # for every rival, so that all carry the same libraries
         steps = {rival: training_step(globals()[network], rival) for rival in rivals}
         # DDP rebuilds its buckets in the second step, so the first two do not count.
-        turns = [{r: seconds(step) for r, step in steps.items()} for _ in range(2 + int(rounds))]
+        # A step pays for the pages that the one before it has given back, so the order varies.
+        orders = [random.Random(n).sample(rivals, len(rivals)) for n in range(2 + int(rounds))]
+        turns = [{rival: seconds(steps[rival]) for rival in order} for order in orders]
         report("seconds", {r: statistics.median(t[r] for t in turns[2:] or turns) for r in rivals})
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
         report("memory", {"MiB": max(WORLD.allgather(peak))})

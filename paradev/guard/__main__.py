@@ -1,5 +1,6 @@
 """`python -m paradev.guard script.py`: runs a program under the guard, with any launcher."""
 
+import atexit
 import os
 import sys
 
@@ -18,6 +19,7 @@ def main(program: list[str]) -> None:
         print(_USAGE + problem, file=sys.stderr)
         sys.exit(2)
     hooks.install()
+    atexit.register(bootstrap.release_script)
     try:
         bootstrap.run_as_main(program)
     except BaseException as ending:

@@ -8,7 +8,6 @@ import fcntl
 import math
 import os
 import queue
-import re
 import select
 import selectors
 import sys
@@ -23,13 +22,6 @@ from paradev.status import name_ranks
 
 Stream = Literal["stdout", "stderr"]
 _Arguments = TypeVarTuple("_Arguments")
-# Open MPI and its ssh both set the latter's process group, and it complains when it comes second.
-_HARMLESS_WARNING = b"Warning: setpgid("
-# With the fault tolerance that we ask for, it warns of every topology, window and file.
-_UNTESTED_WARNING = re.compile(
-    rb"-+\nWARNING: The selected .* is not tested for post-failure\n(?:(?!--).*\n)*-+\n"
-    rb"|.* help-mpi-ft.txt / module:untested:failundef\n"
-)
 _GATHER_SECONDS = 0.5
 
 
@@ -157,6 +149,25 @@ class LinePipe:
         os.close(self._descriptor)
 
 
+class _LauncherNoise:
+    """Drops Open MPI's needless warnings, however their lines are divided among reads."""
+
+    # It and its ssh both set the latter's process group, and it complains when it comes second.
+    _LINES = b"Warning: setpgid(", b"help-mpi-ft.txt / module:untested:failundef"
+    # With the fault tolerance that we ask for, it warns of every topology, window and file.
+    _PARAGRAPH = b"is not tested for post-failure"
+    _RULE = b"-" * 70
+
+    def __init__(self) -> None:
+        self._is_in_paragraph = False
+
+    def lets_through(self, line: bytes) -> bool:
+        """Rules go too, since the one before a paragraph cannot wait to see what follows it."""
+        is_rule = line.startswith(self._RULE)
+        self._is_in_paragraph = not is_rule and (self._is_in_paragraph or self._PARAGRAPH in line)
+        return not (is_rule or self._is_in_paragraph or any(text in line for text in self._LINES))
+
+
 class Relay:
     """Carries output to a sink on its own thread, so that a stalled reader stalls no timer.
 
@@ -165,7 +176,7 @@ class Relay:
     """
 
     def __init__(self, sink: Sink) -> None:
-        self._sink = sink
+        self._sink, self._noise = sink, _LauncherNoise()
         self._sink_error: Exception | None = None
         self._sources: dict[LinePipe, tuple[int | None, Stream]] = {}
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -262,8 +273,7 @@ class Relay:
 
     def _deliver(self, rank: int | None, stream: Stream, lines: list[bytes]) -> None:
         if rank is None:
-            lines = _UNTESTED_WARNING.sub(b"", b"".join(lines)).splitlines(keepends=True)
-            lines = [line for line in lines if _HARMLESS_WARNING not in line]
+            lines = list(filter(self._noise.lets_through, lines))
         if lines:
             self._call_sink(lambda: self._sink.lines(rank, stream, lines))
 

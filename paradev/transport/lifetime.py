@@ -28,7 +28,7 @@ from paradev.native import _native
 from paradev.process import clock, launch
 from paradev.process.ids import Member, Peer
 from paradev.process.shielding import shield
-from paradev.status import FailedPreconditionError, name_ranks
+from paradev.status import FailedPreconditionError, name_ranks, status_of
 from paradev.transport import exit_hook, mpi
 from paradev.transport.exit_hook import flush_output, is_failure
 from paradev.transport.hub import Hub
@@ -62,6 +62,7 @@ _residents: dict[Resident, None] = {}
 _wake_progress: threading.Event | None = None  # set once there is a progress thread
 _ending: BaseException | None = None
 _script: FrameType | None = None
+_last_line = ""  # of the script, once that is forgotten
 _pid: int | None = None  # of the process in which the hubs were made
 _holds: set[object] = set()
 _renewal_due = 0.0
@@ -157,7 +158,16 @@ def owns_exit() -> bool:
 
 def where_script_ended() -> str:
     """Gives the script's last line, since Python shows a `sys.exit` to no hook."""
-    return "".join(traceback.format_stack(_script, limit=1)).rstrip() if _script else ""
+    return "".join(traceback.format_stack(_script, limit=1)).rstrip() if _script else _last_line
+
+
+def forget_script() -> None:
+    """Drops the frames of a script that has ended well, since they keep its globals alive."""
+    global _ending, _script, _last_line
+    _infer_ending(None)
+    if not is_failure(_ending):
+        _last_line = status_of(_ending).traceback if _ending else where_script_ended()
+        _ending = _script = None
 
 
 def _install_hooks() -> None:

@@ -165,3 +165,25 @@ def test_a_missing_script_is_refused(tmp_path):
     result = run(tmp_path, "", 1, "python", program=["missing.py"])
     assert result.code == 2, result
     assert "'missing.py' is no script" in result.stderr, result
+
+
+@pytest.mark.parametrize(
+    ("launcher", "ending"),
+    [("paradev", "pass"), pytest.param("mpirun", "sys.exit()", marks=slow), ("unguarded", "pass")],
+)
+def test_an_object_may_send_as_it_is_finalised_at_exit(tmp_path, launcher, ending):
+    source = f"""
+        import sys
+        from mpi4py import MPI
+        class Pool:
+            def __del__(self):
+                MPI.COMM_WORLD.send("stop", 1)
+        if MPI.COMM_WORLD.rank == 0:
+            pool = Pool()
+            {ending}
+        else:
+            print("told to", MPI.COMM_WORLD.recv(source=0))
+    """
+    is_guarded = launcher != "unguarded"
+    result = run(tmp_path, source, 2, launcher) if is_guarded else run_script(tmp_path, source, 2)
+    assert (result.code, "told to stop" in result.stdout) == (0, True), result

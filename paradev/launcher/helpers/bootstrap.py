@@ -8,6 +8,7 @@ import atexit
 import builtins
 import ctypes
 import functools
+import gc
 import importlib
 import json
 import os
@@ -44,6 +45,7 @@ def main() -> None:
         program = sys.argv[1:]
         if program[0] == "--guard":
             importlib.import_module("paradev.guard.hooks").install()
+            atexit.register(release_script)
             del program[0]
         run_as_main(program)
     except BaseException as exception:
@@ -173,10 +175,20 @@ def tell_runtime(exception: BaseException | None) -> None:
         runtime.note_ending(exception)
 
 
+def release_script() -> None:
+    """Finalises the script's objects while MPI runs, as Python would: a `__del__` may yet send."""
+    if os.getpid() == _RANK_PID and "mpi4py.MPI" in sys.modules:
+        if runtime := sys.modules.get(_RUNTIME):
+            runtime.forget_script()
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        gc.collect()
+
+
 def _finalize_mpi() -> None:
     mpi, runtime = sys.modules.get("mpi4py.MPI"), sys.modules.get(_RUNTIME)
     if os.getpid() != _RANK_PID or mpi is None or (runtime and runtime.owns_exit()):
         return
+    release_script()
     if mpi.Is_initialized() and not mpi.Is_finalized():
         _send(event="finalizing", on=True)
         mpi.Finalize()
