@@ -1,5 +1,6 @@
 /* Express reductions of an array or a number, or of a flat dict, list or tuple of them. */
 #include "express_folds.h"
+#include "ranges.h"
 #include "results.h"
 
 enum {
@@ -157,7 +158,37 @@ static int transfer(const Reduction *self, uint64_t fingerprint) {
     return carrier->transfers->reduce(carrier, fingerprint, self->op, self->streams, self->stream_count == 1);
 }
 
-/* Writes the targets last, so that a failure leaves the inputs that they overlap whole. */
+/* Whether each result replaces just its own input. */
+static bool is_one_for_one(const Reduction *self) {
+    if (self->may_spoil_input || self->stream_count > 1 || (self->call->pattern & SCANS)) return false;
+    for (int i = 0; i < self->count; i++)
+        if (self->parts[i].output != self->parts[i].input) return false;
+    int overlap = outputs_overlap(self->parts, (size_t)self->count, true);
+    if (overlap < 0) PyErr_Clear(); /* The other way is always right. */
+    return !overlap;
+}
+
+/* Reducing in place is the fastest way, and a copy that only a failure reads is the cheapest. */
+static int transfer_with_backup(const Reduction *self, uint64_t fingerprint, char *backup) {
+    const Part *parts = self->parts;
+    for (int i = 0; i < self->count; i++)
+        (parts[i].bytes >= UNCACHED_BYTES ? copy_for_later : copy_for_self)(backup + parts[i].offset, parts[i].input, parts[i].bytes);
+    if (!transfer(self, fingerprint)) return 0;
+    for (int i = 0; i < self->count; i++) memcpy(parts[i].output, backup + parts[i].offset, parts[i].bytes);
+    return -1;
+}
+
+static int transfer_by_way_of(const Reduction *self, uint64_t fingerprint, Part *own, char *aside) {
+    for (int i = 0; i < self->count; i++) own[i].output = aside + own[i].offset;
+    if (transfer(self, fingerprint)) return -1;
+    for (int i = 0; i < self->count; i++) {
+        PyArrayObject *target = (PyArrayObject *)self->leaves[i].target;
+        memcpy(PyArray_DATA(target), own[i].output, (size_t)PyArray_NBYTES(target));
+    }
+    return 0;
+}
+
+/* Sees that a failure leaves whole the inputs that the targets overlap. */
 static int transfer_aside(const Reduction *self, uint64_t fingerprint) {
     _Alignas(64) char small[SMALL_RESULT_BYTES];
     Part *own = &self->parts[self->stream_count > 1 ? self->call->carrier->rank * self->count : 0];
@@ -170,12 +201,7 @@ static int transfer_aside(const Reduction *self, uint64_t fingerprint) {
         if (!large) return -1;
     }
     char *aside = large ? PyArray_DATA((PyArrayObject *)large) : small;
-    for (int i = 0; i < self->count; i++) own[i].output = aside + own[i].offset;
-    int failed = transfer(self, fingerprint);
-    for (int i = 0; !failed && i < self->count; i++) {
-        PyArrayObject *target = (PyArrayObject *)self->leaves[i].target;
-        memcpy(PyArray_DATA(target), own[i].output, (size_t)PyArray_NBYTES(target));
-    }
+    int failed = is_one_for_one(self) ? transfer_with_backup(self, fingerprint, aside) : transfer_by_way_of(self, fingerprint, own, aside);
     Py_XDECREF(large);
     return failed;
 }
