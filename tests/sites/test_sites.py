@@ -125,6 +125,28 @@ with paradev.spawn(2) as device:
     assert result.stdout == "2 55.0\n", result
 
 
+def test_the_guard_finds_a_mismatch_and_a_deadlock_in_an_mpi4py_script(site):
+    source = """import numpy as np
+from mpi4py import MPI
+comm, total = MPI.COMM_WORLD, np.zeros(3)
+comm.Allreduce(np.arange(3.0) + comm.rank, total)
+print(total, comm.sendrecv(comm.rank, 1 - comm.rank))
+try:
+    comm.Bcast(total[comm.rank :])
+except Exception as error:
+    print(type(error).__name__)
+comm.Recv(total, 1 - comm.rank)
+"""
+    with site.start_ranks(2, "--guard", write(site, "old.py", source)) as job:
+        result = job.finish()
+    assert result.code == 1, result
+    for rank in range(2):
+        assert result.lines(rank) == [f"[1. 3. 5.] {1 - rank}", "InvalidArgumentError"], result
+        assert re.search(
+            rf"rank {rank} +Recv.* waits for rank {1 - rank} +old.py:10", result.stderr
+        )
+
+
 def test_sigterm_saves_and_the_next_run_resumes(site, weights):
     script = write(site, "saving.py", SAVING)
     with site.start_ranks(2, script) as job:
