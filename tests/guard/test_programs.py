@@ -171,7 +171,7 @@ def test_a_missing_script_is_refused(tmp_path):
     ("launcher", "ending"),
     [("paradev", "pass"), pytest.param("mpirun", "sys.exit()", marks=slow), ("unguarded", "pass")],
 )
-def test_an_object_may_send_as_it_is_finalised_at_exit(tmp_path, launcher, ending):
+def test_at_exit_an_object_may_send_and_an_open_file_is_flushed(tmp_path, launcher, ending):
     source = f"""
         import sys
         from mpi4py import MPI
@@ -179,7 +179,8 @@ def test_an_object_may_send_as_it_is_finalised_at_exit(tmp_path, launcher, endin
             def __del__(self):
                 MPI.COMM_WORLD.send("stop", 1)
         if MPI.COMM_WORLD.rank == 0:
-            pool = Pool()
+            pool, log = Pool(), open("log.txt", "w")
+            log.write("never closed")
             {ending}
         else:
             print("told to", MPI.COMM_WORLD.recv(source=0))
@@ -187,3 +188,4 @@ def test_an_object_may_send_as_it_is_finalised_at_exit(tmp_path, launcher, endin
     is_guarded = launcher != "unguarded"
     result = run(tmp_path, source, 2, launcher) if is_guarded else run_script(tmp_path, source, 2)
     assert (result.code, "told to stop" in result.stdout) == (0, True), result
+    assert (tmp_path / "log.txt").read_text() == "never closed"

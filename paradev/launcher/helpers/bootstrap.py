@@ -180,6 +180,9 @@ def release_script() -> None:
     if os.getpid() == _RANK_PID and "mpi4py.MPI" in sys.modules:
         if runtime := sys.modules.get(_RUNTIME):
             runtime.forget_script()
+        # Python too collects first, which puts each object before what it holds. Otherwise a file
+        # that was opened since the last collection would be closed before its buffer is flushed.
+        gc.collect()
         sys.modules["__main__"] = types.ModuleType("__main__")
         gc.collect()
 
