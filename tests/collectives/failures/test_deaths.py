@@ -98,6 +98,7 @@ def test_a_kill_inside_a_reductions_function_frees_the_others(tmp_path):
 @pytest.mark.parametrize(
     "call",
     [
+        "all_reduce(x, out=x)",
         "all_reduce(x[::-1], out=x)",
         "scan(x, 'max', out=x)",
         "reduce_scatter(x, out=x[len(x) // 2 :])",
