@@ -11,7 +11,8 @@ RANKS = Path(__file__).parents[1] / "guard" / "ranks"
 def test_guarded_collectives_are_right_and_checked_on_uneven_hosts(network, tmp_path):
     files = [RANKS / f"test_{name}.py" for name in ("buffers", "objects", "mismatches")]
     words = ["--guard", "--hosts", "host0:2,host1:1", "-m", "pytest", "--with-mpi", "-q", *files]
-    words += ["-p", "no:cacheprovider", "-p", "no:hypothesispytest", "-p", "no:xdist"]
+    for plugin in "cacheprovider", "hypothesispytest", "anyio", "xdist":
+        words += ["-p", f"no:{plugin}"]
     with start(network, tmp_path, *words, env={"PARADEV_GUARD_ROUNDS": 5}) as job:
         result = job.finish()
     assert result.code == 0, result

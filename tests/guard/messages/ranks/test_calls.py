@@ -34,9 +34,12 @@ def interrupted():
 
     before = signal.signal(signal.SIGALRM, ring)
     signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
-    with pytest.raises(Alarm):
-        yield
-    signal.signal(signal.SIGALRM, before)
+    try:
+        with pytest.raises(Alarm):
+            yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, before)
 
 
 def payload(sender, tag, length):
