@@ -46,7 +46,7 @@ def load_checkpoint(path: str | os.PathLike[str], name: str | None = None) -> di
       torch generator as the tensor for `set_state`. Tensors are on the CPU. Where torch is not
       installed, they are numpy arrays, as a `ParallelTensor` always is.
     - A `ShardedOptimizer` comes as the plain optimiser's state dict, whose `"state"` is read when
-      it is first used.
+      it is first used. That needs torch: without it, the pieces come as blocks of their own.
     - JAX's arrays are numpy's unless JAX has been imported. A dataclass whose class is not defined
       comes as an object with its fields, and a function or the like in one as a description.
     - A `per_rank` value comes as a dict by member, without those that the run had lost.

@@ -153,6 +153,18 @@ def test_plain_buffers_do_not_go_through_mpi(monkeypatch):
     assert list(gathered) == [rank + 7 for rank in range(SIZE)]
 
 
+def test_uneven_blocks_of_arrays_need_no_python(monkeypatch):
+    counts = [rank + 1 for rank in range(SIZE)]
+    own, whole = np.full(RANK + 1, RANK + 0.5), np.zeros(sum(counts))
+    for _ in range(8):  # By then it has its final channel.
+        GUARDED.Barrier()
+    monkeypatch.setattr("paradev.guard.claims.read", None)
+    GUARDED.Allgatherv(own, [whole, counts])
+    assert whole.tolist() == np.repeat(np.arange(SIZE) + 0.5, counts).tolist()
+    GUARDED.Scatterv([-whole, counts, MPI.DOUBLE], own)
+    assert own.tolist() == [-RANK - 0.5] * (RANK + 1)
+
+
 def test_a_read_only_fortran_array_is_sent_in_the_order_of_its_memory():
     sent = np.asfortranarray(np.arange(60_000.0).reshape(300, 200))
     sent.flags.writeable, found = False, np.zeros(sent.size)
