@@ -161,13 +161,16 @@ def where_script_ended() -> str:
     return "".join(traceback.format_stack(_script, limit=1)).rstrip() if _script else _last_line
 
 
-def forget_script() -> None:
-    """Drops the frames of a script that has ended well, since they keep its globals alive."""
+def forget_script() -> list[object]:
+    """Hands over the frames of a script that has ended well, since they keep its objects alive."""
     global _ending, _script, _last_line
     _infer_ending(None)
-    if not is_failure(_ending):
-        _last_line = status_of(_ending).traceback if _ending else where_script_ended()
-        _ending = _script = None
+    if is_failure(_ending):
+        return []
+    held: list[object] = [_ending, _script]
+    _last_line = status_of(_ending).traceback if _ending else where_script_ended()
+    _ending = _script = None
+    return held
 
 
 def _install_hooks() -> None:

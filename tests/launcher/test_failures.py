@@ -147,7 +147,9 @@ def test_the_runtime_hears_first_and_mpi_is_finalized_last(
         import atexit, sys, types
         from mpi4py import MPI
         sys.modules["paradev.transport.lifetime"] = types.SimpleNamespace(
-            note_ending=lambda exception: print(repr(exception)), owns_exit=lambda: {owns_exit}
+            note_ending=lambda exception: print(repr(exception)),
+            owns_exit=lambda: {owns_exit},
+            forget_script=list,
         )
         finalize = MPI.Finalize
         MPI.Finalize = lambda: (finalize(), print("finalized"))

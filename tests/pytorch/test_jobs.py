@@ -79,7 +79,8 @@ def test_on_three_ranks_and_then_with_kills_in_a_backward_pass_and_in_a_step(tmp
 
     print(*train(device, inside=lambda step: die_if((device.member, step.number) == (0, 3))))
     """
-    result = run_script(tmp_path, PRELUDE + source, 3, timeout=900)
+    env = {"PYTEST_DEBUG_TEMPROOT": tmp_path}
+    result = run_script(tmp_path, PRELUDE + source, 3, env=env, timeout=900)
     assert result.code == 0, result
     assert len(re.findall(r"\b\d+ passed.* in \d", result.stdout)) == 3, result
     if MPI == "openmpi":

@@ -30,6 +30,8 @@ _HERE = os.path.dirname(__file__)
 
 _Execute = Callable[[types.ModuleType], None]
 
+_finalised: list[object] = []
+
 
 def main() -> None:
     # Registered before any handler of the script's, so that it runs after them all.
@@ -176,15 +178,27 @@ def tell_runtime(exception: BaseException | None) -> None:
 
 
 def release_script() -> None:
-    """Finalises the script's objects while MPI runs, as Python would: a `__del__` may yet send."""
-    if os.getpid() == _RANK_PID and "mpi4py.MPI" in sys.modules:
-        if runtime := sys.modules.get(_RUNTIME):
-            runtime.forget_script()
-        # Python too collects first, which puts each object before what it holds. Otherwise a file
-        # that was opened since the last collection would be closed before its buffer is flushed.
-        gc.collect()
-        sys.modules["__main__"] = types.ModuleType("__main__")
-        gc.collect()
+    """Finalises the script's objects while MPI runs, as Python would: a `__del__` may yet send.
+
+    It frees none of them, since MPI may still be reading the buffer of a send.
+    """
+    if os.getpid() != _RANK_PID or "mpi4py.MPI" not in sys.modules:
+        return
+    cycle: list[object] = [sys.modules["__main__"]]  # so that only the collector can end them
+    cycle.append(cycle)
+    if runtime := sys.modules.get(_RUNTIME):
+        cycle += runtime.forget_script()
+    # Python too collects first, which puts each object before what it holds. Otherwise a file
+    # that was opened since the last collection would be closed before its buffer is flushed.
+    flags, count = gc.get_debug(), len(gc.garbage)
+    gc.set_debug(flags | gc.DEBUG_SAVEALL)
+    gc.collect()
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    del cycle
+    gc.collect()
+    gc.set_debug(flags)
+    _finalised.extend(gc.garbage[count:])
+    del gc.garbage[count:]
 
 
 def _finalize_mpi() -> None:
