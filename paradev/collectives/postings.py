@@ -62,9 +62,8 @@ class Postings:
             self._enqueue(posted)
 
     def _enqueue(self, posted: Posted) -> None:
-        self.by_name.setdefault(posted.name, {}).setdefault(posted.peer, OrderedDict())[posted] = (
-            None
-        )
+        queues = self.by_name.setdefault(posted.name, {})
+        queues.setdefault(posted.peer, OrderedDict())[posted] = None
 
     def remove(self, posted: Posted) -> None:
         with self._lock:

@@ -18,12 +18,13 @@ import xxhash
 
 from paradev.native import _scans
 from paradev.recovery import constants, generators
-from paradev.recovery.objects import TORCH, Frozen, Undo, has_state_dict, is_live
+from paradev.recovery.objects import TORCH, Frozen, Undo, is_live
 from paradev.status import DataLossError
 from paradev.values import containers, records
 from paradev.values.arrays import Array
 from paradev.values.containers import is_namedtuple
 from paradev.values.leaves import Handle, Kind, adapter_of, is_jax_array
+from paradev.values.records import has_state_dict
 
 _Shadow = tuple[object, list[Any], dict[int, Any]]
 """A container, its items at the mark, and the shadows of those by place. Keys count as items."""

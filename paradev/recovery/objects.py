@@ -178,10 +178,6 @@ def name_blocks_of(path: KeyPath) -> str:
     return name_path(path).removeprefix("state.") + ".state"
 
 
-def has_state_dict(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
 def live_objects(nest: object) -> Iterator[object]:
     """Yields those in a nest of a State's containers, as often as each stands there."""
     if TORCH.if_in_use():

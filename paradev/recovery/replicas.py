@@ -16,7 +16,7 @@ from paradev.recovery.blocks import dealing
 from paradev.recovery.common_weights import CommonWeights
 from paradev.recovery.flat import Flat, Flattener, Reviver
 from paradev.recovery.notices import Notices, name_path
-from paradev.recovery.objects import Notes, has_state_dict, keeps_identity
+from paradev.recovery.objects import Notes, keeps_identity
 from paradev.recovery.parts import Saver
 from paradev.recovery.safe_points import SafePoints
 from paradev.recovery.starts import Position, Start, Starts
@@ -33,6 +33,7 @@ from paradev.status import (
     status_of,
 )
 from paradev.values import containers
+from paradev.values.records import has_state_dict
 
 
 class _InitialHashes(NamedTuple):

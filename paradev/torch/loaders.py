@@ -23,13 +23,14 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 
 from paradev.checkpoints.hashes import checksum
 from paradev.recovery import seeds
-from paradev.recovery.objects import has_state_dict, live_objects
+from paradev.recovery.objects import live_objects
 from paradev.recovery.state import checked_count
 from paradev.recovery.step import Step
 from paradev.recovery.tree_sum import own_shards
 from paradev.status import DataLossError, FailedPreconditionError, InvalidArgumentError
 from paradev.torch.randomness import all_seeded
 from paradev.torch.state.shards import shards_are_even
+from paradev.values.records import has_state_dict
 
 _NOTICES = {signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2}
 

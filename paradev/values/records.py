@@ -89,8 +89,11 @@ def is_storable(value: object) -> bool:
     found = _facts(value)
     if not (found and found.is_its_attributes and (found.is_dataclass or _is_registered(value))):
         return False
-    has_state_dict = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-    return not (has_state_dict and sys.modules.get("torch"))  # That would be a live object.
+    return not (has_state_dict(value) and sys.modules.get("torch"))  # That would be a live object.
+
+
+def has_state_dict(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
 
 def own_attributes(value: object) -> dict[str, Any]:

@@ -20,13 +20,14 @@ from paradev.checkpoints.codec import (
     StandIn,
 )
 from paradev.recovery import generators
-from paradev.recovery.objects import has_state_dict, live_objects
+from paradev.recovery.objects import live_objects
 from paradev.torch.leaves import from_torch, is_dense, to_torch
 from paradev.torch.sharding.optimizer import ShardedOptimizer
 from paradev.values import records
 from paradev.values.arrays import faithful_copy
 from paradev.values.containers import is_container, item_of, mapped
 from paradev.values.leaves import Handle
+from paradev.values.records import has_state_dict
 
 
 class Stateful(Protocol):
