@@ -101,7 +101,7 @@ def measure(row: Row, device: paradev.ParallelDevice, comm: MPI.Comm, seconds: f
         else:
             # A result lives until the next replaces it, as in a program, and is freed on the clock.
             timer = timeit.Timer(statement, "global result; gc.enable()", globals=names)
-            timer.timeit(1)
+            timer.timeit(2)  # So two take turns, and the first write to each is far the slowest.
             loops[way] = timer.timeit
         if not way.startswith("copy"):
             digests.append(digest(names["result"]))
