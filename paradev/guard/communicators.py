@@ -335,4 +335,4 @@ def _when_freed(handle: int) -> None:
         guarded.hub.defer(guarded.free)
 
 
-_native.when_freed, _KEYVAL = _when_freed, mpi.native_keyval()
+_KEYVAL = mpi.keyval(_when_freed)

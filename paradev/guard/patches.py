@@ -17,6 +17,7 @@ from mpi4py import MPI
 
 from paradev.guard import hooks
 from paradev.native import _native
+from paradev.transport import mpi
 
 F = TypeVar("F", bound=Callable[..., object])
 C = TypeVar("C", bound=MPI.Comm)
@@ -39,7 +40,7 @@ def guards(cls: type, name: str | None = None) -> Callable[[F], F]:
 
     def install(function: F) -> F:
         method = name or function.__name__
-        is_narrow = MPI._sizeof(MPI.Comm) == ctypes.sizeof(ctypes.c_int)
+        is_narrow = mpi.has_narrow_handles()
         dispatch = _native.Dispatch(raw(cls, method), function, by_handle, _MARKER, is_narrow)
         replace(cls, method, dispatch)
         return function

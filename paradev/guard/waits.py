@@ -77,7 +77,7 @@ def _install(hub: Hub) -> None:
         MPI.__file__,
         Watcher,
         StatusError,
-        MPI._sizeof(MPI.Request) == ctypes.sizeof(ctypes.c_int),
+        mpi.has_narrow_handles(),
         (MPI.ANY_SOURCE, MPI.ANY_TAG, MPI.PROC_NULL),
         4 * list(words).index(mark),
         MPI.PACKED.handle,

@@ -85,29 +85,30 @@ PyTypeObject DispatchType = {
     .tp_dealloc = dispatch_dealloc,
 };
 
-/* The callbacks of an attribute whose value is its communicator's handle. Those of mpi4py would ask
- * for the topology, for which MPICH walks the very list of attributes that it is freeing. */
+/* The callbacks of an attribute whose value is a number. Those of mpi4py would ask for the topology,
+ * for which MPICH walks the very list of attributes that it is freeing. */
 static int copy_nothing(void *comm, int keyval, void *state, void *value, void *copy, int *is_copied) { return *is_copied = 0; }
 
-static int tell_of_end(void *comm, int keyval, void *handle, void *state) {
-    static PyObject *key;
+static int tell_of_end(void *comm, int keyval, void *value, void *callback) {
     if (!Py_IsInitialized()) return 0;
     PyGILState_STATE lock = PyGILState_Ensure();
-    PyObject *result = PyObject_CallFunction(python_helper(&key, "when_freed"), "K", (unsigned long long)(uintptr_t)handle);
+    PyObject *result = PyObject_CallFunction(callback, "K", (unsigned long long)(uintptr_t)value);
     if (!result) PyErr_WriteUnraisable(NULL);
     Py_XDECREF(result);
     PyGILState_Release(lock);
     return 0;
 }
 
-static PyObject *make_keyval(PyObject *module, PyObject *address) {
-    int (*create)(void *, void *, int *, void *) = PyLong_AsVoidPtr(address), keyval;
-    if (!create) return PyErr_Occurred() ? NULL : PyErr_Format(PyExc_ValueError, "no function");
-    if (create(copy_nothing, tell_of_end, &keyval, NULL)) return PyErr_Format(PyExc_RuntimeError, "MPI has no more keys for attributes");
+static PyObject *make_keyval(PyObject *module, PyObject *args) {
+    int (*create)(void *, void *, int *, void *), keyval;
+    PyObject *callback;
+    if (!PyArg_ParseTuple(args, "kO", &create, &callback)) return NULL;
+    if (create(copy_nothing, tell_of_end, &keyval, Py_NewRef(callback)))
+        return PyErr_Format(PyExc_RuntimeError, "MPI has no more keys for attributes");
     return PyLong_FromLong(keyval);
 }
 
 int add_dispatch(PyObject *module) {
-    static PyMethodDef functions[] = {{"make_keyval", make_keyval, METH_O, NULL}, {0}};
+    static PyMethodDef functions[] = {{"make_keyval", make_keyval, METH_VARARGS, NULL}, {0}};
     return PyModule_AddFunctions(module, functions);
 }

@@ -95,21 +95,25 @@ def hub_for(comm: object, timeout: float) -> Hub:
     key = None if parent is None else parent.handle
     with _first_use.setdefault(key, threading.RLock()):
         if key not in _hubs:
-            _hubs[key] = _connect(parent, key, timeout)
+            _hubs[key] = _connect(parent, timeout)
         return _hubs[key]
 
 
-def _connect(comm: mpi.Communicator | None, key: int | None, timeout: float) -> Hub:
+def _connect(comm: mpi.Communicator | None, timeout: float) -> Hub:
     hub = Hub(None if comm is None else mpi.Wire(comm))
     if comm is not None and _wake_progress:
         _half_open.append(hub)
         hub.connect(timeout)
         _half_open.remove(hub)
         hub.needs_polling = _wake_progress
-        # This runs inside an MPI call, so it leaves the work to the progress thread.
-        mpi.when_freed(comm, lambda: _retiring.append(_hubs.pop(key)))
+        comm.Set_attr(mpi.keyval(_retire), comm.handle)
     share_blas_threads(list(hub.neighbours.values()))
     return hub
+
+
+def _retire(handle: int) -> None:
+    """Runs inside an MPI call, so it leaves the work to the progress thread."""
+    _retiring.append(_hubs.pop(handle))
 
 
 def is_forked() -> bool:

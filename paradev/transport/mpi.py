@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -47,6 +48,11 @@ def null_peer() -> int:
 
 def library_name() -> str:
     return " ".join(_loaded().Get_library_version().splitlines()[0].split(",")[0].split())
+
+
+def has_narrow_handles() -> bool:
+    """Says whether handles are ints, as MPICH's are, and not pointers."""
+    return bool(_loaded()._sizeof(_loaded().Comm) == ctypes.sizeof(ctypes.c_int))
 
 
 def survives_deaths() -> bool:
@@ -141,20 +147,15 @@ def abort_instead_of_finalising() -> None:
     set_abort_status(1)
 
 
-def when_freed(comm: Communicator, callback: Callable[[], None]) -> None:
-    library = _loaded()
-    key = library.Comm.Create_keyval(delete_fn=lambda *_: callback())
-    comm.Set_attr(key, True)
-    library.Comm.Free_keyval(key)
-
-
-def native_keyval() -> int:
-    """Gives a key for attributes of communicators, whose values `_native.when_freed` will get."""
-    return _native.make_keyval(*_addresses("MPI_Comm_create_keyval"))
+@functools.cache
+def keyval(when_freed: Callable[[int], None]) -> int:
+    """Gives a key for communicators' attributes, whose values go to `when_freed` at their end."""
+    (create,) = _addresses("MPI_Comm_create_keyval")
+    return _native.make_keyval(create, when_freed)
 
 
 def when_finalising(callback: Callable[[], None]) -> None:
-    when_freed(_loaded().COMM_SELF, callback)
+    _loaded().COMM_SELF.Set_attr(keyval(lambda _: callback()), 0)
 
 
 def launch_ranks(comm: Communicator) -> list[Member]:
@@ -221,9 +222,8 @@ class Wire:
         wait_for(request)
         self._comm.Set_errhandler(self._mpi.ERRORS_RETURN)
         functions = _addresses("MPI_Isend", "MPI_Irecv", "MPI_Test", "MPI_Testany", "MPI_Cancel")
-        are_handles_ints = self._mpi._sizeof(self._mpi.Comm) == ctypes.sizeof(ctypes.c_int)
         self.native = _native.Wire(
-            functions, self._comm.handle, self._mpi.BYTE.handle, are_handles_ints, _BUSY_SECONDS
+            functions, self._comm.handle, self._mpi.BYTE.handle, has_narrow_handles(), _BUSY_SECONDS
         )
 
     def piece_bytes(self, one_host: bool) -> int:

@@ -245,11 +245,8 @@ class Dispatch:
         /,
     ) -> Dispatch: ...
 
-def make_keyval(create: int, /) -> int:
-    """Calls `MPI_Comm_create_keyval` at this address. Its attributes' ends go to `when_freed`."""
-
-when_freed: Callable[[int], None]
-"""Python sets it. It gets the attribute's value."""
+def make_keyval(create: int, when_freed: Callable[[int], None], /) -> int:
+    """Calls `MPI_Comm_create_keyval` at this address."""
 
 @final
 class Courier:
