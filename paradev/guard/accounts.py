@@ -72,6 +72,9 @@ class Accounts:
         self.detector = Detector.for_party(self, self._hub)
         self.reported: set[Peer] = set()
         """The peers whose failure a wait has raised."""
+        self.missed_since: dict[Peer, float] = {}
+        """When a test or probe first came up empty after each peer's end."""
+        self.has_warned_of_polls = False
         self.verdict: tuple[Watch | None, Charge] | None = None
         self._heard: dict[Peer, _Account] = {}
         self._told: dict[Peer, int] = {}  # by subscriber, the version

@@ -104,10 +104,7 @@ class Operation(NamedTuple):
 
     def is_done(self) -> bool:
         """Also true of a persistent request that is idle. No other thread may be using it."""
-        try:
-            return MPI.Request.fromhandle(self.handle).Get_status()
-        except MPI.Exception:
-            return True
+        return _native.is_request_done(self.handle)
 
     def stray_message(self) -> tuple[Peer, int] | None:
         """Gives the sender and tag of a message that this receive would take, but for its tag."""

@@ -1,4 +1,4 @@
-"""Decides whether a long wait for MPI's messages or requests goes on."""
+"""Decides whether a long wait for MPI's messages or requests goes on, or a loop of polls."""
 
 from __future__ import annotations
 
@@ -38,8 +38,9 @@ _NAMING_A_PEER = (Role.SENDS, Role.RECEIVES, Role.PROBES)
 _SURE_LOSSES = (MPI.ERR_PROC_FAILED, MPI.ERR_PROC_FAILED_PENDING)
 _POSSIBLE_LOSSES = (*_SURE_LOSSES, MPI.ERR_IN_STATUS, MPI.ERR_OTHER, MPI.ERR_INTERN)
 _MPI4PY = os.path.dirname(MPI.__file__) + os.sep
-_BLOCKING_METHOD = re.compile(
-    r"\.([sr]?send|recv|sendrecv(?:_replace)?|m?probe|wait(?:all|any|some)?)\(", re.IGNORECASE
+_METHOD = re.compile(
+    r"\.([sr]?send|recv|sendrecv(?:_replace)?|i?m?probe|(?:wait|test)(?:all|any|some)?)\(",
+    re.IGNORECASE,
 )
 _SEND_ADVICE = "A send may wait until it is received. Use Sendrecv, or post an Irecv first."
 _RECEIVE_ADVICE = "Send before you receive, and match each message's communicator and tag."
@@ -53,7 +54,8 @@ class Watcher:
     """One wait of one thread. Native code calls it every few hundredths of a second.
 
     `Waitall` is watched as a series of waits for one request each, which finds every deadlock in
-    the end. Any other call ends with the first of its operations.
+    the end. Any other call ends with the first of its operations. A *poll*, which is a test or a
+    probe that returns at once, gets a watcher for a single `glance`.
     """
 
     def __init__(self, call: str, fields: list[tuple[Any, ...]]) -> None:
@@ -79,6 +81,17 @@ class Watcher:
         for accounts, communicators in _concerned(ops).items():
             self._check_among(accounts, communicators, ops)
 
+    def glance(self) -> bool:
+        """Raises if a poll has found nothing after a failure. Says whether any rank has ended."""
+        if not any(each.world.group.ledger.departures for each in _concerned(list(self._ops))):
+            return False
+        for collective in self._collectives:
+            collective.check()
+        ops = self._awaited()
+        for accounts, communicators in _concerned(ops).items():
+            self._glance_among(accounts, _members(communicators), ops)
+        return True
+
     def explain(self, code: int) -> None:
         """Raises our own error in place of MPI's, if that comes from a peer's death."""
         if (kind := MPI.Get_error_class(code)) not in _POSSIBLE_LOSSES:
@@ -96,7 +109,7 @@ class Watcher:
     def _awaited(self) -> list[Operation]:
         """Gives the operations of which the first to complete would take the wait further."""
         ops = self._ops
-        if self._call != "Waitall":  # An idle persistent request ends no wait for several.
+        if not self._call.endswith("all"):  # An idle persistent request ends no wait for several.
             return [op for op in ops if len(ops) == 1 or not _is_past(op)]
         while len(ops) > 1 and (_is_past(ops[0]) or _is_checked(ops[0])):
             ops.popleft()
@@ -134,46 +147,53 @@ class Watcher:
     def _check_departures(
         self, accounts: Accounts, members: set[Peer], needs: Needs, ops: list[Operation]
     ) -> Needs:
-        """Raises for a member's failure, or if all that are needed are gone. Gives the others.
-
-        A program that has caught a failure may go on without the rank, as far as we can see that.
-        """
-        hub = accounts.world.hub
-        with hub.lock:
-            departures = accounts.world.group.ledger.departures.copy()
-        failed = {peer for peer, gone in departures.items() if gone.manner is not Manner.LEFT}
+        """Raises for a member's failure, or if all that are needed are gone. Gives the others."""
+        gone, failed = _departures(accounts)
         staying = {
             peer: ways
             for peer, ways in needs.items()
-            if peer not in failed and (peer not in departures or accounts.may_outlast(peer, ways))
+            if peer not in failed and (peer not in gone or accounts.may_outlast(peer, ways))
         }
-        culprits = failed & members
-        if all(op.role != Role.UNKNOWN for op in ops):
-            culprits -= accounts.reported
-        is_alone = staying.keys() == {hub.own} and len(needs) > 1 and not other_thread()
-        if is_alone or not staying:
-            culprits |= needs.keys() - staying.keys()
-        if any(op.role == Role.MATCHED for op in ops):
-            culprits |= failed.intersection(peer for op in ops for peer in op.peers)
-        if not culprits:
+        if not (culprits := _culprits(accounts, failed & members, set(needs), set(staying), ops)):
             self._grace = None
         elif not self._grace:
-            self._grace = Deadline(_GRACE_SECONDS, hub.clock.awake)
+            self._grace = Deadline(_GRACE_SECONDS, accounts.world.hub.clock.awake)
         elif self._grace.has_passed:
             causes = culprits | (failed - accounts.reported)
             raise _departure_error(accounts, causes, self._label(ops))
         return staying
 
+    def _glance_among(self, accounts: Accounts, members: set[Peer], ops: list[Operation]) -> None:
+        """A rank that left in good order fails no poll, which may be for an optional message."""
+        hub, needed = accounts.world.hub, set(_needs(accounts, ops))
+        gone, failed = _departures(accounts)
+        now = hub.clock.awake()
+        missed = {peer: now - accounts.missed_since.setdefault(peer, now) for peer in gone}
+        culprits = _culprits(accounts, failed & members, needed, needed - failed, ops)
+        if any(missed[peer] > _GRACE_SECONDS for peer in culprits):
+            causes = culprits | (failed - accounts.reported)
+            raise _departure_error(accounts, causes, self._label(ops))
+        sources = needed - {hub.own}
+        is_deserted = sources and all(missed.get(peer, 0) > _WARNING_SECONDS for peer in sources)
+        if is_deserted and not accounts.has_warned_of_polls:
+            accounts.has_warned_of_polls = True
+            self._warn(accounts, ops, sources, "still polls for %s, which has ended")
+
     def _warn_if_deserted(self, accounts: Accounts, staying: Needs, ops: list[Operation]) -> None:
-        world = accounts.world
-        if not self._has_warned and all(peer in world.group.ledger.departures for peer in staying):
+        departures = accounts.world.group.ledger.departures
+        if not self._has_warned and all(peer in departures for peer in staying):
             self._has_warned = True
-            logging.getLogger("paradev").warning(
-                "paradev: %s at %s waits for %s, which ended with a transfer left open",
-                self._label(ops),
-                _call_site()[0],
-                name_ranks(world.hub.peers[peer].member for peer in staying),
+            self._warn(
+                accounts, ops, staying, "waits for %s, which ended with a transfer left open"
             )
+
+    def _warn(
+        self, accounts: Accounts, ops: list[Operation], peers: Collection[Peer], words: str
+    ) -> None:
+        ranks = name_ranks(accounts.world.hub.peers[peer].member for peer in peers)
+        logging.getLogger("paradev").warning(
+            "paradev: %s at %s %s", self._label(ops), _call_site()[0], words % ranks
+        )
 
     def _describe(self, accounts: Accounts, needs: Needs, ops: list[Operation]) -> Wait:
         hub, first = accounts.world.hub, ops[0]
@@ -191,14 +211,14 @@ class Watcher:
 
     def _label(self, ops: list[Operation]) -> str:
         """Names the call as the user has, since MPI is only told that a `recv` is a probe."""
-        written = _BLOCKING_METHOD.findall(_call_site()[1])
+        written = _METHOD.findall(_call_site()[1])
         call = written[0] if len(written) == 1 else self._call
         first = ops[0] if ops else None
         if not first or first.role in (Role.UNKNOWN, Role.SWAPS):
             return call
         if first.role == Role.FOLLOWED:
             what = first.owner.label
-        elif call.lower().startswith("wait"):
+        elif call.lower().startswith(("wait", "test", "get_status")):
             what = f"{'Isend' if first.role == Role.SENDS else 'Irecv'}({first.arguments})"
         else:
             return f"{call}({first.arguments})"
@@ -244,6 +264,31 @@ def _needs(accounts: Accounts, ops: list[Operation]) -> Needs:
         for peer in op.peers:
             needs[peer].append(op)
     return needs
+
+
+def _departures(accounts: Accounts) -> tuple[set[Peer], set[Peer]]:
+    """Gives the peers that have ended, and those of them that have failed."""
+    with accounts.world.hub.lock:
+        gone = accounts.world.group.ledger.departures
+        return set(gone), {peer for peer, how in gone.items() if how.manner is not Manner.LEFT}
+
+
+def _culprits(
+    accounts: Accounts,
+    failed: set[Peer],
+    needed: set[Peer],
+    staying: set[Peer],
+    ops: list[Operation],
+) -> set[Peer]:
+    """A program that has caught a failure may go on without the rank, as far as we can see that."""
+    is_all_known = all(op.role != Role.UNKNOWN for op in ops)
+    culprits = failed - accounts.reported if is_all_known else set(failed)
+    is_alone = staying == {accounts.world.hub.own} and len(needed) > 1 and not other_thread()
+    if is_alone or not staying:
+        culprits |= needed - staying
+    if any(op.role == Role.MATCHED for op in ops):
+        culprits |= failed.intersection(peer for op in ops for peer in op.peers)
+    return culprits
 
 
 def _departure_error(accounts: Accounts, gone: set[Peer], label: str) -> StatusError:

@@ -73,21 +73,26 @@ static PyObject *operations_of(const Wait *wait) {
     return list;
 }
 
-static PyObject *call_watcher(Wait *wait, int error) {
+/* Gives whether the method's answer is true. The watcher polls too, and is not to be asked about that. */
+static int call_watcher(Wait *wait, const char *method, int error) {
+    static _Thread_local bool is_watching;
+    if (!Py_IsInitialized()) return false; /* A daemon thread has outlived Python. */
+    if (is_watching && !wait->polls) return false;
+    PyGILState_STATE state = PyGILState_Ensure();
+    bool was_watching = is_watching;
+    is_watching = true;
     if (!wait->watcher) wait->watcher = PyObject_CallFunction(make_watcher, "sN", wait->call, operations_of(wait));
-    if (!wait->watcher) return NULL;
-    return error ? PyObject_CallMethod(wait->watcher, "explain", "i", error) : PyObject_CallMethod(wait->watcher, "check", NULL);
+    PyObject *result = wait->watcher ? PyObject_CallMethod(wait->watcher, method, error ? "i" : NULL, error) : NULL;
+    is_watching = was_watching;
+    int answer = result ? result == Py_True : hold_exception();
+    Py_XDECREF(result);
+    PyGILState_Release(state);
+    return answer;
 }
 
-int consult(Wait *wait, int error) {
-    if (!Py_IsInitialized()) return error; /* A daemon thread has outlived Python. */
-    PyGILState_STATE state = PyGILState_Ensure();
-    PyObject *result = call_watcher(wait, error);
-    if (result) Py_DECREF(result);
-    else error = hold_exception();
-    PyGILState_Release(state);
-    return error;
-}
+int consult(Wait *wait, int error) { return call_watcher(wait, error ? "explain" : "check", error) == RAISED ? RAISED : error; }
+
+int glance(Wait *poll) { return call_watcher(poll, "glance", 0); }
 
 int ask_owner(const Operation *op, const char *method) {
     PyGILState_STATE state = PyGILState_Ensure();
@@ -200,6 +205,17 @@ static PyObject *known_requests(PyObject *module, PyObject *unused) { return lis
 
 static PyObject *known_loose_ends(PyObject *module, PyObject *unused) { return list_of(&loose_ends); }
 
+static PyObject *is_request_done(PyObject *module, PyObject *handle) {
+    Status status;
+    int is_done;
+    Word request = (Word)PyLong_AsVoidPtr(handle);
+    if (PyErr_Occurred()) return NULL;
+    Py_BEGIN_ALLOW_THREADS
+    if (mpi.Request_get_status(request, &is_done, status)) is_done = true;
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(is_done);
+}
+
 static PyObject *unseen_library(PyObject *module, PyObject *unused) { return Py_BuildValue("z", other_mpi_user(inside_mpi4py)); }
 
 static PyObject *stop_other_waits(PyObject *module, PyObject *unused) {
@@ -214,6 +230,7 @@ int add_guard(PyObject *module) {
         {"own_request", own_request, METH_VARARGS, NULL},
         {"known_requests", known_requests, METH_NOARGS, NULL},
         {"known_loose_ends", known_loose_ends, METH_NOARGS, NULL},
+        {"is_request_done", is_request_done, METH_O, NULL},
         {"unseen_library", unseen_library, METH_NOARGS, NULL},
         {"stop_other_waits", stop_other_waits, METH_NOARGS, NULL},
         {0},

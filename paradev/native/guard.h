@@ -109,11 +109,14 @@ typedef struct {
 void begin_wait(Wait *wait, const char *call, const Operation *op);
 bool must_wait(Wait *wait, int error); /* takes the outcome of a poll, and paces the next */
 int end_wait(Wait *wait, void *status);
+/* Follows the user's own test or probe, of `handles` or else of `op`, if that failed or found nothing. */
+int end_poll(const char *call, const Operation *op, int count, void *handles, int error);
 void note_loose_end(Operation op);
 void record_send(const char *call, const Operation *op);
 
 /* guard.c. Each takes the GIL, and those with an int give RAISED if Python does. */
 int consult(Wait *wait, int error); /* asks whether to go on waiting, or to explain an error */
+int glance(Wait *poll); /* asks whether a poll is to fail, and gives whether any rank has ended */
 int ask_owner(const Operation *op, const char *method); /* gives whether the answer is true */
 int raise_no_memory(void);
 void release(PyObject *object);

@@ -237,13 +237,22 @@ static int hook_Mprobe(int rank, int tag, Word comm, void *message, void *status
     return end_wait(&wait, status);
 }
 
+static int hook_Iprobe(int rank, int tag, Word comm, int *is_done, void *status) {
+    Operation op;
+    int error = mpi.Iprobe(rank, tag, comm, is_done, status);
+    if ((!error && *is_done) || !is_guarded(&op, PROBES, rank, tag, comm)) return error;
+    return end_poll("Iprobe", &op, 0, NULL, error);
+}
+
 static int hook_Improbe(int rank, int tag, Word comm, int *is_done, void *message, void *status) {
     Operation op;
     Status spare;
     status = status_or(status, spare);
     int error = mpi.Improbe(rank, tag, comm, is_done, message, status);
-    if (!error && *is_done && is_guarded(&op, PROBES, rank, tag, comm)) note_message(&op, message, status);
-    return error;
+    if (!is_guarded(&op, PROBES, rank, tag, comm)) return error;
+    if (error || !*is_done) return end_poll("Improbe", &op, 0, NULL, error);
+    note_message(&op, message, status);
+    return 0;
 }
 
 static int start_matched(Operation *op, void *data, Word count, Word type, void *message, void *request) {
@@ -273,8 +282,7 @@ const Hook call_hooks[] = {
     HOOKED(Isend), HOOKED(Issend), HOOKED(Irsend), HOOKED(Ibsend), HOOKED(Irecv),
     HOOKED(Send_init), HOOKED(Ssend_init), HOOKED(Rsend_init), HOOKED(Bsend_init), HOOKED(Recv_init),
     HOOKED(Sendrecv), HOOKED(Sendrecv_replace), HOOKED(Isendrecv), HOOKED(Isendrecv_replace),
-    HOOKED(Probe), HOOKED(Mprobe), HOOKED(Improbe), HOOKED(Mrecv), HOOKED(Imrecv),
-    {"Iprobe", &mpi.Iprobe},
+    HOOKED(Probe), HOOKED(Iprobe), HOOKED(Mprobe), HOOKED(Improbe), HOOKED(Mrecv), HOOKED(Imrecv),
     {"Cancel", &mpi.Cancel},
     {"Test_cancelled", &mpi.Test_cancelled},
     {"Type_size_x", &mpi.Type_size_x},

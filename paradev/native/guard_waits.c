@@ -6,7 +6,11 @@
 
 #include "rounds.h"
 
-enum { POLLS_PER_TIMING = 16, REQUESTS_ON_STACK = 64 };
+enum {
+    POLLS_PER_TIMING = 16,
+    REQUESTS_ON_STACK = 64,
+    GLANCES_IN_A_ROW = 256, /* since a loop may take turns among many requests and sources */
+};
 
 /* MPI makes no progress during a check, so a slow one, as for want of the GIL, puts the next off. */
 static const double CHECK_SECONDS = 0.02, LONGEST_PAUSE_SECONDS = 0.1;
@@ -95,11 +99,32 @@ int end_wait(Wait *wait, void *status) {
     return wait->error;
 }
 
+static bool is_any_known(int count, void *handles) {
+    Operation op;
+    for (int i = 0; i < count; i++)
+        if (recall(&requests, handle_at(handles, i), &op)) return true;
+    return false;
+}
+
+int end_poll(const char *call, const Operation *op, int count, void *handles, int error) {
+    static _Thread_local double next_glances;
+    static _Thread_local int glances;
+    double moment = now();
+    if (moment >= next_glances) next_glances = moment + LONGEST_PAUSE_SECONDS, glances = GLANCES_IN_A_ROW;
+    if (error == RAISED || (!error && !glances) || (handles && !is_any_known(count, handles))) return error;
+    Wait poll = {.call = call, .op = *op, .count = count, .requests = handles};
+    int answer = error ? consult(&poll, error) : glance(&poll);
+    if (poll.watcher) release(poll.watcher);
+    if (error) return answer;
+    glances = answer ? glances - 1 : 0;
+    return answer == RAISED ? RAISED : 0;
+}
+
 static void drop_request(Word handle, Operation *op) {
     if (!forget(&requests, handle, op) || !op->owner) return;
     owned_count--;
     release(op->owner);
-    op->owner = NULL, op->name = NULL;
+    op->role = UNKNOWN, op->owner = NULL, op->name = NULL;
 }
 
 static void set_handle(void *handles, int index, Word handle) {
@@ -204,24 +229,32 @@ static int hook_Waitsome(int count, void *handles, int *done, int *indices, void
     return end_wait(&wait, statuses);
 }
 
-static int hook_Test(void *request, int *is_done, void *status) {
-    Operation finished;
-    return test(ONE, 1, request, is_done, NULL, status, &finished);
+static int poll_requests(const char *call, Quorum quorum, int count, void *handles, int *is_done, int *indices, void *statuses) {
+    Operation finished = {0};
+    int error = test(quorum, count, handles, is_done, indices, statuses, &finished);
+    if (!error && *is_done) return 0;
+    return end_poll(call, &finished, count, finished.handle ? NULL : handles, error);
 }
 
+static int hook_Test(void *request, int *is_done, void *status) { return poll_requests("Test", ONE, 1, request, is_done, NULL, status); }
+
 static int hook_Testall(int count, void *handles, int *is_done, void *statuses) {
-    Operation finished;
-    return test(ALL, count, handles, is_done, NULL, statuses, &finished);
+    return poll_requests("Testall", ALL, count, handles, is_done, NULL, statuses);
 }
 
 static int hook_Testany(int count, void *handles, int *index, int *is_done, void *status) {
-    Operation finished;
-    return test(ANY, count, handles, is_done, index, status, &finished);
+    return poll_requests("Testany", ANY, count, handles, is_done, index, status);
 }
 
 static int hook_Testsome(int count, void *handles, int *done, int *indices, void *statuses) {
-    Operation finished;
-    return test(SOME, count, handles, done, indices, statuses, &finished);
+    return poll_requests("Testsome", SOME, count, handles, done, indices, statuses);
+}
+
+static int hook_Request_get_status(Word request, int *is_done, void *status) {
+    Operation op;
+    int error = mpi.Request_get_status(request, is_done, status);
+    if ((!error && *is_done) || !recall(&requests, normal_handle(request), &op)) return error;
+    return end_poll("Get_status", &op, 0, NULL, error);
 }
 
 static int note_starts(int count, void *handles) {
@@ -276,6 +309,6 @@ const Hook wait_hooks[] = {
     HOOKED(Startall),
     HOOKED(Request_free),
     HOOKED(Finalize),
-    {"Request_get_status", &mpi.Request_get_status},
+    HOOKED(Request_get_status),
     {0},
 };

@@ -15,7 +15,8 @@ def guard_mpi4py(
 ) -> bool:
     """Puts our layer between mpi4py's extension and MPI, for good. False if that cannot be done.
 
-    A watcher has `check()`, and `explain(code)` for an error of MPI's. Either may raise.
+    A watcher has `check()`, `glance()` for a test or probe that has found nothing, and
+    `explain(code)` for an error of MPI's. Each may raise.
     """
 
 def cover_communicator(handle: int, serial: int, members: bytes, /) -> None:
@@ -29,6 +30,9 @@ def known_requests() -> list[tuple[Any, ...]]:
 
 def known_loose_ends() -> list[tuple[Any, ...]]:
     """The same for buffered sends and freed requests, whose handles mean nothing."""
+
+def is_request_done(handle: int, /) -> bool:
+    """Asks MPI past the guard. One that has failed is done."""
 
 def unseen_library() -> str | None:
     """Names another library that can send or receive through MPI."""

@@ -108,6 +108,66 @@ else:
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("ending", "words"),
+    [("raise ValueError('bad mesh')", "ended with ValueError: bad mesh"), ("os.abort()", "died")],
+)
+def test_a_failure_ends_every_loop_of_polls(tmp_path, ending, words):
+    if MPI != "openmpi" and words == "died":
+        pytest.skip("only Open MPI outlives a rank")
+    source = f"""
+requests = [comm.Irecv(np.empty(3), 1, tag) for tag in range(5)] if comm.rank == 0 else []
+polls = [
+    lambda: comm.iprobe(source=1),
+    lambda: comm.Iprobe(),
+    lambda: comm.Improbe(1, 7),
+    lambda: requests[0].Test(),
+    lambda: requests[1].Get_status(),
+    lambda: MPI.Request.Testall(requests[2:3]),
+    lambda: MPI.Request.Testany(requests[3:4])[1],
+    lambda: MPI.Request.Testsome(requests[4:]),
+]
+comm.Barrier()
+if comm.rank == 1:
+    {ending}
+barrier = comm.Ibarrier()
+for poll in *polls, barrier.Test:
+    try:
+        while not (MPI.COMM_SELF.Iprobe() or poll()):
+            time.sleep(0.11)  # After that long, the poll of COMM_SELF always comes first.
+    except Exception as error:
+        print(error.ranks, str(error).splitlines()[0])
+"""
+    result = run_script(tmp_path, START + source, 2, options=GUARD)
+    labels = ["iprobe(source=1, tag=ANY_TAG)", "Iprobe(source=ANY_SOURCE, tag=ANY_TAG)"]
+    labels += ["Improbe(source=1, tag=7)"]
+    calls = "Test", "Get_status", "Testall", "Testany", "Testsome"
+    labels += [f"{call} for Irecv(source=1, tag={tag})" for tag, call in enumerate(calls)]
+    for line, label in zip(result.lines(0), [*labels, "Ibarrier #1"], strict=True):
+        assert line.startswith(f"(1,) {label}: rank 1"), result
+        assert line.endswith(words), result
+
+
+@pytest.mark.slow
+def test_polling_for_a_rank_that_has_exited_only_warns(tmp_path):
+    source = """
+from paradev.guard import watcher
+watcher._WARNING_SECONDS = 0.3
+if comm.rank == 0:
+    stop = comm.irecv(source=1)
+    while not os.path.exists("seen"):
+        assert not (comm.Iprobe() or stop.Test())
+    stop.Cancel()
+    stop.Wait()
+"""
+    with start_script(tmp_path, START + source, 2, options=GUARD) as job:
+        job.wait_for("still polls for rank 1, which has ended")
+        (tmp_path / "seen").touch()
+        result = job.finish()
+    assert (result.code, result.stderr.count("still polls")) == (0, 1), result
+
+
+@pytest.mark.slow
 def test_a_trace_blames_the_rank_that_messages_wait_for(tmp_path):
     source = """
 left, right = (comm.rank - 1) % 3, (comm.rank + 1) % 3
