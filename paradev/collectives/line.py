@@ -9,7 +9,6 @@ costs many times what a small call does. A background thread takes up what is no
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import threading
 import time
@@ -23,6 +22,7 @@ from typing import Protocol
 from paradev.collectives.messenger import Messenger
 from paradev.native import _native
 from paradev.process.clock import Deadline
+from paradev.process.frames import site_at
 from paradev.process.shielding import shield
 from paradev.status import CancelledError, FailedPreconditionError
 
@@ -49,10 +49,7 @@ class Ticket(_native.Ticket):
     @property
     def site(self) -> str:
         """The user's line that issued it."""
-        if isinstance(code := self.place, str):
-            return code
-        line = next(line for start, end, line in code.co_lines() if start <= self.offset < end)
-        return f"{os.path.basename(code.co_filename)}:{line}"
+        return self.place if isinstance(self.place, str) else site_at(self.place, self.offset)
 
 
 class Failed(Protocol):

@@ -49,7 +49,7 @@ class Pairs:
     ) -> None:
         self.messenger, self.collectives, self.failures = messenger, calls, failures
         self._hub, self._ledger, self._gate = messenger.hub, messenger.ledger, gate
-        self.inbox, self.postings = Inbox(), Postings(self._hub.lock)
+        self.inbox = Inbox()
         self._stamp = self._turn_began = (0, 0)
         self._keeps_messages = False
         self.balance: Counter[str | None] = Counter()
@@ -73,7 +73,7 @@ class Pairs:
             self._finish_send,
             self.receive,
         )
-        self.post.posted = self.postings.by_name
+        self.postings = Postings(self.post, self._hub.lock)
         self.office = Office(messenger, self.post, self.inbox, wrap)
         self._brief_post()
         failures.waits.post = self.post
@@ -407,7 +407,8 @@ class Receive:
         return None
 
     def _rival(self, peer: Peer) -> Posted | None:
-        return self._pairs.postings.rival(peer, self._name, self._serial)
+        rival: Posted | None = self._pairs.post.rival(peer, self._name, self._serial)
+        return rival
 
     def check(self, *, is_blocked: bool = True) -> None:
         """Raises if no message will come in time. Only a thread that `is_blocked` has stalled."""

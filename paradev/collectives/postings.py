@@ -7,7 +7,6 @@ joined or polled, or when a later receive finds a message that is due to it.
 from __future__ import annotations
 
 import abc
-from collections import OrderedDict
 from collections.abc import Callable
 from operator import attrgetter
 
@@ -42,57 +41,25 @@ class Posted(abc.ABC):
         """Forgets how it has ended, unless its user cancelled it."""
 
 
-# A plain dict would take ever longer to find its first key, as the keys before it go.
-Queue = OrderedDict[Posted, None]
-
-
 class Postings:
-    """A device's pending receives. `lock` is the hub's, which guards the queues."""
+    """A device's pending receives. Their queues are the post's, and `lock` is the hub's."""
 
-    def __init__(self, lock: _native.Lock) -> None:
-        self._lock = lock
-        self.by_name: dict[str | None, dict[Peer | None, Queue]] = {}
-        """By name and source, in the order of issue. None is empty, as native code tests names."""
+    def __init__(self, post: _native.Post, lock: _native.Lock) -> None:
+        self._post, self._lock = post, lock
         self.issued = 0
         self._before_turn: dict[Posted, None] = {}
 
     def add(self, posted: Posted) -> None:
-        with self._lock:
-            posted.serial, self.issued = self.issued, self.issued + 1
-            self._enqueue(posted)
-
-    def _enqueue(self, posted: Posted) -> None:
-        queues = self.by_name.setdefault(posted.name, {})
-        queues.setdefault(posted.peer, OrderedDict())[posted] = None
-
-    def remove(self, posted: Posted) -> None:
-        with self._lock:
-            queues = self.by_name.get(posted.name, {})
-            if posted not in queues.get(posted.peer, ()):
-                return
-            del queues[posted.peer][posted]
-            if not queues[posted.peer]:
-                del queues[posted.peer]
-            if not queues:
-                del self.by_name[posted.name]
+        posted.serial, self.issued = self.issued, self.issued + 1
+        self._post.enqueue(posted.name, posted.peer, posted, posted.serial)
 
     def all(self) -> list[Posted]:
         """Gives them in the order of issue."""
         with self._lock:
-            queues = [queue for named in self.by_name.values() for queue in named.values()]
+            queues = [queue for named in self._post.posted.values() for queue in named.values()]
             return sorted(
                 (posted for queue in queues for posted in queue), key=attrgetter("serial")
             )
-
-    def rival(self, peer: Peer | None, name: str | None, serial: int) -> Posted | None:
-        """The first that was issued before this serial, and may be due a message from `peer`."""
-        with self._lock:
-            first = None
-            queues = self.by_name.get(name, {})
-            for source in queues if peer is None else (peer, None):
-                if source in queues and (head := next(iter(queues[source]))).serial < serial:
-                    first, serial = head, head.serial
-            return first
 
     def drop(self, reason: str, is_chosen: Callable[[Posted], object] = bool) -> None:
         """Cancels them for good: all, or the chosen ones."""
@@ -101,7 +68,7 @@ class Postings:
         self._before_turn = {old: None for old in self._before_turn if not is_chosen(old)}
 
     def begin_turn(self) -> None:
-        self._before_turn = dict.fromkeys(self.all()) if self.by_name else {}
+        self._before_turn = dict.fromkeys(self.all()) if self._post.posted else {}
 
     def end_turns(self) -> None:
         self._before_turn = {}
@@ -116,8 +83,8 @@ class Postings:
         """
         for posted in self.of_turn():
             posted.drop("was cancelled, since its step was rolled back")
-        self.by_name.clear()
+        self._post.posted.clear()
         for posted in self._before_turn:
             posted.revive()
             if not posted.is_over:
-                self._enqueue(posted)
+                self._post.enqueue(posted.name, posted.peer, posted, posted.serial)

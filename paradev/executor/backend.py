@@ -205,8 +205,10 @@ class RankBackend:
         name: str | None,
         timeout: float | None,
     ) -> PendingOp:
-        sending = self.start_send(x, dest, name, timeout)
-        return self.start_recv(source, out, name, timeout) if sending is SENT else sending
+        refuse_in_trace("send")
+        pairs = self.context.pairs
+        sending = start_send(pairs, x, dest, name, timeout)
+        return start_receive(pairs, source, out, name, timeout) if sending is SENT else sending
 
     def count_exchanges(self) -> int:
         return self.context.pairs.waiting_count

@@ -13,13 +13,13 @@ from paradev.core.pending import FinishedOp, PendingOp, checked_patience, still_
 from paradev.native import _native
 from paradev.process import threads
 from paradev.process.clock import Deadline
-from paradev.process.frames import call_site
+from paradev.process.frames import calling_frame, site_at
 from paradev.process.ids import Peer
 from paradev.process.shielding import shield
 from paradev.status import CancelledError, StatusError
 
 SENT = FinishedOp(None)
-_NOTHING = object()
+_OWN_FRAMES = 4  # the backend's, and three of this file
 
 
 class _PairCall(PendingOp):
@@ -29,7 +29,12 @@ class _PairCall(PendingOp):
     _result: object = None
 
     def __init__(self, line: Line, kind: str) -> None:
-        self._line, self.kind, self._site = line, kind, call_site()
+        frame = calling_frame(_OWN_FRAMES)
+        self._line, self.kind, self._place = line, kind, frame and (frame.f_code, frame.f_lasti)
+
+    @property
+    def _site(self) -> str:
+        return site_at(*self._place) if self._place else ""
 
     @property
     def done(self) -> bool:
@@ -62,20 +67,24 @@ def start_send(pairs: Pairs, x: object, dest: Any, name: str | None, timeout: ob
 
 
 def start_receive(
-    pairs: Pairs, source: object, out: object, name: str | None, timeout: float | None
+    pairs: Pairs, source: Any, out: object, name: str | None, timeout: float | None
 ) -> PendingOp:
     kind = "recv_any" if source is ANY_SOURCE else "recv"
-    threads.note_user()
-    try:
-        rank = pairs.checked_source(source, name)
-        if timeout is not None:
-            pairs.collectives.timeout_for(timeout)
-    except Exception as error:
-        return _failed(pairs, kind, error)
-    if rank is None:
-        return FinishedOp(out)
-    timeout = timeout or pairs.collectives.caller.timeout()
-    return PendingReceive(pairs, kind, None if rank is ANY_SOURCE else rank, out, name, timeout)
+    if not pairs.post.is_plain_receive(source, name, timeout):
+        threads.note_user()
+        try:
+            source = pairs.checked_source(source, name)
+            if timeout is not None:
+                pairs.collectives.timeout_for(timeout)
+        except Exception as error:
+            return _failed(pairs, kind, error)
+        if source is None:
+            return FinishedOp(out)
+        pairs.catch_up()
+    rank = None if source is ANY_SOURCE else source
+    return PendingReceive(
+        pairs, kind, rank, out, name, timeout or pairs.collectives.caller.timeout()
+    )
 
 
 def _failed(pairs: Pairs, kind: str, error: Exception) -> PendingOp:
@@ -105,7 +114,6 @@ class PendingReceive(_PairCall, Posted):
         self._pairs, self._out, self._timeout = pairs, out, timeout
         self.rank, self.name = rank, name
         self.peer = None if rank is None else pairs.messenger.view.peers[rank]
-        pairs.catch_up()
         self._follows_failure = pairs.failures.has_raised
         pairs.postings.add(self)
 
@@ -122,7 +130,7 @@ class PendingReceive(_PairCall, Posted):
             self._wait(None, timeout)
         else:
             self.finish()
-        return super().join()
+        return self._result if self.error is None else super().join()
 
     def cancel(self) -> None:
         if not self.is_over:
@@ -134,7 +142,9 @@ class PendingReceive(_PairCall, Posted):
         return self.is_over
 
     def finish(self) -> None:
-        self._wait(self._look(self._find_natively), None)
+        span = self._look(self._pairs.post.attempt, self.rank, self._out, self.name, self.serial)
+        if not self.is_over:
+            self._wait(span, None)
 
     def drop(self, reason: str) -> None:
         self.error = CancelledError(f"{self.kind} at {self._site} {reason}")
@@ -188,9 +198,9 @@ class PendingReceive(_PairCall, Posted):
             self._is_claimed = True
             try:
                 found = find(*arguments)
-                if isinstance(found, _native.Span):
+                if type(found) is _native.Span:
                     return found
-                if found is not _NOTHING:
+                if found is not _native.DECLINED:
                     self._result = found
                     self._end()
             except Exception as error:
@@ -200,18 +210,12 @@ class PendingReceive(_PairCall, Posted):
                 self._is_claimed = False
         return None
 
-    def _find_natively(self) -> object:
-        if self._pairs.postings.rival(self.peer, self.name, self.serial):
-            return _NOTHING
-        found = self._pairs.post.attempt(self.rank, self._out, self.name)
-        return _NOTHING if found is _native.DECLINED else found
-
     def _find_generally(self, span: _native.Span | None) -> object:
         self._pairs.messenger.check_open()
         receive = self._general()
         receive.check_start(self._follows_failure)
         if not receive.take():
-            return _NOTHING
+            return _native.DECLINED
         if span:
             return receive.deliver(span)
         with self._pairs.receiving_span(self.rank, self.name) as span:
@@ -228,5 +232,5 @@ class PendingReceive(_PairCall, Posted):
                     self._end()
 
     def _end(self) -> None:
-        self._pairs.postings.remove(self)
+        self._pairs.post.dequeue(self.name, self.peer, self)
         self._receive, self.is_over = None, True

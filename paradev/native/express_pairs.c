@@ -142,18 +142,32 @@ static PyObject *carry_out(Post *post, const PairArguments *given, const Parcel 
 
 static bool intern_kinds(void) { return intern(&send_kind, "send") && intern(&receive_kind, "recv") && intern(&any_kind, "recv_any"); }
 
-/* Whether a pending receive may be due the letter that this call would take. */
-static bool has_rival(const Post *post, const PairArguments *given, int source) {
-    bool receives = source != NOBODY || given->is_any == Py_True;
-    return receives && post->posted && PyDict_GET_SIZE(post->posted) && PyDict_Contains(post->posted, given->name);
+/* Whether a pending receive before this serial may be due the letter that the call would take. */
+static bool has_rival(const Post *post, const PairArguments *given, int source, long long serial) {
+    if (!PyDict_GET_SIZE(post->posted) || (source == NOBODY && given->is_any != Py_True)) return false;
+    PyObject *rival = first_rival(post, source == NOBODY ? Py_None : PyList_GET_ITEM(post->peers, source), given->name, serial);
+    bool is_found = rival != Py_None;
+    if (!rival) PyErr_Clear();
+    Py_XDECREF(rival);
+    return is_found || !is_open(post);
+}
+
+static bool is_plain(const Post *post, PyObject *name, PyObject *timeout) {
+    return is_open(post) && are_plain_options(name, timeout) && (name == Py_None || PyUnicode_GET_LENGTH(name) <= LONGEST_NAME);
+}
+
+PyObject *is_plain_receive(PyObject *object, PyObject *const *args, Py_ssize_t count) {
+    Post *post = (Post *)object;
+    if (count != 3) return PyErr_Format(PyExc_TypeError, "is_plain_receive(source, name, timeout)");
+    return PyBool_FromLong(is_plain(post, args[1], args[2]) && PyLong_CheckExact(args[0]) && rank_in(post, args[0]) >= 0);
 }
 
 PyObject *attempt_receive(PyObject *object, PyObject *const *args, Py_ssize_t count) {
     Post *post = (Post *)object;
-    if (count != 3) return PyErr_Format(PyExc_TypeError, "attempt(source, out, name)");
+    if (count != 4) return PyErr_Format(PyExc_TypeError, "attempt(source, out, name, serial)");
     PairArguments given = {.is_any = args[0] == Py_None ? Py_True : Py_False, .out = args[1], .name = args[2], .wait = Py_False};
-    int source = is_open(post) && are_plain_options(given.name, Py_None) ? rank_in(post, args[0]) : BAD_RANK;
-    if (source == BAD_RANK) return Py_NewRef(DECLINED);
+    int source = is_plain(post, given.name, Py_None) ? rank_in(post, args[0]) : BAD_RANK;
+    if (source == BAD_RANK || has_rival(post, &given, source, PyLong_AsLongLong(args[3]))) return Py_NewRef(DECLINED);
     if (!intern_kinds()) return NULL;
     post->users++;
     PyObject *result = carry_out(post, &given, NULL, NOBODY, source);
@@ -167,11 +181,10 @@ PyObject *express_pair(PyObject *object, PyObject *fields) {
     if (!PyTuple_CheckExact(fields) || (size_t)PyTuple_GET_SIZE(fields) * sizeof fields != offsetof(PairArguments, wait))
         return PyErr_Format(PyExc_TypeError, "an express call takes every field");
     memcpy(&given, PySequence_Fast_ITEMS(fields), offsetof(PairArguments, wait));
-    if (!is_open(post) || !are_plain_options(given.name, given.timeout)) return Py_NewRef(DECLINED);
+    if (!is_plain(post, given.name, given.timeout)) return Py_NewRef(DECLINED);
     if (!intern_kinds()) return NULL;
     int dest = rank_in(post, given.dest), source = rank_in(post, given.source);
-    bool is_name_long = given.name != Py_None && PyUnicode_GET_LENGTH(given.name) > LONGEST_NAME;
-    if (dest == BAD_RANK || source == BAD_RANK || is_name_long || has_rival(post, &given, source)) return Py_NewRef(DECLINED);
+    if (dest == BAD_RANK || source == BAD_RANK || has_rival(post, &given, source, LLONG_MAX)) return Py_NewRef(DECLINED);
 
     Parcel parcel;
     parcel.holder = NULL;

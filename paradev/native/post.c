@@ -252,6 +252,7 @@ static PyObject *post_new(PyTypeObject *type, PyObject *args, PyObject *kwargs) 
     self->sequence = (Sequence *)Py_NewRef(sequence), self->lock = Py_NewRef(lock);
     self->filed = Py_NewRef(filed), self->balance = Py_NewRef(balance), self->correspondents = Py_NewRef(correspondents);
     self->finish_send = Py_NewRef(finish_send), self->finish_receive = Py_NewRef(finish_receive);
+    if (!(self->posted = PyDict_New())) return Py_DECREF(self), NULL;
     self->routes = PyMem_Calloc((size_t)peer_count, sizeof(Route));
     self->served = PyMem_Calloc((size_t)peer_count, sizeof(int));
     if (!self->routes || !self->served) return Py_DECREF(self), PyErr_NoMemory();
@@ -298,6 +299,10 @@ PyTypeObject PostType = {
         {"attach", post_attach, METH_VARARGS, NULL},
         {"reach", post_reach, METH_VARARGS, NULL},
         {"attempt", _PyCFunction_CAST(attempt_receive), METH_FASTCALL, NULL},
+        {"is_plain_receive", _PyCFunction_CAST(is_plain_receive), METH_FASTCALL, NULL},
+        {"enqueue", _PyCFunction_CAST(enqueue_receive), METH_FASTCALL, NULL},
+        {"dequeue", _PyCFunction_CAST(dequeue_receive), METH_FASTCALL, NULL},
+        {"rival", find_rival, METH_VARARGS, NULL},
         {"close", post_close, METH_NOARGS, NULL},
         {"send", post_send, METH_VARARGS, NULL},
         {"note_mailed", post_note_mailed, METH_O, NULL},
@@ -319,7 +324,7 @@ PyTypeObject PostType = {
         FIELD(calls, T_ULONGLONG),
         FIELD(peers, T_OBJECT),
         FIELD(members, T_OBJECT),
-        FIELD(posted, T_OBJECT),
+        {"posted", T_OBJECT, offsetof(Post, posted), READONLY, NULL},
         {0},
     },
 };

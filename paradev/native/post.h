@@ -87,7 +87,15 @@ int count_letter(Post *post, int peer, PyObject *name, long change);
 /* A thread is a user while it is in any of the above. The last lets go of a closed post's memory. */
 void end_use(Post *post);
 
+/* postings.c. A rival is the first pending receive before `serial` that may be due a letter, or None. */
+PyObject *first_rival(const Post *post, PyObject *peer, PyObject *name, long long serial);
+PyObject *find_rival(PyObject *post, PyObject *args);
+PyObject *enqueue_receive(PyObject *post, PyObject *const *args, Py_ssize_t count);
+PyObject *dequeue_receive(PyObject *post, PyObject *const *args, Py_ssize_t count);
+
+/* express_pairs.c */
 PyObject *express_pair(PyObject *post, PyObject *fields);
+PyObject *is_plain_receive(PyObject *post, PyObject *const *args, Py_ssize_t count);
 PyObject *attempt_receive(PyObject *post, PyObject *const *args, Py_ssize_t count);
 
 extern PyTypeObject PostType;

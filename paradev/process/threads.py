@@ -11,7 +11,7 @@ unattended: set[object] = set()
 
 def note_user() -> None:
     """Notes that the calling thread uses a device."""
-    if not _is_executor(threading.current_thread()):
+    if threading.get_ident() not in _users and not _is_executor(threading.current_thread()):
         _users.add(threading.get_ident())
 
 

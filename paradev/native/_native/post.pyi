@@ -12,7 +12,7 @@ __all__ = ["Post"]
 class Post:
     """Carries a device's letters through rings, and makes express pair calls. See native/post.h.
 
-    Python calls its methods under the hub's lock, except for `nap` and `open`.
+    Python calls its methods under the hub's lock, except for `nap`, `open` and the express ones.
     """
 
     stamp: int
@@ -24,8 +24,9 @@ class Post:
     peers: list[int]
     members: list[int]
     """Like `peers`, by rank."""
-    posted: dict[str | None, Any]
-    """Has a key for each name with pending receives. An express receive leaves those to Python."""
+    @property
+    def posted(self) -> dict[str | None, dict[int | None, dict[Any, int]]]:
+        """The pending receives with their serials, by name and peer. See native/postings.c."""
     def __new__(
         cls,
         sequence: Sequence,
@@ -47,11 +48,18 @@ class Post:
         It is a subscript because CPython runs signal handlers at the end of every native call. One
         that raised there would lose the message that has just been received.
         """
-    def attempt(self, source: int | None, out: object, name: str | None, /) -> Any:
+    def is_plain_receive(self, source: object, name: object, timeout: object, /) -> bool:
+        """Whether this thread may skip Python's checks, and these arguments would pass them."""
+    def attempt(self, source: int | None, out: object, name: str | None, serial: int, /) -> Any:
         """Makes a pending receive, from any source for None, and waits only briefly.
 
         Without a message it gives its `Span`, or `DECLINED` if it has not looked.
         """
+    def enqueue(self, name: str | None, peer: int | None, receive: object, serial: int, /) -> None:
+        """Adds a pending receive. It takes the hub's lock itself, as `dequeue` does."""
+    def dequeue(self, name: str | None, peer: int | None, receive: object, /) -> None: ...
+    def rival(self, peer: int | None, name: str | None, serial: int, /) -> Any:
+        """The first pending receive before this serial that may be due a letter from `peer`."""
     def attach(self, segment: Segment, seated: list[int], /) -> None:
         """Takes the rings of a segment, given the peer in each of its seats."""
     def reach(
