@@ -14,7 +14,7 @@ import numpy as np
 
 from paradev.status import InvalidArgumentError
 from paradev.values.arrays import Array
-from paradev.values.leaves import LeafAdapter, Reduction, Traits
+from paradev.values.leaves import LeafAdapter, Pin, Reduction, Traits
 
 _KEY = "PRNG key of "
 
@@ -30,8 +30,12 @@ def _to_numpy(leaf: jax.Array) -> Array:
         words = np.ascontiguousarray(jax.random.key_data(leaf))
     except RuntimeError as error:  # It has been donated, or lies partly in other processes.
         raise InvalidArgumentError(f"cannot read this JAX array: {error}") from error
-    field = f"{_KEY}{jax.random.key_impl(leaf)}", words.dtype, words.shape[leaf.ndim :]
-    return np.ndarray(leaf.shape, np.dtype([field]), words)
+    return _as_keys(words, leaf)
+
+
+def _as_keys(words: Array, like: jax.Array) -> Array:
+    field = f"{_KEY}{jax.random.key_impl(like)}", words.dtype, words.shape[like.ndim :]
+    return np.ndarray(like.shape, np.dtype([field]), words)
 
 
 def _traits(leaf: jax.Array) -> Traits:
@@ -91,12 +95,23 @@ class _JaxLeaves(LeafAdapter):
     def reduce(self, leaf: jax.Array) -> Reduction:
         return _to_jax, (_to_numpy(leaf), _traits(leaf))
 
-    def pin(self, leaf: jax.Array) -> object:
-        # On the CPU, XLA copies a donated buffer for as long as numpy has a view of it.
+    def pin(self, leaf: jax.Array) -> Pin | None:
+        # On the CPU, XLA leaves a donated buffer alone for as long as numpy has a view of it.
         if leaf.is_deleted():
             return None
-        shards = (jax.random.key_data(leaf) if _is_key(leaf) else leaf).addressable_shards
-        return [np.asarray(shard.data) for shard in shards if shard.device.platform == "cpu"]
+        data = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+        shards = data.addressable_shards if data.is_fully_addressable else []
+        views = [(s.index, np.asarray(s.data)) for s in shards if s.device.platform == "cpu"]
+
+        def recovered() -> jax.Array:
+            if not (views and leaf.is_deleted()):
+                return leaf
+            whole = np.empty(data.shape, data.dtype)
+            for index, view in views:
+                whole[index] = view
+            return _to_jax(_as_keys(whole, leaf) if _is_key(leaf) else whole, leaf)
+
+        return recovered
 
 
 ADAPTER = _JaxLeaves()

@@ -11,7 +11,7 @@ import pickle
 import weakref
 from collections.abc import Hashable, Iterable, Iterator
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import xxhash
@@ -23,7 +23,7 @@ from paradev.status import DataLossError
 from paradev.values import containers, records
 from paradev.values.arrays import Array
 from paradev.values.containers import is_namedtuple
-from paradev.values.leaves import Handle, Kind, adapter_of, is_jax_array
+from paradev.values.leaves import Handle, Kind, Pin, adapter_of, is_jax_array
 from paradev.values.records import has_state_dict
 
 _Shadow = tuple[object, list[Any], dict[int, Any]]
@@ -55,8 +55,8 @@ class Journal:
         """It need not, if live objects are only ever replaced."""
         self._shadow: _Shadow = fields, [], {}
         self._writes = _WriteDetector()
-        self._pins: dict[int, tuple[object, object]] = {}
-        """By its id, each JAX array of the shadow, and what keeps a step from donating it."""
+        self._pins: dict[int, Pin] = {}
+        """For each JAX array of the shadow, by its id, what outlasts a step's donating it."""
         self._undos: list[Undo] | None = None
         self._stamps: list[tuple[object, object]] = []
 
@@ -95,6 +95,9 @@ class Journal:
 
     def roll_back(self) -> None:
         if self._undos is not None:
+            kept = {key: leaf for key, pin in self._pins.items() if id(leaf := pin()) != key}
+            if kept:
+                _substitute(self._shadow, kept)
             _restore(self._shadow)
             for undo in self._undos:
                 undo()
@@ -170,13 +173,13 @@ def _is_safe_view(view: Any) -> bool:
     return is_fixed and type(view) is np.ndarray and view.flags.c_contiguous and view.flags.aligned
 
 
-def _pinned(array: object) -> tuple[object, object]:
+def _pinned(array: object) -> Pin:
     if (pin := adapter_of(Kind.JAX).pin(array)) is None:
         raise DataLossError(
             "a JAX array of the State has been deleted, as by donate_argnums. If a step that was "
             "then undone did that, its value is lost. Donate only what the State does not hold."
         )
-    return array, pin
+    return pin
 
 
 def _numpy_mutables() -> tuple[type, ...]:
@@ -250,6 +253,20 @@ def _differs(shadow: _Shadow) -> bool:
     return any(_differs(inner) for inner in nested.values() if type(inner) is tuple)
 
 
+def _substitute(shadow: _Shadow, leaves: dict[int, object]) -> _Shadow:
+    """Puts these leaves in the place of those with their ids. A tuple has to be made anew."""
+    container, items, nested = shadow
+    for at, inner in nested.items():
+        if type(inner) is tuple:
+            nested[at] = _substitute(inner, leaves)
+            items[at] = nested[at][0]
+        elif id(inner) in leaves:
+            items[at] = nested[at] = leaves[id(inner)]
+    if isinstance(container, tuple):
+        container = containers.mapped(container, lambda at, _: items[cast(int, at)])
+    return container, items, nested
+
+
 def _restore(shadow: _Shadow) -> None:
     container, items, nested = shadow
     if isinstance(container, list):
@@ -267,8 +284,8 @@ def _restore(shadow: _Shadow) -> None:
 class _WriteDetector:
     """Finds the read-only arrays that have been written to all the same. It keeps none alive.
 
-    Numpy's `ufunc.at` ignores the flag, and so do a view made before it was set, `torch.from_numpy`
-    and compiled code. Nothing reports such a write, and looking for one costs a pass over the
+    A view made before the flag was set ignores it, and so do `torch.from_numpy`, compiled code and
+    numpy 2.4's `ufunc.at`. Nothing reports such a write, and looking for one costs a pass over the
     array. So an array is hashed once, and checked only when something depends on it.
     """
 

@@ -48,6 +48,10 @@ class Traits(NamedTuple):
     """An array on whose devices it belongs."""
 
 
+Pin = Callable[[], object]
+"""Gives a leaf again, or an equal one if its library has deleted it and that can be undone."""
+
+
 class LeafAdapter(ABC):
     """What paradev must know of another library's arrays, to take them as it takes numpy's."""
 
@@ -75,9 +79,9 @@ class LeafAdapter(ABC):
         """Gives what `from_array` needs to make the like of a leaf in another process."""
         return None
 
-    def pin(self, leaf: object, /) -> object:
-        """Gives what keeps an immutable leaf from being freed, or None if it has been."""
-        return leaf
+    def pin(self, leaf: object, /) -> Pin | None:
+        """Keeps the contents of an immutable leaf from being freed. None if they have been."""
+        return lambda: leaf
 
     def describe_refused(self, value: object, /) -> str | None:
         """Says what it is, if it is one of the library's arrays but no leaf."""

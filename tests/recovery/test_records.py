@@ -224,7 +224,7 @@ def test_jax_trees_that_steps_donate_survive_a_kill_and_a_resume(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_step_that_donates_is_undone_and_one_that_deletes_is_reported():
+def test_a_step_that_donates_or_deletes_is_undone_and_a_deleted_value_is_reported():
     import jax
     from values.trees import assert_same, training
 
@@ -237,9 +237,36 @@ def test_a_step_that_donates_is_undone_and_one_that_deletes_is_reported():
 
     undo_a_step(state, work)
     assert_same((state.t, state.key), (training(1), jax.random.key(1)))
-    undo_a_step(state, lambda state, step: state.t.params.values.delete())
+
+    def delete_all(state, step):
+        for leaf in jax.tree.leaves((state.t, state.key)):
+            leaf.delete()
+
+    for _ in range(2):
+        undo_a_step(state, delete_all)
+        assert_same((state.t, state.key), (training(1), jax.random.key(1)))
+    state.key = jax.numpy.arange(3)
+    state.key.delete()
     with pytest.raises(paradev.DataLossError, match="JAX array of the State has been deleted"):
         take_steps(state, 1)
+
+
+@pytest.mark.job
+@pytest.mark.slow
+def test_a_script_without_jax_or_the_constants_loads_the_contents(tmp_path):
+    import jax
+    from values.trees import training
+
+    fields = {"t": training(2), "key": jax.random.key(5)}
+    take_steps(paradev.State(fields, checkpoint=tmp_path / "run"), 1)
+    script = """
+        import sys, paradev
+        found = paradev.load_checkpoint("run")
+        print(found["t"].params.values.tolist(), found["key"].tolist(), "jax" in sys.modules)
+        print("tanh" in found["t"].apply)
+    """
+    result = run_script(tmp_path, script, 1, "python")
+    assert result.stdout.splitlines() == ["[0.0, 2.0, 4.0] [0, 5] False", "True"], result
 
 
 @pytest.mark.job
