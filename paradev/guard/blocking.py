@@ -146,18 +146,22 @@ def _started(
     guarded: Guarded, call: Call, start: Start, request: MPI.Request | None
 ) -> MPI.Request:
     """MPI may still refuse, as for an op that does not fit the type. All then raise at once."""
+    own: Exception | None = None
     try:
         request = start() if request is None else request
     except (MPI.Exception, ValueError) as error:
-        call.share_bytes(str(error).encode())
-        raise Settled(error) from None
-    refusals = zip(guarded.members, call.share_bytes(b""), strict=True)
-    if refused := {peer: text.decode() for peer, text in refusals if text}:
+        own = error
+    words = b"" if own is None else str(own).encode()
+    refusals = zip(guarded.members, call.share_bytes(words), strict=True)
+    if not (refused := {peer: text.decode() for peer, text in refusals if text}):
+        assert request is not None
+        return request
+    who, why = guarded.company.name(refused), refused[min(refused)]
+    message = f"{call.watch.label} was refused on {who}: {why}"
+    if len(refused) < len(guarded.members):
+        guarded.spoil(message)
         _given_up.append(start)
-        who, why = guarded.company.name(refused), refused[min(refused)]
-        message = f"{call.watch.label} was refused on {who}: {why}"
-        raise Settled(UnknownError(message, guarded.company.members(refused)))
-    return request
+    raise Settled(UnknownError(message, guarded.company.members(refused)) if own is None else own)
 
 
 for _name in claims.READERS:

@@ -22,7 +22,7 @@ from paradev.guard.patches import by_handle
 from paradev.native import _native
 from paradev.process import threads
 from paradev.process.ids import Peer
-from paradev.status import StatusError, UnavailableError, name_ranks
+from paradev.status import FailedPreconditionError, StatusError, UnavailableError, name_ranks
 from paradev.transport import lifetime, mpi
 
 T = TypeVar("T")
@@ -87,6 +87,7 @@ class Guarded:
         self._segment_due: float = _CALLS_BEFORE_SEGMENT if world else 0
         self._is_connected = self._is_freed = self._is_closing = False
         self._ending: BaseException | None = None
+        self._spoiled_because: str | None = None
         self.count(self.nonblocking_scope, 0)
         self.group.messenger.handle(_Parting, self._hear_parting)
         if not world:
@@ -194,7 +195,17 @@ class Guarded:
 
     # Blocking collectives
 
+    def spoil(self, reason: str) -> None:
+        """Ends its collectives, since MPI would pair each rank's next one with the wrong call."""
+        self._spoiled_because = reason
+        self.express.use(None)
+
     def note_use(self) -> None:
+        if self._spoiled_because:
+            raise FailedPreconditionError(
+                "this communicator can make no more collectives, since MPI has begun one on only "
+                f"some of its ranks. {self._spoiled_because}"
+            )
         threads.note_user()
         if self._unwatched:
             self.attach(self._unwatched)

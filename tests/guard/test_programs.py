@@ -79,6 +79,59 @@ def test_a_ranks_end_is_named_by_the_rank_that_waits_for_it(tmp_path, ending, la
 
 
 @slow
+def test_a_call_that_mpi_refuses_on_one_rank_spoils_only_its_communicator(tmp_path):
+    source = """
+        import numpy as np
+        from mpi4py import MPI
+        comm, x = MPI.COMM_WORLD.Dup(), np.arange(4.0) * MPI.COMM_WORLD.rank
+        ends = MPI.DOUBLE.Create_vector(2, 1, 3)
+        def attempt(call, *arguments):
+            try:
+                call(*arguments)
+            except Exception as error:
+                print(type(error).__name__, str(error).splitlines()[0])
+        attempt(comm.Bcast, [x, 1, ends], 1)  # All refuse it, which spoils nothing.
+        for _ in range(10):  # The later ones skip Python.
+            comm.Barrier()
+        if comm.rank == 0:
+            ends.Commit()
+        attempt(comm.Bcast, [x, 1, ends], 1)
+        ends.Commit()
+        attempt(comm.Bcast, [x, 1, ends], 1)
+        attempt(comm.Barrier), attempt(comm.Ibarrier), attempt(comm.Dup)
+        MPI.COMM_WORLD.Bcast([x, 1, ends], 1)
+        print(x)
+    """
+    result = run(tmp_path, source)
+    (first, told, *later, values), (_, own, *others, _) = result.lines(0), result.lines(1)
+    assert first == own == "Exception MPI_ERR_TYPE: invalid datatype", result
+    assert told.startswith("UnknownError Bcast #12 was refused on rank 1: MPI_ERR_TYPE"), result
+    assert ["no more collectives" in line for line in later + others] == [True] * 8, result
+    assert (result.code, values) == (0, "[0. 0. 0. 3.]"), result
+
+
+@slow
+def test_a_death_inside_a_collective_that_mpi_carries_frees_the_others(tmp_path):
+    source = """
+        import os, time, numpy as np
+        from mpi4py import MPI
+        def fold(a, b, datatype):
+            time.sleep(0.3)  # The others are then past the check, and wait for MPI.
+            os.kill(os.getpid(), 9)
+        comm, x = MPI.COMM_WORLD, np.ones(3)
+        op = MPI.Op.Create(fold if comm.rank == 0 else lambda *_: None, commute=False)
+        try:
+            comm.Allreduce(x, x.copy(), op)
+            comm.Barrier()
+        except Exception as error:
+            print(error.ranks, str(error).splitlines()[0])
+    """
+    result = run(tmp_path, source, ranks=3)
+    lines = [*result.lines(1), *result.lines(2)]
+    assert [line.startswith("(0,) ") and line.endswith("died") for line in lines] == [1, 1], result
+
+
+@slow
 def test_ranks_that_wait_to_make_different_communicators_are_a_deadlock(tmp_path):
     source = """
         from mpi4py import MPI
