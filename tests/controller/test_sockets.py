@@ -99,3 +99,21 @@ def test_an_array_without_room_fails_only_its_own_message(ends, monkeypatch):
 def test_memory_that_is_not_there_cannot_be_read():
     with pytest.raises(OSError, match="Bad address"):
         syscalls.read_memory(os.getpid(), 8, (target := np.empty(8)).ctypes.data, target.nbytes)
+
+
+def test_a_message_that_cannot_be_handled_ends_the_connection_on_both_sides(ends, caplog):
+    sender, receiver = ends
+    heard = []
+
+    def refuse(member, message, arrays):
+        heard.append(message)
+        if message is not None:
+            raise MemoryError("no room")
+
+    receiver.receiver = refuse
+    sender.send(0, b"hello", [])
+    while not sender.received:
+        sender.poll()
+        receiver.poll()
+    assert (heard, sender.received) == ([b"hello", None], [(None, [])])
+    assert "no room" in caplog.text

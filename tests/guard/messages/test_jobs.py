@@ -168,6 +168,29 @@ if comm.rank == 0:
 
 
 @pytest.mark.slow
+def test_a_wait_for_a_rank_that_left_a_transfer_open_warns_until_ctrl_c(tmp_path):
+    source = """
+from paradev.guard import watcher
+watcher._WARNING_SECONDS = 0.3
+if comm.rank == 0:
+    MPI.Attach_buffer(bytearray(2 * large.nbytes))
+    comm.Bsend(large, 1)
+    comm.recv(source=1)
+else:
+    comm.Recv(large, 0)
+    comm.send(None, 0)
+    try:
+        comm.Recv(large, 0)
+    except KeyboardInterrupt:
+        print("interrupted")
+"""
+    with start_script(tmp_path, START + source, 2, options=GUARD) as job:
+        job.wait_for("waits for rank 0, which ended with a transfer left open")
+        job.press_ctrl_c()
+        assert job.finish().lines(1) == ["interrupted"]
+
+
+@pytest.mark.slow
 def test_a_trace_blames_the_rank_that_messages_wait_for(tmp_path):
     source = """
 left, right = (comm.rank - 1) % 3, (comm.rank + 1) % 3
