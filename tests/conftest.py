@@ -1,4 +1,4 @@
-"""What the suite needs in order to run under pytest-xdist, a file at a time."""
+"""What the suite needs in order to run under pytest-xdist, a file at a time, and coverage."""
 
 import sys
 from collections import Counter
@@ -24,6 +24,12 @@ _LONGEST_FIRST = (
 )
 
 _simulated = Counter()
+
+
+@pytest.fixture
+def unmeasured(monkeypatch):
+    """Keeps coverage out of the test's jobs, since it takes memory and cannot stand interrupts."""
+    monkeypatch.delenv("COVERAGE_PROCESS_CONFIG", raising=False)
 
 
 def pytest_collection_modifyitems(items):

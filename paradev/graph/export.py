@@ -306,7 +306,7 @@ def _dtype(name: str) -> DType:
 def _encode_array(array: Array) -> schema.Array:
     name = _dtype_name(array.dtype)
     data = array.astype(_dtype(name), copy=False).tobytes("A")
-    return schema.Array(dtype=name, shape=array.shape, data=data, is_fortran=np.isfortran(array))
+    return schema.Array(dtype=name, shape=array.shape, data=data, is_fortran=array.flags.fnc)
 
 
 def _array(message: schema.Array) -> Array:

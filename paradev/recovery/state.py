@@ -43,8 +43,8 @@ _NOT_UNDONE = "a step cannot be undone: "
 def _written(names: list[str]) -> str:
     return (
         f"an array of {name_fields(names)} was changed in place, though a State's arrays are "
-        "read-only. `ufunc.at`, as in np.add.at, gets past that flag, and so do torch.from_numpy "
-        "and a view made earlier. Change a copy, and assign that to the field."
+        "read-only. torch.from_numpy and a view made earlier get past that flag, and np.add.at "
+        "may too. Change a copy, and assign that to the field."
     )
 
 

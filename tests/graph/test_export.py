@@ -65,7 +65,7 @@ def test_values_keep_their_types_and_bits():
         data(3).astype(ml_dtypes.bfloat16),
     ):
         found = decode(encode(array))
-        assert (bits(found), np.isfortran(found)) == (bits(array), np.isfortran(array))
+        assert (bits(found), found.flags.fnc) == (bits(array), array.flags.fnc)
 
 
 def test_what_cannot_be_stored_is_named(device):

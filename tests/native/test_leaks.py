@@ -3,7 +3,7 @@ import json
 import pytest
 from jobs import run_script
 
-pytestmark = [pytest.mark.job, pytest.mark.slow]
+pytestmark = [pytest.mark.job, pytest.mark.slow, pytest.mark.usefixtures("unmeasured")]
 
 SOURCE = """
     import contextlib, gc, json, sys, threading

@@ -32,7 +32,7 @@ EXPRESSIONS = """
     np.cross(m, m[0]); np.convolve(v, [1, 2, 1], "same"); np.correlate(v, w, "full")
     np.interp(p, [0, 0.5, 1], m[0]); np.gradient(v); np.gradient(m); np.trapezoid(v, p)
     np.ediff1d(v); np.polyfit(v, w, 2); np.polyval(m[0], v); np.polyder(v); np.sinc(v); np.i0(v)
-    np.linspace(v[0], v[1], 5); np.fix(3 * v); np.angle(z); np.real(z); np.imag(z); np.isreal(z)
+    np.linspace(v[0], v[1], 5); np.trunc(3 * v); np.angle(z); np.real(z); np.imag(z); np.isreal(z)
     np.iscomplexobj(z); np.isposinf(v); np.packbits(b); np.empty_like(s).shape
     np.lib.stride_tricks.sliding_window_view(v, 3); np.triu_indices_from(s); np.emath.sqrt(v)
     np.cbrt(v); np.deg2rad(v); np.degrees(v); np.fmod(v, 0.7); np.fmax(v, w); np.copysign(v, w)

@@ -1,5 +1,8 @@
 """Steps on a device of one, with and without the two recoveries that it can have."""
 
+import ctypes
+
+import numpy as np
 import pytest
 
 import paradev
@@ -7,6 +10,12 @@ import paradev
 
 class Mishap(Exception):
     pass
+
+
+def add_past_the_flag(array, index):
+    """Adds 1 to an item of a read-only array, as compiled code could."""
+    memory = (ctypes.c_char * array.nbytes).from_address(array.ctypes.data)
+    np.frombuffer(memory, array.dtype)[index] += 1
 
 
 def take_steps(state, count, work=lambda state, step: None):

@@ -5,7 +5,7 @@ import typing
 
 import numpy as np
 import pytest
-from recovery.alone import disturbed, take_steps, undo_a_step, warnings_in
+from recovery.alone import add_past_the_flag, disturbed, take_steps, undo_a_step, warnings_in
 
 import paradev
 from paradev import State
@@ -145,13 +145,13 @@ def test_a_structured_scalar_can_be_changed_in_place(tmp_path):
 
 
 @pytest.mark.parametrize("size", [3, 2**19])
-@pytest.mark.parametrize("way", ["ufunc.at", "an earlier view"])
+@pytest.mark.parametrize("way", ["compiled code", "an earlier view"])
 def test_a_habit_of_writing_past_the_flag_is_told_and_undone(caplog, way, size):
     views = []
 
     def work(state, step):
-        if way == "ufunc.at":
-            np.add.at(state.nest[0], 1, 1)
+        if way == "compiled code":
+            add_past_the_flag(state.nest[0], 1)
         elif views:
             views[0][1] += 1
         else:
@@ -168,6 +168,6 @@ def test_a_habit_of_writing_past_the_flag_is_told_and_undone(caplog, way, size):
 def test_a_first_write_past_the_flag_in_an_undone_step_is_an_error(tmp_path):
     state = State({"same": np.ones(2), "w": np.zeros(3)}, checkpoint=tmp_path)
     take_steps(state, 5, lambda state, _: setattr(state, "w", state.w + 1))
-    undo_a_step(state, lambda state, _: np.add.at(state.w, 0, 1))
+    undo_a_step(state, lambda state, _: add_past_the_flag(state.w, 0))
     with pytest.raises(paradev.DataLossError, match=r"cannot be undone: an array of state.w was"):
         take_steps(state, 6)

@@ -3,7 +3,7 @@
 import pytest
 from jobs import run_script
 
-pytestmark = pytest.mark.job
+pytestmark = [pytest.mark.job, pytest.mark.usefixtures("unmeasured")]
 
 ALARMS = """
     import contextlib, random, signal, sys, threading
@@ -44,11 +44,15 @@ def test_an_interrupted_recv_neither_loses_nor_repeats_a_message(tmp_path, launc
                 device.send(message(number), 1)
         else:
             received = []
+
+            def receive_the_rest():  # Python 3.13 leaves the end of a loop out of its `try`.
+                while len(received) < 1500:
+                    received.append(device.recv(0))
+
             while len(received) < 1500:
                 try:
                     arm(1e-4)
-                    while len(received) < 1500:
-                        received.append(device.recv(0))
+                    receive_the_rest()
                     is_armed = False
                 except (Alarm, KeyboardInterrupt):
                     pass

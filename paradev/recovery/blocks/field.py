@@ -37,7 +37,7 @@ _NO_ORIGINS = Origins({})
 def fingerprint(packed: Encoded) -> str:
     """Hashes all of a packed block, alike in every process. An equal hash means no change.
 
-    Only the contents can tell: lists change in place, and `np.add.at` writes to read-only arrays.
+    Only the contents can tell: lists change in place, and old views write to read-only arrays.
     """
     hasher = xxhash.xxh3_128(packed.tree.encode())
     for array in packed.arrays.values():

@@ -198,10 +198,11 @@ def test_a_finalisation_that_hangs_is_cut_short(tmp_path):
 def test_ranks_may_fork_and_finish_at_different_times(tmp_path, launcher, imports):
     source = f"""
         {imports}
-        import os, sys, time
+        import os, sys, time, warnings
         import numpy as np
         import paradev
 
+        warnings.filterwarnings("ignore", "This process .* is multi-threaded")
         device = paradev.ParallelDevice(transport="mpi")
         pair = device.split(None if device.rank == 0 else 0)
         if (child := os.fork()) == 0:

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from checkpoints.support import assert_same, flip_bit, steps_in
+from recovery.alone import add_past_the_flag
 
 import paradev
 from paradev.checkpoints import folders, parts
@@ -258,7 +259,7 @@ def save_while_changing(device, folder, monkeypatch, make, change):
 def test_steps_go_on_during_a_save_which_counts_with_no_further_call(device, folder, monkeypatch):
     def change(block):
         block["list"].append(len(block["list"]))
-        np.add.at(block["array"], 0, 1)
+        add_past_the_flag(block["array"], 0)
 
     def make(key):
         return {"list": [], "array": start(key)}

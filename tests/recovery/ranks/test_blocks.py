@@ -8,6 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
+from recovery.alone import add_past_the_flag
 
 import paradev
 from paradev import Blocks, FailedPreconditionError, InvalidArgumentError, State, Tiles
@@ -238,7 +239,7 @@ def test_a_packed_block_comes_back_and_its_fingerprint_sees_every_change(device)
     for change in (
         block[0]["rng"].random,
         block[0]["log"].pop,
-        lambda: np.add.at(block[0]["x"], 0, 1),
+        lambda: add_past_the_flag(block[0]["x"], 0),
     ):
         change()
         prints.append(fingerprint(field.pack(key)))
@@ -509,7 +510,7 @@ def test_another_rank_s_block_can_be_neither_read_nor_assigned(device):
 def test_a_write_past_the_read_only_flag_of_a_constant_block_ends_the_run(device):
     state = State({"c": Blocks(1, lambda key: np.zeros(2), constant=True)})
     with pytest.raises(paradev.DataLossError, match=r"state.c was changed in place"):
-        advance(device, state, lambda step: [np.add.at(x, 0, 1) for x in state.c.values()], 2)
+        advance(device, state, lambda step: [add_past_the_flag(x, 0) for x in state.c.values()], 2)
 
 
 def test_ranks_must_gather_one_field_to_one_root(device):
