@@ -1,4 +1,4 @@
-"""Driving 2 ranks from a controller. The link with a delay needs root and Debian's wirefilter."""
+"""Driving 2 ranks from a controller. The link with a delay needs root and Debian's vde2."""
 
 import json
 import os
