@@ -23,6 +23,12 @@ if "paradev.launcher.handover" in sys.orig_argv:
     from paradev.process import memory
     memory.available_bytes = lambda: 0
 """
+LESS_PATIENCE_FOR_A_HOST = """
+import sys
+if "--elastic" in sys.orig_argv:
+    from paradev.launcher import agents
+    agents.START_SECONDS = 30
+"""
 
 
 def start_elastic(network, folder, listed, *words, **options):
@@ -70,7 +76,9 @@ def test_every_host_is_replaced_at_no_restart_and_no_replay(network, tmp_path):
 @pytest.mark.parametrize("mpi", BOTH_MPIS)
 def test_a_host_is_lost_another_is_added_and_the_first_comes_back(network, tmp_path, mpi):
     options = ["--restarts", 1, "--host-timeout", 6, holding.__file__]
-    with start_elastic(network, tmp_path, "host0\nhost1\n", *options, mpi=mpi) as job:
+    (tmp_path / "sitecustomize.py").write_text(LESS_PATIENCE_FOR_A_HOST)
+    env = {"PYTHONPATH": str(tmp_path)}
+    with start_elastic(network, tmp_path, "host0\nhost1\n", *options, mpi=mpi, env=env) as job:
         job.wait_for("under way on host0,host1")
         network.cut("host0")
         job.wait_for("under way on host1")
