@@ -19,7 +19,7 @@ def look_past(*paths: str) -> None:
     _passed_over = tuple({*_passed_over, *paths})
 
 
-def calling_frame(own_frames: int = 0) -> FrameType | None:
+def calling_frame(own_frames: int) -> FrameType | None:
     """Gives the innermost frame of the user's. It skips as many as the caller knows to be ours."""
     frame: FrameType | None = sys._getframe(1 + own_frames)
     while frame and frame.f_code.co_filename.startswith(_passed_over):

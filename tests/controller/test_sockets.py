@@ -112,8 +112,6 @@ def test_a_message_that_cannot_be_handled_ends_the_connection_on_both_sides(ends
 
     receiver.receiver = refuse
     sender.send(0, b"hello", [])
-    while not sender.received:
-        sender.poll()
-        receiver.poll()
+    settle(ends)
     assert (heard, sender.received) == ([b"hello", None], [(None, [])])
     assert "no room" in caplog.text

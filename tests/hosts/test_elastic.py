@@ -31,6 +31,12 @@ if "--elastic" in sys.orig_argv:
 """
 
 
+def python_path_with(folder, source):
+    """Gives a PYTHONPATH under which every Python first runs that source."""
+    (folder / "sitecustomize.py").write_text(source)
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
 def start_elastic(network, folder, listed, *words, **options):
     (folder / "hosts").write_text(listed)
     return start(network, folder, "--elastic", "--hostfile", "hosts", *words, **options)
@@ -76,8 +82,7 @@ def test_every_host_is_replaced_at_no_restart_and_no_replay(network, tmp_path):
 @pytest.mark.parametrize("mpi", BOTH_MPIS)
 def test_a_host_is_lost_another_is_added_and_the_first_comes_back(network, tmp_path, mpi):
     options = ["--restarts", 1, "--host-timeout", 6, holding.__file__]
-    (tmp_path / "sitecustomize.py").write_text(LESS_PATIENCE_FOR_A_HOST)
-    env = {"PYTHONPATH": str(tmp_path)}
+    env = {"PYTHONPATH": python_path_with(tmp_path, LESS_PATIENCE_FOR_A_HOST)}
     with start_elastic(network, tmp_path, "host0\nhost1\n", *options, mpi=mpi, env=env) as job:
         job.wait_for("under way on host0,host1")
         network.cut("host0")
@@ -122,8 +127,7 @@ def test_a_host_is_lost_during_a_resize(network, tmp_path, victim, left):
 
 @pytest.mark.slow
 def test_the_job_resumes_on_its_old_host_if_the_new_one_cannot_take_the_data(network, tmp_path):
-    (tmp_path / "sitecustomize.py").write_text(NO_MEMORY_FOR_A_HANDOVER)
-    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    path = python_path_with(tmp_path, NO_MEMORY_FOR_A_HANDOVER)
     options = ["-x", f"PYTHONPATH={path}", holding.__file__]
     with start_elastic(network, tmp_path, "host0\n", *options) as job:
         job.wait_for("under way on host0")

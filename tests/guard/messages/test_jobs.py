@@ -29,6 +29,15 @@ deadlocks._LONG_WAIT_SECONDS, proof._LONGEST_ROUND_SECONDS = 0.25, 0.25
 proof._FIRST_ROUND_SECONDS = 0.03
 """
 
+outlives_a_rank = pytest.mark.skipif(MPI != "openmpi", reason="only Open MPI outlives a rank")
+each_failure = pytest.mark.parametrize(
+    ("ending", "words"),
+    [
+        ("raise ValueError('bad mesh')", "ended with ValueError: bad mesh"),
+        pytest.param("os.abort()", "died", marks=outlives_a_rank),
+    ],
+)
+
 
 def test_calls_on_two_ranks(tmp_path):
     assert_all_pass(tmp_path, 2, RANKS / "test_calls.py")
@@ -73,13 +82,8 @@ for call in calls:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("ending", "words"),
-    [("raise ValueError('bad mesh')", "ended with ValueError: bad mesh"), ("os.abort()", "died")],
-)
+@each_failure
 def test_a_failure_frees_every_wait_and_survivors_can_still_talk(tmp_path, ending, words):
-    if MPI != "openmpi" and words == "died":
-        pytest.skip("only Open MPI outlives a rank")
     source = f"""
 comm.Barrier()
 if comm.rank == 2:
@@ -108,13 +112,8 @@ else:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("ending", "words"),
-    [("raise ValueError('bad mesh')", "ended with ValueError: bad mesh"), ("os.abort()", "died")],
-)
+@each_failure
 def test_a_failure_ends_every_loop_of_polls(tmp_path, ending, words):
-    if MPI != "openmpi" and words == "died":
-        pytest.skip("only Open MPI outlives a rank")
     source = f"""
 requests = [comm.Irecv(np.empty(3), 1, tag) for tag in range(5)] if comm.rank == 0 else []
 polls = [
